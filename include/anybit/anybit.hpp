@@ -1,0 +1,20 @@
+// The whole C++ API.
+#pragma once
+
+#include <string_view>
+
+#include "anybit/backends/builtin.hpp"
+#include "anybit/core/memory.hpp"
+#include "anybit/core/parallel.hpp"
+#include "anybit/functions.hpp"
+#include "anybit/llm/generation.hpp"
+#include "anybit/llm/token_backend.hpp"
+#include "anybit/runtime/conformance.hpp"
+#include "anybit/runtime/executor.hpp"
+
+namespace anybit {
+
+/// Such as "0.1.0".
+std::string_view version();
+
+}  // namespace anybit

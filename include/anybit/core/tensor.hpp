@@ -1,0 +1,94 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "anybit/core/dtype.hpp"
+#include "anybit/core/error.hpp"
+#include "anybit/core/shape.hpp"
+
+namespace anybit {
+
+/// The owner tag of tensors in ordinary memory.
+inline constexpr std::string_view kHostOwner = "cpu";
+
+/// A dense row-major array. A Tensor is a handle, like `std::span` or `std::shared_ptr`: copies
+/// share their elements, and `const` applies to the handle alone.
+class Tensor {
+ public:
+  /// No tensor. Stands for an optional input that is left out.
+  Tensor() = default;
+
+  /// Owning tensors, from anybit's allocator. They throw OutOfMemory.
+  static Tensor empty(const TensorType& type);
+  static Tensor empty(DType dtype, const Shape& shape) { return empty({dtype, shape}); }
+  static Tensor zeros(DType dtype, const Shape& shape);
+  template <class T>
+  static Tensor from(const std::vector<T>& elements, const Shape& shape) {
+    return copy_of(std::as_bytes(std::span(elements)), {dtype_of<T>(), shape});
+  }
+  template <class T>
+  static Tensor from(const std::vector<T>& elements) {
+    return from(elements, {static_cast<std::int64_t>(elements.size())});
+  }
+  static Tensor copy_of(std::span<const std::byte> bytes, const TensorType& type);
+
+  /// A view of the caller's memory, which must be aligned to the element size and outlive every
+  /// copy of the view. `keep_alive`, if given, is released with the last copy. A view of const
+  /// memory is read-only: ops refuse to write to it.
+  static Tensor borrow(void* data, const TensorType& type,
+                       std::shared_ptr<const void> keep_alive = {});
+  static Tensor borrow(const void* data, const TensorType& type,
+                       std::shared_ptr<const void> keep_alive = {});
+
+  bool defined() const { return defined_; }
+  bool writable() const { return writable_; }
+  /// Whose memory holds the elements: a backend's `tensor_backend_type()`.
+  std::string_view owner() const { return owner_; }
+
+  const TensorType& type() const { return type_; }
+  DType dtype() const { return type_.dtype; }
+  const Shape& shape() const { return type_.shape; }
+  std::int64_t size() const { return type_.shape.size(); }
+  std::size_t bytes() const { return type_.bytes(); }
+
+  std::byte* raw() const { return data_; }
+  /// The elements. Throws InvalidArgument if T is not the dtype.
+  template <class T>
+  T* data() const {
+    if (dtype_of<T>() != type_.dtype) throw_wrong_dtype(dtype_of<T>());
+    return reinterpret_cast<T*>(data_);
+  }
+  template <class T>
+  std::span<T> span() const {
+    return {data<T>(), static_cast<std::size_t>(size())};
+  }
+  template <class T>
+  std::vector<T> to_vector() const {
+    return {data<T>(), data<T>() + size()};
+  }
+
+  /// Views that share the elements: another shape, and a range of the first dimension.
+  Tensor reshape(const Shape& shape) const;
+  Tensor slice(std::int64_t first, std::int64_t count) const;
+  /// An owning copy.
+  Tensor clone() const { return copy_of({data_, bytes()}, type_); }
+
+ private:
+  [[noreturn]] void throw_wrong_dtype(DType wanted) const;
+
+  std::byte* data_ = nullptr;
+  TensorType type_;
+  std::shared_ptr<const void> keep_alive_;
+  std::string_view owner_ = kHostOwner;
+  bool defined_ = false;
+  bool writable_ = false;
+};
+
+}  // namespace anybit

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "anybit/llm/model.hpp"
+
+namespace anybit::llm {
+
+/// The keys and values of every layer, in the paged layout of `ops::Attention`. It grows with the
+/// context, so a short conversation never pays for a long one.
+class KvCache {
+ public:
+  explicit KvCache(const ModelInfo& info);
+
+  /// Makes room for `tokens` positions. If that throws, the contents are as they were.
+  void reserve(std::int64_t tokens);
+  /// A copy of the pages that hold the first `tokens` positions.
+  KvCache clone(std::int64_t tokens) const;
+  /// Layer by layer, the keys and then the values.
+  std::span<const Tensor> tensors() const { return tensors_; }
+
+ private:
+  std::vector<Tensor> tensors_;
+  std::int64_t pages_ = 0;
+  std::int64_t max_pages_;
+};
+
+}  // namespace anybit::llm

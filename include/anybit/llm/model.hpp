@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "anybit/runtime/executor.hpp"
+
+namespace anybit::llm {
+
+/// The format that a checkpoint's linear layers are quantized to while it loads.
+enum class Quantization : std::uint8_t { none, nf4, fp4 };
+
+std::string_view to_string(Quantization quantization);
+Quantization parse_quantization(std::string_view name);
+
+struct ModelOptions {
+  Quantization quantization = Quantization::nf4;
+  /// `fast` also keeps the KV cache in f16 and, unless `quantization` is none, narrows the head.
+  Precision precision = Precision::fast;
+  /// The backends to run on; `default_registry()` if null.
+  const Registry* registry = nullptr;
+  /// Told how many bytes of the checkpoint have been read.
+  Progress progress;
+};
+
+struct ModelInfo {
+  std::string architecture;
+  Quantization quantization = Quantization::none;
+  Precision precision = Precision::exact;
+  std::int64_t vocab_size = 0;
+  std::int64_t context_length = 0;
+  std::int64_t layers = 0;
+  /// One page of one layer's keys: [1, kv_heads, head_size, kPageTokens].
+  TensorType key_page;
+  /// From config.json and generation_config.json.
+  Tokens end_tokens;
+};
+
+/// The weights and the planned graph of a language model. Immutable: any number of sessions, on
+/// any threads, can share one.
+class Model {
+ public:
+  /// The most tokens that go through the graph at once. Longer inputs are fed in batches.
+  static constexpr std::int64_t kBatchTokens = 256;
+
+  /// Loads a Hugging Face folder. Throws FileError, FormatError, Unsupported or OutOfMemory.
+  static std::shared_ptr<const Model> load(const std::filesystem::path& folder, const ModelOptions& options = {});
+
+  Model(ModelInfo info, std::shared_ptr<const Plan> plan) : info_(std::move(info)), plan_(std::move(plan)) {}
+
+  const ModelInfo& info() const { return info_; }
+  const std::shared_ptr<const Plan>& plan() const { return plan_; }
+
+ private:
+  ModelInfo info_;
+  std::shared_ptr<const Plan> plan_;
+};
+
+}  // namespace anybit::llm

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "anybit/llm/kv_cache.hpp"
+#include "anybit/llm/model.hpp"
+
+namespace anybit::llm {
+
+/// One sequence of tokens on a model, with its KV cache and working memory. For one thread at a
+/// time.
+///
+/// A token's logits do not depend on how the tokens were cut into calls, nor on the number of
+/// threads. Bad tokens are refused before anything changes; if a call fails later, `tokens()` says
+/// how far it got.
+class Session {
+ public:
+  explicit Session(std::shared_ptr<const Model> model);
+  /// Continues after `tokens`, whose keys and values `cache` holds.
+  Session(std::shared_ptr<const Model> model, Tokens tokens, KvCache cache);
+  Session(Session&&) = default;
+  Session& operator=(Session&&) = default;
+  ~Session() = default;
+
+  /// Appends tokens and gives the logits after the last, f32[vocab]. The next call overwrites them.
+  const Tensor& feed(std::span<const std::int32_t> tokens, const Progress& progress = {});
+  /// Appends tokens and gives the logits after each, f32[tokens, vocab].
+  Tensor feed_all(std::span<const std::int32_t> tokens);
+  /// Appends tokens and gives the log probability of each but the first.
+  std::vector<double> score(std::span<const std::int32_t> tokens, const Progress& progress = {});
+  /// Forgets all but the first `length` tokens.
+  void rewind(std::size_t length);
+  /// Makes the session hold exactly `prompt`, computing only what follows the part that it already
+  /// holds, and gives the logits as `feed` does. The last token is always computed.
+  const Tensor& prefill(std::span<const std::int32_t> prompt, const Progress& progress = {});
+  /// How many tokens of `prompt` that would reuse.
+  std::size_t reusable_prefix(std::span<const std::int32_t> prompt) const;
+
+  const Model& model() const { return *model_; }
+  const Tokens& tokens() const { return tokens_; }
+  const KvCache& cache() const { return cache_; }
+
+ private:
+  void check(std::span<const std::int32_t> tokens, std::size_t after) const;
+  void make_room(std::span<const std::int32_t> tokens);
+  /// One batch. `logits` takes those of as many last tokens as it has rows.
+  void run(std::span<const std::int32_t> batch, const Tensor& logits);
+
+  std::shared_ptr<const Model> model_;
+  Tokens tokens_;
+  KvCache cache_;
+  Executor executor_;
+  Tensor logits_;
+  /// 0, 1, 2, ...: positions and row numbers are slices of it.
+  Tensor counting_;
+  std::vector<Tensor> inputs_;
+};
+
+}  // namespace anybit::llm

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "anybit/llm/model.hpp"
+
+namespace anybit::llm {
+
+/// The model as a backend named `llm`, for the `next_token` op. Its one input is the whole prompt
+/// and its one output the logits that follow, f32[vocab]. The resulting state covers the prompt;
+/// given back as `prefix_state`, it saves computing all but the `remaining_tokens` last.
+std::shared_ptr<Backend> make_token_backend(std::shared_ptr<const Model> model);
+
+}  // namespace anybit::llm

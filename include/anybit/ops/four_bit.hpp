@@ -1,0 +1,104 @@
+// The 4-bit formats of bitsandbytes, and the ops on them.
+//
+// A tensor is flattened and cut into blocks. Each block stores its largest magnitude (`absmax`,
+// f32), and each value the code of the codebook entry nearest to value / absmax. Two codes share a
+// byte, the earlier one in the high nibble. Blocks pay no heed to rows.
+#pragma once
+
+#include "anybit/ops/signature.hpp"
+
+namespace anybit {
+
+enum class Quant4 : std::uint8_t { nf4, fp4 };
+
+std::string_view to_string(Quant4 type);
+Quant4 parse_quant4(std::string_view name);
+
+struct Codebook4 {
+  /// What each code stands for.
+  std::array<float, 16> values;
+  /// The codes by ascending value, and the midpoints between neighbours in that order. A scaled
+  /// value takes `ascending[i]`, where i counts the midpoints below it.
+  alignas(16) std::array<std::uint8_t, 16> ascending;
+  std::array<float, 15> midpoints;
+};
+
+const Codebook4& codebook(Quant4 type);
+
+/// Code number `index` of a packed tensor.
+inline std::uint8_t code_at(const std::uint8_t* packed, std::int64_t index) {
+  return index % 2 == 0 ? packed[index / 2] >> 4 : packed[index / 2] & 0xF;
+}
+
+/// What a block's values are multiplied by before they are coded. The floor keeps it finite.
+inline float inverse_absmax(float absmax) { return 1.0F / (absmax < 1e-38F ? 1e-38F : absmax); }
+
+/// With double quantization, `absmax` holds u8 codes, in blocks of this many.
+inline constexpr std::int64_t kNestedBlock = 256;
+
+/// Reads the absmax of a block, stored plainly or doubly quantized.
+class BlockScales {
+ public:
+  /// `in` holds absmax, nested_absmax, nested_code and nested_offset, already validated.
+  explicit BlockScales(std::span<const Tensor> in);
+
+  /// The plain values, or null with double quantization.
+  const float* plain() const { return plain_; }
+  float operator[](std::int64_t block) const {
+    if (plain_ != nullptr) return plain_[block];
+    return code_[codes_[block]] * nested_[static_cast<std::uint64_t>(block) / kNestedBlock] + offset_;
+  }
+
+ private:
+  const float* plain_ = nullptr;
+  const std::uint8_t* codes_ = nullptr;
+  const float* nested_ = nullptr;
+  const float* code_ = nullptr;
+  float offset_ = 0;
+};
+
+namespace ops {
+
+/// Throws unless `blocksize` is a power of two from 32 to 4096.
+void check_blocksize(const Operands& in, std::int64_t blocksize);
+
+/// x → packed u8[⌈n / 2⌉], absmax f32[⌈n / blocksize⌉]. A block that holds a NaN or an infinity
+/// gets it as its absmax, so it never comes back as ordinary numbers.
+struct Quantize4Bit {
+  static constexpr std::string_view name = "quantize_4bit";
+  static constexpr std::array inputs{"x"};
+  Quant4 type = Quant4::nf4;
+  std::int64_t blocksize = 64;
+  OutputTypes infer(const Operands& in) const;
+};
+
+/// codebook[code] · absmax, as a tensor of `shape` and `dtype`. The last three inputs are given
+/// for double quantization only. Then absmax is u8, and a block's scale is
+/// nested_code[absmax] · nested_absmax + nested_offset.
+struct Dequantize4Bit {
+  static constexpr std::string_view name = "dequantize_4bit";
+  static constexpr std::array inputs{"packed", "absmax", "nested_absmax", "nested_code",
+                                     "nested_offset"};
+  Quant4 type = Quant4::nf4;
+  std::int64_t blocksize = 64;
+  Shape shape;
+  DType dtype = DType::f32;
+  OutputTypes infer(const Operands& in) const;
+};
+
+/// x · Wᵀ + bias, where W of `shape` [n, k] is stored as for Dequantize4Bit and never expanded as
+/// a whole. With `backward`, it is x · W + bias instead: the gradient of the input.
+struct Matmul4Bit {
+  static constexpr std::string_view name = "matmul_4bit";
+  static constexpr std::array inputs{"x",      "bias",          "packed",     "absmax",
+                                     "nested_absmax", "nested_code", "nested_offset"};
+  Quant4 type = Quant4::nf4;
+  std::int64_t blocksize = 64;
+  Shape shape;
+  Precision precision = Precision::exact;
+  bool backward = false;
+  OutputTypes infer(const Operands& in) const;
+};
+
+}  // namespace ops
+}  // namespace anybit

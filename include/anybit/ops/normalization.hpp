@@ -1,0 +1,38 @@
+#pragma once
+
+#include "anybit/ops/signature.hpp"
+
+namespace anybit::ops {
+
+/// exp(x) / Σ exp(x) along `dim`, which counts from the end if negative.
+struct Softmax {
+  static constexpr std::string_view name = "softmax";
+  static constexpr std::array inputs{"x"};
+  std::int64_t dim = -1;
+  OutputTypes infer(const Operands& in) const;
+
+  /// A valid input, seen as [outer, length, inner] with `dim` in the middle.
+  struct Extents {
+    std::int64_t outer, length, inner;
+  };
+  Extents extents(const Shape& shape) const;
+};
+
+/// x / sqrt(mean(x²) + eps) · weight, along the last dimension.
+struct RmsNorm {
+  static constexpr std::string_view name = "rms_norm";
+  static constexpr std::array inputs{"x", "weight"};
+  float eps = 1e-5F;
+  OutputTypes infer(const Operands& in) const;
+};
+
+/// (x - mean(x)) / sqrt(variance(x) + eps) · weight + bias, along the last dimension. The bias is
+/// optional.
+struct LayerNorm {
+  static constexpr std::string_view name = "layer_norm";
+  static constexpr std::array inputs{"x", "weight", "bias"};
+  float eps = 1e-5F;
+  OutputTypes infer(const Operands& in) const;
+};
+
+}  // namespace anybit::ops

@@ -1,0 +1,47 @@
+// The list of all ops, and what can be asked of any of them.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "anybit/ops/attention.hpp"
+#include "anybit/ops/block_int8.hpp"
+#include "anybit/ops/dense.hpp"
+#include "anybit/ops/elementwise.hpp"
+#include "anybit/ops/four_bit.hpp"
+#include "anybit/ops/normalization.hpp"
+
+namespace anybit::ops {
+
+/// Token ids → the logits that follow them. The one op that is not on tensors; a token backend
+/// runs it through `run_with_cache`.
+struct NextToken {
+  static constexpr std::string_view name = "next_token";
+  static constexpr std::array inputs{"tokens"};
+  static OutputTypes infer(const Operands& in);
+};
+
+using Op = std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm,
+                        Matmul, Linear, Transpose, Slice, Embedding, RopeTable, Rope, Attention,
+                        Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockInt8,
+                        MatmulBlockInt8, NextToken>;
+
+std::string_view name(const Op& op);
+std::span<const char* const> input_names(const Op& op);
+/// Whether the op changes this input in place.
+bool updates(const Op& op, std::size_t input);
+
+/// Validates a node and gives its output types. Throws InvalidArgument.
+OutputTypes infer(const Op& op, InputTypes inputs);
+/// The checks that need the data, for inputs whose types are valid.
+void check_values(const Op& op, std::span<const Tensor> inputs);
+
+/// Every tensor op, with its default attributes.
+std::vector<Op> tensor_ops();
+/// The op of this name or alias, with its default attributes.
+Op parse(std::string_view name);
+
+/// The types of tensors; an undefined one has none.
+std::vector<std::optional<TensorType>> types_of(std::span<const Tensor> tensors);
+
+}  // namespace anybit::ops

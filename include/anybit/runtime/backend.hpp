@@ -1,0 +1,110 @@
+// The contract between the runtime and whatever computes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "anybit/core/tensor.hpp"
+#include "anybit/runtime/graph.hpp"
+
+namespace anybit {
+
+using Tokens = std::vector<std::int32_t>;
+
+/// What flows into and out of `run_with_cache`.
+using Value = std::variant<Tensor, Tokens>;
+
+struct BackendCapabilities {
+  bool tensor = false;          ///< Runs tensor ops.
+  bool token = false;           ///< Runs `next_token`.
+  bool cache = false;           ///< Continues from a prefix state.
+  bool portable_state = false;  ///< Exports and imports that state as bytes.
+};
+
+/// What a backend knows after a prefix of tokens. It is immutable and owns what it points to.
+struct BackendState {
+  std::shared_ptr<const void> data;
+  std::int32_t prefix_len = 0;
+  /// Names all that the state depends on. A backend refuses a state with another key.
+  std::string key;
+};
+
+struct BackendRunResult {
+  std::vector<Value> outputs;
+  std::optional<BackendState> state;
+  std::int32_t reused_prefix_len = 0;
+  /// Tokens computed; 1 for a tensor node.
+  std::int32_t compute_steps = 0;
+  bool used_cached_state = false;
+};
+
+/// One call of a kernel, already validated. There is an entry for every input of the op; one that
+/// is left out is undefined, and one that the kernel absorbed may be.
+struct KernelArgs {
+  std::span<const Tensor> inputs;
+  std::span<const Tensor> outputs;
+  /// `scratch_bytes()` of uninitialised memory, aligned to 64.
+  std::byte* scratch = nullptr;
+};
+
+/// A node made ready to run, for the types it was prepared with or a smaller first dimension.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  /// Writes the outputs. Several threads may call it at once.
+  virtual void run(const KernelArgs& args) const = 0;
+  virtual std::size_t scratch_bytes() const { return 0; }
+  /// Whether the kernel made its own form of this constant input, so the original can be freed.
+  virtual bool absorbed(std::size_t /*input*/) const { return false; }
+};
+
+/// What a backend is told about a node when it prepares it.
+struct KernelRequest {
+  const ir::Node& node;
+  InputTypes inputs;
+  /// Per input, its data if that will never change. Empty when the kernel will run only once.
+  std::span<const Tensor> constants;
+
+  /// The input's data if it is constant, else null.
+  const Tensor* constant(std::size_t input) const {
+    return input < constants.size() && constants[input].defined() ? &constants[input] : nullptr;
+  }
+  /// The type of an input that the op requires.
+  const TensorType& type(std::size_t input) const;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// What ANYBIT_TENSOR_BACKEND and `--backend` call it.
+  virtual std::string name() const = 0;
+  /// One line on what it runs on, such as `cpu (AVX2, 2 threads)`.
+  virtual std::string runtime() const = 0;
+  virtual BackendCapabilities capabilities() const = 0;
+  /// The tag on the tensors that it owns.
+  virtual std::string tensor_backend_type() const { return std::string(kHostOwner); }
+
+  /// Whether it can run this valid node.
+  virtual bool supports(const ir::Node& node, InputTypes inputs) const = 0;
+  /// For tensor backends, and only for a node that they support.
+  virtual std::unique_ptr<Kernel> prepare(const KernelRequest& request) const;
+
+  /// Runs one node. `remaining_tokens` counts the prompt tokens that `prefix_state` does not
+  /// cover. A tensor node has no state: it is validated, prepared and run once.
+  virtual BackendRunResult run_with_cache(const ir::Node& node, const std::vector<Value>& inputs,
+                                          const std::optional<BackendState>& prefix_state,
+                                          std::int32_t remaining_tokens);
+
+  /// Without `portable_state`, export throws Unsupported and import gives nothing.
+  virtual std::vector<std::uint8_t> export_state(const BackendState& state) const;
+  virtual std::optional<BackendState> import_state(const std::vector<std::uint8_t>& bytes);
+};
+
+}  // namespace anybit

@@ -1,0 +1,34 @@
+// The conformance kit: holds any tensor backend against `reference`, on seeded cases for every op.
+//
+// Each case runs with its inputs as variables and again with its weights as constants, since a
+// backend may pack those. Every buffer lies between guard bytes. A case fails if a result is out of
+// tolerance, a guard byte or an input has changed, or the backend throws.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "anybit/runtime/backend.hpp"
+
+namespace anybit {
+
+struct ConformanceOptions {
+  std::uint64_t seed = 1;
+  /// The names of the ops to check; all of them if empty.
+  std::vector<std::string> ops;
+};
+
+struct OpConformance {
+  std::string op;
+  int passed = 0;
+  /// Cases that the backend declined. They never run on a fallback.
+  int unsupported = 0;
+  /// A line for each failed case: what was run, and what went wrong.
+  std::vector<std::string> failures;
+};
+
+std::vector<OpConformance> check_conformance(const Backend& backend, const Backend& reference,
+                                             const ConformanceOptions& options = {});
+
+}  // namespace anybit

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "anybit/core/tensor.hpp"
+#include "anybit/ops/op.hpp"
+
+namespace anybit::ir {
+
+/// Names a tensor within one graph. The default names none: an optional input left out.
+struct ValueId {
+  std::size_t index = SIZE_MAX;
+
+  explicit operator bool() const { return index != SIZE_MAX; }
+  bool operator==(const ValueId& other) const = default;
+};
+
+/// An op with its attributes and, within a graph, its edges.
+struct Node {
+  explicit Node(const ops::Op& operation) : op(operation) {}
+  /// The op of this name, with its default attributes.
+  explicit Node(std::string_view op_name) : op(ops::parse(op_name)) {}
+
+  std::string_view name() const { return ops::name(op); }
+
+  ops::Op op;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+};
+
+/// Nodes in the order in which they run. Each is validated as it is added.
+class Graph {
+ public:
+  enum class Origin : std::uint8_t { input, constant, node };
+
+  struct ValueInfo {
+    Origin origin;
+    TensorType type;
+    Tensor constant;   ///< For a constant.
+    std::string name;  ///< For an input.
+  };
+
+  /// A tensor that each run supplies. Its first dimension may then be anything up to `largest`'s.
+  ValueId input(std::string name, const TensorType& largest);
+  /// A tensor that never changes. Planning runs the nodes that read only constants, once.
+  ValueId constant(Tensor tensor);
+
+  /// Adds a node and gives its outputs. Throws InvalidArgument, leaving the graph as it was.
+  std::vector<ValueId> add_node(const ops::Op& op, std::vector<ValueId> inputs);
+  /// The same for an op with one output.
+  ValueId add(const ops::Op& op, std::vector<ValueId> inputs);
+  void output(ValueId value);
+
+  const TensorType& type(ValueId value) const { return info(value).type; }
+  const ValueInfo& info(ValueId value) const;
+  std::size_t value_count() const { return values_.size(); }
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const std::vector<ValueId>& inputs() const { return inputs_; }
+  const std::vector<ValueId>& outputs() const { return outputs_; }
+  std::vector<std::optional<TensorType>> input_types(const Node& node) const;
+
+  /// Hands a constant's data over, so that it can be freed before the graph is.
+  Tensor take_constant(ValueId value);
+
+ private:
+  ValueId define(ValueInfo info);
+
+  std::vector<ValueInfo> values_;
+  std::vector<Node> nodes_;
+  std::vector<ValueId> inputs_;
+  std::vector<ValueId> outputs_;
+};
+
+}  // namespace anybit::ir

@@ -1,0 +1,24 @@
+# The slowest to compile come first, so that the build's threads finish together.
+file(GLOB cpu_sources CONFIGURE_DEPENDS backends/cpu/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(REMOVE_ITEM sources ${cpu_sources})
+
+add_library(anybit STATIC ${cpu_sources} ${sources})
+add_library(anybit::anybit ALIAS anybit)
+anybit_set_options(anybit)
+target_compile_features(anybit PUBLIC cxx_std_20)
+target_include_directories(anybit PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_link_libraries(anybit PRIVATE hwy::hwy nlohmann_json::nlohmann_json Threads::Threads)
+target_compile_definitions(anybit PRIVATE ANYBIT_VERSION="${PROJECT_VERSION}")
+
+# The kernels keep vectors in arrays, which SVE and RVV do not allow. They also need at least 128
+# bits, so the last resort is Highway's emulation and never its one-lane target. Highway avoids the
+# emulation on GCC before 12.3 for a bug in MulHigh, which no kernel uses.
+set(unused_targets "HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV")
+set(ANYBIT_SKIP_CPU_TARGETS "" CACHE STRING
+    "Instruction sets to leave out, for a quicker build, such as HWY_AVX3|HWY_AVX3_DL")
+if(ANYBIT_SKIP_CPU_TARGETS)
+  string(APPEND unused_targets "|${ANYBIT_SKIP_CPU_TARGETS}")
+endif()
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_DEFINITIONS
+    "HWY_DISABLED_TARGETS=(${unused_targets});HWY_BROKEN_EMU128=0;HWY_WANT_AVX3_DL")

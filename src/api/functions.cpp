@@ -1,0 +1,75 @@
+#include "anybit/functions.hpp"
+
+#include "api/call.hpp"
+
+namespace anybit {
+
+Tensor identity(const Tensor& x) { return call(ops::Identity{}, {x})[0]; }
+Tensor cast(const Tensor& x, DType dtype) { return call(ops::Cast{dtype}, {x})[0]; }
+Tensor relu(const Tensor& x) { return call(ops::Relu{}, {x})[0]; }
+Tensor silu(const Tensor& x) { return call(ops::Silu{}, {x})[0]; }
+Tensor add(const Tensor& a, const Tensor& b) { return call(ops::Add{}, {a, b})[0]; }
+Tensor mul(const Tensor& a, const Tensor& b) { return call(ops::Mul{}, {a, b})[0]; }
+Tensor softmax(const Tensor& x, std::int64_t dim) { return call(ops::Softmax{dim}, {x})[0]; }
+Tensor matmul(const Tensor& a, const Tensor& b) { return call(ops::Matmul{}, {a, b})[0]; }
+Tensor transpose(const Tensor& x) { return call(ops::Transpose{}, {x})[0]; }
+Tensor rope(const Tensor& x, const Tensor& table) { return call(ops::Rope{}, {x, table})[0]; }
+
+Tensor gelu(const Tensor& x, bool tanh_approximation) {
+  return call(ops::Gelu{.tanh_approximation = tanh_approximation}, {x})[0];
+}
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, float eps) {
+  return call(ops::RmsNorm{eps}, {x, weight})[0];
+}
+
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps) {
+  return call(ops::LayerNorm{eps}, {x, weight, bias})[0];
+}
+
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  return call(ops::Linear{}, {x, weight, bias})[0];
+}
+
+Tensor embedding(const Tensor& table, const Tensor& ids, DType dtype) {
+  return call(ops::Embedding{dtype}, {table, ids})[0];
+}
+
+Tensor rope_table(const Tensor& positions, const Tensor& frequencies) {
+  return call(ops::RopeTable{}, {positions, frequencies})[0];
+}
+
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& key_cache,
+                 const Tensor& value_cache, std::int32_t start, const ops::Attention& options) {
+  return call(options, {q, k, v, key_cache, value_cache, Tensor::borrow(&start, {DType::i32, {}})})[0];
+}
+
+Quantized4Bit quantize_4bit(const Tensor& x, Quant4 type, std::int64_t blocksize) {
+  const std::vector<Tensor> stored = call(ops::Quantize4Bit{type, blocksize}, {x});
+  return {stored[0], stored[1], x.shape(), x.dtype(), type, blocksize};
+}
+
+Tensor dequantize_4bit(const Quantized4Bit& weight) {
+  const Quantized4Bit& w = weight;
+  return call(ops::Dequantize4Bit{w.type, w.blocksize, w.shape, w.dtype},
+              {w.packed, w.absmax, w.nested_absmax, w.nested_code, w.nested_offset})[0];
+}
+
+namespace {
+
+Tensor product_4bit(const Tensor& x, const Quantized4Bit& w, const Tensor& bias, Precision precision, bool backward) {
+  return call(ops::Matmul4Bit{w.type, w.blocksize, w.shape, precision, backward},
+              {x, bias, w.packed, w.absmax, w.nested_absmax, w.nested_code, w.nested_offset})[0];
+}
+
+}  // namespace
+
+Tensor matmul_4bit(const Tensor& x, const Quantized4Bit& weight, const Tensor& bias, Precision precision) {
+  return product_4bit(x, weight, bias, precision, /*backward=*/false);
+}
+
+Tensor matmul_4bit_backward(const Tensor& grad, const Quantized4Bit& weight) {
+  return product_4bit(grad, weight, {}, Precision::exact, /*backward=*/true);
+}
+
+}  // namespace anybit

@@ -1,0 +1,78 @@
+#include <hwy/targets.h>
+
+#include <bit>
+
+#include "anybit/backends/builtin.hpp"
+#include "anybit/core/parallel.hpp"
+#include "backends/cpu/kernel_table.hpp"
+#include "core/text.hpp"
+
+namespace anybit {
+namespace cpu {
+
+std::size_t dispatch_index(Target target) {
+  if (std::has_single_bit(static_cast<std::uint64_t>(HWY_TARGETS))) return 0;
+  hwy::ChosenTarget chosen;
+  chosen.Update(target);
+  return chosen.GetIndex();
+}
+
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(Target target) : target_(target) {
+    add_movement(kernels_);
+    for (const auto add :
+         {add_elementwise, add_normalization, add_products, add_attention, add_quantizers}) {
+      add(kernels_, target);
+    }
+  }
+
+  std::string name() const override { return "cpu"; }
+  BackendCapabilities capabilities() const override { return {.tensor = true}; }
+
+  std::string runtime() const override {
+    const int threads = get_num_threads();
+    return concat("cpu (", hwy::TargetName(target_), ", ", threads,
+                  threads == 1 ? " thread)" : " threads)");
+  }
+
+  bool supports(const ir::Node& node, InputTypes inputs) const override {
+    const KernelTable::Entry& entry = kernels_[node.op];
+    return entry.prepare && (entry.supports == nullptr || entry.supports(node, inputs));
+  }
+
+  std::unique_ptr<Kernel> prepare(const KernelRequest& request) const override {
+    return kernels_[request.node.op].prepare(request);
+  }
+
+ private:
+  Target target_;
+  KernelTable kernels_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::vector<std::string> cpu_targets() {
+  std::vector<std::string> names;
+  for (const cpu::Target target : hwy::SupportedAndGeneratedTargets()) {
+    names.emplace_back(hwy::TargetName(target));
+  }
+  return names;
+}
+
+std::shared_ptr<Backend> make_cpu_backend(std::string_view target) {
+  const std::string wanted =
+      target.empty() ? environment("ANYBIT_CPU_TARGET").value_or("") : std::string(target);
+  for (const cpu::Target candidate : hwy::SupportedAndGeneratedTargets()) {
+    if (wanted.empty() || equal_ignoring_case(wanted, hwy::TargetName(candidate))) {
+      return std::make_shared<cpu::CpuBackend>(candidate);
+    }
+  }
+  throw InvalidArgument(concat(target.empty() ? "ANYBIT_CPU_TARGET" : "target", " is '", wanted,
+                               "', but on this CPU must be one of: ", join(cpu_targets())));
+}
+
+}  // namespace anybit

@@ -1,0 +1,89 @@
+// How the kernels of one instruction set reach the backend.
+//
+// Highway compiles each kernel file once per instruction set. Each such file has one function that
+// enters its kernels in a table, and ANYBIT_CPU_FAMILY picks the copy for a given set. The choice
+// belongs to the table, not the process, so several sets can be used side by side.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <variant>
+
+#include "anybit/runtime/backend.hpp"
+
+namespace anybit::cpu {
+
+/// One bit of Highway's target mask.
+using Target = std::int64_t;
+
+/// Below about this many simple operations, handing work to another thread costs more than it saves.
+inline constexpr std::int64_t kGrain = 8192;
+
+/// How many items of `cost` operations each make up a grain.
+constexpr std::int64_t grain_for(std::int64_t cost) { return kGrain / (cost + 1) + 1; }
+
+class KernelTable {
+ public:
+  struct Entry {
+    std::function<std::unique_ptr<Kernel>(const KernelRequest&)> prepare;
+    /// Null if every valid node is supported.
+    bool (*supports)(const ir::Node&, InputTypes) = nullptr;
+  };
+
+  /// A kernel with something to prepare.
+  template <class Op>
+  Entry& add(std::unique_ptr<Kernel> (*prepare)(const Op&, const KernelRequest&)) {
+    return entries_[ops::Op(Op{}).index()] = {[prepare](const KernelRequest& request) {
+             return prepare(std::get<Op>(request.node.op), request);
+           }};
+  }
+
+  /// A kernel that is just a function.
+  template <class Op>
+  Entry& add(void (*run)(const Op&, const KernelArgs&)) {
+    return entries_[ops::Op(Op{}).index()] = {[run](const KernelRequest& request) {
+             return std::make_unique<FunctionKernel<Op>>(std::get<Op>(request.node.op), run);
+           }};
+  }
+
+  const Entry& operator[](const ops::Op& op) const { return entries_[op.index()]; }
+
+ private:
+  template <class Op>
+  class FunctionKernel final : public Kernel {
+   public:
+    FunctionKernel(const Op& op, void (*function)(const Op&, const KernelArgs&))
+        : op_(op), function_(function) {}
+    void run(const KernelArgs& args) const override { function_(op_, args); }
+
+   private:
+    Op op_;
+    void (*function_)(const Op&, const KernelArgs&);
+  };
+
+  std::array<Entry, std::variant_size_v<ops::Op>> entries_;
+};
+
+void add_elementwise(KernelTable& table, Target target);
+void add_normalization(KernelTable& table, Target target);
+void add_products(KernelTable& table, Target target);
+void add_attention(KernelTable& table, Target target);
+void add_quantizers(KernelTable& table, Target target);
+/// Ops that only move data, and are the same on every instruction set.
+void add_movement(KernelTable& table);
+
+/// A cast from or to an integer dtype.
+void cast_integers(const Tensor& x, const Tensor& out);
+
+/// Where `target` is in the tables that HWY_EXPORT makes.
+std::size_t dispatch_index(Target target);
+
+#define ANYBIT_CPU_FAMILY(add_family)                             \
+  HWY_EXPORT(add_family);                                         \
+  void add_family(KernelTable& table, Target target) {            \
+    HWY_DISPATCH_TABLE(add_family)[dispatch_index(target)](table); \
+  }
+
+}  // namespace anybit::cpu

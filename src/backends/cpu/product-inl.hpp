@@ -1,0 +1,220 @@
+// The loops of a matrix product, for any format.
+//
+// A task is one panel times a slab of rows. It walks down the panel group by group, and keeps its
+// running totals in the first-level cache. One row decodes the weights in registers; more rows
+// decode each group once and then run register tiles over it. Both do the same arithmetic on each
+// output, so a row gets the same bits alone as in a batch, on any number of threads.
+#if defined(ANYBIT_CPU_PRODUCT_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef ANYBIT_CPU_PRODUCT_INL
+#undef ANYBIT_CPU_PRODUCT_INL
+#else
+#define ANYBIT_CPU_PRODUCT_INL
+#endif
+
+#include <algorithm>
+
+#include "anybit/core/parallel.hpp"
+#include "backends/cpu/kernel_table.hpp"
+#include "backends/cpu/product_formats-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+
+/// Gives the words of (panel, group): either those packed in advance, or `buffer`, filled.
+using GroupSource = FunctionRef<const Word*(std::int64_t panel, std::int64_t group, Word* buffer)>;
+/// Takes a task's totals, [rows][kPanel], which belong at `row` and `column` of the output.
+using RowSink = FunctionRef<void(std::int64_t row, std::int64_t rows, std::int64_t column, const Word* totals)>;
+
+/// Rows per task: 16 KiB of totals.
+inline constexpr std::int64_t kSlabRows = 4096 / kPanel;
+/// Rows of x that are prepared at a time, which bounds the scratch memory.
+inline constexpr std::int64_t kBatchRows = 512;
+/// How far ahead of the arithmetic the weights are fetched.
+inline constexpr std::int64_t kPrefetchWords = 512;
+
+template <class Route>
+std::size_t product_scratch_bytes(const Shape& x) {
+  const std::int64_t row_groups = std::min(x.rows(), kBatchRows) * ceil_div(x.columns(), kGroup);
+  return static_cast<std::size_t>(row_groups) * sizeof(typename Route::Row);
+}
+
+HWY_INLINE void prefetch_ahead_of(const Word* words) {
+  HWY_UNROLL(4)
+  for (std::int64_t i = 0; i < kPanel; i += 16) hwy::Prefetch(words + kPrefetchWords + i);
+}
+
+/// totals[kRows][kPanel] += x[kRows] · one group. `scales` is null for a format that has none.
+template <int kRows, bool kPrefetch, class Format>
+HWY_INLINE void multiply_tile(const Format& format, const Word* HWY_RESTRICT words,
+                              const float* HWY_RESTRICT scales,
+                              const typename Format::Route::Row* HWY_RESTRICT x,
+                              Word* HWY_RESTRICT totals) {
+  using Route = typename Format::Route;
+  constexpr int kStepsPerWord = Route::kSteps / Format::kWords;
+  constexpr int kWordsUnrolled = std::max(1, 8 / kStepsPerWord);
+  typename Route::Sum sums[kRows][kPanelVectors];
+  HWY_UNROLL(24)
+  for (int i = 0; i < kRows * kPanelVectors; ++i) sums[i / kPanelVectors][i % kPanelVectors] = Route::zero();
+
+  HWY_UNROLL(1)
+  for (int first = 0; first < Format::kWords; first += kWordsUnrolled) {
+    HWY_UNROLL(8)
+    for (int ahead = 0; ahead < kWordsUnrolled; ++ahead) {
+      const int word = first + ahead;
+      if constexpr (kPrefetch) prefetch_ahead_of(words + word * kPanel);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kPanelVectors; ++v) {
+        const auto operands = format.decode(hn::Load(df, words + word * kPanel + v * kLanes));
+        HWY_UNROLL(8)
+        for (int i = 0; i < kStepsPerWord * kRows; ++i) {
+          const int step = i / kRows;
+          const int row = i % kRows;
+          sums[row][v] = Route::step(operands[static_cast<std::size_t>(step)], x[row],
+                                     word * kStepsPerWord + step, sums[row][v]);
+        }
+      }
+    }
+  }
+
+  HWY_UNROLL(24)
+  for (int i = 0; i < kRows * kPanelVectors; ++i) {
+    const int row = i / kPanelVectors;
+    const int v = i % kPanelVectors;
+    const Floats scale = scales != nullptr ? hn::Load(df, scales + v * kLanes) : splat(1);
+    Word* total = totals + i * kLanes;
+    hn::Store(Route::finish(sums[row][v], scale, x[row], hn::Load(df, total)), df, total);
+  }
+}
+
+/// Any number of rows times one decoded group: whole tiles, then ever smaller ones.
+template <class Route, int kRows = Route::kTileRows>
+HWY_NOINLINE void multiply_rows(const Word* words, const float* scales, const typename Route::Row* x,
+                                std::int64_t rows, Word* totals) {
+  for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kPanel) {
+    multiply_tile<kRows, false>(Decoded<Route>(), words, scales, x, totals);
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) multiply_rows<Route, kRows == 6 ? 4 : kRows == 4 ? 2 : kRows - 1>(words, scales, x, rows, totals);
+  }
+}
+
+template <class Format>
+HWY_INLINE void expand_group(const Format& format, const Word* HWY_RESTRICT words, Word* HWY_RESTRICT out) {
+  constexpr std::int64_t kStepsPerWord = Format::Route::kSteps / Format::kWords;
+  for (int word = 0; word < Format::kWords; ++word, words += kPanel, out += kStepsPerWord * kPanel) {
+    prefetch_ahead_of(words);
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const auto operands = format.decode(hn::Load(df, words + v * kLanes));
+      HWY_UNROLL(8)
+      for (std::int64_t step = 0; step < kStepsPerWord; ++step) {
+        hn::Store(hn::BitCast(df, operands[static_cast<std::size_t>(step)]), df, out + step * kPanel + v * kLanes);
+      }
+    }
+  }
+}
+
+/// One task. `x` is the slab, as [group][row].
+template <class Format>
+HWY_NOINLINE void multiply_panel(const Format& format, GroupSource source, std::int64_t panel,
+                                 std::int64_t groups, const typename Format::Route::Row* x,
+                                 std::int64_t rows, Word* totals) {
+  using Route = typename Format::Route;
+  HWY_ALIGN Word packed[kGroupWords<Format>];
+  HWY_ALIGN Word expanded[kGroupWords<Decoded<Route>>];
+  std::fill_n(totals, rows * kPanel, Word{});
+  for (std::int64_t group = 0; group < groups; ++group, x += rows) {
+    const Word* words = source(panel, group, packed);
+    const float* scales = Format::kScaled ? words + Format::kWords * kPanel : nullptr;
+    if (rows == 1) {
+      multiply_tile<1, true>(format, words, scales, x, totals);
+    } else if constexpr (Format::kWords == Route::kSteps) {
+      multiply_rows<Route>(words, scales, x, rows, totals);
+    } else {
+      expand_group(format, words, expanded);
+      multiply_rows<Route>(expanded, scales, x, rows, totals);
+    }
+  }
+}
+
+/// Converts `rows` rows of x into the route's form, as [slab][group][row].
+template <class Route, class T>
+HWY_NOINLINE void prepare_rows(const T* x, std::int64_t rows, std::int64_t depth, typename Route::Row* out) {
+  const std::int64_t groups = ceil_div(depth, kGroup);
+  parallel_for(rows, 2 * grain_for(2 * depth), [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+    for (std::int64_t row = begin; row < end; ++row) {
+      const std::int64_t slab_start = row / kSlabRows * kSlabRows;
+      const std::int64_t slab_rows = std::min(kSlabRows, rows - slab_start);
+      auto* to = out + slab_start * groups + (row - slab_start);
+      for (std::int64_t k = 0; k < depth; k += kGroup, to += slab_rows) {
+        const T* from = x + row * depth + k;
+        T padded[kGroup];
+        if (k + kGroup > depth) {
+          std::fill(std::copy_n(from, depth - k, padded), padded + kGroup, T{});
+          from = padded;
+        }
+        Route::prepare(from, *to);
+      }
+    }
+  });
+}
+
+template <class T>
+HWY_NOINLINE void store_totals(const Word* totals, std::int64_t rows, std::int64_t columns, const T* bias,
+                  T* out, std::int64_t stride) {
+  for (; rows > 0; --rows, totals += kPanel, out += stride) {
+    for_each_vector(0, columns, [&](std::int64_t i, auto part) HWY_ATTR {
+      const Floats total = hn::Load(df, totals + i);
+      part.store(bias != nullptr ? hn::Add(total, part.load(bias + i)) : total, out + i);
+    });
+  }
+}
+
+/// x[rows, depth] times `width` columns of weights. `prepare(first_row, rows, out)` converts x.
+template <class Format>
+void multiply(const Format& format, GroupSource source, const Shape& x, std::int64_t width,
+              FunctionRef<void(std::int64_t, std::int64_t, typename Format::Route::Row*)> prepare,
+              RowSink sink, std::byte* scratch) {
+  auto* prepared = reinterpret_cast<typename Format::Route::Row*>(scratch);
+  const std::int64_t groups = ceil_div(x.columns(), kGroup);
+  const std::int64_t panels = ceil_div(width, kPanel);
+  for (std::int64_t batch = 0; batch < x.rows(); batch += kBatchRows) {
+    const std::int64_t rows = std::min(kBatchRows, x.rows() - batch);
+    prepare(batch, rows, prepared);
+    const auto tasks = [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+      HWY_ALIGN Word totals[kSlabRows * kPanel];
+      for (std::int64_t task = begin; task < end; ++task) {
+        const std::int64_t panel = task % panels;
+        const std::int64_t first = task / panels * kSlabRows;
+        const std::int64_t count = std::min(kSlabRows, rows - first);
+        multiply_panel(format, source, panel, groups, prepared + first * groups, count, totals);
+        sink(batch + first, count, panel * kPanel, totals);
+      }
+    };
+    parallel_for(ceil_div(rows, kSlabRows) * panels, grain_for(rows * groups * kGroup * kPanel / 4), tasks);
+  }
+}
+
+/// The usual product: floating-point x, and out = totals + bias. The bias may be undefined.
+template <class Format>
+void multiply_floats(const Format& format, GroupSource source, const Tensor& x, const Tensor& bias,
+                     const Tensor& out, std::byte* scratch) {
+  using Route = typename Format::Route;
+  const std::int64_t depth = x.shape().columns();
+  const std::int64_t width = out.shape().columns();
+  const auto prepare = [&](std::int64_t first, std::int64_t rows, typename Route::Row* to) {
+    visit_floating(x.dtype(), [&]<class T>(T) { prepare_rows<Route>(x.data<T>() + first * depth, rows, depth, to); });
+  };
+  const auto sink = [&](std::int64_t row, std::int64_t rows, std::int64_t column, const Word* totals) {
+    visit_floating(out.dtype(), [&]<class T>(T) {
+      store_totals(totals, rows, std::min(kPanel, width - column),
+                   bias.defined() ? bias.data<T>() + column : nullptr,
+                   out.data<T>() + row * width + column, width);
+    });
+  };
+  multiply(format, source, x.shape(), width, prepare, sink, scratch);
+}
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

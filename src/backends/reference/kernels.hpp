@@ -1,0 +1,67 @@
+// The reference kernels, one overload of `run` per op. They read any dtype as double, compute in
+// double, and round once when they store. Their arguments are already validated.
+#pragma once
+
+#include <span>
+
+#include "anybit/ops/op.hpp"
+#include "core/elements.hpp"
+
+namespace anybit::reference {
+
+using Tensors = std::span<const Tensor>;
+
+void run(const ops::Identity& op, Tensors in, Tensors out);
+void run(const ops::Cast& op, Tensors in, Tensors out);
+void run(const ops::Relu& op, Tensors in, Tensors out);
+void run(const ops::Silu& op, Tensors in, Tensors out);
+void run(const ops::Gelu& op, Tensors in, Tensors out);
+void run(const ops::Add& op, Tensors in, Tensors out);
+void run(const ops::Mul& op, Tensors in, Tensors out);
+
+void run(const ops::Softmax& op, Tensors in, Tensors out);
+void run(const ops::RmsNorm& op, Tensors in, Tensors out);
+void run(const ops::LayerNorm& op, Tensors in, Tensors out);
+
+void run(const ops::Matmul& op, Tensors in, Tensors out);
+void run(const ops::Linear& op, Tensors in, Tensors out);
+void run(const ops::Transpose& op, Tensors in, Tensors out);
+void run(const ops::Slice& op, Tensors in, Tensors out);
+void run(const ops::Embedding& op, Tensors in, Tensors out);
+
+void run(const ops::RopeTable& op, Tensors in, Tensors out);
+void run(const ops::Rope& op, Tensors in, Tensors out);
+void run(const ops::Attention& op, Tensors in, Tensors out);
+
+void run(const ops::Quantize4Bit& op, Tensors in, Tensors out);
+void run(const ops::Dequantize4Bit& op, Tensors in, Tensors out);
+void run(const ops::Matmul4Bit& op, Tensors in, Tensors out);
+
+void run(const ops::QuantizeBlockInt8& op, Tensors in, Tensors out);
+void run(const ops::MatmulBlockInt8& op, Tensors in, Tensors out);
+
+/// out[m, n] = Σₖ x[m, k] · weight(n, k) + bias[n]. The bias may be undefined.
+template <class Weight>
+void product(const Tensor& x, const Weight& weight, const Tensor& bias, const Tensor& out) {
+  const std::int64_t depth = x.shape().columns();
+  const std::int64_t width = out.shape().columns();
+  for (std::int64_t m = 0; m < out.shape().rows(); ++m) {
+    for (std::int64_t n = 0; n < width; ++n) {
+      double sum = bias.defined() ? load(bias, n) : 0;
+      for (std::int64_t k = 0; k < depth; ++k) sum += load(x, m * depth + k) * weight(n, k);
+      store(out, m * width + n, sum);
+    }
+  }
+}
+
+/// The larger of the two; NaN if either is.
+inline double max_or_nan(double a, double b) { return a > b || std::isnan(a) ? a : b; }
+
+/// The largest magnitude in x[first, last); NaN if there is one.
+inline float absmax_of(const Tensor& x, std::int64_t first, std::int64_t last) {
+  double largest = 0;
+  for (std::int64_t i = first; i < last; ++i) largest = max_or_nan(largest, std::fabs(load(x, i)));
+  return static_cast<float>(largest);
+}
+
+}  // namespace anybit::reference

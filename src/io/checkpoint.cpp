@@ -1,0 +1,95 @@
+#include "io/checkpoint.hpp"
+
+#include <utility>
+
+#include "core/text.hpp"
+
+namespace anybit::io {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Also true of a broken link, so that opening it reports the real trouble.
+bool is_listed(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+bool has_file_with(const fs::path& folder, std::initializer_list<std::string_view> extensions) {
+  std::error_code ignored;
+  for (fs::directory_iterator entry(folder, ignored), end; entry != end; entry.increment(ignored)) {
+    for (const std::string_view extension : extensions) {
+      if (equal_ignoring_case(entry->path().extension().string(), extension)) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
+  std::error_code ignored;
+  if (!fs::is_directory(folder_, ignored)) {
+    throw FileError(concat("model folder ", folder_.string(), is_listed(folder_) ? " is not a folder" : " does not exist"));
+  }
+  const fs::path single = folder_ / "model.safetensors";
+  const fs::path index = folder_ / "model.safetensors.index.json";
+  if (!is_listed(single) && !is_listed(index)) explain_missing_weights();
+
+  config_ = Json::read(folder_ / "config.json");
+  if (const fs::path file = folder_ / "generation_config.json"; is_listed(file)) {
+    generation_config_ = Json::read(file);
+  }
+  if (!is_listed(single)) {
+    open_shards(Json::read(index));
+    return;
+  }
+  const auto file = std::make_shared<const SafetensorsFile>(single);
+  for (const auto& entry : file->entries()) files_.emplace(entry.first, file);
+}
+
+void Checkpoint::open_shards(const Json& index) {
+  std::map<std::string, std::shared_ptr<const SafetensorsFile>> shards;
+  for (const auto& [tensor_name, entry] : index["weight_map"].members()) {
+    // Only the name is checked: a hub cache is made of links that do lead out of the folder.
+    const std::string name = entry.string();
+    if (name.find_first_of(std::string_view("/\\\0", 3)) != std::string::npos || name.empty() || name == "..") {
+      entry.reject("the name of a file in the same folder");
+    }
+    auto& shard = shards[name];
+    if (!shard) shard = std::make_shared<const SafetensorsFile>(folder_ / name);
+    if (!shard->entries().contains(tensor_name)) entry.reject("a shard that holds this tensor");
+    files_.emplace(tensor_name, shard);
+  }
+}
+
+void Checkpoint::explain_missing_weights() const {
+  if (has_file_with(folder_, {".gguf"})) {
+    throw Unsupported(concat(folder_.string(), " holds a GGUF model; use the safetensors checkpoint that it was made from"));
+  }
+  if (has_file_with(folder_, {".bin", ".pt", ".pth", ".ckpt"})) {
+    throw Unsupported(concat(folder_.string(), " holds only pickled weights, which can run code when read; "
+                             "load the model in transformers and call save_pretrained to get safetensors"));
+  }
+  throw FileError(concat(folder_.string(), " has no model.safetensors and no model.safetensors.index.json"));
+}
+
+Tensor Checkpoint::tensor(const std::string& name) const {
+  const auto found = files_.find(name);
+  if (found == files_.end()) throw FormatError(concat(folder_.string(), ": tensor ", name, " is missing"));
+  return found->second->tensor(name);
+}
+
+Tensor Checkpoint::weights(const std::string& name, const Shape& shape) const {
+  Tensor result = tensor(name);
+  if (result.shape() != shape) {
+    throw FormatError(concat(folder_.string(), ": tensor ", name, " has shape ", result.shape(),
+                             ", but config.json calls for ", shape));
+  }
+  if (!is_floating(result.dtype())) {
+    throw FormatError(concat(folder_.string(), ": tensor ", name, " is ", result.dtype(), ", but must be floating point"));
+  }
+  return result;
+}
+
+}  // namespace anybit::io

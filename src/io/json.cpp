@@ -1,0 +1,135 @@
+#include "io/json.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "core/mapped_file.hpp"
+#include "core/text.hpp"
+
+namespace anybit::io {
+namespace {
+
+/// The library parses without recursion, but prints and copies with it.
+void check_depth(std::string_view text, const std::string& source) {
+  int depth = 0;
+  bool quoted = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') quoted = !quoted;
+    if (quoted) {
+      i += c == '\\' ? 1 : 0;
+    } else if (c == ']' || c == '}') {
+      depth = std::max(depth - 1, 0);
+    } else if ((c == '[' || c == '{') && ++depth > kMaxJsonDepth) {
+      throw FormatError(concat(source, ": JSON nests deeper than the limit of ", kMaxJsonDepth));
+    }
+  }
+}
+
+}  // namespace
+
+struct Json::Document {
+  std::string source;
+  nlohmann::json root;
+};
+
+Json Json::parse(std::span<const std::byte> text, const std::string& source) {
+  if (text.size() > kMaxJsonBytes) {
+    throw FormatError(concat(source, ": ", text.size(), " bytes of JSON are over the limit of ", kMaxJsonBytes));
+  }
+  const std::string_view chars(reinterpret_cast<const char*>(text.data()), text.size());
+  if (chars.starts_with("\xFF\xFE") || chars.starts_with("\xFE\xFF")) {
+    throw FormatError(concat(source, ": the file is UTF-16, but must be UTF-8"));
+  }
+  check_depth(chars, source);
+  Json result;
+  try {
+    result.document_ = std::make_shared<Document>(Document{source, nlohmann::json::parse(chars)});
+  } catch (const nlohmann::json::parse_error& error) {
+    throw FormatError(concat(source, ": not valid JSON, at byte ", error.byte));
+  } catch (const nlohmann::json::out_of_range&) {
+    throw FormatError(concat(source, ": not valid JSON, a number is too large"));
+  }
+  result.value_ = &result.document_->root;
+  if (!result.value_->is_object()) result.reject("an object");
+  return result;
+}
+
+Json Json::read(const std::filesystem::path& file) {
+  return parse(MappedFile(file).bytes(), file.string());
+}
+
+Json Json::child(const nlohmann::json* value, const std::string& path) const {
+  Json result;
+  result.document_ = document_;
+  result.value_ = value == nullptr || value->is_null() ? nullptr : value;
+  result.path_ = path_.empty() ? path : path_ + "." + path;
+  return result;
+}
+
+Json Json::operator[](std::string_view key) const {
+  const std::string name(key);
+  if (value_ == nullptr) return child(nullptr, name);
+  if (!value_->is_object()) reject("an object");
+  const auto found = value_->find(name);
+  return child(found == value_->end() ? nullptr : &*found, name);
+}
+
+std::vector<std::pair<std::string, Json>> Json::members() const {
+  if (value_ == nullptr || !value_->is_object()) reject("an object");
+  std::vector<std::pair<std::string, Json>> result;
+  for (auto member = value_->begin(); member != value_->end(); ++member) {
+    result.emplace_back(member.key(), child(&member.value(), member.key()));
+  }
+  return result;
+}
+
+std::vector<Json> Json::items() const {
+  if (value_ == nullptr) return {};
+  if (!value_->is_array()) return {*this};
+  std::vector<Json> result;
+  for (const nlohmann::json& item : *value_) result.push_back(child(&item, std::to_string(result.size())));
+  return result;
+}
+
+bool Json::is_string() const { return value_ != nullptr && value_->is_string(); }
+
+std::string Json::string(const std::optional<std::string>& fallback) const {
+  if (value_ == nullptr && fallback) return *fallback;
+  if (!is_string()) reject("a string");
+  return value_->get<std::string>();
+}
+
+bool Json::boolean(std::optional<bool> fallback) const {
+  if (value_ == nullptr && fallback) return *fallback;
+  if (value_ == nullptr || !value_->is_boolean()) reject("true or false");
+  return value_->get<bool>();
+}
+
+double Json::number(std::optional<double> fallback) const {
+  if (value_ == nullptr && fallback) return *fallback;
+  if (value_ == nullptr || !value_->is_number()) reject("a number");
+  return value_->get<double>();
+}
+
+std::int64_t Json::integer(std::int64_t least, std::int64_t most, std::optional<std::int64_t> fallback) const {
+  if (value_ == nullptr && fallback) return *fallback;
+  // Through double, so that 4096.0 will do. Sizes that matter are far below 2^53.
+  const double value = value_ != nullptr && value_->is_number() ? value_->get<double>() : NAN;
+  if (value != std::floor(value) || value < static_cast<double>(least) || value > static_cast<double>(most)) {
+    reject(concat("a whole number from ", least, " to ", most));
+  }
+  return static_cast<std::int64_t>(value);
+}
+
+std::string Json::describe() const {
+  constexpr std::size_t kLongest = 60;
+  std::string text = value_ == nullptr ? "missing" : value_->dump(-1, ' ', /*ensure_ascii=*/true);
+  if (text.size() > kLongest) text = text.substr(0, kLongest) + "...";
+  return concat(document_ ? document_->source : "JSON", ": ", path_.empty() ? "the content" : path_, " is ", text);
+}
+
+void Json::reject(const std::string& needs) const {
+  throw FormatError(concat(describe(), ", but must be ", needs));
+}
+
+}  // namespace anybit::io

@@ -1,0 +1,54 @@
+#include <cmath>
+
+#include "core/text.hpp"
+#include "llm/architectures/architectures.hpp"
+
+namespace anybit::llm {
+
+void build_gpt2(ModelBuilder& b) {
+  const io::Json& config = b.config();
+  const std::int64_t width = b.size("n_embd");
+  const std::int64_t layers = b.size("n_layer");
+  const std::int64_t heads = b.size("n_head");
+  const std::int64_t inner = b.size("n_inner", 4 * width);
+  const std::int64_t context = b.size("n_positions", 1024);
+  const auto eps = static_cast<float>(config["layer_norm_epsilon"].number(1e-5));
+  if (width % heads != 0) config["n_head"].reject(concat("a divisor of the width, ", width));
+  if (config["add_cross_attention"].boolean(false)) {
+    throw Unsupported(concat(config["add_cross_attention"].describe(), ", which is not supported"));
+  }
+  const std::int64_t head_size = width / heads;
+  const double scale = config["scale_attn_weights"].boolean(true) ? 1 / std::sqrt(head_size) : 1;
+  const bool scale_by_layer = config["scale_attn_by_inverse_layer_idx"].boolean(false);
+  b.set_context_length(context);
+
+  const std::string root = b.prefix_of("transformer.", "wte.weight");
+  ValueId x = b.add(ops::Add{}, {b.embedding(root + "wte", {b.size("vocab_size"), width}, b.tokens()),
+                                 b.embedding(root + "wpe", {context, width}, b.positions())});
+
+  for (std::int64_t i = 0; i < layers; ++i) {
+    const std::string layer = concat(root, "h.", i, ".");
+    const auto linear = [&](ValueId input, const char* name, std::int64_t outputs) {
+      return b.linear(input, {layer + name, outputs, /*bias=*/true, /*transposed=*/true});
+    };
+    const ValueId qkv = linear(b.layer_norm(x, layer + "ln_1", eps), "attn.c_attn", 3 * width);
+    const auto third = [&](std::int64_t part) { return b.add(ops::Slice{part * width, width}, {qkv}); };
+    const ops::Attention attention{static_cast<float>(scale / static_cast<double>(scale_by_layer ? i + 1 : 1))};
+    ValueId h = b.attention(attention, {third(0), third(1), third(2)}, head_size);
+    if (i == layers - 1) {
+      x = b.wanted_rows(x);
+      h = b.wanted_rows(h);
+    }
+    x = b.add(ops::Add{}, {x, linear(h, "attn.c_proj", width)});
+
+    h = linear(b.layer_norm(x, layer + "ln_2", eps), "mlp.c_fc", inner);
+    h = b.activation(h, config["activation_function"], "gelu_new");
+    x = b.add(ops::Add{}, {x, linear(h, "mlp.c_proj", width)});
+  }
+  // A few elements of GPT-2's last hidden state are in the hundreds, and they multiply the head's
+  // rounding errors: eight bits cost it about 1% of perplexity.
+  b.head(b.layer_norm(x, root + "ln_f", eps), root + "wte", config["tie_word_embeddings"].boolean(true),
+         HeadWidth::sixteen_bits);
+}
+
+}  // namespace anybit::llm

@@ -1,0 +1,82 @@
+// The parts that architectures are written in. They hide where weights come from, how they are
+// quantized, and which inputs the graph has.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "anybit/llm/model.hpp"
+#include "io/checkpoint.hpp"
+
+namespace anybit::llm {
+
+using ir::ValueId;
+
+/// The graph's first inputs, all i32. Each layer's keys and values follow. Its one output holds
+/// the logits of the wanted rows.
+struct GraphInputs {
+  static constexpr std::size_t kTokens = 0;
+  static constexpr std::size_t kPositions = 1;
+  static constexpr std::size_t kStart = 2;
+  static constexpr std::size_t kWantedRows = 3;
+  static constexpr std::size_t kCount = 4;
+};
+
+/// A linear layer of the checkpoint: `name`.weight, and `name`.bias if it has one.
+struct LinearLayer {
+  std::string name;
+  std::int64_t outputs;
+  bool bias = false;
+  /// Stored as [inputs, outputs], as GPT-2 does.
+  bool transposed = false;
+};
+
+/// How far `fast` may narrow the output head.
+enum class HeadWidth : std::uint8_t { eight_bits, sixteen_bits };
+
+class ModelBuilder {
+ public:
+  ModelBuilder(const io::Checkpoint& checkpoint, const ModelOptions& options);
+
+  const io::Json& config() const { return checkpoint_.config(); }
+  /// A positive size from the config.
+  std::int64_t size(std::string_view key, std::optional<std::int64_t> fallback = {}) const;
+  /// `prefix` if the checkpoint's tensor `name` has it, else nothing: a bare model saves without.
+  std::string prefix_of(const std::string& prefix, const std::string& name) const;
+  /// Call before anything is built.
+  void set_context_length(std::int64_t tokens) { info_.context_length = tokens; }
+
+  ValueId tokens() const { return graph_.inputs()[GraphInputs::kTokens]; }
+  ValueId positions() const { return graph_.inputs()[GraphInputs::kPositions]; }
+  ValueId add(const ops::Op& op, std::vector<ValueId> inputs) { return graph_.add(op, std::move(inputs)); }
+  ValueId constant(Tensor tensor) { return graph_.constant(std::move(tensor)); }
+
+  /// Reads rows straight from the mapped file, so only those that are used take up memory.
+  ValueId embedding(const std::string& name, const Shape& shape, ValueId ids);
+  ValueId linear(ValueId x, const LinearLayer& layer);
+  ValueId rms_norm(ValueId x, const std::string& name, float eps);
+  ValueId layer_norm(ValueId x, const std::string& name, float eps);
+  /// The activation that the config names.
+  ValueId activation(ValueId x, const io::Json& name, const std::string& fallback);
+  /// Adds a layer to the KV cache.
+  ValueId attention(const ops::Attention& op, const std::array<ValueId, 3>& qkv, std::int64_t head_size);
+  /// The rows of x whose logits are wanted. After the last attention no other row matters.
+  ValueId wanted_rows(ValueId x);
+  /// Ends the graph. `embedding` names the table that a tied head shares.
+  void head(ValueId x, const std::string& embedding, bool tied, HeadWidth width);
+
+  ModelInfo& info() { return info_; }
+  ir::Graph take_graph() { return std::move(graph_); }
+
+ private:
+  std::int64_t width_of(ValueId x) const { return graph_.type(x).shape.columns(); }
+  /// A small tensor, as f32.
+  ValueId vector(const std::string& name, std::int64_t size);
+
+  const io::Checkpoint& checkpoint_;
+  ModelInfo info_;
+  ir::Graph graph_;
+};
+
+}  // namespace anybit::llm

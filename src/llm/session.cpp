@@ -1,0 +1,142 @@
+#include "anybit/llm/session.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "anybit/core/parallel.hpp"
+#include "core/text.hpp"
+#include "llm/model_builder.hpp"
+
+namespace anybit::llm {
+namespace {
+
+constexpr auto kBatch = static_cast<std::size_t>(Model::kBatchTokens);
+
+std::span<const std::int32_t> batch_at(std::span<const std::int32_t> tokens, std::size_t first, std::size_t most) {
+  return tokens.subspan(first, std::min(most, tokens.size() - first));
+}
+
+double log_probability(std::span<const float> logits, std::int32_t token) {
+  const float largest = *std::max_element(logits.begin(), logits.end());
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(logit - largest);
+  return double{logits[static_cast<std::size_t>(token)]} - largest - std::log(sum);
+}
+
+}  // namespace
+
+Session::Session(std::shared_ptr<const Model> model) : Session(model, {}, KvCache(model->info())) {}
+
+Session::Session(std::shared_ptr<const Model> model, Tokens tokens, KvCache cache)
+    : model_(std::move(model)),
+      tokens_(std::move(tokens)),
+      cache_(std::move(cache)),
+      executor_(model_->plan()),
+      logits_(Tensor::empty(DType::f32, {model_->info().vocab_size})),
+      counting_(Tensor::empty(DType::i32, {model_->info().context_length})),
+      inputs_(GraphInputs::kCount + cache_.tensors().size()) {
+  const std::span<std::int32_t> numbers = counting_.span<std::int32_t>();
+  std::iota(numbers.begin(), numbers.end(), 0);
+  tokens_.reserve(numbers.size());
+}
+
+void Session::check(std::span<const std::int32_t> tokens, std::size_t after) const {
+  const ModelInfo& info = model_->info();
+  if (tokens.empty()) throw InvalidArgument("the prompt is empty");
+  if (std::cmp_greater(after + tokens.size(), info.context_length)) {
+    throw InvalidArgument(concat("the prompt has ", after + tokens.size(),
+                                 " tokens, but the model's context length is ", info.context_length));
+  }
+  for (const std::int32_t token : tokens) {
+    if (token < 0 || token >= info.vocab_size) {
+      throw InvalidArgument(concat("token ", token, " is not in the model's vocabulary of ", info.vocab_size));
+    }
+  }
+}
+
+void Session::make_room(std::span<const std::int32_t> tokens) {
+  check(tokens, tokens_.size());
+  cache_.reserve(std::ssize(tokens_) + std::ssize(tokens));
+}
+
+void Session::run(std::span<const std::int32_t> batch, const Tensor& logits) {
+  const std::int64_t count = std::ssize(batch);
+  const std::int64_t wanted = logits.shape()[0];
+  inputs_[GraphInputs::kTokens] = Tensor::borrow(batch.data(), {DType::i32, {count}});
+  inputs_[GraphInputs::kPositions] = counting_.slice(std::ssize(tokens_), count);
+  inputs_[GraphInputs::kStart] = counting_.slice(std::ssize(tokens_), 1);
+  inputs_[GraphInputs::kWantedRows] = counting_.slice(count - wanted, wanted);
+  // Views that own nothing, or the cache's old pages would stay alive while it grows.
+  std::transform(cache_.tensors().begin(), cache_.tensors().end(), inputs_.begin() + GraphInputs::kCount,
+                 [](const Tensor& pages) { return Tensor::borrow(pages.raw(), pages.type()); });
+  executor_.run(inputs_, {&logits, 1});
+  // One by one, since the batch may be a part of tokens_ itself. The capacity is reserved.
+  for (const std::int32_t token : batch) tokens_.push_back(token);
+}
+
+const Tensor& Session::feed(std::span<const std::int32_t> tokens, const Progress& progress) {
+  make_room(tokens);
+  const Tensor row = logits_.reshape({1, logits_.size()});
+  for (std::size_t done = 0; done < tokens.size();) {
+    const auto batch = batch_at(tokens, done, kBatch);
+    done += batch.size();
+    run(batch, row.slice(0, done == tokens.size() ? 1 : 0));
+    if (progress) progress(done, tokens.size());
+  }
+  return logits_;
+}
+
+Tensor Session::feed_all(std::span<const std::int32_t> tokens) {
+  make_room(tokens);
+  Tensor logits = Tensor::empty(DType::f32, {std::ssize(tokens), logits_.size()});
+  for (std::size_t done = 0; done < tokens.size(); done += kBatch) {
+    const auto batch = batch_at(tokens, done, kBatch);
+    run(batch, logits.slice(static_cast<std::int64_t>(done), std::ssize(batch)));
+  }
+  return logits;
+}
+
+std::vector<double> Session::score(std::span<const std::int32_t> tokens, const Progress& progress) {
+  // Smaller batches than usual, because here every row has logits.
+  constexpr std::size_t kScoreBatch = 64;
+  make_room(tokens);
+  std::vector<double> scores(tokens.size() - 1);
+  for (std::size_t done = 0; done < tokens.size();) {
+    const auto batch = batch_at(tokens, done, kScoreBatch);
+    const Tensor logits = feed_all(batch);
+    const auto rows = static_cast<std::int64_t>(std::min(batch.size(), scores.size() - done));
+    parallel_for(rows, 1, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t row = begin; row < end; ++row) {
+        const std::size_t index = done + static_cast<std::size_t>(row);
+        scores[index] = log_probability(logits.slice(row, 1).span<float>(), tokens[index + 1]);
+      }
+    });
+    done += batch.size();
+    if (progress) progress(done, tokens.size());
+  }
+  return scores;
+}
+
+void Session::rewind(std::size_t length) {
+  if (length > tokens_.size()) {
+    throw InvalidArgument(concat("rewind: length is ", length, ", but the session has ", tokens_.size(), " tokens"));
+  }
+  tokens_.resize(length);
+}
+
+std::size_t Session::reusable_prefix(std::span<const std::int32_t> prompt) const {
+  if (prompt.empty()) return 0;
+  const auto ends = std::mismatch(prompt.begin(), prompt.end() - 1, tokens_.begin(), tokens_.end());
+  return static_cast<std::size_t>(ends.first - prompt.begin());
+}
+
+const Tensor& Session::prefill(std::span<const std::int32_t> prompt, const Progress& progress) {
+  check(prompt, 0);
+  const std::size_t reused = reusable_prefix(prompt);
+  rewind(reused);
+  return feed(prompt.subspan(reused), progress);
+}
+
+}  // namespace anybit::llm

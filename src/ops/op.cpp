@@ -1,0 +1,86 @@
+#include "anybit/ops/op.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/text.hpp"
+
+namespace anybit::ops {
+namespace {
+
+template <std::size_t... Index>
+std::vector<Op> all_ops(std::index_sequence<Index...> /*alternatives*/) {
+  return {Op(std::in_place_index<Index>)...};
+}
+
+}  // namespace
+
+OutputTypes NextToken::infer(const Operands& in) {
+  in.reject("the input", "a tensor", "token ids, given to a token backend");
+}
+
+std::string_view name(const Op& op) {
+  return std::visit([](const auto& known) { return known.name; }, op);
+}
+
+std::span<const char* const> input_names(const Op& op) {
+  return std::visit([](const auto& known) { return std::span<const char* const>(known.inputs); }, op);
+}
+
+bool updates(const Op& op, std::size_t input) {
+  return std::visit(
+      [&](const auto& known) {
+        if constexpr (requires { known.updates; }) {
+          return std::find(known.updates.begin(), known.updates.end(), input) != known.updates.end();
+        }
+        return false;
+      },
+      op);
+}
+
+OutputTypes infer(const Op& op, InputTypes inputs) {
+  return std::visit(
+      [&](const auto& known) { return known.infer(Operands(known.name, known.inputs, inputs)); }, op);
+}
+
+void check_values(const Op& op, std::span<const Tensor> inputs) {
+  std::visit(
+      [&](const auto& known) {
+        if constexpr (requires { known.updates; }) {
+          for (const std::size_t index : known.updates) {
+            if (index < inputs.size() && inputs[index].defined() && !inputs[index].writable()) {
+              throw InvalidArgument(concat(known.name, ": ", known.inputs[index],
+                                           " is read-only, but must be writable"));
+            }
+          }
+        }
+        if constexpr (requires { known.check_values(inputs); }) known.check_values(inputs);
+      },
+      op);
+}
+
+std::vector<Op> tensor_ops() {
+  std::vector<Op> ops = all_ops(std::make_index_sequence<std::variant_size_v<Op>>());
+  std::erase_if(ops, [](const Op& op) { return std::holds_alternative<NextToken>(op); });
+  return ops;
+}
+
+Op parse(std::string_view wanted) {
+  if (equal_ignoring_case(wanted, "input") || equal_ignoring_case(wanted, "id")) return Identity{};
+  std::vector<std::string_view> names;
+  for (const Op& op : all_ops(std::make_index_sequence<std::variant_size_v<Op>>())) {
+    if (equal_ignoring_case(wanted, name(op))) return op;
+    names.push_back(name(op));
+  }
+  throw InvalidArgument(concat("op is '", wanted, "', but must be one of: ", join(names)));
+}
+
+std::vector<std::optional<TensorType>> types_of(std::span<const Tensor> tensors) {
+  std::vector<std::optional<TensorType>> types(tensors.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].defined()) types[i] = tensors[i].type();
+  }
+  return types;
+}
+
+}  // namespace anybit::ops
