@@ -19,7 +19,8 @@ Tensor mul(const Tensor& a, const Tensor& b);
 
 Tensor softmax(const Tensor& x, std::int64_t dim = -1);
 Tensor rms_norm(const Tensor& x, const Tensor& weight, float eps = 1e-5F);
-Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias = {}, float eps = 1e-5F);
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                  float eps = 1e-5F);
 
 Tensor matmul(const Tensor& a, const Tensor& b);
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
@@ -46,7 +47,8 @@ struct Quantized4Bit {
   Tensor nested_offset;
 };
 
-Quantized4Bit quantize_4bit(const Tensor& x, Quant4 type = Quant4::nf4, std::int64_t blocksize = 64);
+Quantized4Bit quantize_4bit(const Tensor& x, Quant4 type = Quant4::nf4,
+                            std::int64_t blocksize = 64);
 Tensor dequantize_4bit(const Quantized4Bit& weight);
 /// x · weightᵀ + bias
 Tensor matmul_4bit(const Tensor& x, const Quantized4Bit& weight, const Tensor& bias = {},

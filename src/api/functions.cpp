@@ -41,7 +41,8 @@ Tensor rope_table(const Tensor& positions, const Tensor& frequencies) {
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& key_cache,
                  const Tensor& value_cache, std::int32_t start, const ops::Attention& options) {
-  return call(options, {q, k, v, key_cache, value_cache, Tensor::borrow(&start, {DType::i32, {}})})[0];
+  return call(options,
+              {q, k, v, key_cache, value_cache, Tensor::borrow(&start, {DType::i32, {}})})[0];
 }
 
 Quantized4Bit quantize_4bit(const Tensor& x, Quant4 type, std::int64_t blocksize) {
@@ -57,14 +58,16 @@ Tensor dequantize_4bit(const Quantized4Bit& weight) {
 
 namespace {
 
-Tensor product_4bit(const Tensor& x, const Quantized4Bit& w, const Tensor& bias, Precision precision, bool backward) {
+Tensor product_4bit(const Tensor& x, const Quantized4Bit& w, const Tensor& bias,
+                    Precision precision, bool backward) {
   return call(ops::Matmul4Bit{w.type, w.blocksize, w.shape, precision, backward},
               {x, bias, w.packed, w.absmax, w.nested_absmax, w.nested_code, w.nested_offset})[0];
 }
 
 }  // namespace
 
-Tensor matmul_4bit(const Tensor& x, const Quantized4Bit& weight, const Tensor& bias, Precision precision) {
+Tensor matmul_4bit(const Tensor& x, const Quantized4Bit& weight, const Tensor& bias,
+                   Precision precision) {
   return product_4bit(x, weight, bias, precision, /*backward=*/false);
 }
 

@@ -96,8 +96,8 @@ struct Heap {
   void give_back(Buffer buffer, WhenFreed when_freed) noexcept {
     active -= buffer.size;
     if (when_freed == WhenFreed::release || buffer.size > std::min(cache_limit, room())) {
- return give_to_system(buffer);
-}
+      return give_to_system(buffer);
+    }
     // The newest buffer is the likeliest to be asked for again, so older ones make way.
     shrink_cache_to(std::min(cache_limit, room()) - buffer.size);
     try {

@@ -19,7 +19,8 @@ namespace {
 std::atomic<std::size_t> mapped_bytes{0};
 
 [[noreturn]] void cannot_read(const std::filesystem::path& path, int code) {
-  throw FileError(concat("cannot read ", path.string(), ": ", std::generic_category().message(code)));
+  throw FileError(
+      concat("cannot read ", path.string(), ": ", std::generic_category().message(code)));
 }
 
 }  // namespace

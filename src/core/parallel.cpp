@@ -82,7 +82,8 @@ class Job {
   static constexpr int kMaxShares = 64;
 
   struct alignas(64) Share {
-    std::int64_t next;  // Only through atomic_ref; a plain integer so that unused ones cost nothing.
+    std::int64_t
+        next;  // Only through atomic_ref; a plain integer so that unused ones cost nothing.
     std::int64_t end;
   };
 
@@ -119,8 +120,9 @@ int get_num_threads() {
 
 void set_num_threads(int threads) {
   if (threads < 0 || threads > kMaxThreads) {
-    throw InvalidArgument(concat("set_num_threads: threads is ", threads, ", but must be from 1 to ",
-                                 kMaxThreads, ", or 0 for the default"));
+    throw InvalidArgument(concat("set_num_threads: threads is ", threads,
+                                 ", but must be from 1 to ", kMaxThreads,
+                                 ", or 0 for the default"));
   }
   chosen_threads = threads;
   default_threads = 0;

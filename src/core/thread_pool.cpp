@@ -66,7 +66,8 @@ void ThreadPool::start_workers(int count) {
   for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGPROF}) sigdelset(&blocked, fault);
   pthread_sigmask(SIG_SETMASK, &blocked, &previous);
   try {
-    for (; workers_ < count; ++workers_) std::thread(&ThreadPool::serve, this, workers_ + 1).detach();
+    for (; workers_ < count; ++workers_)
+      std::thread(&ThreadPool::serve, this, workers_ + 1).detach();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer threads do the same job.
   }
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);

@@ -30,7 +30,8 @@ bool has_file_with(const fs::path& folder, std::initializer_list<std::string_vie
 Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
   std::error_code ignored;
   if (!fs::is_directory(folder_, ignored)) {
-    throw FileError(concat("model folder ", folder_.string(), is_listed(folder_) ? " is not a folder" : " does not exist"));
+    throw FileError(concat("model folder ", folder_.string(),
+                           is_listed(folder_) ? " is not a folder" : " does not exist"));
   }
   const fs::path single = folder_ / "model.safetensors";
   const fs::path index = folder_ / "model.safetensors.index.json";
@@ -53,7 +54,8 @@ void Checkpoint::open_shards(const Json& index) {
   for (const auto& [tensor_name, entry] : index["weight_map"].members()) {
     // Only the name is checked: a hub cache is made of links that do lead out of the folder.
     const std::string name = entry.string();
-    if (name.find_first_of(std::string_view("/\\\0", 3)) != std::string::npos || name.empty() || name == "..") {
+    if (name.find_first_of(std::string_view("/\\\0", 3)) != std::string::npos || name.empty() ||
+        name == "..") {
       entry.reject("the name of a file in the same folder");
     }
     auto& shard = shards[name];
@@ -65,18 +67,24 @@ void Checkpoint::open_shards(const Json& index) {
 
 void Checkpoint::explain_missing_weights() const {
   if (has_file_with(folder_, {".gguf"})) {
-    throw Unsupported(concat(folder_.string(), " holds a GGUF model; use the safetensors checkpoint that it was made from"));
+    throw Unsupported(
+        concat(folder_.string(),
+               " holds a GGUF model; use the safetensors checkpoint that it was made from"));
   }
   if (has_file_with(folder_, {".bin", ".pt", ".pth", ".ckpt"})) {
-    throw Unsupported(concat(folder_.string(), " holds only pickled weights, which can run code when read; "
-                             "load the model in transformers and call save_pretrained to get safetensors"));
+    throw Unsupported(
+        concat(folder_.string(),
+               " holds only pickled weights, which can run code when read; "
+               "load the model in transformers and call save_pretrained to get safetensors"));
   }
-  throw FileError(concat(folder_.string(), " has no model.safetensors and no model.safetensors.index.json"));
+  throw FileError(
+      concat(folder_.string(), " has no model.safetensors and no model.safetensors.index.json"));
 }
 
 Tensor Checkpoint::tensor(const std::string& name) const {
   const auto found = files_.find(name);
-  if (found == files_.end()) throw FormatError(concat(folder_.string(), ": tensor ", name, " is missing"));
+  if (found == files_.end())
+    throw FormatError(concat(folder_.string(), ": tensor ", name, " is missing"));
   return found->second->tensor(name);
 }
 
@@ -87,7 +95,8 @@ Tensor Checkpoint::weights(const std::string& name, const Shape& shape) const {
                              ", but config.json calls for ", shape));
   }
   if (!is_floating(result.dtype())) {
-    throw FormatError(concat(folder_.string(), ": tensor ", name, " is ", result.dtype(), ", but must be floating point"));
+    throw FormatError(concat(folder_.string(), ": tensor ", name, " is ", result.dtype(),
+                             ", but must be floating point"));
   }
   return result;
 }

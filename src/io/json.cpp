@@ -34,7 +34,8 @@ struct Json::Document {
 
 Json Json::parse(std::span<const std::byte> text, const std::string& source) {
   if (text.size() > kMaxJsonBytes) {
-    throw FormatError(concat(source, ": ", text.size(), " bytes of JSON are over the limit of ", kMaxJsonBytes));
+    throw FormatError(
+        concat(source, ": ", text.size(), " bytes of JSON are over the limit of ", kMaxJsonBytes));
   }
   const std::string_view chars(reinterpret_cast<const char*>(text.data()), text.size());
   if (chars.starts_with("\xFF\xFE") || chars.starts_with("\xFE\xFF")) {
@@ -87,7 +88,8 @@ std::vector<Json> Json::items() const {
   if (value_ == nullptr) return {};
   if (!value_->is_array()) return {*this};
   std::vector<Json> result;
-  for (const nlohmann::json& item : *value_) result.push_back(child(&item, std::to_string(result.size())));
+  for (const nlohmann::json& item : *value_)
+    result.push_back(child(&item, std::to_string(result.size())));
   return result;
 }
 
@@ -111,11 +113,13 @@ double Json::number(std::optional<double> fallback) const {
   return value_->get<double>();
 }
 
-std::int64_t Json::integer(std::int64_t least, std::int64_t most, std::optional<std::int64_t> fallback) const {
+std::int64_t Json::integer(std::int64_t least, std::int64_t most,
+                           std::optional<std::int64_t> fallback) const {
   if (value_ == nullptr && fallback) return *fallback;
   // Through double, so that 4096.0 will do. Sizes that matter are far below 2^53.
   const double value = value_ != nullptr && value_->is_number() ? value_->get<double>() : NAN;
-  if (value != std::floor(value) || value < static_cast<double>(least) || value > static_cast<double>(most)) {
+  if (value != std::floor(value) || value < static_cast<double>(least) ||
+      value > static_cast<double>(most)) {
     reject(concat("a whole number from ", least, " to ", most));
   }
   return static_cast<std::int64_t>(value);
@@ -125,7 +129,8 @@ std::string Json::describe() const {
   constexpr std::size_t kLongest = 60;
   std::string text = value_ == nullptr ? "missing" : value_->dump(-1, ' ', /*ensure_ascii=*/true);
   if (text.size() > kLongest) text = text.substr(0, kLongest) + "...";
-  return concat(document_ ? document_->source : "JSON", ": ", path_.empty() ? "the content" : path_, " is ", text);
+  return concat(document_ ? document_->source : "JSON", ": ", path_.empty() ? "the content" : path_,
+                " is ", text);
 }
 
 void Json::reject(const std::string& needs) const {

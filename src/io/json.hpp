@@ -42,7 +42,8 @@ class Json {
   std::string string(const std::optional<std::string>& fallback = {}) const;
   bool boolean(std::optional<bool> fallback = {}) const;
   double number(std::optional<double> fallback = {}) const;
-  std::int64_t integer(std::int64_t least, std::int64_t most, std::optional<std::int64_t> fallback = {}) const;
+  std::int64_t integer(std::int64_t least, std::int64_t most,
+                       std::optional<std::int64_t> fallback = {}) const;
 
   /// "file: key is value", to begin a message with.
   std::string describe() const;

@@ -16,8 +16,12 @@ static_assert(std::endian::native == std::endian::little, "stored formats are re
 constexpr std::int64_t kLargest = std::int64_t{1} << 52;
 
 constexpr std::array<std::pair<std::string_view, DType>, 7> kDTypes{{{"F32", DType::f32},
-    {"F16", DType::f16}, {"BF16", DType::bf16}, {"I8", DType::i8}, {"U8", DType::u8},
-    {"I32", DType::i32}, {"I64", DType::i64}}};
+                                                                     {"F16", DType::f16},
+                                                                     {"BF16", DType::bf16},
+                                                                     {"I8", DType::i8},
+                                                                     {"U8", DType::u8},
+                                                                     {"I32", DType::i32},
+                                                                     {"I64", DType::i64}}};
 
 SafetensorsFile::Entry read_entry(const Json& json) {
   SafetensorsFile::Entry entry{json["dtype"].string()};
@@ -46,8 +50,8 @@ SafetensorsFile::Entry read_entry(const Json& json) {
   return entry;
 }
 
-void check_coverage(const std::map<std::string, SafetensorsFile::Entry>& entries, std::size_t data_size,
-                    const std::string& source) {
+void check_coverage(const std::map<std::string, SafetensorsFile::Entry>& entries,
+                    std::size_t data_size, const std::string& source) {
   std::vector<std::tuple<std::size_t, std::size_t, std::string_view>> ranges;
   ranges.reserve(entries.size());
   for (const auto& [name, entry] : entries) ranges.emplace_back(entry.begin, entry.end, name);
@@ -56,13 +60,15 @@ void check_coverage(const std::map<std::string, SafetensorsFile::Entry>& entries
   for (const auto& [begin, end, name] : ranges) {
     if (begin != covered) {
       throw FormatError(concat(source, ": the header is inconsistent: tensor ", name,
-                               begin < covered ? " overlaps" : " leaves a gap after", " the one before it"));
+                               begin < covered ? " overlaps" : " leaves a gap after",
+                               " the one before it"));
     }
     covered = end;
   }
   if (covered != data_size) {
-    throw FormatError(concat(source, covered > data_size ? ": the file is cut off" : ": the header is inconsistent",
-                             ": it lists ", covered, " bytes of tensors, but there are ", data_size));
+    throw FormatError(concat(
+        source, covered > data_size ? ": the file is cut off" : ": the header is inconsistent",
+        ": it lists ", covered, " bytes of tensors, but there are ", data_size));
   }
 }
 
@@ -73,21 +79,25 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
   const std::span<const std::byte> bytes = file_->bytes();
   std::uint64_t header_size = 0;
   if (bytes.size() < sizeof(header_size)) {
-    throw FormatError(concat(source_, ": the file is cut off: it has only ", bytes.size(), " bytes"));
+    throw FormatError(
+        concat(source_, ": the file is cut off: it has only ", bytes.size(), " bytes"));
   }
   if (std::memcmp(bytes.data(), "version ", sizeof(header_size)) == 0) {
-    throw FormatError(concat(source_, ": this is a Git LFS pointer, not the weights; run `git lfs pull`"));
+    throw FormatError(
+        concat(source_, ": this is a Git LFS pointer, not the weights; run `git lfs pull`"));
   }
   std::memcpy(&header_size, bytes.data(), sizeof(header_size));
   if (header_size > bytes.size() - sizeof(header_size)) {
-    throw FormatError(concat(source_, ": the file is cut off, or is not safetensors: its header needs ",
+    throw FormatError(concat(source_,
+                             ": the file is cut off, or is not safetensors: its header needs ",
                              header_size, " bytes, but the file has ", bytes.size()));
   }
   data_offset_ = sizeof(header_size) + header_size;
   const Json header = Json::parse(bytes.subspan(sizeof(header_size), header_size), source_);
   const auto members = header.members();
   if (members.size() > kMaxTensors) {
-    throw FormatError(concat(source_, ": ", members.size(), " tensors are over the limit of ", kMaxTensors));
+    throw FormatError(
+        concat(source_, ": ", members.size(), " tensors are over the limit of ", kMaxTensors));
   }
   for (const auto& [name, json] : members) {
     if (name != "__metadata__") entries_.emplace(name, read_entry(json));
@@ -98,7 +108,8 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
 Tensor SafetensorsFile::tensor(const std::string& name) const {
   const Entry& entry = entries_.at(name);
   if (!entry.dtype) {
-    throw Unsupported(concat(source_, ": tensor ", name, " has dtype ", entry.dtype_name, ", which is not supported"));
+    throw Unsupported(concat(source_, ": tensor ", name, " has dtype ", entry.dtype_name,
+                             ", which is not supported"));
   }
   return file_->tensor(data_offset_ + entry.begin, {*entry.dtype, entry.shape});
 }

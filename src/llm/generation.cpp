@@ -21,12 +21,14 @@ std::string_view to_string(StopReason reason) {
   return kNames.at(static_cast<std::size_t>(reason));
 }
 
-Generation::Generation(Session& session, std::span<const std::int32_t> prompt, const GenerateOptions& options)
+Generation::Generation(Session& session, std::span<const std::int32_t> prompt,
+                       const GenerateOptions& options)
     : session_(session),
       sampler_(options.sampling),
       end_tokens_(options.end_tokens.value_or(session.model().info().end_tokens)),
       tokens_left_(options.max_tokens) {
-  if (tokens_left_ < 0) throw InvalidArgument(concat("max_tokens is ", tokens_left_, ", but must be 0 or more"));
+  if (tokens_left_ < 0)
+    throw InvalidArgument(concat("max_tokens is ", tokens_left_, ", but must be 0 or more"));
   const auto start = Clock::now();
   stats_.prompt_tokens = std::ssize(prompt);
   stats_.reused_prefix_len = static_cast<std::int64_t>(session.reusable_prefix(prompt));

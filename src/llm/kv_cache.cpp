@@ -20,7 +20,8 @@ Tensor resized(const Tensor& old, std::int64_t pages) {
 
 }  // namespace
 
-KvCache::KvCache(const ModelInfo& info) : max_pages_(ceil_div(info.context_length, ops::kPageTokens)) {
+KvCache::KvCache(const ModelInfo& info)
+    : max_pages_(ceil_div(info.context_length, ops::kPageTokens)) {
   const Shape& page = info.key_page.shape;
   for (std::int64_t layer = 0; layer < info.layers; ++layer) {
     tensors_.push_back(Tensor::empty(info.key_page.dtype, page.with(0, 0)));

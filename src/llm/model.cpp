@@ -12,19 +12,20 @@ namespace {
 const Architecture& find_architecture(const io::Json& config) {
   const std::vector<io::Json> classes = config["architectures"].items();
   const io::Json type = config["model_type"] || classes.empty() ? config["model_type"] : classes[0];
-  std::vector<std::string_view> known;
   for (const Architecture& architecture : kArchitectures) {
-    known.push_back(architecture.model_type);
     if (!equal_ignoring_case(type.string(), architecture.model_type) &&
         !equal_ignoring_case(type.string(), architecture.class_name)) {
       continue;
     }
     // The same layers also come under a classifier's head, or with changes under another name.
-    if (classes.empty() || equal_ignoring_case(classes[0].string(), architecture.class_name)) return architecture;
-    throw Unsupported(concat(config["architectures"].describe(), ", but the supported architecture of this type is ",
+    if (classes.empty() || equal_ignoring_case(classes[0].string(), architecture.class_name))
+      return architecture;
+    throw Unsupported(concat(config["architectures"].describe(),
+                             ", but the supported architecture of this type is ",
                              architecture.class_name));
   }
-  throw Unsupported(concat(type.describe(), ", but the supported architectures are: ", join(known)));
+  throw Unsupported(concat(type.describe(),
+                           ", but the supported architectures are: ", supported_architectures()));
 }
 
 Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
@@ -40,6 +41,13 @@ Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
 
 }  // namespace
 
+std::string supported_architectures() {
+  std::vector<std::string_view> names;
+  names.reserve(kArchitectures.size());
+  for (const Architecture& architecture : kArchitectures) names.push_back(architecture.model_type);
+  return join(names);
+}
+
 std::string_view to_string(Quantization quantization) {
   constexpr std::array kNames{"none", "nf4", "fp4"};
   return kNames.at(static_cast<std::size_t>(quantization));
@@ -49,16 +57,19 @@ Quantization parse_quantization(std::string_view name) {
   return parse_choice("quant", name, {Quantization::nf4, Quantization::fp4, Quantization::none});
 }
 
-std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder, const ModelOptions& options) {
+std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
+                                         const ModelOptions& options) {
   const Registry& registry = options.registry != nullptr ? *options.registry : default_registry();
   const io::Checkpoint checkpoint(folder);
   const Architecture& architecture = find_architecture(checkpoint.config());
   if (const io::Json stored = checkpoint.config()["quantization_config"]) {
-    throw Unsupported(concat(stored["quant_method"].describe(),
-                             ", but checkpoints that are already quantized are not supported; use the original"));
+    throw Unsupported(
+        concat(stored["quant_method"].describe(),
+               ", but checkpoints that are already quantized are not supported; use the original"));
   }
 
-  // The graph only points into the mapped files, so every shape is checked before any weight is read.
+  // The graph only points into the mapped files, so every shape is checked before any weight is
+  // read.
   ModelBuilder builder(checkpoint, options);
   architecture.build(builder);
   builder.info().architecture = architecture.model_type;

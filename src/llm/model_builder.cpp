@@ -40,14 +40,17 @@ ValueId ModelBuilder::embedding(const std::string& name, const Shape& shape, Val
 
 ValueId ModelBuilder::linear(ValueId x, const LinearLayer& layer) {
   const Shape shape{layer.outputs, width_of(x)};
-  ValueId weight = constant(checkpoint_.weights(layer.name + ".weight", layer.transposed ? Shape{shape[1], shape[0]} : shape));
+  ValueId weight = constant(checkpoint_.weights(
+      layer.name + ".weight", layer.transposed ? Shape{shape[1], shape[0]} : shape));
   if (layer.transposed) weight = add(ops::Transpose{}, {weight});
   const ValueId bias = layer.bias ? vector(layer.name + ".bias", layer.outputs) : ValueId{};
   if (info_.quantization == Quantization::none) return add(ops::Linear{}, {x, weight, bias});
 
   const Quant4 type = info_.quantization == Quantization::nf4 ? Quant4::nf4 : Quant4::fp4;
-  const std::vector<ValueId> stored = graph_.add_node(ops::Quantize4Bit{type, kBlocksize}, {weight});
-  return add(ops::Matmul4Bit{type, kBlocksize, shape, info_.precision}, {x, bias, stored[0], stored[1]});
+  const std::vector<ValueId> stored =
+      graph_.add_node(ops::Quantize4Bit{type, kBlocksize}, {weight});
+  return add(ops::Matmul4Bit{type, kBlocksize, shape, info_.precision},
+             {x, bias, stored[0], stored[1]});
 }
 
 ValueId ModelBuilder::rms_norm(ValueId x, const std::string& name, float eps) {
@@ -55,7 +58,8 @@ ValueId ModelBuilder::rms_norm(ValueId x, const std::string& name, float eps) {
 }
 
 ValueId ModelBuilder::layer_norm(ValueId x, const std::string& name, float eps) {
-  return add(ops::LayerNorm{eps}, {x, vector(name + ".weight", width_of(x)), vector(name + ".bias", width_of(x))});
+  return add(ops::LayerNorm{eps},
+             {x, vector(name + ".weight", width_of(x)), vector(name + ".bias", width_of(x))});
 }
 
 ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::string& fallback) {
@@ -67,18 +71,21 @@ ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::str
   if (is("gelu_new") || is("gelu_pytorch_tanh") || is("gelu_fast")) {
     return add(ops::Gelu{.tanh_approximation = true}, {x});
   }
-  throw Unsupported(concat(name.describe(), ", but the supported activations are: silu, swish, relu, "
+  throw Unsupported(concat(name.describe(),
+                           ", but the supported activations are: silu, swish, relu, "
                            "gelu, gelu_new, gelu_pytorch_tanh, gelu_fast"));
 }
 
-ValueId ModelBuilder::attention(const ops::Attention& op, const std::array<ValueId, 3>& qkv, std::int64_t head_size) {
+ValueId ModelBuilder::attention(const ops::Attention& op, const std::array<ValueId, 3>& qkv,
+                                std::int64_t head_size) {
   const DType dtype = info_.precision == Precision::fast ? DType::f16 : DType::f32;
   const std::int64_t pages = ceil_div(info_.context_length, ops::kPageTokens);
   const std::int64_t kv_heads = width_of(qkv[1]) / head_size;
   info_.key_page = {dtype, {1, kv_heads, head_size, ops::kPageTokens}};
   ++info_.layers;
   const ValueId keys = graph_.input("key_cache", {dtype, info_.key_page.shape.with(0, pages)});
-  const ValueId values = graph_.input("value_cache", {dtype, {pages, kv_heads, ops::kPageTokens, head_size}});
+  const ValueId values =
+      graph_.input("value_cache", {dtype, {pages, kv_heads, ops::kPageTokens, head_size}});
   return add(op, {qkv[0], qkv[1], qkv[2], keys, values, graph_.inputs()[GraphInputs::kStart]});
 }
 
@@ -91,12 +98,14 @@ void ModelBuilder::head(ValueId x, const std::string& embedding, bool tied, Head
   const std::string name = (tied ? embedding : "lm_head") + ".weight";
   // A view of its own, even when tied: its pages leave memory once the head is packed.
   ValueId weight = constant(checkpoint_.weights(name, {info_.vocab_size, width_of(x)}));
-  const bool narrow = info_.precision == Precision::fast && info_.quantization != Quantization::none;
+  const bool narrow =
+      info_.precision == Precision::fast && info_.quantization != Quantization::none;
   if (narrow && width == HeadWidth::eight_bits) {
     const std::vector<ValueId> stored = graph_.add_node(ops::QuantizeBlockInt8{}, {weight});
     return graph_.output(add(ops::MatmulBlockInt8{}, {x, {}, stored[0], stored[1]}));
   }
-  if (narrow && graph_.type(weight).dtype == DType::f32) weight = add(ops::Cast{DType::f16}, {weight});
+  if (narrow && graph_.type(weight).dtype == DType::f32)
+    weight = add(ops::Cast{DType::f16}, {weight});
   graph_.output(add(ops::Linear{}, {x, weight}));
 }
 

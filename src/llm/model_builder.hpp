@@ -49,7 +49,9 @@ class ModelBuilder {
 
   ValueId tokens() const { return graph_.inputs()[GraphInputs::kTokens]; }
   ValueId positions() const { return graph_.inputs()[GraphInputs::kPositions]; }
-  ValueId add(const ops::Op& op, std::vector<ValueId> inputs) { return graph_.add(op, std::move(inputs)); }
+  ValueId add(const ops::Op& op, std::vector<ValueId> inputs) {
+    return graph_.add(op, std::move(inputs));
+  }
   ValueId constant(Tensor tensor) { return graph_.constant(std::move(tensor)); }
 
   /// Reads rows straight from the mapped file, so only those that are used take up memory.
@@ -60,7 +62,8 @@ class ModelBuilder {
   /// The activation that the config names.
   ValueId activation(ValueId x, const io::Json& name, const std::string& fallback);
   /// Adds a layer to the KV cache.
-  ValueId attention(const ops::Attention& op, const std::array<ValueId, 3>& qkv, std::int64_t head_size);
+  ValueId attention(const ops::Attention& op, const std::array<ValueId, 3>& qkv,
+                    std::int64_t head_size);
   /// The rows of x whose logits are wanted. After the last attention no other row matters.
   ValueId wanted_rows(ValueId x);
   /// Ends the graph. `embedding` names the table that a tied head shares.

@@ -20,7 +20,8 @@ float positive(const io::Json& value, std::optional<double> fallback = {}) {
 float stretch_long_waves(float frequency, const io::Json& rope) {
   const float low = positive(rope["low_freq_factor"]);
   const float high = positive(rope["high_freq_factor"]);
-  const float turns = positive(rope["original_max_position_embeddings"]) * frequency / (2 * std::numbers::pi_v<float>);
+  const float turns = positive(rope["original_max_position_embeddings"]) * frequency /
+                      (2 * std::numbers::pi_v<float>);
   if (turns >= high) return frequency;
   const float kept = turns <= low ? 0 : (turns - low) / (high - low);
   return (1 - kept) * frequency / positive(rope["factor"]) + kept * frequency;
@@ -35,9 +36,12 @@ Tensor rope_frequencies(const io::Json& config, std::int64_t head_size) {
     throw Unsupported(concat(share.describe(), ", but only 1 is supported"));
   }
   const io::Json type = rope["rope_type"] ? rope["rope_type"] : rope["type"];
-  const auto is = [name = type.string("default")](std::string_view known) { return equal_ignoring_case(name, known); };
+  const auto is = [name = type.string("default")](std::string_view known) {
+    return equal_ignoring_case(name, known);
+  };
   if (!is("default") && !is("linear") && !is("llama3")) {
-    throw Unsupported(concat(type.describe(), ", but the supported kinds are: default, linear, llama3"));
+    throw Unsupported(
+        concat(type.describe(), ", but the supported kinds are: default, linear, llama3"));
   }
 
   // In float32, as in training: at position 100,000 the last bit of a frequency is visible.

@@ -8,7 +8,8 @@
 namespace anybit::llm {
 
 /// The frequencies for `ops::RopeTable`, f32[head_size / 2], from a config of `transformers` 4
-/// (rope_theta, rope_scaling) or 5 (rope_parameters). Throws Unsupported for a scaling that we lack.
+/// (rope_theta, rope_scaling) or 5 (rope_parameters). Throws Unsupported for a scaling that we
+/// lack.
 Tensor rope_frequencies(const io::Json& config, std::int64_t head_size);
 
 }  // namespace anybit::llm

@@ -31,11 +31,14 @@ std::size_t likeliest(std::span<const float> logits) {
 
 Sampler::Sampler(const SamplingOptions& options) : options_(options), random_(options.seed) {
   if (!std::isfinite(options.temperature) || options.temperature < 0) {
-    throw InvalidArgument(concat("temperature is ", options.temperature, ", but must be 0 or more"));
+    throw InvalidArgument(
+        concat("temperature is ", options.temperature, ", but must be 0 or more"));
   }
-  if (options.top_k < 0) throw InvalidArgument(concat("top_k is ", options.top_k, ", but must be 0 or more"));
+  if (options.top_k < 0)
+    throw InvalidArgument(concat("top_k is ", options.top_k, ", but must be 0 or more"));
   if (std::isnan(options.top_p) || options.top_p <= 0 || options.top_p > 1) {
-    throw InvalidArgument(concat("top_p is ", options.top_p, ", but must be above 0 and at most 1"));
+    throw InvalidArgument(
+        concat("top_p is ", options.top_p, ", but must be above 0 and at most 1"));
   }
 }
 
@@ -50,15 +53,19 @@ void Sampler::keep_likeliest() {
     return a.weight != b.weight ? a.weight > b.weight : a.token < b.token;
   };
   if (options_.top_k > 0 && options_.top_k < std::ssize(candidates_)) {
-    std::partial_sort(candidates_.begin(), candidates_.begin() + options_.top_k, candidates_.end(), likelier);
+    std::partial_sort(candidates_.begin(), candidates_.begin() + options_.top_k, candidates_.end(),
+                      likelier);
     candidates_.resize(static_cast<std::size_t>(options_.top_k));
   }
   if (options_.top_p == 1) return;
 
   // Tokens this light add up to less than what is cut off anyway, so they need no sorting.
   const double total = total_weight();
-  const double light = total * (1 - double{options_.top_p}) / static_cast<double>(candidates_.size());
-  std::erase_if(candidates_, [&](const Candidate& candidate) { return candidate.weight < std::min(light, 1.0); });
+  const double light =
+      total * (1 - double{options_.top_p}) / static_cast<double>(candidates_.size());
+  std::erase_if(candidates_, [&](const Candidate& candidate) {
+    return candidate.weight < std::min(light, 1.0);
+  });
   std::sort(candidates_.begin(), candidates_.end(), likelier);
   std::size_t kept = 0;
   for (double sum = 0; kept < candidates_.size() && sum < options_.top_p * total; ++kept) {

@@ -14,7 +14,8 @@ namespace {
 
 constexpr auto kBatch = static_cast<std::size_t>(Model::kBatchTokens);
 
-std::span<const std::int32_t> batch_at(std::span<const std::int32_t> tokens, std::size_t first, std::size_t most) {
+std::span<const std::int32_t> batch_at(std::span<const std::int32_t> tokens, std::size_t first,
+                                       std::size_t most) {
   return tokens.subspan(first, std::min(most, tokens.size() - first));
 }
 
@@ -47,11 +48,13 @@ void Session::check(std::span<const std::int32_t> tokens, std::size_t after) con
   if (tokens.empty()) throw InvalidArgument("the prompt is empty");
   if (std::cmp_greater(after + tokens.size(), info.context_length)) {
     throw InvalidArgument(concat("the prompt has ", after + tokens.size(),
-                                 " tokens, but the model's context length is ", info.context_length));
+                                 " tokens, but the model's context length is ",
+                                 info.context_length));
   }
   for (const std::int32_t token : tokens) {
     if (token < 0 || token >= info.vocab_size) {
-      throw InvalidArgument(concat("token ", token, " is not in the model's vocabulary of ", info.vocab_size));
+      throw InvalidArgument(
+          concat("token ", token, " is not in the model's vocabulary of ", info.vocab_size));
     }
   }
 }
@@ -69,7 +72,8 @@ void Session::run(std::span<const std::int32_t> batch, const Tensor& logits) {
   inputs_[GraphInputs::kStart] = counting_.slice(std::ssize(tokens_), 1);
   inputs_[GraphInputs::kWantedRows] = counting_.slice(count - wanted, wanted);
   // Views that own nothing, or the cache's old pages would stay alive while it grows.
-  std::transform(cache_.tensors().begin(), cache_.tensors().end(), inputs_.begin() + GraphInputs::kCount,
+  std::transform(cache_.tensors().begin(), cache_.tensors().end(),
+                 inputs_.begin() + GraphInputs::kCount,
                  [](const Tensor& pages) { return Tensor::borrow(pages.raw(), pages.type()); });
   executor_.run(inputs_, {&logits, 1});
   // One by one, since the batch may be a part of tokens_ itself. The capacity is reserved.
@@ -121,7 +125,8 @@ std::vector<double> Session::score(std::span<const std::int32_t> tokens, const P
 
 void Session::rewind(std::size_t length) {
   if (length > tokens_.size()) {
-    throw InvalidArgument(concat("rewind: length is ", length, ", but the session has ", tokens_.size(), " tokens"));
+    throw InvalidArgument(
+        concat("rewind: length is ", length, ", but the session has ", tokens_.size(), " tokens"));
   }
   tokens_.resize(length);
 }

@@ -22,11 +22,12 @@ class TokenBackend final : public Backend {
   }
 
   std::string name() const override { return "llm"; }
-  BackendCapabilities capabilities() const override { return {.token = true, .cache = true}; }
+  BackendCapabilities capabilities() const override { return kTokenCapabilities; }
 
   std::string runtime() const override {
     const ModelInfo& info = model_->info();
-    return concat("llm (", info.architecture, ", ", to_string(info.quantization), ", ", to_string(info.precision), ")");
+    return concat("llm (", info.architecture, ", ", to_string(info.quantization), ", ",
+                  to_string(info.precision), ")");
   }
 
   bool supports(const ir::Node& node, InputTypes /*inputs*/) const override {
@@ -36,11 +37,14 @@ class TokenBackend final : public Backend {
   BackendRunResult run_with_cache(const ir::Node& node, const std::vector<Value>& inputs,
                                   const std::optional<BackendState>& prefix_state,
                                   std::int32_t remaining_tokens) override {
-    if (!supports(node, {})) throw Unsupported(concat(node.name(), ": backend 'llm' runs only next_token"));
+    if (!supports(node, {}))
+      throw Unsupported(concat(node.name(), ": backend 'llm' runs only next_token"));
     const Tokens* prompt = inputs.size() == 1 ? std::get_if<Tokens>(inputs.data()) : nullptr;
-    if (prompt == nullptr) throw InvalidArgument("next_token: needs one input, the prompt's token ids");
+    if (prompt == nullptr)
+      throw InvalidArgument("next_token: needs one input, the prompt's token ids");
 
-    Session session = prefix_state ? resume(*prefix_state, *prompt, remaining_tokens) : Session(model_);
+    Session session =
+        prefix_state ? resume(*prefix_state, *prompt, remaining_tokens) : Session(model_);
     BackendRunResult result;
     result.reused_prefix_len = static_cast<std::int32_t>(session.reusable_prefix(*prompt));
     result.outputs.emplace_back(session.prefill(*prompt));
@@ -48,21 +52,24 @@ class TokenBackend final : public Backend {
     result.compute_steps = length - result.reused_prefix_len;
     result.used_cached_state = result.reused_prefix_len > 0;
     // The session ends here, so the snapshot can take over its pages.
-    result.state = {std::make_shared<const Snapshot>(Snapshot{*prompt, session.cache()}), length, key_};
+    result.state = {std::make_shared<const Snapshot>(Snapshot{*prompt, session.cache()}), length,
+                    key_};
     return result;
   }
 
  private:
   Session resume(const BackendState& state, const Tokens& prompt, std::int32_t remaining) const {
-    if (state.key != key_ || !state.data) throw InvalidArgument("next_token: prefix_state is of another model");
+    if (state.key != key_ || !state.data)
+      throw InvalidArgument("next_token: prefix_state is of another model");
     const auto& snapshot = *static_cast<const Snapshot*>(state.data.get());
     const std::int64_t covered = std::ssize(prompt) - remaining;
     if (remaining < 0 || covered < 0 || covered > std::ssize(snapshot.tokens) ||
         !std::equal(prompt.begin(), prompt.begin() + covered, snapshot.tokens.begin())) {
-      throw InvalidArgument(concat("next_token: remaining_tokens is ", remaining, " of ", prompt.size(),
-                                   ", but prefix_state does not cover the others"));
+      throw InvalidArgument(concat("next_token: remaining_tokens is ", remaining, " of ",
+                                   prompt.size(), ", but prefix_state does not cover the others"));
     }
-    return {model_, Tokens(prompt.begin(), prompt.begin() + covered), snapshot.cache.clone(covered)};
+    return {model_, Tokens(prompt.begin(), prompt.begin() + covered),
+            snapshot.cache.clone(covered)};
   }
 
   std::shared_ptr<const Model> model_;

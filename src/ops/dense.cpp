@@ -57,7 +57,8 @@ void Embedding::check_values(std::span<const Tensor> in) {
   const std::int64_t rows = in[0].shape()[0];
   for (std::int64_t i = 0; i < in[1].size(); ++i) {
     if (const std::int64_t id = index_at(in[1], i); id < 0 || id >= rows) {
-      throw InvalidArgument(concat(name, ": ids holds ", id, ", but the table has ", rows, " rows"));
+      throw InvalidArgument(
+          concat(name, ": ids holds ", id, ", but the table has ", rows, " rows"));
     }
   }
 }

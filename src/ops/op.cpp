@@ -24,14 +24,16 @@ std::string_view name(const Op& op) {
 }
 
 std::span<const char* const> input_names(const Op& op) {
-  return std::visit([](const auto& known) { return std::span<const char* const>(known.inputs); }, op);
+  return std::visit([](const auto& known) { return std::span<const char* const>(known.inputs); },
+                    op);
 }
 
 bool updates(const Op& op, std::size_t input) {
   return std::visit(
       [&](const auto& known) {
         if constexpr (requires { known.updates; }) {
-          return std::find(known.updates.begin(), known.updates.end(), input) != known.updates.end();
+          return std::find(known.updates.begin(), known.updates.end(), input) !=
+                 known.updates.end();
         }
         return false;
       },
@@ -40,7 +42,8 @@ bool updates(const Op& op, std::size_t input) {
 
 OutputTypes infer(const Op& op, InputTypes inputs) {
   return std::visit(
-      [&](const auto& known) { return known.infer(Operands(known.name, known.inputs, inputs)); }, op);
+      [&](const auto& known) { return known.infer(Operands(known.name, known.inputs, inputs)); },
+      op);
 }
 
 void check_values(const Op& op, std::span<const Tensor> inputs) {

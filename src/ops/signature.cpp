@@ -35,7 +35,8 @@ const TensorType& Operands::floating(std::size_t index) const {
   return of_dtype(index, {DType::f32, DType::f16, DType::bf16});
 }
 
-const TensorType& Operands::of_dtype(std::size_t index, std::initializer_list<DType> allowed) const {
+const TensorType& Operands::of_dtype(std::size_t index,
+                                     std::initializer_list<DType> allowed) const {
   const TensorType& type = (*this)[index];
   if (std::find(allowed.begin(), allowed.end(), type.dtype) == allowed.end()) {
     reject(index, concat(allowed.size() > 1 ? "one of " : "", join(allowed)));
@@ -45,7 +46,8 @@ const TensorType& Operands::of_dtype(std::size_t index, std::initializer_list<DT
 
 const TensorType& Operands::of_rank(std::size_t index, std::size_t least, std::size_t most) const {
   const TensorType& type = (*this)[index];
-  if (type.shape.rank() < least) reject(index, concat(least == most ? "" : "at least ", least, "-D"));
+  if (type.shape.rank() < least)
+    reject(index, concat(least == most ? "" : "at least ", least, "-D"));
   if (type.shape.rank() > most) reject(index, concat(least == most ? "" : "at most ", most, "-D"));
   return type;
 }

@@ -19,7 +19,8 @@ bool overlap(const Tensor& a, const Tensor& b) {
 void check_output(std::string_view who, const Tensor& output, const TensorType& type,
                   std::span<const Tensor> inputs) {
   if (!output.defined() || output.type() != type) {
-    throw InvalidArgument(concat(who, ": out is ", output.defined() ? concat(output.type()) : "missing",
+    throw InvalidArgument(concat(who, ": out is ",
+                                 output.defined() ? concat(output.type()) : "missing",
                                  ", but must be ", type));
   }
   if (!output.writable()) throw InvalidArgument(concat(who, ": out is read-only"));

@@ -42,7 +42,8 @@ class Generation {
  public:
   /// Computes the prompt, or what `session` does not hold of it yet. The session must outlive the
   /// generation, and must not be used for anything else meanwhile.
-  Generation(Session& session, std::span<const std::int32_t> prompt, const GenerateOptions& options = {});
+  Generation(Session& session, std::span<const std::int32_t> prompt,
+             const GenerateOptions& options = {});
 
   /// The next token, or nothing once the text has ended. An end token is not given out.
   std::optional<std::int32_t> next();

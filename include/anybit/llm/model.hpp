@@ -16,6 +16,9 @@ enum class Quantization : std::uint8_t { none, nf4, fp4 };
 std::string_view to_string(Quantization quantization);
 Quantization parse_quantization(std::string_view name);
 
+/// The values of `model_type` that load, such as "llama, gpt2".
+std::string supported_architectures();
+
 struct ModelOptions {
   Quantization quantization = Quantization::nf4;
   /// `fast` also keeps the KV cache in f16 and, unless `quantization` is none, narrows the head.
@@ -47,9 +50,11 @@ class Model {
   static constexpr std::int64_t kBatchTokens = 256;
 
   /// Loads a Hugging Face folder. Throws FileError, FormatError, Unsupported or OutOfMemory.
-  static std::shared_ptr<const Model> load(const std::filesystem::path& folder, const ModelOptions& options = {});
+  static std::shared_ptr<const Model> load(const std::filesystem::path& folder,
+                                           const ModelOptions& options = {});
 
-  Model(ModelInfo info, std::shared_ptr<const Plan> plan) : info_(std::move(info)), plan_(std::move(plan)) {}
+  Model(ModelInfo info, std::shared_ptr<const Plan> plan)
+      : info_(std::move(info)), plan_(std::move(plan)) {}
 
   const ModelInfo& info() const { return info_; }
   const std::shared_ptr<const Plan>& plan() const { return plan_; }

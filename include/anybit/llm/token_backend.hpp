@@ -6,6 +6,8 @@
 
 namespace anybit::llm {
 
+inline constexpr BackendCapabilities kTokenCapabilities{.token = true, .cache = true};
+
 /// The model as a backend named `llm`, for the `next_token` op. Its one input is the whole prompt
 /// and its one output the logits that follow, f32[vocab]. The resulting state covers the prompt;
 /// given back as `prefix_state`, it saves computing all but the `remaining_tokens` last.

@@ -46,7 +46,8 @@ class BlockScales {
   const float* plain() const { return plain_; }
   float operator[](std::int64_t block) const {
     if (plain_ != nullptr) return plain_[block];
-    return code_[codes_[block]] * nested_[static_cast<std::uint64_t>(block) / kNestedBlock] + offset_;
+    return code_[codes_[block]] * nested_[static_cast<std::uint64_t>(block) / kNestedBlock] +
+           offset_;
   }
 
  private:
@@ -90,8 +91,8 @@ struct Dequantize4Bit {
 /// a whole. With `backward`, it is x · W + bias instead: the gradient of the input.
 struct Matmul4Bit {
   static constexpr std::string_view name = "matmul_4bit";
-  static constexpr std::array inputs{"x",      "bias",          "packed",     "absmax",
-                                     "nested_absmax", "nested_code", "nested_offset"};
+  static constexpr std::array inputs{
+      "x", "bias", "packed", "absmax", "nested_absmax", "nested_code", "nested_offset"};
   Quant4 type = Quant4::nf4;
   std::int64_t blocksize = 64;
   Shape shape;

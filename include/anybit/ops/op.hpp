@@ -21,10 +21,10 @@ struct NextToken {
   static OutputTypes infer(const Operands& in);
 };
 
-using Op = std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm,
-                        Matmul, Linear, Transpose, Slice, Embedding, RopeTable, Rope, Attention,
-                        Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockInt8,
-                        MatmulBlockInt8, NextToken>;
+using Op =
+    std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm, Matmul,
+                 Linear, Transpose, Slice, Embedding, RopeTable, Rope, Attention, Quantize4Bit,
+                 Dequantize4Bit, Matmul4Bit, QuantizeBlockInt8, MatmulBlockInt8, NextToken>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

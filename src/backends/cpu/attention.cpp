@@ -33,8 +33,9 @@ constexpr std::int64_t kPartialExtra = 2;
 
 /// c[r][0, kStrip) (+)= Σⱼ a[r][j] · b[j][0, kStrip), for kRows rows.
 template <int kRows, class T>
-HWY_NOINLINE void multiply_strip(const float* a, std::int64_t a_stride, const T* b, std::int64_t b_stride,
-                    std::int64_t count, bool add, float* c, std::int64_t c_stride) {
+HWY_NOINLINE void multiply_strip(const float* a, std::int64_t a_stride, const T* b,
+                                 std::int64_t b_stride, std::int64_t count, bool add, float* c,
+                                 std::int64_t c_stride) {
   Floats left[kRows];
   Floats right[kRows];
   HWY_UNROLL(6)
@@ -62,13 +63,15 @@ HWY_NOINLINE void multiply_strip(const float* a, std::int64_t a_stride, const T*
 
 /// The same for up to kTileRows rows of any width.
 template <class T>
-void multiply(std::int64_t rows, const float* a, std::int64_t a_stride, const T* b, std::int64_t width,
-              std::int64_t count, bool add, float* c, std::int64_t c_stride) {
-  static constexpr std::array kStrips{multiply_strip<1, T>, multiply_strip<2, T>, multiply_strip<3, T>,
-                                      multiply_strip<4, T>, multiply_strip<5, T>, multiply_strip<6, T>};
+void multiply(std::int64_t rows, const float* a, std::int64_t a_stride, const T* b,
+              std::int64_t width, std::int64_t count, bool add, float* c, std::int64_t c_stride) {
+  static constexpr std::array kStrips{multiply_strip<1, T>, multiply_strip<2, T>,
+                                      multiply_strip<3, T>, multiply_strip<4, T>,
+                                      multiply_strip<5, T>, multiply_strip<6, T>};
   std::int64_t done = 0;
   for (; done + kStrip <= width; done += kStrip) {
-    kStrips[static_cast<std::size_t>(rows - 1)](a, a_stride, b + done, width, count, add, c + done, c_stride);
+    kStrips[static_cast<std::size_t>(rows - 1)](a, a_stride, b + done, width, count, add, c + done,
+                                                c_stride);
   }
   for (std::int64_t r = 0; done < width && r < rows; ++r) {
     for_each_vector(done, width, [&](std::int64_t i, auto part) HWY_ATTR {
@@ -214,7 +217,8 @@ class Call {
     Range visible[kTileRows] = {};
     for (std::int64_t r = 0; r < tile.rows; ++r) {
       const std::int64_t own = position(tile.first + r);
-      visible[r] = {std::max<std::int64_t>(op_.first_visible(own) - base, 0), std::min(own + 1 - base, kSegment)};
+      visible[r] = {std::max<std::int64_t>(op_.first_visible(own) - base, 0),
+                    std::min(own + 1 - base, kSegment)};
       clear_partial(partials + r * partial_size(), d_);
     }
     const Range any{visible[0].begin, visible[tile.rows - 1].end};
@@ -222,13 +226,14 @@ class Call {
 
     HWY_ALIGN float scores[kTileRows * kSegment];
     for (std::int64_t i = any.begin & -kPageTokens; i < any.end; i += kPageTokens) {
-      multiply(tile.rows, queries, d_, keys_ + size_.page_offset(tile.kv_head, base + i), kPageTokens, d_,
-               false, scores + i, kSegment);
+      multiply(tile.rows, queries, d_, keys_ + size_.page_offset(tile.kv_head, base + i),
+               kPageTokens, d_, false, scores + i, kSegment);
     }
     // What all rows see is done together, and the rest row by row, in order of position. A value
     // that a row must not see is never multiplied, not even by zero: it might be a NaN.
     const auto alone = [&](std::int64_t r, Range range) {
-      add_values(tile.kv_head, base, range, scores + r * kSegment, 1, partials + r * partial_size());
+      add_values(tile.kv_head, base, range, scores + r * kSegment, 1,
+                 partials + r * partial_size());
     };
     for (std::int64_t r = 0; r < tile.rows; ++r) {
       if (visible[r].empty()) continue;
@@ -258,7 +263,8 @@ class Call {
              base <= position(rows.first + rows.rows - 1); base += kSegment) {
           for (std::int64_t r = 0; r < rows.rows; ++r) {
             if (r % kTileRows == 0) attend(tile_of(rows, r), queries + r * d_, base, partials);
-            merge_partial(partials + r % kTileRows * partial_size(), d_, totals + r * partial_size());
+            merge_partial(partials + r % kTileRows * partial_size(), d_,
+                          totals + r * partial_size());
           }
         }
         for (std::int64_t r = 0; r < rows.rows; ++r) {
@@ -274,31 +280,34 @@ class Call {
     const std::int64_t segments = start_ / kSegment + 1 - first;
     const std::int64_t per_segment = size_.kv_heads * blocks_;
     const auto partial = [&](std::int64_t segment, std::int64_t head) {
-      return reinterpret_cast<float*>(args_.scratch) + (segment * size_.heads + head) * partial_size();
+      return reinterpret_cast<float*>(args_.scratch) +
+             (segment * size_.heads + head) * partial_size();
     };
     const std::int64_t cost = std::min(start_, kSegment) * d_;
-    parallel_for(segments * per_segment, grain_for(cost), [&](std::int64_t begin, std::int64_t end) {
-      float queries[kBlockRows * kMaxHeadSize];
-      for (std::int64_t task = begin; task < end; ++task) {
-        const Block rows = block(task % per_segment);
-        const std::int64_t segment = task / per_segment;
-        load_queries(rows, queries);
-        for (std::int64_t r = 0; r < rows.rows; r += kTileRows) {
-          attend(tile_of(rows, r), queries + r * d_, (first + segment) * kSegment,
-                 partial(segment, rows.kv_head * group_ + rows.first + r));
-        }
-      }
-    });
-    parallel_for(size_.heads, grain_for(2 * segments * d_), [&](std::int64_t begin, std::int64_t end) {
-      float total[kMaxHeadSize + kPartialExtra];
-      for (std::int64_t head = begin; head < end; ++head) {
-        clear_partial(total, d_);
-        for (std::int64_t segment = 0; segment < segments; ++segment) {
-          merge_partial(partial(segment, head), d_, total);
-        }
-        finish(head / group_, head % group_, total);
-      }
-    });
+    parallel_for(segments * per_segment, grain_for(cost),
+                 [&](std::int64_t begin, std::int64_t end) {
+                   float queries[kBlockRows * kMaxHeadSize];
+                   for (std::int64_t task = begin; task < end; ++task) {
+                     const Block rows = block(task % per_segment);
+                     const std::int64_t segment = task / per_segment;
+                     load_queries(rows, queries);
+                     for (std::int64_t r = 0; r < rows.rows; r += kTileRows) {
+                       attend(tile_of(rows, r), queries + r * d_, (first + segment) * kSegment,
+                              partial(segment, rows.kv_head * group_ + rows.first + r));
+                     }
+                   }
+                 });
+    parallel_for(size_.heads, grain_for(2 * segments * d_),
+                 [&](std::int64_t begin, std::int64_t end) {
+                   float total[kMaxHeadSize + kPartialExtra];
+                   for (std::int64_t head = begin; head < end; ++head) {
+                     clear_partial(total, d_);
+                     for (std::int64_t segment = 0; segment < segments; ++segment) {
+                       merge_partial(partial(segment, head), d_, total);
+                     }
+                     finish(head / group_, head % group_, total);
+                   }
+                 });
   }
 
   const ops::Attention& op_;
@@ -318,7 +327,8 @@ class AttentionKernel final : public Kernel {
     const Shape& keys = request.type(3).shape;
     const ops::Attention::Extents size = ops::Attention::extents(request.type(0).shape, keys);
     const std::int64_t partials = ceil_div(keys[0] * kPageTokens, kSegment) * size.heads;
-    scratch_bytes_ = static_cast<std::size_t>(partials * (size.head_size + kPartialExtra)) * sizeof(float);
+    scratch_bytes_ =
+        static_cast<std::size_t>(partials * (size.head_size + kPartialExtra)) * sizeof(float);
   }
 
   std::size_t scratch_bytes() const override { return scratch_bytes_; }

@@ -19,13 +19,14 @@ namespace {
 template <std::size_t... kInput, class Function>
 void map(const KernelArgs& args, const Function& function) {
   visit_floating(args.outputs[0].dtype(), [&]<class T>(T) {
-    parallel_for(args.outputs[0].size(), kGrain, [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
-      const T* in[] = {args.inputs[kInput].template data<T>()...};
-      T* out = args.outputs[0].data<T>();
-      for_each_vector(begin, end, [&](std::int64_t i, auto part) HWY_ATTR {
-        part.store(function(part.load(in[kInput] + i)...), out + i);
-      });
-    });
+    parallel_for(args.outputs[0].size(), kGrain,
+                 [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+                   const T* in[] = {args.inputs[kInput].template data<T>()...};
+                   T* out = args.outputs[0].data<T>();
+                   for_each_vector(begin, end, [&](std::int64_t i, auto part) HWY_ATTR {
+                     part.store(function(part.load(in[kInput] + i)...), out + i);
+                   });
+                 });
   });
 }
 
@@ -91,15 +92,16 @@ void rope_table(const ops::RopeTable& /*op*/, const KernelArgs& args) {
   const auto* positions = args.inputs[0].data<std::int32_t>();
   const auto* frequencies = args.inputs[1].data<float>();
   auto* table = args.outputs[0].data<float>();
-  parallel_for(args.inputs[0].size(), grain_for(32 * half), [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t t = begin; t < end; ++t) {
-      for (std::int64_t i = 0; i < half; ++i) {
-        const float angle = static_cast<float>(positions[t]) * frequencies[i];
-        table[2 * t * half + i] = std::cos(angle);
-        table[(2 * t + 1) * half + i] = std::sin(angle);
-      }
-    }
-  });
+  parallel_for(args.inputs[0].size(), grain_for(32 * half),
+               [&](std::int64_t begin, std::int64_t end) {
+                 for (std::int64_t t = begin; t < end; ++t) {
+                   for (std::int64_t i = 0; i < half; ++i) {
+                     const float angle = static_cast<float>(positions[t]) * frequencies[i];
+                     table[2 * t * half + i] = std::cos(angle);
+                     table[(2 * t + 1) * half + i] = std::sin(angle);
+                   }
+                 }
+               });
 }
 
 template <class T>
@@ -123,8 +125,8 @@ void rope(const ops::Rope& /*op*/, const KernelArgs& args) {
   parallel_for(x.shape()[0], grain_for(width), [&](std::int64_t begin, std::int64_t end) {
     visit_floating(x.dtype(), [&]<class T>(T) {
       for (std::int64_t t = begin; t < end; ++t) {
-        rotate_row(x.data<T>() + t * width, width, args.inputs[1].data<float>() + 2 * t * half, half,
-                   args.outputs[0].data<T>() + t * width);
+        rotate_row(x.data<T>() + t * width, width, args.inputs[1].data<float>() + 2 * t * half,
+                   half, args.outputs[0].data<T>() + t * width);
       }
     });
   });

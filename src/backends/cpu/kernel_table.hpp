@@ -18,7 +18,8 @@ namespace anybit::cpu {
 /// One bit of Highway's target mask.
 using Target = std::int64_t;
 
-/// Below about this many simple operations, handing work to another thread costs more than it saves.
+/// Below about this many simple operations, handing work to another thread costs more than it
+/// saves.
 inline constexpr std::int64_t kGrain = 8192;
 
 /// How many items of `cost` operations each make up a grain.
@@ -80,9 +81,9 @@ void cast_integers(const Tensor& x, const Tensor& out);
 /// Where `target` is in the tables that HWY_EXPORT makes.
 std::size_t dispatch_index(Target target);
 
-#define ANYBIT_CPU_FAMILY(add_family)                             \
-  HWY_EXPORT(add_family);                                         \
-  void add_family(KernelTable& table, Target target) {            \
+#define ANYBIT_CPU_FAMILY(add_family)                              \
+  HWY_EXPORT(add_family);                                          \
+  void add_family(KernelTable& table, Target target) {             \
     HWY_DISPATCH_TABLE(add_family)[dispatch_index(target)](table); \
   }
 

@@ -33,8 +33,8 @@ HWY_INLINE Floats exp_of_negative(Floats x) {
   constexpr float kLn2High = 0x1.63p-1F;
   constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
   const Floats r = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
-  const Floats series = polynomial(r, 1.0F, 1.0F, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120,
-                                   1.0F / 720, 1.0F / 5040);
+  const Floats series =
+      polynomial(r, 1.0F, 1.0F, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040);
   const Ints power = hn::Add(hn::ShiftLeft<23>(bits_of(shifted)), bits_of(splat(1)));
   return hn::IfThenZeroElse(hn::Lt(x, splat(-87.3F)), hn::Mul(series, hn::BitCast(df, power)));
 }
@@ -52,7 +52,8 @@ HWY_INLINE Floats normal_cdf(Floats x) {
   const Floats t = hn::Div(splat(1), hn::MulAdd(z, splat(0.3275911F), splat(1)));
   const Floats series =
       polynomial(t, 0.0F, 0.254829592F, -0.284496736F, 1.421413741F, -1.453152027F, 1.061405429F);
-  const Floats tail = hn::Mul(hn::Mul(series, splat(0.5F)), exp_of_negative(hn::Neg(hn::Mul(z, z))));
+  const Floats tail =
+      hn::Mul(hn::Mul(series, splat(0.5F)), exp_of_negative(hn::Neg(hn::Mul(z, z))));
   return hn::IfThenElse(hn::Lt(x, hn::Zero(df)), tail, hn::Sub(splat(1), tail));
 }
 

@@ -24,14 +24,16 @@ void transpose(const ops::Transpose& /*op*/, const KernelArgs& args) {
   visit_dtype(args.inputs[0].dtype(), [&]<class T>(T /*type*/) {
     const T* x = args.inputs[0].data<T>();
     T* out = args.outputs[0].data<T>();
-    parallel_for(rows, kTile * grain_for(kTile * columns), [&](std::int64_t begin, std::int64_t end) {
-      for (std::int64_t top = begin; top < end; top += kTile) {
-        const std::int64_t bottom = std::min(top + kTile, end);
-        for (std::int64_t j = 0; j < columns; ++j) {
-          for (std::int64_t i = top; i < bottom; ++i) out[j * rows + i] = x[i * columns + j];
-        }
-      }
-    });
+    parallel_for(rows, kTile * grain_for(kTile * columns),
+                 [&](std::int64_t begin, std::int64_t end) {
+                   for (std::int64_t top = begin; top < end; top += kTile) {
+                     const std::int64_t bottom = std::min(top + kTile, end);
+                     for (std::int64_t j = 0; j < columns; ++j) {
+                       for (std::int64_t i = top; i < bottom; ++i)
+                         out[j * rows + i] = x[i * columns + j];
+                     }
+                   }
+                 });
   });
 }
 
@@ -42,7 +44,8 @@ void slice(const ops::Slice& op, const KernelArgs& args) {
   const std::int64_t bytes = op.count * element;
   parallel_for(x.shape().rows(), grain_for(bytes / 16), [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t row = begin; row < end; ++row) {
-      std::copy_n(x.raw() + row * stride + op.first * element, bytes, args.outputs[0].raw() + row * bytes);
+      std::copy_n(x.raw() + row * stride + op.first * element, bytes,
+                  args.outputs[0].raw() + row * bytes);
     }
   });
 }

@@ -27,7 +27,8 @@ HWY_INLINE Bytes high_nibbles(Bytes v) {
   return low_nibbles(hn::BitCast(du8, hn::ShiftRight<4>(hn::BitCast(du16, v))));
 }
 
-/// 16 values of type T, split into their bytes.
+/// 16 values of type T, split into their bytes. Do not declare the results `const`: GCC then
+/// keeps them in memory.
 template <class T>
 class BytePlanes {
  public:
@@ -49,8 +50,8 @@ class BytePlanes {
 
   /// Of each 16-byte block of codes, result j has codes 4j to 4j + 3.
   HWY_INLINE std::array<Floats, 4> look_up_floats(Bytes codes) const {
-    const auto low = look_up_halves(codes, 0);
-    const auto high = look_up_halves(codes, 2);
+    auto low = look_up_halves(codes, 0);
+    auto high = look_up_halves(codes, 2);
     return {hn::BitCast(df, hn::InterleaveLower(di16, low[0], high[0])),
             hn::BitCast(df, hn::InterleaveUpper(di16, low[0], high[0])),
             hn::BitCast(df, hn::InterleaveLower(di16, low[1], high[1])),
@@ -85,7 +86,8 @@ class NibbleReader {
       T values[kChunk];
       decode(codes, chunk, end, values);
       const std::int64_t from = std::max(first, chunk);
-      std::copy(values + (from - chunk), values + std::min(kChunk, end - chunk), out + (from - first));
+      std::copy(values + (from - chunk), values + std::min(kChunk, end - chunk),
+                out + (from - first));
     }
   }
 
@@ -98,21 +100,25 @@ class NibbleReader {
  private:
   static constexpr std::int64_t kChunk = 4 * kLanes;
 
-  /// Deals runs of four codes out to the 16-byte blocks, so that `look_up_floats` restores the order.
+  /// Deals runs of four codes out to the 16-byte blocks, so that `look_up_floats` restores the
+  /// order.
   static constexpr std::array<std::int32_t, kLanes> kDeal = [] {
     std::array<std::int32_t, kLanes> lanes{};
-    for (int i = 0; i < kLanes; ++i) lanes[static_cast<std::size_t>(i)] = i % 4 * int{kLanes / 4} + i / 4;
+    for (int i = 0; i < kLanes; ++i)
+      lanes[static_cast<std::size_t>(i)] = i % 4 * int{kLanes / 4} + i / 4;
     return lanes;
   }();
 
   /// The chunk that begins at element `first`. Scales are read only for elements before `end`.
   template <class T>
-  HWY_INLINE void decode(const std::uint8_t* codes, std::int64_t first, std::int64_t end, T* out) const {
-    const auto pairs = hn::PromoteTo(du16, hn::LoadU(hn::Rebind<std::uint8_t, hn::ScalableTag<std::uint16_t>>(), codes));
+  HWY_INLINE void decode(const std::uint8_t* codes, std::int64_t first, std::int64_t end,
+                         T* out) const {
+    const auto pairs = hn::PromoteTo(
+        du16, hn::LoadU(hn::Rebind<std::uint8_t, hn::ScalableTag<std::uint16_t>>(), codes));
     const auto spread = hn::BitCast(du8, hn::Or(hn::ShiftRight<4>(pairs), hn::ShiftLeft<8>(pairs)));
     const Ints dealt = hn::TableLookupLanes(hn::BitCast(di32, low_nibbles(spread)),
                                             hn::SetTableIndices(di32, kDeal.data()));
-    const std::array<Floats, 4> values = planes_.look_up_floats(hn::BitCast(du8, dealt));
+    auto values = planes_.look_up_floats(hn::BitCast(du8, dealt));
     HWY_UNROLL(4)
     for (std::size_t j = 0; j < 4; ++j) {
       const std::int64_t offset = static_cast<std::int64_t>(j) * kLanes;

@@ -22,9 +22,8 @@ void softmax_row(const T* x, std::int64_t length, T* out) {
   });
   const Floats shift = splat(max_of_lanes(largest));
   // Computed twice, because a 16-bit output cannot hold it between the passes.
-  const auto weight = [&](std::int64_t i, auto part) HWY_ATTR {
-    return exp_of_negative(hn::Sub(part.load(x + i), shift));
-  };
+  const auto weight = [&](std::int64_t i, auto part)
+                          HWY_ATTR { return exp_of_negative(hn::Sub(part.load(x + i), shift)); };
   const Floats scale = splat(static_cast<float>(1 / sum_over(0, length, weight)));
   for_each_vector(0, length, [&](std::int64_t i, auto part) HWY_ATTR {
     part.store(hn::Mul(weight(i, part), scale), out + i);
@@ -37,9 +36,8 @@ void softmax_columns(const T* x, std::int64_t length, std::int64_t stride, Part 
   const std::int64_t end = length * stride;
   Floats largest = splat(-HUGE_VALF);
   for (std::int64_t i = 0; i < end; i += stride) largest = hn::Max(largest, part.load(x + i));
-  const auto weight = [&](std::int64_t i) HWY_ATTR {
-    return exp_of_negative(hn::Sub(part.load(x + i), largest));
-  };
+  const auto weight = [&](std::int64_t i)
+                          HWY_ATTR { return exp_of_negative(hn::Sub(part.load(x + i), largest)); };
   // Kahan's summation: the error does not grow with the length.
   Floats sum = hn::Zero(df);
   Floats lost = hn::Zero(df);
@@ -67,7 +65,8 @@ void softmax(const ops::Softmax& op, const KernelArgs& args) {
         } else if (column + kLanes <= size.inner) {
           softmax_columns(x + first, size.length, size.inner, Whole{}, out + first);
         } else {
-          softmax_columns(x + first, size.length, size.inner, Tail{size.inner - column}, out + first);
+          softmax_columns(x + first, size.length, size.inner, Tail{size.inner - column},
+                          out + first);
         }
       }
     };
@@ -90,7 +89,8 @@ void normalize_row(const T* x, std::int64_t width, const T* weight, const T* bia
   });
   const Floats scale = splat(static_cast<float>(1 / std::sqrt(squares / count + eps)));
   for_each_vector(0, width, [&](std::int64_t i, auto part) HWY_ATTR {
-    const Floats scaled = hn::Mul(hn::Mul(hn::Sub(part.load(x + i), mean), scale), part.load(weight + i));
+    const Floats scaled =
+        hn::Mul(hn::Mul(hn::Sub(part.load(x + i), mean), scale), part.load(weight + i));
     part.store(bias != nullptr ? hn::Add(scaled, part.load(bias + i)) : scaled, out + i);
   });
 }

@@ -23,7 +23,8 @@ namespace anybit::cpu::HWY_NAMESPACE {
 /// Gives the words of (panel, group): either those packed in advance, or `buffer`, filled.
 using GroupSource = FunctionRef<const Word*(std::int64_t panel, std::int64_t group, Word* buffer)>;
 /// Takes a task's totals, [rows][kPanel], which belong at `row` and `column` of the output.
-using RowSink = FunctionRef<void(std::int64_t row, std::int64_t rows, std::int64_t column, const Word* totals)>;
+using RowSink =
+    FunctionRef<void(std::int64_t row, std::int64_t rows, std::int64_t column, const Word* totals)>;
 
 /// Rows per task: 16 KiB of totals.
 inline constexpr std::int64_t kSlabRows = 4096 / kPanel;
@@ -54,7 +55,8 @@ HWY_INLINE void multiply_tile(const Format& format, const Word* HWY_RESTRICT wor
   constexpr int kWordsUnrolled = std::max(1, 8 / kStepsPerWord);
   typename Route::Sum sums[kRows][kPanelVectors];
   HWY_UNROLL(24)
-  for (int i = 0; i < kRows * kPanelVectors; ++i) sums[i / kPanelVectors][i % kPanelVectors] = Route::zero();
+  for (int i = 0; i < kRows * kPanelVectors; ++i)
+    sums[i / kPanelVectors][i % kPanelVectors] = Route::zero();
 
   HWY_UNROLL(1)
   for (int first = 0; first < Format::kWords; first += kWordsUnrolled) {
@@ -64,7 +66,8 @@ HWY_INLINE void multiply_tile(const Format& format, const Word* HWY_RESTRICT wor
       if constexpr (kPrefetch) prefetch_ahead_of(words + word * kPanel);
       HWY_UNROLL(4)
       for (int v = 0; v < kPanelVectors; ++v) {
-        const auto operands = format.decode(hn::Load(df, words + word * kPanel + v * kLanes));
+        auto operands = format.decode(hn::Load(df, words + word * kPanel + v * kLanes));
+        if constexpr (kRows > 1) keep_in_register(operands[0]);
         HWY_UNROLL(8)
         for (int i = 0; i < kStepsPerWord * kRows; ++i) {
           const int step = i / kRows;
@@ -88,26 +91,32 @@ HWY_INLINE void multiply_tile(const Format& format, const Word* HWY_RESTRICT wor
 
 /// Any number of rows times one decoded group: whole tiles, then ever smaller ones.
 template <class Route, int kRows = Route::kTileRows>
-HWY_NOINLINE void multiply_rows(const Word* words, const float* scales, const typename Route::Row* x,
-                                std::int64_t rows, Word* totals) {
+HWY_NOINLINE void multiply_rows(const Word* words, const float* scales,
+                                const typename Route::Row* x, std::int64_t rows, Word* totals) {
   for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kPanel) {
     multiply_tile<kRows, false>(Decoded<Route>(), words, scales, x, totals);
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) multiply_rows<Route, kRows == 6 ? 4 : kRows == 4 ? 2 : kRows - 1>(words, scales, x, rows, totals);
+    if (rows > 0)
+      multiply_rows<Route, kRows == 6   ? 4
+                           : kRows == 4 ? 2
+                                        : kRows - 1>(words, scales, x, rows, totals);
   }
 }
 
 template <class Format>
-HWY_INLINE void expand_group(const Format& format, const Word* HWY_RESTRICT words, Word* HWY_RESTRICT out) {
+HWY_INLINE void expand_group(const Format& format, const Word* HWY_RESTRICT words,
+                             Word* HWY_RESTRICT out) {
   constexpr std::int64_t kStepsPerWord = Format::Route::kSteps / Format::kWords;
-  for (int word = 0; word < Format::kWords; ++word, words += kPanel, out += kStepsPerWord * kPanel) {
+  for (int word = 0; word < Format::kWords;
+       ++word, words += kPanel, out += kStepsPerWord * kPanel) {
     prefetch_ahead_of(words);
     for (int v = 0; v < kPanelVectors; ++v) {
-      const auto operands = format.decode(hn::Load(df, words + v * kLanes));
+      auto operands = format.decode(hn::Load(df, words + v * kLanes));
       HWY_UNROLL(8)
       for (std::int64_t step = 0; step < kStepsPerWord; ++step) {
-        hn::Store(hn::BitCast(df, operands[static_cast<std::size_t>(step)]), df, out + step * kPanel + v * kLanes);
+        hn::Store(hn::BitCast(df, operands[static_cast<std::size_t>(step)]), df,
+                  out + step * kPanel + v * kLanes);
       }
     }
   }
@@ -138,7 +147,8 @@ HWY_NOINLINE void multiply_panel(const Format& format, GroupSource source, std::
 
 /// Converts `rows` rows of x into the route's form, as [slab][group][row].
 template <class Route, class T>
-HWY_NOINLINE void prepare_rows(const T* x, std::int64_t rows, std::int64_t depth, typename Route::Row* out) {
+HWY_NOINLINE void prepare_rows(const T* x, std::int64_t rows, std::int64_t depth,
+                               typename Route::Row* out) {
   const std::int64_t groups = ceil_div(depth, kGroup);
   parallel_for(rows, 2 * grain_for(2 * depth), [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
     for (std::int64_t row = begin; row < end; ++row) {
@@ -159,8 +169,8 @@ HWY_NOINLINE void prepare_rows(const T* x, std::int64_t rows, std::int64_t depth
 }
 
 template <class T>
-HWY_NOINLINE void store_totals(const Word* totals, std::int64_t rows, std::int64_t columns, const T* bias,
-                  T* out, std::int64_t stride) {
+HWY_NOINLINE void store_totals(const Word* totals, std::int64_t rows, std::int64_t columns,
+                               const T* bias, T* out, std::int64_t stride) {
   for (; rows > 0; --rows, totals += kPanel, out += stride) {
     for_each_vector(0, columns, [&](std::int64_t i, auto part) HWY_ATTR {
       const Floats total = hn::Load(df, totals + i);
@@ -190,7 +200,8 @@ void multiply(const Format& format, GroupSource source, const Shape& x, std::int
         sink(batch + first, count, panel * kPanel, totals);
       }
     };
-    parallel_for(ceil_div(rows, kSlabRows) * panels, grain_for(rows * groups * kGroup * kPanel / 4), tasks);
+    parallel_for(ceil_div(rows, kSlabRows) * panels, grain_for(rows * groups * kGroup * kPanel / 4),
+                 tasks);
   }
 }
 
@@ -202,9 +213,12 @@ void multiply_floats(const Format& format, GroupSource source, const Tensor& x, 
   const std::int64_t depth = x.shape().columns();
   const std::int64_t width = out.shape().columns();
   const auto prepare = [&](std::int64_t first, std::int64_t rows, typename Route::Row* to) {
-    visit_floating(x.dtype(), [&]<class T>(T) { prepare_rows<Route>(x.data<T>() + first * depth, rows, depth, to); });
+    visit_floating(x.dtype(), [&]<class T>(T) {
+      prepare_rows<Route>(x.data<T>() + first * depth, rows, depth, to);
+    });
   };
-  const auto sink = [&](std::int64_t row, std::int64_t rows, std::int64_t column, const Word* totals) {
+  const auto sink = [&](std::int64_t row, std::int64_t rows, std::int64_t column,
+                        const Word* totals) {
     visit_floating(out.dtype(), [&]<class T>(T) {
       store_totals(totals, rows, std::min(kPanel, width - column),
                    bias.defined() ? bias.data<T>() + column : nullptr,

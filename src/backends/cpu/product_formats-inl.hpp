@@ -3,7 +3,8 @@
 // W is cut into panels of kPanel output columns, and a panel into groups of 64 along the depth. A
 // group is a run of 32-bit words, one column per lane, and then one scale per column:
 //
-//   word 0 of columns 0 ... kPanel-1 | word 1 of the same | ... | the scales, if the format has them
+//   word 0 of columns 0 ... kPanel-1 | word 1 of the same | ... | the scales, if the format has
+//   them
 //
 // A *format* says what a word holds (one f32, two bf16, four i8, eight 4-bit codes) and decodes it.
 // A *route* is the arithmetic: float, or 16-bit integers. Since a lane is a column, nothing is ever
@@ -48,7 +49,9 @@ struct FloatRoute {
   };
 
   template <class T>
-  static HWY_INLINE void prepare(const T* x, Row& row) { convert_floats(x, kGroup, row.values); }
+  static HWY_INLINE void prepare(const T* x, Row& row) {
+    convert_floats(x, kGroup, row.values);
+  }
 
   static HWY_INLINE Operand operand(Floats word) { return word; }
   static HWY_INLINE Sum zero() { return hn::Zero(df); }
@@ -85,14 +88,16 @@ struct IntegerRoute {
     row.scale = std::isfinite(absmax) ? absmax * (1 / kActivationLimit) : NAN;
     const Floats inverse = splat(kActivationLimit / absmax);
     alignas(16) static constexpr std::array<std::uint8_t, 16> kOrder{0, 1, 8, 9, 4, 5, 12, 13,
-                                                                     0, 0, 0, 0, 0, 0, 0, 0};
+                                                                     0, 0, 0, 0, 0, 0, 0,  0};
     const auto rounded = [&](const T* from) HWY_ATTR {
       // Adding 1.5 · 2^23 rounds to an integer and leaves it in the low half of the lane.
       const Floats shifted = hn::MulAdd(load_floats(from), inverse, splat(0x1.8p23F));
-      return hn::BitCast(hn::ScalableTag<std::uint64_t>(), shuffle_bytes(hn::BitCast(du8, shifted), kOrder));
+      return hn::BitCast(hn::ScalableTag<std::uint64_t>(),
+                         shuffle_bytes(hn::BitCast(du8, shifted), kOrder));
     };
     for (std::int64_t i = 0; i < kGroup; i += 2 * kLanes) {
-      const auto both = hn::ConcatEven(hn::ScalableTag<std::uint64_t>(), rounded(x + i + kLanes), rounded(x + i));
+      const auto both =
+          hn::ConcatEven(hn::ScalableTag<std::uint64_t>(), rounded(x + i + kLanes), rounded(x + i));
       hn::StoreU(hn::BitCast(di16, both), di16, row.values + i);
     }
   }
@@ -179,8 +184,8 @@ class ExactNibbles : public FormatBase<FloatRoute, kGroup / 8, true> {
     return hn::BitCast(df, shuffle_bytes(hn::BitCast(du8, words), kOrder));
   }
   HWY_INLINE std::array<Floats, 8> decode(Floats words) const {
-    const auto even = planes_.look_up_floats(high_nibbles(hn::BitCast(du8, words)));
-    const auto odd = planes_.look_up_floats(low_nibbles(hn::BitCast(du8, words)));
+    auto even = planes_.look_up_floats(high_nibbles(hn::BitCast(du8, words)));
+    auto odd = planes_.look_up_floats(low_nibbles(hn::BitCast(du8, words)));
     return {even[0], odd[0], even[1], odd[1], even[2], odd[2], even[3], odd[3]};
   }
 
@@ -202,8 +207,8 @@ class FastNibbles : public FormatBase<IntegerRoute, kGroup / 8, true> {
     return hn::BitCast(df, shuffle_bytes(hn::BitCast(du8, words), kOrder));
   }
   HWY_INLINE std::array<Shorts, 4> decode(Floats words) const {
-    const auto even = planes_.look_up_halves(high_nibbles(hn::BitCast(du8, words)), 0);
-    const auto odd = planes_.look_up_halves(low_nibbles(hn::BitCast(du8, words)), 0);
+    auto even = planes_.look_up_halves(high_nibbles(hn::BitCast(du8, words)), 0);
+    auto odd = planes_.look_up_halves(low_nibbles(hn::BitCast(du8, words)), 0);
     return {even[0], odd[0], even[1], odd[1]};
   }
 

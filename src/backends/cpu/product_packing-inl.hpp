@@ -40,7 +40,8 @@ HWY_INLINE void transpose_words(const std::uint8_t* rows, std::int64_t stride, W
       const auto left = hn::BitCast(d64, ab);
       const auto right = hn::BitCast(d64, cd);
       hn::Store(Format::arrange(hn::BitCast(df, hn::InterleaveLower(d64, left, right))), df, to);
-      hn::Store(Format::arrange(hn::BitCast(df, hn::InterleaveUpper(d64, left, right))), df, to + kPanel);
+      hn::Store(Format::arrange(hn::BitCast(df, hn::InterleaveUpper(d64, left, right))), df,
+                to + kPanel);
     };
     store_two(hn::InterleaveLower(di32, a, b), hn::InterleaveLower(di32, c, d), out);
     store_two(hn::InterleaveUpper(di32, a, b), hn::InterleaveUpper(di32, c, d), out + 2 * kPanel);
@@ -63,7 +64,8 @@ struct StoredRows {
   HWY_INLINE void pack(std::int64_t panel, std::int64_t group, Word* out) const {
     constexpr std::int64_t kBytes = std::int64_t{4} * Format::kWords;
     const std::int64_t offset = group * kBytes;
-    for (std::int64_t row = panel * kPanel, v = 0; v < kPanelVectors; ++v, row += kLanes, out += kLanes) {
+    for (std::int64_t row = panel * kPanel, v = 0; v < kPanelVectors;
+         ++v, row += kLanes, out += kLanes) {
       if (row + kLanes <= rows && offset + kBytes <= row_bytes) {
         prefetch<kBytes>(panel, group, v);
         transpose_words<Format>(data + row * row_bytes + offset, row_bytes, out);
@@ -79,7 +81,8 @@ struct StoredRows {
   template <std::int64_t kBytes>
   HWY_INLINE void prefetch(std::int64_t panel, std::int64_t group, std::int64_t v) const {
     const bool panel_fits = kPanel * row_bytes <= (std::int64_t{192} << 10);
-    const std::int64_t first = panel_fits
+    const std::int64_t first =
+        panel_fits
             ? (panel + 1) * kPanel * row_bytes + (group * kPanelVectors + v) * kLanes * kBytes
             : (panel * kPanel + v * kLanes) * row_bytes + (group + 2) * kBytes;
     const std::int64_t stride = panel_fits ? kBytes : row_bytes;
@@ -95,7 +98,8 @@ struct StoredRows {
     constexpr std::int64_t kBytes = std::int64_t{4} * Format::kWords;
     std::uint8_t padded[kLanes * kBytes] = {};
     for (std::int64_t i = 0; i < std::min(kLanes, rows - row); ++i) {
-      std::copy_n(data + (row + i) * row_bytes + offset, std::min(kBytes, row_bytes - offset), padded + i * kBytes);
+      std::copy_n(data + (row + i) * row_bytes + offset, std::min(kBytes, row_bytes - offset),
+                  padded + i * kBytes);
     }
     transpose_words<Format>(padded, kBytes, out);
   }
@@ -103,22 +107,25 @@ struct StoredRows {
 
 /// The scales of one group, from `absmax(row)`. Past the last of `rows` they are zero.
 template <class Format, class Absmax>
-HWY_INLINE void pack_scales(std::int64_t panel, std::int64_t rows, const Absmax& absmax, Word* group) {
+HWY_INLINE void pack_scales(std::int64_t panel, std::int64_t rows, const Absmax& absmax,
+                            Word* group) {
   float* scales = group + Format::kWords * kPanel;
   const std::int64_t count = std::min(kPanel, rows - panel * kPanel);
-  for (std::int64_t i = 0; i < count; ++i) scales[i] = absmax(panel * kPanel + i) * (1 / Format::kUnit);
+  for (std::int64_t i = 0; i < count; ++i)
+    scales[i] = absmax(panel * kPanel + i) * (1 / Format::kUnit);
   std::fill(scales + count, scales + kPanel, 0.0F);
 }
 
 /// One f32 group of a matrix whose rows run along the product's *columns*, so that nothing needs
 /// transposing. `read(k, column, count, out)` gives a piece of row k.
 template <class Read>
-HWY_INLINE void pack_columns(std::int64_t panel, std::int64_t group, std::int64_t depth, std::int64_t width,
-                             const Read& read, Word* out) {
+HWY_INLINE void pack_columns(std::int64_t panel, std::int64_t group, std::int64_t depth,
+                             std::int64_t width, const Read& read, Word* out) {
   const std::int64_t rows = std::min(kGroup, depth - group * kGroup);
   const std::int64_t count = std::min(kPanel, width - panel * kPanel);
   if (rows < kGroup || count < kPanel) std::fill_n(out, kGroup * kPanel, 0.0F);
-  for (std::int64_t i = 0; i < rows; ++i) read(group * kGroup + i, panel * kPanel, count, out + i * kPanel);
+  for (std::int64_t i = 0; i < rows; ++i)
+    read(group * kGroup + i, panel * kPanel, count, out + i * kPanel);
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

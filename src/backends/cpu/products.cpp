@@ -38,7 +38,8 @@ struct Layout {
 template <class Format, class MakePacker>
 class ProductKernel final : public Kernel {
  public:
-  ProductKernel(const KernelRequest& request, const Format& format, const Layout& layout, MakePacker make_packer)
+  ProductKernel(const KernelRequest& request, const Format& format, const Layout& layout,
+                MakePacker make_packer)
       : format_(format),
         layout_(layout),
         make_packer_(std::move(make_packer)),
@@ -54,13 +55,15 @@ class ProductKernel final : public Kernel {
   std::size_t scratch_bytes() const override { return scratch_bytes_; }
 
   bool absorbed(std::size_t input) const override {
-    return packed_.defined() && input >= layout_.first_weight && input < layout_.first_weight + layout_.weights;
+    return packed_.defined() && input >= layout_.first_weight &&
+           input < layout_.first_weight + layout_.weights;
   }
 
   void run(const KernelArgs& args) const override {
     const auto multiply_by = [&](GroupSource source) {
-      multiply_floats(format_, source, args.inputs[0], layout_.bias ? args.inputs[*layout_.bias] : Tensor(),
-                      args.outputs[0], args.scratch);
+      multiply_floats(format_, source, args.inputs[0],
+                      layout_.bias ? args.inputs[*layout_.bias] : Tensor(), args.outputs[0],
+                      args.scratch);
     };
     if (packed_.defined()) {
       const Word* words = packed_.data<Word>();
@@ -80,11 +83,12 @@ class ProductKernel final : public Kernel {
     const auto pack = make_packer_(inputs.subspan(layout_.first_weight));
     const std::int64_t panels = ceil_div(layout_.width, kPanel);
     const Tensor packed = Tensor::empty(DType::f32, {panels, groups_, kGroupWords<Format>});
-    parallel_for(panels, grain_for(groups_ * kGroupWords<Format>), [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
-      for (std::int64_t i = begin * groups_; i < end * groups_; ++i) {
-        pack(i / groups_, i % groups_, packed.data<Word>() + i * kGroupWords<Format>);
-      }
-    });
+    parallel_for(panels, grain_for(groups_ * kGroupWords<Format>),
+                 [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+                   for (std::int64_t i = begin * groups_; i < end * groups_; ++i) {
+                     pack(i / groups_, i % groups_, packed.data<Word>() + i * kGroupWords<Format>);
+                   }
+                 });
     packed_ = as_weights(packed);
   }
 
@@ -97,18 +101,18 @@ class ProductKernel final : public Kernel {
 };
 
 template <class Format, class MakePacker>
-std::unique_ptr<Kernel> product(const KernelRequest& request, const Format& format, const Layout& layout,
-                                MakePacker make_packer) {
-  return std::make_unique<ProductKernel<Format, MakePacker>>(request, format, layout, std::move(make_packer));
+std::unique_ptr<Kernel> product(const KernelRequest& request, const Format& format,
+                                const Layout& layout, MakePacker make_packer) {
+  return std::make_unique<ProductKernel<Format, MakePacker>>(request, format, layout,
+                                                             std::move(make_packer));
 }
 
 std::unique_ptr<Kernel> linear(const ops::Linear& /*op*/, const KernelRequest& request) {
   const std::int64_t width = request.type(1).shape[0];
   return visit_floating(request.type(1).dtype, [&]<class T>(T) {
     return product(request, DenseFormat<T>(), {width, 2, 1, 1}, [width](Tensors in) {
-      return [rows = StoredRows(in[0], width)](std::int64_t panel, std::int64_t group, Word* out) HWY_ATTR {
-        rows.template pack<DenseFormat<T>>(panel, group, out);
-      };
+      return [rows = StoredRows(in[0], width)](std::int64_t panel, std::int64_t group, Word* out)
+                 HWY_ATTR { rows.template pack<DenseFormat<T>>(panel, group, out); };
     });
   });
 }
@@ -124,12 +128,15 @@ class DotKernel final : public Kernel {
       const T* a = args.inputs[0].data<T>();
       const T* b = args.inputs[1].data<T>();
       parallel_for(ceil_div(size, piece), 1, [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
-        const auto term = [&](std::int64_t i, auto part) HWY_ATTR { return hn::Mul(part.load(a + i), part.load(b + i)); };
+        const auto term = [&](std::int64_t i, auto part)
+                              HWY_ATTR { return hn::Mul(part.load(a + i), part.load(b + i)); };
         for (std::int64_t i = begin; i < end; ++i) {
-          sums[static_cast<std::size_t>(i)] = sum_over(i * piece, std::min((i + 1) * piece, size), term);
+          sums[static_cast<std::size_t>(i)] =
+              sum_over(i * piece, std::min((i + 1) * piece, size), term);
         }
       });
-      *args.outputs[0].data<T>() = static_cast<T>(static_cast<float>(std::accumulate(sums.begin(), sums.end(), 0.0)));
+      *args.outputs[0].data<T>() =
+          static_cast<T>(static_cast<float>(std::accumulate(sums.begin(), sums.end(), 0.0)));
     });
   }
 };
@@ -144,7 +151,8 @@ std::unique_ptr<Kernel> matmul(const ops::Matmul& /*op*/, const KernelRequest& r
       const std::int64_t width = matrix.shape()[1];
       visit_floating(matrix.dtype(), [&]<class T>(T) HWY_ATTR {
         const T* data = matrix.data<T>();
-        const auto read = [&](std::int64_t k, std::int64_t column, std::int64_t count, float* to) HWY_ATTR {
+        const auto read = [&](std::int64_t k, std::int64_t column, std::int64_t count,
+                              float* to) HWY_ATTR {
           const T* ahead = data + std::min(k + kGroup, depth - 1) * width + column;
           for (std::int64_t i = 0; i < count; i += 16) hwy::Prefetch(ahead + i);
           convert_floats(data + k * width + column, count, to);
@@ -155,12 +163,13 @@ std::unique_ptr<Kernel> matmul(const ops::Matmul& /*op*/, const KernelRequest& r
   });
 }
 
-std::unique_ptr<Kernel> matmul_block_int8(const ops::MatmulBlockInt8& /*op*/, const KernelRequest& request) {
+std::unique_ptr<Kernel> matmul_block_int8(const ops::MatmulBlockInt8& /*op*/,
+                                          const KernelRequest& request) {
   static_assert(ops::kInt8Block == kGroup);
   const std::int64_t width = request.type(2).shape[0];
   return product(request, Int8Format(), {width, 1, 2, 2}, [width](Tensors in) {
-    return [rows = StoredRows(in[0], width), absmax = in[1].data<float>(), groups = in[1].shape()[1]](
-               std::int64_t panel, std::int64_t group, Word* out) HWY_ATTR {
+    return [rows = StoredRows(in[0], width), absmax = in[1].data<float>(),
+            groups = in[1].shape()[1]](std::int64_t panel, std::int64_t group, Word* out) HWY_ATTR {
       const auto scale = [&](std::int64_t row) { return absmax[row * groups + group]; };
       pack_scales<Int8Format>(panel, rows.rows, scale, out);
       rows.pack<Int8Format>(panel, group, out);
@@ -177,7 +186,9 @@ std::unique_ptr<Kernel> matmul_nibbles(const ops::Matmul4Bit& op, const KernelRe
   return product(request, Format(op.type), {width, 1, 2, 5}, [=](Tensors in) {
     return [=, rows = StoredRows(in[0], width), absmax = BlockScales(in.subspan(1))](
                std::int64_t panel, std::int64_t group, Word* out) HWY_ATTR {
-      const auto scale = [&](std::int64_t row) { return absmax[(row * depth + group * kGroup) >> block_shift]; };
+      const auto scale = [&](std::int64_t row) {
+        return absmax[(row * depth + group * kGroup) >> block_shift];
+      };
       pack_scales<Format>(panel, width, scale, out);
       rows.template pack<Format>(panel, group, out);
     };
@@ -185,10 +196,12 @@ std::unique_ptr<Kernel> matmul_nibbles(const ops::Matmul4Bit& op, const KernelRe
 }
 
 /// For shapes in which a group would span two scales: each group is dequantized to f32 first.
-std::unique_ptr<Kernel> matmul_4bit_irregular(const ops::Matmul4Bit& op, const KernelRequest& request) {
+std::unique_ptr<Kernel> matmul_4bit_irregular(const ops::Matmul4Bit& op,
+                                              const KernelRequest& request) {
   const Layout layout{op.shape[0], 1, 2, 5, /*pack_in_advance=*/false};
   return product(request, DenseFormat<float>(), layout, [op](Tensors in) {
-    return [width = op.shape[0], depth = op.shape[1], reader = NibbleReader(op.type, op.blocksize, in)](
+    return [width = op.shape[0], depth = op.shape[1],
+            reader = NibbleReader(op.type, op.blocksize, in)](
                std::int64_t panel, std::int64_t group, Word* out) HWY_ATTR {
       const std::int64_t count = std::min(kGroup, depth - group * kGroup);
       for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
@@ -198,22 +211,26 @@ std::unique_ptr<Kernel> matmul_4bit_irregular(const ops::Matmul4Bit& op, const K
         for (std::int64_t i = 0; i < std::min(kLanes, width - row); ++i) {
           reader.read((row + i) * depth + group * kGroup, count, rows[i]);
         }
-        transpose_words<DenseFormat<float>>(reinterpret_cast<const std::uint8_t*>(rows), sizeof(rows[0]), out + lane);
+        transpose_words<DenseFormat<float>>(reinterpret_cast<const std::uint8_t*>(rows),
+                                            sizeof(rows[0]), out + lane);
       }
     };
   });
 }
 
 /// x · W: the stored rows run along the output, so they are dequantized straight into a group.
-std::unique_ptr<Kernel> matmul_4bit_backward(const ops::Matmul4Bit& op, const KernelRequest& request) {
+std::unique_ptr<Kernel> matmul_4bit_backward(const ops::Matmul4Bit& op,
+                                             const KernelRequest& request) {
   const Layout layout{op.shape[1], 1, 2, 5, /*pack_in_advance=*/false};
   return product(request, DenseFormat<float>(), layout, [op](Tensors in) {
-    return [depth = op.shape[0], width = op.shape[1], reader = NibbleReader(op.type, op.blocksize, in)](
+    return [depth = op.shape[0], width = op.shape[1],
+            reader = NibbleReader(op.type, op.blocksize, in)](
                std::int64_t panel, std::int64_t group, Word* out) HWY_ATTR {
-      const auto read = [&](std::int64_t k, std::int64_t column, std::int64_t count, float* to) HWY_ATTR {
-        reader.prefetch((k + kGroup) * width + column);
-        reader.read(k * width + column, count, to);
-      };
+      const auto read = [&](std::int64_t k, std::int64_t column, std::int64_t count, float* to)
+                            HWY_ATTR {
+                              reader.prefetch((k + kGroup) * width + column);
+                              reader.read(k * width + column, count, to);
+                            };
       pack_columns(panel, group, depth, width, read, out);
     };
   });

@@ -29,8 +29,8 @@ HWY_INLINE Ints rank_among(const std::array<float, 15>& midpoints, Floats scaled
 }
 
 template <class T>
-void quantize_span(const ops::Quantize4Bit& op, const T* x, std::int64_t count, std::uint8_t* packed,
-                   float* absmax) {
+void quantize_span(const ops::Quantize4Bit& op, const T* x, std::int64_t count,
+                   std::uint8_t* packed, float* absmax) {
   const Codebook4 book = codebook(op.type);
   const Narrow<std::uint8_t> d8;
   HWY_ALIGN std::uint8_t ranks[kSpan + 4 * kLanes];
@@ -49,9 +49,11 @@ void quantize_span(const ops::Quantize4Bit& op, const T* x, std::int64_t count, 
   const hn::Rebind<std::uint8_t, hn::ScalableTag<std::int16_t>> half;
   HWY_ALIGN std::uint8_t bytes[kSpan / 2];
   for (std::int64_t i = 0; i < count; i += 4 * kLanes) {
-    const Bytes codes = hn::TableLookupBytes(hn::LoadDup128(du8, book.ascending.data()), hn::Load(du8, ranks + i));
+    const Bytes codes =
+        hn::TableLookupBytes(hn::LoadDup128(du8, book.ascending.data()), hn::Load(du8, ranks + i));
     const Shorts pairs = hn::BitCast(di16, codes);
-    const Shorts joined = hn::And(hn::Or(hn::ShiftLeft<4>(pairs), hn::ShiftRight<8>(pairs)), hn::Set(di16, 0xFF));
+    const Shorts joined =
+        hn::And(hn::Or(hn::ShiftLeft<4>(pairs), hn::ShiftRight<8>(pairs)), hn::Set(di16, 0xFF));
     hn::StoreU(hn::DemoteTo(half, joined), half, bytes + i / 2);
   }
   std::copy_n(bytes, ceil_div(count, 2), packed);
@@ -74,7 +76,8 @@ void dequantize_4bit(const ops::Dequantize4Bit& op, const KernelArgs& args) {
   const NibbleReader reader(op.type, op.blocksize, args.inputs);
   const Tensor& out = args.outputs[0];
   parallel_for(out.size(), 2 * kGrain, [&](std::int64_t begin, std::int64_t end) {
-    visit_floating(op.dtype, [&]<class T>(T) { reader.read(begin, end - begin, out.data<T>() + begin); });
+    visit_floating(op.dtype,
+                   [&]<class T>(T) { reader.read(begin, end - begin, out.data<T>() + begin); });
   });
 }
 

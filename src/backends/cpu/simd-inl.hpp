@@ -63,14 +63,16 @@ HWY_INLINE Ints shift_rounding(Ints bits) {
 }
 
 HWY_INLINE Floats from_f16(hn::Vec<Narrow<std::uint16_t>> f16) {
-  if constexpr (kHasF16Conversion) return hn::PromoteTo(df, hn::BitCast(Narrow<hwy::float16_t>(), f16));
+  if constexpr (kHasF16Conversion)
+    return hn::PromoteTo(df, hn::BitCast(Narrow<hwy::float16_t>(), f16));
   const Ints halves = hn::PromoteTo(di32, f16);
   const Ints rest = hn::And(halves, splat_int(0x7FFF));
   const Ints shifted = hn::ShiftLeft<13>(rest);
   const Ints subnormal = bits_of(hn::Mul(hn::ConvertTo(df, rest), splat(0x1p-24F)));
   Ints bits = hn::Add(shifted, splat_int((127 - 15) << 23));
   bits = hn::IfThenElse(hn::Lt(rest, splat_int(0x0400)), subnormal, bits);
-  bits = hn::IfThenElse(hn::Gt(rest, splat_int(0x7BFF)), hn::Or(shifted, splat_int(0x7F800000)), bits);
+  bits =
+      hn::IfThenElse(hn::Gt(rest, splat_int(0x7BFF)), hn::Or(shifted, splat_int(0x7F800000)), bits);
   return hn::BitCast(df, hn::Or(bits, hn::ShiftLeft<16>(hn::Xor(halves, rest))));
 }
 
@@ -84,7 +86,8 @@ HWY_INLINE void store_halves(Ints magnitudes, Floats v, void* to) {
 HWY_INLINE Floats load_floats(const float* from) { return hn::LoadU(df, from); }
 
 HWY_INLINE Floats load_floats(const BFloat16* from) {
-  return hn::BitCast(df, hn::ShiftLeft<16>(hn::PromoteTo(di32, hn::LoadU(Narrow<std::uint16_t>(), &from->bits))));
+  return hn::BitCast(
+      df, hn::ShiftLeft<16>(hn::PromoteTo(di32, hn::LoadU(Narrow<std::uint16_t>(), &from->bits))));
 }
 
 HWY_INLINE Floats load_floats(const Float16* from) {
@@ -120,9 +123,13 @@ HWY_INLINE void store_floats(Floats v, Float16* to) {
 /// A whole vector's worth of an array. See `for_each_vector`.
 struct Whole {
   template <class T>
-  HWY_INLINE Floats load(const T* from) const { return load_floats(from); }
+  HWY_INLINE Floats load(const T* from) const {
+    return load_floats(from);
+  }
   template <class T>
-  HWY_INLINE void store(Floats v, T* to) const { store_floats(v, to); }
+  HWY_INLINE void store(Floats v, T* to) const {
+    store_floats(v, to);
+  }
   HWY_INLINE static Floats fill_rest(Floats v, float /*filler*/) { return v; }
 };
 
@@ -158,8 +165,9 @@ HWY_INLINE void for_each_vector(std::int64_t begin, std::int64_t end, const Body
 
 template <class From, class To>
 void convert_floats(const From* from, std::int64_t count, To* to) {
-  for_each_vector(0, count,
-                  [&](std::int64_t i, auto part) HWY_ATTR { part.store(part.load(from + i), to + i); });
+  for_each_vector(0, count, [&](std::int64_t i, auto part) HWY_ATTR {
+    part.store(part.load(from + i), to + i);
+  });
 }
 
 /// Reads `count` elements of a floating-point tensor, from `first` on.
@@ -167,8 +175,10 @@ inline void read_floats(const Tensor& x, std::int64_t first, std::int64_t count,
   visit_floating(x.dtype(), [&]<class T>(T) { convert_floats(x.data<T>() + first, count, to); });
 }
 
-inline void write_floats(const float* from, std::int64_t count, const Tensor& out, std::int64_t first) {
-  visit_floating(out.dtype(), [&]<class T>(T) { convert_floats(from, count, out.data<T>() + first); });
+inline void write_floats(const float* from, std::int64_t count, const Tensor& out,
+                         std::int64_t first) {
+  visit_floating(out.dtype(),
+                 [&]<class T>(T) { convert_floats(from, count, out.data<T>() + first); });
 }
 
 /// The largest magnitude; NaN if there is one.

@@ -44,11 +44,13 @@ void run(const ops::Gelu& op, Tensors in, Tensors out) {
 }
 
 void run(const ops::Add& /*op*/, Tensors in, Tensors out) {
-  for (std::int64_t i = 0; i < out[0].size(); ++i) store(out[0], i, load(in[0], i) + load(in[1], i));
+  for (std::int64_t i = 0; i < out[0].size(); ++i)
+    store(out[0], i, load(in[0], i) + load(in[1], i));
 }
 
 void run(const ops::Mul& /*op*/, Tensors in, Tensors out) {
-  for (std::int64_t i = 0; i < out[0].size(); ++i) store(out[0], i, load(in[0], i) * load(in[1], i));
+  for (std::int64_t i = 0; i < out[0].size(); ++i)
+    store(out[0], i, load(in[0], i) * load(in[1], i));
 }
 
 }  // namespace anybit::reference

@@ -23,8 +23,9 @@ void build_gpt2(ModelBuilder& b) {
   b.set_context_length(context);
 
   const std::string root = b.prefix_of("transformer.", "wte.weight");
-  ValueId x = b.add(ops::Add{}, {b.embedding(root + "wte", {b.size("vocab_size"), width}, b.tokens()),
-                                 b.embedding(root + "wpe", {context, width}, b.positions())});
+  ValueId x =
+      b.add(ops::Add{}, {b.embedding(root + "wte", {b.size("vocab_size"), width}, b.tokens()),
+                         b.embedding(root + "wpe", {context, width}, b.positions())});
 
   for (std::int64_t i = 0; i < layers; ++i) {
     const std::string layer = concat(root, "h.", i, ".");
@@ -32,8 +33,11 @@ void build_gpt2(ModelBuilder& b) {
       return b.linear(input, {layer + name, outputs, /*bias=*/true, /*transposed=*/true});
     };
     const ValueId qkv = linear(b.layer_norm(x, layer + "ln_1", eps), "attn.c_attn", 3 * width);
-    const auto third = [&](std::int64_t part) { return b.add(ops::Slice{part * width, width}, {qkv}); };
-    const ops::Attention attention{static_cast<float>(scale / static_cast<double>(scale_by_layer ? i + 1 : 1))};
+    const auto third = [&](std::int64_t part) {
+      return b.add(ops::Slice{part * width, width}, {qkv});
+    };
+    const ops::Attention attention{
+        static_cast<float>(scale / static_cast<double>(scale_by_layer ? i + 1 : 1))};
     ValueId h = b.attention(attention, {third(0), third(1), third(2)}, head_size);
     if (i == layers - 1) {
       x = b.wanted_rows(x);
@@ -47,8 +51,8 @@ void build_gpt2(ModelBuilder& b) {
   }
   // A few elements of GPT-2's last hidden state are in the hundreds, and they multiply the head's
   // rounding errors: eight bits cost it about 1% of perplexity.
-  b.head(b.layer_norm(x, root + "ln_f", eps), root + "wte", config["tie_word_embeddings"].boolean(true),
-         HeadWidth::sixteen_bits);
+  b.head(b.layer_norm(x, root + "ln_f", eps), root + "wte",
+         config["tie_word_embeddings"].boolean(true), HeadWidth::sixteen_bits);
 }
 
 }  // namespace anybit::llm

@@ -15,13 +15,16 @@ void build_llama(ModelBuilder& b) {
   const auto eps = static_cast<float>(config["rms_norm_eps"].number(1e-6));
   const bool attention_bias = config["attention_bias"].boolean(false);
   const bool mlp_bias = config["mlp_bias"].boolean(false);
-  if (heads % kv_heads != 0) config["num_key_value_heads"].reject(concat("a divisor of the ", heads, " heads"));
-  if (head_size == 0 || head_size % 2 != 0) config["num_attention_heads"].reject("such that the head size is even");
+  if (heads % kv_heads != 0)
+    config["num_key_value_heads"].reject(concat("a divisor of the ", heads, " heads"));
+  if (head_size == 0 || head_size % 2 != 0)
+    config["num_attention_heads"].reject("such that the head size is even");
   b.set_context_length(b.size("max_position_embeddings", 2048));
 
   const std::string root = b.prefix_of("model.", "embed_tokens.weight");
   ValueId x = b.embedding(root + "embed_tokens", {b.size("vocab_size"), width}, b.tokens());
-  const ValueId angles = b.add(ops::RopeTable{}, {b.positions(), b.constant(rope_frequencies(config, head_size))});
+  const ValueId angles =
+      b.add(ops::RopeTable{}, {b.positions(), b.constant(rope_frequencies(config, head_size))});
 
   for (std::int64_t i = 0; i < layers; ++i) {
     const std::string layer = concat(root, "layers.", i, ".");
@@ -39,7 +42,8 @@ void build_llama(ModelBuilder& b) {
     x = b.add(ops::Add{}, {x, project(h, "o_proj", width)});
 
     h = b.rms_norm(x, layer + "post_attention_layernorm", eps);
-    const ValueId gate = b.activation(b.linear(h, {layer + "mlp.gate_proj", inner, mlp_bias}), config["hidden_act"], "silu");
+    const ValueId gate = b.activation(b.linear(h, {layer + "mlp.gate_proj", inner, mlp_bias}),
+                                      config["hidden_act"], "silu");
     h = b.add(ops::Mul{}, {gate, b.linear(h, {layer + "mlp.up_proj", inner, mlp_bias})});
     x = b.add(ops::Add{}, {x, b.linear(h, {layer + "mlp.down_proj", width, mlp_bias})});
   }

@@ -13,7 +13,8 @@ struct AttentionShape {
 Case attention_case(Cases& cases, DType dtype, DType cache_dtype, const AttentionShape& s) {
   const std::int64_t pages = ceil_div(s.start + s.tokens, ops::kPageTokens);
   const Tensor keys = cases.normal(cache_dtype, {pages, s.kv_heads, s.head_size, ops::kPageTokens});
-  const Tensor values = cases.normal(cache_dtype, {pages, s.kv_heads, ops::kPageTokens, s.head_size});
+  const Tensor values =
+      cases.normal(cache_dtype, {pages, s.kv_heads, ops::kPageTokens, s.head_size});
   // What lies past the context is never to be used.
   const ops::Attention::Extents size{s.tokens, s.heads, s.kv_heads, s.head_size};
   for (std::int64_t position = s.start; position < pages * ops::kPageTokens; ++position) {
@@ -24,19 +25,23 @@ Case attention_case(Cases& cases, DType dtype, DType cache_dtype, const Attentio
   }
   const Shape kv{s.tokens, s.kv_heads * s.head_size};
   return {ops::Attention{cases.coin() ? std::nullopt : std::optional(0.1F), s.window},
-          {cases.normal(dtype, {s.tokens, s.heads * s.head_size}), cases.normal(dtype, kv), cases.normal(dtype, kv),
-           keys, values, Cases::values(DType::i32, {static_cast<double>(s.start)})},
+          {cases.normal(dtype, {s.tokens, s.heads * s.head_size}), cases.normal(dtype, kv),
+           cases.normal(dtype, kv), keys, values,
+           Cases::values(DType::i32, {static_cast<double>(s.start)})},
           [](std::size_t result, std::int64_t, double) { return result == 0 ? 64 * kEpsilon : 0; }};
 }
 
 void add_rope_cases(Cases& cases) {
   for (const std::int64_t tokens : {0, 1, 5, 130}) {
     for (const std::int64_t half : {1, 5, 32}) {
-      const std::vector<Tensor> inputs{cases.uniform(DType::i32, {tokens}, 0, 100000), cases.normal(DType::f32, {half}, 0.3)};
+      const std::vector<Tensor> inputs{cases.uniform(DType::i32, {tokens}, 0, 100000),
+                                       cases.normal(DType::f32, {half}, 0.3)};
       cases.add({ops::RopeTable{}, inputs, within(0, 4 * kEpsilon)});
       for (const DType dtype : kFloatTypes) {
         const Tensor x = cases.normal(dtype, {tokens, 2 * half * cases.pick(std::array{1, 3})});
-        cases.add({ops::Rope{}, {x, cases.compute(ops::RopeTable{}, inputs)[0]}, within(0, 8 * kEpsilon)});
+        cases.add({ops::Rope{},
+                   {x, cases.compute(ops::RopeTable{}, inputs)[0]},
+                   within(0, 8 * kEpsilon)});
       }
     }
   }
@@ -46,12 +51,22 @@ void add_rope_cases(Cases& cases) {
 
 void add_attention_cases(Cases& cases) {
   add_rope_cases(cases);
-  constexpr std::array<AttentionShape, 13> kShapes{{{0, 0, 2, 1, 8, 0}, {0, 1, 1, 1, 1, 0}, {0, 7, 2, 2, 5, 0},
-      {31, 2, 4, 2, 16, 0}, {3, 37, 6, 2, 64, 0}, {250, 13, 3, 1, 40, 0}, {600, 1, 9, 3, 64, 0},
-      {256, 1, 26, 1, 8, 0}, {0, 3, 1, 1, 256, 0}, {0, 40, 2, 1, 32, 3}, {500, 30, 1, 1, 32, 250},
-      {530, 1, 4, 2, 32, 100}, {254, 9, 1, 1, 6, 1}}};
+  constexpr std::array<AttentionShape, 13> kShapes{{{0, 0, 2, 1, 8, 0},
+                                                    {0, 1, 1, 1, 1, 0},
+                                                    {0, 7, 2, 2, 5, 0},
+                                                    {31, 2, 4, 2, 16, 0},
+                                                    {3, 37, 6, 2, 64, 0},
+                                                    {250, 13, 3, 1, 40, 0},
+                                                    {600, 1, 9, 3, 64, 0},
+                                                    {256, 1, 26, 1, 8, 0},
+                                                    {0, 3, 1, 1, 256, 0},
+                                                    {0, 40, 2, 1, 32, 3},
+                                                    {500, 30, 1, 1, 32, 250},
+                                                    {530, 1, 4, 2, 32, 100},
+                                                    {254, 9, 1, 1, 6, 1}}};
   for (const DType cache_dtype : kFloatTypes) {
-    for (const AttentionShape& shape : kShapes) cases.add(attention_case(cases, cases.pick(kFloatTypes), cache_dtype, shape));
+    for (const AttentionShape& shape : kShapes)
+      cases.add(attention_case(cases, cases.pick(kFloatTypes), cache_dtype, shape));
     // A NaN in the last token must not reach the tokens before it.
     const Case poisoned = attention_case(cases, DType::f32, cache_dtype, {2, 4, 2, 1, 32, 0});
     store(poisoned.inputs[2], poisoned.inputs[2].size() - 1, NAN);

@@ -14,7 +14,8 @@ Tensor Cases::normal(DType dtype, const Shape& shape, double deviation) {
   for (std::int64_t i = 0; i < result.size(); ++i) {
     double sum = 0;
     const std::uint64_t bits = random_();
-    for (int part = 0; part < 3; ++part) sum += static_cast<double>((bits >> (21 * part)) & 0x1FFFFF) * 0x1p-20 - 1;
+    for (int part = 0; part < 3; ++part)
+      sum += static_cast<double>((bits >> (21 * part)) & 0x1FFFFF) * 0x1p-20 - 1;
     store(result, i, sum * deviation * 0.999);  // Not a power of two, so that all bits are in use.
   }
   return result;
@@ -37,7 +38,8 @@ Tensor Cases::values(DType dtype, const std::vector<double>& elements) {
 }
 
 std::vector<Tensor> Cases::compute(const ops::Op& op, const std::vector<Tensor>& inputs) const {
-  return run_once(ir::Node(op), inputs, {}, [&](InputTypes) -> const Backend& { return reference_; });
+  return run_once(ir::Node(op), inputs, {},
+                  [&](InputTypes) -> const Backend& { return reference_; });
 }
 
 Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision) {

@@ -30,7 +30,9 @@ inline constexpr std::array kFloatTypes{DType::f32, DType::f16, DType::bf16};
 
 /// absolute + relative · |expected|
 inline Slack within(double relative, double absolute = 0) {
-  return [=](std::size_t, std::int64_t, double expected) { return absolute + relative * std::fabs(expected); };
+  return [=](std::size_t, std::int64_t, double expected) {
+    return absolute + relative * std::fabs(expected);
+  };
 }
 
 /// Makes inputs and collects cases.
@@ -48,7 +50,9 @@ class Cases {
   static Tensor values(DType dtype, const std::vector<double>& elements);
   /// One of the choices. Varying several settings at random covers more than a grid of that size.
   template <class T, std::size_t N>
-  T pick(const std::array<T, N>& choices) { return choices[random_() % N]; }
+  T pick(const std::array<T, N>& choices) {
+    return choices[random_() % N];
+  }
   bool coin() { return random_() % 2 == 0; }
 
   /// Runs an op on the reference, to make inputs or tolerances with.
@@ -67,9 +71,21 @@ struct ProductShape {
   std::int64_t rows, width, depth;
 };
 /// Empty, single, odd, and just past every tile size that a kernel is likely to have.
-inline constexpr std::array<ProductShape, 15> kProductShapes{{{0, 5, 64}, {3, 0, 64}, {2, 3, 0}, {1, 1, 1},
-    {1, 1, 64}, {1, 67, 320}, {2, 64, 128}, {3, 33, 65}, {5, 17, 127}, {7, 129, 192}, {11, 7, 30},
-    {4, 5, 4160}, {131, 35, 64}, {517, 3, 128}, {1, 70, 100}}};
+inline constexpr std::array<ProductShape, 15> kProductShapes{{{0, 5, 64},
+                                                              {3, 0, 64},
+                                                              {2, 3, 0},
+                                                              {1, 1, 1},
+                                                              {1, 1, 64},
+                                                              {1, 67, 320},
+                                                              {2, 64, 128},
+                                                              {3, 33, 65},
+                                                              {5, 17, 127},
+                                                              {7, 129, 192},
+                                                              {11, 7, 30},
+                                                              {4, 5, 4160},
+                                                              {131, 35, 64},
+                                                              {517, 3, 128},
+                                                              {1, 70, 100}}};
 
 void add_elementwise_cases(Cases& cases);
 void add_normalization_cases(Cases& cases);

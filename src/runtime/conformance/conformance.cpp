@@ -48,7 +48,9 @@ class GuardedMemory {
   std::vector<Tensor> guards_;
 };
 
-bool same_bytes(const Tensor& a, const Tensor& b) { return std::equal(a.raw(), a.raw() + a.bytes(), b.raw()); }
+bool same_bytes(const Tensor& a, const Tensor& b) {
+  return std::equal(a.raw(), a.raw() + a.bytes(), b.raw());
+}
 
 /// The results of a case: its outputs, then the inputs that it updates.
 std::vector<Tensor> run(const Backend& backend, const Case& test, bool with_constants) {
@@ -65,10 +67,12 @@ std::vector<Tensor> run(const Backend& backend, const Case& test, bool with_cons
   }
   const auto types = ops::types_of(inputs);
   std::vector<Tensor> results;
-  for (const TensorType& type : ops::infer(test.op, types)) results.push_back(memory.make(type, !with_constants));
+  for (const TensorType& type : ops::infer(test.op, types))
+    results.push_back(memory.make(type, !with_constants));
 
   const std::unique_ptr<Kernel> kernel = backend.prepare({node, types, constants});
-  const Tensor scratch = memory.make({DType::u8, {static_cast<std::int64_t>(kernel->scratch_bytes())}}, false);
+  const Tensor scratch =
+      memory.make({DType::u8, {static_cast<std::int64_t>(kernel->scratch_bytes())}}, false);
   std::vector<Tensor> given = inputs;
   for (std::size_t i = 0; i < constants.size(); ++i) {
     if (constants[i].defined() && kernel->absorbed(i)) given[i] = {};
@@ -88,7 +92,8 @@ std::vector<Tensor> run(const Backend& backend, const Case& test, bool with_cons
   return results;
 }
 
-/// The distance to the next value of `dtype`: two roundings of nearly equal numbers may differ by it.
+/// The distance to the next value of `dtype`: two roundings of nearly equal numbers may differ by
+/// it.
 double spacing(DType dtype, double value) {
   const double magnitude = std::fabs(value);
   if (dtype == DType::f16) return std::max(magnitude * 0x1p-10, 0x1p-24);
@@ -106,10 +111,11 @@ void compare(const Case& test, Tensors got, Tensors expected) {
       if (value == wanted || (std::isnan(value) && std::isnan(wanted))) continue;
       // Whether an infinite term ends as infinity or NaN depends on the order of the arithmetic.
       if (test.slack && std::isinf(wanted) && std::isnan(value)) continue;
-      const double allowed = test.slack ? test.slack(r, i, wanted) + spacing(got[r].dtype(), wanted) : 0;
+      const double allowed =
+          test.slack ? test.slack(r, i, wanted) + spacing(got[r].dtype(), wanted) : 0;
       if (std::isfinite(wanted) && std::fabs(value - wanted) <= allowed) continue;
-      throw Failure{concat(std::setprecision(9), "result ", r, " has ", value, " at index ", i, ", but must have ",
-                           wanted, std::setprecision(2), " within ", allowed)};
+      throw Failure{concat(std::setprecision(9), "result ", r, " has ", value, " at index ", i,
+                           ", but must have ", wanted, std::setprecision(2), " within ", allowed)};
     }
   }
 }
@@ -117,12 +123,14 @@ void compare(const Case& test, Tensors got, Tensors expected) {
 std::string describe(const Case& test) {
   std::vector<std::string> parts;
   for (std::size_t i = 0; i < test.inputs.size(); ++i) {
-    if (test.inputs[i].defined()) parts.push_back(concat(ops::input_names(test.op)[i], " ", test.inputs[i].type()));
+    if (test.inputs[i].defined())
+      parts.push_back(concat(ops::input_names(test.op)[i], " ", test.inputs[i].type()));
   }
   return concat(ops::name(test.op), "(", join(parts), ")");
 }
 
-void check_case(const Backend& backend, const Backend& reference, Case test, OpConformance& report) {
+void check_case(const Backend& backend, const Backend& reference, Case test,
+                OpConformance& report) {
   test.inputs.resize(ops::input_names(test.op).size());
   if (!backend.supports(ir::Node(test.op), ops::types_of(test.inputs))) {
     ++report.unsupported;
@@ -130,7 +138,8 @@ void check_case(const Backend& backend, const Backend& reference, Case test, OpC
   }
   const std::vector<Tensor> expected = run(reference, test, false);
   try {
-    for (const bool with_constants : {false, true}) compare(test, run(backend, test, with_constants), expected);
+    for (const bool with_constants : {false, true})
+      compare(test, run(backend, test, with_constants), expected);
     ++report.passed;
   } catch (const Failure& failure) {
     report.failures.push_back(concat(describe(test), ": ", failure.reason));

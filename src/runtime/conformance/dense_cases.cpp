@@ -14,7 +14,9 @@ void add_products(Cases& cases, DType dtype) {
     cases.add({ops::Linear{}, {x, weight, bias}, product_slack(x, weight, Precision::exact)});
 
     const Tensor a = cases.normal(dtype, {rows, depth});
-    cases.add({ops::Matmul{}, {a, cases.compute(ops::Transpose{}, {weight})[0]}, product_slack(a, weight, Precision::exact)});
+    cases.add({ops::Matmul{},
+               {a, cases.compute(ops::Transpose{}, {weight})[0]},
+               product_slack(a, weight, Precision::exact)});
   }
   for (const Shape& shape : {Shape{70}, Shape{2, 3, 70}}) {
     const Tensor x = cases.normal(dtype, shape);
@@ -41,7 +43,8 @@ void add_dense_cases(Cases& cases) {
     }
   }
   for (const DType dtype : {DType::u8, DType::bf16, DType::f32, DType::i64}) {
-    for (const Shape& shape : {Shape{0, 3}, Shape{3, 0}, Shape{1, 1}, Shape{17, 5}, Shape{131, 300}}) {
+    for (const Shape& shape :
+         {Shape{0, 3}, Shape{3, 0}, Shape{1, 1}, Shape{17, 5}, Shape{131, 300}}) {
       const Tensor x = cases.normal(dtype, shape, 100);
       cases.add({ops::Transpose{}, {x}});
       cases.add({ops::Slice{shape[1] / 3, (shape[1] + 1) / 2}, {x}});

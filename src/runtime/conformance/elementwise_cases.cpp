@@ -6,22 +6,28 @@
 namespace anybit::conformance {
 namespace {
 
-constexpr std::array kAllTypes{DType::f32, DType::f16, DType::bf16, DType::i8, DType::u8, DType::i32, DType::i64};
+constexpr std::array kAllTypes{DType::f32, DType::f16, DType::bf16, DType::i8,
+                               DType::u8,  DType::i32, DType::i64};
 
-std::vector<Shape> shapes() { return {{0}, {3, 0}, {}, {1}, {7}, {16}, {3, 11}, {2, 3, 43}, {20001}}; }
+std::vector<Shape> shapes() {
+  return {{0}, {3, 0}, {}, {1}, {7}, {16}, {3, 11}, {2, 3, 43}, {20001}};
+}
 
 /// The edges of every dtype, and ties of f16 and bf16.
 Tensor special_values(DType dtype) {
-  return Cases::values(dtype, {0.0, -0.0, NAN, HUGE_VAL, -HUGE_VAL, 1e-40, 0x1p-24, 0x1.8p-24, 0x1p-25, 6.1e-5,
-                               0x1.002p0, 0x1.006p0, 0x1.01p0, 0x1.03p0, 65504, 65519, 65520, -1e5, 3.4e38,
-                               -3e9, 127.9, -128.9, 255.5, 90, -90, -200, 0.5, -0.5});
+  return Cases::values(dtype, {0.0,       -0.0,    NAN,    HUGE_VAL,  -HUGE_VAL, 1e-40,    0x1p-24,
+                               0x1.8p-24, 0x1p-25, 6.1e-5, 0x1.002p0, 0x1.006p0, 0x1.01p0, 0x1.03p0,
+                               65504,     65519,   65520,  -1e5,      3.4e38,    -3e9,     127.9,
+                               -128.9,    255.5,   90,     -90,       -200,      0.5,      -0.5});
 }
 
 void add_casts(Cases& cases) {
   for (const DType from : kAllTypes) {
-    for (const Shape& shape : shapes()) cases.add({ops::Identity{}, {cases.normal(from, shape, 100)}});
+    for (const Shape& shape : shapes())
+      cases.add({ops::Identity{}, {cases.normal(from, shape, 100)}});
     for (const DType to : kAllTypes) {
-      for (const Shape& shape : {Shape{0}, Shape{1}, Shape{5, 7}}) cases.add({ops::Cast{to}, {cases.normal(from, shape, 200)}});
+      for (const Shape& shape : {Shape{0}, Shape{1}, Shape{5, 7}})
+        cases.add({ops::Cast{to}, {cases.normal(from, shape, 200)}});
       cases.add({ops::Cast{to}, {special_values(from)}});
     }
   }
@@ -44,7 +50,9 @@ void add_elementwise_cases(Cases& cases) {
     for (const Shape& shape : shapes()) inputs.push_back(cases.normal(dtype, shape, 3));
     for (const Tensor& x : inputs) {
       // In gelu's negative tail 1 + erf cancels, so the error follows x and not the result.
-      const Slack follows_x = [x](std::size_t, std::int64_t i, double) { return 8 * kEpsilon * std::fabs(load(x, i)); };
+      const Slack follows_x = [x](std::size_t, std::int64_t i, double) {
+        return 8 * kEpsilon * std::fabs(load(x, i));
+      };
       cases.add({ops::Relu{}, {x}});
       cases.add({ops::Silu{}, {x}, within(8 * kEpsilon, 1e-35)});
       cases.add({ops::Gelu{}, {x}, follows_x});
@@ -56,7 +64,8 @@ void add_elementwise_cases(Cases& cases) {
 }
 
 void add_normalization_cases(Cases& cases) {
-  const std::vector<Shape> lines{{0}, {0, 4}, {4, 0}, {1}, {5, 1}, {7}, {3, 33}, {2, 5, 19}, {37, 576}, {2, 9001}};
+  const std::vector<Shape> lines{{0}, {0, 4},  {4, 0},     {1},       {5, 1},
+                                 {7}, {3, 33}, {2, 5, 19}, {37, 576}, {2, 9001}};
   for (const DType dtype : kFloatTypes) {
     for (const Shape& shape : lines) {
       for (auto dim = -static_cast<std::int64_t>(shape.rank()); dim <= 0; ++dim) {
@@ -69,13 +78,17 @@ void add_normalization_cases(Cases& cases) {
       cases.add({ops::LayerNorm{}, {x, weight, bias}, within(16 * kEpsilon, 32 * kEpsilon)});
     }
     // Rows that are huge, masked, all masked, and NaN.
-    const Tensor hard = Cases::values(dtype, {60000, 59968, -60000, 1, -HUGE_VAL, 2, -HUGE_VAL, -HUGE_VAL, -HUGE_VAL, 1, NAN, 2}).reshape({4, 3});
+    const Tensor hard = Cases::values(dtype, {60000, 59968, -60000, 1, -HUGE_VAL, 2, -HUGE_VAL,
+                                              -HUGE_VAL, -HUGE_VAL, 1, NAN, 2})
+                            .reshape({4, 3});
     cases.add({ops::Softmax{}, {hard}, within(32 * kEpsilon)});
     cases.add({ops::Softmax{0}, {hard}, within(32 * kEpsilon)});
     cases.add({ops::RmsNorm{}, {hard, cases.normal(dtype, {3})}, within(16 * kEpsilon)});
     cases.add({ops::RmsNorm{}, {Tensor::zeros(dtype, {2, 9}), cases.normal(dtype, {9})}});
     // A large mean, which ruins a variance computed as E[x²] - E[x]².
-    cases.add({ops::LayerNorm{}, {cases.uniform(dtype, {3, 70}, 200, 208), cases.normal(dtype, {70})}, within(0, 1024 * kEpsilon)});
+    cases.add({ops::LayerNorm{},
+               {cases.uniform(dtype, {3, 70}, 200, 208), cases.normal(dtype, {70})},
+               within(0, 1024 * kEpsilon)});
   }
 }
 

@@ -10,13 +10,15 @@ constexpr std::array kTypes{Quant4::nf4, Quant4::fp4};
 constexpr std::array<std::int64_t, 8> kBlocksizes{32, 64, 128, 256, 512, 1024, 2048, 4096};
 
 /// The inputs that describe a 4-bit tensor, plain or doubly quantized.
-std::vector<Tensor> stored_4bit(Cases& cases, const Shape& shape, Quant4 type, std::int64_t blocksize) {
-  std::vector<Tensor> stored = cases.compute(ops::Quantize4Bit{type, blocksize}, {cases.normal(DType::f32, shape)});
+std::vector<Tensor> stored_4bit(Cases& cases, const Shape& shape, Quant4 type,
+                                std::int64_t blocksize) {
+  std::vector<Tensor> stored =
+      cases.compute(ops::Quantize4Bit{type, blocksize}, {cases.normal(DType::f32, shape)});
   if (cases.coin()) return stored;
   const std::int64_t blocks = stored[1].size();
   return {stored[0], cases.uniform(DType::u8, {blocks}, 0, 255),
-          cases.normal(DType::f32, {ceil_div(blocks, kNestedBlock)}, 0.3), cases.normal(DType::f32, {256}, 0.3),
-          Cases::values(DType::f32, {1.5})};
+          cases.normal(DType::f32, {ceil_div(blocks, kNestedBlock)}, 0.3),
+          cases.normal(DType::f32, {256}, 0.3), Cases::values(DType::f32, {1.5})};
 }
 
 /// Blocks of 64 that are zero, tiny, huge, NaN and infinite, and an ordinary one.
@@ -34,10 +36,12 @@ Tensor hard_blocks(Cases& cases, DType dtype) {
 
 void add_round_trips(Cases& cases, DType dtype) {
   for (const Quant4 type : kTypes) {
-    for (const Shape& shape : {Shape{0}, Shape{}, Shape{2}, Shape{65}, Shape{7, 9}, Shape{4095}, Shape{3, 7001}}) {
+    for (const Shape& shape :
+         {Shape{0}, Shape{}, Shape{2}, Shape{65}, Shape{7, 9}, Shape{4095}, Shape{3, 7001}}) {
       const std::int64_t blocksize = shape.size() < 100 ? 64 : cases.pick(kBlocksizes);
       cases.add({ops::Quantize4Bit{type, blocksize}, {cases.normal(dtype, shape)}});
-      cases.add({ops::Dequantize4Bit{type, blocksize, shape, dtype}, stored_4bit(cases, shape, type, blocksize)});
+      cases.add({ops::Dequantize4Bit{type, blocksize, shape, dtype},
+                 stored_4bit(cases, shape, type, blocksize)});
     }
     cases.add({ops::Quantize4Bit{type}, {hard_blocks(cases, dtype)}});
   }
@@ -45,7 +49,8 @@ void add_round_trips(Cases& cases, DType dtype) {
     const Quant4 type = cases.pick(kTypes);
     const Shape shape{9001};
     cases.add({ops::Quantize4Bit{type, blocksize}, {cases.normal(dtype, shape)}});
-    cases.add({ops::Dequantize4Bit{type, blocksize, shape, dtype}, stored_4bit(cases, shape, type, blocksize)});
+    cases.add({ops::Dequantize4Bit{type, blocksize, shape, dtype},
+               stored_4bit(cases, shape, type, blocksize)});
   }
   cases.add({ops::QuantizeBlockInt8{}, {hard_blocks(cases, dtype)}});
 }
@@ -65,7 +70,8 @@ void add_int8_product(Cases& cases, const Tensor& x, std::int64_t width) {
   const Tensor original = cases.normal(x.dtype(), {width, x.shape().columns()});
   cases.add({ops::QuantizeBlockInt8{}, {original}});
   const std::vector<Tensor> stored = cases.compute(ops::QuantizeBlockInt8{}, {original});
-  cases.add({ops::MatmulBlockInt8{}, {x, cases.coin() ? cases.normal(x.dtype(), {width}) : Tensor(), stored[0], stored[1]},
+  cases.add({ops::MatmulBlockInt8{},
+             {x, cases.coin() ? cases.normal(x.dtype(), {width}) : Tensor(), stored[0], stored[1]},
              product_slack(x, original, Precision::fast)});
 }
 
@@ -74,7 +80,8 @@ void add_saturated_product(Cases& cases, DType dtype) {
   const Tensor x = cases.uniform(dtype, {3, 128}, -3, -3);
   const Tensor weight = cases.uniform(DType::f32, {5, 128}, -2, -2);
   const std::vector<Tensor> stored = cases.compute(ops::Quantize4Bit{}, {weight});
-  cases.add({ops::Matmul4Bit{.shape = weight.shape(), .precision = Precision::fast}, {x, {}, stored[0], stored[1]},
+  cases.add({ops::Matmul4Bit{.shape = weight.shape(), .precision = Precision::fast},
+             {x, {}, stored[0], stored[1]},
              product_slack(x, weight, Precision::fast)});
 }
 
@@ -88,7 +95,8 @@ void add_quantized_cases(Cases& cases) {
       const auto blocksize = [&] { return dtype == DType::f32 ? 64 : cases.pick(kBlocksizes); };
       add_4bit_product(cases, x, width, {cases.pick(kTypes), blocksize(), {}, Precision::exact});
       add_4bit_product(cases, x, width, {cases.pick(kTypes), blocksize(), {}, Precision::fast});
-      add_4bit_product(cases, x, width, {cases.pick(kTypes), blocksize(), {}, Precision::exact, /*backward=*/true});
+      add_4bit_product(cases, x, width,
+                       {cases.pick(kTypes), blocksize(), {}, Precision::exact, /*backward=*/true});
       add_int8_product(cases, x, width);
     }
     // An integer route must keep a NaN or an infinity, and keep it to its own row.

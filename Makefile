@@ -1,0 +1,58 @@
+# Every target sets up what it needs: system packages, .venv and the build.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue? Answer in two sentences.
+PYTHON ?= python3
+WERROR ?= $(if $(CI),ON,OFF)
+
+BIN := .venv/bin
+BUILD := build/dev
+export PROMPT PYTHON
+# The version of clang-format and clang-tidy. Versions disagree, so lint is defined by this one.
+export LLVM ?= 22
+
+.PHONY: run test lint format bench build clean
+.NOTPARALLEL:
+
+run: build
+	$(BIN)/anybit run "$(MODEL)" "$$PROMPT"
+
+test: .venv/test.stamp build
+	cmake --build $(BUILD)
+	ctest --preset dev --output-junit ctest.xml
+	@test -z "$(CI)" || ! grep '<skipped' $(BUILD)/ctest.xml # In CI, nothing may be skipped.
+	$(BIN)/pytest
+
+lint: .venv/lint.stamp .venv/test.stamp build
+	scripts/system-packages.sh lint
+	scripts/lint.sh
+
+format: .venv/lint.stamp
+	scripts/system-packages.sh lint
+	scripts/lint.sh --format
+
+bench: .venv/bench.stamp build
+	$(BIN)/python bench/run.py
+
+# One build serves the C++ tests and Python: the module is built into python/anybit, which .venv
+# imports in place.
+build: .venv/base.stamp
+	@scripts/system-packages.sh build
+	@test -f $(BUILD)/build.ninja && grep -qx 'ANYBIT_WERROR:BOOL=$(WERROR)' $(BUILD)/CMakeCache.txt \
+	  || cmake --preset dev -DANYBIT_WERROR=$(WERROR)
+	@cmake --build $(BUILD) --target _core
+
+.venv/base.stamp: pyproject.toml
+	@scripts/system-packages.sh build
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'scikit-build-core>=0.10' 'nanobind>=2.7'
+	$(BIN)/pip install --quiet --no-build-isolation --editable . -C wheel.cmake=false -C editable.mode=inplace
+	@touch $@
+
+.venv/%.stamp: .venv/base.stamp
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --no-binary llama-cpp-python \
+	  $$($(BIN)/python scripts/requirements.py $*)
+	@touch $@
+
+clean:
+	rm -rf build python/anybit/*.so

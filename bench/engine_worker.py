@@ -1,0 +1,88 @@
+"""One engine with one model, in a process of its own, so that its memory is its own too.
+
+Usage: engine_worker.py ENGINE MODEL THREADS CONTEXT. Each input line `PROMPT_TOKENS NEW_TOKENS` is
+answered with a line of JSON.
+"""
+
+import ctypes
+import json
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Protocol
+
+
+class Engine(Protocol):
+    def reset(self) -> None: ...
+    def feed(self, tokens: list[int]) -> None:
+        """Compute the logits after the last token."""
+
+
+class Anybit:
+    def __init__(self, path: str, threads: int, context: int) -> None:
+        import anybit
+
+        anybit.set_num_threads(threads)
+        self._session = anybit.load(path).session()
+
+    def reset(self) -> None:
+        self._session.rewind(0)
+
+    def feed(self, tokens: list[int]) -> None:
+        self._session.feed(tokens)
+
+
+class LlamaCpp:
+    """The C API with its default settings, as llama-bench uses it."""
+
+    def __init__(self, path: str, threads: int, context: int) -> None:
+        import llama_cpp
+
+        from peers import silence_llama_cpp
+
+        silence_llama_cpp()
+        self._api = api = llama_cpp
+        api.llama_backend_init()
+        model = api.llama_model_load_from_file(path.encode(), api.llama_model_default_params())
+        options = api.llama_context_default_params()
+        options.n_ctx = options.n_batch = context
+        options.n_threads = options.n_threads_batch = threads
+        self._context = api.llama_init_from_model(model, options)
+
+    def reset(self) -> None:
+        self._api.llama_memory_clear(self._api.llama_get_memory(self._context), False)
+
+    def feed(self, tokens: list[int]) -> None:
+        array = (ctypes.c_int32 * len(tokens))(*tokens)
+        if self._api.llama_decode(self._context, self._api.llama_batch_get_one(array, len(tokens))):
+            raise RuntimeError("llama_decode failed")
+        self._api.llama_get_logits(self._context)
+
+
+def measure(engine: Engine, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
+    tokens = [(i * 7919) % 40000 for i in range(prompt_tokens + new_tokens)]
+    engine.reset()
+    start = time.perf_counter()
+    engine.feed(tokens[:prompt_tokens])
+    middle = time.perf_counter()
+    for token in tokens[prompt_tokens:]:
+        engine.feed([token])
+    end = time.perf_counter()
+    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    return {
+        "prefill": prompt_tokens / (middle - start),
+        "decode": new_tokens / (end - middle),
+        "memory": int(peak) * 1024 / 1e6,
+    }
+
+
+def main() -> None:
+    name, path, threads, context = sys.argv[1:]
+    engine: Engine = (Anybit if name == "anybit" else LlamaCpp)(path, int(threads), int(context))
+    for line in sys.stdin:
+        print(json.dumps(measure(engine, *map(int, line.split()))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Checkpoints of real shapes with seeded random weights, for anybit and for llama.cpp."""
+
+import ctypes
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    layers: int
+    width: int
+    inner: int
+    heads: int
+    kv_heads: int
+    vocab: int
+
+
+SMOLLM2_135M = Shape("SmolLM2-135M", 30, 576, 1536, 9, 3, 49152)
+LLAMA_1B = Shape("Llama-3.2-1B", 16, 2048, 8192, 32, 8, 128256)
+
+
+def _weights(shape: Shape) -> Iterator[tuple[str, str, NDArray[np.floating]]]:
+    """Each tensor, with its name in transformers and in GGUF."""
+    random = np.random.default_rng(0)
+
+    def matrix(rows: int, columns: int) -> NDArray[np.floating]:
+        return (0.02 * random.standard_normal((rows, columns), np.float32)).astype(np.float16)
+
+    width, inner = shape.width, shape.inner
+    kv_width = width // shape.heads * shape.kv_heads
+    ones = np.ones(width, np.float32)
+    yield "embed_tokens", "token_embd", matrix(shape.vocab, width)
+    yield "norm", "output_norm", ones
+    for i in range(shape.layers):
+        for ours, theirs, tensor in [
+            ("input_layernorm", "attn_norm", ones),
+            ("self_attn.q_proj", "attn_q", matrix(width, width)),
+            ("self_attn.k_proj", "attn_k", matrix(kv_width, width)),
+            ("self_attn.v_proj", "attn_v", matrix(kv_width, width)),
+            ("self_attn.o_proj", "attn_output", matrix(width, width)),
+            ("post_attention_layernorm", "ffn_norm", ones),
+            ("mlp.gate_proj", "ffn_gate", matrix(inner, width)),
+            ("mlp.up_proj", "ffn_up", matrix(inner, width)),
+            ("mlp.down_proj", "ffn_down", matrix(width, inner)),
+        ]:
+            yield f"layers.{i}.{ours}", f"blk.{i}.{theirs}", tensor
+
+
+def checkpoint(shape: Shape, root: Path) -> Path:
+    """A folder that anybit loads. It is made once."""
+    folder = root / shape.name
+    if not (folder / "config.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        tensors = {f"model.{name}.weight": tensor for name, _, tensor in _weights(shape)}
+        save_file(tensors, folder / "model.safetensors")
+        config = {
+            "model_type": "llama",
+            "num_hidden_layers": shape.layers,
+            "hidden_size": shape.width,
+            "intermediate_size": shape.inner,
+            "num_attention_heads": shape.heads,
+            "num_key_value_heads": shape.kv_heads,
+            "vocab_size": shape.vocab,
+            "max_position_embeddings": CONTEXT,
+            "tie_word_embeddings": True,
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _write_f16_gguf(shape: Shape, path: Path) -> None:
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(shape.layers)
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.inner)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_vocab_size(shape.vocab)
+    writer.add_tokenizer_model("none")
+    for _, name, tensor in _weights(shape):
+        writer.add_tensor(f"{name}.weight", tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def gguf_files(shape: Shape, formats: list[str], root: Path) -> dict[str, Path]:
+    """The same weights, quantized by llama.cpp with its default settings. Each is made once."""
+    root.mkdir(parents=True, exist_ok=True)
+    paths = {name: root / f"{shape.name}-{name}.gguf" for name in formats}
+    source, unfinished = root / "f16.tmp", root / "quantized.tmp"
+    missing = [name for name, path in paths.items() if not path.exists()]
+    if missing:
+        _write_f16_gguf(shape, source)
+    for name in missing:
+        options = llama_cpp.llama_model_quantize_default_params()
+        options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(unfinished), ctypes.byref(options)):
+            raise RuntimeError(f"llama.cpp could not quantize to {name}")
+        unfinished.rename(paths[name])
+    source.unlink(missing_ok=True)
+    return paths

@@ -1,0 +1,5 @@
+import sys
+
+from anybit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,106 @@
+"""Text to token ids and back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from anybit import chat_template
+from anybit._core import FileError, FormatError, InvalidArgument
+from anybit.chat_template import Message
+from anybit.files import read_optional_json, read_text
+
+_INCOMPLETE = "\ufffd"
+
+
+class Tokenizer:
+    """The tokenizer and chat template of a model folder."""
+
+    def __init__(self, folder: Path) -> None:
+        import tokenizers
+
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise FileError(
+                f"{folder} has no tokenizer.json; load the tokenizer in transformers and call "
+                "save_pretrained to get one"
+            )
+        text = read_text(path)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises a plain Exception.
+            raise FormatError(f"{path}: not a valid tokenizer: {error}") from None
+        # Settings for training batches, which would cut or pad a prompt without a word.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        config = read_optional_json(folder / "tokenizer_config.json")
+        self._template = chat_template.find_template(folder, config)
+        self._special_tokens: dict[str, str] = {}
+        for source in (read_optional_json(folder / "special_tokens_map.json"), config):
+            for key, value in source.items():
+                token = value.get("content") if isinstance(value, dict) else value
+                if key.endswith("_token") and isinstance(token, str):
+                    self._special_tokens[key] = token
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The end token that the tokenizer names, which a config may lack."""
+        token = self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
+        return [] if token is None else [token]
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidArgument(f"the text is not UTF-8, at character {error.start}") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """A conversation, up to where the assistant's next turn begins."""
+        if self._template is None:
+            raise InvalidArgument("the model has no chat template, so it takes plain text only")
+        text = chat_template.render(self._template, messages, self._special_tokens)
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text, without special tokens."""
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+
+
+class TextStream:
+    """Turns tokens into text as they come, and never gives out a part of a character.
+
+    A token's text can depend on what precedes it (a leading space, say), so each is decoded
+    together with the piece before it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+        self._decode = tokenizer.decode
+        tails = (list(context[-length:]) for length in range(1, 9))
+        self._context = next((tail for tail in tails if self._is_whole(self._decode(tail))), [])
+        self._pending: list[int] = []
+
+    @staticmethod
+    def _is_whole(text: str) -> bool:
+        return bool(text) and _INCOMPLETE not in text
+
+    def _pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+
+    def add(self, token: int) -> str:
+        """The text that this token completes, which may be none."""
+        self._pending.append(token)
+        text = self._pending_text()
+        if not text or text.endswith(_INCOMPLETE):
+            return ""
+        self._context, self._pending = self._pending, []
+        return text
+
+    def finish(self) -> str:
+        """What was held back, without a last character that was cut off."""
+        text = self._pending_text().rstrip(_INCOMPLETE)
+        self._pending = []
+        return text

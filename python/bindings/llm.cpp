@@ -1,0 +1,168 @@
+// Models and sessions, on token ids. The text around them is anybit/model.py.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+#include <set>
+
+#include "anybit/anybit.hpp"
+#include "bindings.hpp"
+
+namespace anybit::python {
+namespace {
+
+using namespace nb::literals;
+using Logits = nb::ndarray<nb::numpy, float>;
+
+/// Long jobs run without the GIL, so this is also where Ctrl-C gets its turn.
+Progress progress_to(nb::handle callback) {
+  return [callback](std::size_t done, std::size_t total) {
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (!callback.is_none()) callback(done, total);
+  };
+}
+
+Logits to_numpy(const Tensor& logits) {
+  const std::vector<std::size_t> shape(logits.shape().begin(), logits.shape().end());
+  const nb::capsule owner(new Tensor(logits),
+                          [](void* held) noexcept { delete static_cast<Tensor*>(held); });
+  return {logits.raw(), shape.size(), shape.data(), owner};
+}
+
+struct ModelHandle {
+  std::shared_ptr<const llm::Model> model;
+  const llm::ModelInfo& info() const { return model->info(); }
+};
+
+/// Without the GIL, nothing else would keep two threads out of one session.
+struct SessionHandle {
+  explicit SessionHandle(const ModelHandle& model) : session(model.model) {}
+
+  template <class Work>
+  auto with_lock(const Work& work) {
+    const nb::gil_scoped_release released;
+    const std::unique_lock lock(mutex, std::try_to_lock);
+    if (!lock)
+      throw InvalidArgument("the session is in use; give each thread a session of its own");
+    return work(session);
+  }
+
+  llm::Session session;
+  std::mutex mutex;
+};
+
+struct GenerationHandle {
+  SessionHandle* session;
+  llm::Generation generation;
+  const llm::GenerationStats& stats() const { return generation.stats(); }
+};
+
+ModelHandle load_model(const std::filesystem::path& folder, std::string_view quant,
+                       std::string_view precision, const std::optional<std::string>& backend,
+                       nb::handle progress) {
+  const Registry registry = backend ? platform_registry().preferring(*backend) : default_registry();
+  const llm::ModelOptions options{llm::parse_quantization(quant), parse_precision(precision),
+                                  &registry, progress_to(progress)};
+  const nb::gil_scoped_release released;
+  return {llm::Model::load(folder, options)};
+}
+
+std::vector<std::string> runtimes(const ModelHandle& handle) {
+  std::set<std::string> used;
+  for (const Plan::Step& step : handle.model->plan()->steps()) used.insert(step.backend->runtime());
+  return {used.begin(), used.end()};
+}
+
+void bind_model(nb::module_& module) {
+  using Self = const ModelHandle&;
+  nb::class_<ModelHandle>(module, "Model")
+      .def_prop_ro("architecture", [](Self self) { return self.info().architecture; })
+      .def_prop_ro("quant", [](Self self) { return to_string(self.info().quantization); })
+      .def_prop_ro("precision", [](Self self) { return to_string(self.info().precision); })
+      .def_prop_ro("vocab_size", [](Self self) { return self.info().vocab_size; })
+      .def_prop_ro("context_length", [](Self self) { return self.info().context_length; })
+      .def_prop_ro("end_tokens", [](Self self) { return self.info().end_tokens; })
+      .def_prop_ro("runtimes", runtimes);
+  module.def("load_model", load_model, "folder"_a, "quant"_a = "nf4", "precision"_a = "fast",
+             "backend"_a = nb::none(), "progress"_a = nb::none());
+}
+
+void bind_session(nb::module_& module) {
+  using llm::Session;
+  nb::class_<SessionHandle>(module, "Session",
+                            "One sequence of token ids on a model, with its KV cache.")
+      .def(nb::init<const ModelHandle&>(), "model"_a)
+      .def_prop_ro(
+          "tokens",
+          [](SessionHandle& self) { return self.with_lock([](Session& s) { return s.tokens(); }); })
+      .def(
+          "feed",
+          [](SessionHandle& self, const Tokens& tokens) {
+            return to_numpy(self.with_lock(
+                [&](Session& s) { return s.feed(tokens, progress_to(Py_None)).clone(); }));
+          },
+          "tokens"_a, "Append tokens and return the logits after the last.")
+      .def(
+          "feed_all",
+          [](SessionHandle& self, const Tokens& tokens) {
+            return to_numpy(self.with_lock([&](Session& s) { return s.feed_all(tokens); }));
+          },
+          "tokens"_a, "Append tokens and return the logits after each.")
+      .def(
+          "score",
+          [](SessionHandle& self, const Tokens& tokens, nb::handle progress) {
+            return self.with_lock(
+                [&](Session& s) { return s.score(tokens, progress_to(progress)); });
+          },
+          "tokens"_a, "progress"_a = nb::none(),
+          "Append tokens and return the log probability of each but the first.")
+      .def(
+          "rewind",
+          [](SessionHandle& self, std::size_t length) {
+            self.with_lock([&](Session& s) { s.rewind(length); });
+          },
+          "length"_a, "Forget all but the first `length` tokens.");
+}
+
+void start_generation(GenerationHandle* self, SessionHandle& session, const Tokens& prompt,
+                      std::int64_t max_tokens, float temperature, std::int64_t top_k, float top_p,
+                      std::uint64_t seed, const std::optional<Tokens>& end_tokens,
+                      nb::handle progress) {
+  const llm::GenerateOptions options{
+      max_tokens, {temperature, top_k, top_p, seed}, end_tokens, progress_to(progress)};
+  session.with_lock(
+      [&](llm::Session& s) { new (self) GenerationHandle{&session, {s, prompt, options}}; });
+}
+
+void bind_generation(nb::module_& module) {
+  using Self = const GenerationHandle&;
+  nb::class_<GenerationHandle>(module, "Generation")
+      .def("__init__", start_generation, "session"_a, "prompt"_a, "max_tokens"_a,
+           "temperature"_a = 0.0, "top_k"_a = 0, "top_p"_a = 1.0, "seed"_a = 0,
+           "end_tokens"_a = nb::none(), "progress"_a = nb::none(), nb::keep_alive<1, 2>())
+      .def("next",
+           [](GenerationHandle& self) {
+             return self.session->with_lock([&](llm::Session&) { return self.generation.next(); });
+           })
+      .def_prop_ro("prompt_tokens", [](Self self) { return self.stats().prompt_tokens; })
+      .def_prop_ro("reused_prefix_len", [](Self self) { return self.stats().reused_prefix_len; })
+      .def_prop_ro("prefill_seconds", [](Self self) { return self.stats().prefill_seconds; })
+      .def_prop_ro("decode_steps", [](Self self) { return self.stats().decode_steps; })
+      .def_prop_ro("decode_seconds", [](Self self) { return self.stats().decode_seconds; })
+      .def_prop_ro("stop_reason", [](Self self) { return to_string(self.stats().stop_reason); });
+}
+
+}  // namespace
+
+void bind_llm(nb::module_& module) {
+  bind_model(module);
+  bind_session(module);
+  bind_generation(module);
+}
+
+}  // namespace anybit::python

@@ -1,0 +1,141 @@
+#include <sys/mman.h>
+
+#include <cmath>
+
+#include "testing.hpp"
+
+namespace anybit {
+namespace {
+
+class CpuTarget : public testing::TestWithParam<std::string> {
+ protected:
+  Tensor run(const ops::Op& op, const std::vector<Tensor>& inputs) const {
+    return registry_.run(op, inputs)[0];
+  }
+  Registry registry_ = only_cpu(GetParam());
+};
+
+INSTANTIATE_TEST_SUITE_P(All, CpuTarget, testing::ValuesIn(cpu_targets()),
+                         [](const auto& test) { return test.param; });
+
+/// A copy that ends where an unreadable page begins.
+Tensor before_a_wall(const Tensor& tensor) {
+  const auto page = static_cast<std::size_t>(getpagesize());
+  const std::size_t size = (tensor.bytes() / page + 1) * page;
+  auto* start = static_cast<std::byte*>(
+      mmap(nullptr, size + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  mprotect(start + size, page, PROT_NONE);
+  std::byte* data = std::copy_backward(tensor.raw(), tensor.raw() + tensor.bytes(), start + size);
+  return Tensor::borrow(data, tensor.type(),
+                        {start, [=](void* mapped) { munmap(mapped, size + page); }});
+}
+
+TEST_P(CpuTarget, ConformsOnEveryOp) {
+  for (const std::uint64_t seed : {1U, 2U}) {
+    const auto reports =
+        check_conformance(*make_cpu_backend(GetParam()), *make_reference_backend(), {seed});
+    EXPECT_EQ(reports.size(), ops::tensor_ops().size());
+    for (const OpConformance& report : reports) {
+      EXPECT_THAT(report.failures, IsEmpty()) << "seed " << seed;
+      EXPECT_GT(report.passed, 0) << report.op;
+      EXPECT_EQ(report.unsupported, 0) << report.op;
+    }
+  }
+}
+
+TEST_P(CpuTarget, ARowHasTheSameBitsAloneInABatchAndOnAnyThreads) {
+  const Tensor x = random_floats({135, 320}, 1);
+  const Tensor w = random_floats({70, 320}, 2);
+  const Quantized4Bit q = quantize_4bit(w);
+  const std::vector<Tensor> int8 = registry_.run(ops::QuantizeBlockInt8{}, {&w, 1});
+  const std::vector<std::pair<ops::Op, std::vector<Tensor>>> calls{
+      {ops::Linear{}, {x, w}},
+      {ops::Linear{}, {x, cast(w, DType::bf16)}},
+      {ops::Matmul4Bit{.shape = w.shape()}, {x, {}, q.packed, q.absmax}},
+      {ops::Matmul4Bit{.shape = w.shape(), .precision = Precision::fast},
+       {x, {}, q.packed, q.absmax}},
+      {ops::MatmulBlockInt8{}, {x, {}, int8[0], int8[1]}},
+      {ops::Softmax{}, {x}},
+      {ops::Gelu{}, {x}}};
+  for (auto [op, inputs] : calls) {
+    const Tensor batch = run(op, inputs);
+    for (const int threads : {1, 5}) {
+      const ScopedThreads scope(threads);
+      for (const std::int64_t rows : {1, 2, 7, 132}) {
+        inputs[0] = x.slice(3, rows);
+        EXPECT_TRUE(same_bits(run(op, inputs), batch.slice(3, rows)))
+            << ops::name(op) << ", " << rows << " rows";
+      }
+    }
+  }
+}
+
+TEST_P(CpuTarget, NeverReadsPastTheEnd) {
+  for (const Shape& shape : {Shape{1, 65}, Shape{3, 33}, Shape{16, 64}, Shape{17, 128}}) {
+    const Tensor w = random_floats(shape, 1);
+    const Tensor x = random_floats({2, shape[1]}, 2);
+    const Quantized4Bit q = quantize_4bit(w);
+    const std::vector<std::pair<ops::Op, std::vector<Tensor>>> calls{
+        {ops::Quantize4Bit{}, {w}},
+        {ops::Dequantize4Bit{.shape = shape}, {q.packed, q.absmax}},
+        {ops::Matmul4Bit{.shape = shape, .precision = Precision::fast},
+         {x, random_floats({shape[0]}, 3), q.packed, q.absmax}},
+        {ops::Matmul4Bit{.shape = shape, .backward = true},
+         {random_floats({shape[0]}, 3), {}, q.packed, q.absmax}},
+        {ops::Linear{}, {x, cast(w, DType::f16)}},
+        {ops::Softmax{0}, {w}}};
+    for (auto [op, inputs] : calls) {
+      const Tensor expected = run(op, inputs);
+      for (Tensor& input : inputs) input = input.defined() ? before_a_wall(input) : input;
+      EXPECT_TRUE(same_bits(run(op, inputs), expected)) << ops::name(op);
+    }
+  }
+}
+
+/// The bound that docs/ops.md gives for `fast`, on activations with outliers.
+TEST_P(CpuTarget, FastStaysWithinItsDocumentedBound) {
+  constexpr std::int64_t kDepth = 1024;
+  const Tensor x = random_floats({kDepth}, 1);
+  x.data<float>()[70] = 3000;
+  const Quantized4Bit q = quantize_4bit(random_floats({200, kDepth}, 2));
+  const Tensor w = dequantize_4bit(q);
+  const Tensor y = run(ops::Matmul4Bit{.shape = q.shape, .precision = Precision::fast},
+                       {x, {}, q.packed, q.absmax});
+  for (std::int64_t n = 0; n < y.size(); ++n) {
+    double exact = 0;
+    double bound = 0;
+    for (std::int64_t k = 0; k < kDepth; ++k) {
+      float x_max = 0;
+      for (const float value : x.slice(k / 64 * 64, 64).span<float>())
+        x_max = std::max(x_max, std::fabs(value));
+      const double a = x.data<float>()[k];
+      const double b = w.data<float>()[n * kDepth + k];
+      exact += a * b;
+      bound += std::fabs(b) * x_max * 0x1p-14 +
+               std::fabs(a) * q.absmax.data<float>()[(n * kDepth + k) / 64] * 0x1p-12;
+    }
+    ASSERT_NEAR(y.data<float>()[n], exact, bound);
+  }
+}
+
+TEST(Cpu, FusedMatmulAndAttentionNeedLittleMemory) {
+  const Quantized4Bit q = quantize_4bit(random_floats({1024, 1024}, 1));
+  const Tensor x = random_floats({4, 1024}, 2);
+  reset_peak_memory();
+  matmul_4bit(x, q);
+  EXPECT_LT(get_peak_memory() - get_active_memory(), q.packed.bytes() / 8);
+
+  const Tensor tokens = random_floats({2048, 16}, 3);
+  const Tensor keys = Tensor::zeros(DType::f32, {64, 1, 16, 32});
+  const Tensor values = Tensor::zeros(DType::f32, {64, 1, 32, 16});
+  reset_peak_memory();
+  attention(tokens, tokens, tokens, keys, values, 0);
+  EXPECT_LT(get_peak_memory() - get_active_memory(), 2 * tokens.bytes());
+}
+
+TEST(Cpu, AnUnknownTargetListsTheValidOnes) {
+  EXPECT_THAT([] { make_cpu_backend("Z80"); }, fails_with<InvalidArgument>(cpu_targets().front()));
+}
+
+}  // namespace
+}  // namespace anybit

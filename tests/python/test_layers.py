@@ -1,0 +1,54 @@
+"""The rules of docs/architecture.md, checked from the #include lines."""
+
+import re
+
+from checkpoints import ROOT
+
+LAYERS = ["core", "ops", "runtime", "backends/reference", "backends/cpu", "backends", "io", "llm"]
+SOURCES = [
+    file
+    for folder in ("src", "include/anybit")
+    for file in (ROOT / folder).rglob("*")
+    if file.suffix in (".cpp", ".hpp", ".h")
+]
+
+
+def layer(path):
+    """The rank of a path. The API, and the headers that gather it, come last."""
+    path = re.sub(r"^(src/|include/)?(anybit/)?", "", str(path))
+    if path == "backends/builtin.hpp":  # Declares what the two built-in backends define.
+        path = "backends/reference/"
+    return next((i for i, name in enumerate(LAYERS) if path.startswith(name + "/")), len(LAYERS))
+
+
+def includes(file, brackets='""'):
+    return re.findall(rf"^#include {brackets[0]}(.*){brackets[1]}", file.read_text(), re.MULTILINE)
+
+
+def test_a_layer_includes_only_those_before_it():
+    assert len(SOURCES) > 50
+    for file in SOURCES:
+        for header in includes(file):
+            assert layer(header) <= layer(file.relative_to(ROOT)), (file, header)
+
+
+def test_public_headers_need_no_private_ones():
+    for file in (ROOT / "include").rglob("*.h*"):
+        assert all(header.startswith("anybit/") for header in includes(file)), file
+        assert not any("/" in header for header in includes(file, "<>")), file
+
+
+def test_the_model_runner_has_no_private_path_to_kernels():
+    for file in (ROOT / "src/llm").rglob("*.?pp"):
+        assert not any("backends/" in header for header in includes(file)), file
+
+
+def test_libraries_stay_in_their_layers_and_no_sdk_is_included():
+    homes = {"hwy/": "src/backends/cpu/", "nlohmann/": "src/io/"}
+    for file in SOURCES:
+        for header in includes(file, "<>") + includes(file):
+            assert not re.search(r"(?i)mlx|cuda|opencl|\bCL/|metal|intrin\.h|arm_neon", header), (
+                file
+            )
+            for library, home in homes.items():
+                assert not header.startswith(library) or file.is_relative_to(ROOT / home), file

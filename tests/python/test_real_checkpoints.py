@@ -1,0 +1,79 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import anybit
+from checkpoints import PROSE
+from oracle import load_oracle, oracle_logits, relative_error
+
+TEXT = PROSE.read_text()
+
+
+@pytest.mark.parametrize("quant", ["none", "nf4"])
+def test_exact_matches_transformers(real_checkpoint, quant):
+    oracle = load_oracle(real_checkpoint, quant)
+    model = anybit.load(real_checkpoint, quant=quant, precision="exact")
+    tokens = model.tokenizer.encode(TEXT)[:300]
+    error = relative_error(model.session().feed_all(tokens), oracle_logits(oracle, tokens))
+    print(f"relative error {error:.1e}")
+    assert error < 1e-4
+
+    prompt = "The history of the bicycle begins"
+    tokenizer = AutoTokenizer.from_pretrained(real_checkpoint)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    output = oracle.generate(**inputs, max_new_tokens=32, do_sample=False)[0]
+    generation = model.generate(prompt, raw=True, max_tokens=32)
+    assert prompt + generation.finish() == tokenizer.decode(output)
+    assert generation.tokens == output[inputs.input_ids.shape[1] :].tolist()
+    assert len(generation.tokens) == 32
+
+
+def test_fast_keeps_the_perplexity_of_exact(real_checkpoint):
+    fast = anybit.load(real_checkpoint, precision="fast").perplexity(TEXT)
+    exact = anybit.load(real_checkpoint, precision="exact").perplexity(TEXT)
+    print(fast, exact)
+    assert fast.tokens >= 4000
+    assert fast.perplexity == pytest.approx(exact.perplexity, rel=0.005)
+
+
+def test_perplexity_matches_transformers(smollm):
+    model = anybit.load(smollm, quant="none", precision="exact")
+    tokens = model.tokenizer.encode(TEXT[:600])
+    oracle = load_oracle(smollm)
+    windows = [torch.tensor([tokens[:100]]), torch.tensor([tokens[99:]])]
+    loss = sum(oracle(w, labels=w).loss.item() * (w.shape[1] - 1) for w in windows)
+    expected = math.exp(loss / (len(tokens) - 1))
+    assert model.perplexity(TEXT[:600], window=100) == (
+        pytest.approx(expected, rel=1e-4),
+        len(tokens) - 1,
+    )
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_logits_do_not_depend_on_threads_or_batches(real_checkpoint, precision):
+    model = anybit.load(real_checkpoint, precision=precision)
+    tokens = model.tokenizer.encode(TEXT)[:270]
+    whole = model.session().feed_all(tokens)
+    try:
+        for threads, piece in [(1, 270), (5, 270), (5, 37), (2, 1)]:
+            anybit.set_num_threads(threads)
+            session = model.session()
+            pieces = [session.feed_all(tokens[i : i + piece]) for i in range(0, 270, piece)]
+            assert np.concatenate(pieces).tobytes() == whole.tobytes()
+    finally:
+        anybit.set_num_threads(0)
+
+
+def test_chat_prompt_matches_transformers(smollm):
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Ça va? 🙂"},
+    ]
+    oracle = AutoTokenizer.from_pretrained(smollm)
+    tokenizer = anybit.load(smollm).tokenizer
+    for conversation in (messages, messages[1:]):
+        expected = oracle.apply_chat_template(conversation, add_generation_prompt=True)
+        assert tokenizer.encode_chat(conversation) == expected["input_ids"]

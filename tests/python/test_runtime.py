@@ -1,0 +1,35 @@
+import ast
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import anybit
+from checkpoints import ROOT
+
+
+def test_a_model_obeys_the_memory_limit_and_can_be_wired(tiny):
+    previous = anybit.set_memory_limit(anybit.get_active_memory() + 5000)
+    try:
+        with pytest.raises(MemoryError, match="memory limit"):
+            anybit.load(tiny)
+    finally:
+        anybit.set_memory_limit(previous)
+    model = anybit.load(tiny)
+    assert anybit.set_wired_limit(16384) == 0
+    assert 0 < anybit.get_wired_memory() <= 16384
+    assert anybit.set_wired_limit(0) == 16384
+    assert model.generate("Hi", max_tokens=20).finish()
+
+
+def test_threads_generate_from_one_model(tiny):
+    model = anybit.load(tiny)
+    prompts = [f"Prompt {i}" for i in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        texts = list(pool.map(lambda prompt: model.generate(prompt).finish(), prompts))
+    assert texts == [model.generate(prompt).finish() for prompt in prompts]
+
+
+def test_the_stubs_name_all_that_the_module_has():
+    stubs = ast.parse((ROOT / "python/anybit/_core.pyi").read_text())
+    declared = {getattr(node, "name", None) for node in stubs.body}
+    assert {name for name in dir(anybit._core) if not name.startswith("_")} <= declared

@@ -1,0 +1,59 @@
+#include <cmath>
+
+#include "runtime/partial_backend.hpp"
+
+#include "testing.hpp"
+
+namespace anybit {
+namespace {
+
+OpConformance check(const std::string& op, const PartialBackend::After& fault) {
+  return check_conformance(PartialBackend(op, fault), *make_reference_backend(), {.ops = {op}})[0];
+}
+
+std::span<float> result(const KernelArgs& args) { return args.outputs[0].span<float>(); }
+
+TEST(Conformance, PassesARightBackendAndCountsWhatItDeclines) {
+  const OpConformance report = check("softmax", [](const KernelArgs&) {});
+  EXPECT_THAT(report.failures, IsEmpty());
+  EXPECT_GT(report.passed, 0);
+  EXPECT_EQ(report.unsupported, 2 * report.passed);
+}
+
+TEST(Conformance, CatchesAnErrorOfOnePartInTenThousand) {
+  for (const char* op :
+       {"softmax", "linear", "matmul_4bit", "attention", "rms_norm", "gelu", "rope"}) {
+    const OpConformance report = check(op, [](const KernelArgs& args) {
+      for (float& value : result(args)) value *= 1.0001F;
+    });
+    EXPECT_THAT(report.failures, testing::Contains(HasSubstr("but must have"))) << op;
+  }
+}
+
+TEST(Conformance, CatchesFaultsAtTheEdges) {
+  const std::vector<std::pair<const char*, PartialBackend::After>> faults{
+      {"but must have",
+       [](const KernelArgs& args) {
+         if (result(args).size() % 8 == 7) result(args).back() = 0;
+       }},
+      {"must have nan",
+       [](const KernelArgs& args) {
+         for (float& value : result(args)) value = std::isnan(value) ? 0 : value;
+       }},
+      {"outside a buffer",
+       [](const KernelArgs& args) { args.outputs[0].data<float>()[args.outputs[0].size()] = 0; }},
+      {"outside a buffer", [](const KernelArgs& args) { *args.scratch = std::byte{0}; }},
+      {"changed its input b",
+       [](const KernelArgs& args) {
+         for (float& value : args.inputs[1].span<float>()) value = 0;
+       }},
+      {"threw: empty", [](const KernelArgs& args) {
+         if (result(args).empty()) throw std::runtime_error("empty");
+       }}};
+  for (const auto& [symptom, fault] : faults) {
+    EXPECT_THAT(check("add", fault).failures, testing::Contains(HasSubstr(symptom)));
+  }
+}
+
+}  // namespace
+}  // namespace anybit

@@ -1,0 +1,101 @@
+// What every C++ test uses.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <random>
+
+#include "anybit/anybit.hpp"
+
+namespace anybit {
+
+using testing::DoubleNear;
+using testing::Each;
+using testing::ElementsAre;
+using testing::FloatNear;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::Pointwise;
+
+/// Matches a callable that throws `Exception` with `text` in its message.
+template <class Exception>
+auto fails_with(const std::string& text) {
+  return testing::ThrowsMessage<Exception>(HasSubstr(text));
+}
+
+inline Tensor floats(const std::vector<float>& values) { return Tensor::from(values); }
+inline Tensor floats(const std::vector<float>& values, const Shape& shape) {
+  return Tensor::from(values, shape);
+}
+inline Tensor ints(const std::vector<std::int32_t>& values) { return Tensor::from(values); }
+inline std::vector<float> values_of(const Tensor& tensor) {
+  return cast(tensor, DType::f32).to_vector<float>();
+}
+
+inline Tensor random_floats(const Shape& shape, unsigned seed, float deviation = 1) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal(0, deviation);
+  Tensor result = Tensor::empty(DType::f32, shape);
+  for (float& value : result.span<float>()) value = normal(random);
+  return result;
+}
+
+inline bool same_bits(const Tensor& a, const Tensor& b) {
+  return a.size() == b.size() && a.dtype() == b.dtype() &&
+         std::equal(a.raw(), a.raw() + a.bytes(), b.raw());
+}
+
+/// A registry with the cpu backend on one instruction set, and nothing to fall back on.
+inline Registry only_cpu(const std::string& target) {
+  Registry registry;
+  registry.add(make_cpu_backend(target), 0);
+  return registry;
+}
+
+/// Calls a setter that returns the previous value, and undoes it at the end of the scope.
+class ScopedLimit {
+ public:
+  ScopedLimit(std::size_t (*set)(std::size_t), std::size_t limit)
+      : set_(set), previous_(set(limit)) {}
+  ~ScopedLimit() { set_(previous_); }
+
+ private:
+  std::size_t (*set_)(std::size_t);
+  std::size_t previous_;
+};
+
+struct ScopedThreads {
+  explicit ScopedThreads(int threads) { set_num_threads(threads); }
+  ~ScopedThreads() { set_num_threads(0); }
+};
+
+class TemporaryFolder {
+ public:
+  TemporaryFolder() {
+    std::string pattern = (std::filesystem::temp_directory_path() / "anybit-XXXXXX").string();
+    if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot make " + pattern);
+    path_ = pattern;
+  }
+  ~TemporaryFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path write(const std::string& name, const std::string& content) const {
+    std::filesystem::path file = path_ / name;
+    std::filesystem::create_directories(file.parent_path());
+    std::ofstream(file, std::ios::binary) << content;
+    return file;
+  }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace anybit
