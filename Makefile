@@ -1,7 +1,7 @@
 # Every target sets up what it needs: system packages, .venv and the build.
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT ?= Why is the sky blue? Answer in two sentences.
+PROMPT ?= What is a computer? Answer in one sentence.
 PYTHON ?= python3
 WERROR ?= $(if $(CI),ON,OFF)
 

@@ -24,9 +24,16 @@ def test_answers_and_ends_with_speed_and_memory(smollm):
     assert re.fullmatch(rb"prompt: .*/s .* output: .*/s .* peak memory: \d+ MB .*\n", result.stderr)
 
 
+def test_stops_where_the_model_ends_its_turn(smollm):
+    report = anybit_json("run", smollm, QUESTION, "--quant", "none")
+    assert (report["text"], report["stop_reason"]) == (
+        "The capital of France is Paris.",
+        "end_token",
+    )
+
+
 def test_json_report_and_peak_memory(smollm):
     report = anybit_json("run", smollm, QUESTION)
-    assert report["stop_reason"] == "end_token"
     assert report["text"] == anybit.load(smollm).tokenizer.decode(report["tokens"])
     assert report["prompt_tokens"] > 20
     assert report["reused_prefix_len"] == 0
