@@ -11,7 +11,7 @@ export PROMPT PYTHON
 # The version of clang-format and clang-tidy. Versions disagree, so lint is defined by this one.
 export LLVM ?= 22
 
-.PHONY: run test lint format bench build clean
+.PHONY: run test test-all lint format bench build clean
 .NOTPARALLEL:
 
 run: build
@@ -23,6 +23,10 @@ test: .venv/test.stamp build
 	@test -z "$(CI)" || ! grep '<skipped' $(BUILD)/ctest.xml # In CI, nothing may be skipped.
 	$(BIN)/pytest
 
+# Also what takes minutes or gigabytes.
+test-all: test
+	$(BIN)/pytest -m slow
+
 lint: .venv/lint.stamp .venv/test.stamp build
 	scripts/system-packages.sh lint
 	scripts/lint.sh
@@ -31,7 +35,7 @@ format: .venv/lint.stamp
 	scripts/system-packages.sh lint
 	scripts/lint.sh --format
 
-bench: .venv/bench.stamp build
+bench: .venv/bench.stamp .venv/test.stamp build
 	$(BIN)/python bench/run.py
 
 # One build serves the C++ tests and Python: the module is built into python/anybit, which .venv

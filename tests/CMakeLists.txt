@@ -1,11 +1,12 @@
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.c)
 add_executable(anybit_tests ${sources})
 anybit_set_options(anybit_tests)
 target_include_directories(anybit_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(anybit_tests PRIVATE anybit GTest::gmock_main nlohmann_json::nlohmann_json)
 # Tests spend their time in the library, so optimizing them only slows the build.
 target_compile_options(anybit_tests PRIVATE -O0)
-target_precompile_headers(anybit_tests PRIVATE testing.hpp)
+target_precompile_headers(anybit_tests PRIVATE
+  $<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CURRENT_SOURCE_DIR}/testing.hpp>)
 
 include(GoogleTest)
 gtest_discover_tests(anybit_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)

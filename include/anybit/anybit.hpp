@@ -9,6 +9,8 @@
 #include "anybit/functions.hpp"
 #include "anybit/llm/generation.hpp"
 #include "anybit/llm/token_backend.hpp"
+#include "anybit/optimizer.hpp"
+#include "anybit/quantization.hpp"
 #include "anybit/runtime/conformance.hpp"
 #include "anybit/runtime/executor.hpp"
 

@@ -1,5 +1,5 @@
-// The ops as free functions over Tensor, run on `default_registry()`. docs/ops.md has each
-// contract. An optional input is left out by passing `Tensor()`.
+// The basic and transformer ops as free functions over Tensor, run on `default_registry()`.
+// docs/ops.md has each contract. An optional input is left out by passing `Tensor()`.
 #pragma once
 
 #include <cstdint>
@@ -32,28 +32,5 @@ Tensor rope(const Tensor& x, const Tensor& table);
 /// Writes k and v into the caches, from position `start` on.
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& key_cache,
                  const Tensor& value_cache, std::int32_t start, const ops::Attention& options = {});
-
-/// A tensor in 4 bits, as bitsandbytes stores it.
-struct Quantized4Bit {
-  Tensor packed;
-  Tensor absmax;
-  Shape shape;
-  DType dtype = DType::f32;
-  Quant4 type = Quant4::nf4;
-  std::int64_t blocksize = 64;
-  /// With double quantization only; then `absmax` is u8.
-  Tensor nested_absmax;
-  Tensor nested_code;
-  Tensor nested_offset;
-};
-
-Quantized4Bit quantize_4bit(const Tensor& x, Quant4 type = Quant4::nf4,
-                            std::int64_t blocksize = 64);
-Tensor dequantize_4bit(const Quantized4Bit& weight);
-/// x · weightᵀ + bias
-Tensor matmul_4bit(const Tensor& x, const Quantized4Bit& weight, const Tensor& bias = {},
-                   Precision precision = Precision::exact);
-/// grad · weight
-Tensor matmul_4bit_backward(const Tensor& grad, const Quantized4Bit& weight);
 
 }  // namespace anybit

@@ -1,6 +1,6 @@
 import os
 from collections.abc import Callable, Sequence
-from typing import TypedDict, final, type_check_only
+from typing import Any, TypedDict, final, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,26 @@ class BackendInfo(TypedDict):
     portable_state: bool
 
 def backends() -> list[BackendInfo]: ...
+
+@final
+class Op:
+    def __init__(self, name: str, /, **attributes: object) -> None: ...
+
+def call(
+    op: Op, inputs: list[Any], outputs: list[Any], as_capsules: bool, host_threads: int
+) -> list[Any]: ...
+def optimizer_state(
+    optimizer: str, shape: Sequence[int], bits: int, as_capsules: bool
+) -> list[Any]: ...
+def dynamic_codebook(
+    signed: bool = True, max_exponent_bits: int = 7, total_bits: int = 8
+) -> NDArray[np.float32]: ...
+def linear_codebook(
+    signed: bool = True, total_bits: int = 8, add_zero: bool = True
+) -> NDArray[np.float32]: ...
+def fp8_codebook(
+    signed: bool = True, exponent_bits: int = 5, precision_bits: int = 2
+) -> NDArray[np.float32]: ...
 
 @final
 class Model:

@@ -170,7 +170,7 @@ def load(
 
     Args:
         model: A folder, or a hub id, which is downloaded once.
-        quant: What the linear layers are quantized to: `nf4`, `fp4` or `none`.
+        quant: What the linear layers are quantized to: `nf4`, `fp4`, `int8` or `none`.
         precision: `fast` or `exact`.
         backend: The backend to start from; those ranked below it are its fallback.
         progress: Show progress on standard error.

@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
 anybit_set_options(_core)
-target_link_libraries(_core PRIVATE anybit)
+target_link_libraries(_core PRIVATE anybit ${CMAKE_DL_LIBS})
 install(TARGETS _core LIBRARY DESTINATION anybit COMPONENT python)
 
 # Outside a wheel build the module goes beside the Python source, which .venv imports in place.

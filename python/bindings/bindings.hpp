@@ -10,6 +10,7 @@ namespace nb = nanobind;
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_runtime(nb::module_& module);
+void bind_ops(nb::module_& module);
 void bind_llm(nb::module_& module);
 
 }  // namespace anybit::python

@@ -1,5 +1,4 @@
 // Models and sessions, on token ids. The text around them is anybit/model.py.
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -10,13 +9,13 @@
 #include <set>
 
 #include "anybit/anybit.hpp"
+#include "arrays.hpp"
 #include "bindings.hpp"
 
 namespace anybit::python {
 namespace {
 
 using namespace nb::literals;
-using Logits = nb::ndarray<nb::numpy, float>;
 
 /// Long jobs run without the GIL, so this is also where Ctrl-C gets its turn.
 Progress progress_to(nb::handle callback) {
@@ -25,13 +24,6 @@ Progress progress_to(nb::handle callback) {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     if (!callback.is_none()) callback(done, total);
   };
-}
-
-Logits to_numpy(const Tensor& logits) {
-  const std::vector<std::size_t> shape(logits.shape().begin(), logits.shape().end());
-  const nb::capsule owner(new Tensor(logits),
-                          [](void* held) noexcept { delete static_cast<Tensor*>(held); });
-  return {logits.raw(), shape.size(), shape.data(), owner};
 }
 
 struct ModelHandle {

@@ -53,5 +53,6 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = std::string(anybit::version()).c_str();
   bind_errors(module);
   bind_runtime(module);
+  bind_ops(module);
   bind_llm(module);
 }

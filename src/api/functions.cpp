@@ -45,34 +45,4 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
               {q, k, v, key_cache, value_cache, Tensor::borrow(&start, {DType::i32, {}})})[0];
 }
 
-Quantized4Bit quantize_4bit(const Tensor& x, Quant4 type, std::int64_t blocksize) {
-  const std::vector<Tensor> stored = call(ops::Quantize4Bit{type, blocksize}, {x});
-  return {stored[0], stored[1], x.shape(), x.dtype(), type, blocksize};
-}
-
-Tensor dequantize_4bit(const Quantized4Bit& weight) {
-  const Quantized4Bit& w = weight;
-  return call(ops::Dequantize4Bit{w.type, w.blocksize, w.shape, w.dtype},
-              {w.packed, w.absmax, w.nested_absmax, w.nested_code, w.nested_offset})[0];
-}
-
-namespace {
-
-Tensor product_4bit(const Tensor& x, const Quantized4Bit& w, const Tensor& bias,
-                    Precision precision, bool backward) {
-  return call(ops::Matmul4Bit{w.type, w.blocksize, w.shape, precision, backward},
-              {x, bias, w.packed, w.absmax, w.nested_absmax, w.nested_code, w.nested_offset})[0];
-}
-
-}  // namespace
-
-Tensor matmul_4bit(const Tensor& x, const Quantized4Bit& weight, const Tensor& bias,
-                   Precision precision) {
-  return product_4bit(x, weight, bias, precision, /*backward=*/false);
-}
-
-Tensor matmul_4bit_backward(const Tensor& grad, const Quantized4Bit& weight) {
-  return product_4bit(grad, weight, {}, Precision::exact, /*backward=*/true);
-}
-
 }  // namespace anybit

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <ostream>
 
+#include "core/text.hpp"
+
 namespace anybit {
 namespace {
 
@@ -53,6 +55,16 @@ BFloat16::BFloat16(float value)
 std::string_view to_string(DType dtype) {
   constexpr std::array kNames{"f32", "f16", "bf16", "i8", "u8", "i32", "i64"};
   return kNames.at(static_cast<std::size_t>(dtype));
+}
+
+DType parse_dtype(std::string_view name) {
+  using enum DType;
+  constexpr std::array kLongNames{"float32", "float16", "bfloat16", "int8",
+                                  "uint8",   "int32",   "int64"};
+  for (std::size_t i = 0; i < kLongNames.size(); ++i) {
+    if (equal_ignoring_case(name, kLongNames[i])) return static_cast<DType>(i);
+  }
+  return parse_choice("dtype", name, {f32, f16, bf16, i8, u8, i32, i64});
 }
 
 std::ostream& operator<<(std::ostream& out, DType dtype) { return out << to_string(dtype); }

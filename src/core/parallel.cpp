@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <charconv>
 #include <exception>
@@ -100,7 +99,7 @@ class Job {
     }
   }
 
-  std::array<Share, kMaxShares> share_;
+  Share share_[kMaxShares];
   std::int64_t count_;
   std::int64_t grain_;
   int shares_;
@@ -145,6 +144,10 @@ void parallel_for(std::int64_t count, std::int64_t grain,
     pool().run(threads, work);
   }
   job.rethrow_failure();
+}
+
+void run_on_own_pool(int threads, FunctionRef<void(int)> work) {
+  pool().run(std::clamp(threads, 1, kMaxThreads), work);
 }
 
 SchedulerScope::SchedulerScope(Scheduler& scheduler)

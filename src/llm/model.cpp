@@ -49,12 +49,14 @@ std::string supported_architectures() {
 }
 
 std::string_view to_string(Quantization quantization) {
-  constexpr std::array kNames{"none", "nf4", "fp4"};
+  constexpr std::array kNames{"none", "nf4", "fp4", "int8"};
   return kNames.at(static_cast<std::size_t>(quantization));
 }
 
 Quantization parse_quantization(std::string_view name) {
-  return parse_choice("quant", name, {Quantization::nf4, Quantization::fp4, Quantization::none});
+  return parse_choice(
+      "quant", name,
+      {Quantization::nf4, Quantization::fp4, Quantization::int8, Quantization::none});
 }
 
 std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,

@@ -46,6 +46,12 @@ ValueId ModelBuilder::linear(ValueId x, const LinearLayer& layer) {
   const ValueId bias = layer.bias ? vector(layer.name + ".bias", layer.outputs) : ValueId{};
   if (info_.quantization == Quantization::none) return add(ops::Linear{}, {x, weight, bias});
 
+  if (info_.quantization == Quantization::int8) {
+    // LLM.int8's weights. Its outlier columns are found across a batch, which would make a token's
+    // logits depend on its neighbours; this product is more accurate and needs none.
+    const std::vector<ValueId> stored = graph_.add_node(ops::Int8VectorwiseQuant{}, {weight});
+    return add(ops::Matmul8Bit{info_.precision}, {x, bias, stored[0], stored[1]});
+  }
   const Quant4 type = info_.quantization == Quantization::nf4 ? Quant4::nf4 : Quant4::fp4;
   const std::vector<ValueId> stored =
       graph_.add_node(ops::Quantize4Bit{type, kBlocksize}, {weight});
@@ -102,7 +108,7 @@ void ModelBuilder::head(ValueId x, const std::string& embedding, bool tied, Head
       info_.precision == Precision::fast && info_.quantization != Quantization::none;
   if (narrow && width == HeadWidth::eight_bits) {
     const std::vector<ValueId> stored = graph_.add_node(ops::QuantizeBlockInt8{}, {weight});
-    return graph_.output(add(ops::MatmulBlockInt8{}, {x, {}, stored[0], stored[1]}));
+    return graph_.output(add(ops::Matmul8Bit{Precision::fast}, {x, {}, stored[0], stored[1]}));
   }
   if (narrow && graph_.type(weight).dtype == DType::f32)
     weight = add(ops::Cast{DType::f16}, {weight});

@@ -28,7 +28,8 @@ double log_probability(std::span<const float> logits, std::int32_t token) {
 
 }  // namespace
 
-Session::Session(std::shared_ptr<const Model> model) : Session(model, {}, KvCache(model->info())) {}
+Session::Session(const std::shared_ptr<const Model>& model)
+    : Session(model, {}, KvCache(model->info())) {}
 
 Session::Session(std::shared_ptr<const Model> model, Tokens tokens, KvCache cache)
     : model_(std::move(model)),

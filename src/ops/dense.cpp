@@ -8,7 +8,7 @@ TensorType infer_product(const Operands& in, std::int64_t k, std::int64_t n, std
   const DType dtype = in.floating(0).dtype;
   const Shape& x = in.of_rank(0, 1).shape;
   if (x.columns() != k) in.reject(0, concat("[..., ", k, "] to match the weight"));
-  in.expect_if_given(bias, {dtype, {n}});
+  in.expect_bias(bias, n);
   return {dtype, x.with_columns(n)};
 }
 
@@ -44,13 +44,12 @@ OutputTypes Slice::infer(const Operands& in) const {
 }
 
 OutputTypes Embedding::infer(const Operands& in) const {
-  if (!is_floating(dtype)) in.reject("dtype", concat(dtype), "one of f32, f16, bf16");
   in.floating(0);
   in.of_dtype(1, {DType::i32, DType::i64});
   const Shape& ids = in.of_rank(1, 0, Shape::kMaxRank - 1).shape;
   std::array<std::int64_t, Shape::kMaxRank> dims{};
   *std::copy(ids.begin(), ids.end(), dims.begin()) = in.of_rank(0, 2, 2).shape[1];
-  return TensorType{dtype, Shape(std::span(dims.data(), ids.rank() + 1))};
+  return in.floating_output(dtype, Shape(std::span(dims.data(), ids.rank() + 1)));
 }
 
 void Embedding::check_values(std::span<const Tensor> in) {

@@ -1,7 +1,6 @@
 #include "anybit/ops/four_bit.hpp"
 
-#include <bit>
-
+#include "anybit/ops/blockwise.hpp"
 #include "anybit/ops/dense.hpp"
 #include "core/text.hpp"
 
@@ -79,13 +78,6 @@ BlockScales::BlockScales(std::span<const Tensor> in) {
 
 namespace ops {
 
-void check_blocksize(const Operands& in, std::int64_t blocksize) {
-  if (blocksize < 32 || blocksize > 4096 ||
-      !std::has_single_bit(static_cast<std::uint64_t>(blocksize))) {
-    in.reject("blocksize", concat(blocksize), "a power of two from 32 to 4096");
-  }
-}
-
 OutputTypes Quantize4Bit::infer(const Operands& in) const {
   check_blocksize(in, blocksize);
   const std::int64_t size = in.floating(0).shape.size();
@@ -94,9 +86,8 @@ OutputTypes Quantize4Bit::infer(const Operands& in) const {
 }
 
 OutputTypes Dequantize4Bit::infer(const Operands& in) const {
-  if (!is_floating(dtype)) in.reject("dtype", concat(dtype), "one of f32, f16, bf16");
   check_storage(in, 0, shape.size(), blocksize);
-  return TensorType{dtype, shape};
+  return in.floating_output(dtype, shape);
 }
 
 OutputTypes Matmul4Bit::infer(const Operands& in) const {

@@ -63,6 +63,11 @@ void Operands::expect_flat(std::size_t index, DType dtype, std::int64_t size) co
   }
 }
 
+TensorType Operands::floating_output(DType dtype, const Shape& shape) const {
+  if (!is_floating(dtype)) reject("dtype", concat(dtype), "one of f32, f16, bf16");
+  return {dtype, shape};
+}
+
 void Operands::reject(std::size_t index, const std::string& needs) const {
   reject(names_[index], concat((*this)[index]), needs);
 }

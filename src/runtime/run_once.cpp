@@ -14,6 +14,18 @@ bool overlap(const Tensor& a, const Tensor& b) {
          before(a.raw(), b.raw() + b.bytes()) && before(b.raw(), a.raw() + a.bytes());
 }
 
+void check_updates_stand_alone(const ir::Node& node, std::span<const Tensor> inputs) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (!ops::updates(node.op, i)) continue;
+    for (std::size_t other = 0; other < inputs.size(); ++other) {
+      if (other == i || !overlap(inputs[i], inputs[other])) continue;
+      const auto names = ops::input_names(node.op);
+      throw InvalidArgument(
+          concat(node.name(), ": ", names[i], " is changed in place, but overlaps ", names[other]));
+    }
+  }
+}
+
 }  // namespace
 
 void check_output(std::string_view who, const Tensor& output, const TensorType& type,
@@ -38,6 +50,7 @@ std::vector<Tensor> run_once(const ir::Node& node, std::span<const Tensor> input
   all_inputs.resize(ops::input_names(node.op).size());
   types.resize(all_inputs.size());
   ops::check_values(node.op, all_inputs);
+  check_updates_stand_alone(node, inputs);
   if (!outputs.empty() && outputs.size() != output_types.size()) {
     throw InvalidArgument(
         concat(node.name(), ": got ", outputs.size(), " outputs, but has ", output_types.size()));

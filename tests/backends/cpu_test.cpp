@@ -54,7 +54,8 @@ TEST_P(CpuTarget, ARowHasTheSameBitsAloneInABatchAndOnAnyThreads) {
       {ops::Matmul4Bit{.shape = w.shape()}, {x, {}, q.packed, q.absmax}},
       {ops::Matmul4Bit{.shape = w.shape(), .precision = Precision::fast},
        {x, {}, q.packed, q.absmax}},
-      {ops::MatmulBlockInt8{}, {x, {}, int8[0], int8[1]}},
+      {ops::Matmul8Bit{Precision::fast}, {x, {}, int8[0], int8[1]}},
+      {ops::Matmul8Bit{}, {x, {}, int8[0], int8[1]}},
       {ops::Softmax{}, {x}},
       {ops::Gelu{}, {x}}};
   for (auto [op, inputs] : calls) {

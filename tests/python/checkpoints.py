@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 ROOT = Path(__file__).parents[2]
-PROSE = ROOT / "tests/data/prose.txt"
+PROSE = ROOT / "examples/prose.txt"
 
 
 def byte_tokenizer():

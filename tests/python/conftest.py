@@ -1,9 +1,15 @@
 import os
 
 import pytest
+from hypothesis import settings
 
 from anybit import hub
 from checkpoints import GPT2, SMOLLM, write_tiny_llama
+
+# In this process bitsandbytes is the oracle, so the adapter stays out of it.
+os.environ["ANYBIT_DISABLE"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from bitsandbytes.functional import int8_vectorwise_quant
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import anybit
@@ -99,3 +100,15 @@ def test_what_is_not_implemented_is_refused_by_name(tiny, change, named):
     edit_json(tiny / "config.json", **change)
     with pytest.raises(anybit.Unsupported, match=named):
         anybit.load(tiny)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_int8_is_the_model_with_the_weights_of_llm_int8(tmp_path, name):
+    save_seeded(tmp_path, CONFIGS[name])
+    oracle = load_oracle(tmp_path)
+    for module in oracle.base_model.modules():
+        if type(module).__name__ in ("Linear", "Conv1D"):
+            weight = module.weight.data.T if name == "gpt2" else module.weight.data
+            codes, absmax, _ = int8_vectorwise_quant(weight.contiguous())
+            weight.copy_(codes * absmax[:, None] / 127)
+    assert relative_error(logits(tmp_path, "int8"), oracle_logits(oracle, TOKENS)) < 1e-4

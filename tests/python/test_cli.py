@@ -123,3 +123,10 @@ def test_a_terminal_shows_progress_and_a_closed_pipe_is_quiet(smollm):
             shown += data
     assert re.search(rb"loading +\d+%", shown)
     assert b"Error" not in shown
+
+
+@pytest.mark.parametrize("quant", ["fp4", "int8"])
+def test_other_formats_answer_too(smollm, quant):
+    report = anybit_json("run", smollm, QUESTION, "--quant", quant, "--max-tokens", 12)
+    assert report["quant"] == quant
+    assert "Paris" in report["text"]

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
@@ -34,7 +34,6 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer(folder)
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.text("a é語🙂\n"), st.sampled_from(["a", "語", "a 🙂"]))
 def test_pieces_are_whole_characters_that_add_up_to_the_text(tokenizer, text, prompt):
     context = tokenizer.encode(prompt)

@@ -70,6 +70,8 @@ constexpr bool is_floating(DType dtype) {
 }
 
 std::string_view to_string(DType dtype);
+/// Takes `f32` and the like, and also NumPy's names, such as `float32`.
+DType parse_dtype(std::string_view name);
 std::ostream& operator<<(std::ostream& out, DType dtype);
 
 }  // namespace anybit

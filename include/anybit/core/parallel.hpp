@@ -31,6 +31,9 @@ class Scheduler {
   virtual void run(int threads, FunctionRef<void(int)> work) = 0;
 };
 
+/// `Scheduler::run` on anybit's own pool, for a scheduler that cannot always use its host's.
+void run_on_own_pool(int threads, FunctionRef<void(int)> work);
+
 /// Sends the calling thread's `parallel_for`s to `scheduler` for this object's lifetime.
 class SchedulerScope {
  public:

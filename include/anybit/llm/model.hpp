@@ -11,7 +11,7 @@
 namespace anybit::llm {
 
 /// The format that a checkpoint's linear layers are quantized to while it loads.
-enum class Quantization : std::uint8_t { none, nf4, fp4 };
+enum class Quantization : std::uint8_t { none, nf4, fp4, int8 };
 
 std::string_view to_string(Quantization quantization);
 Quantization parse_quantization(std::string_view name);

@@ -18,7 +18,7 @@ namespace anybit::llm {
 /// how far it got.
 class Session {
  public:
-  explicit Session(std::shared_ptr<const Model> model);
+  explicit Session(const std::shared_ptr<const Model>& model);
   /// Continues after `tokens`, whose keys and values `cache` holds.
   Session(std::shared_ptr<const Model> model, Tokens tokens, KvCache cache);
   Session(Session&&) = default;

@@ -12,8 +12,8 @@ struct Matmul {
   static OutputTypes infer(const Operands& in);
 };
 
-/// x[..., k] · weight[n, k]ᵀ + bias[n] → [..., n]. The weight may have any floating-point dtype;
-/// the optional bias and the output have that of x.
+/// x[..., k] · weight[n, k]ᵀ + bias[n] → [..., n]. The weight and the optional bias may have any
+/// floating-point dtype; the output has that of x.
 struct Linear {
   static constexpr std::string_view name = "linear";
   static constexpr std::array inputs{"x", "weight", "bias"};

@@ -60,9 +60,6 @@ class BlockScales {
 
 namespace ops {
 
-/// Throws unless `blocksize` is a power of two from 32 to 4096.
-void check_blocksize(const Operands& in, std::int64_t blocksize);
-
 /// x → packed u8[⌈n / 2⌉], absmax f32[⌈n / blocksize⌉]. A block that holds a NaN or an infinity
 /// gets it as its absmax, so it never comes back as ordinary numbers.
 struct Quantize4Bit {

@@ -5,11 +5,13 @@
 #include <vector>
 
 #include "anybit/ops/attention.hpp"
-#include "anybit/ops/block_int8.hpp"
+#include "anybit/ops/blockwise.hpp"
 #include "anybit/ops/dense.hpp"
 #include "anybit/ops/elementwise.hpp"
 #include "anybit/ops/four_bit.hpp"
+#include "anybit/ops/int8.hpp"
 #include "anybit/ops/normalization.hpp"
+#include "anybit/ops/optimizer.hpp"
 
 namespace anybit::ops {
 
@@ -21,10 +23,12 @@ struct NextToken {
   static OutputTypes infer(const Operands& in);
 };
 
-using Op =
-    std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm, Matmul,
-                 Linear, Transpose, Slice, Embedding, RopeTable, Rope, Attention, Quantize4Bit,
-                 Dequantize4Bit, Matmul4Bit, QuantizeBlockInt8, MatmulBlockInt8, NextToken>;
+using Op = std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm,
+                        Matmul, Linear, Transpose, Slice, Embedding, RopeTable, Rope, Attention,
+                        Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockwise,
+                        DequantizeBlockwise, Int8VectorwiseQuant, Int8DoubleQuant,
+                        Int8VectorwiseDequant, Int8Matmul, Int8MmDequant, Int8ScaledMatmul,
+                        Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit, OptimizerStep, NextToken>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);
@@ -39,7 +43,7 @@ void check_values(const Op& op, std::span<const Tensor> inputs);
 /// Every tensor op, with its default attributes.
 std::vector<Op> tensor_ops();
 /// The op of this name or alias, with its default attributes.
-Op parse(std::string_view name);
+Op parse(std::string_view wanted);
 
 /// The types of tensors; an undefined one has none.
 std::vector<std::optional<TensorType>> types_of(std::span<const Tensor> tensors);

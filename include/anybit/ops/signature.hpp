@@ -70,6 +70,12 @@ class Operands {
   void expect_if_given(std::size_t index, const TensorType& type) const {
     if (has(index)) expect(index, type);
   }
+  /// If given, it must be `size` floating-point values.
+  void expect_bias(std::size_t index, std::int64_t size) const {
+    if (has(index)) expect(index, {floating(index).dtype, {size}});
+  }
+  /// Checks an op's `dtype` attribute.
+  TensorType floating_output(DType dtype, const Shape& shape) const;
 
   [[noreturn]] void reject(std::size_t index, const std::string& needs) const;
   [[noreturn]] void reject(std::string_view argument, const std::string& got,

@@ -17,7 +17,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--quant",
         type=str.lower,
-        choices=["nf4", "fp4", "none"],
+        choices=["nf4", "fp4", "int8", "none"],
         default="nf4",
         help="what the linear layers are quantized to (default: nf4)",
     )

@@ -69,9 +69,14 @@ class KernelTable {
 
 void add_elementwise(KernelTable& table, Target target);
 void add_normalization(KernelTable& table, Target target);
-void add_products(KernelTable& table, Target target);
+void add_dense_products(KernelTable& table, Target target);
+void add_four_bit_products(KernelTable& table, Target target);
+void add_int8_products(KernelTable& table, Target target);
 void add_attention(KernelTable& table, Target target);
-void add_quantizers(KernelTable& table, Target target);
+void add_four_bit(KernelTable& table, Target target);
+void add_blockwise(KernelTable& table, Target target);
+void add_int8(KernelTable& table, Target target);
+void add_optimizer(KernelTable& table, Target target);
 /// Ops that only move data, and are the same on every instruction set.
 void add_movement(KernelTable& table);
 

@@ -24,7 +24,7 @@ namespace anybit::cpu::HWY_NAMESPACE {
 using GroupSource = FunctionRef<const Word*(std::int64_t panel, std::int64_t group, Word* buffer)>;
 /// Takes a task's totals, [rows][kPanel], which belong at `row` and `column` of the output.
 using RowSink =
-    FunctionRef<void(std::int64_t row, std::int64_t rows, std::int64_t column, const Word* totals)>;
+    FunctionRef<void(std::int64_t row, std::int64_t rows, std::int64_t column, Word* totals)>;
 
 /// Rows per task: 16 KiB of totals.
 inline constexpr std::int64_t kSlabRows = 4096 / kPanel;
@@ -168,15 +168,21 @@ HWY_NOINLINE void prepare_rows(const T* x, std::int64_t rows, std::int64_t depth
   });
 }
 
-template <class T>
-HWY_NOINLINE void store_totals(const Word* totals, std::int64_t rows, std::int64_t columns,
-                               const T* bias, T* out, std::int64_t stride) {
-  for (; rows > 0; --rows, totals += kPanel, out += stride) {
-    for_each_vector(0, columns, [&](std::int64_t i, auto part) HWY_ATTR {
-      const Floats total = hn::Load(df, totals + i);
-      part.store(bias != nullptr ? hn::Add(total, part.load(bias + i)) : total, out + i);
-    });
-  }
+/// The usual end of a task: out = totals + bias. The bias may be undefined.
+HWY_NOINLINE inline void store_totals(const Word* totals, std::int64_t row, std::int64_t rows,
+                                      std::int64_t column, const Tensor& bias, const Tensor& out) {
+  const std::int64_t width = out.shape().columns();
+  const std::int64_t count = std::min(kPanel, width - column);
+  HWY_ALIGN float offsets[kPanel] = {};
+  if (bias.defined()) read_floats(bias, column, count, offsets);
+  visit_floating(out.dtype(), [&]<class T>(T) HWY_ATTR {
+    for (T* to = out.data<T>() + row * width + column; rows > 0;
+         --rows, totals += kPanel, to += width) {
+      for_each_vector(0, count, [&](std::int64_t i, auto part) HWY_ATTR {
+        part.store(hn::Add(hn::Load(df, totals + i), hn::Load(df, offsets + i)), to + i);
+      });
+    }
+  });
 }
 
 /// x[rows, depth] times `width` columns of weights. `prepare(first_row, rows, out)` converts x.
@@ -218,13 +224,7 @@ void multiply_floats(const Format& format, GroupSource source, const Tensor& x, 
     });
   };
   const auto sink = [&](std::int64_t row, std::int64_t rows, std::int64_t column,
-                        const Word* totals) {
-    visit_floating(out.dtype(), [&]<class T>(T) {
-      store_totals(totals, rows, std::min(kPanel, width - column),
-                   bias.defined() ? bias.data<T>() + column : nullptr,
-                   out.data<T>() + row * width + column, width);
-    });
-  };
+                        const Word* totals) { store_totals(totals, row, rows, column, bias, out); };
   multiply(format, source, x.shape(), width, prepare, sink, scratch);
 }
 

@@ -102,6 +102,19 @@ struct IntegerRoute {
     }
   }
 
+  /// Codes are taken as they are. The caller sets the scale, if they have one.
+  static HWY_INLINE void prepare(const std::int8_t* x, Row& row) {
+    for (std::int64_t i = 0; i < kGroup; i += 4 * kLanes) {
+      const Shorts pairs = hn::BitCast(di16, hn::LoadU(hn::ScalableTag<std::int8_t>(), x + i));
+      const Ints even = hn::BitCast(di32, hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)));
+      const Ints odd = hn::BitCast(di32, hn::ShiftRight<8>(pairs));
+      std::int32_t steps[2 * kLanes];
+      hn::StoreInterleaved2(even, odd, di32, steps);
+      std::memcpy(row.values + i, steps, sizeof(steps));
+    }
+    row.scale = 1;
+  }
+
   static HWY_INLINE Operand operand(Floats word) { return hn::BitCast(di16, word); }
   static HWY_INLINE Sum zero() { return hn::Zero(di32); }
   static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
@@ -111,6 +124,13 @@ struct IntegerRoute {
   }
   static HWY_INLINE Floats finish(Sum sum, Floats scale, const Row& x, Floats total) {
     return hn::MulAdd(hn::Mul(hn::ConvertTo(df, sum), scale), splat(x.scale), total);
+  }
+};
+
+/// The same, for codes on both sides: the totals are integers too, and exact.
+struct WholeRoute : IntegerRoute {
+  static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Row& /*x*/, Floats total) {
+    return hn::BitCast(df, hn::Add(sum, bits_of(total)));
   }
 };
 
@@ -164,11 +184,24 @@ struct DenseFormat<Float16> : FormatBase<FloatRoute, kGroup / 2, false> {
   }
 };
 
-struct Int8Format : FormatBase<IntegerRoute, kGroup / 4, true> {
+template <class Route, bool kHasScales>
+struct Int8Format : FormatBase<Route, kGroup / 4, kHasScales> {
   static constexpr float kUnit = 127;
   static HWY_INLINE std::array<Shorts, 2> decode(Floats words) {
     const Shorts pairs = hn::BitCast(di16, words);
     return {hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)), hn::ShiftRight<8>(pairs)};
+  }
+};
+
+template <>
+struct Int8Format<FloatRoute, true> : FormatBase<FloatRoute, kGroup / 4, true> {
+  static constexpr float kUnit = 127;
+  static HWY_INLINE std::array<Floats, 4> decode(Floats words) {
+    const Ints bytes = bits_of(words);
+    return {hn::ConvertTo(df, hn::ShiftRight<24>(hn::ShiftLeft<24>(bytes))),
+            hn::ConvertTo(df, hn::ShiftRight<24>(hn::ShiftLeft<16>(bytes))),
+            hn::ConvertTo(df, hn::ShiftRight<24>(hn::ShiftLeft<8>(bytes))),
+            hn::ConvertTo(df, hn::ShiftRight<24>(bytes))};
   }
 };
 

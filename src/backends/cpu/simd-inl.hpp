@@ -120,6 +120,16 @@ HWY_INLINE void store_floats(Floats v, Float16* to) {
   }
 }
 
+/// Integers of 8 or 32 bits.
+template <class T>
+HWY_INLINE Ints load_widened(const T* from) {
+  if constexpr (sizeof(T) == 4) {
+    return hn::LoadU(di32, from);
+  } else {
+    return hn::PromoteTo(di32, hn::LoadU(Narrow<T>(), from));
+  }
+}
+
 /// A whole vector's worth of an array. See `for_each_vector`.
 struct Whole {
   template <class T>
@@ -129,6 +139,15 @@ struct Whole {
   template <class T>
   HWY_INLINE void store(Floats v, T* to) const {
     store_floats(v, to);
+  }
+  template <class T>
+  HWY_INLINE Ints load_ints(const T* from) const {
+    return load_widened(from);
+  }
+  /// Saturates.
+  template <class T>
+  HWY_INLINE void store_bytes(Ints v, T* to) const {
+    hn::StoreU(hn::DemoteTo(Narrow<T>(), v), Narrow<T>(), to);
   }
   HWY_INLINE static Floats fill_rest(Floats v, float /*filler*/) { return v; }
 };
@@ -149,6 +168,18 @@ struct Tail {
   HWY_NOINLINE void store(Floats v, T* to) const {
     T buffer[kLanes];
     store_floats(v, buffer);
+    std::copy_n(buffer, count, to);
+  }
+  template <class T>
+  HWY_NOINLINE Ints load_ints(const T* from) const {
+    T buffer[kLanes] = {};
+    std::copy_n(from, count, buffer);
+    return load_widened(buffer);
+  }
+  template <class T>
+  HWY_NOINLINE void store_bytes(Ints v, T* to) const {
+    T buffer[kLanes];
+    Whole().store_bytes(v, buffer);
     std::copy_n(buffer, count, to);
   }
   HWY_INLINE Floats fill_rest(Floats v, float filler) const {
@@ -175,10 +206,24 @@ inline void read_floats(const Tensor& x, std::int64_t first, std::int64_t count,
   visit_floating(x.dtype(), [&]<class T>(T) { convert_floats(x.data<T>() + first, count, to); });
 }
 
+/// The same elements where they are, if they are floats already, and otherwise in `buffer`.
+inline float* as_floats(const Tensor& x, std::int64_t first, std::int64_t count, float* buffer) {
+  if (x.dtype() == DType::f32) return x.data<float>() + first;
+  read_floats(x, first, count, buffer);
+  return buffer;
+}
+
 inline void write_floats(const float* from, std::int64_t count, const Tensor& out,
                          std::int64_t first) {
   visit_floating(out.dtype(),
                  [&]<class T>(T) { convert_floats(from, count, out.data<T>() + first); });
+}
+
+template <class From, class To>
+void scale_ints(const From* from, std::int64_t count, float scale, To* to) {
+  for_each_vector(0, count, [&](std::int64_t i, auto part) HWY_ATTR {
+    part.store(hn::Mul(hn::ConvertTo(df, part.load_ints(from + i)), splat(scale)), to + i);
+  });
 }
 
 /// The largest magnitude; NaN if there is one.

@@ -24,8 +24,9 @@ auto elements(Quant4 type, std::int64_t blocksize, Tensors in) {
 void run(const ops::Quantize4Bit& op, Tensors in, Tensors out) {
   const Tensor& x = in[0];
   auto* absmax = out[1].data<float>();
-  for (std::int64_t first = 0; first < x.size(); first += op.blocksize) {
-    absmax[first / op.blocksize] = absmax_of(x, first, std::min(first + op.blocksize, x.size()));
+  std::fill_n(absmax, out[1].size(), 0.0F);
+  for (std::int64_t i = 0; i < x.size(); ++i) {
+    store(out[1], i / op.blocksize, max_or_nan(absmax[i / op.blocksize], std::fabs(load(x, i))));
   }
   const auto code = [&](std::int64_t i) {
     // An odd count is padded with a zero.

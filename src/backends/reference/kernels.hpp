@@ -37,8 +37,23 @@ void run(const ops::Quantize4Bit& op, Tensors in, Tensors out);
 void run(const ops::Dequantize4Bit& op, Tensors in, Tensors out);
 void run(const ops::Matmul4Bit& op, Tensors in, Tensors out);
 
+void run(const ops::QuantizeBlockwise& op, Tensors in, Tensors out);
+void run(const ops::DequantizeBlockwise& op, Tensors in, Tensors out);
+
+void run(const ops::Int8VectorwiseQuant& op, Tensors in, Tensors out);
+void run(const ops::Int8DoubleQuant& op, Tensors in, Tensors out);
+void run(const ops::Int8VectorwiseDequant& op, Tensors in, Tensors out);
+void run(const ops::Int8Matmul& op, Tensors in, Tensors out);
+void run(const ops::Int8MmDequant& op, Tensors in, Tensors out);
+void run(const ops::Int8ScaledMatmul& op, Tensors in, Tensors out);
+void run(const ops::Int8MixedMatmul& op, Tensors in, Tensors out);
 void run(const ops::QuantizeBlockInt8& op, Tensors in, Tensors out);
-void run(const ops::MatmulBlockInt8& op, Tensors in, Tensors out);
+void run(const ops::Matmul8Bit& op, Tensors in, Tensors out);
+
+void run(const ops::OptimizerStep& op, Tensors in, Tensors out);
+
+/// Codes one block with a codebook of 256, and returns its absmax.
+float quantize_block(std::span<const float> values, const float* code, std::uint8_t* codes);
 
 /// out[m, n] = Σₖ x[m, k] · weight(n, k) + bias[n]. The bias may be undefined.
 template <class Weight>
@@ -56,12 +71,5 @@ void product(const Tensor& x, const Weight& weight, const Tensor& bias, const Te
 
 /// The larger of the two; NaN if either is.
 inline double max_or_nan(double a, double b) { return a > b || std::isnan(a) ? a : b; }
-
-/// The largest magnitude in x[first, last); NaN if there is one.
-inline float absmax_of(const Tensor& x, std::int64_t first, std::int64_t last) {
-  double largest = 0;
-  for (std::int64_t i = first; i < last; ++i) largest = max_or_nan(largest, std::fabs(load(x, i)));
-  return static_cast<float>(largest);
-}
 
 }  // namespace anybit::reference

@@ -42,6 +42,18 @@ std::vector<Tensor> Cases::compute(const ops::Op& op, const std::vector<Tensor>&
                   [&](InputTypes) -> const Backend& { return reference_; });
 }
 
+Tensor hard_blocks(Cases& cases, DType dtype) {
+  Tensor x = cases.normal(dtype, {6, 64});
+  for (std::int64_t i = 0; i < 64; ++i) {
+    store(x, i, 0);
+    store(x, 64 + i, load(x, 64 + i) * 1e-39);
+    store(x, 128 + i, load(x, 128 + i) * 1e4);
+  }
+  store(x, 200, NAN);
+  store(x, 300, -HUGE_VAL);
+  return x;
+}
+
 Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision) {
   return [=](std::size_t, std::int64_t index, double expected) {
     constexpr std::int64_t kGroup = 64;

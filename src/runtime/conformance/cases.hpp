@@ -64,6 +64,11 @@ class Cases {
   std::vector<Case> cases_;
 };
 
+inline constexpr std::array<std::int64_t, 8> kBlocksizes{32, 64, 128, 256, 512, 1024, 2048, 4096};
+
+/// Six rows of 64: zero, tiny, huge, with a NaN, with an infinity, and ordinary.
+Tensor hard_blocks(Cases& cases, DType dtype);
+
 /// The tolerance of x · weightᵀ, from the sizes of the terms: docs/ops.md states it.
 Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision);
 
@@ -91,6 +96,9 @@ void add_elementwise_cases(Cases& cases);
 void add_normalization_cases(Cases& cases);
 void add_dense_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
-void add_quantized_cases(Cases& cases);
+void add_four_bit_cases(Cases& cases);
+void add_blockwise_cases(Cases& cases);
+void add_int8_cases(Cases& cases);
+void add_optimizer_cases(Cases& cases);
 
 }  // namespace anybit::conformance

@@ -157,7 +157,10 @@ std::vector<OpConformance> check_conformance(const Backend& backend, const Backe
   conformance::add_normalization_cases(cases);
   conformance::add_dense_cases(cases);
   conformance::add_attention_cases(cases);
-  conformance::add_quantized_cases(cases);
+  conformance::add_four_bit_cases(cases);
+  conformance::add_blockwise_cases(cases);
+  conformance::add_int8_cases(cases);
+  conformance::add_optimizer_cases(cases);
 
   std::vector<ops::Op> wanted = options.ops.empty() ? ops::tensor_ops() : std::vector<ops::Op>();
   for (const std::string& name : options.ops) wanted.push_back(ops::parse(name));

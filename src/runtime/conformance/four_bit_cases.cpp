@@ -7,7 +7,6 @@ namespace anybit::conformance {
 namespace {
 
 constexpr std::array kTypes{Quant4::nf4, Quant4::fp4};
-constexpr std::array<std::int64_t, 8> kBlocksizes{32, 64, 128, 256, 512, 1024, 2048, 4096};
 
 /// The inputs that describe a 4-bit tensor, plain or doubly quantized.
 std::vector<Tensor> stored_4bit(Cases& cases, const Shape& shape, Quant4 type,
@@ -19,19 +18,6 @@ std::vector<Tensor> stored_4bit(Cases& cases, const Shape& shape, Quant4 type,
   return {stored[0], cases.uniform(DType::u8, {blocks}, 0, 255),
           cases.normal(DType::f32, {ceil_div(blocks, kNestedBlock)}, 0.3),
           cases.normal(DType::f32, {256}, 0.3), Cases::values(DType::f32, {1.5})};
-}
-
-/// Blocks of 64 that are zero, tiny, huge, NaN and infinite, and an ordinary one.
-Tensor hard_blocks(Cases& cases, DType dtype) {
-  Tensor x = cases.normal(dtype, {6, 64});
-  for (std::int64_t i = 0; i < 64; ++i) {
-    store(x, i, 0);
-    store(x, 64 + i, load(x, 64 + i) * 1e-39);
-    store(x, 128 + i, load(x, 128 + i) * 1e4);
-  }
-  store(x, 200, NAN);
-  store(x, 300, -HUGE_VAL);
-  return x;
 }
 
 void add_round_trips(Cases& cases, DType dtype) {
@@ -52,7 +38,6 @@ void add_round_trips(Cases& cases, DType dtype) {
     cases.add({ops::Dequantize4Bit{type, blocksize, shape, dtype},
                stored_4bit(cases, shape, type, blocksize)});
   }
-  cases.add({ops::QuantizeBlockInt8{}, {hard_blocks(cases, dtype)}});
 }
 
 void add_4bit_product(Cases& cases, const Tensor& x, std::int64_t width, ops::Matmul4Bit op) {
@@ -64,15 +49,6 @@ void add_4bit_product(Cases& cases, const Tensor& x, std::int64_t width, ops::Ma
   std::vector<Tensor> inputs{x, cases.coin() ? cases.normal(x.dtype(), {width}) : Tensor()};
   inputs.insert(inputs.end(), stored.begin(), stored.end());
   cases.add({op, inputs, product_slack(x, weight, op.precision)});
-}
-
-void add_int8_product(Cases& cases, const Tensor& x, std::int64_t width) {
-  const Tensor original = cases.normal(x.dtype(), {width, x.shape().columns()});
-  cases.add({ops::QuantizeBlockInt8{}, {original}});
-  const std::vector<Tensor> stored = cases.compute(ops::QuantizeBlockInt8{}, {original});
-  cases.add({ops::MatmulBlockInt8{},
-             {x, cases.coin() ? cases.normal(x.dtype(), {width}) : Tensor(), stored[0], stored[1]},
-             product_slack(x, original, Precision::fast)});
 }
 
 /// Sums at their limit: every activation and every weight at its largest, all of one sign.
@@ -87,7 +63,7 @@ void add_saturated_product(Cases& cases, DType dtype) {
 
 }  // namespace
 
-void add_quantized_cases(Cases& cases) {
+void add_four_bit_cases(Cases& cases) {
   for (const DType dtype : kFloatTypes) {
     add_round_trips(cases, dtype);
     for (const auto [rows, width, depth] : kProductShapes) {
@@ -97,13 +73,11 @@ void add_quantized_cases(Cases& cases) {
       add_4bit_product(cases, x, width, {cases.pick(kTypes), blocksize(), {}, Precision::fast});
       add_4bit_product(cases, x, width,
                        {cases.pick(kTypes), blocksize(), {}, Precision::exact, /*backward=*/true});
-      add_int8_product(cases, x, width);
     }
     // An integer route must keep a NaN or an infinity, and keep it to its own row.
     const Tensor hard = hard_blocks(cases, dtype);
     add_4bit_product(cases, hard, 9, {.precision = Precision::exact});
     add_4bit_product(cases, hard, 9, {.precision = Precision::fast});
-    add_int8_product(cases, hard, 9);
     add_saturated_product(cases, dtype);
   }
 }

@@ -1,12 +1,12 @@
-// Quantizing to and from the 4-bit and block-int8 formats. A block is read twice, for its absmax
-// and for its codes, while it is in the first-level cache.
+// Quantizing to and from 4 bits. A block is read twice, for its absmax and for its codes, while it
+// is in the first-level cache.
 #include <algorithm>
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backends/cpu/quantizers.cpp"
+#define HWY_TARGET_INCLUDE "backends/cpu/four_bit.cpp"
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/nibbles-inl.hpp"
@@ -81,44 +81,11 @@ void dequantize_4bit(const ops::Dequantize4Bit& op, const KernelArgs& args) {
   });
 }
 
-template <class T>
-void quantize_int8_row(const T* x, std::int64_t width, std::int8_t* codes, float* absmax) {
-  const Narrow<std::int8_t> d8;
-  for (std::int64_t first = 0; first < width; first += ops::kInt8Block, ++absmax) {
-    const std::int64_t count = std::min(ops::kInt8Block, width - first);
-    *absmax = absmax_of(x + first, count);
-    const Floats inverse = splat(inverse_absmax(*absmax));
-    std::int8_t block[ops::kInt8Block];
-    for_each_vector(0, count, [&](std::int64_t i, auto part) HWY_ATTR {
-      const Floats scaled = hn::Mul(hn::Mul(part.load(x + first + i), inverse), splat(127));
-      const Ints code = hn::NearestInt(hn::IfThenZeroElse(hn::IsNaN(scaled), scaled));
-      hn::StoreU(hn::DemoteTo(d8, code), d8, block + i);
-    });
-    std::copy_n(block, count, codes + first);
-  }
-}
-
-void quantize_block_int8(const ops::QuantizeBlockInt8& /*op*/, const KernelArgs& args) {
-  const Tensor& x = args.inputs[0];
-  const std::int64_t width = x.shape()[1];
-  const std::int64_t blocks = args.outputs[1].shape()[1];
-  parallel_for(x.shape()[0], grain_for(width), [&](std::int64_t begin, std::int64_t end) {
-    visit_floating(x.dtype(), [&]<class T>(T) {
-      for (std::int64_t row = begin; row < end; ++row) {
-        quantize_int8_row(x.data<T>() + row * width, width,
-                          args.outputs[0].data<std::int8_t>() + row * width,
-                          args.outputs[1].data<float>() + row * blocks);
-      }
-    });
-  });
-}
-
 }  // namespace
 
-void add_quantizers(KernelTable& table) {
+void add_four_bit(KernelTable& table) {
   table.add(quantize_4bit);
   table.add(dequantize_4bit);
-  table.add(quantize_block_int8);
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE
@@ -126,6 +93,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace anybit::cpu {
-ANYBIT_CPU_FAMILY(add_quantizers)
+ANYBIT_CPU_FAMILY(add_four_bit)
 }
 #endif

@@ -1,0 +1,115 @@
+// Linear 8-bit quantization: LLM.int8 (Dettmers et al., 2022), and products on 8-bit weights.
+//
+// A value is code · absmax / 127, with one absmax per row. A tensor of any rank counts as the
+// matrix of its last dimension. A bias is optional, and may have any floating-point dtype.
+#pragma once
+
+#include "anybit/ops/signature.hpp"
+
+namespace anybit::ops {
+
+/// What values are multiplied by before they are rounded to codes. The floor keeps it finite.
+inline float int8_factor(float absmax) { return 127.0F / (absmax < 1e-36F ? 1e-36F : absmax); }
+
+/// x[..., k] → codes i8[..., k], absmax f32[rows], outlier_columns i64[k].
+///
+/// With a positive threshold, a magnitude that reaches it is an outlier. Outliers do not count for
+/// absmax, and every column that holds one is coded as zero in all rows. `outlier_columns` lists
+/// those columns in order, and is filled up with -1. A row with a NaN, or with an infinity that is
+/// no outlier, gets it as its absmax.
+struct Int8VectorwiseQuant {
+  static constexpr std::string_view name = "int8_vectorwise_quant";
+  static constexpr std::array inputs{"x"};
+  float threshold = 0;
+  OutputTypes infer(const Operands& in) const;
+};
+
+/// The same three outputs, and then the same by columns: column_codes i8[..., k] and
+/// column_absmax f32[k]. There, only the outliers themselves are coded as zero.
+struct Int8DoubleQuant {
+  static constexpr std::string_view name = "int8_double_quant";
+  static constexpr std::array inputs{"x"};
+  float threshold = 0;
+  OutputTypes infer(const Operands& in) const;
+};
+
+/// codes · absmax / 127
+struct Int8VectorwiseDequant {
+  static constexpr std::string_view name = "int8_vectorwise_dequant";
+  static constexpr std::array inputs{"codes", "absmax"};
+  DType dtype = DType::f32;
+  OutputTypes infer(const Operands& in) const;
+};
+
+/// a[..., k] · b[n, k]ᵀ → i32[..., n], exactly. k must be below 2^17, or that might not fit.
+struct Int8Matmul {
+  static constexpr std::string_view name = "int8_matmul";
+  static constexpr std::array inputs{"a", "b"};
+  static OutputTypes infer(const Operands& in);
+};
+
+/// products i32[..., n] · a_absmax[row] · b_absmax[column] / 127² + bias
+struct Int8MmDequant {
+  static constexpr std::string_view name = "int8_mm_dequant";
+  static constexpr std::array inputs{"products", "bias", "a_absmax", "b_absmax"};
+  DType dtype = DType::f16;
+  OutputTypes infer(const Operands& in) const;
+};
+
+/// The two ops above in one, for any k.
+struct Int8ScaledMatmul {
+  static constexpr std::string_view name = "int8_scaled_matmul";
+  static constexpr std::array inputs{"a", "bias", "b", "b_absmax", "a_absmax"};
+  DType dtype = DType::f16;
+  OutputTypes infer(const Operands& in) const;
+};
+
+/// LLM.int8: the scaled product, plus the outlier columns of x times those of the dequantized b in
+/// floating point. `a` is x as Int8VectorwiseQuant codes it. In outlier_columns, -1 is padding.
+struct Int8MixedMatmul {
+  static constexpr std::string_view name = "int8_mixed_matmul";
+  static constexpr std::array inputs{"a", "bias",           "b", "b_absmax", "a_absmax",
+                                     "x", "outlier_columns"};
+  static OutputTypes infer(const Operands& in);
+  static void check_values(std::span<const Tensor> in);
+};
+
+inline constexpr std::int64_t kInt8Block = 64;
+
+/// x[n, k] → codes i8[n, k], absmax f32[n, ⌈k / 64⌉]: a scale for every 64 values of a row. The
+/// model runner holds the output head so. It is a working format, and is never stored.
+struct QuantizeBlockInt8 {
+  static constexpr std::string_view name = "quantize_block_int8";
+  static constexpr std::array inputs{"x"};
+  static OutputTypes infer(const Operands& in);
+};
+
+/// x · Wᵀ + bias for floating-point x, where W is codes[n, k] with absmax[n] or, in blocks,
+/// absmax[n, ⌈k / 64⌉]. With `backward`, it is x · W + bias. Unlike LLM.int8, it treats each row of
+/// x on its own.
+struct Matmul8Bit {
+  static constexpr std::string_view name = "matmul_8bit";
+  static constexpr std::array inputs{"x", "bias", "codes", "absmax"};
+  Precision precision = Precision::exact;
+  bool backward = false;
+  OutputTypes infer(const Operands& in) const;
+};
+
+/// Reads the absmax of a Matmul8Bit, by rows or by blocks.
+class Int8Scales {
+ public:
+  explicit Int8Scales(const Tensor& absmax)
+      : data_(absmax.data<float>()),
+        blocked_(absmax.shape().rank() == 2),
+        stride_(blocked_ ? absmax.shape()[1] : 1) {}
+  float at(std::int64_t row, std::int64_t column) const {
+    return data_[row * stride_ + (blocked_ ? column / kInt8Block : 0)];
+  }
+
+ private:
+  const float* data_;
+  bool blocked_;
+  std::int64_t stride_;
+};
+
+}  // namespace anybit::ops

@@ -1,0 +1,112 @@
+"""The blockwise formats: 8 bits with any codebook, NF4 and FP4."""
+
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from anybit._core import dynamic_codebook
+from anybit.ops._call import Array, call, call_one, dtype_name, like
+
+_NESTED_BLOCKSIZE = 256
+
+
+@dataclass(frozen=True)
+class QuantizedBlockwise(Generic[Array]):
+    """A tensor in blockwise 8 bits: `code[codes] * absmax`."""
+
+    codes: Array
+    absmax: Array
+    code: Array
+    blocksize: int = 4096
+    dtype: object = "float32"
+
+
+def quantize_blockwise(
+    x: Array, code: Any = None, blocksize: int = 4096
+) -> QuantizedBlockwise[Array]:
+    """Give each value the nearest of 256 entries. `code` is `dynamic_codebook()` by default."""
+    code = dynamic_codebook() if code is None else code
+    codes, absmax = call("quantize_blockwise", x, code, blocksize=blocksize)
+    return QuantizedBlockwise(
+        codes, absmax, like(x, code), blocksize, getattr(x, "dtype", "float32")
+    )
+
+
+def dequantize_blockwise(x: QuantizedBlockwise[Array]) -> Array:
+    """The values that x stands for."""
+    return call_one(
+        "dequantize_blockwise",
+        x.codes,
+        x.absmax,
+        x.code,
+        blocksize=x.blocksize,
+        dtype=dtype_name(x.dtype),
+    )
+
+
+@dataclass(frozen=True)
+class Quantized4Bit(Generic[Array]):
+    """A tensor in 4 bits, as bitsandbytes stores it. The last three are for double quantization."""
+
+    packed: Array
+    absmax: Array
+    shape: tuple[int, ...]
+    dtype: object = "float32"
+    quant_type: str = "nf4"
+    blocksize: int = 64
+    nested_absmax: Array | None = None
+    nested_code: Array | None = None
+    nested_offset: Array | None = None
+
+    def _call(self, name: str, *before: Any, **attributes: object) -> Array:
+        stored = (
+            self.packed,
+            self.absmax,
+            self.nested_absmax,
+            self.nested_code,
+            self.nested_offset,
+        )
+        result: Array = call(
+            name,
+            *before,
+            *stored,
+            type=self.quant_type,
+            blocksize=self.blocksize,
+            shape=self.shape,
+            **attributes,
+        )[0]
+        return result
+
+
+def quantize_4bit(
+    x: Array, quant_type: str = "nf4", blocksize: int = 64, *, double_quant: bool = False
+) -> Quantized4Bit[Array]:
+    """Quantize to `nf4` or `fp4`. `double_quant` also stores the scales in 8 bits."""
+    packed, absmax = call("quantize_4bit", x, type=quant_type, blocksize=blocksize)
+    nested: list[Any] = []
+    if double_quant:
+        code = like(x, dynamic_codebook())
+        absmax, scales, offset = call(
+            "quantize_blockwise", absmax, code, blocksize=_NESTED_BLOCKSIZE, centred=True
+        )
+        nested = [scales, code, offset]
+    source: Any = x
+    return Quantized4Bit(
+        packed, absmax, tuple(source.shape), source.dtype, quant_type, blocksize, *nested
+    )
+
+
+def dequantize_4bit(weight: Quantized4Bit[Array]) -> Array:
+    """The values that the weight stands for."""
+    return weight._call("dequantize_4bit", dtype=dtype_name(weight.dtype))
+
+
+def matmul_4bit(
+    x: Array, weight: Quantized4Bit[Array], bias: Array | None = None, *, precision: str = "exact"
+) -> Array:
+    """x @ weight.T + bias, straight from the stored bytes."""
+    return weight._call("matmul_4bit", x, bias, precision=precision)
+
+
+def matmul_4bit_backward(grad: Array, weight: Quantized4Bit[Array]) -> Array:
+    """grad @ weight, straight from the stored bytes."""
+    return weight._call("matmul_4bit", grad, None, backward=True)

@@ -1,0 +1,156 @@
+// `Op(name, **attributes)` and `call`. The typed functions on top of them are in anybit/ops/.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "anybit/anybit.hpp"
+#include "arrays.hpp"
+#include "host_threads.hpp"
+
+namespace anybit::python {
+namespace {
+
+using namespace nb::literals;
+
+void read_value(nb::handle value, DType& field) {
+  field = parse_dtype(nb::cast<std::string_view>(value));
+}
+void read_value(nb::handle value, Quant4& field) {
+  field = parse_quant4(nb::cast<std::string_view>(value));
+}
+void read_value(nb::handle value, Precision& field) {
+  field = parse_precision(nb::cast<std::string_view>(value));
+}
+void read_value(nb::handle value, Optimizer& field) {
+  field = parse_optimizer(nb::cast<std::string_view>(value));
+}
+void read_value(nb::handle value, Shape& field) {
+  field = Shape(nb::cast<std::vector<std::int64_t>>(value));
+}
+template <class T>
+void read_value(nb::handle value, T& field) {
+  field = nb::cast<T>(value);
+}
+
+/// Whether the op has such an attribute. Attributes have the same names in both languages.
+template <class Op>
+bool set_attribute(Op& op, std::string_view key, nb::handle value) {
+#define ANYBIT_ATTRIBUTE(field)                                  \
+  if constexpr (requires { op.field; }) {                        \
+    if (key == #field) return read_value(value, op.field), true; \
+  }
+  // clang-format off
+  ANYBIT_ATTRIBUTE(dtype) ANYBIT_ATTRIBUTE(tanh_approximation) ANYBIT_ATTRIBUTE(dim)
+  ANYBIT_ATTRIBUTE(eps) ANYBIT_ATTRIBUTE(first) ANYBIT_ATTRIBUTE(count) ANYBIT_ATTRIBUTE(scale)
+  ANYBIT_ATTRIBUTE(window) ANYBIT_ATTRIBUTE(type) ANYBIT_ATTRIBUTE(blocksize)
+  ANYBIT_ATTRIBUTE(shape) ANYBIT_ATTRIBUTE(precision) ANYBIT_ATTRIBUTE(backward)
+  ANYBIT_ATTRIBUTE(centred) ANYBIT_ATTRIBUTE(threshold) ANYBIT_ATTRIBUTE(optimizer)
+  ANYBIT_ATTRIBUTE(step) ANYBIT_ATTRIBUTE(lr) ANYBIT_ATTRIBUTE(beta1) ANYBIT_ATTRIBUTE(beta2)
+  ANYBIT_ATTRIBUTE(beta3) ANYBIT_ATTRIBUTE(alpha) ANYBIT_ATTRIBUTE(weight_decay)
+  ANYBIT_ATTRIBUTE(gnorm_scale) ANYBIT_ATTRIBUTE(max_unorm) ANYBIT_ATTRIBUTE(param_norm)
+  ANYBIT_ATTRIBUTE(skip_zeros)
+  // clang-format on
+#undef ANYBIT_ATTRIBUTE
+                                          return false;
+}
+
+struct OpHandle {
+  ops::Op op;
+};
+
+void make_op(OpHandle* self, std::string_view name, const nb::kwargs& attributes) {
+  ops::Op op = ops::parse(name);
+  for (const auto& attribute : attributes) {
+    const auto key = nb::cast<std::string_view>(attribute.first);
+    const auto fail = [&](const std::string& reason) {
+      throw InvalidArgument(std::string(name) + ": " + std::string(key) + reason);
+    };
+    try {
+      if (!std::visit([&](auto& known) { return set_attribute(known, key, attribute.second); }, op))
+        fail(" is not one of its attributes");
+    } catch (const nb::cast_error&) {
+      fail(std::string(" is ") + nb::repr(attribute.second).c_str() +
+           ", which is out of range or of the wrong type");
+    }
+  }
+  new (self) OpHandle{op};
+}
+
+nb::object share(const Tensor& tensor, bool as_capsule) {
+  if (!tensor.defined()) return nb::none();
+  return as_capsule ? to_capsule(tensor) : to_numpy(tensor);
+}
+
+/// With `host_threads`, runs on that many threads of the process's OpenMP runtime, if it has one.
+nb::list call(const OpHandle& handle, const nb::list& inputs, const nb::list& outputs,
+              bool as_capsules, int host_threads) {
+  const ops::Op& op = handle.op;
+  const auto names = ops::input_names(op);
+  const std::size_t input_count = inputs.size();
+  std::vector<ArrayArgument> arrays;
+  arrays.reserve(input_count + outputs.size());
+  for (const nb::handle input : inputs) {
+    const std::size_t i = arrays.size();
+    arrays.emplace_back(input, ops::updates(op, i), ops::name(op),
+                        i < names.size() ? names[i] : "an input");
+  }
+  for (const nb::handle output : outputs) arrays.emplace_back(output, true, ops::name(op), "out");
+
+  std::vector<Tensor> tensors;
+  {
+    const nb::gil_scoped_release released;
+    const HostThreads threads(host_threads);
+    tensors.reserve(arrays.size());
+    for (ArrayArgument& array : arrays) tensors.push_back(array.tensor());
+    tensors = default_registry().run(op, std::span(tensors).first(input_count),
+                                     std::span(tensors).subspan(input_count));
+    for (const ArrayArgument& array : arrays) array.write_back();
+  }
+  nb::list results;
+  for (std::size_t i = 0; arrays.size() == input_count && i < tensors.size(); ++i)
+    results.append(share(tensors[i], as_capsules));
+  return results;
+}
+
+nb::list optimizer_state(std::string_view optimizer, const std::vector<std::int64_t>& shape,
+                         int bits, bool as_capsules) {
+  const OptimizerState s = make_optimizer_state(parse_optimizer(optimizer), Shape(shape), bits);
+  nb::list results;
+  for (const Tensor& part : {s.state1, s.state2, s.absmax1, s.absmax2, s.code1, s.code2})
+    results.append(share(part, as_capsules));
+  return results;
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  nb::class_<OpHandle>(module, "Op").def("__init__", make_op);
+  module.def("call", call, "op"_a, "inputs"_a, "outputs"_a, "as_capsules"_a, "host_threads"_a);
+  module.def("optimizer_state", optimizer_state, "optimizer"_a, "shape"_a, "bits"_a,
+             "as_capsules"_a);
+  module.def(
+      "dynamic_codebook",
+      [](bool is_signed, int max_exponent_bits, int total_bits) {
+        return to_numpy(dynamic_codebook(is_signed, max_exponent_bits, total_bits));
+      },
+      "signed"_a = true, "max_exponent_bits"_a = 7, "total_bits"_a = 8,
+      "The dynamic codebook of 256 entries: a decimal exponent, and linear steps in the other "
+      "bits.");
+  module.def(
+      "linear_codebook",
+      [](bool is_signed, int total_bits, bool add_zero) {
+        return to_numpy(linear_codebook(is_signed, total_bits, add_zero));
+      },
+      "signed"_a = true, "total_bits"_a = 8, "add_zero"_a = true,
+      "A codebook of even steps from -1, or from 0, to 1.");
+  module.def(
+      "fp8_codebook",
+      [](bool is_signed, int exponent_bits, int precision_bits) {
+        return to_numpy(fp8_codebook(is_signed, exponent_bits, precision_bits));
+      },
+      "signed"_a = true, "exponent_bits"_a = 5, "precision_bits"_a = 2,
+      "The codebook of a small float format, scaled to end at 1.");
+}
+
+}  // namespace anybit::python

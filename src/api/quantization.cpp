@@ -1,0 +1,101 @@
+#include "anybit/quantization.hpp"
+
+#include <algorithm>
+
+#include "api/call.hpp"
+
+namespace anybit {
+namespace {
+
+Tensor product_4bit(const Tensor& x, const Quantized4Bit& w, const Tensor& bias,
+                    Precision precision, bool backward) {
+  return call(ops::Matmul4Bit{w.type, w.blocksize, w.shape, precision, backward},
+              {x, bias, w.packed, w.absmax, w.nested_absmax, w.nested_code, w.nested_offset})[0];
+}
+
+/// The first three outputs of either int8 quantizer, without the padding of the outlier columns.
+QuantizedInt8 by_rows(const std::vector<Tensor>& outputs) {
+  const std::span<std::int64_t> columns = outputs[2].span<std::int64_t>();
+  return {outputs[0], outputs[1],
+          outputs[2].slice(0, std::find(columns.begin(), columns.end(), -1) - columns.begin())};
+}
+
+}  // namespace
+
+Quantized4Bit quantize_4bit(const Tensor& x, Quant4 type, std::int64_t blocksize,
+                            bool double_quant) {
+  const std::vector<Tensor> stored = call(ops::Quantize4Bit{type, blocksize}, {x});
+  if (!double_quant) return {stored[0], stored[1], x.shape(), x.dtype(), type, blocksize};
+  const Tensor code = dynamic_codebook();
+  const std::vector<Tensor> nested =
+      call(ops::QuantizeBlockwise{kNestedBlock, /*centred=*/true}, {stored[1], code});
+  return {stored[0], nested[0], x.shape(), x.dtype(), type, blocksize, nested[1], code, nested[2]};
+}
+
+Tensor dequantize_4bit(const Quantized4Bit& weight) {
+  const Quantized4Bit& w = weight;
+  return call(ops::Dequantize4Bit{w.type, w.blocksize, w.shape, w.dtype},
+              {w.packed, w.absmax, w.nested_absmax, w.nested_code, w.nested_offset})[0];
+}
+
+Tensor matmul_4bit(const Tensor& x, const Quantized4Bit& weight, const Tensor& bias,
+                   Precision precision) {
+  return product_4bit(x, weight, bias, precision, /*backward=*/false);
+}
+
+Tensor matmul_4bit_backward(const Tensor& grad, const Quantized4Bit& weight) {
+  return product_4bit(grad, weight, {}, Precision::exact, /*backward=*/true);
+}
+
+QuantizedBlockwise quantize_blockwise(const Tensor& x, const Tensor& code, std::int64_t blocksize) {
+  const Tensor codebook = code.defined() ? code : dynamic_codebook();
+  const std::vector<Tensor> stored = call(ops::QuantizeBlockwise{blocksize}, {x, codebook});
+  return {stored[0], stored[1], codebook, blocksize, x.dtype()};
+}
+
+Tensor dequantize_blockwise(const QuantizedBlockwise& x) {
+  return call(ops::DequantizeBlockwise{x.blocksize, x.dtype}, {x.codes, x.absmax, x.code})[0];
+}
+
+QuantizedInt8 int8_vectorwise_quant(const Tensor& x, float threshold) {
+  return by_rows(call(ops::Int8VectorwiseQuant{threshold}, {x}));
+}
+
+DoubleQuantizedInt8 int8_double_quant(const Tensor& x, float threshold) {
+  const std::vector<Tensor> outputs = call(ops::Int8DoubleQuant{threshold}, {x});
+  return {by_rows(outputs), outputs[3], outputs[4]};
+}
+
+Tensor int8_vectorwise_dequant(const QuantizedInt8& x, DType dtype) {
+  return call(ops::Int8VectorwiseDequant{dtype}, {x.codes, x.absmax})[0];
+}
+
+Tensor int8_matmul(const Tensor& a, const Tensor& b) { return call(ops::Int8Matmul{}, {a, b})[0]; }
+
+Tensor int8_mm_dequant(const Tensor& products, const Tensor& a_absmax, const Tensor& b_absmax,
+                       const Tensor& bias, DType dtype) {
+  return call(ops::Int8MmDequant{dtype}, {products, bias, a_absmax, b_absmax})[0];
+}
+
+Tensor int8_scaled_matmul(const QuantizedInt8& a, const QuantizedInt8& b, const Tensor& bias,
+                          DType dtype) {
+  return call(ops::Int8ScaledMatmul{dtype}, {a.codes, bias, b.codes, b.absmax, a.absmax})[0];
+}
+
+Tensor int8_mixed_matmul(const Tensor& x, const QuantizedInt8& a, const QuantizedInt8& b,
+                         const Tensor& bias) {
+  return call(ops::Int8MixedMatmul{},
+              {a.codes, bias, b.codes, b.absmax, a.absmax, x, a.outlier_columns})[0];
+}
+
+Tensor matmul_8bit(const Tensor& x, const QuantizedInt8& weight, const Tensor& bias,
+                   Precision precision) {
+  return call(ops::Matmul8Bit{precision}, {x, bias, weight.codes, weight.absmax})[0];
+}
+
+Tensor matmul_8bit_backward(const Tensor& grad, const QuantizedInt8& weight) {
+  return call(ops::Matmul8Bit{Precision::exact, /*backward=*/true},
+              {grad, {}, weight.codes, weight.absmax})[0];
+}
+
+}  // namespace anybit

@@ -1,0 +1,77 @@
+// Blockwise 8-bit quantization. code_search.hpp says how the nearest code is found.
+#include <algorithm>
+
+#include "anybit/core/parallel.hpp"
+#include "backends/cpu/kernel_table.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/blockwise.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/blockwise-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr std::int64_t kLargestBlock = 4096;
+
+/// In order and in double, as the reference does it: the mean is stored, so its last bit matters.
+float mean_of(const Tensor& x) {
+  double sum = 0;
+  visit_floating(x.dtype(), [&]<class T>(T) {
+    for (const T value : x.span<T>()) sum += static_cast<float>(value);
+  });
+  return x.size() == 0 ? 0 : static_cast<float>(sum / static_cast<double>(x.size()));
+}
+
+void quantize_blockwise(const ops::QuantizeBlockwise& op, const KernelArgs& args) {
+  const Tensor& x = args.inputs[0];
+  const std::shared_ptr<const CodeSearch> search = CodeSearch::of(args.inputs[1]);
+  const float mean = op.centred ? mean_of(x) : 0;
+  if (op.centred) *args.outputs[2].data<float>() = mean;
+  parallel_for(x.size(), kLargestBlock, [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+    HWY_ALIGN float buffer[kLargestBlock];
+    for (std::int64_t first = begin; first < end; first += op.blocksize) {
+      const std::int64_t count = std::min(op.blocksize, end - first);
+      const float* values = as_floats(x, first, count, buffer);
+      if (op.centred) {
+        for (std::int64_t i = 0; i < count; ++i) buffer[i] = values[i] - mean;
+        values = buffer;
+      }
+      args.outputs[1].data<float>()[first / op.blocksize] =
+          quantize_block(*search, values, count, args.outputs[0].data<std::uint8_t>() + first);
+    }
+  });
+}
+
+void dequantize_blockwise(const ops::DequantizeBlockwise& op, const KernelArgs& args) {
+  const std::span<const Tensor> in = args.inputs;
+  const float offset = in[3].defined() ? *in[3].data<float>() : -0.0F;
+  parallel_for(in[0].size(), 2 * kLargestBlock, [&](std::int64_t begin, std::int64_t end) {
+    visit_floating(op.dtype, [&]<class T>(T) {
+      for (std::int64_t first = begin; first < end; first += op.blocksize) {
+        dequantize_block(in[2].data<float>(), in[0].data<std::uint8_t>() + first,
+                         std::min(op.blocksize, end - first),
+                         in[1].data<float>()[first / op.blocksize],
+                         args.outputs[0].data<T>() + first, offset);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+void add_blockwise(KernelTable& table) {
+  table.add(quantize_blockwise);
+  table.add(dequantize_blockwise);
+}
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace anybit::cpu {
+ANYBIT_CPU_FAMILY(add_blockwise)
+}
+#endif
