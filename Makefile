@@ -7,6 +7,7 @@ WERROR ?= $(if $(CI),ON,OFF)
 
 BIN := .venv/bin
 BUILD := build/dev
+OLD_BNB := build/bitsandbytes-0.49
 export PROMPT PYTHON
 # The version of clang-format and clang-tidy. Versions disagree, so lint is defined by this one.
 export LLVM ?= 22
@@ -21,11 +22,15 @@ test: .venv/test.stamp build
 	cmake --build $(BUILD)
 	ctest --preset dev --output-junit ctest.xml
 	@test -z "$(CI)" || ! grep '<skipped' $(BUILD)/ctest.xml # In CI, nothing may be skipped.
-	$(BIN)/pytest
+	$(BIN)/pytest tests/python
+	$(BIN)/pytest tests/adapter
 
 # Also what takes minutes or gigabytes.
 test-all: test
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest tests/python -m slow
+	$(BIN)/pytest tests/adapter -m slow
+	test -d $(OLD_BNB) || $(BIN)/pip install --quiet --no-deps --target $(OLD_BNB) 'bitsandbytes==0.49.*'
+	PYTHONPATH=$(CURDIR)/$(OLD_BNB) $(BIN)/pytest tests/adapter
 
 lint: .venv/lint.stamp .venv/test.stamp build
 	scripts/system-packages.sh lint

@@ -1,9 +1,5 @@
 """Whole models: anybit in NF4 beside llama.cpp."""
 
-import json
-import subprocess
-import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,6 +7,7 @@ from statistics import median
 
 from comparison import Comparison
 from shapes import LLAMA_1B, SMOLLM2_135M, Shape, checkpoint, gguf_files
+from worker import Worker
 
 WEIGHTS = Path(__file__).parents[1] / "build/bench-models"
 FORMATS = ["Q4_0"]
@@ -18,30 +15,23 @@ PROMPT_TOKENS = 256
 NEW_TOKENS = 64
 
 
-class Worker(subprocess.Popen[str]):
+class Engine(Worker):
     def __init__(self, engine: str, model: Path, threads: int, context: int) -> None:
-        script = Path(__file__).with_name("engine_worker.py")
-        command = [sys.executable, str(script), engine, str(model), str(threads), str(context)]
-        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        super().__init__("engine_worker.py", engine, model, threads, context)
         self.samples: dict[str, list[float]] = {}
-        self.measure(16, 4)  # Waits for the load, and warms up.
-        self.samples.clear()
+        self.ask(16, 4)  # Waits for the load, and warms up.
 
     def measure(self, prompt_tokens: int, new_tokens: int) -> None:
-        assert self.stdin
-        assert self.stdout
-        time.sleep(0.05)  # Lets the other engine's threads stop spinning.
-        print(prompt_tokens, new_tokens, file=self.stdin, flush=True)
-        for name, value in json.loads(self.stdout.readline()).items():
+        for name, value in self.ask(prompt_tokens, new_tokens).items():
             self.samples.setdefault(name, []).append(value)
 
 
 def _compare(shape: Shape, threads: int, rounds: int) -> Iterator[Comparison]:
     context = PROMPT_TOKENS + NEW_TOKENS
     with ExitStack() as stack:
-        ours = stack.enter_context(Worker("anybit", checkpoint(shape, WEIGHTS), threads, context))
+        ours = stack.enter_context(Engine("anybit", checkpoint(shape, WEIGHTS), threads, context))
         peers = {
-            f"llama.cpp {name}": stack.enter_context(Worker("llama.cpp", path, threads, context))
+            f"llama.cpp {name}": stack.enter_context(Engine("llama.cpp", path, threads, context))
             for name, path in gguf_files(shape, FORMATS, WEIGHTS).items()
         }
         for _ in range(rounds):

@@ -3,13 +3,15 @@
 import argparse
 import json
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 
+import adapter
 import anybit
 import models
 import peers
 
-SUITES = {"models": models.comparisons}
+SUITES = {"models": models.comparisons, "adapter": adapter.comparisons}
 REPORT = Path(__file__).parents[1] / "build/bench.json"
 
 
@@ -23,6 +25,7 @@ def main() -> None:
     machine = {
         "cpu": peers.cpu_field("model name|CPU part"),
         "anybit": f"{anybit.__version__}, {anybit.backends()[0]['runtime']}",
+        "bitsandbytes": f"{version('bitsandbytes')}, on torch {version('torch')}",
         "llama.cpp": peers.describe_llama_cpp(),
     }
     for key, value in machine.items():

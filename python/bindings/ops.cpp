@@ -125,7 +125,9 @@ nb::list optimizer_state(std::string_view optimizer, const std::vector<std::int6
 }  // namespace
 
 void bind_ops(nb::module_& module) {
-  nb::class_<OpHandle>(module, "Op").def("__init__", make_op);
+  nb::class_<OpHandle>(module, "Op")
+      .def("__init__", make_op)
+      .def_prop_ro("name", [](const OpHandle& self) { return ops::name(self.op); });
   module.def("call", call, "op"_a, "inputs"_a, "outputs"_a, "as_capsules"_a, "host_threads"_a);
   module.def("optimizer_state", optimizer_state, "optimizer"_a, "shape"_a, "bits"_a,
              "as_capsules"_a);

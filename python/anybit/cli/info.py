@@ -1,9 +1,14 @@
-"""Show the backends, instruction sets and memory of this machine."""
+"""Show the backends, instruction sets, memory and bitsandbytes adapter."""
 
 import argparse
 import json
+import textwrap
+from dataclasses import asdict
+from importlib import import_module
+from importlib.util import find_spec
 
 import anybit
+from anybit import bnb
 from anybit.cli.process_memory import format_bytes
 
 _CAPABILITIES = ("tensor", "token", "cache", "portable_state")
@@ -19,6 +24,37 @@ def _print_table(rows: list[list[str]]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def _adapter() -> dict[str, object]:
+    """What the bitsandbytes adapter does here. To find out, bitsandbytes has to be imported."""
+    if not bnb.is_disabled() and find_spec("bitsandbytes") is not None:
+        try:
+            import_module("bitsandbytes")
+        except Exception as error:
+            bnb.status.reason = f"bitsandbytes does not import: {error}"
+    return {"active": bnb.status.active, **asdict(bnb.status)}
+
+
+def _print_adapter() -> None:
+    status = bnb.status
+    if not status.active:
+        print(f"bitsandbytes adapter: not active ({status.reason})")
+        return
+    print(f"bitsandbytes adapter: active, for bitsandbytes {status.version}")
+    for label, names in [
+        ("serves", status.ops + status.patches),
+        ("leaves alone", status.declined),
+    ]:
+        if names:
+            print(
+                textwrap.fill(
+                    f"{label}: {', '.join(names)}",
+                    100,
+                    initial_indent="  ",
+                    subsequent_indent="    ",
+                )
+            )
+
+
 def main(args: argparse.Namespace) -> int:
     backends = anybit.backends()
     default = next(backend for backend in backends if backend["default"])
@@ -28,6 +64,7 @@ def main(args: argparse.Namespace) -> int:
         "peak": anybit.get_peak_memory(),
         "limit": anybit.get_memory_limit(),
     }
+    adapter = _adapter()
     if args.json:
         report = {
             "version": anybit.__version__,
@@ -36,6 +73,7 @@ def main(args: argparse.Namespace) -> int:
             "cpu_targets": anybit.cpu_targets(),
             "threads": anybit.get_num_threads(),
             "memory": memory,
+            "bitsandbytes": adapter,
         }
         print(json.dumps(report))
         return 0
@@ -54,4 +92,6 @@ def main(args: argparse.Namespace) -> int:
         marks = ["yes" if backend.get(name) else "no" for name in _CAPABILITIES]
         rows.append([backend["name"], *marks, backend["runtime"]])
     _print_table(rows)
+    print()
+    _print_adapter()
     return 0

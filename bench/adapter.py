@@ -1,0 +1,43 @@
+"""Unchanged bitsandbytes code, with the adapter and without."""
+
+import os
+from collections.abc import Iterator
+
+from comparison import Comparison
+from worker import Worker
+
+# The name, the work as adapter_worker.py knows it, the target, and the rounds.
+WORK = [
+    ("NF4 matmul, 1 row, f32", "linear nf4 f32 1", 20, 7),
+    ("NF4 matmul, 1 row, bf16", "linear nf4 bf16 1", 30, 7),
+    ("NF4 matmul, 8 rows, f32", "linear nf4 f32 8", 10, 7),
+    ("NF4 matmul, 8 rows, bf16", "linear nf4 bf16 8", 10, 7),
+    ("NF4 matmul, 256 rows, f32", "linear nf4 f32 256", 1.7, 7),
+    ("NF4 matmul, 256 rows, bf16", "linear nf4 bf16 256", 7, 5),
+    ("quantize to NF4", "quantize", 15, 5),
+    ("Linear8bitLt, 1 row", "linear int8 f32 1", 15, 7),
+    ("Linear8bitLt, 256 rows", "linear int8 f32 256", 2, 7),
+    ("AdamW step, 8-bit state", "adamw 8", 6, 7),
+    ("AdamW step, 32-bit state", "adamw 32", 8, 7),
+    ("generate 16 tokens, f32", "generate f32", 2.5, 3),
+    ("generate 16 tokens, bf16", "generate bf16", 3, 3),
+    ("QLoRA step, f32", "qlora f32", 1.15, 5),
+    ("QLoRA step, bf16", "qlora bf16", 3, 1),
+    ("QLoRA step, bf16 with accelerate", "qlora bf16 accelerated", 15, 1),
+]
+
+
+def comparisons(threads: int) -> Iterator[Comparison]:
+    def start(disable: str) -> Worker:
+        env = os.environ | {"ANYBIT_DISABLE": disable, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        return Worker("adapter_worker.py", threads, env=env)
+
+    with start("0") as ours, start("1") as stock:
+        for name, work, target, rounds in WORK:
+            samples = [
+                (ours.ask(work), stock.ask(work.removesuffix(" accelerated")))
+                for _ in range(rounds)
+            ]
+            yield Comparison(
+                name, "bitsandbytes", "ms", [a for a, _ in samples], [b for _, b in samples], target
+            )

@@ -1,0 +1,123 @@
+"""Times ordinary bitsandbytes code. ANYBIT_DISABLE decides who does the work.
+
+Usage: adapter_worker.py THREADS. Each input line names a piece of work and its arguments, and is
+answered with its milliseconds. A new line is set up and warmed up first.
+"""
+
+import itertools
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import bitsandbytes as bnb
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+SIZE = 4096
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+Work = Callable[[], object]
+
+
+@lru_cache(maxsize=1)
+def _layers(kind: str) -> list[Any]:
+    """Over 100 MB of weights, so that they come from memory and not from cache."""
+    weight = 0.02 * torch.randn(SIZE, SIZE)
+    layers = []
+    for _ in range(12 if kind == "nf4" else 7):
+        if kind == "nf4":
+            layer = bnb.nn.Linear4bit(
+                SIZE, SIZE, False, compress_statistics=False, quant_type="nf4", device="meta"
+            )
+            layer.weight = bnb.nn.Params4bit(
+                weight, False, compress_statistics=False, quant_type="nf4", module=layer
+            )
+        else:
+            layer = bnb.nn.Linear8bitLt(
+                SIZE, SIZE, False, has_fp16_weights=False, threshold=6.0, device="meta"
+            )
+            layer.weight = bnb.nn.Int8Params(weight, False, has_fp16_weights=False)
+        layers.append(layer.to("cpu").eval())
+    return layers
+
+
+def linear(kind: str, dtype: str, rows: str) -> Work:
+    x = torch.randn(int(rows), SIZE).to(DTYPES[dtype])
+    x[:, ::700] = 8  # Outliers, for LLM.int8.
+    for layer in _layers(kind):
+        layer.compute_dtype, layer.compute_type_is_set = x.dtype, True
+    layers = itertools.cycle(_layers(kind))
+    return torch.no_grad()(lambda: next(layers)(x))
+
+
+def quantize() -> Work:
+    weight = torch.randn(SIZE, SIZE)
+    return lambda: bnb.functional.quantize_4bit(weight, quant_type="nf4")
+
+
+def adamw(bits: str) -> Work:
+    param = torch.nn.Parameter(torch.randn(SIZE, SIZE))
+    param.grad = torch.randn(SIZE, SIZE)
+    step: Work = (bnb.optim.AdamW8bit if bits == "8" else bnb.optim.AdamW32bit)([param]).step
+    return step
+
+
+def _model(dtype: str) -> Any:
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=DTYPES[dtype]
+    )
+    return AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=DTYPES[dtype], quantization_config=nf4, device_map="cpu"
+    )
+
+
+def generate(dtype: str) -> Work:
+    model, prompt = _model(dtype), torch.arange(100, 104)[None]
+    return lambda: model.generate(prompt, min_new_tokens=16, max_new_tokens=16, do_sample=False)
+
+
+def qlora(dtype: str, accelerated: str = "") -> Work:
+    model = get_peft_model(_model(dtype), LoraConfig(r=16, target_modules="all-linear")).train()
+    if accelerated:
+        from anybit.torch import accelerate
+
+        accelerate(model)
+    optimizer = bnb.optim.AdamW8bit([p for p in model.parameters() if p.requires_grad])
+    batch = torch.arange(100, 228)[None]
+
+    def step() -> None:
+        model(input_ids=batch, labels=batch, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+@lru_cache(maxsize=1)
+def _set_up(line: str) -> Work:
+    name, *arguments = line.split()
+    work: Work = globals()[name](*arguments)
+    work()
+    return work
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(int(sys.argv[1]))
+    for line in sys.stdin:
+        work = _set_up(line)
+        start, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < 0.2:
+            work()
+            count += 1
+        print(1000 * elapsed / count, flush=True)
+
+
+if __name__ == "__main__":
+    main()

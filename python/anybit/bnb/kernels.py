@@ -1,0 +1,305 @@
+"""The CPU kernel of each `torch.ops.bitsandbytes` op. schemas.py has their signatures."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anybit import _core
+from anybit.ops._call import dtype_name
+from anybit.torch_calls import autocast, empty, op, product, run
+
+
+def _blocks(x: Tensor, blocksize: int) -> Tensor:
+    """Room for an absmax. The op itself refuses a bad block size."""
+    return empty((-(-x.numel() // max(blocksize, 32)),), torch.float32)
+
+
+def _bytes(packed: Tensor) -> Tensor:
+    return packed if packed.dtype == torch.uint8 else packed.reshape(-1).view(torch.uint8)
+
+
+def quantize_blockwise(x: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
+    outputs = empty(x.shape, torch.uint8), _blocks(x, blocksize)
+    run(op("quantize_blockwise", blocksize=blocksize), (x, code), *outputs)
+    return outputs
+
+
+def dequantize_blockwise(
+    codes: Tensor,
+    absmax: Tensor,
+    code: Tensor,
+    blocksize: int,
+    dtype: torch.dtype,
+    out: Tensor | None = None,
+) -> Tensor:
+    operation = op("dequantize_blockwise", blocksize=blocksize, dtype=dtype_name(dtype))
+    return run(operation, (codes, absmax, code), empty(codes.shape, dtype) if out is None else out)
+
+
+def quantize_4bit(
+    x: Tensor, blocksize: int, quant_type: str, storage: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    packed, absmax = empty(((x.numel() + 1) // 2,), torch.uint8), _blocks(x, blocksize)
+    run(op("quantize_4bit", type=quant_type, blocksize=blocksize), (x,), packed, absmax)
+    return packed.view(storage).unsqueeze(1), absmax
+
+
+def dequantize_4bit(
+    packed: Tensor,
+    absmax: Tensor,
+    blocksize: int,
+    quant_type: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    out: Tensor | None = None,
+) -> Tensor:
+    operation = op(
+        "dequantize_4bit",
+        type=quant_type,
+        blocksize=blocksize,
+        shape=tuple(shape),
+        dtype=dtype_name(dtype),
+    )
+    return run(
+        operation, (_bytes(packed), absmax.float()), empty(shape, dtype) if out is None else out
+    )
+
+
+def gemm_4bit(
+    x: Tensor,
+    packed: Tensor,
+    shape: Sequence[int],
+    absmax: Tensor,
+    blocksize: int,
+    quant_type: str,
+    bias: Tensor | None = None,
+    absmax_codes: Tensor | None = None,
+    absmax_code: Tensor | None = None,
+    absmax_offset: Tensor | None = None,
+    *,
+    backward: bool = False,
+) -> Tensor:
+    operation = op(
+        "matmul_4bit", type=quant_type, blocksize=blocksize, shape=tuple(shape), backward=backward
+    )
+    if absmax_codes is None:
+        scales: tuple[Tensor | None, ...] = (absmax.float(),)
+    else:
+        scales = (
+            absmax_codes,
+            absmax.float(),
+            absmax_code,
+            None if absmax_offset is None else absmax_offset.float(),
+        )
+    return product(
+        operation, shape[-1 if backward else 0], autocast(x), bias, _bytes(packed), *scales
+    )
+
+
+def gemv_4bit(
+    x: Tensor,
+    packed: Tensor,
+    shape: Sequence[int],
+    absmax: Tensor,
+    code: Tensor,
+    blocksize: int,
+    out: Tensor | None = None,
+) -> Tensor:
+    if absmax.dtype == torch.bfloat16:
+        raise _core.InvalidArgument(
+            "gemv_4bit: absmax is bf16, as for repacked weights, but must be f32"
+        )
+    result = gemm_4bit(x, packed, shape, absmax, blocksize, "fp4" if code[1] > 0 else "nf4")
+    return result if out is None else out.copy_(result)
+
+
+def _quantize_int8(
+    name: str, x: Tensor, threshold: float, *more: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    codes = empty(x.shape, torch.int8)
+    absmax = empty((x.shape[:-1].numel(),), torch.float32)
+    columns = empty(x.shape[-1:], torch.int64)
+    run(op(name, threshold=threshold), (x,), codes, absmax, columns, *more)
+    return codes, absmax, columns[columns >= 0] if threshold > 0 else None
+
+
+def int8_vectorwise_quant(
+    x: Tensor, threshold: float = 0.0
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    return _quantize_int8("int8_vectorwise_quant", x, threshold)
+
+
+def int8_double_quant(x: Tensor, threshold: float = 0.0) -> tuple[Tensor | None, ...]:
+    by_column = empty(x.shape, torch.int8), empty(x.shape[-1:], torch.float32)
+    codes, absmax, columns = _quantize_int8("int8_double_quant", x, threshold, *by_column)
+    return codes, by_column[0], absmax, by_column[1], columns
+
+
+def int8_vectorwise_dequant(codes: Tensor, absmax: Tensor) -> Tensor:
+    return run(
+        op("int8_vectorwise_dequant"), (codes, absmax.float()), empty(codes.shape, torch.float32)
+    )
+
+
+def int8_linear_matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    return run(
+        op("int8_matmul"),
+        (a, b),
+        empty((*a.shape[:-1], len(b)), torch.int32) if out is None else out,
+    )
+
+
+def int8_mm_dequant(
+    products: Tensor,
+    a_absmax: Tensor,
+    b_absmax: Tensor,
+    dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    out = empty(products.shape, dtype or torch.float16)
+    return run(
+        op("int8_mm_dequant", dtype=dtype_name(out.dtype)),
+        (products, bias, a_absmax, b_absmax),
+        out,
+    )
+
+
+def int8_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    a_absmax: Tensor,
+    b_absmax: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    out = empty((*a.shape[:-1], len(b)), dtype or torch.float16)
+    return run(
+        op("int8_scaled_matmul", dtype=dtype_name(out.dtype)), (a, bias, b, b_absmax, a_absmax), out
+    )
+
+
+def int8_mixed_scaled_mm(
+    x: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_absmax: Tensor,
+    b_absmax: Tensor,
+    columns: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if columns is None or columns.numel() == 0:
+        return int8_scaled_mm(a, b, a_absmax, b_absmax, bias, x.dtype), empty((0,), x.dtype)
+    out = empty((*a.shape[:-1], len(b)), x.dtype)
+    return run(op("int8_mixed_matmul"), (a, bias, b, b_absmax, a_absmax, x, columns), out), x[
+        ..., columns
+    ]
+
+
+def _step(inputs: Sequence[Tensor | None], **attributes: object) -> Tensor:
+    return run(_core.Op("optimizer_step", **attributes), inputs, empty((), torch.float32))
+
+
+def optimizer_update_32bit(
+    name: str,
+    grad: Tensor,
+    param: Tensor,
+    state1: Tensor,
+    state2: Tensor | None,
+    update_norm: Tensor | None,
+    max_unorm: float,
+    param_norm: float,
+    beta1: float,
+    beta2: float,
+    beta3: float,
+    alpha: float,
+    eps: float,
+    weight_decay: float,
+    step: int,
+    lr: float,
+    gnorm_scale: float,
+    skip_zeros: bool = False,
+) -> None:
+    norm = _step(
+        (grad, param, state1, state2),
+        optimizer=name,
+        step=step,
+        lr=lr,
+        beta1=beta1,
+        beta2=beta2,
+        beta3=beta3,
+        alpha=alpha,
+        eps=eps,
+        weight_decay=weight_decay,
+        gnorm_scale=gnorm_scale,
+        max_unorm=max_unorm,
+        param_norm=param_norm,
+        skip_zeros=skip_zeros,
+    )
+    if update_norm is not None and max_unorm > 0:
+        update_norm.fill_(norm)
+
+
+def optimizer_update_8bit_blockwise(
+    name: str,
+    grad: Tensor,
+    param: Tensor,
+    state1: Tensor,
+    state2: Tensor | None,
+    beta1: float,
+    beta2: float,
+    beta3: float,
+    alpha: float,
+    eps: float,
+    step: int,
+    lr: float,
+    code1: Tensor,
+    code2: Tensor | None,
+    absmax1: Tensor,
+    absmax2: Tensor | None,
+    weight_decay: float,
+    gnorm_scale: float,
+    skip_zeros: bool = False,
+) -> None:
+    _step(
+        (grad, param, state1, state2, absmax1, absmax2, code1, code2),
+        optimizer=name,
+        step=step,
+        lr=lr,
+        beta1=beta1,
+        beta2=beta2,
+        beta3=beta3,
+        alpha=alpha,
+        eps=eps,
+        weight_decay=weight_decay,
+        gnorm_scale=gnorm_scale,
+        skip_zeros=skip_zeros,
+    )
+
+
+def _out_form(kernel: Callable[..., Tensor]) -> Callable[..., None]:
+    def write_only(*args: Any) -> None:
+        kernel(*args)
+
+    return write_only
+
+
+_WITH_OUT_FORM = (dequantize_blockwise, dequantize_4bit, gemv_4bit, int8_linear_matmul)
+_PLAIN = (
+    quantize_blockwise,
+    quantize_4bit,
+    gemm_4bit,
+    int8_vectorwise_quant,
+    int8_double_quant,
+    int8_vectorwise_dequant,
+    int8_mm_dequant,
+    int8_scaled_mm,
+    int8_mixed_scaled_mm,
+    optimizer_update_32bit,
+    optimizer_update_8bit_blockwise,
+)
+KERNELS: dict[str, Callable[..., Any]] = {
+    **{kernel.__name__: kernel for kernel in _PLAIN + _WITH_OUT_FORM},
+    **{f"{kernel.__name__}.out": _out_form(kernel) for kernel in _WITH_OUT_FORM},
+}

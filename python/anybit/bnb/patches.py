@@ -1,0 +1,152 @@
+"""All that reaches past the op registry. Each patch first checks the source of what it replaces.
+
+bitsandbytes computes some products by dequantizing the whole weight and calling PyTorch. Here they
+become subclasses that hand everything else back: other devices, tracing, and second derivatives.
+"""
+
+import hashlib
+import inspect
+import re
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from bitsandbytes.autograd import _functions
+from bitsandbytes.nn import modules
+from torch import Tensor
+
+from anybit.bnb.kernels import gemm_4bit
+from anybit.torch_calls import autocast, is_plain, op, product
+
+REPACKING = "Linear4bit without repacking"
+
+
+def _product_4bit(
+    x: Tensor, packed: Tensor, state: Any, bias: Tensor | None, backward: bool
+) -> Tensor:
+    absmax, *nested = (
+        (state.state2.absmax, state.absmax, state.state2.code, state.offset)
+        if state.nested
+        else (state.absmax,)
+    )
+    return gemm_4bit(
+        x,
+        packed,
+        state.shape,
+        absmax,
+        state.blocksize,
+        state.quant_type,
+        bias,
+        *nested,
+        backward=backward,
+    )
+
+
+def _serves_4bit(packed: Tensor, state: Any, packed_axis: int) -> bool:
+    """The packed bytes are a row or a column. The other one means the transposed weight."""
+    usual_blocks = not state.nested or state.state2.blocksize == 256
+    return (
+        usual_blocks and len(state.shape) == 2 and packed.shape[packed_axis] == packed.numel() > 1
+    )
+
+
+def _forward_4bit(
+    stock: Any, ctx: Any, x: Tensor, packed: Tensor, out: Any, bias: Any, state: Any
+) -> Any:
+    if not (is_plain(x) and x.numel() and _serves_4bit(packed, state, -1)):
+        return stock.forward(ctx, x, packed, out, bias, state)
+    ctx.is_empty, ctx.state, ctx.tensors = False, state, (None, packed)
+    ctx.dtype_bias = None if bias is None else bias.dtype
+    return _product_4bit(x, packed, state, bias, backward=False)
+
+
+def _forward_8bit(
+    stock: Any, ctx: Any, x: Tensor, weight: Tensor, out: Any, bias: Any, state: Any
+) -> Any:
+    if not is_plain(x) or state.has_fp16_weights or state.CB is None:
+        return stock.forward(ctx, x, weight, out, bias, state)
+    ctx.state, ctx.A, ctx.dtype_A, ctx.grad_shape = state, x, x.dtype, x.shape
+    ctx.dtype_bias = None if bias is None else bias.dtype
+    return product(op("matmul_8bit"), len(state.CB), autocast(x), bias, state.CB, state.SCB.float())
+
+
+def _grad_4bit(packed_axis: int) -> Callable[[Any, Tensor], Tensor | None]:
+    def input_grad(ctx: Any, grad: Tensor) -> Tensor | None:
+        if not _serves_4bit(ctx.tensors[1], ctx.state, packed_axis):
+            return None
+        return _product_4bit(grad, ctx.tensors[1], ctx.state, None, backward=True)
+
+    return input_grad
+
+
+def _grad_8bit(ctx: Any, grad: Tensor) -> Tensor | None:
+    if (codes := ctx.state.CB) is None:
+        return None
+    return product(
+        op("matmul_8bit", backward=True),
+        codes.shape[1],
+        grad.to(ctx.dtype_A),
+        None,
+        codes,
+        ctx.state.SCB.float(),
+    )
+
+
+def _subclass(
+    stock: Any, own_forward: Any, input_grad: Callable[[Any, Tensor], Tensor | None]
+) -> type:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, out: Any = None, bias: Any = None, state: Any = None
+    ) -> Any:
+        return own_forward(stock, ctx, x, weight, out, bias, state)
+
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        wanted = is_plain(grad) and not torch.is_grad_enabled() and ctx.needs_input_grad[0]
+        ours = input_grad(ctx, grad) if wanted and not getattr(ctx, "is_empty", False) else None
+        if ours is None:
+            return stock.backward(ctx, grad)
+        rest = SimpleNamespace(**vars(ctx), needs_input_grad=(False, *ctx.needs_input_grad[1:]))
+        return ours, *stock.backward(rest, grad)[1:]
+
+    methods = {"backward": staticmethod(backward)} | (
+        {"forward": staticmethod(forward)} if own_forward else {}
+    )
+    return type(stock)(stock.__name__, (stock,), methods | {"__module__": __name__})  # type: ignore[no-any-return]
+
+
+# By the fingerprint of the class in 0.49 and in 0.50: its forward pass, and its input's gradient.
+_REPLACEMENTS: dict[str, dict[str, tuple[Any, Any]]] = {
+    "MatMul4Bit": {
+        "911888a68221": (_forward_4bit, _grad_4bit(-1)),
+        "c6c79b7c3ace": (None, _grad_4bit(0)),
+    },
+    "MatMul8bitFp": {"b43bb5280a78": (_forward_8bit, _grad_8bit)},
+    "MatMul8bitLt": {"c7c643732c86": (None, _grad_8bit), "db2cd91a0c48": (None, _grad_8bit)},
+}
+
+
+def _source(owner: object, name: str) -> str:
+    """Without comments and spaces; empty if it cannot be had."""
+    try:
+        return re.sub(r"#.*|\s", "", inspect.getsource(getattr(owner, name)))
+    except (AttributeError, OSError, TypeError):
+        return ""
+
+
+def apply() -> tuple[list[str], list[str]]:
+    """Returns what was replaced, and what was left alone."""
+    applied, declined = [], []
+    for name, known in _REPLACEMENTS.items():
+        if parts := known.get(hashlib.sha256(_source(_functions, name).encode()).hexdigest()[:12]):
+            setattr(_functions, name, _subclass(getattr(_functions, name), *parts))
+            applied.append(name)
+        else:
+            declined.append(name)
+    # With AVX512-BF16, Linear4bit would rewrite its stored weights for a kernel of its own.
+    if "self.support_avx512bf16_for_cpu=has_avx512bf16()" in _source(modules, "Linear4bit"):
+        modules.has_avx512bf16 = lambda: False
+        applied.append(REPACKING)
+    else:
+        declined.append(REPACKING)
+    return applied, declined

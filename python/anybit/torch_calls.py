@@ -1,0 +1,59 @@
+"""Running an op from inside PyTorch: on its threads, into its memory, and with little overhead."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined, unused-ignore]
+
+from anybit import _core
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+CPU = torch.device("cpu")
+
+#: `op(name, **attributes)`. A model asks for the same few again and again.
+op = lru_cache(maxsize=1024)(_core.Op)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=CPU)
+
+
+def run(operation: _core.Op, inputs: Sequence[Tensor | None], *outputs: Tensor) -> Tensor:
+    """Write the outputs, and return the first."""
+    _core.call(
+        operation,
+        [None if tensor is None else to_dlpack(tensor) for tensor in inputs],
+        [to_dlpack(tensor) for tensor in outputs],
+        False,
+        torch.get_num_threads(),
+    )
+    return outputs[0]
+
+
+def product(operation: _core.Op, width: int, x: Tensor, *others: Tensor | None) -> Tensor:
+    """For the ops that turn x[..., k] into [..., width] of the same dtype."""
+    return run(operation, (x, *others), empty((*x.shape[:-1], width), x.dtype))
+
+
+def autocast(x: Tensor) -> Tensor:
+    """x as `torch.nn.functional.linear` would take it."""
+    if x.dtype in FLOATS and torch.is_autocast_enabled("cpu"):
+        return x.to(torch.get_autocast_dtype("cpu"))
+    return x
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether x is real data on the CPU, and not being traced, batched or sharded."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in (Tensor, torch.nn.Parameter)
+        and x.is_cpu
+        and x.dtype in FLOATS
+        and x.layout == torch.strided
+        and not x.is_nested
+        and not x.is_neg()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._get_tracing_state()
+    )

@@ -1,0 +1,44 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from checkpoints import ROOT
+
+
+def finetune(out, *arguments, launcher=(), **environment):
+    command = [sys.executable, *launcher, ROOT / "examples/finetune.py", out, *map(str, arguments)]
+    subprocess.run(command, env=os.environ | environment, check=True, timeout=1200)
+    return [json.loads(log.read_text()) for log in sorted(out.glob("log-*.json"))]
+
+
+def test_two_ranks_end_with_equal_weights(tmp_path):
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    first, second = finetune(
+        tmp_path, "--steps", 2, "--length", 16, launcher=torchrun, GLOO_SOCKET_IFNAME="lo"
+    )
+    assert first["losses"] != second["losses"]
+    assert first["weights_sha256"] == second["weights_sha256"]
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_loss_falls_and_follows_stock_bitsandbytes(tmp_path):
+    ours = np.array(finetune(tmp_path / "ours")[0]["losses"])
+    stock = np.array(finetune(tmp_path / "stock", ANYBIT_DISABLE="1")[0]["losses"])
+    print(
+        ours[:5].mean(), "to", ours[-5:].mean(), "off by", np.abs(ours / stock - 1).max()
+    )
+    assert len(ours) == 30
+    assert ours[-5:].mean() < 0.9 * ours[:5].mean()
+    np.testing.assert_allclose(ours, stock, rtol=0.02)

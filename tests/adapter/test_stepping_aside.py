@@ -1,0 +1,102 @@
+"""Whatever is wrong, `import bitsandbytes` works, with at most one warning."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from command import anybit_json
+
+PROBE = """
+import json, sys, warnings
+import torch
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always", UserWarning)
+    warnings.simplefilter("always", RuntimeWarning)
+    import bitsandbytes
+_, state = bitsandbytes.functional.quantize_4bit(torch.full((64,), 3.0))
+assert state.absmax.tolist() == [3]
+status = getattr(sys.modules.get("anybit.bnb"), "status", None)
+ours = [str(w.message) for w in caught if w.category in (UserWarning, RuntimeWarning)]
+print(json.dumps([ours, status.ops + status.patches if status else []]))
+"""
+
+
+def probe(first_on_path=None, **environment):
+    """The warnings, and what the adapter serves."""
+    if first_on_path:
+        environment["PYTHONPATH"] = f"{first_on_path}:{os.environ.get('PYTHONPATH', '')}"
+    result = subprocess.run(
+        [sys.executable, "-c", PROBE],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "Overriding" not in result.stderr
+    return json.loads(result.stdout)
+
+
+def test_it_is_active_and_silent():
+    warnings, served = probe()
+    assert warnings == []
+    report = anybit_json("info")["bitsandbytes"]
+    assert report["active"]
+    assert served == report["ops"] + report["patches"]
+
+
+def test_it_can_be_switched_off():
+    assert probe(ANYBIT_DISABLE="1") == [[], []]
+    report = anybit_json("info", ANYBIT_DISABLE="1")["bitsandbytes"]
+    assert (report["active"], report["reason"]) == (False, "ANYBIT_DISABLE is set")
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        (
+            "bitsandbytes-0.99.0.dist-info/METADATA",
+            "Name: bitsandbytes\nVersion: 0.99.0\n",
+            "not 0.99.0",
+        ),
+        ("anybit/__init__.py", "raise ImportError('a broken install')", "a broken install"),
+    ],
+)
+def test_it_steps_aside_wholly(tmp_path, file, content, cause):
+    (tmp_path / file).parent.mkdir()
+    (tmp_path / file).write_text(content)
+    (warning,), served = probe(tmp_path)
+    assert cause in warning
+    assert not served
+
+
+def test_it_steps_aside_for_a_bad_setting():
+    (warning,), served = probe(ANYBIT_CPU_TARGET="Z80")
+    assert "ANYBIT_CPU_TARGET" in warning
+    assert not served
+
+
+def test_it_leaves_what_has_changed_and_serves_the_rest(tmp_path):
+    package = tmp_path / "bitsandbytes"
+    shutil.copytree(
+        Path(find_spec("bitsandbytes").origin).parent,
+        package,
+        ignore=shutil.ignore_patterns("*_cuda*", "*_rocm*", "__pycache__"),
+    )
+    for file, old, new in [
+        ("_ops.py", "(Tensor A, Tensor stats)", "(Tensor A, Tensor stats, int axis=0)"),
+        ("autograd/_functions.py", "ctx.grad_shape = A.shape", "ctx.grad_shape = A.size()"),
+        ("nn/modules.py", "cpu = has_avx512bf16()", "cpu = bool(has_avx512bf16())"),
+    ]:
+        (package / file).write_text((package / file).read_text().replace(old, new))
+    (warning,), served = probe(tmp_path)
+    for name in ("int8_vectorwise_dequant", "MatMul8bitFp", "gemv_4bit"):
+        assert name in warning
+        assert name not in served
+    assert {"quantize_4bit", "MatMul4Bit"} <= set(served)
