@@ -54,7 +54,7 @@ build: .venv/base.stamp
 .venv/base.stamp: pyproject.toml
 	@scripts/system-packages.sh build
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet 'scikit-build-core>=0.10' 'nanobind>=2.7'
+	$(BIN)/pip install --quiet 'pip>=23.1' 'scikit-build-core>=0.10' 'nanobind>=3,<4'
 	$(BIN)/pip install --quiet --no-build-isolation --editable . -C wheel.cmake=false -C editable.mode=inplace
 	@touch $@
 

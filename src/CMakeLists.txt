@@ -22,3 +22,8 @@ if(ANYBIT_SKIP_CPU_TARGETS)
 endif()
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_DEFINITIONS
     "HWY_DISABLED_TARGETS=(${unused_targets});HWY_BROKEN_EMU128=0;HWY_WANT_AVX3_DL")
+
+# Most files take longer to read their headers than to compile. The kernels have other definitions.
+target_precompile_headers(anybit PRIVATE <algorithm> <cmath> <filesystem> <functional> <map> <memory>
+                          <optional> <random> <span> <sstream> <variant> <vector>)
+set_source_files_properties(${cpu_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)

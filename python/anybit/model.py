@@ -102,6 +102,8 @@ class Model:
             session: Generate in this session, and reuse what it holds of the prompt.
             progress: Show a bar on a terminal while a long prompt is computed.
         """
+        if session is not None and not self._core.owns(session):
+            raise InvalidArgument("the session belongs to another model")
         tokens, stream = self._encode(prompt, system, raw)
         if temperature is None:
             temperature = 0.0 if top_k == 0 and top_p == 1 else 1.0

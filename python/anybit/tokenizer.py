@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from anybit import chat_template
 from anybit._core import FileError, FormatError, InvalidArgument
@@ -11,12 +12,23 @@ from anybit.files import read_optional_json, read_text
 _INCOMPLETE = "\ufffd"
 
 
+def _parse(text: str) -> Any:
+    """Without the settings for training batches, which would cut or pad a prompt unasked."""
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_str(text)
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and newer.
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class Tokenizer:
     """The tokenizer and chat template of a model folder."""
 
     def __init__(self, folder: Path) -> None:
-        import tokenizers
-
         path = folder / "tokenizer.json"
         if not path.exists():
             raise FileError(
@@ -25,12 +37,9 @@ class Tokenizer:
             )
         text = read_text(path)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            self._tokenizer = _parse(text)
         except Exception as error:  # The library raises a plain Exception.
             raise FormatError(f"{path}: not a valid tokenizer: {error}") from None
-        # Settings for training batches, which would cut or pad a prompt without a word.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
 
         config = read_optional_json(folder / "tokenizer_config.json")
         self._template = chat_template.find_template(folder, config)

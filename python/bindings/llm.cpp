@@ -44,12 +44,23 @@ struct SessionHandle {
     return work(session);
   }
 
+  /// For work that changes the tokens, and so ends any generation in this session.
+  template <class Work>
+  auto change(const Work& work) {
+    return with_lock([&](llm::Session& locked) {
+      ++changes;
+      return work(locked);
+    });
+  }
+
   llm::Session session;
   std::mutex mutex;
+  std::uint64_t changes = 0;
 };
 
 struct GenerationHandle {
   SessionHandle* session;
+  std::uint64_t started_at;
   llm::Generation generation;
   const llm::GenerationStats& stats() const { return generation.stats(); }
 };
@@ -79,6 +90,10 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("vocab_size", [](Self self) { return self.info().vocab_size; })
       .def_prop_ro("context_length", [](Self self) { return self.info().context_length; })
       .def_prop_ro("end_tokens", [](Self self) { return self.info().end_tokens; })
+      .def("owns",
+           [](Self self, const SessionHandle& other) {
+             return &other.session.model() == self.model.get();
+           })
       .def_prop_ro("runtimes", runtimes);
   module.def("load_model", load_model, "folder"_a, "quant"_a = "nf4", "precision"_a = "fast",
              "backend"_a = nb::none(), "progress"_a = nb::none());
@@ -95,28 +110,27 @@ void bind_session(nb::module_& module) {
       .def(
           "feed",
           [](SessionHandle& self, const Tokens& tokens) {
-            return to_numpy(self.with_lock(
+            return to_numpy(self.change(
                 [&](Session& s) { return s.feed(tokens, progress_to(Py_None)).clone(); }));
           },
           "tokens"_a, "Append tokens and return the logits after the last.")
       .def(
           "feed_all",
           [](SessionHandle& self, const Tokens& tokens) {
-            return to_numpy(self.with_lock([&](Session& s) { return s.feed_all(tokens); }));
+            return to_numpy(self.change([&](Session& s) { return s.feed_all(tokens); }));
           },
           "tokens"_a, "Append tokens and return the logits after each.")
       .def(
           "score",
           [](SessionHandle& self, const Tokens& tokens, nb::handle progress) {
-            return self.with_lock(
-                [&](Session& s) { return s.score(tokens, progress_to(progress)); });
+            return self.change([&](Session& s) { return s.score(tokens, progress_to(progress)); });
           },
           "tokens"_a, "progress"_a = nb::none(),
           "Append tokens and return the log probability of each but the first.")
       .def(
           "rewind",
           [](SessionHandle& self, std::size_t length) {
-            self.with_lock([&](Session& s) { s.rewind(length); });
+            self.change([&](Session& s) { s.rewind(length); });
           },
           "length"_a, "Forget all but the first `length` tokens.");
 }
@@ -127,8 +141,9 @@ void start_generation(GenerationHandle* self, SessionHandle& session, const Toke
                       nb::handle progress) {
   const llm::GenerateOptions options{
       max_tokens, {temperature, top_k, top_p, seed}, end_tokens, progress_to(progress)};
-  session.with_lock(
-      [&](llm::Session& s) { new (self) GenerationHandle{&session, {s, prompt, options}}; });
+  session.change([&](llm::Session& s) {
+    new (self) GenerationHandle{&session, session.changes, {s, prompt, options}};
+  });
 }
 
 void bind_generation(nb::module_& module) {
@@ -139,7 +154,15 @@ void bind_generation(nb::module_& module) {
            "end_tokens"_a = nb::none(), "progress"_a = nb::none(), nb::keep_alive<1, 2>())
       .def("next",
            [](GenerationHandle& self) {
-             return self.session->with_lock([&](llm::Session&) { return self.generation.next(); });
+             return self.session->with_lock([&](llm::Session&) {
+               if (self.session->changes != self.started_at &&
+                   self.stats().stop_reason == llm::StopReason::running) {
+                 throw InvalidArgument(
+                     "this generation cannot go on: its session has since been used for something "
+                     "else");
+               }
+               return self.generation.next();
+             });
            })
       .def_prop_ro("prompt_tokens", [](Self self) { return self.stats().prompt_tokens; })
       .def_prop_ro("reused_prefix_len", [](Self self) { return self.stats().reused_prefix_len; })

@@ -72,7 +72,7 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
 
   // The graph only points into the mapped files, so every shape is checked before any weight is
   // read.
-  ModelBuilder builder(checkpoint, options);
+  ModelBuilder builder(checkpoint, registry, options);
   architecture.build(builder);
   builder.info().architecture = architecture.model_type;
   builder.info().end_tokens = read_end_tokens(checkpoint);

@@ -11,8 +11,9 @@ constexpr std::int64_t kLargestSize = std::int64_t{1} << 24;
 
 }  // namespace
 
-ModelBuilder::ModelBuilder(const io::Checkpoint& checkpoint, const ModelOptions& options)
-    : checkpoint_(checkpoint) {
+ModelBuilder::ModelBuilder(const io::Checkpoint& checkpoint, const Registry& registry,
+                           const ModelOptions& options)
+    : checkpoint_(checkpoint), registry_(registry) {
   info_.quantization = options.quantization;
   info_.precision = options.precision;
   const TensorType batch{DType::i32, {Model::kBatchTokens}};
@@ -30,6 +31,17 @@ std::string ModelBuilder::prefix_of(const std::string& prefix, const std::string
   return checkpoint_.has(name) ? "" : prefix;
 }
 
+std::vector<ValueId> ModelBuilder::convert(const ops::Op& op, ValueId weight) {
+  // A mapped view is read-only. Tensors that a file leaves misaligned, as GPT-2's does, are copies,
+  // and keeping them all until planning would hold the whole checkpoint in memory.
+  if (!graph_.info(weight).constant.writable()) return graph_.add_node(op, {weight});
+  const Tensor data = graph_.take_constant(weight);
+  std::vector<ValueId> results;
+  for (Tensor& result : registry_.run(op, {&data, 1}))
+    results.push_back(constant(std::move(result)));
+  return results;
+}
+
 ValueId ModelBuilder::vector(const std::string& name, std::int64_t size) {
   return add(ops::Cast{DType::f32}, {constant(checkpoint_.weights(name, {size}))});
 }
@@ -42,19 +54,18 @@ ValueId ModelBuilder::linear(ValueId x, const LinearLayer& layer) {
   const Shape shape{layer.outputs, width_of(x)};
   ValueId weight = constant(checkpoint_.weights(
       layer.name + ".weight", layer.transposed ? Shape{shape[1], shape[0]} : shape));
-  if (layer.transposed) weight = add(ops::Transpose{}, {weight});
+  if (layer.transposed) weight = convert(ops::Transpose{}, weight)[0];
   const ValueId bias = layer.bias ? vector(layer.name + ".bias", layer.outputs) : ValueId{};
   if (info_.quantization == Quantization::none) return add(ops::Linear{}, {x, weight, bias});
 
   if (info_.quantization == Quantization::int8) {
     // LLM.int8's weights. Its outlier columns are found across a batch, which would make a token's
     // logits depend on its neighbours; this product is more accurate and needs none.
-    const std::vector<ValueId> stored = graph_.add_node(ops::Int8VectorwiseQuant{}, {weight});
+    const std::vector<ValueId> stored = convert(ops::Int8VectorwiseQuant{}, weight);
     return add(ops::Matmul8Bit{info_.precision}, {x, bias, stored[0], stored[1]});
   }
   const Quant4 type = info_.quantization == Quantization::nf4 ? Quant4::nf4 : Quant4::fp4;
-  const std::vector<ValueId> stored =
-      graph_.add_node(ops::Quantize4Bit{type, kBlocksize}, {weight});
+  const std::vector<ValueId> stored = convert(ops::Quantize4Bit{type, kBlocksize}, weight);
   return add(ops::Matmul4Bit{type, kBlocksize, shape, info_.precision},
              {x, bias, stored[0], stored[1]});
 }
@@ -107,11 +118,11 @@ void ModelBuilder::head(ValueId x, const std::string& embedding, bool tied, Head
   const bool narrow =
       info_.precision == Precision::fast && info_.quantization != Quantization::none;
   if (narrow && width == HeadWidth::eight_bits) {
-    const std::vector<ValueId> stored = graph_.add_node(ops::QuantizeBlockInt8{}, {weight});
+    const std::vector<ValueId> stored = convert(ops::QuantizeBlockInt8{}, weight);
     return graph_.output(add(ops::Matmul8Bit{Precision::fast}, {x, {}, stored[0], stored[1]}));
   }
   if (narrow && graph_.type(weight).dtype == DType::f32)
-    weight = add(ops::Cast{DType::f16}, {weight});
+    weight = convert(ops::Cast{DType::f16}, weight)[0];
   graph_.output(add(ops::Linear{}, {x, weight}));
 }
 

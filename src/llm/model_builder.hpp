@@ -37,7 +37,8 @@ enum class HeadWidth : std::uint8_t { eight_bits, sixteen_bits };
 
 class ModelBuilder {
  public:
-  ModelBuilder(const io::Checkpoint& checkpoint, const ModelOptions& options);
+  ModelBuilder(const io::Checkpoint& checkpoint, const Registry& registry,
+               const ModelOptions& options);
 
   const io::Json& config() const { return checkpoint_.config(); }
   /// A positive size from the config.
@@ -74,10 +75,13 @@ class ModelBuilder {
 
  private:
   std::int64_t width_of(ValueId x) const { return graph_.type(x).shape.columns(); }
+  /// `op` on a weight. That is left to planning, unless the weight already takes up memory.
+  std::vector<ValueId> convert(const ops::Op& op, ValueId weight);
   /// A small tensor, as f32.
   ValueId vector(const std::string& name, std::int64_t size);
 
   const io::Checkpoint& checkpoint_;
+  const Registry& registry_;
   ModelInfo info_;
   ir::Graph graph_;
 };

@@ -7,10 +7,12 @@
 
 namespace anybit::ops {
 
-void check_blocksize(const Operands& in, std::int64_t blocksize) {
-  if (blocksize < 32 || blocksize > 4096 ||
+constexpr std::int64_t kLargestBlock = std::int64_t{1} << 20;
+
+void check_blocksize(const Operands& in, std::int64_t blocksize, std::int64_t largest) {
+  if (blocksize < 32 || blocksize > largest ||
       !std::has_single_bit(static_cast<std::uint64_t>(blocksize))) {
-    in.reject("blocksize", concat(blocksize), "a power of two from 32 to 4096");
+    in.reject("blocksize", concat(blocksize), concat("a power of two from 32 to ", largest));
   }
 }
 
@@ -22,7 +24,7 @@ void check_codebook(std::string_view op, std::string_view argument, const Tensor
 }
 
 OutputTypes QuantizeBlockwise::infer(const Operands& in) const {
-  check_blocksize(in, blocksize);
+  check_blocksize(in, blocksize, kLargestBlock);
   const Shape& x = in.floating(0).shape;
   in.expect_flat(1, DType::f32, 256);
   const TensorType codes{DType::u8, x};
@@ -32,7 +34,7 @@ OutputTypes QuantizeBlockwise::infer(const Operands& in) const {
 }
 
 OutputTypes DequantizeBlockwise::infer(const Operands& in) const {
-  check_blocksize(in, blocksize);
+  check_blocksize(in, blocksize, kLargestBlock);
   const Shape& codes = in.of_dtype(0, {DType::u8}).shape;
   in.expect_flat(1, DType::f32, ceil_div(codes.size(), blocksize));
   in.expect_flat(2, DType::f32, 256);

@@ -7,6 +7,8 @@
 namespace anybit {
 namespace {
 
+constexpr std::int64_t kLargestBlock = 4096;
+
 constexpr Codebook4 make_codebook(const std::array<float, 16>& values) {
   Codebook4 book{values, {}, {}};
   for (std::size_t code = 0; code < 16; ++code) {
@@ -43,7 +45,7 @@ constexpr Codebook4 kFp4 = [] {
 /// Checks the packed codes at `first` and the four scale inputs that follow them.
 void check_storage(const ops::Operands& in, std::size_t first, std::int64_t size,
                    std::int64_t blocksize) {
-  ops::check_blocksize(in, blocksize);
+  ops::check_blocksize(in, blocksize, kLargestBlock);
   const std::int64_t blocks = ceil_div(size, blocksize);
   const bool nested = in.has(first + 2) || in.has(first + 3) || in.has(first + 4);
   in.expect_flat(first, DType::u8, ceil_div(size, 2));
@@ -79,7 +81,7 @@ BlockScales::BlockScales(std::span<const Tensor> in) {
 namespace ops {
 
 OutputTypes Quantize4Bit::infer(const Operands& in) const {
-  check_blocksize(in, blocksize);
+  check_blocksize(in, blocksize, kLargestBlock);
   const std::int64_t size = in.floating(0).shape.size();
   return {TensorType{DType::u8, {ceil_div(size, 2)}},
           TensorType{DType::f32, {ceil_div(size, blocksize)}}};

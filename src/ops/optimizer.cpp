@@ -36,8 +36,9 @@ double OptimizerStep::clip(double update_norm, double measured_param_norm) const
 
 OutputTypes OptimizerStep::infer(const Operands& in) const {
   if (step < 1) in.reject("step", concat(step), "1 or more");
-  for (const auto& [argument, value] : {std::pair{"lr", lr},
-                                        {"beta1", beta1},
+  // Not refused if negative: schedules that end at zero overshoot it by a rounding error.
+  if (!std::isfinite(lr)) in.reject("lr", concat(lr), "finite");
+  for (const auto& [argument, value] : {std::pair{"beta1", beta1},
                                         {"beta2", beta2},
                                         {"beta3", beta3},
                                         {"alpha", alpha},

@@ -36,9 +36,7 @@ def test_two_ranks_end_with_equal_weights(tmp_path):
 def test_the_loss_falls_and_follows_stock_bitsandbytes(tmp_path):
     ours = np.array(finetune(tmp_path / "ours")[0]["losses"])
     stock = np.array(finetune(tmp_path / "stock", ANYBIT_DISABLE="1")[0]["losses"])
-    print(
-        ours[:5].mean(), "to", ours[-5:].mean(), "off by", np.abs(ours / stock - 1).max()
-    )
+    print(ours[:5].mean(), "to", ours[-5:].mean(), "off by", np.abs(ours / stock - 1).max())
     assert len(ours) == 30
     assert ours[-5:].mean() < 0.9 * ours[:5].mean()
     np.testing.assert_allclose(ours, stock, rtol=0.02)

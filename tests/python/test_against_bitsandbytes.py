@@ -159,3 +159,15 @@ def test_double_quant_is_vectorwise_quant_of_the_transpose():
     expected = OPS.int8_vectorwise_quant(x.masked_fill(x.abs() >= 3, 0).T.contiguous())
     assert torch.equal(codes.T, expected[0])
     assert torch.equal(absmax, expected[1])
+
+
+@pytest.mark.parametrize("outlier", [0, 30, 1e3, 1e6])
+def test_a_single_bf16_row_is_more_accurate_than_in_bitsandbytes(outlier):
+    """The outliers meet zero weights, so all that matters is the small values beside them."""
+    weight, x = randn(300, 512), randn(1, 512, dtype=torch.bfloat16, seed=1)
+    weight[:, ::64], x[:, ::64] = 0, outlier
+    theirs = bnb.quantize_4bit(weight, quant_type="nf4")
+    exact = x.double() @ bnb.dequantize_4bit(*theirs).double().T
+    ours = anybit.matmul_4bit(x, ours_from(*theirs))
+    in_bf16 = x @ bnb.dequantize_4bit(*theirs).bfloat16().T
+    assert (ours - exact).norm() < (in_bf16 - exact).norm()

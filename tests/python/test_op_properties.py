@@ -82,9 +82,9 @@ def test_products(data, dtype, m, n, k):
         data.draw(tensors(shape, dtype)) for shape in [(m, k), (n, k), (n,), (m, n)]
     )
 
-    def check(got, a, b, offset=0):
+    def check(got, a, b, offset=0, error=2**-21):
         expected = a.double() @ b.double() + offset
-        bound = 2**-21 * (a.double().abs() @ b.double().abs() + expected.abs())
+        bound = error * (a.double().abs() @ b.double().abs() + expected.abs())
         assert (
             (got - expected).abs() <= bound + torch.finfo(dtype).eps * expected.abs() + 1e-7
         ).all()
@@ -97,7 +97,8 @@ def test_products(data, dtype, m, n, k):
         data.draw(blocksizes),
         double_quant=data.draw(st.booleans()),
     )
-    check(anybit.matmul_4bit(x, q, bias), x, anybit.dequantize_4bit(q).T, bias)
+    error = 2**-9 if (m, dtype) == (1, torch.bfloat16) else 2**-21  # As docs/ops.md says.
+    check(anybit.matmul_4bit(x, q, bias), x, anybit.dequantize_4bit(q).T, bias, error)
     check(anybit.matmul_4bit_backward(grad, q), grad, anybit.dequantize_4bit(q))
     a, b = anybit.int8_vectorwise_quant(x).codes, anybit.int8_vectorwise_quant(weight).codes
     assert torch.equal(anybit.int8_matmul(a, b.T.contiguous().T).long(), a.long() @ b.long().T)

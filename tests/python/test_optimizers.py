@@ -162,7 +162,7 @@ def test_bad_arguments_change_nothing():
     param, state = train("adam", steps=1)
     before = param.clone()
     for grad, options, cause in [
-        (gradient(2), {"lr": -1}, "lr is -1"),
+        (gradient(2), {"lr": np.nan}, "lr is nan"),
         (gradient(2), {"beta2": 1}, "beta2 is 1"),
         (gradient(2)[:5], {}, r"grad is f32\[5\]"),
         (param, {}, "overlaps grad"),
@@ -171,3 +171,18 @@ def test_bad_arguments_change_nothing():
             anybit.optimizer_step(grad, param, state, **options)
     assert torch.equal(param, before)
     assert state.step == 1
+
+
+@pytest.mark.parametrize("name", ["adam", "ademamix"])
+def test_a_tiny_second_moment_does_not_blow_up_the_next_step(name):
+    param, grad = torch.zeros(256), torch.zeros(256)
+    grad[:2] = torch.tensor([1, 3e-4])
+    state = anybit.make_optimizer_state(name, param, 8)
+    anybit.optimizer_step(grad, param, state, lr=1e-3)
+    anybit.optimizer_step(torch.zeros(256), param, state, lr=1e-3)
+    assert 1e-3 < param.abs().max() < 2e-3
+    assert not param[2:].any()
+
+
+def test_a_schedule_may_overshoot_zero():
+    assert torch.equal(train("adam", steps=1, lr=-1e-17)[0], randn(SIZE))

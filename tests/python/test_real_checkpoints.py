@@ -77,3 +77,13 @@ def test_chat_prompt_matches_transformers(smollm):
     for conversation in (messages, messages[1:]):
         expected = oracle.apply_chat_template(conversation, add_generation_prompt=True)
         assert tokenizer.encode_chat(conversation) == expected["input_ids"]
+
+
+def test_loading_never_holds_the_whole_checkpoint(real_checkpoint):
+    anybit.reset_peak_memory()
+    before = anybit.get_active_memory()
+    anybit.load(real_checkpoint)
+    assert (
+        anybit.get_peak_memory() - before
+        < 0.85 * (real_checkpoint / "model.safetensors").stat().st_size
+    )

@@ -33,3 +33,16 @@ def test_the_stubs_name_all_that_the_module_has():
     stubs = ast.parse((ROOT / "python/anybit/_core.pyi").read_text())
     declared = {getattr(node, "name", None) for node in stubs.body}
     assert {name for name in dir(anybit._core) if not name.startswith("_")} <= declared
+
+
+def test_a_session_is_reused_but_never_mixed_up(tiny):
+    model = anybit.load(tiny)
+    session = model.session()
+    first = model.generate("Prompt A", session=session)
+    second = model.generate("Prompt B", session=session)
+    with pytest.raises(anybit.InvalidArgument, match="used for something else"):
+        first.finish()
+    assert second.finish() == model.generate("Prompt B").finish()
+    assert second.reused_prefix_len == len("Prompt ")
+    with pytest.raises(anybit.InvalidArgument, match="another model"):
+        anybit.load(tiny).generate("Hi", session=session)

@@ -20,8 +20,8 @@ Tensor fp8_codebook(bool is_signed = true, int exponent_bits = 5, int precision_
 
 namespace ops {
 
-/// Throws unless `blocksize` is a power of two from 32 to 4096.
-void check_blocksize(const Operands& in, std::int64_t blocksize);
+/// Throws unless `blocksize` is a power of two from 32 to `largest`.
+void check_blocksize(const Operands& in, std::int64_t blocksize, std::int64_t largest);
 /// Throws unless every entry is finite.
 void check_codebook(std::string_view op, std::string_view argument, const Tensor& code);
 

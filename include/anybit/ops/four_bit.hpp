@@ -42,8 +42,11 @@ class BlockScales {
   /// `in` holds absmax, nested_absmax, nested_code and nested_offset, already validated.
   explicit BlockScales(std::span<const Tensor> in);
 
-  /// The plain values, or null with double quantization.
-  const float* plain() const { return plain_; }
+  /// Where a block's absmax or its code is stored, for prefetching.
+  const std::uint8_t* address(std::int64_t block) const {
+    return plain_ != nullptr ? reinterpret_cast<const std::uint8_t*>(plain_ + block)
+                             : codes_ + block;
+  }
   float operator[](std::int64_t block) const {
     if (plain_ != nullptr) return plain_[block];
     return code_[codes_[block]] * nested_[static_cast<std::uint64_t>(block) / kNestedBlock] +

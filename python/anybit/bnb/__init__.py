@@ -47,6 +47,11 @@ def activate() -> str | None:
             )
         _core.backends()  # A bad ANYBIT_ variable shows here, and not in the user's first op.
 
+        import torch
+
+        if not hasattr(torch.library, "get_kernel"):
+            raise _core.Unsupported(f"it needs PyTorch 2.9 or newer, not {torch.__version__}")
+
         from anybit.bnb import patches, registration
 
         status.patches, status.declined = patches.apply()

@@ -10,6 +10,10 @@ from anybit import _core
 from anybit.ops._call import dtype_name
 from anybit.torch_calls import autocast, empty, op, product, run
 
+# With bf16 instructions (AVX512-BF16, AMX), PyTorch multiplies many rows faster than float32 can.
+NATIVE_BF16: bool = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+_MANY_ROWS = 32
+
 
 def _blocks(x: Tensor, blocksize: int) -> Tensor:
     """Room for an absmax. The op itself refuses a bad block size."""
@@ -81,21 +85,29 @@ def gemm_4bit(
     *,
     backward: bool = False,
 ) -> Tensor:
+    x = autocast(x)
+    if absmax.dtype is not torch.float32:
+        absmax = absmax.float()
+    scales: tuple[Tensor | None, ...] = (absmax,)
+    if absmax_codes is not None:
+        offset = None if absmax_offset is None else absmax_offset.float()
+        scales = (absmax_codes, absmax, absmax_code, offset)
+    if NATIVE_BF16 and x.dtype is torch.bfloat16 and x.numel() >= _MANY_ROWS * x.shape[-1]:
+        operation = op(
+            "dequantize_4bit",
+            type=quant_type,
+            blocksize=blocksize,
+            shape=tuple(shape),
+            dtype="bf16",
+        )
+        weight = run(operation, (_bytes(packed), *scales), empty(shape, x.dtype))
+        return torch.nn.functional.linear(
+            x, weight.T if backward else weight, None if bias is None else bias.to(x.dtype)
+        )
     operation = op(
         "matmul_4bit", type=quant_type, blocksize=blocksize, shape=tuple(shape), backward=backward
     )
-    if absmax_codes is None:
-        scales: tuple[Tensor | None, ...] = (absmax.float(),)
-    else:
-        scales = (
-            absmax_codes,
-            absmax.float(),
-            absmax_code,
-            None if absmax_offset is None else absmax_offset.float(),
-        )
-    return product(
-        operation, shape[-1 if backward else 0], autocast(x), bias, _bytes(packed), *scales
-    )
+    return product(operation, shape[-1 if backward else 0], x, bias, _bytes(packed), *scales)
 
 
 def gemv_4bit(

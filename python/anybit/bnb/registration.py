@@ -28,7 +28,7 @@ def _has_schema(op: Any, expected: str) -> bool:
 def _stock_kernel(op: Any) -> Any:
     try:
         return torch.library.get_kernel(op, "CPU")
-    except (AttributeError, RuntimeError):  # PyTorch before 2.9, or no CPU kernel.
+    except RuntimeError:  # It has no CPU kernel.
         return None
 
 

@@ -36,10 +36,9 @@ HWY_INLINE Ints search_boundaries(const CodeSearch& search, Floats scaled) {
   return hn::GatherIndex(di32, search.codes.data(), rank);
 }
 
-/// Returns the absmax.
-inline float quantize_block(const CodeSearch& search, const float* values, std::int64_t count,
-                            std::uint8_t* HWY_RESTRICT codes) {
-  const float absmax = absmax_of(values, count);
+/// Codes values of a block that has this absmax.
+inline void code_values(const CodeSearch& search, const float* values, std::int64_t count,
+                        float absmax, std::uint8_t* HWY_RESTRICT codes) {
   const auto code_all = [&](const auto& find) HWY_ATTR {
     for_each_vector(0, count, [&](std::int64_t i, auto part) HWY_ATTR {
       part.store_bytes(find(hn::Div(part.load(values + i), splat(absmax))), codes + i);
@@ -53,7 +52,6 @@ inline float quantize_block(const CodeSearch& search, const float* values, std::
   } else {
     code_all([&](Floats scaled) HWY_ATTR { return search_buckets(search, scaled); });
   }
-  return absmax;
 }
 
 /// Adding -0 changes no float, not even the sign of a zero.

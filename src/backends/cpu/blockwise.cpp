@@ -14,7 +14,8 @@ HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr std::int64_t kLargestBlock = 4096;
+/// A larger block is read in several pieces.
+constexpr std::int64_t kPiece = 4096;
 
 /// In order and in double, as the reference does it: the mean is stored, so its last bit matters.
 float mean_of(const Tensor& x) {
@@ -30,34 +31,47 @@ void quantize_blockwise(const ops::QuantizeBlockwise& op, const KernelArgs& args
   const std::shared_ptr<const CodeSearch> search = CodeSearch::of(args.inputs[1]);
   const float mean = op.centred ? mean_of(x) : 0;
   if (op.centred) *args.outputs[2].data<float>() = mean;
-  parallel_for(x.size(), kLargestBlock, [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
-    HWY_ALIGN float buffer[kLargestBlock];
-    for (std::int64_t first = begin; first < end; first += op.blocksize) {
-      const std::int64_t count = std::min(op.blocksize, end - first);
-      const float* values = as_floats(x, first, count, buffer);
-      if (op.centred) {
-        for (std::int64_t i = 0; i < count; ++i) buffer[i] = values[i] - mean;
-        values = buffer;
-      }
-      args.outputs[1].data<float>()[first / op.blocksize] =
-          quantize_block(*search, values, count, args.outputs[0].data<std::uint8_t>() + first);
-    }
-  });
+  const std::int64_t piece = std::min(op.blocksize, kPiece);
+  parallel_for(x.size(), std::max(op.blocksize, kPiece),
+               [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+                 HWY_ALIGN float buffer[kPiece];
+                 const auto read = [&](std::int64_t first, std::int64_t count) -> const float* {
+                   const float* values = as_floats(x, first, count, buffer);
+                   if (!op.centred) return values;
+                   for (std::int64_t i = 0; i < count; ++i) buffer[i] = values[i] - mean;
+                   return buffer;
+                 };
+                 for (std::int64_t first = begin; first < end; first += op.blocksize) {
+                   const std::int64_t last = std::min(first + op.blocksize, end);
+                   float absmax = 0;
+                   for (std::int64_t i = first; i < last && !std::isnan(absmax); i += piece) {
+                     const std::int64_t count = std::min(piece, last - i);
+                     absmax = std::max(absmax_of(read(i, count), count), absmax);
+                   }
+                   args.outputs[1].data<float>()[first / op.blocksize] = absmax;
+                   for (std::int64_t i = first; i < last; i += piece) {
+                     const std::int64_t count = std::min(piece, last - i);
+                     code_values(*search, read(i, count), count, absmax,
+                                 args.outputs[0].data<std::uint8_t>() + i);
+                   }
+                 }
+               });
 }
 
 void dequantize_blockwise(const ops::DequantizeBlockwise& op, const KernelArgs& args) {
   const std::span<const Tensor> in = args.inputs;
   const float offset = in[3].defined() ? *in[3].data<float>() : -0.0F;
-  parallel_for(in[0].size(), 2 * kLargestBlock, [&](std::int64_t begin, std::int64_t end) {
-    visit_floating(op.dtype, [&]<class T>(T) {
-      for (std::int64_t first = begin; first < end; first += op.blocksize) {
-        dequantize_block(in[2].data<float>(), in[0].data<std::uint8_t>() + first,
-                         std::min(op.blocksize, end - first),
-                         in[1].data<float>()[first / op.blocksize],
-                         args.outputs[0].data<T>() + first, offset);
-      }
-    });
-  });
+  parallel_for(in[0].size(), std::max(op.blocksize, kGrain),
+               [&](std::int64_t begin, std::int64_t end) {
+                 visit_floating(op.dtype, [&]<class T>(T) {
+                   for (std::int64_t first = begin; first < end; first += op.blocksize) {
+                     dequantize_block(in[2].data<float>(), in[0].data<std::uint8_t>() + first,
+                                      std::min(op.blocksize, end - first),
+                                      in[1].data<float>()[first / op.blocksize],
+                                      args.outputs[0].data<T>() + first, offset);
+                   }
+                 });
+               });
 }
 
 }  // namespace

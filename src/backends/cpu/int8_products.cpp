@@ -60,7 +60,7 @@ void multiply_codes(const Tensor& a, const Tensor& b, RowSink sink, std::byte* s
   const StoredRows rows(b, b.shape()[0]);
   const auto source = [&](std::int64_t panel, std::int64_t group, Word* buffer) HWY_ATTR {
     rows.pack<Format>(panel, group, buffer);
-    return buffer;
+    return Group{buffer, rows.upcoming<Format>(panel, group)};
   };
   const auto prepare = [&](std::int64_t first, std::int64_t count, IntegerRoute::Row* to) {
     prepare_rows<IntegerRoute>(a.data<std::int8_t>() + first * depth, count, depth, to);

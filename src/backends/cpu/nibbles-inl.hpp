@@ -92,9 +92,9 @@ class NibbleReader {
   }
 
   void prefetch(std::int64_t index) const {
-    if (index / 2 >= bytes_) return;
+    if (index / 2 >= bytes_ - 1) return;
     hwy::Prefetch(packed_ + index / 2);
-    if (scales_.plain() != nullptr) hwy::Prefetch(scales_.plain() + (index >> block_shift_));
+    hwy::Prefetch(scales_.address(index >> block_shift_));
   }
 
  private:

@@ -160,6 +160,21 @@ RunBlock block_function(Optimizer rule) {
   }
 }
 
+float smallest_positive(const CodeSearch& search) {
+  float smallest = 1;
+  for (const float entry : search.entries)
+    smallest = entry > 0 ? std::min(smallest, entry) : smallest;
+  return smallest;
+}
+
+/// Keeps a positive second moment from being rounded to zero; the reference says why.
+void keep_positive(float* values, std::int64_t count, float floor) {
+  for_each_vector(0, count, [&](std::int64_t i, auto part) HWY_ATTR {
+    const Floats v = part.load(values + i);
+    part.store(hn::IfThenElse(hn::Gt(v, hn::Zero(df)), hn::Max(v, splat(floor)), v), values + i);
+  });
+}
+
 /// Where one moment is stored: as floats, or as codes.
 struct Moment {
   float* floats = nullptr;
@@ -179,6 +194,7 @@ class Step {
         moments_[j] = {nullptr, in[2 + which].data<std::uint8_t>() + part * param_.size(),
                        in[4 + which].data<float>() + part * ceil_div(param_.size(), kStateBlock),
                        CodeSearch::of(in[6 + which])};
+        if (j == 1) smallest_second_ = smallest_positive(*moments_[j].search);
       } else {
         moments_[j].floats = in[2 + which].data<float>() + part * param_.size();
       }
@@ -209,8 +225,9 @@ class Step {
       if (param_.dtype() != DType::f32) write_floats(block.param, count, param_, first);
       for (std::size_t j = 0; quantized_ && j < moments_of(rule_); ++j) {
         const Moment& m = moments_[j];
-        m.absmax[first / kStateBlock] =
-            quantize_block(*m.search, buffers[j], count, m.codes + first);
+        const float absmax = m.absmax[first / kStateBlock] = absmax_of(buffers[j], count);
+        if (j == 1) keep_positive(buffers[j], count, smallest_second_ * absmax);
+        code_values(*m.search, buffers[j], count, absmax, m.codes + first);
       }
     }
     return squares;
@@ -222,6 +239,7 @@ class Step {
   Optimizer rule_;
   bool quantized_;
   std::array<Moment, 3> moments_;
+  float smallest_second_ = 0;
 };
 
 void optimizer_step(const ops::OptimizerStep& op, const KernelArgs& args) {

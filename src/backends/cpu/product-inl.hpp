@@ -20,8 +20,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 
-/// Gives the words of (panel, group): either those packed in advance, or `buffer`, filled.
-using GroupSource = FunctionRef<const Word*(std::int64_t panel, std::int64_t group, Word* buffer)>;
+struct Group {
+  const Word* words;
+  /// As many bytes of weights that will be needed soon, or null. They are prefetched bit by bit
+  /// during the arithmetic, since a burst of prefetches stalls like a burst of loads.
+  const void* upcoming;
+};
+
+/// Gives the words of (panel, group): either those packed in advance, or in `buffer`, which has
+/// room for kPackedTogether. A panel's groups are asked for in order, with the same buffer.
+using GroupSource = FunctionRef<Group(std::int64_t panel, std::int64_t group, Word* buffer)>;
 /// Takes a task's totals, [rows][kPanel], which belong at `row` and `column` of the output.
 using RowSink =
     FunctionRef<void(std::int64_t row, std::int64_t rows, std::int64_t column, Word* totals)>;
@@ -30,8 +38,6 @@ using RowSink =
 inline constexpr std::int64_t kSlabRows = 4096 / kPanel;
 /// Rows of x that are prepared at a time, which bounds the scratch memory.
 inline constexpr std::int64_t kBatchRows = 512;
-/// How far ahead of the arithmetic the weights are fetched.
-inline constexpr std::int64_t kPrefetchWords = 512;
 
 template <class Route>
 std::size_t product_scratch_bytes(const Shape& x) {
@@ -39,41 +45,43 @@ std::size_t product_scratch_bytes(const Shape& x) {
   return static_cast<std::size_t>(row_groups) * sizeof(typename Route::Row);
 }
 
-HWY_INLINE void prefetch_ahead_of(const Word* words) {
+/// The share of the prefetching that goes with one word of each column.
+HWY_INLINE void prefetch_for(const Word* upcoming, std::int64_t word) {
   HWY_UNROLL(4)
-  for (std::int64_t i = 0; i < kPanel; i += 16) hwy::Prefetch(words + kPrefetchWords + i);
+  for (std::int64_t i = 0; i < kPanel; i += 16) hwy::Prefetch(upcoming + word * kPanel + i);
 }
 
 /// totals[kRows][kPanel] += x[kRows] · one group. `scales` is null for a format that has none.
 template <int kRows, bool kPrefetch, class Format>
 HWY_INLINE void multiply_tile(const Format& format, const Word* HWY_RESTRICT words,
-                              const float* HWY_RESTRICT scales,
+                              const Word* upcoming, const float* HWY_RESTRICT scales,
                               const typename Format::Route::Row* HWY_RESTRICT x,
                               Word* HWY_RESTRICT totals) {
   using Route = typename Format::Route;
-  constexpr int kStepsPerWord = Route::kSteps / Format::kWords;
-  constexpr int kWordsUnrolled = std::max(1, 8 / kStepsPerWord);
+  constexpr int kStepsPerPart = Route::kSteps / Format::kWords / Format::kParts;
+  constexpr int kPartsUnrolled = 8 / kStepsPerPart;
   typename Route::Sum sums[kRows][kPanelVectors];
   HWY_UNROLL(24)
   for (int i = 0; i < kRows * kPanelVectors; ++i)
     sums[i / kPanelVectors][i % kPanelVectors] = Route::zero();
 
   HWY_UNROLL(1)
-  for (int first = 0; first < Format::kWords; first += kWordsUnrolled) {
+  for (int first = 0; first < Route::kSteps / 8; ++first) {
     HWY_UNROLL(8)
-    for (int ahead = 0; ahead < kWordsUnrolled; ++ahead) {
-      const int word = first + ahead;
-      if constexpr (kPrefetch) prefetch_ahead_of(words + word * kPanel);
+    for (int part = 0; part < kPartsUnrolled; ++part) {
+      const int word = first * (kPartsUnrolled / Format::kParts) + part / Format::kParts;
+      if (kPrefetch && part % Format::kParts == 0) prefetch_for(upcoming, word);
       HWY_UNROLL(4)
       for (int v = 0; v < kPanelVectors; ++v) {
-        auto operands = format.decode(hn::Load(df, words + word * kPanel + v * kLanes));
+        auto operands =
+            format.decode(hn::Load(df, words + word * kPanel + v * kLanes), part % Format::kParts);
         if constexpr (kRows > 1) keep_in_register(operands[0]);
         HWY_UNROLL(8)
-        for (int i = 0; i < kStepsPerWord * kRows; ++i) {
+        for (int i = 0; i < kStepsPerPart * kRows; ++i) {
           const int step = i / kRows;
           const int row = i % kRows;
           sums[row][v] = Route::step(operands[static_cast<std::size_t>(step)], x[row],
-                                     word * kStepsPerWord + step, sums[row][v]);
+                                     first * 8 + part * kStepsPerPart + step, sums[row][v]);
         }
       }
     }
@@ -94,7 +102,7 @@ template <class Route, int kRows = Route::kTileRows>
 HWY_NOINLINE void multiply_rows(const Word* words, const float* scales,
                                 const typename Route::Row* x, std::int64_t rows, Word* totals) {
   for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kPanel) {
-    multiply_tile<kRows, false>(Decoded<Route>(), words, scales, x, totals);
+    multiply_tile<kRows, false>(Decoded<Route>(), words, nullptr, scales, x, totals);
   }
   if constexpr (kRows > 1) {
     if (rows > 0)
@@ -106,17 +114,20 @@ HWY_NOINLINE void multiply_rows(const Word* words, const float* scales,
 
 template <class Format>
 HWY_INLINE void expand_group(const Format& format, const Word* HWY_RESTRICT words,
-                             Word* HWY_RESTRICT out) {
+                             const Word* upcoming, Word* HWY_RESTRICT out) {
   constexpr std::int64_t kStepsPerWord = Format::Route::kSteps / Format::kWords;
   for (int word = 0; word < Format::kWords;
        ++word, words += kPanel, out += kStepsPerWord * kPanel) {
-    prefetch_ahead_of(words);
-    for (int v = 0; v < kPanelVectors; ++v) {
-      auto operands = format.decode(hn::Load(df, words + v * kLanes));
-      HWY_UNROLL(8)
-      for (std::int64_t step = 0; step < kStepsPerWord; ++step) {
-        hn::Store(hn::BitCast(df, operands[static_cast<std::size_t>(step)]), df,
-                  out + step * kPanel + v * kLanes);
+    prefetch_for(upcoming, word);
+    HWY_UNROLL(8)
+    for (int i = 0; i < kPanelVectors * Format::kParts; ++i) {
+      const int v = i / Format::kParts;
+      const int part = i % Format::kParts;
+      auto operands = format.decode(hn::Load(df, words + v * kLanes), part);
+      Word* to = out + part * std::ssize(operands) * kPanel + v * kLanes;
+      HWY_UNROLL(4)
+      for (std::size_t step = 0; step < operands.size(); ++step, to += kPanel) {
+        hn::Store(hn::BitCast(df, operands[step]), df, to);
       }
     }
   }
@@ -128,18 +139,22 @@ HWY_NOINLINE void multiply_panel(const Format& format, GroupSource source, std::
                                  std::int64_t groups, const typename Format::Route::Row* x,
                                  std::int64_t rows, Word* totals) {
   using Route = typename Format::Route;
-  HWY_ALIGN Word packed[kGroupWords<Format>];
+  HWY_ALIGN Word packed[kPackedTogether<Format> * kGroupWords<Format>];
   HWY_ALIGN Word expanded[kGroupWords<Decoded<Route>>];
   std::fill_n(totals, rows * kPanel, Word{});
   for (std::int64_t group = 0; group < groups; ++group, x += rows) {
-    const Word* words = source(panel, group, packed);
+    const auto [words, wanted] = source(panel, group, packed);
+    const Word* upcoming = wanted != nullptr ? static_cast<const Word*>(wanted) : words;
     const float* scales = Format::kScaled ? words + Format::kWords * kPanel : nullptr;
+    if (Format::kScaled) prefetch_for(upcoming, Format::kWords);
     if (rows == 1) {
-      multiply_tile<1, true>(format, words, scales, x, totals);
+      multiply_tile<1, true>(format, words, upcoming, scales, x, totals);
     } else if constexpr (Format::kWords == Route::kSteps) {
+      for (int word = 0; wanted != nullptr && word < Format::kWords; ++word)
+        prefetch_for(upcoming, word);
       multiply_rows<Route>(words, scales, x, rows, totals);
     } else {
-      expand_group(format, words, expanded);
+      expand_group(format, words, upcoming, expanded);
       multiply_rows<Route>(expanded, scales, x, rows, totals);
     }
   }

@@ -36,6 +36,11 @@ using Word = float;
 template <class Format>
 inline constexpr std::int64_t kGroupWords = (Format::kWords + (Format::kScaled ? 1 : 0)) * kPanel;
 
+/// How many groups are packed together. 4-bit groups are shorter than a cache line, and rows tend
+/// to be a power of two apart and to evict each other, so the line would be gone by the next group.
+template <class Format>
+inline constexpr std::int64_t kPackedTogether = Format::kWords == 8 ? 4 : 1;
+
 /// Float multiply-adds, one element per step.
 struct FloatRoute {
   using Operand = Floats;
@@ -60,6 +65,14 @@ struct FloatRoute {
   }
   static HWY_INLINE Floats finish(Sum sum, Floats scale, const Row& /*x*/, Floats total) {
     return hn::MulAdd(sum, scale, total);
+  }
+};
+
+/// The same, but of every eight elements the even ones come first: a word's high nibbles, and then
+/// its low ones.
+struct EvenOddRoute : FloatRoute {
+  static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
+    return FloatRoute::step(w, x, (i & -8) | (i & 3) << 1 | (i >> 2 & 1), sum);
   }
 };
 
@@ -140,6 +153,8 @@ struct FormatBase {
   using Route = TheRoute;
   static constexpr int kWords = kWordsPerGroup;
   static constexpr bool kScaled = kHasScales;
+  /// A word may be decoded in parts, so that no long chain of dependent steps holds up the others.
+  static constexpr int kParts = 1;
   /// The decoded weight that stands for 1 · absmax.
   static constexpr float kUnit = 1;
   /// Applied to the words once, when they are packed.
@@ -150,7 +165,7 @@ struct FormatBase {
 /// expanding each group into this format first.
 template <class Route>
 struct Decoded : FormatBase<Route, Route::kSteps, false> {
-  static HWY_INLINE std::array<typename Route::Operand, 1> decode(Floats words) {
+  static HWY_INLINE std::array<typename Route::Operand, 1> decode(Floats words, int /*part*/) {
     return {Route::operand(words)};
   }
 };
@@ -163,7 +178,7 @@ struct DenseFormat<float> : Decoded<FloatRoute> {};
 
 template <>
 struct DenseFormat<BFloat16> : FormatBase<FloatRoute, kGroup / 2, false> {
-  static HWY_INLINE std::array<Floats, 2> decode(Floats words) {
+  static HWY_INLINE std::array<Floats, 2> decode(Floats words, int /*part*/) {
     return {hn::BitCast(df, hn::ShiftLeft<16>(bits_of(words))),
             hn::BitCast(df, hn::And(bits_of(words), splat_int(-0x10000)))};
   }
@@ -177,7 +192,7 @@ struct DenseFormat<Float16> : FormatBase<FloatRoute, kGroup / 2, false> {
     return hn::BitCast(df, hn::ConcatLowerLower(du16, hn::ConcatOdd(du16, halves, halves),
                                                 hn::ConcatEven(du16, halves, halves)));
   }
-  static HWY_INLINE std::array<Floats, 2> decode(Floats words) {
+  static HWY_INLINE std::array<Floats, 2> decode(Floats words, int /*part*/) {
     const auto halves = hn::BitCast(du16, words);
     const Narrow<std::uint16_t> half;
     return {from_f16(hn::LowerHalf(half, halves)), from_f16(hn::UpperHalf(half, halves))};
@@ -187,7 +202,7 @@ struct DenseFormat<Float16> : FormatBase<FloatRoute, kGroup / 2, false> {
 template <class Route, bool kHasScales>
 struct Int8Format : FormatBase<Route, kGroup / 4, kHasScales> {
   static constexpr float kUnit = 127;
-  static HWY_INLINE std::array<Shorts, 2> decode(Floats words) {
+  static HWY_INLINE std::array<Shorts, 2> decode(Floats words, int /*part*/) {
     const Shorts pairs = hn::BitCast(di16, words);
     return {hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)), hn::ShiftRight<8>(pairs)};
   }
@@ -196,7 +211,7 @@ struct Int8Format : FormatBase<Route, kGroup / 4, kHasScales> {
 template <>
 struct Int8Format<FloatRoute, true> : FormatBase<FloatRoute, kGroup / 4, true> {
   static constexpr float kUnit = 127;
-  static HWY_INLINE std::array<Floats, 4> decode(Floats words) {
+  static HWY_INLINE std::array<Floats, 4> decode(Floats words, int /*part*/) {
     const Ints bytes = bits_of(words);
     return {hn::ConvertTo(df, hn::ShiftRight<24>(hn::ShiftLeft<24>(bytes))),
             hn::ConvertTo(df, hn::ShiftRight<24>(hn::ShiftLeft<16>(bytes))),
@@ -206,8 +221,10 @@ struct Int8Format<FloatRoute, true> : FormatBase<FloatRoute, kGroup / 4, true> {
 };
 
 /// 4-bit codes, looked up as floats: `exact`.
-class ExactNibbles : public FormatBase<FloatRoute, kGroup / 8, true> {
+class ExactNibbles : public FormatBase<EvenOddRoute, kGroup / 8, true> {
  public:
+  static constexpr int kParts = 2;
+
   explicit ExactNibbles(Quant4 type) : planes_(codebook(type).values) {}
 
   /// Byte j of four columns side by side, so that each looked-up float lands in its column's lane.
@@ -216,10 +233,9 @@ class ExactNibbles : public FormatBase<FloatRoute, kGroup / 8, true> {
                                                                      2, 6, 10, 14, 3, 7, 11, 15};
     return hn::BitCast(df, shuffle_bytes(hn::BitCast(du8, words), kOrder));
   }
-  HWY_INLINE std::array<Floats, 8> decode(Floats words) const {
-    auto even = planes_.look_up_floats(high_nibbles(hn::BitCast(du8, words)));
-    auto odd = planes_.look_up_floats(low_nibbles(hn::BitCast(du8, words)));
-    return {even[0], odd[0], even[1], odd[1], even[2], odd[2], even[3], odd[3]};
+  HWY_INLINE std::array<Floats, 4> decode(Floats words, int part) const {
+    const Bytes bytes = hn::BitCast(du8, words);
+    return planes_.look_up_floats(part == 0 ? high_nibbles(bytes) : low_nibbles(bytes));
   }
 
  private:
@@ -239,7 +255,7 @@ class FastNibbles : public FormatBase<IntegerRoute, kGroup / 8, true> {
                                                                      2, 3, 6, 7, 10, 11, 14, 15};
     return hn::BitCast(df, shuffle_bytes(hn::BitCast(du8, words), kOrder));
   }
-  HWY_INLINE std::array<Shorts, 4> decode(Floats words) const {
+  HWY_INLINE std::array<Shorts, 4> decode(Floats words, int /*part*/) const {
     auto even = planes_.look_up_halves(high_nibbles(hn::BitCast(du8, words)), 0);
     auto odd = planes_.look_up_halves(low_nibbles(hn::BitCast(du8, words)), 0);
     return {even[0], odd[0], even[1], odd[1]};

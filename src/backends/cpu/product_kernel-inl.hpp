@@ -26,11 +26,13 @@ struct Layout {
   std::optional<std::size_t> bias;
   std::size_t first_weight;
   std::size_t weights;
-  /// False where packing widens the weights, which would cost memory.
+  /// False where packing widens the weights, which would cost memory. Otherwise the first weight
+  /// input is a matrix of the format's words, with a row for each column of the output.
   bool pack_in_advance = true;
 };
 
-/// `make_packer(weight inputs)` gives a function `(panel, group, out)` that packs one group.
+/// `make_packer(weight inputs)` gives a function `(panel, group, out)`. It packs kPackedTogether
+/// groups from there on, or as many as are left.
 template <class Format, class MakePacker>
 class ProductKernel final : public Kernel {
  public:
@@ -63,18 +65,26 @@ class ProductKernel final : public Kernel {
     };
     if (packed_.defined()) {
       const Word* words = packed_.data<Word>();
+      const std::int64_t last = packed_.size() - kGroupWords<Format>;
       return multiply_by([&](std::int64_t panel, std::int64_t group, Word* /*buffer*/) {
-        return words + (panel * groups_ + group) * kGroupWords<Format>;
+        const std::int64_t offset = (panel * groups_ + group) * kGroupWords<Format>;
+        return Group{words + offset, words + std::min(offset + kPrefetchWords, last)};
       });
     }
     const auto pack = make_packer_(args.inputs.subspan(layout_.first_weight));
+    const StoredRows rows(args.inputs[layout_.first_weight], layout_.width);
     multiply_by([&](std::int64_t panel, std::int64_t group, Word* buffer) HWY_ATTR {
-      pack(panel, group, buffer);
-      return buffer;
+      if (group % kRun == 0) pack(panel, group, buffer);
+      return Group{buffer + group % kRun * kGroupWords<Format>,
+                   layout_.pack_in_advance ? rows.upcoming<Format>(panel, group) : nullptr};
     });
   }
 
  private:
+  static constexpr std::int64_t kRun = kPackedTogether<Format>;
+  /// How far ahead of the arithmetic packed weights are fetched.
+  static constexpr std::int64_t kPrefetchWords = 512;
+
   void pack_all(Tensors inputs) {
     const auto pack = make_packer_(inputs.subspan(layout_.first_weight));
     const std::int64_t panels = ceil_div(layout_.width, kPanel);
@@ -82,7 +92,9 @@ class ProductKernel final : public Kernel {
     parallel_for(panels, grain_for(groups_ * kGroupWords<Format>),
                  [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
                    for (std::int64_t i = begin * groups_; i < end * groups_; ++i) {
-                     pack(i / groups_, i % groups_, packed.data<Word>() + i * kGroupWords<Format>);
+                     if (i % groups_ % kRun == 0)
+                       pack(i / groups_, i % groups_,
+                            packed.data<Word>() + i * kGroupWords<Format>);
                    }
                  });
     packed_ = as_weights(packed);

@@ -28,10 +28,10 @@ HWY_INLINE hn::Vec<D> gather_blocks(D d, const std::uint8_t* from, std::int64_t 
 }
 
 /// One group of kLanes rows, `stride` bytes apart, into one vector's worth of columns.
-template <class Format>
+template <class Format, std::int64_t kOutStride = kPanel>
 HWY_INLINE void transpose_words(const std::uint8_t* rows, std::int64_t stride, Word* out) {
   const hn::ScalableTag<std::uint64_t> d64;
-  for (int word = 0; word < Format::kWords; word += 4, rows += 16, out += 4 * kPanel) {
+  for (int word = 0; word < Format::kWords; word += 4, rows += 16, out += 4 * kOutStride) {
     const Ints a = hn::BitCast(di32, gather_blocks(du8, rows, 4 * stride));
     const Ints b = hn::BitCast(di32, gather_blocks(du8, rows + stride, 4 * stride));
     const Ints c = hn::BitCast(di32, gather_blocks(du8, rows + 2 * stride, 4 * stride));
@@ -41,10 +41,11 @@ HWY_INLINE void transpose_words(const std::uint8_t* rows, std::int64_t stride, W
       const auto right = hn::BitCast(d64, cd);
       hn::Store(Format::arrange(hn::BitCast(df, hn::InterleaveLower(d64, left, right))), df, to);
       hn::Store(Format::arrange(hn::BitCast(df, hn::InterleaveUpper(d64, left, right))), df,
-                to + kPanel);
+                to + kOutStride);
     };
     store_two(hn::InterleaveLower(di32, a, b), hn::InterleaveLower(di32, c, d), out);
-    store_two(hn::InterleaveUpper(di32, a, b), hn::InterleaveUpper(di32, c, d), out + 2 * kPanel);
+    store_two(hn::InterleaveUpper(di32, a, b), hn::InterleaveUpper(di32, c, d),
+              out + 2 * kOutStride);
   }
 }
 
@@ -59,38 +60,57 @@ struct StoredRows {
         rows(row_count),
         row_bytes(rows == 0 ? 0 : static_cast<std::int64_t>(tensor.bytes()) / rows) {}
 
-  /// The words of one group. What lies past an edge of the matrix is zero.
+  /// The words of `groups` groups from `group` on. What lies past an edge of the matrix is zero.
   template <class Format>
-  HWY_INLINE void pack(std::int64_t panel, std::int64_t group, Word* out) const {
+  HWY_INLINE void pack(std::int64_t panel, std::int64_t group, Word* out,
+                       std::int64_t groups = 1) const {
     constexpr std::int64_t kBytes = std::int64_t{4} * Format::kWords;
-    const std::int64_t offset = group * kBytes;
-    for (std::int64_t row = panel * kPanel, v = 0; v < kPanelVectors;
-         ++v, row += kLanes, out += kLanes) {
-      if (row + kLanes <= rows && offset + kBytes <= row_bytes) {
-        prefetch<kBytes>(panel, group, v);
-        transpose_words<Format>(data + row * row_bytes + offset, row_bytes, out);
-      } else {
-        pack_edge<Format>(row, offset, out);
+    for (std::int64_t v = 0; v < kPanelVectors; ++v) {
+      const std::int64_t row = panel * kPanel + v * kLanes;
+      if (groups == kPackedTogether<Format> && row + kLanes <= rows &&
+          (group + groups) * kBytes <= row_bytes) {
+        // The usual case, with nothing to check between groups.
+        constexpr std::int64_t kRunBytes = kPackedTogether<Format> * kBytes;
+        if (!panel_fits_cache()) prefetch_rows<kRunBytes>(row, group * kBytes + 2 * kRunBytes);
+        const std::uint8_t* from = data + row * row_bytes + group * kBytes;
+        const std::int64_t stride = row_bytes;
+        for (std::int64_t i = 0; i < kPackedTogether<Format>; ++i) {
+          transpose_words<Format>(from + i * kBytes, stride,
+                                  out + i * kGroupWords<Format> + v * kLanes);
+        }
+        continue;
+      }
+      for (std::int64_t i = 0; i < groups; ++i) {
+        const std::int64_t offset = (group + i) * kBytes;
+        Word* to = out + i * kGroupWords<Format> + v * kLanes;
+        if (row + kLanes <= rows && offset + kBytes <= row_bytes) {
+          transpose_words<Format>(data + row * row_bytes + offset, row_bytes, to);
+        } else {
+          pack_edge<Format>(row, offset, to);
+        }
       }
     }
   }
 
- private:
   /// A panel reads many rows at once, more streams than the hardware follows. But its rows are
   /// adjacent, so the next panel can be fetched as one stream, if the cache can hold it.
+  template <class Format>
+  const void* upcoming(std::int64_t panel, std::int64_t group) const {
+    const std::int64_t offset = ((panel + 1) * row_bytes + group * 4 * Format::kWords) * kPanel;
+    return panel_fits_cache() && offset + 4 * kGroupWords<Format> <= rows * row_bytes
+               ? data + offset
+               : nullptr;
+  }
+
+ private:
+  bool panel_fits_cache() const { return kPanel * row_bytes <= (std::int64_t{192} << 10); }
+
   template <std::int64_t kBytes>
-  HWY_INLINE void prefetch(std::int64_t panel, std::int64_t group, std::int64_t v) const {
-    const bool panel_fits = kPanel * row_bytes <= (std::int64_t{192} << 10);
-    const std::int64_t first =
-        panel_fits
-            ? (panel + 1) * kPanel * row_bytes + (group * kPanelVectors + v) * kLanes * kBytes
-            : (panel * kPanel + v * kLanes) * row_bytes + (group + 2) * kBytes;
-    const std::int64_t stride = panel_fits ? kBytes : row_bytes;
-    if (first + kLanes * stride > rows * row_bytes) return;
+  HWY_INLINE void prefetch_rows(std::int64_t row, std::int64_t offset) const {
+    if (offset + kBytes > row_bytes) return;
     HWY_UNROLL(16)
-    for (std::int64_t i = 0; i < kLanes * kBytes; i += 64) {
-      hwy::Prefetch(data + first + i / kBytes * stride + i % kBytes);
-    }
+    for (std::int64_t i = 0; i < kLanes * kBytes; i += 64)
+      hwy::Prefetch(data + (row + i / kBytes) * row_bytes + offset + i % kBytes);
   }
 
   template <class Format>
@@ -114,6 +134,22 @@ HWY_INLINE void pack_scales(std::int64_t panel, std::int64_t rows, const Absmax&
   for (std::int64_t i = 0; i < count; ++i)
     scales[i] = absmax(panel * kPanel + i) * (1 / Format::kUnit);
   std::fill(scales + count, scales + kPanel, 0.0F);
+}
+
+/// The scales of four groups of a whole panel, where a row has one absmax for each group. They are
+/// words like any others.
+template <class Format>
+HWY_INLINE void pack_four_scales(const float* absmax, std::int64_t stride, Word* groups) {
+  struct Scales : FormatBase<FloatRoute, 4, false> {
+    static HWY_INLINE Floats arrange(Floats words) {
+      return hn::Mul(words, splat(1 / Format::kUnit));
+    }
+  };
+  for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
+    transpose_words<Scales, kGroupWords<Format>>(
+        reinterpret_cast<const std::uint8_t*>(absmax + lane * stride),
+        stride * std::int64_t{sizeof(float)}, groups + Format::kWords * kPanel + lane);
+  }
 }
 
 /// One f32 group of a matrix whose rows run along the product's *columns*, so that nothing needs

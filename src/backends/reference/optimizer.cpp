@@ -47,6 +47,16 @@ double advance(const ops::OptimizerStep& op, double g, Moments& s) {
   }
 }
 
+/// A second moment that is rounded to zero, while the first is not, would make the next update
+/// m / eps. So a positive one is raised to the smallest value that the block's codes can hold.
+void keep_positive(std::vector<float>& values, const Tensor& code) {
+  float smallest = 1;
+  for (const float entry : code.span<float>())
+    smallest = entry > 0 ? std::min(smallest, entry) : smallest;
+  const float floor = smallest * *std::max_element(values.begin(), values.end());
+  for (float& value : values) value = value > 0 ? std::max(value, floor) : value;
+}
+
 /// Where one of the moments is stored: part `part` of a state of `size` elements each.
 struct Store {
   double Moments::* moment;
@@ -68,6 +78,7 @@ struct Store {
     std::transform(block.begin(), block.end(), values.begin(),
                    [&](const Moments& s) { return static_cast<float>(s.*moment); });
     if (code.defined()) {
+      if (moment == &Moments::second) keep_positive(values, code);
       auto* codes = state.data<std::uint8_t>() + part * size + first;
       store(absmax, block_of(first), quantize_block(values, code.data<float>(), codes));
     } else {

@@ -47,6 +47,7 @@ void add_blockwise_cases(Cases& cases) {
     for (const std::int64_t blocksize : kBlocksizes) {
       add_round_trip(cases.normal(dtype, {blocksize * 2 + 5}), blocksize, cases.coin());
     }
+    add_round_trip(cases.normal(dtype, {16384 + 5000}), 16384, cases.coin());
     add_round_trip(hard_blocks(cases, dtype), 64, false);
   }
 }

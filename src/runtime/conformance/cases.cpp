@@ -54,7 +54,8 @@ Tensor hard_blocks(Cases& cases, DType dtype) {
   return x;
 }
 
-Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision) {
+Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision,
+                    double error_per_term) {
   return [=](std::size_t, std::int64_t index, double expected) {
     constexpr std::int64_t kGroup = 64;
     const std::int64_t width = weight.shape()[0];
@@ -78,7 +79,7 @@ Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision) 
       // A group's largest weight stands in for its block's absmax, with a margin for large blocks.
       rounded += x_max * w_sum * 0x1p-14 + w_max * x_sum * 0x1p-11;
     }
-    return 8 * kEpsilon * terms + (precision == Precision::fast ? rounded : 0);
+    return error_per_term * terms + (precision == Precision::fast ? rounded : 0);
   };
 }
 

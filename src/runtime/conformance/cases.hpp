@@ -26,6 +26,7 @@ struct Case {
 
 /// Relative errors of float arithmetic are multiples of this.
 inline constexpr double kEpsilon = 0x1p-24;
+inline constexpr double kProductError = 8 * kEpsilon;
 inline constexpr std::array kFloatTypes{DType::f32, DType::f16, DType::bf16};
 
 /// absolute + relative · |expected|
@@ -70,7 +71,8 @@ inline constexpr std::array<std::int64_t, 8> kBlocksizes{32, 64, 128, 256, 512, 
 Tensor hard_blocks(Cases& cases, DType dtype);
 
 /// The tolerance of x · weightᵀ, from the sizes of the terms: docs/ops.md states it.
-Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision);
+Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision,
+                    double error_per_term = kProductError);
 
 struct ProductShape {
   std::int64_t rows, width, depth;

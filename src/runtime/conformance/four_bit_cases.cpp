@@ -48,7 +48,10 @@ void add_4bit_product(Cases& cases, const Tensor& x, std::int64_t width, ops::Ma
   if (op.backward) weight = cases.compute(ops::Transpose{}, {weight})[0];
   std::vector<Tensor> inputs{x, cases.coin() ? cases.normal(x.dtype(), {width}) : Tensor()};
   inputs.insert(inputs.end(), stored.begin(), stored.end());
-  cases.add({op, inputs, product_slack(x, weight, op.precision)});
+  // `exact` lets a single bf16 row be as inexact as a product with weights in bf16.
+  const bool bf16_row = x.dtype() == DType::bf16 && x.shape().rows() == 1 && !op.backward;
+  cases.add(
+      {op, inputs, product_slack(x, weight, op.precision, bf16_row ? 0x1p-9 : kProductError)});
 }
 
 /// Sums at their limit: every activation and every weight at its largest, all of one sign.
@@ -78,6 +81,9 @@ void add_four_bit_cases(Cases& cases) {
     const Tensor hard = hard_blocks(cases, dtype);
     add_4bit_product(cases, hard, 9, {.precision = Precision::exact});
     add_4bit_product(cases, hard, 9, {.precision = Precision::fast});
+    for (std::int64_t row = 0; row < hard.shape()[0]; ++row)
+      add_4bit_product(cases, hard.slice(row, 1), 9, {});
+    add_4bit_product(cases, cases.normal(dtype, {576}), 200, {});
     add_saturated_product(cases, dtype);
   }
 }
