@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import groupby
 
 from comparison import Comparison
 from worker import Worker
@@ -32,12 +33,20 @@ def comparisons(threads: int) -> Iterator[Comparison]:
         env = os.environ | {"ANYBIT_DISABLE": disable, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         return Worker("adapter_worker.py", threads, env=env)
 
-    with start("0") as ours, start("1") as stock:
-        for name, work, target, rounds in WORK:
-            samples = [
-                (ours.ask(work), stock.ask(work.removesuffix(" accelerated")))
-                for _ in range(rounds)
-            ]
-            yield Comparison(
-                name, "bitsandbytes", "ms", [a for a, _ in samples], [b for _, b in samples], target
-            )
+    # Fresh processes for each kind of work: what an earlier one freed changes the cost of the large
+    # temporaries of bitsandbytes severalfold.
+    for _, group in groupby(WORK, lambda row: row[0].split(",")[0]):
+        with start("0") as ours, start("1") as stock:
+            for name, work, target, rounds in group:
+                samples = [
+                    (ours.ask(work), stock.ask(work.removesuffix(" accelerated")))
+                    for _ in range(rounds)
+                ]
+                yield Comparison(
+                    name,
+                    "bitsandbytes",
+                    "ms",
+                    [a for a, _ in samples],
+                    [b for _, b in samples],
+                    target,
+                )

@@ -230,3 +230,15 @@ def test_many_bf16_rows_go_to_pytorch_on_cpus_with_bf16_instructions(monkeypatch
     reached.clear()
     check_forward_and_backward(layer, torch.bfloat16, weight_of(layer))
     assert reached == ["dequantize_4bit", "dequantize_4bit"]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"compress_statistics": False, "quant_storage": torch.float32}]
+)
+def test_inference_gives_what_training_does(options, reached):
+    layer, x = linear_4bit(**options), randn(2, 3, INPUTS)
+    expected = layer(x)
+    reached.clear()
+    with torch.inference_mode():
+        assert torch.equal(layer(x), expected)
+    assert reached == ["matmul_4bit"]

@@ -4,6 +4,7 @@ bitsandbytes computes some products by dequantizing the whole weight and calling
 become subclasses that hand everything else back: other devices, tracing, and second derivatives.
 """
 
+import functools
 import hashlib
 import inspect
 import re
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import bitsandbytes
 import torch
 from bitsandbytes.autograd import _functions
 from bitsandbytes.nn import modules
@@ -115,6 +117,41 @@ def _subclass(
     return type(stock)(stock.__name__, (stock,), methods | {"__module__": __name__})  # type: ignore[no-any-return]
 
 
+def _with_shortcut(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """`matmul_4bit`, without the way through the dispatcher when nobody is watching. For a small
+    layer that way takes longer than the product."""
+    usual_types = (modules.Params4bit, torch.nn.Parameter, Tensor)
+
+    @functools.wraps(stock)
+    def matmul_4bit(
+        A: Tensor,  # noqa: N803 - callers may use bitsandbytes' names.
+        B: Tensor,  # noqa: N803
+        quant_state: Any,
+        out: Any = None,
+        bias: Any = None,
+    ) -> Any:
+        if (
+            is_plain(A)
+            and not (
+                torch.is_grad_enabled()
+                or torch._C._len_torch_dispatch_stack()
+                or torch.autograd._profiler_enabled()
+            )
+            and out is None
+            and type(B) in usual_types
+            and getattr(quant_state, "shape", ())[1:] == A.shape[-1:] != ()
+            and not getattr(quant_state, "packing_format_for_cpu", False)
+            and (not quant_state.nested or quant_state.state2.blocksize == 256)
+        ):
+            return _product_4bit(A, B, quant_state, bias, backward=False)
+        return stock(A, B, quant_state, out, bias)
+
+    return matmul_4bit
+
+
+# That of 0.50. In 0.49 the function does not go through the dispatcher.
+_MATMUL_4BIT = "aa7b52b05750"
+
 # By the fingerprint of the class in 0.49 and in 0.50: its forward pass, and its input's gradient.
 _REPLACEMENTS: dict[str, dict[str, tuple[Any, Any]]] = {
     "MatMul4Bit": {
@@ -134,15 +171,22 @@ def _source(owner: object, name: str) -> str:
         return ""
 
 
+def _fingerprint(name: str) -> str:
+    return hashlib.sha256(_source(_functions, name).encode()).hexdigest()[:12]
+
+
 def apply() -> tuple[list[str], list[str]]:
     """Returns what was replaced, and what was left alone."""
     applied, declined = [], []
     for name, known in _REPLACEMENTS.items():
-        if parts := known.get(hashlib.sha256(_source(_functions, name).encode()).hexdigest()[:12]):
+        if parts := known.get(_fingerprint(name)):
             setattr(_functions, name, _subclass(getattr(_functions, name), *parts))
             applied.append(name)
         else:
             declined.append(name)
+    if _fingerprint("matmul_4bit") == _MATMUL_4BIT:
+        bitsandbytes.matmul_4bit = _with_shortcut(_functions.matmul_4bit)
+        applied.append("matmul_4bit")
     # With AVX512-BF16, Linear4bit would rewrite its stored weights for a kernel of its own.
     if "self.support_avx512bf16_for_cpu=has_avx512bf16()" in _source(modules, "Linear4bit"):
         modules.has_avx512bf16 = lambda: False
