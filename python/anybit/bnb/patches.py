@@ -135,7 +135,7 @@ def _with_shortcut(stock: Callable[..., Any]) -> Callable[..., Any]:
             and not (
                 torch.is_grad_enabled()
                 or torch._C._len_torch_dispatch_stack()
-                or torch.autograd._profiler_enabled()
+                or torch._C._autograd._profiler_enabled()
             )
             and out is None
             and type(B) in usual_types
