@@ -149,7 +149,7 @@ def test_torch_compile(make, reached):
         y = function(x)
         y.sum().backward()
         results.append((y, x.grad))
-        assert reached
+        assert reached[-1] in ("matmul_4bit", "matmul_8bit")  # The backward pass too.
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 

@@ -48,8 +48,8 @@ def calls():
         "quantize_4bit": ("quantize_4bit", x, 64, "nf4", torch.uint8),
         "dequantize_4bit": ("dequantize_4bit", *four_bit),
         "dequantize_4bit.out": ("dequantize_4bit", *four_bit, torch.empty(128, 4).T),
-        "gemv_4bit": ("matmul_4bit", *gemv),
-        "gemv_4bit.out": ("matmul_4bit", *gemv, torch.empty(1, 4)),
+        "gemv_4bit": ("dequantize_4bit", *gemv),
+        "gemv_4bit.out": ("dequantize_4bit", *gemv, torch.empty(1, 4)),
         "gemm_4bit": (
             "matmul_4bit",
             x,

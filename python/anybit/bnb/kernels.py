@@ -123,7 +123,14 @@ def gemv_4bit(
         raise _core.InvalidArgument(
             "gemv_4bit: absmax is bf16, as for repacked weights, but must be f32"
         )
-    result = gemm_4bit(x, packed, shape, absmax, blocksize, "fp4" if code[1] > 0 else "nf4")
+    quant_type = "fp4" if code[1] > 0 else "nf4"
+    if x.dtype == torch.bfloat16:
+        result = gemm_4bit(x, packed, shape, absmax, blocksize, quant_type)
+    else:
+        # bitsandbytes holds this op to the rounding errors of PyTorch's own product, which a more
+        # accurate result does not share. No layer calls it on the CPU.
+        weight = dequantize_4bit(packed, absmax, blocksize, quant_type, shape, x.dtype)
+        result = torch.nn.functional.linear(x, weight)
     return result if out is None else out.copy_(result)
 
 

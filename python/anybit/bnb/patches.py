@@ -1,7 +1,7 @@
 """All that reaches past the op registry. Each patch first checks the source of what it replaces.
 
 bitsandbytes computes some products by dequantizing the whole weight and calling PyTorch. Here they
-become subclasses that hand everything else back: other devices, tracing, and second derivatives.
+become subclasses that hand the rest back: other devices, weight gradients, second derivatives.
 """
 
 import functools
@@ -9,7 +9,6 @@ import hashlib
 import inspect
 import re
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import bitsandbytes
@@ -18,30 +17,23 @@ from bitsandbytes.autograd import _functions
 from bitsandbytes.nn import modules
 from torch import Tensor
 
+from anybit.bnb.gradients import grad_4bit, grad_8bit
 from anybit.bnb.kernels import gemm_4bit
-from anybit.torch_calls import autocast, is_plain, op, product
+from anybit.torch_calls import FLOATS, autocast, is_plain, op, product
 
 REPACKING = "Linear4bit without repacking"
 
 
-def _product_4bit(
-    x: Tensor, packed: Tensor, state: Any, bias: Tensor | None, backward: bool
-) -> Tensor:
-    absmax, *nested = (
-        (state.state2.absmax, state.absmax, state.state2.code, state.offset)
-        if state.nested
-        else (state.absmax,)
-    )
+def _scales(state: Any) -> list[Tensor]:
+    if state.nested:
+        return [state.state2.absmax, state.absmax, state.state2.code, state.offset]
+    return [state.absmax]
+
+
+def _product_4bit(x: Tensor, packed: Tensor, state: Any, bias: Tensor | None) -> Tensor:
+    absmax, *nested = _scales(state)
     return gemm_4bit(
-        x,
-        packed,
-        state.shape,
-        absmax,
-        state.blocksize,
-        state.quant_type,
-        bias,
-        *nested,
-        backward=backward,
+        x, packed, state.shape, absmax, state.blocksize, state.quant_type, bias, *nested
     )
 
 
@@ -60,7 +52,7 @@ def _forward_4bit(
         return stock.forward(ctx, x, packed, out, bias, state)
     ctx.is_empty, ctx.state, ctx.tensors = False, state, (None, packed)
     ctx.dtype_bias = None if bias is None else bias.dtype
-    return _product_4bit(x, packed, state, bias, backward=False)
+    return _product_4bit(x, packed, state, bias)
 
 
 def _forward_8bit(
@@ -75,24 +67,22 @@ def _forward_8bit(
 
 def _grad_4bit(packed_axis: int) -> Callable[[Any, Tensor], Tensor | None]:
     def input_grad(ctx: Any, grad: Tensor) -> Tensor | None:
-        if not _serves_4bit(ctx.tensors[1], ctx.state, packed_axis):
+        packed, state = ctx.tensors[1], ctx.state
+        if ctx.is_empty or not _serves_4bit(packed, state, packed_axis):
             return None
-        return _product_4bit(grad, ctx.tensors[1], ctx.state, None, backward=True)
+        result: Tensor = grad_4bit(
+            grad, packed, list(state.shape), state.blocksize, state.quant_type, _scales(state)
+        )
+        return result
 
     return input_grad
 
 
 def _grad_8bit(ctx: Any, grad: Tensor) -> Tensor | None:
-    if (codes := ctx.state.CB) is None:
+    if (hasattr(ctx, "is_empty") and ctx.is_empty) or ctx.state.CB is None:
         return None
-    return product(
-        op("matmul_8bit", backward=True),
-        codes.shape[1],
-        grad.to(ctx.dtype_A),
-        None,
-        codes,
-        ctx.state.SCB.float(),
-    )
+    result: Tensor = grad_8bit(grad.to(ctx.dtype_A), ctx.state.CB, ctx.state.SCB.float())
+    return result
 
 
 def _subclass(
@@ -104,12 +94,15 @@ def _subclass(
         return own_forward(stock, ctx, x, weight, out, bias, state)
 
     def backward(ctx: Any, grad: Tensor) -> Any:
-        wanted = is_plain(grad) and not torch.is_grad_enabled() and ctx.needs_input_grad[0]
-        ours = input_grad(ctx, grad) if wanted and not getattr(ctx, "is_empty", False) else None
+        for_input, for_weight, _, for_bias, _ = ctx.needs_input_grad
+        traced = (
+            torch.compiler.is_compiling() and grad.device.type == "cpu" and grad.dtype in FLOATS
+        )
+        wanted = for_input and not for_weight and not torch.is_grad_enabled()
+        ours = input_grad(ctx, grad) if wanted and (traced or is_plain(grad)) else None
         if ours is None:
             return stock.backward(ctx, grad)
-        rest = SimpleNamespace(**vars(ctx), needs_input_grad=(False, *ctx.needs_input_grad[1:]))
-        return ours, *stock.backward(rest, grad)[1:]
+        return ours, None, None, grad.sum(0, dtype=ctx.dtype_bias) if for_bias else None, None
 
     methods = {"backward": staticmethod(backward)} | (
         {"forward": staticmethod(forward)} if own_forward else {}
@@ -143,7 +136,7 @@ def _with_shortcut(stock: Callable[..., Any]) -> Callable[..., Any]:
             and not getattr(quant_state, "packing_format_for_cpu", False)
             and (not quant_state.nested or quant_state.state2.blocksize == 256)
         ):
-            return _product_4bit(A, B, quant_state, bias, backward=False)
+            return _product_4bit(A, B, quant_state, bias)
         return stock(A, B, quant_state, out, bias)
 
     return matmul_4bit

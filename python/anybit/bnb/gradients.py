@@ -1,0 +1,39 @@
+"""The gradients of a quantized layer's input, as ops of our own that `torch.compile` can keep."""
+
+import torch
+from torch import Tensor
+
+from anybit.bnb.kernels import gemm_4bit
+from anybit.torch_calls import op, product
+
+
+@torch.library.custom_op("anybit::grad_4bit", mutates_args=(), device_types="cpu")
+def grad_4bit(
+    grad: Tensor,
+    packed: Tensor,
+    shape: list[int],
+    blocksize: int,
+    quant_type: str,
+    scales: list[Tensor],
+) -> Tensor:
+    """`scales` is the absmax, and then what double quantization adds, as for `gemm_4bit`."""
+    absmax, *nested = scales
+    with torch.autocast("cpu", enabled=False):
+        return gemm_4bit(
+            grad, packed, shape, absmax, blocksize, quant_type, None, *nested, backward=True
+        )
+
+
+@grad_4bit.register_fake
+def _(grad: Tensor, packed: Tensor, shape: list[int], *_: object) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], shape[1]))
+
+
+@torch.library.custom_op("anybit::grad_8bit", mutates_args=(), device_types="cpu")
+def grad_8bit(grad: Tensor, codes: Tensor, absmax: Tensor) -> Tensor:
+    return product(op("matmul_8bit", backward=True), codes.shape[1], grad, None, codes, absmax)
+
+
+@grad_8bit.register_fake
+def _(grad: Tensor, codes: Tensor, absmax: Tensor) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], codes.shape[1]))
