@@ -1,8 +1,20 @@
 """transformers and bitsandbytes, as they compute without anybit."""
 
+import copy
+
 import numpy as np
 import torch
+from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.nn import Linear4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+
+def dequantize_as_one_row(layer):
+    """With AVX-512, bitsandbytes takes the wrong scales where blocks straddle rows."""
+    state = copy.copy(layer.weight.quant_state)
+    state.shape = torch.Size([1, state.shape.numel()])
+    weight = dequantize_4bit(layer.weight.data, state).view(layer.out_features, -1)
+    layer.forward = lambda x: torch.nn.functional.linear(x, weight.to(x.dtype), layer.bias)
 
 
 def load_oracle(folder, quant="none"):
@@ -18,6 +30,8 @@ def load_oracle(folder, quant="none"):
         # On CPUs with AVX512-BF16, bitsandbytes would compute in bfloat16 whatever was asked.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+        if isinstance(module, Linear4bit) and module.in_features % module.weight.blocksize:
+            dequantize_as_one_row(module)
     return model.eval()
 
 
