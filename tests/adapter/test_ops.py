@@ -142,7 +142,12 @@ def run(name):
 def save_stock_results(path):
     results = {}
     for name in SCHEMAS:
-        if hasattr(OPS, name.partition(".")[0]):
+        if name == "gemv_4bit" and bnb.functional.has_avx512bf16():
+            # There, its kernel takes only repacked weights, and aborts on others.
+            _, x, packed, shape, absmax, code, blocksize = calls()[name]
+            weight = OPS.dequantize_4bit(packed, absmax, blocksize, "nf4", shape, x.dtype)
+            results[name] = [x @ weight.T, x, packed, absmax, code]
+        elif hasattr(OPS, name.partition(".")[0]):
             try:
                 results[name] = run(name)
             except NotImplementedError:  # bitsandbytes has no CPU kernel for it.

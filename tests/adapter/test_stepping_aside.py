@@ -65,11 +65,11 @@ def test_it_can_be_switched_off():
             "Name: bitsandbytes\nVersion: 0.99.0\n",
             "not 0.99.0",
         ),
-        ("anybit/__init__.py", "raise ImportError('a broken install')", "a broken install"),
+        ("sitecustomize.py", "import sys; sys.modules['anybit._core'] = None", "anybit._core"),
     ],
 )
 def test_it_steps_aside_wholly(tmp_path, file, content, cause):
-    (tmp_path / file).parent.mkdir()
+    (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text(content)
     (warning,), served = probe(tmp_path)
     assert cause in warning
