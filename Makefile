@@ -8,11 +8,13 @@ WERROR ?= $(if $(CI),ON,OFF)
 BIN := .venv/bin
 BUILD := build/dev
 OLD_BNB := build/bitsandbytes-0.49
-export PROMPT PYTHON
+WITH_PLUGINS := -DANYBIT_USE_MLX=ON -DANYBIT_USE_OPENCL=ON \
+  -DANYBIT_USE_CUDA=$(if $(filter Linux,$(shell uname)),ON,OFF)
+export PROMPT PYTHON WITH_PLUGINS
 # The version of clang-format and clang-tidy. Versions disagree, so lint is defined by this one.
 export LLVM ?= 22
 
-.PHONY: run test test-all lint format bench build clean
+.PHONY: run test test-plugins test-all plugins sdks check-cuda lint format bench build clean
 .NOTPARALLEL:
 
 run: build
@@ -25,14 +27,37 @@ test: .venv/test.stamp build
 	$(BIN)/pytest tests/python
 	$(BIN)/pytest tests/adapter
 
+# The OpenCL, CUDA and MLX plug-ins. From then on, every build of this folder includes them.
+plugins: sdks build
+
+sdks: .venv/plugins.stamp
+	scripts/system-packages.sh plugins
+	command -v nvcc >/dev/null || test -x /usr/local/cuda/bin/nvcc || test "$$(uname)" != Linux \
+	  || $(BIN)/pip install --quiet $$($(BIN)/python scripts/requirements.py nvcc)
+	grep -qsx 'ANYBIT_USE_OPENCL:BOOL=ON' $(BUILD)/CMakeCache.txt \
+	  || cmake --preset dev -DANYBIT_WERROR=$(WERROR) $(WITH_PLUGINS)
+
+test-plugins: .venv/test.stamp plugins
+	cmake --build $(BUILD)
+	$(BIN)/pytest tests/plugins
+
+# For a machine with an NVIDIA GPU.
+check-cuda: plugins
+	cmake --build $(BUILD) --target cuda_atomics_test
+	$(BUILD)/bin/cuda_atomics_test --gtest_brief
+	$(BUILD)/bin/anybit-check cuda --time
+
 # Also what takes minutes or gigabytes.
-test-all: test
+test-all: test test-plugins
+	cmake --preset tsan -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE3'
+	cmake --build --preset tsan --parallel $$(getconf _NPROCESSORS_ONLN)
+	ctest --preset tsan -R 'Atomic|Parallel'
 	$(BIN)/pytest tests/python -m slow
 	$(BIN)/pytest tests/adapter -m slow
 	test -d $(OLD_BNB) || $(BIN)/pip install --quiet --no-deps --target $(OLD_BNB) 'bitsandbytes==0.49.*'
 	PYTHONPATH=$(CURDIR)/$(OLD_BNB) $(BIN)/pytest tests/adapter
 
-lint: .venv/lint.stamp .venv/test.stamp build
+lint: .venv/lint.stamp .venv/test.stamp plugins
 	scripts/system-packages.sh lint
 	scripts/lint.sh
 
@@ -49,7 +74,7 @@ build: .venv/base.stamp
 	@scripts/system-packages.sh build
 	@test -f $(BUILD)/build.ninja && grep -qx 'ANYBIT_WERROR:BOOL=$(WERROR)' $(BUILD)/CMakeCache.txt \
 	  || cmake --preset dev -DANYBIT_WERROR=$(WERROR)
-	@cmake --build $(BUILD) --target _core
+	@cmake --build $(BUILD) --target _core plugins anybit-check
 
 .venv/base.stamp: pyproject.toml
 	@scripts/system-packages.sh build
@@ -64,4 +89,4 @@ build: .venv/base.stamp
 	@touch $@
 
 clean:
-	rm -rf build python/anybit/*.so
+	rm -rf build python/anybit/*.so python/anybit/anybit-plugins

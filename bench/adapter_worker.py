@@ -51,6 +51,7 @@ def linear(kind: str, dtype: str, rows: str) -> Work:
     x[:, ::700] = 8  # Outliers, for LLM.int8.
     for layer in _layers(kind):
         layer.compute_dtype, layer.compute_type_is_set = x.dtype, True
+        torch.no_grad()(layer)(x[:1])  # On some CPUs, stock repacks a layer in its first call.
     layers = itertools.cycle(_layers(kind))
     return torch.no_grad()(lambda: next(layers)(x))
 

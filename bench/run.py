@@ -10,6 +10,7 @@ import adapter
 import anybit
 import models
 import peers
+from anybit import _core
 
 SUITES = {"models": models.comparisons, "adapter": adapter.comparisons}
 REPORT = Path(__file__).parents[1] / "build/bench.json"
@@ -24,7 +25,7 @@ def main() -> None:
 
     machine = {
         "cpu": peers.cpu_field("model name|CPU part"),
-        "anybit": f"{anybit.__version__}, {anybit.backends()[0]['runtime']}",
+        "anybit": f"{anybit.__version__}, {_core.host_runtime()}",
         "bitsandbytes": f"{version('bitsandbytes')}, on torch {version('torch')}",
         "llama.cpp": peers.describe_llama_cpp(),
     }

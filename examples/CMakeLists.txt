@@ -6,6 +6,12 @@ foreach(source quantize.cpp train.c)
   target_link_libraries(example_${name} PRIVATE anybit::anybit)
   add_test(NAME Example.${name} COMMAND example_${name})
 endforeach()
+add_library(example_plugin MODULE plugin/example.c)
+anybit_set_options(example_plugin)
+target_include_directories(example_plugin PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(example_plugin PRIVATE m)
+add_test(NAME Example.plugin COMMAND anybit-check $<TARGET_FILE:example_plugin>)
+
 set_tests_properties(Example.quantize PROPERTIES
   PASS_REGULAR_EXPRESSION "16384 bytes became 2304\nfloat: 64\\.0.* NF4: 6[3-5]\\.")
 set_tests_properties(Example.train PROPERTIES PASS_REGULAR_EXPRESSION "reached 1\\.00 -2\\.00 3\\.00")

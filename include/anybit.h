@@ -30,7 +30,7 @@ enum anybit_status {
 const char* anybit_last_error(void);
 const char* anybit_version(void);
 
-/* ---- Memory and threads. Sizes are in bytes, and a setter gives the previous value. ---- */
+/* ---- Memory, threads and plug-ins. Sizes are in bytes; a setter gives the previous value. ---- */
 
 int anybit_get_active_memory(size_t* res);
 int anybit_get_cache_memory(size_t* res);
@@ -43,6 +43,10 @@ int anybit_set_cache_limit(size_t* res, size_t limit);
 int anybit_set_wired_limit(size_t* res, size_t limit);
 int anybit_get_num_threads(int* res);
 int anybit_set_num_threads(int threads); /* 0 restores the default. */
+
+/* Adds the backend in a shared library; see anybit/plugin.h. Ops and models use it from then on if
+ * it has the best accelerator, or if ANYBIT_TENSOR_BACKEND names it. */
+int anybit_load_plugin(const char* file);
 
 /* ---- Tensors: dense and row-major. ---- */
 
@@ -95,6 +99,9 @@ int anybit_linear(anybit_tensor** res, const anybit_tensor* x, const anybit_tens
 int anybit_transpose(anybit_tensor** res, const anybit_tensor* x);
 int anybit_embedding(anybit_tensor** res, const anybit_tensor* table, const anybit_tensor* ids,
                      int dtype);
+enum anybit_reduction { ANYBIT_SUM, ANYBIT_MIN, ANYBIT_MAX, ANYBIT_AND, ANYBIT_OR, ANYBIT_XOR };
+int anybit_scatter_reduce(anybit_tensor** res, const anybit_tensor* x, const anybit_tensor* index,
+                          const anybit_tensor* values, int reduction);
 int anybit_rope_table(anybit_tensor** res, const anybit_tensor* positions,
                       const anybit_tensor* frequencies);
 int anybit_rope(anybit_tensor** res, const anybit_tensor* x, const anybit_tensor* table);

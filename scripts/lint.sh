@@ -4,7 +4,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 bin=.venv/bin
 
-mapfile -t sources < <(find include src tests python/bindings examples -name '*.[ch]pp' -o -name '*.[ch]')
+mapfile -t sources < <(find include src ext tools tests python/bindings examples \
+  -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cl' -o -name '*.cuh' -o -name '*.metal')
 
 if [[ ${1:-} == --format ]]; then
   "clang-format-$LLVM" -i "${sources[@]}"
@@ -20,7 +21,7 @@ $bin/mypy
 # A build folder of its own, only configured: clang cannot read GCC's precompiled header, and one
 # instruction set shows all the code, where six would show it six times.
 cmake --preset dev -B build/lint --log-level=WARNING -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
-  -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC >/dev/null
+  -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC $WITH_PLUGINS >/dev/null
 printf '%s\n' "${sources[@]}" | grep -E '\.c(pp)?$' |
   xargs -P "$(nproc)" -n 4 "clang-tidy-$LLVM" -p build/lint --quiet
 echo "lint: no findings in ${#sources[@]} C and C++ files or the Python code"

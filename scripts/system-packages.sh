@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the system packages that a job lacks, and says which. Usage: system-packages.sh build|lint
+# Installs the system packages that a job lacks, and says which.
+# Usage: system-packages.sh build|plugins|lint
 set -euo pipefail
 
 if ! command -v apt-get >/dev/null; then
@@ -31,12 +32,17 @@ build)
   need libgtest-dev
   need libgmock-dev
   ;;
+plugins)
+  need ocl-icd-opencl-dev
+  need opencl-c-headers
+  need pocl-opencl-icd # OpenCL on the CPU. A GPU's driver comes from its maker.
+  ;;
 lint)
   need "clang-format-$LLVM" command -v "clang-format-$LLVM"
   need "clang-tidy-$LLVM" command -v "clang-tidy-$LLVM"
   ;;
 *)
-  echo "usage: $0 build|lint" >&2
+  echo "usage: $0 build|plugins|lint" >&2
   exit 2
   ;;
 esac

@@ -8,8 +8,10 @@ add_library(anybit::anybit ALIAS anybit)
 anybit_set_options(anybit)
 target_compile_features(anybit PUBLIC cxx_std_20)
 target_include_directories(anybit PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
-target_link_libraries(anybit PRIVATE hwy::hwy nlohmann_json::nlohmann_json Threads::Threads)
-target_compile_definitions(anybit PRIVATE ANYBIT_VERSION="${PROJECT_VERSION}")
+target_link_libraries(anybit PRIVATE hwy::hwy nlohmann_json::nlohmann_json Threads::Threads
+                      ${CMAKE_DL_LIBS})
+target_compile_definitions(anybit PRIVATE ANYBIT_VERSION="${PROJECT_VERSION}"
+                           ANYBIT_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
 
 # The kernels keep vectors in arrays, which SVE and RVV do not allow. They also need at least 128
 # bits, so the last resort is Highway's emulation and never its one-lane target. Highway avoids the

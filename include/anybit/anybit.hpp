@@ -4,6 +4,9 @@
 #include <string_view>
 
 #include "anybit/backends/builtin.hpp"
+#include "anybit/backends/plugins.hpp"
+#include "anybit/check.hpp"
+#include "anybit/core/atomics.hpp"
 #include "anybit/core/memory.hpp"
 #include "anybit/core/parallel.hpp"
 #include "anybit/functions.hpp"

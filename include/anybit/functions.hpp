@@ -26,6 +26,9 @@ Tensor matmul(const Tensor& a, const Tensor& b);
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
 Tensor transpose(const Tensor& x);
 Tensor embedding(const Tensor& table, const Tensor& ids, DType dtype = DType::f32);
+/// A copy of x, with each row i of `values` combined into row index[i].
+Tensor scatter_reduce(const Tensor& x, const Tensor& index, const Tensor& values,
+                      Reduction reduction = Reduction::sum);
 
 Tensor rope_table(const Tensor& positions, const Tensor& frequencies);
 Tensor rope(const Tensor& x, const Tensor& table);

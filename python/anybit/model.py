@@ -48,6 +48,11 @@ class Model:
         """What the model runs on, such as `cpu (AVX2, 2 threads)`."""
         return " + ".join(self._core.runtimes)
 
+    @property
+    def placements(self) -> "list[_core.Placement]":
+        """Which backend runs each kind of node, and why those that were asked first declined."""
+        return self._core.placements
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Read on first use, so a folder without one still works on token ids."""

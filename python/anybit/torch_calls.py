@@ -28,6 +28,7 @@ def run(operation: _core.Op, inputs: Sequence[Tensor | None], *outputs: Tensor) 
         [to_dlpack(tensor) for tensor in outputs],
         False,
         torch.get_num_threads(),
+        True,  # The caller chose the CPU, and its weights are there.
     )
     return outputs[0]
 

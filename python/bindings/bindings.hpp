@@ -3,13 +3,21 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string_view>
+
 namespace anybit::python {
 
 namespace nb = nanobind;
 
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
+/// For text that may quote a path, or come from a plug-in, and so need not be UTF-8.
+inline nb::object to_text(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
 void bind_runtime(nb::module_& module);
+void bind_backends(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_llm(nb::module_& module);
 

@@ -5,8 +5,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <map>
 #include <mutex>
-#include <set>
 
 #include "anybit/anybit.hpp"
 #include "arrays.hpp"
@@ -68,17 +68,39 @@ struct GenerationHandle {
 ModelHandle load_model(const std::filesystem::path& folder, std::string_view quant,
                        std::string_view precision, const std::optional<std::string>& backend,
                        nb::handle progress) {
-  const Registry registry = backend ? platform_registry().preferring(*backend) : default_registry();
+  const Registry registry = backend ? registry_for(*backend) : default_registry();
   const llm::ModelOptions options{llm::parse_quantization(quant), parse_precision(precision),
                                   &registry, progress_to(progress)};
   const nb::gil_scoped_release released;
   return {llm::Model::load(folder, options)};
 }
 
+/// The one with the most steps first.
 std::vector<std::string> runtimes(const ModelHandle& handle) {
-  std::set<std::string> used;
-  for (const Plan::Step& step : handle.model->plan()->steps()) used.insert(step.backend->runtime());
-  return {used.begin(), used.end()};
+  std::map<std::string, int> steps;
+  for (const Plan::Step& step : handle.model->plan()->steps()) ++steps[step.backend->runtime()];
+  std::vector<std::string> used;
+  used.reserve(steps.size());
+  for (const auto& entry : steps) used.push_back(entry.first);
+  std::sort(used.begin(), used.end(),
+            [&](const auto& a, const auto& b) { return steps[a] > steps[b]; });
+  return used;
+}
+
+nb::list placements(const ModelHandle& handle) {
+  nb::list result;
+  for (const Plan::Placement& placement : handle.model->plan()->placements()) {
+    nb::list declined;
+    for (const std::string& reason : placement.declined) declined.append(to_text(reason));
+    nb::dict entry;
+    entry["op"] = placement.op;
+    entry["nodes"] = placement.nodes;
+    entry["backend"] = placement.backend;
+    entry["folded"] = placement.folded;
+    entry["declined"] = declined;
+    result.append(entry);
+  }
+  return result;
 }
 
 void bind_model(nb::module_& module) {
@@ -94,7 +116,8 @@ void bind_model(nb::module_& module) {
            [](Self self, const SessionHandle& other) {
              return &other.session.model() == self.model.get();
            })
-      .def_prop_ro("runtimes", runtimes);
+      .def_prop_ro("runtimes", runtimes)
+      .def_prop_ro("placements", placements);
   module.def("load_model", load_model, "folder"_a, "quant"_a = "nf4", "precision"_a = "fast",
              "backend"_a = nb::none(), "progress"_a = nb::none());
 }

@@ -1,4 +1,4 @@
-#include <cstring>
+#include <string>
 
 #include "anybit/anybit.hpp"
 #include "bindings.hpp"
@@ -18,11 +18,7 @@ nb::object bind_error(nb::module_& module, const char* name, const char* doc, nb
         try {
           std::rethrow_exception(thrown);
         } catch (const Exception& error) {
-          // A message may quote a path that is not UTF-8.
-          const auto length = static_cast<Py_ssize_t>(std::strlen(error.what()));
-          const nb::object message =
-              nb::steal(PyUnicode_DecodeUTF8(error.what(), length, "replace"));
-          PyErr_SetObject(static_cast<PyObject*>(python_type), message.ptr());
+          PyErr_SetObject(static_cast<PyObject*>(python_type), to_text(error.what()).ptr());
         }
       },
       type.inc_ref().ptr());
@@ -53,6 +49,7 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = std::string(anybit::version()).c_str();
   bind_errors(module);
   bind_runtime(module);
+  bind_backends(module);
   bind_ops(module);
   bind_llm(module);
 }

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "anybit/anybit.hpp"
+#include "anybit/ops/attributes.hpp"
 #include "arrays.hpp"
 #include "host_threads.hpp"
 
@@ -25,6 +26,9 @@ void read_value(nb::handle value, Precision& field) {
 void read_value(nb::handle value, Optimizer& field) {
   field = parse_optimizer(nb::cast<std::string_view>(value));
 }
+void read_value(nb::handle value, Reduction& field) {
+  field = parse_reduction(nb::cast<std::string_view>(value));
+}
 void read_value(nb::handle value, Shape& field) {
   field = Shape(nb::cast<std::vector<std::int64_t>>(value));
 }
@@ -36,23 +40,13 @@ void read_value(nb::handle value, T& field) {
 /// Whether the op has such an attribute. Attributes have the same names in both languages.
 template <class Op>
 bool set_attribute(Op& op, std::string_view key, nb::handle value) {
-#define ANYBIT_ATTRIBUTE(field)                                  \
-  if constexpr (requires { op.field; }) {                        \
-    if (key == #field) return read_value(value, op.field), true; \
-  }
-  // clang-format off
-  ANYBIT_ATTRIBUTE(dtype) ANYBIT_ATTRIBUTE(tanh_approximation) ANYBIT_ATTRIBUTE(dim)
-  ANYBIT_ATTRIBUTE(eps) ANYBIT_ATTRIBUTE(first) ANYBIT_ATTRIBUTE(count) ANYBIT_ATTRIBUTE(scale)
-  ANYBIT_ATTRIBUTE(window) ANYBIT_ATTRIBUTE(type) ANYBIT_ATTRIBUTE(blocksize)
-  ANYBIT_ATTRIBUTE(shape) ANYBIT_ATTRIBUTE(precision) ANYBIT_ATTRIBUTE(backward)
-  ANYBIT_ATTRIBUTE(centred) ANYBIT_ATTRIBUTE(threshold) ANYBIT_ATTRIBUTE(optimizer)
-  ANYBIT_ATTRIBUTE(step) ANYBIT_ATTRIBUTE(lr) ANYBIT_ATTRIBUTE(beta1) ANYBIT_ATTRIBUTE(beta2)
-  ANYBIT_ATTRIBUTE(beta3) ANYBIT_ATTRIBUTE(alpha) ANYBIT_ATTRIBUTE(weight_decay)
-  ANYBIT_ATTRIBUTE(gnorm_scale) ANYBIT_ATTRIBUTE(max_unorm) ANYBIT_ATTRIBUTE(param_norm)
-  ANYBIT_ATTRIBUTE(skip_zeros)
-  // clang-format on
-#undef ANYBIT_ATTRIBUTE
-                                          return false;
+  bool found = false;
+  ops::for_each_attribute(op, [&](std::string_view name, auto& field) {
+    if (name != key) return;
+    read_value(value, field);
+    found = true;
+  });
+  return found;
 }
 
 struct OpHandle {
@@ -83,8 +77,9 @@ nb::object share(const Tensor& tensor, bool as_capsule) {
 }
 
 /// With `host_threads`, runs on that many threads of the process's OpenMP runtime, if it has one.
+/// With `on_cpu`, no plug-in is used.
 nb::list call(const OpHandle& handle, const nb::list& inputs, const nb::list& outputs,
-              bool as_capsules, int host_threads) {
+              bool as_capsules, int host_threads, bool on_cpu) {
   const ops::Op& op = handle.op;
   const auto names = ops::input_names(op);
   const std::size_t input_count = inputs.size();
@@ -103,8 +98,9 @@ nb::list call(const OpHandle& handle, const nb::list& inputs, const nb::list& ou
     const HostThreads threads(host_threads);
     tensors.reserve(arrays.size());
     for (ArrayArgument& array : arrays) tensors.push_back(array.tensor());
-    tensors = default_registry().run(op, std::span(tensors).first(input_count),
-                                     std::span(tensors).subspan(input_count));
+    const Registry& registry = on_cpu ? host_registry() : default_registry();
+    tensors = registry.run(op, std::span(tensors).first(input_count),
+                           std::span(tensors).subspan(input_count));
     for (const ArrayArgument& array : arrays) array.write_back();
   }
   nb::list results;
@@ -128,7 +124,8 @@ void bind_ops(nb::module_& module) {
   nb::class_<OpHandle>(module, "Op")
       .def("__init__", make_op)
       .def_prop_ro("name", [](const OpHandle& self) { return ops::name(self.op); });
-  module.def("call", call, "op"_a, "inputs"_a, "outputs"_a, "as_capsules"_a, "host_threads"_a);
+  module.def("call", call, "op"_a, "inputs"_a, "outputs"_a, "as_capsules"_a, "host_threads"_a,
+             "on_cpu"_a = false);
   module.def("optimizer_state", optimizer_state, "optimizer"_a, "shape"_a, "bits"_a,
              "as_capsules"_a);
   module.def(

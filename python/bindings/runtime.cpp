@@ -1,9 +1,6 @@
-// Memory, threads and backends.
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
-#include "anybit/anybit.hpp"
+// Memory and threads.
+#include "anybit/core/memory.hpp"
+#include "anybit/core/parallel.hpp"
 #include "bindings.hpp"
 
 namespace anybit::python {
@@ -32,26 +29,24 @@ void bind_memory(nb::module_& module) {
              "The size of the mapped files, resident or not.");
 }
 
-nb::dict describe(const std::string& name, const std::string& runtime, BackendCapabilities can) {
-  nb::dict backend;
-  backend["name"] = name;
-  backend["runtime"] = runtime;
-  backend["default"] = name == default_registry().entries().front().backend->name();
-  backend["tensor"] = can.tensor;
-  backend["token"] = can.token;
-  backend["cache"] = can.cache;
-  backend["portable_state"] = can.portable_state;
-  return backend;
+nb::dict memory_by_device() {
+  nb::dict devices;
+  for (const auto& [owner, figures, limit] : get_memory_by_device()) {
+    nb::dict memory;
+    memory["active"] = figures.active;
+    memory["cache"] = figures.cached;
+    memory["peak"] = figures.peak;
+    memory["limit"] = limit;
+    devices[to_text(owner)] = memory;
+  }
+  return devices;
 }
 
-nb::list backends() {
-  nb::list result;
-  for (const auto& [backend, priority] : platform_registry().entries()) {
-    result.append(describe(backend->name(), backend->runtime(), backend->capabilities()));
-  }
-  // There is one of these for each loaded model.
-  result.append(
-      describe("llm", "llm (" + llm::supported_architectures() + ")", llm::kTokenCapabilities));
+nb::dict copied_bytes() {
+  const CopiedBytes copied = get_copied_bytes();
+  nb::dict result;
+  result["to_device"] = copied.to_device;
+  result["to_host"] = copied.to_host;
   return result;
 }
 
@@ -59,12 +54,14 @@ nb::list backends() {
 
 void bind_runtime(nb::module_& module) {
   bind_memory(module);
+  module.def("get_memory_by_device", memory_by_device,
+             "Active, cached and peak bytes, and the limit, of `cpu` and of each device.");
+  module.def("get_copied_bytes", copied_bytes,
+             "The bytes that have been copied `to_device` and `to_host` in this process.");
   module.def("get_num_threads", get_num_threads, "How many threads an op uses.");
   module.def(
       "set_num_threads", set_num_threads, "threads"_a,
       "Set how many threads an op uses; 0 restores the default. Results do not depend on it.");
-  module.def("cpu_targets", cpu_targets, "The instruction sets that this CPU runs, best first.");
-  module.def("backends", backends, "The backends of this platform, best first.");
 }
 
 }  // namespace anybit::python

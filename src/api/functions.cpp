@@ -35,6 +35,11 @@ Tensor embedding(const Tensor& table, const Tensor& ids, DType dtype) {
   return call(ops::Embedding{dtype}, {table, ids})[0];
 }
 
+Tensor scatter_reduce(const Tensor& x, const Tensor& index, const Tensor& values,
+                      Reduction reduction) {
+  return call(ops::ScatterReduce{reduction}, {x, index, values})[0];
+}
+
 Tensor rope_table(const Tensor& positions, const Tensor& frequencies) {
   return call(ops::RopeTable{}, {positions, frequencies})[0];
 }

@@ -78,6 +78,10 @@ int anybit_set_num_threads(int threads) {
   return guard([&] { set_num_threads(threads); });
 }
 
+int anybit_load_plugin(const char* file) {
+  return guard([&] { load_plugin(&required(file, "file")); });
+}
+
 int anybit_tensor_new(anybit_tensor** res, int dtype, const int64_t* shape, size_t rank,
                       const void* data) {
   return give(res, [&] {

@@ -63,6 +63,14 @@ int anybit_embedding(anybit_tensor** res, const anybit_tensor* table, const anyb
   return give(res, [&] { return embedding(unwrap(table), unwrap(ids), to_dtype(dtype)); });
 }
 
+int anybit_scatter_reduce(anybit_tensor** res, const anybit_tensor* x, const anybit_tensor* index,
+                          const anybit_tensor* values, int reduction) {
+  return give(res, [&] {
+    return scatter_reduce(unwrap(x), unwrap(index), unwrap(values),
+                          to_enum(reduction, Reduction::bit_xor, "reduction"));
+  });
+}
+
 int anybit_rope_table(anybit_tensor** res, const anybit_tensor* positions,
                       const anybit_tensor* frequencies) {
   return give(res, [&] { return rope_table(unwrap(positions), unwrap(frequencies)); });

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <memory>
 
+#include "anybit/core/tensor.hpp"
+
 namespace anybit {
 
 /// A cache line, and the widest vector.
@@ -17,6 +19,11 @@ constexpr std::size_t round_up(std::size_t bytes, std::size_t unit) {
 enum class WhenFreed : bool { cache, release };
 
 /// Uninitialised memory, aligned to kAlignment and counted by the memory API. Null for 0 bytes.
-std::shared_ptr<void> allocate(std::size_t bytes, WhenFreed when_freed = WhenFreed::cache);
+/// On a device, it is the handle of a buffer.
+std::shared_ptr<void> allocate(std::size_t bytes, WhenFreed when_freed = WhenFreed::cache,
+                               Device* device = nullptr);
+Tensor allocate_tensor(const TensorType& type, WhenFreed when_freed, Device* device);
+
+void pass_to_devices(MemoryRequest request, std::size_t limit);
 
 }  // namespace anybit

@@ -4,28 +4,32 @@
 #include <utility>
 
 #include "core/allocator.hpp"
+#include "llm/model_builder.hpp"
 
 namespace anybit::llm {
 namespace {
 
-/// A copy with another number of pages. New pages are zero.
+/// A copy with another number of pages. Attention uses nothing that it has not written, but the
+/// CPU's is quicker on zeros than on what may be subnormal.
 Tensor resized(const Tensor& old, std::int64_t pages) {
-  const TensorType type{old.dtype(), old.shape().with(0, pages)};
-  const std::shared_ptr<void> buffer = allocate(type.bytes(), WhenFreed::release);
-  Tensor result = Tensor::borrow(buffer.get(), type, buffer);
-  std::byte* rest = std::copy_n(old.raw(), std::min(old.bytes(), type.bytes()), result.raw());
-  std::fill(rest, result.raw() + type.bytes(), std::byte{0});
+  Tensor result =
+      allocate_tensor({old.dtype(), old.shape().with(0, pages)}, WhenFreed::release, old.device());
+  const std::int64_t kept = std::min(pages, old.shape()[0]);
+  copy(old.slice(0, kept), result.slice(0, kept));
+  if (const Tensor rest = result.slice(kept, pages - kept); rest.device() == nullptr)
+    std::fill_n(rest.raw(), rest.bytes(), std::byte{0});
   return result;
 }
 
 }  // namespace
 
-KvCache::KvCache(const ModelInfo& info)
-    : max_pages_(ceil_div(info.context_length, ops::kPageTokens)) {
-  const Shape& page = info.key_page.shape;
-  for (std::int64_t layer = 0; layer < info.layers; ++layer) {
-    tensors_.push_back(Tensor::empty(info.key_page.dtype, page.with(0, 0)));
-    tensors_.push_back(Tensor::empty(info.key_page.dtype, {0, page[1], page[3], page[2]}));
+KvCache::KvCache(const Model& model)
+    : max_pages_(ceil_div(model.info().context_length, ops::kPageTokens)) {
+  const auto& [dtype, page] = model.info().key_page;
+  for (std::int64_t layer = 0; layer < model.info().layers; ++layer) {
+    Device* device = model.plan()->input_device(GraphInputs::kCount + tensors_.size());
+    tensors_.push_back(Tensor::empty({dtype, page.with(0, 0)}, device));
+    tensors_.push_back(Tensor::empty({dtype, {0, page[1], page[3], page[2]}}, device));
   }
 }
 

@@ -28,8 +28,7 @@ double log_probability(std::span<const float> logits, std::int32_t token) {
 
 }  // namespace
 
-Session::Session(const std::shared_ptr<const Model>& model)
-    : Session(model, {}, KvCache(model->info())) {}
+Session::Session(const std::shared_ptr<const Model>& model) : Session(model, {}, KvCache(*model)) {}
 
 Session::Session(std::shared_ptr<const Model> model, Tokens tokens, KvCache cache)
     : model_(std::move(model)),
@@ -75,7 +74,7 @@ void Session::run(std::span<const std::int32_t> batch, const Tensor& logits) {
   // Views that own nothing, or the cache's old pages would stay alive while it grows.
   std::transform(cache_.tensors().begin(), cache_.tensors().end(),
                  inputs_.begin() + GraphInputs::kCount,
-                 [](const Tensor& pages) { return Tensor::borrow(pages.raw(), pages.type()); });
+                 [](const Tensor& pages) { return pages.unowned(); });
   executor_.run(inputs_, {&logits, 1});
   // One by one, since the batch may be a part of tokens_ itself. The capacity is reserved.
   for (const std::int32_t token : batch) tokens_.push_back(token);

@@ -39,9 +39,7 @@ class TokenBackend final : public Backend {
                                   std::int32_t remaining_tokens) override {
     if (!supports(node, {}))
       throw Unsupported(concat(node.name(), ": backend 'llm' runs only next_token"));
-    const Tokens* prompt = inputs.size() == 1 ? std::get_if<Tokens>(inputs.data()) : nullptr;
-    if (prompt == nullptr)
-      throw InvalidArgument("next_token: needs one input, the prompt's token ids");
+    const Tokens* prompt = &check_token_run(inputs, prefix_state, remaining_tokens, key_);
 
     Session session =
         prefix_state ? resume(*prefix_state, *prompt, remaining_tokens) : Session(model_);
@@ -59,11 +57,9 @@ class TokenBackend final : public Backend {
 
  private:
   Session resume(const BackendState& state, const Tokens& prompt, std::int32_t remaining) const {
-    if (state.key != key_ || !state.data)
-      throw InvalidArgument("next_token: prefix_state is of another model");
     const auto& snapshot = *static_cast<const Snapshot*>(state.data.get());
     const std::int64_t covered = std::ssize(prompt) - remaining;
-    if (remaining < 0 || covered < 0 || covered > std::ssize(snapshot.tokens) ||
+    if (covered > std::ssize(snapshot.tokens) ||
         !std::equal(prompt.begin(), prompt.begin() + covered, snapshot.tokens.begin())) {
       throw InvalidArgument(concat("next_token: remaining_tokens is ", remaining, " of ",
                                    prompt.size(), ", but prefix_state does not cover the others"));

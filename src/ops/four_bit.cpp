@@ -94,6 +94,7 @@ OutputTypes Dequantize4Bit::infer(const Operands& in) const {
 
 OutputTypes Matmul4Bit::infer(const Operands& in) const {
   if (shape.rank() != 2) in.reject("shape", concat(shape), "2-D");
+  if (bf16_codebook) in.of_dtype(0, {DType::bf16});
   check_storage(in, 2, shape.size(), blocksize);
   return backward ? infer_product(in, shape[0], shape[1], 1)
                   : infer_product(in, shape[1], shape[0], 1);

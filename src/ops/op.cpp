@@ -8,6 +8,10 @@
 namespace anybit::ops {
 namespace {
 
+bool contains(std::span<const std::size_t> positions, std::size_t input) {
+  return std::find(positions.begin(), positions.end(), input) != positions.end();
+}
+
 template <std::size_t... Index>
 std::vector<Op> all_ops(std::index_sequence<Index...> /*alternatives*/) {
   return {Op(std::in_place_index<Index>)...};
@@ -31,10 +35,16 @@ std::span<const char* const> input_names(const Op& op) {
 bool updates(const Op& op, std::size_t input) {
   return std::visit(
       [&](const auto& known) {
-        if constexpr (requires { known.updates; }) {
-          return std::find(known.updates.begin(), known.updates.end(), input) !=
-                 known.updates.end();
-        }
+        if constexpr (requires { known.updates; }) return contains(known.updates, input);
+        return false;
+      },
+      op);
+}
+
+bool inspects(const Op& op, std::size_t input) {
+  return std::visit(
+      [&](const auto& known) {
+        if constexpr (requires { known.inspects; }) return contains(known.inspects, input);
         return false;
       },
       op);

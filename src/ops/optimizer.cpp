@@ -73,7 +73,7 @@ OutputTypes OptimizerStep::infer(const Operands& in) const {
 }
 
 void OptimizerStep::check_values(std::span<const Tensor> in) {
-  for (const std::size_t index : {6U, 7U}) {
+  for (const std::size_t index : inspects) {
     if (in[index].defined()) check_codebook(name, inputs[index], in[index]);
   }
 }

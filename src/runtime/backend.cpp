@@ -11,6 +11,14 @@ const TensorType& KernelRequest::type(std::size_t input) const {
   return ops::Operands(node.name(), ops::input_names(node.op), inputs)[input];
 }
 
+std::string Backend::tensor_backend_type() const {
+  return std::string(device() != nullptr ? device()->tag() : kHostOwner);
+}
+
+std::string Backend::why_not(const ir::Node& /*node*/, InputTypes /*inputs*/) const {
+  return "it has no kernel for this op and these types";
+}
+
 std::unique_ptr<Kernel> Backend::prepare(const KernelRequest& request) const {
   throw Unsupported(concat(request.node.name(), ": backend '", name(), "' runs no tensor ops"));
 }
@@ -36,6 +44,24 @@ BackendRunResult Backend::run_with_cache(const ir::Node& node, const std::vector
   }
   result.compute_steps = 1;
   return result;
+}
+
+const Tokens& Backend::check_token_run(const std::vector<Value>& inputs,
+                                       const std::optional<BackendState>& prefix_state,
+                                       std::int32_t remaining_tokens, const std::string& key) {
+  const Tokens* prompt = inputs.size() == 1 ? std::get_if<Tokens>(inputs.data()) : nullptr;
+  if (prompt == nullptr)
+    throw InvalidArgument("next_token: needs one input, the prompt's token ids");
+  if (prompt->empty()) throw InvalidArgument("the prompt is empty");
+  if (!prefix_state) return *prompt;
+  if (prefix_state->key != key || !prefix_state->data)
+    throw InvalidArgument("next_token: prefix_state is of another model");
+  const std::int64_t covered = std::ssize(*prompt) - remaining_tokens;
+  if (remaining_tokens < 0 || covered < 0 || covered > prefix_state->prefix_len) {
+    throw InvalidArgument(concat("next_token: remaining_tokens is ", remaining_tokens, " of ",
+                                 prompt->size(), ", but prefix_state does not cover the others"));
+  }
+  return *prompt;
 }
 
 std::vector<std::uint8_t> Backend::export_state(const BackendState& /*state*/) const {

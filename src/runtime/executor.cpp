@@ -4,16 +4,17 @@
 #include <utility>
 
 #include "core/text.hpp"
+#include "runtime/routes.hpp"
 #include "runtime/run_once.hpp"
 
 namespace anybit {
 namespace {
 
-/// Copying such a view touches no reference count, and keeps nothing of the caller's alive.
-Tensor view_of(const Tensor& tensor) {
-  if (!tensor.defined()) return {};
-  if (tensor.writable()) return Tensor::borrow(static_cast<void*>(tensor.raw()), tensor.type());
-  return Tensor::borrow(static_cast<const void*>(tensor.raw()), tensor.type());
+void check_device(std::string_view name, const Tensor& tensor, const Device* device) {
+  if (tensor.device() != device) {
+    throw InvalidArgument(concat("graph: ", name, " is on ", tensor.owner(), ", but must be on ",
+                                 device != nullptr ? device->tag() : kHostOwner));
+  }
 }
 
 bool fits(const TensorType& type, const TensorType& largest) {
@@ -31,13 +32,14 @@ void check_count(const char* what, std::size_t got, std::size_t needed) {
 
 }  // namespace
 
-Executor::Executor(std::shared_ptr<const Plan> plan)
-    : plan_(std::move(plan)),
-      arena_(Tensor::empty(DType::u8, {static_cast<std::int64_t>(plan_->arena_bytes())})) {
-  for (std::size_t i = 0; i < plan_->graph_.value_count(); ++i) {
-    types_.push_back(plan_->graph_.type({i}));
-    views_.push_back(view_of(plan_->constants_[i]));
+Executor::Executor(std::shared_ptr<const Plan> plan) : plan_(std::move(plan)) {
+  for (const Routes::Arena& arena : plan_->routes_->arenas) {
+    arenas_.push_back(make_scratch(arena.bytes, arena.device));
+    scratch_.push_back(make_scratch(arena.scratch_bytes, arena.device));
   }
+  for (std::size_t i = 0; i < plan_->graph_.value_count(); ++i)
+    types_.push_back(plan_->graph_.type({i}));
+  for (const Routes::Slot& slot : plan_->routes_->slots) views_.push_back(slot.constant.unowned());
   std::size_t most_edges = 0;
   for (const Plan::Step& step : plan_->steps_) {
     most_edges = std::max(most_edges, step.node.inputs.size() + step.node.outputs.size());
@@ -52,7 +54,8 @@ void Executor::run(std::span<const Tensor> inputs, std::span<const Tensor> outpu
   check_count("outputs", outputs.size(), ids.size());
   for (std::size_t i = 0; i < ids.size(); ++i) {
     check_output("graph", outputs[i], types_[ids[i].index], inputs);
-    views_[ids[i].index] = view_of(outputs[i]);
+    check_device("out", outputs[i], nullptr);
+    views_[plan_->routes_->graph_outputs[i]] = outputs[i].unowned();
   }
   run_steps();
 }
@@ -60,8 +63,9 @@ void Executor::run(std::span<const Tensor> inputs, std::span<const Tensor> outpu
 std::vector<Tensor> Executor::run(std::span<const Tensor> inputs) {
   bind_inputs(inputs);
   std::vector<Tensor> outputs;
-  for (const ir::ValueId id : plan_->graph_.outputs()) {
-    views_[id.index] = view_of(outputs.emplace_back(Tensor::empty(types_[id.index])));
+  for (const std::size_t slot : plan_->routes_->graph_outputs) {
+    const TensorType& type = types_[plan_->routes_->slots[slot].value.index];
+    views_[slot] = outputs.emplace_back(Tensor::empty(type)).unowned();
   }
   run_steps();
   return outputs;
@@ -78,9 +82,10 @@ void Executor::bind_inputs(std::span<const Tensor> inputs) {
                                    inputs[i].defined() ? concat(inputs[i].type()) : "missing",
                                    ", but must be ", info.type, " or have fewer rows"));
     }
+    check_device(info.name, inputs[i], plan_->input_device(i));
     types_current_ = types_current_ && types_[id.index] == inputs[i].type();
     types_[id.index] = inputs[i].type();
-    views_[id.index] = view_of(inputs[i]);
+    views_[plan_->routes_->graph_inputs[i]] = inputs[i].unowned();
   }
   if (!types_current_) infer_types();
 }
@@ -100,25 +105,31 @@ void Executor::infer_types() {
                                      ", which cannot become ", outputs[i]));
       }
       types_[id.index] = outputs[i];
-      if (const auto offset = plan_->offsets_[id.index]) {
-        views_[id.index] = Tensor::borrow(static_cast<void*>(arena_.raw() + *offset), outputs[i]);
-      }
     }
+  }
+  for (std::size_t i = 0; i < views_.size(); ++i) {
+    const Routes::Slot& slot = plan_->routes_->slots[i];
+    if (slot.temporary)
+      views_[i] = arenas_[slot.arena].part(slot.offset, types_[slot.value.index]).unowned();
   }
   types_current_ = true;
 }
 
 void Executor::run_steps() {
-  for (const Plan::Step& step : plan_->steps_) {
-    const ir::Node& node = step.node;
-    const std::span inputs(step_tensors_.data(), node.inputs.size());
-    const std::span outputs(step_tensors_.data() + inputs.size(), node.outputs.size());
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      inputs[i] = node.inputs[i] ? views_[node.inputs[i].index] : Tensor();
-    }
-    for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i] = views_[node.outputs[i].index];
-    ops::check_values(node.op, inputs);
-    step.kernel->run({inputs, outputs, arena_.raw() + plan_->scratch_offset_});
+  const auto gather = [&](const std::vector<std::size_t>& slots, std::size_t first) {
+    for (std::size_t i = 0; i < slots.size(); ++i) step_tensors_[first + i] = views_[slots[i]];
+    return std::span<const Tensor>(step_tensors_).subspan(first, slots.size());
+  };
+  for (std::size_t i = 0; i < plan_->steps_.size(); ++i) {
+    const Plan::Step& step = plan_->steps_[i];
+    const Routes::Route& route = plan_->routes_->steps[i];
+    for (const auto [from, to] : route.before) copy(views_[from], views_[to]);
+    const std::span<const Tensor> inputs = gather(route.checked, 0);
+    ops::check_values(step.node.op, inputs);
+    if (route.checked != route.inputs) gather(route.inputs, 0);
+    step.kernel->run(
+        kernel_args(inputs, gather(route.outputs, inputs.size()), scratch_[route.arena]));
+    for (const auto [from, to] : route.after) copy(views_[from], views_[to]);
   }
 }
 

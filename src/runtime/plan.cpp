@@ -1,49 +1,24 @@
 #include <algorithm>
-#include <map>
 #include <numeric>
 #include <utility>
 
 #include "anybit/runtime/executor.hpp"
-#include "core/allocator.hpp"
 #include "core/wired.hpp"
 #include "runtime/constant_folder.hpp"
+#include "runtime/routes.hpp"
 
 namespace anybit {
-namespace {
-
-/// Hands out offsets into one buffer: the lowest gap that is large enough.
-class ArenaLayout {
- public:
-  std::size_t reserve(std::size_t bytes) {
-    bytes = round_up(std::max<std::size_t>(bytes, 1), kAlignment);
-    std::size_t offset = 0;
-    for (const auto& [start, end] : in_use_) {
-      if (offset + bytes <= start) break;
-      offset = end;
-    }
-    in_use_[offset] = offset + bytes;
-    size_ = std::max(size_, offset + bytes);
-    return offset;
-  }
-  void release(std::size_t offset) { in_use_.erase(offset); }
-  std::size_t size() const { return size_; }
-
- private:
-  std::map<std::size_t, std::size_t> in_use_;
-  std::size_t size_ = 0;
-};
-
-}  // namespace
 
 Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress)
-    : graph_(std::move(graph)), constants_(graph_.value_count()), offsets_(graph_.value_count()) {
+    : graph_(std::move(graph)) {
   ConstantFolder folder(graph_, registry);
   std::vector<std::size_t> costs;
   for (const ir::Node& node : graph_.nodes()) {
-    if (folder.folds(node)) continue;
-    steps_.push_back({node, registry.select(node, graph_.input_types(node)), nullptr});
-    costs.push_back(folder.source_bytes(node));
+    place(node, registry, folder.folds(node));
+    if (!folder.folds(node)) costs.push_back(folder.source_bytes(node));
   }
+  routes_ = std::make_unique<Routes>(graph_, steps_,
+                                     [&](ir::ValueId value) { return folder.is_constant(value); });
 
   // While a weight is converted it exists twice. Taking the largest first keeps that moment below
   // the memory that the finished plan needs anyway.
@@ -55,47 +30,62 @@ Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress)
   const std::size_t total = std::accumulate(costs.begin(), costs.end(), std::size_t{0});
   std::size_t done = 0;
   for (const std::size_t index : order) {
-    Step& step = steps_[index];
-    const std::vector<Tensor> constants = folder.take_inputs(step.node);
-    step.kernel = step.backend->prepare({step.node, graph_.input_types(step.node), constants});
-    for (std::size_t i = 0; i < constants.size(); ++i) {
-      if (!constants[i].defined() || step.kernel->absorbed(i)) continue;
-      Tensor& kept = constants_[step.node.inputs[i].index];
-      if (!kept.defined()) kept = as_weights(constants[i]);
-    }
+    prepare(index, folder.take_inputs(steps_[index].node));
     if (progress && costs[index] != 0) progress(done += costs[index], total);
   }
-  lay_out_memory();
+  routes_->lay_out_memory(graph_, steps_);
 }
 
-void Plan::lay_out_memory() {
-  std::vector<std::size_t> last_use(graph_.value_count());
-  for (std::size_t i = 0; i < steps_.size(); ++i) {
-    for (const ir::ValueId value : steps_[i].node.outputs) last_use[value.index] = i;
-    for (const ir::ValueId value : steps_[i].node.inputs) {
-      if (value) last_use[value.index] = i;
-    }
-  }
+Plan::Plan(Plan&&) noexcept = default;
+Plan::~Plan() = default;
 
-  ArenaLayout layout;
-  std::size_t scratch_bytes = 0;
-  const std::vector<ir::ValueId>& results = graph_.outputs();
-  for (std::size_t i = 0; i < steps_.size(); ++i) {
-    const ir::Node& node = steps_[i].node;
-    scratch_bytes = std::max(scratch_bytes, steps_[i].kernel->scratch_bytes());
-    for (const ir::ValueId value : node.outputs) {
-      if (std::find(results.begin(), results.end(), value) != results.end()) continue;
-      offsets_[value.index] = layout.reserve(graph_.type(value).bytes());
-    }
-    for (const auto* edges : {&node.inputs, &node.outputs}) {
-      for (const ir::ValueId value : *edges) {
-        if (!value || last_use[value.index] != i) continue;
-        if (const auto offset = offsets_[value.index]) layout.release(*offset);
-      }
+void Plan::place(const ir::Node& node, const Registry& registry, bool folded) {
+  std::vector<std::string> declined;
+  const std::shared_ptr<Backend>& backend =
+      registry.select(node, graph_.input_types(node), &declined);
+  if (!folded) steps_.push_back({node, backend, nullptr});
+  const std::string name = backend->name();
+  for (Placement& known : placements_) {
+    if (known.op == node.name() && known.backend == name && known.folded == folded &&
+        known.declined == declined) {
+      ++known.nodes;
+      return;
     }
   }
-  scratch_offset_ = layout.size();
-  arena_bytes_ = scratch_offset_ + scratch_bytes;
+  placements_.push_back({std::string(node.name()), name, folded, std::move(declined), 1});
+}
+
+void Plan::prepare(std::size_t index, const std::vector<Tensor>& constants) {
+  Step& step = steps_[index];
+  const Routes::Route& route = routes_->steps[index];
+  std::vector<Tensor> placed(constants.size());
+  for (std::size_t i = 0; i < constants.size(); ++i) {
+    if (!constants[i].defined()) continue;
+    const Tensor& kept = routes_->slots[route.inputs[i]].constant;
+    placed[i] = kept.defined() ? kept : constants[i].to(step.backend->device());
+  }
+  step.kernel = step.backend->prepare({step.node, graph_.input_types(step.node), placed});
+
+  const auto keep = [&](std::size_t slot, const Tensor& data) {
+    Tensor& kept = routes_->slots[slot].constant;
+    if (!kept.defined()) kept = data.defined() && !data.device() ? as_weights(data) : data;
+  };
+  for (std::size_t i = 0; i < constants.size(); ++i) {
+    if (!constants[i].defined()) continue;
+    keep(route.inputs[i],
+         step.kernel->absorbed(i) ? Tensor::without_data(placed[i].type()) : placed[i]);
+    if (ops::inspects(step.node.op, i)) keep(route.checked[i], constants[i].to(nullptr));
+  }
+}
+
+std::size_t Plan::arena_bytes() const {
+  std::size_t bytes = 0;
+  for (const Routes::Arena& arena : routes_->arenas) bytes += arena.bytes + arena.scratch_bytes;
+  return bytes;
+}
+
+Device* Plan::input_device(std::size_t index) const {
+  return routes_->device_of(routes_->graph_inputs.at(index));
 }
 
 }  // namespace anybit

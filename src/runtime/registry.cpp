@@ -8,16 +8,19 @@
 
 namespace anybit {
 
-void Registry::add(std::shared_ptr<Backend> backend, int priority) {
+void Registry::add(std::shared_ptr<Backend> backend, int priority, Use use) {
   if (!backend) throw InvalidArgument("registry: the backend is null");
-  for (const Entry& entry : entries_) {
-    if (equal_ignoring_case(entry.backend->name(), backend->name())) {
-      throw InvalidArgument(concat("registry: there already is a backend '", backend->name(), "'"));
-    }
-  }
+  if (contains(backend->name()))
+    throw InvalidArgument(concat("registry: there already is a backend '", backend->name(), "'"));
   const auto place = std::find_if(entries_.begin(), entries_.end(),
                                   [&](const Entry& entry) { return entry.priority < priority; });
-  entries_.insert(place, {std::move(backend), priority});
+  entries_.insert(place, {std::move(backend), priority, use});
+}
+
+bool Registry::contains(std::string_view name) const {
+  return std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
+    return equal_ignoring_case(entry.backend->name(), name);
+  });
 }
 
 const std::shared_ptr<Backend>& Registry::find(std::string_view name,
@@ -36,14 +39,19 @@ Registry Registry::preferring(std::string_view name, std::string_view source) co
   }
   Registry result;
   for (const Entry& entry : entries_) {
-    if (entry.backend == first || !result.entries_.empty()) result.entries_.push_back(entry);
+    if (entry.backend == first || (!result.entries_.empty() && entry.use == Use::always))
+      result.entries_.push_back({entry.backend, entry.priority});
   }
   return result;
 }
 
-const std::shared_ptr<Backend>& Registry::select(const ir::Node& node, InputTypes inputs) const {
-  for (const Entry& entry : entries_) {
-    if (entry.backend->supports(node, inputs)) return entry.backend;
+const std::shared_ptr<Backend>& Registry::select(const ir::Node& node, InputTypes inputs,
+                                                 std::vector<std::string>* declined) const {
+  for (const auto& [backend, priority, use] : entries_) {
+    if (use != Use::always) continue;
+    if (backend->supports(node, inputs)) return backend;
+    if (declined != nullptr)
+      declined->push_back(concat(backend->name(), ": ", backend->why_not(node, inputs)));
   }
   throw Unsupported(concat(node.name(), ": no registered backend supports this node"));
 }

@@ -15,6 +15,15 @@ std::vector<Tensor> run_once(const ir::Node& node, std::span<const Tensor> input
                              std::span<const Tensor> outputs,
                              FunctionRef<const Backend&(InputTypes)> choose);
 
+inline Tensor make_scratch(std::size_t bytes, Device* device) {
+  return Tensor::empty({DType::u8, {static_cast<std::int64_t>(bytes)}}, device);
+}
+
+inline KernelArgs kernel_args(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+                              const Tensor& scratch) {
+  return {inputs, outputs, scratch.raw(), scratch.device() != nullptr ? &scratch : nullptr};
+}
+
 /// Throws unless `output` can take a result of `type` while `inputs` are read.
 void check_output(std::string_view who, const Tensor& output, const TensorType& type,
                   std::span<const Tensor> inputs);

@@ -223,13 +223,15 @@ def test_accelerate_leaves_float32_alone_but_follows_autocast(reached):
     assert_rounds_to(y, expected, 2)
 
 
-def test_many_bf16_rows_go_to_pytorch_on_cpus_with_bf16_instructions(monkeypatch, reached):
+@pytest.mark.parametrize(("tiles", "forward"), [(False, "matmul_4bit"), (True, "dequantize_4bit")])
+def test_many_bf16_rows_go_to_pytorch_where_it_is_faster(monkeypatch, reached, tiles, forward):
     monkeypatch.setattr("anybit.bnb.kernels.NATIVE_BF16", True)
+    monkeypatch.setattr("anybit.bnb.kernels.NATIVE_TILES", tiles)
     monkeypatch.setattr("anybit.bnb.kernels._MANY_ROWS", 10)
     layer = linear_4bit(torch.bfloat16)
     reached.clear()
     check_forward_and_backward(layer, torch.bfloat16, weight_of(layer))
-    assert reached == ["dequantize_4bit", "dequantize_4bit"]
+    assert reached == [forward, "dequantize_4bit"]
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ def layer(path):
     path = re.sub(r"^(src/|include/)?(anybit/)?", "", str(path))
     if path == "backends/builtin.hpp":  # Declares what the two built-in backends define.
         path = "backends/reference/"
+    if path == "plugin.h":
+        path = "runtime/"
     return next((i for i, name in enumerate(LAYERS) if path.startswith(name + "/")), len(LAYERS))
 
 
@@ -52,3 +54,16 @@ def test_libraries_stay_in_their_layers_and_no_sdk_is_included():
             )
             for library, home in homes.items():
                 assert not header.startswith(library) or file.is_relative_to(ROOT / home), file
+
+
+def test_plugins_see_only_the_public_headers_and_the_core_none_of_theirs():
+    for file in (ROOT / "ext").rglob("*.[ch]*"):
+        for header in includes(file):
+            assert (ROOT / "ext" / header).exists() or (file.parent / header).exists(), file
+            assert ".." not in header, file
+    for file in SOURCES:
+        for header in includes(file):
+            assert (ROOT / "src" / header).exists() or (ROOT / "include" / header).exists(), file
+    header = ROOT / "include/anybit/plugin.h"
+    assert not includes(header)
+    assert all(name.startswith("std") or name == "string.h" for name in includes(header, "<>"))

@@ -21,8 +21,16 @@ TEST(Registry, AsksByPriorityAndFallsBackNodeByNode) {
   EXPECT_EQ(platform_registry().entries().back().backend->name(), "reference");
 }
 
+TEST(Registry, UsesSomeBackendsOnlyWhenNamed) {
+  Registry registry = registry_for("cpu");
+  registry.add(std::make_shared<PartialBackend>("relu"), 200, Registry::Use::when_named);
+  EXPECT_EQ(chosen(registry, "relu", DType::f32), "cpu");
+  EXPECT_EQ(chosen(registry.preferring("partial"), "relu", DType::f32), "partial");
+  EXPECT_EQ(chosen(registry.preferring("partial"), "silu", DType::f32), "cpu");
+}
+
 TEST(Registry, RefusesUnknownAndDoubledNames) {
-  Registry registry = platform_registry();
+  Registry registry = registry_for("cpu");
   EXPECT_THAT([&] { registry.preferring("tpu"); },
               fails_with<InvalidArgument>("one of: cpu, reference"));
   EXPECT_THAT([&] { registry.add(make_reference_backend(), 5); },
@@ -50,7 +58,7 @@ TEST(Registry, WritesIntoGivenOutputs) {
 }
 
 TEST(Backend, RunsATensorNodeWithoutState) {
-  for (const Registry::Entry& entry : platform_registry().entries()) {
+  for (const Registry::Entry& entry : host_registry().entries()) {
     Backend& backend = *entry.backend;
     const BackendRunResult result =
         backend.run_with_cache(ir::Node("relu"), {floats({-1, 2})}, std::nullopt, 0);

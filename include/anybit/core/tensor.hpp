@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "anybit/core/device.hpp"
 #include "anybit/core/dtype.hpp"
 #include "anybit/core/error.hpp"
 #include "anybit/core/shape.hpp"
@@ -25,8 +26,8 @@ class Tensor {
   /// No tensor. Stands for an optional input that is left out.
   Tensor() = default;
 
-  /// Owning tensors, from anybit's allocator. They throw OutOfMemory.
-  static Tensor empty(const TensorType& type);
+  /// Owning tensors, from anybit's allocator. They throw OutOfMemory. A null device is the host.
+  static Tensor empty(const TensorType& type, Device* device = nullptr);
   static Tensor empty(DType dtype, const Shape& shape) { return empty({dtype, shape}); }
   static Tensor zeros(DType dtype, const Shape& shape);
   template <class T>
@@ -47,10 +48,20 @@ class Tensor {
   static Tensor borrow(const void* data, const TensorType& type,
                        std::shared_ptr<const void> keep_alive = {});
 
+  /// The same for a buffer of `device`.
+  static Tensor borrow(Device& device, DeviceAddress address, const TensorType& type,
+                       std::shared_ptr<const void> keep_alive = {});
+  /// Not defined, but it has a type: an input whose elements a kernel has absorbed.
+  static Tensor without_data(const TensorType& type);
+
   bool defined() const { return defined_; }
   bool writable() const { return writable_; }
   /// Whose memory holds the elements: a backend's `tensor_backend_type()`.
-  std::string_view owner() const { return owner_; }
+  std::string_view owner() const { return device_ != nullptr ? device_->tag() : kHostOwner; }
+  /// Null on the host.
+  Device* device() const { return device_; }
+  /// Where the elements are on the device.
+  DeviceAddress address() const { return {base_, offset_}; }
 
   const TensorType& type() const { return type_; }
   DType dtype() const { return type_.dtype; }
@@ -58,12 +69,13 @@ class Tensor {
   std::int64_t size() const { return type_.shape.size(); }
   std::size_t bytes() const { return type_.bytes(); }
 
-  std::byte* raw() const { return data_; }
-  /// The elements. Throws InvalidArgument if T is not the dtype.
+  /// Null on a device.
+  std::byte* raw() const { return device_ != nullptr ? nullptr : base_ + offset_; }
+  /// The elements. Throws InvalidArgument if T is not the dtype, or they are on a device.
   template <class T>
   T* data() const {
-    if (dtype_of<T>() != type_.dtype) throw_wrong_dtype(dtype_of<T>());
-    return reinterpret_cast<T*>(data_);
+    if (dtype_of<T>() != type_.dtype || device_ != nullptr) throw_inaccessible(dtype_of<T>());
+    return reinterpret_cast<T*>(base_ + offset_);
   }
   template <class T>
   std::span<T> span() const {
@@ -77,18 +89,30 @@ class Tensor {
   /// Views that share the elements: another shape, and a range of the first dimension.
   Tensor reshape(const Shape& shape) const;
   Tensor slice(std::int64_t first, std::int64_t count) const;
-  /// An owning copy.
-  Tensor clone() const { return copy_of({data_, bytes()}, type_); }
+  /// A view of the bytes from `offset` on, as `type`.
+  Tensor part(std::size_t offset, const TensorType& type) const;
+  /// A view that keeps nothing alive. Copying it touches no reference count.
+  Tensor unowned() const;
+
+  /// An owning copy in the same memory.
+  Tensor clone() const;
+  /// This tensor if it is on `device`, or on the host for null. Otherwise a copy there.
+  Tensor to(Device* device) const;
 
  private:
-  [[noreturn]] void throw_wrong_dtype(DType wanted) const;
+  [[noreturn]] void throw_inaccessible(DType wanted) const;
 
-  std::byte* data_ = nullptr;
+  std::byte* base_ = nullptr;
+  std::size_t offset_ = 0;
+  Device* device_ = nullptr;
   TensorType type_;
   std::shared_ptr<const void> keep_alive_;
-  std::string_view owner_ = kHostOwner;
   bool defined_ = false;
   bool writable_ = false;
 };
+
+/// Copies the elements between two tensors of one type that do not overlap, wherever they are.
+/// What crosses between the host and a device is counted: see `get_copied_bytes`.
+void copy(const Tensor& from, const Tensor& to);
 
 }  // namespace anybit

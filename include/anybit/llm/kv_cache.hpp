@@ -12,7 +12,8 @@ namespace anybit::llm {
 /// context, so a short conversation never pays for a long one.
 class KvCache {
  public:
-  explicit KvCache(const ModelInfo& info);
+  /// Each layer is on the device of its attention.
+  explicit KvCache(const Model& model);
 
   /// Makes room for `tokens` positions. If that throws, the contents are as they were.
   void reserve(std::int64_t tokens);

@@ -37,6 +37,7 @@ struct Attention {
   static constexpr std::string_view name = "attention";
   static constexpr std::array inputs{"q", "k", "v", "key_cache", "value_cache", "start"};
   static constexpr std::array<std::size_t, 2> updates{3, 4};
+  static constexpr std::array<std::size_t, 1> inspects{5};
   /// Multiplies the scores; 1 / sqrt(d) if not set.
   std::optional<float> scale;
   /// If positive, a query sees only this many positions, its own included.

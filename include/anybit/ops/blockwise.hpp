@@ -33,6 +33,7 @@ void check_codebook(std::string_view op, std::string_view argument, const Tensor
 struct QuantizeBlockwise {
   static constexpr std::string_view name = "quantize_blockwise";
   static constexpr std::array inputs{"x", "code"};
+  static constexpr std::array<std::size_t, 1> inspects{1};
   std::int64_t blocksize = 4096;
   /// Subtracts the mean of x first, and gives it as a third output, f32[]. Double quantization
   /// stores a tensor's absmax this way.

@@ -40,6 +40,7 @@ struct Slice {
 struct Embedding {
   static constexpr std::string_view name = "embedding";
   static constexpr std::array inputs{"table", "ids"};
+  static constexpr std::array<std::size_t, 1> inspects{1};
   DType dtype = DType::f32;
   OutputTypes infer(const Operands& in) const;
   static void check_values(std::span<const Tensor> in);

@@ -98,6 +98,8 @@ struct Matmul4Bit {
   Shape shape;
   Precision precision = Precision::exact;
   bool backward = false;
+  /// For x in bf16: lets a backend round the codebook to bf16, and use such instructions.
+  bool bf16_codebook = false;
   OutputTypes infer(const Operands& in) const;
 };
 

@@ -70,6 +70,7 @@ struct Int8MixedMatmul {
   static constexpr std::string_view name = "int8_mixed_matmul";
   static constexpr std::array inputs{"a", "bias",           "b", "b_absmax", "a_absmax",
                                      "x", "outlier_columns"};
+  static constexpr std::array<std::size_t, 1> inspects{6};
   static OutputTypes infer(const Operands& in);
   static void check_values(std::span<const Tensor> in);
 };

@@ -12,6 +12,7 @@
 #include "anybit/ops/int8.hpp"
 #include "anybit/ops/normalization.hpp"
 #include "anybit/ops/optimizer.hpp"
+#include "anybit/ops/scatter.hpp"
 
 namespace anybit::ops {
 
@@ -23,17 +24,20 @@ struct NextToken {
   static OutputTypes infer(const Operands& in);
 };
 
-using Op = std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm,
-                        Matmul, Linear, Transpose, Slice, Embedding, RopeTable, Rope, Attention,
-                        Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockwise,
-                        DequantizeBlockwise, Int8VectorwiseQuant, Int8DoubleQuant,
-                        Int8VectorwiseDequant, Int8Matmul, Int8MmDequant, Int8ScaledMatmul,
-                        Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit, OptimizerStep, NextToken>;
+using Op =
+    std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm, Matmul,
+                 Linear, Transpose, Slice, Embedding, RopeTable, Rope, Attention, Quantize4Bit,
+                 Dequantize4Bit, Matmul4Bit, QuantizeBlockwise, DequantizeBlockwise,
+                 Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
+                 Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit,
+                 OptimizerStep, ScatterReduce, NextToken>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);
 /// Whether the op changes this input in place.
 bool updates(const Op& op, std::size_t input);
+/// Whether `check_values` reads the elements of this input, so that they must be on the host.
+bool inspects(const Op& op, std::size_t input);
 
 /// Validates a node and gives its output types. Throws InvalidArgument.
 OutputTypes infer(const Op& op, InputTypes inputs);

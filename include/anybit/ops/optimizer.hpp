@@ -36,6 +36,7 @@ struct OptimizerStep {
   static constexpr std::array inputs{"grad",    "param",   "state1", "state2",
                                      "absmax1", "absmax2", "code1",  "code2"};
   static constexpr std::array<std::size_t, 5> updates{1, 2, 3, 4, 5};
+  static constexpr std::array<std::size_t, 2> inspects{6, 7};
 
   Optimizer optimizer = Optimizer::adam;
   /// Counts from 1.

@@ -5,6 +5,7 @@
 //   infer()       checks the attributes and the input types, and gives the output types
 //   updates       (optional) the positions of the inputs that it changes in place
 //   check_values  (optional) checks what only the data can tell, such as indices
+//   inspects      with check_values, the positions of the inputs whose elements it reads
 #pragma once
 
 #include <array>

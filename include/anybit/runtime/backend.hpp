@@ -45,12 +45,15 @@ struct BackendRunResult {
 };
 
 /// One call of a kernel, already validated. There is an entry for every input of the op; one that
-/// is left out is undefined, and one that the kernel absorbed may be.
+/// is left out is undefined, and one that the kernel absorbed may be. All are on the backend's
+/// device.
 struct KernelArgs {
   std::span<const Tensor> inputs;
   std::span<const Tensor> outputs;
   /// `scratch_bytes()` of uninitialised memory, aligned to 64.
   std::byte* scratch = nullptr;
+  /// The same for a backend with a device, where `scratch` is null.
+  const Tensor* device_scratch = nullptr;
 };
 
 /// A node made ready to run, for the types it was prepared with or a smaller first dimension.
@@ -88,11 +91,17 @@ class Backend {
   /// One line on what it runs on, such as `cpu (AVX2, 2 threads)`.
   virtual std::string runtime() const = 0;
   virtual BackendCapabilities capabilities() const = 0;
+  /// Where its kernels need their tensors; null for the host.
+  virtual Device* device() const { return nullptr; }
   /// The tag on the tensors that it owns.
-  virtual std::string tensor_backend_type() const { return std::string(kHostOwner); }
+  virtual std::string tensor_backend_type() const;
 
   /// Whether it can run this valid node.
   virtual bool supports(const ir::Node& node, InputTypes inputs) const = 0;
+  /// For a node that it does not support: the reason, in a few words.
+  virtual std::string why_not(const ir::Node& node, InputTypes inputs) const;
+  /// For a node that it supports: whether another backend does the work.
+  virtual bool delegates(const ir::Node& /*node*/, InputTypes /*inputs*/) const { return false; }
   /// For tensor backends, and only for a node that they support.
   virtual std::unique_ptr<Kernel> prepare(const KernelRequest& request) const;
 
@@ -105,6 +114,12 @@ class Backend {
   /// Without `portable_state`, export throws Unsupported and import gives nothing.
   virtual std::vector<std::uint8_t> export_state(const BackendState& state) const;
   virtual std::optional<BackendState> import_state(const std::vector<std::uint8_t>& bytes);
+
+ protected:
+  /// Checks the arguments of `run_with_cache` for `next_token`, and gives the prompt.
+  static const Tokens& check_token_run(const std::vector<Value>& inputs,
+                                       const std::optional<BackendState>& prefix_state,
+                                       std::int32_t remaining_tokens, const std::string& key);
 };
 
 }  // namespace anybit

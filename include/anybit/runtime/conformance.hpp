@@ -17,12 +17,14 @@ struct ConformanceOptions {
   std::uint64_t seed = 1;
   /// The names of the ops to check; all of them if empty.
   std::vector<std::string> ops;
+  /// The longest prompt that a token backend gets.
+  std::size_t prompt_tokens = 40;
 };
 
 struct OpConformance {
   std::string op;
   int passed = 0;
-  /// Cases that the backend declined. They never run on a fallback.
+  /// Cases that the backend declined, or would hand on. They never run on a fallback.
   int unsupported = 0;
   /// A line for each failed case: what was run, and what went wrong.
   std::vector<std::string> failures;
@@ -30,5 +32,10 @@ struct OpConformance {
 
 std::vector<OpConformance> check_conformance(const Backend& backend, const Backend& reference,
                                              const ConformanceOptions& options = {});
+
+/// Holds a token backend to what it declares. A run that continues from a state, from a part of
+/// one, or from one that was exported and imported must give the bits of a cold run. Damaged bytes
+/// and foreign states must be refused.
+OpConformance check_token_conformance(Backend& backend, const ConformanceOptions& options = {});
 
 }  // namespace anybit

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "anybit/runtime/registry.hpp"
@@ -14,8 +15,11 @@ namespace anybit {
 /// Told how much of a long job is done. It may throw to cancel the job.
 using Progress = std::function<void(std::size_t done, std::size_t total)>;
 
+struct Routes;
+
 /// A graph made ready to run: nodes on constants are folded, every other node has a backend and a
-/// kernel, weights are packed and memory is laid out. Immutable, so threads can share it.
+/// kernel, weights are packed or on their device, and memory is laid out. Immutable, so threads can
+/// share it.
 class Plan {
  public:
   struct Step {
@@ -24,25 +28,40 @@ class Plan {
     std::unique_ptr<Kernel> kernel;
   };
 
+  /// The nodes of one op that went the same way.
+  struct Placement {
+    std::string op;
+    std::string backend;
+    /// They ran once, while the plan was made.
+    bool folded;
+    /// Why the backends that were asked first declined, such as "opencl: it has no such kernel".
+    std::vector<std::string> declined;
+    std::size_t nodes;
+  };
+
   /// Each constant is freed as soon as it has been folded or packed, so move the graph in.
   Plan(ir::Graph graph, const Registry& registry, const Progress& progress = {});
+  Plan(Plan&&) noexcept;
+  ~Plan();
 
   const std::vector<Step>& steps() const { return steps_; }
-  /// The working memory of one executor.
-  std::size_t arena_bytes() const { return arena_bytes_; }
+  const std::vector<Placement>& placements() const { return placements_; }
+  /// The working memory of one executor, on all devices.
+  std::size_t arena_bytes() const;
+  /// Where the graph's input number `index` must be. That is the host (null), except for one that
+  /// is changed in place, such as a KV cache: it stays with the backend that changes it.
+  Device* input_device(std::size_t index) const;
 
  private:
   friend class Executor;
 
-  void lay_out_memory();
+  void place(const ir::Node& node, const Registry& registry, bool folded);
+  void prepare(std::size_t index, const std::vector<Tensor>& constants);
 
   ir::Graph graph_;
   std::vector<Step> steps_;
-  /// By value: the data of the constants that steps still read, and the places in the arena.
-  std::vector<Tensor> constants_;
-  std::vector<std::optional<std::size_t>> offsets_;
-  std::size_t scratch_offset_ = 0;
-  std::size_t arena_bytes_ = 0;
+  std::vector<Placement> placements_;
+  std::unique_ptr<Routes> routes_;
 };
 
 /// A plan and the working memory to run it. For one thread at a time.
@@ -50,7 +69,7 @@ class Executor {
  public:
   explicit Executor(std::shared_ptr<const Plan> plan);
 
-  /// Writes into `outputs`, in the graph's order. Allocates nothing.
+  /// Writes into `outputs`, which are on the host, in the graph's order. Allocates nothing.
   void run(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   /// The same, into new tensors.
   std::vector<Tensor> run(std::span<const Tensor> inputs);
@@ -61,9 +80,12 @@ class Executor {
   void run_steps();
 
   std::shared_ptr<const Plan> plan_;
-  Tensor arena_;
-  /// By value: its type in this run, and a view that owns nothing.
+  /// By device.
+  std::vector<Tensor> arenas_;
+  std::vector<Tensor> scratch_;
+  /// By value, its type in this run.
   std::vector<TensorType> types_;
+  /// By slot, a view that owns nothing.
   std::vector<Tensor> views_;
   bool types_current_ = false;
   /// Reused from step to step.

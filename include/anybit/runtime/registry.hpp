@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -14,26 +15,34 @@ namespace anybit {
 /// A registry is a value: changing a copy affects nobody else, and a const one is thread-safe.
 class Registry {
  public:
+  /// `when_named` backends get nodes only in a registry that is `preferring` them.
+  enum class Use : std::uint8_t { always, when_named };
+
   struct Entry {
     std::shared_ptr<Backend> backend;
     int priority;
+    Use use = Use::always;
   };
 
   /// A higher priority is asked sooner; among equals, the backend added first. Names are unique.
-  void add(std::shared_ptr<Backend> backend, int priority);
+  void add(std::shared_ptr<Backend> backend, int priority, Use use = Use::always);
   /// A copy that starts at the tensor backend `name`: those ranked above it are left out, and
   /// those below it remain as its fallback. `source` is how an error message refers to the name.
   Registry preferring(std::string_view name, std::string_view source = "backend") const;
 
   const std::vector<Entry>& entries() const { return entries_; }
+  bool contains(std::string_view name) const;
   /// Throws InvalidArgument, listing the names.
   const std::shared_ptr<Backend>& find(std::string_view name,
                                        std::string_view source = "backend") const;
-  /// The backend for a valid node. Throws Unsupported.
-  const std::shared_ptr<Backend>& select(const ir::Node& node, InputTypes inputs) const;
+  /// The backend for a valid node. Throws Unsupported. `declined` gets the name and the reason of
+  /// each backend that was asked before it.
+  const std::shared_ptr<Backend>& select(const ir::Node& node, InputTypes inputs,
+                                         std::vector<std::string>* declined = nullptr) const;
 
   /// Validates one op and runs it. `outputs` may be given; then they must have the right types and
-  /// must not overlap the inputs.
+  /// must not overlap the inputs. Otherwise they are made where the first input is. Tensors that
+  /// are not where the backend computes are copied there and back.
   std::vector<Tensor> run(const ops::Op& op, std::span<const Tensor> inputs,
                           std::span<const Tensor> outputs = {}) const;
 
@@ -41,10 +50,15 @@ class Registry {
   std::vector<Entry> entries_;
 };
 
-/// All the backends that this platform really has, best first, with `reference` last.
+/// All the backends that this platform really has: the plug-ins, which it uses only when named,
+/// then `cpu` and `reference`. This and `default_registry` give the state at the time of the call.
 const Registry& platform_registry();
-/// What ops and models use unless told otherwise: the platform's backends, starting at
-/// ANYBIT_TENSOR_BACKEND if that is set. The environment is read once.
+/// The platform's backends from `name` on. For a built-in one, no plug-in is loaded.
+Registry registry_for(std::string_view name);
+/// What ops and models use unless told otherwise. It starts at ANYBIT_TENSOR_BACKEND, which is read
+/// once; without that, at the best accelerator that a plug-in has found, or else at `cpu`.
 const Registry& default_registry();
+/// The default without plug-ins, for work that has to stay on the CPU.
+const Registry& host_registry();
 
 }  // namespace anybit

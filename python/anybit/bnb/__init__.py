@@ -45,7 +45,7 @@ def activate() -> str | None:
             raise _core.Unsupported(
                 f"it supports bitsandbytes {' and '.join(SUPPORTED_VERSIONS)}, not {status.version}"
             )
-        _core.backends()  # A bad ANYBIT_ variable shows here, and not in the user's first op.
+        _core.host_runtime()  # A bad ANYBIT_ variable shows here, and not in the user's first op.
 
         import torch
 

@@ -10,8 +10,10 @@ from anybit import _core
 from anybit.ops._call import dtype_name
 from anybit.torch_calls import autocast, empty, op, product, run
 
-# With bf16 instructions (AVX512-BF16, AMX), PyTorch multiplies many rows faster than float32 can.
+# With bf16 instructions, PyTorch multiplies many rows faster than float32 can. anybit has those of
+# AVX512-BF16 for the forward pass, but not AMX's tiles.
 NATIVE_BF16: bool = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+NATIVE_TILES: bool = getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)()
 _MANY_ROWS = 32
 
 
@@ -92,7 +94,8 @@ def gemm_4bit(
     if absmax_codes is not None:
         offset = None if absmax_offset is None else absmax_offset.float()
         scales = (absmax_codes, absmax, absmax_code, offset)
-    if NATIVE_BF16 and x.dtype is torch.bfloat16 and x.numel() >= _MANY_ROWS * x.shape[-1]:
+    native = NATIVE_BF16 and x.dtype is torch.bfloat16
+    if native and (backward or NATIVE_TILES) and x.numel() >= _MANY_ROWS * x.shape[-1]:
         operation = op(
             "dequantize_4bit",
             type=quant_type,
@@ -105,7 +108,12 @@ def gemm_4bit(
             x, weight.T if backward else weight, None if bias is None else bias.to(x.dtype)
         )
     operation = op(
-        "matmul_4bit", type=quant_type, blocksize=blocksize, shape=tuple(shape), backward=backward
+        "matmul_4bit",
+        type=quant_type,
+        blocksize=blocksize,
+        shape=tuple(shape),
+        backward=backward,
+        bf16_codebook=native,
     )
     return product(operation, shape[-1 if backward else 0], x, bias, _bytes(packed), *scales)
 

@@ -1,4 +1,4 @@
-"""Show the backends, instruction sets, memory and bitsandbytes adapter."""
+"""Show the backends, plug-ins, instruction sets, memory and bitsandbytes adapter."""
 
 import argparse
 import json
@@ -10,18 +10,13 @@ from importlib.util import find_spec
 import anybit
 from anybit import bnb
 from anybit.cli.process_memory import format_bytes
+from anybit.cli.table import format_table
 
 _CAPABILITIES = ("tensor", "token", "cache", "portable_state")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-
-
-def _print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _adapter() -> dict[str, object]:
@@ -70,28 +65,34 @@ def main(args: argparse.Namespace) -> int:
             "version": anybit.__version__,
             "default_backend": default["name"],
             "backends": backends,
+            "plugins": anybit.plugins(),
             "cpu_targets": anybit.cpu_targets(),
             "threads": anybit.get_num_threads(),
             "memory": memory,
+            "memory_by_device": anybit.get_memory_by_device(),
             "bitsandbytes": adapter,
         }
         print(json.dumps(report))
         return 0
 
-    _print_table(
-        [
-            ["anybit", anybit.__version__],
-            ["default backend", default["runtime"]],
-            ["instruction sets", ", ".join(anybit.cpu_targets())],
-            ["memory", ", ".join(f"{key} {format_bytes(size)}" for key, size in memory.items())],
-        ]
-    )
-    print()
+    rows = [
+        ["anybit", anybit.__version__],
+        ["default backend", default["runtime"]],
+        ["instruction sets", ", ".join(anybit.cpu_targets())],
+    ]
+    for owner, figures in anybit.get_memory_by_device().items():
+        known = {key: size for key, size in figures.items() if size < 2**63}
+        sizes = ", ".join(f"{key} {format_bytes(size)}" for key, size in known.items())
+        rows.append(["memory" if owner == "cpu" else f"memory on {owner}", sizes])
+    print(format_table(rows), end="\n\n")
     rows = [["backend", *(name.replace("_", " ") for name in _CAPABILITIES), "runtime"]]
     for backend in backends:
         marks = ["yes" if backend.get(name) else "no" for name in _CAPABILITIES]
         rows.append([backend["name"], *marks, backend["runtime"]])
-    _print_table(rows)
-    print()
+    print(format_table(rows), end="\n\n")
+    for plugin in anybit.plugins():
+        if plugin["failure"]:
+            print(f"plug-in {plugin['name']}: not available: {plugin['failure']}")
+            print(f"  ({plugin['path']})", end="\n\n")
     _print_adapter()
     return 0

@@ -5,6 +5,7 @@ import json
 import sys
 
 import anybit
+from anybit.cli.explain import CopyMeter, format_explanation
 from anybit.cli.model_options import add_model_arguments, load_model
 from anybit.cli.process_memory import format_bytes, peak_resident_bytes
 from anybit.files import decode_text
@@ -17,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read standard input")
     parser.add_argument("--json", action="store_true", help="print one JSON object at the end")
+    parser.add_argument(
+        "--explain", action="store_true", help="show which backend ran what, and the bytes copied"
+    )
     group = parser.add_argument_group("generation")
     form = group.add_mutually_exclusive_group()
     form.add_argument("--raw", action="store_true", help="do not apply the chat template")
@@ -81,7 +85,9 @@ def _summary(model: anybit.Model, generation: anybit.Generation) -> str:
 
 def main(args: argparse.Namespace) -> int:
     prompt = _read_prompt(args.prompt)
+    meter = CopyMeter()
     model = load_model(args)
+    meter.end_phase("loading")
     generation = model.generate(
         prompt,
         system=args.system,
@@ -93,14 +99,20 @@ def main(args: argparse.Namespace) -> int:
         seed=args.seed,
         progress=True,
     )
+    meter.end_phase("prompt")
     if args.json:
         generation.finish()
-        print(json.dumps(_report(model, generation)))
+        meter.end_phase("output")
+        extra = {"placements": model.placements, "copied": meter.phases} if args.explain else {}
+        print(json.dumps({**_report(model, generation), **extra}))
         return 0
     try:
         for piece in generation:
             print(piece, end="", flush=True)
     finally:
         print(flush=True)
+    meter.end_phase("output")
+    if args.explain:
+        print(f"\n{format_explanation(model, meter)}\n", file=sys.stderr)
     print(_summary(model, generation), file=sys.stderr)
     return 0

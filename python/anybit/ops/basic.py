@@ -73,6 +73,15 @@ def embedding(table: Array, ids: Array, dtype: object = "float32") -> Array:
     return call_one("embedding", table, ids, dtype=dtype_name(dtype))
 
 
+def scatter_reduce(x: Array, index: Array, values: Array, reduction: str = "sum") -> Array:
+    """A copy of x, with each row i of `values` combined into row index[i].
+
+    `reduction` is `sum`, `min` or `max`, or for integers `and`, `or` or `xor`. The last bits of a
+    float sum can differ from run to run.
+    """
+    return call_one("scatter_reduce", x, index, values, reduction=reduction)
+
+
 def rope_table(positions: Array, frequencies: Array) -> Array:
     """The cosines and sines for `rope`, from int32 positions and float32 frequencies."""
     return call_one("rope_table", positions, frequencies)

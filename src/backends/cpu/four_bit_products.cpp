@@ -8,6 +8,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/four_bit_products.cpp"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/nibble_formats-inl.hpp"
 #include "backends/cpu/product_kernel-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -129,8 +130,11 @@ std::unique_ptr<Kernel> matmul_4bit(const ops::Matmul4Bit& op, const KernelReque
   if (op.backward) return matmul_4bit_backward(op, request);
   if (op.blocksize < kGroup || op.shape[1] % kGroup != 0) return matmul_4bit_irregular(op, request);
   if (op.precision == Precision::fast) return matmul_nibbles<FastNibbles>(op, request);
-  // Not for constant weights, which would be packed twice.
   const TensorType& x = request.type(0);
+#if ANYBIT_NARROW_PRODUCTS
+  if (op.bf16_codebook && has_bf16_products()) return matmul_nibbles<Bf16Nibbles>(op, request);
+#endif
+  // Not for constant weights, which would be packed twice.
   if (x.dtype == DType::bf16 && x.shape.rows() == 1 && op.type == Quant4::nf4 &&
       request.constant(2) == nullptr) {
     return std::make_unique<SingleBf16Row>(op, request);

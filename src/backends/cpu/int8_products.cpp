@@ -1,5 +1,5 @@
-// Products on 8-bit weights. Codes are widened to 16 bits before they are multiplied: the byte
-// multiply-add of x86 saturates, and would be wrong for large codes.
+// Products on 8-bit weights. Without VNNI, codes are widened to 16 bits before they are multiplied:
+// the older byte multiply-add of x86 saturates, and would be wrong for large codes.
 #include <algorithm>
 #include <cstring>
 
@@ -52,20 +52,68 @@ std::unique_ptr<Kernel> matmul_8bit(const ops::Matmul8Bit& op, const KernelReque
       });
 }
 
+#if ANYBIT_NARROW_PRODUCTS
+struct WholeFormat : Decoded<ByteRoute> {
+  static HWY_INLINE Floats arrange(Floats words) {
+    return hn::BitCast(df, hn::Xor(hn::BitCast(du8, words), hn::Set(du8, 128)));
+  }
+};
+#else
+using WholeFormat = Int8Format<WholeRoute, false>;
+#endif
+
 /// Codes times codes. The totals that `sink` gets are as yet unscaled.
-template <class Route>
+template <class Format>
 void multiply_codes(const Tensor& a, const Tensor& b, RowSink sink, std::byte* scratch) {
-  using Format = Int8Format<Route, false>;
+  using Route = typename Format::Route;
   const std::int64_t depth = a.shape().columns();
   const StoredRows rows(b, b.shape()[0]);
   const auto source = [&](std::int64_t panel, std::int64_t group, Word* buffer) HWY_ATTR {
     rows.pack<Format>(panel, group, buffer);
     return Group{buffer, rows.upcoming<Format>(panel, group)};
   };
-  const auto prepare = [&](std::int64_t first, std::int64_t count, IntegerRoute::Row* to) {
-    prepare_rows<IntegerRoute>(a.data<std::int8_t>() + first * depth, count, depth, to);
+  const auto prepare = [&](std::int64_t first, std::int64_t count, typename Route::Row* to) {
+    prepare_rows<Route>(a.data<std::int8_t>() + first * depth, count, depth, to);
   };
   multiply(Format(), source, a.shape(), rows.rows, prepare, sink, scratch);
+}
+
+std::int32_t dot(const std::int8_t* a, const std::int8_t* b, std::int64_t depth) {
+  using Split = Int8Format<WholeRoute, false>;
+  const hn::ScalableTag<std::int8_t> d;
+  Ints even = hn::Zero(di32);
+  Ints odd = hn::Zero(di32);
+  std::int64_t k = 0;
+  for (; k + 4 * kLanes <= depth; k += 4 * kLanes) {
+    __builtin_prefetch(b + k + 2048);
+    auto x = Split::decode(hn::BitCast(df, hn::LoadU(d, a + k)), 0);
+    auto w = Split::decode(hn::BitCast(df, hn::LoadU(d, b + k)), 0);
+    even = multiply_add_pairs(w[0], x[0], even);
+    odd = multiply_add_pairs(w[1], x[1], odd);
+  }
+  std::int32_t sum = hn::GetLane(hn::SumOfLanes(di32, hn::Add(even, odd)));
+  for (; k < depth; ++k) sum += a[k] * b[k];
+  return sum;
+}
+
+/// With totals that are exact 32-bit integers. Their order of summing does not matter, so a single
+/// row can read the weights as the one stream that they are.
+void multiply_whole(const Tensor& a, const Tensor& b, RowSink sink, std::byte* scratch) {
+  if (a.shape().rows() != 1) return multiply_codes<WholeFormat>(a, b, sink, scratch);
+  const std::int64_t width = b.shape()[0];
+  const std::int64_t depth = b.shape()[1];
+  const auto panels = [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+    for (std::int64_t column = begin * kPanel; column < end * kPanel; column += kPanel) {
+      HWY_ALIGN Word totals[kPanel] = {};
+      for (std::int64_t i = 0; i < std::min(kPanel, width - column); ++i) {
+        const std::int32_t sum =
+            dot(a.data<std::int8_t>(), b.data<std::int8_t>() + (column + i) * depth, depth);
+        std::memcpy(totals + i, &sum, sizeof(sum));
+      }
+      sink(0, 1, column, totals);
+    }
+  };
+  parallel_for(ceil_div(width, kPanel), grain_for(depth * kPanel / 8), panels);
 }
 
 void run_whole(const KernelArgs& args) {
@@ -79,7 +127,7 @@ void run_whole(const KernelArgs& args) {
                   bytes);
     }
   };
-  multiply_codes<WholeRoute>(args.inputs[0], args.inputs[1], sink, args.scratch);
+  multiply_whole(args.inputs[0], args.inputs[1], sink, args.scratch);
 }
 
 /// totals += x[:, outlier columns] · b[:, outlier columns]ᵀ, for the inputs of Int8MixedMatmul.
@@ -108,11 +156,15 @@ void add_outliers(Tensors in, std::int64_t row, std::int64_t rows, std::int64_t 
 /// Int8ScaledMatmul, or with its two further inputs Int8MixedMatmul.
 void run_scaled(const KernelArgs& args) {
   const Tensors in = args.inputs;
+  const bool whole = in[0].shape().columns() < (1 << 17);  // Longer sums are kept in floats.
   const auto sink = [&](std::int64_t row, std::int64_t rows, std::int64_t column,
                         Word* totals) HWY_ATTR {
     const float* a_absmax = in[4].data<float>() + row;
     for (std::int64_t i = 0; i < rows * kPanel; i += kLanes) {
-      store_floats(hn::Mul(load_floats(totals + i), splat(a_absmax[i / kPanel] / 127)), totals + i);
+      const Floats total = load_floats(totals + i);
+      store_floats(hn::Mul(whole ? hn::ConvertTo(df, bits_of(total)) : total,
+                           splat(a_absmax[i / kPanel] / 127)),
+                   totals + i);
     }
     if (in.size() > 5) add_outliers(in, row, rows, column, totals);
     HWY_ALIGN float scales[kPanel] = {};
@@ -123,7 +175,8 @@ void run_scaled(const KernelArgs& args) {
     }
     store_totals(totals, row, rows, column, in[1], args.outputs[0]);
   };
-  multiply_codes<IntegerRoute>(in[0], in[2], sink, args.scratch);
+  if (whole) return multiply_whole(in[0], in[2], sink, args.scratch);
+  multiply_codes<Int8Format<IntegerRoute, false>>(in[0], in[2], sink, args.scratch);
 }
 
 class CodesKernel final : public Kernel {

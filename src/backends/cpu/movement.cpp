@@ -3,6 +3,7 @@
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
+#include "backends/reference/kernels.hpp"
 #include "core/elements.hpp"
 
 namespace anybit::cpu {
@@ -50,6 +51,16 @@ void slice(const ops::Slice& op, const KernelArgs& args) {
   });
 }
 
+/// Atomics have no vector form, so this is the reference's loop, on all threads.
+void scatter_reduce(const ops::ScatterReduce& op, const KernelArgs& args) {
+  identity({}, args);
+  const Shape& values = args.inputs[2].shape();
+  parallel_for(values[0], grain_for(values.product(1, values.rank())),
+               [&](std::int64_t begin, std::int64_t end) {
+                 reference::scatter(op.reduction, args.inputs, args.outputs[0], begin, end);
+               });
+}
+
 }  // namespace
 
 void cast_integers(const Tensor& x, const Tensor& out) {
@@ -67,6 +78,7 @@ void add_movement(KernelTable& table) {
   table.add(identity);
   table.add(transpose);
   table.add(slice);
+  table.add(scatter_reduce);
 }
 
 }  // namespace anybit::cpu

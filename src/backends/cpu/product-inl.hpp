@@ -28,7 +28,8 @@ struct Group {
 };
 
 /// Gives the words of (panel, group): either those packed in advance, or in `buffer`, which has
-/// room for kPackedTogether. A panel's groups are asked for in order, with the same buffer.
+/// room for kPackedTogether. A panel's groups are asked for in order, with the same buffer. Of
+/// those that are packed together, the ones after the first are adjacent, and may be skipped.
 using GroupSource = FunctionRef<Group(std::int64_t panel, std::int64_t group, Word* buffer)>;
 /// Takes a task's totals, [rows][kPanel], which belong at `row` and `column` of the output.
 using RowSink =
@@ -52,34 +53,42 @@ HWY_INLINE void prefetch_for(const Word* upcoming, std::int64_t word) {
 }
 
 /// totals[kRows][kPanel] += x[kRows] · one group. `scales` is null for a format that has none.
-template <int kRows, bool kPrefetch, class Format>
+///
+/// With kGroups, one row takes that many adjacent groups side by side. Their sums do not wait for
+/// each other, and join the total in the usual order.
+template <int kRows, bool kPrefetch, int kGroups = 1, class Format>
 HWY_INLINE void multiply_tile(const Format& format, const Word* HWY_RESTRICT words,
                               const Word* upcoming, const float* HWY_RESTRICT scales,
                               const typename Format::Route::Row* HWY_RESTRICT x,
                               Word* HWY_RESTRICT totals) {
+  static_assert(kRows == 1 || kGroups == 1);
   using Route = typename Format::Route;
   constexpr int kStepsPerPart = Route::kSteps / Format::kWords / Format::kParts;
   constexpr int kPartsUnrolled = 8 / kStepsPerPart;
-  typename Route::Sum sums[kRows][kPanelVectors];
+  constexpr int kSums = kRows * kGroups * kPanelVectors;
+  typename Route::Sum sums[kRows * kGroups][kPanelVectors];
   HWY_UNROLL(24)
-  for (int i = 0; i < kRows * kPanelVectors; ++i)
-    sums[i / kPanelVectors][i % kPanelVectors] = Route::zero();
+  for (int i = 0; i < kSums; ++i) sums[i / kPanelVectors][i % kPanelVectors] = Route::zero();
 
   HWY_UNROLL(1)
   for (int first = 0; first < Route::kSteps / 8; ++first) {
     HWY_UNROLL(8)
     for (int part = 0; part < kPartsUnrolled; ++part) {
       const int word = first * (kPartsUnrolled / Format::kParts) + part / Format::kParts;
-      if (kPrefetch && part % Format::kParts == 0) prefetch_for(upcoming, word);
-      HWY_UNROLL(4)
-      for (int v = 0; v < kPanelVectors; ++v) {
-        auto operands =
-            format.decode(hn::Load(df, words + word * kPanel + v * kLanes), part % Format::kParts);
+      HWY_UNROLL(8)
+      for (int column = 0; column < kGroups * kPanelVectors; ++column) {
+        const int group = column / kPanelVectors;
+        const int v = column % kPanelVectors;
+        if (kPrefetch && part % Format::kParts == 0 && v == 0)
+          prefetch_for(upcoming + group * kGroupWords<Format>, word);
+        auto operands = format.decode(
+            hn::Load(df, words + group * kGroupWords<Format> + word * kPanel + v * kLanes),
+            part % Format::kParts);
         if constexpr (kRows > 1) keep_in_register(operands[0]);
-        HWY_UNROLL(8)
+        HWY_UNROLL(24)
         for (int i = 0; i < kStepsPerPart * kRows; ++i) {
           const int step = i / kRows;
-          const int row = i % kRows;
+          const int row = i % kRows + group;
           sums[row][v] = Route::step(operands[static_cast<std::size_t>(step)], x[row],
                                      first * 8 + part * kStepsPerPart + step, sums[row][v]);
         }
@@ -88,27 +97,28 @@ HWY_INLINE void multiply_tile(const Format& format, const Word* HWY_RESTRICT wor
   }
 
   HWY_UNROLL(24)
-  for (int i = 0; i < kRows * kPanelVectors; ++i) {
+  for (int i = 0; i < kSums; ++i) {
     const int row = i / kPanelVectors;
     const int v = i % kPanelVectors;
-    const Floats scale = scales != nullptr ? hn::Load(df, scales + v * kLanes) : splat(1);
-    Word* total = totals + i * kLanes;
+    const std::int64_t offset = row / kRows * kGroupWords<Format> + v * kLanes;
+    const Floats scale = scales != nullptr ? hn::Load(df, scales + offset) : splat(1);
+    Word* total = totals + row % kRows * kPanel + v * kLanes;
     hn::Store(Route::finish(sums[row][v], scale, x[row], hn::Load(df, total)), df, total);
   }
 }
 
-/// Any number of rows times one decoded group: whole tiles, then ever smaller ones.
-template <class Route, int kRows = Route::kTileRows>
-HWY_NOINLINE void multiply_rows(const Word* words, const float* scales,
-                                const typename Route::Row* x, std::int64_t rows, Word* totals) {
+/// Any number of rows times one group: whole tiles, then ever smaller ones.
+template <int kRows, bool kPrefetch, class Format>
+HWY_NOINLINE void multiply_rows(const Format& format, const Word* words, const Word* upcoming,
+                                const float* scales, const typename Format::Route::Row* x,
+                                std::int64_t rows, Word* totals) {
   for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kPanel) {
-    multiply_tile<kRows, false>(Decoded<Route>(), words, nullptr, scales, x, totals);
+    multiply_tile<kRows, kPrefetch>(format, words, upcoming, scales, x, totals);
   }
   if constexpr (kRows > 1) {
     if (rows > 0)
-      multiply_rows<Route, kRows == 6   ? 4
-                           : kRows == 4 ? 2
-                                        : kRows - 1>(words, scales, x, rows, totals);
+      multiply_rows<kRows - (kRows > 3 ? 2 : 1), kPrefetch>(format, words, upcoming, scales, x,
+                                                            rows, totals);
   }
 }
 
@@ -147,15 +157,27 @@ HWY_NOINLINE void multiply_panel(const Format& format, GroupSource source, std::
     const Word* upcoming = wanted != nullptr ? static_cast<const Word*>(wanted) : words;
     const float* scales = Format::kScaled ? words + Format::kWords * kPanel : nullptr;
     if (Format::kScaled) prefetch_for(upcoming, Format::kWords);
+    if constexpr (kHas32Registers && kPackedTogether<Format> > 1) {
+      if (rows == 1 && group + 1 < groups) {
+        prefetch_for(upcoming + kGroupWords<Format>, Format::kWords);
+        multiply_tile<1, true, 2>(format, words, upcoming, scales, x++, totals);
+        ++group;
+        continue;
+      }
+    }
     if (rows == 1) {
       multiply_tile<1, true>(format, words, upcoming, scales, x, totals);
     } else if constexpr (Format::kWords == Route::kSteps) {
       for (int word = 0; wanted != nullptr && word < Format::kWords; ++word)
         prefetch_for(upcoming, word);
-      multiply_rows<Route>(words, scales, x, rows, totals);
-    } else {
+      multiply_rows<Route::kTileRows, false>(Decoded<Route>(), words, nullptr, scales, x, rows,
+                                             totals);
+    } else if (rows > Format::kRowsInPlace) {
       expand_group(format, words, upcoming, expanded);
-      multiply_rows<Route>(expanded, scales, x, rows, totals);
+      multiply_rows<Route::kTileRows, false>(Decoded<Route>(), expanded, nullptr, scales, x, rows,
+                                             totals);
+    } else if constexpr (Format::kRowsInPlace > 1) {
+      multiply_rows<4, true>(format, words, upcoming, scales, x, rows, totals);
     }
   }
 }

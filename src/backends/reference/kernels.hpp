@@ -52,6 +52,11 @@ void run(const ops::Matmul8Bit& op, Tensors in, Tensors out);
 
 void run(const ops::OptimizerStep& op, Tensors in, Tensors out);
 
+void run(const ops::ScatterReduce& op, Tensors in, Tensors out);
+/// Combines rows [first, last) of the values into `out`. Threads may do that at the same time.
+void scatter(Reduction reduction, Tensors in, const Tensor& out, std::int64_t first,
+             std::int64_t last);
+
 /// Codes one block with a codebook of 256, and returns its absmax.
 float quantize_block(std::span<const float> values, const float* code, std::uint8_t* codes);
 

@@ -102,5 +102,6 @@ void add_four_bit_cases(Cases& cases);
 void add_blockwise_cases(Cases& cases);
 void add_int8_cases(Cases& cases);
 void add_optimizer_cases(Cases& cases);
+void add_scatter_cases(Cases& cases);
 
 }  // namespace anybit::conformance

@@ -7,6 +7,7 @@
 #include "core/elements.hpp"
 #include "core/text.hpp"
 #include "runtime/conformance/cases.hpp"
+#include "runtime/run_once.hpp"
 
 namespace anybit {
 namespace {
@@ -23,19 +24,23 @@ struct Failure {
 /// dtype, so using them shows in the result.
 class GuardedMemory {
  public:
+  explicit GuardedMemory(Device* device) : device_(device) {}
+
   /// `misalign` offsets it by one element, since a caller's data need not be aligned to more.
   Tensor make(const TensorType& type, bool misalign) {
     const std::int64_t lead = kGuardBytes + (misalign ? size_of(type.dtype) : 0);
     const auto bytes = static_cast<std::int64_t>(type.bytes());
-    const Tensor whole = Tensor::empty(DType::u8, {lead + bytes + kGuardBytes});
-    std::fill_n(whole.raw(), whole.bytes(), kGuard);
+    const Tensor filled = Tensor::empty(DType::u8, {lead + bytes + kGuardBytes});
+    std::fill_n(filled.raw(), filled.bytes(), kGuard);
+    const Tensor whole = filled.to(device_);
     guards_.push_back(whole.slice(0, lead));
     guards_.push_back(whole.slice(lead + bytes, kGuardBytes));
-    return Tensor::borrow(whole.raw() + lead, type);
+    return whole.part(static_cast<std::size_t>(lead), type);
   }
 
   void check() const {
-    for (const Tensor& guard : guards_) {
+    for (const Tensor& place : guards_) {
+      const Tensor guard = place.to(nullptr);
       if (std::count(guard.raw(), guard.raw() + guard.bytes(), kGuard) != guard.size()) {
         throw Failure{"wrote outside a buffer"};
       }
@@ -45,6 +50,7 @@ class GuardedMemory {
  private:
   static constexpr std::int64_t kGuardBytes = 256;
   static constexpr std::byte kGuard{0xFF};
+  Device* device_;
   std::vector<Tensor> guards_;
 };
 
@@ -55,14 +61,14 @@ bool same_bytes(const Tensor& a, const Tensor& b) {
 /// The results of a case: its outputs, then the inputs that it updates.
 std::vector<Tensor> run(const Backend& backend, const Case& test, bool with_constants) {
   const ir::Node node(test.op);
-  GuardedMemory memory;
+  GuardedMemory memory(backend.device());
   std::vector<Tensor> inputs(test.inputs.size());
   std::vector<Tensor> constants(with_constants ? inputs.size() : 0);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Tensor& original = test.inputs[i];
     if (!original.defined()) continue;
     inputs[i] = memory.make(original.type(), !with_constants);
-    std::copy_n(original.raw(), original.bytes(), inputs[i].raw());
+    copy(original, inputs[i]);
     if (with_constants && i > 0 && !ops::updates(test.op, i)) constants[i] = inputs[i];
   }
   const auto types = ops::types_of(inputs);
@@ -77,18 +83,18 @@ std::vector<Tensor> run(const Backend& backend, const Case& test, bool with_cons
   for (std::size_t i = 0; i < constants.size(); ++i) {
     if (constants[i].defined() && kernel->absorbed(i)) given[i] = {};
   }
-  kernel->run({given, results, scratch.raw()});
+  kernel->run(kernel_args(given, results, scratch));
 
   memory.check();
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].defined()) continue;
     if (ops::updates(test.op, i)) {
       results.push_back(inputs[i]);
-    } else if (!same_bytes(inputs[i], test.inputs[i])) {
+    } else if (!same_bytes(inputs[i].to(nullptr), test.inputs[i])) {
       throw Failure{concat("changed its input ", ops::input_names(test.op)[i])};
     }
   }
-  for (Tensor& result : results) result = result.clone();
+  for (Tensor& result : results) result = result.to(nullptr);
   return results;
 }
 
@@ -108,6 +114,12 @@ void compare(const Case& test, Tensors got, Tensors expected) {
     for (std::int64_t i = 0; i < expected[r].size(); ++i) {
       const double value = load(got[r], i);
       const double wanted = load(expected[r], i);
+      if (got[r].dtype() == DType::i64 &&
+          ops::index_at(got[r], i) != ops::index_at(expected[r], i)) {
+        // A double does not hold all its bits.
+        throw Failure{concat("result ", r, " has ", ops::index_at(got[r], i), " at index ", i,
+                             ", but must have ", ops::index_at(expected[r], i))};
+      }
       if (value == wanted || (std::isnan(value) && std::isnan(wanted))) continue;
       // Whether an infinite term ends as infinity or NaN depends on the order of the arithmetic.
       if (test.slack && std::isinf(wanted) && std::isnan(value)) continue;
@@ -132,7 +144,9 @@ std::string describe(const Case& test) {
 void check_case(const Backend& backend, const Backend& reference, Case test,
                 OpConformance& report) {
   test.inputs.resize(ops::input_names(test.op).size());
-  if (!backend.supports(ir::Node(test.op), ops::types_of(test.inputs))) {
+  const ir::Node node(test.op);
+  const auto types = ops::types_of(test.inputs);
+  if (!backend.supports(node, types) || backend.delegates(node, types)) {
     ++report.unsupported;
     return;
   }
@@ -161,6 +175,7 @@ std::vector<OpConformance> check_conformance(const Backend& backend, const Backe
   conformance::add_blockwise_cases(cases);
   conformance::add_int8_cases(cases);
   conformance::add_optimizer_cases(cases);
+  conformance::add_scatter_cases(cases);
 
   std::vector<ops::Op> wanted = options.ops.empty() ? ops::tensor_ops() : std::vector<ops::Op>();
   for (const std::string& name : options.ops) wanted.push_back(ops::parse(name));

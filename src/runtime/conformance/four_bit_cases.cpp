@@ -50,8 +50,8 @@ void add_4bit_product(Cases& cases, const Tensor& x, std::int64_t width, ops::Ma
   inputs.insert(inputs.end(), stored.begin(), stored.end());
   // `exact` lets a single bf16 row be as inexact as a product with weights in bf16.
   const bool bf16_row = x.dtype() == DType::bf16 && x.shape().rows() == 1 && !op.backward;
-  cases.add(
-      {op, inputs, product_slack(x, weight, op.precision, bf16_row ? 0x1p-9 : kProductError)});
+  const double error = op.bf16_codebook ? 0x1p-8 : bf16_row ? 0x1p-9 : kProductError;
+  cases.add({op, inputs, product_slack(x, weight, op.precision, error)});
 }
 
 /// Sums at their limit: every activation and every weight at its largest, all of one sign.
@@ -86,6 +86,11 @@ void add_four_bit_cases(Cases& cases) {
     add_4bit_product(cases, cases.normal(dtype, {576}), 200, {});
     add_saturated_product(cases, dtype);
   }
+  for (const auto [rows, width, depth] : kProductShapes) {
+    add_4bit_product(cases, cases.normal(DType::bf16, {rows, depth}), width,
+                     {.type = cases.pick(kTypes), .bf16_codebook = true});
+  }
+  add_4bit_product(cases, hard_blocks(cases, DType::bf16), 9, {.bf16_codebook = true});
 }
 
 }  // namespace anybit::conformance

@@ -68,6 +68,11 @@ void add_int8_cases(Cases& cases) {
                {cases.uniform(DType::i8, {2, 131071}, a, a),
                 cases.uniform(DType::i8, {1, 131071}, b, b)}});
   }
+  const Tensor too_long = cases.uniform(DType::i8, {1, 140000}, -128, -128);
+  const Tensor one = Cases::values(DType::f32, {1});
+  cases.add({ops::Int8ScaledMatmul{DType::f32},
+             {too_long, {}, too_long, one, one},
+             within(8 * kEpsilon)});
   cases.add({ops::Int8Matmul{},
              {cases.uniform(DType::i8, {3, 200}, -128, 127),
               cases.uniform(DType::i8, {70, 200}, -128, 127)}});

@@ -67,6 +67,14 @@ void add_optimizer_cases(Cases& cases) {
     }
   }
   for (const bool quantized : {false, true}) cases.add(step_case(cases, lamb, 20001, quantized));
+  // The step that accelerators have first: 8-bit Adam in one pass.
+  for (const std::int64_t size : {1, 255, 256, 300, 20001}) {
+    Case plain = step_case(cases, adam, size, true);
+    std::get<ops::OptimizerStep>(plain.op).max_unorm = 0;
+    if (size == 300) store(plain.inputs[0], 3, NAN);
+    if (size == 300) store(plain.inputs[0], 260, HUGE_VAL);
+    cases.add(plain);
+  }
 }
 
 }  // namespace anybit::conformance

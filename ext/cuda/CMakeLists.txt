@@ -1,0 +1,30 @@
+# nvcc builds only the kernels. The host code needs cuda.h, and no CUDA library.
+
+file(GLOB from_pip ${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/nvidia/cu*/bin)
+find_program(ANYBIT_NVCC nvcc PATHS ENV CUDA_HOME /usr/local/cuda ${from_pip} PATH_SUFFIXES bin
+             REQUIRED)
+file(REAL_PATH ${ANYBIT_NVCC} nvcc)
+get_filename_component(nvcc_dir ${nvcc} DIRECTORY)
+find_path(ANYBIT_CUDA_INCLUDE_DIR cuda.h HINTS ${nvcc_dir}/../include REQUIRED)
+set(ANYBIT_CUDA_ARCHITECTURES "75;80;90" CACHE STRING
+    "Compute capabilities to build for. Newer GPUs compile the last one's PTX.")
+
+add_library(anybit_cuda_driver STATIC driver.cpp)
+target_include_directories(anybit_cuda_driver SYSTEM PRIVATE ${ANYBIT_CUDA_INCLUDE_DIR})
+target_link_libraries(anybit_cuda_driver PRIVATE ${CMAKE_DL_LIBS})
+
+function(anybit_add_cuda_program target)
+  set(text ${CMAKE_CURRENT_BINARY_DIR}/${target}.cu)
+  anybit_join(${text} ${ext_dir}/cuda/atomics.cuh ${ext_dir}/cuda/dialect.cuh ${ARGN})
+  set(flags -std=c++17 --fmad=false $<$<BOOL:${ANYBIT_WERROR}>:--Werror=all-warnings>)
+  foreach(architecture IN LISTS ANYBIT_CUDA_ARCHITECTURES)
+    list(APPEND flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+    set(newest compute_${architecture})
+  endforeach()
+  add_custom_command(OUTPUT ${text}.fatbin DEPENDS ${text} VERBATIM COMMAND_EXPAND_LISTS
+    COMMAND ${nvcc} -fatbin -Xfatbin=-compress-all ${flags} -gencode=arch=${newest},code=${newest}
+            ${text} -o ${text}.fatbin)
+  anybit_embed(${target} ${text}.fatbin)
+endfunction()
+
+anybit_add_gpu_plugin(cuda anybit_add_cuda_program)

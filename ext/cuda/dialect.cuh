@@ -1,0 +1,45 @@
+// The words that ext/gpu/kernels are written in, for CUDA. nvcc gets --fmad=false, so that it fuses
+// only what the text says.
+#include <cuda_fp16.h>
+
+#include <cmath>
+#include <cstdint>
+
+using i8 = std::int8_t;
+using u8 = std::uint8_t;
+using u16 = std::uint16_t;
+using i32 = std::int32_t;
+using u32 = std::uint32_t;
+using i64 = std::int64_t;
+using u64 = std::uint64_t;
+using f32 = float;
+using f64 = double;
+
+#define KERNEL extern "C" __global__ __launch_bounds__(GROUP) void
+#define DEVICE __device__ __forceinline__
+#define GLOBAL
+#define LOCAL
+#define SHARED __shared__
+
+#define ATOMICS_64
+#define ATOMICS_F64
+#define ATOMIC(operation, type) anybit::cuda_atomics::operation<type>
+#define ATTEMPT(type) anybit::cuda_atomics::Attempt<type>
+#define CHANGE(type) anybit::cuda_atomics::Change<type>
+#define MODIFY(type, change, place, expression, order) \
+  change = anybit::cuda_atomics::modify(               \
+      place, [&](type before_) { return change.before = before_, (type)(expression); }, order)
+#define RELAXED anybit::cuda_atomics::Order::relaxed
+#define ACQUIRE anybit::cuda_atomics::Order::acquire
+#define RELEASE anybit::cuda_atomics::Order::release
+#define ACQ_REL anybit::cuda_atomics::Order::acq_rel
+#define SEQ_CST anybit::cuda_atomics::Order::seq_cst
+
+DEVICE int local_id() { return threadIdx.x; }
+DEVICE i64 group_id() { return blockIdx.x; }
+DEVICE void group_barrier() { __syncthreads(); }
+
+DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 bits_from_float(float value) { return __float_as_uint(value); }
+DEVICE float half_to_float(u16 bits) { return __half2float(__ushort_as_half(bits)); }
+DEVICE u16 float_to_half(float value) { return __half_as_ushort(__float2half_rn(value)); }

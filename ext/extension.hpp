@@ -1,0 +1,117 @@
+// anybit/plugin.h as C++, for the plug-ins in this folder: implement `Extension`, and pass it to
+// `open_extension`. Exceptions become statuses here.
+#pragma once
+
+#include <anybit/plugin.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace anybit::ext {
+
+using Tensor = anybit_plugin_tensor;
+
+inline bool given(const Tensor& tensor) { return tensor.dtype != ANYBIT_PLUGIN_ABSENT; }
+inline std::int64_t size(const Tensor& tensor) { return anybit_plugin_elements(&tensor); }
+constexpr std::int64_t ceil_div(std::int64_t count, std::int64_t unit) {
+  return (count + unit - 1) / unit;
+}
+
+/// The product of the dimensions in [first, last).
+inline std::int64_t product(const Tensor& tensor, std::int64_t first, std::int64_t last) {
+  std::int64_t result = 1;
+  for (std::int64_t axis = first; axis < last; ++axis) result *= tensor.shape[axis];
+  return result;
+}
+
+/// Seen as a matrix, the last dimension gives the columns and all others the rows.
+inline std::int64_t rows(const Tensor& tensor) { return product(tensor, 0, tensor.rank - 1); }
+inline std::int64_t columns(const Tensor& tensor) {
+  return tensor.rank == 0 ? 1 : tensor.shape[tensor.rank - 1];
+}
+
+class Node {
+ public:
+  explicit Node(const anybit_plugin_node* node) : node_(node) {}
+
+  std::string_view op() const { return node_->op; }
+  const Tensor& in(std::size_t index) const { return node_->inputs[index]; }
+  const Tensor& out(std::size_t index = 0) const { return node_->outputs[index]; }
+  const Tensor& scratch() const { return node_->scratch; }
+  const anybit_plugin_node& raw() const { return *node_; }
+
+  bool has(const char* name) const { return anybit_plugin_find(node_, name) != nullptr; }
+  const anybit_plugin_attribute& attribute(const char* name) const {
+    if (const anybit_plugin_attribute* found = anybit_plugin_find(node_, name)) return *found;
+    throw std::runtime_error(std::string("the node has no attribute ") + name);
+  }
+  std::int64_t integer(const char* name) const { return attribute(name).integer; }
+  bool flag(const char* name) const { return integer(name) != 0; }
+  double real(const char* name) const { return attribute(name).real; }
+  std::string_view text(const char* name) const { return attribute(name).text; }
+
+ private:
+  const anybit_plugin_node* node_;
+};
+
+struct Description {
+  std::string name;
+  std::string runtime;
+  int accelerator_rank = 0;
+  std::uint64_t capacity = 0;
+};
+
+/// A device, and its memory.
+class Device {
+ public:
+  virtual ~Device() = default;
+  virtual Description describe() const = 0;
+  /// Throws if there is no room.
+  virtual void* allocate(std::size_t bytes) = 0;
+  virtual void free(void* buffer) noexcept = 0;
+  virtual void upload(const void* from, void* buffer, std::size_t offset, std::size_t bytes) = 0;
+  virtual void download(void* buffer, std::size_t offset, void* to, std::size_t bytes) = 0;
+  virtual void copy(void* from, std::size_t from_offset, void* to, std::size_t to_offset,
+                    std::size_t bytes) = 0;
+  virtual void get_memory(anybit_plugin_memory& /*memory*/) {}
+  virtual void control_memory(std::int32_t /*request*/, std::uint64_t /*limit*/) {}
+};
+
+class Extension {
+ public:
+  virtual ~Extension() = default;
+  virtual Device& device() = 0;
+  /// Why it declines the node; null if it takes it.
+  virtual const char* objection(Node node) const = 0;
+  virtual std::size_t scratch_bytes(Node /*node*/) const { return 0; }
+  virtual void run(Node node) = 0;
+};
+
+template <class Body>
+int guard(anybit_plugin_message* message, const Body& body) noexcept {
+  anybit_plugin_message unread;
+  if (message == nullptr) message = &unread;
+  try {
+    body();
+    return ANYBIT_PLUGIN_OK;
+  } catch (const std::bad_alloc&) {
+    anybit_plugin_say(message, "out of memory");
+    return ANYBIT_PLUGIN_OUT_OF_MEMORY;
+  } catch (const std::exception& error) {
+    anybit_plugin_say(message, error.what());
+  } catch (...) {
+    anybit_plugin_say(message, "an unknown exception");
+  }
+  return ANYBIT_PLUGIN_ERROR;
+}
+
+/// The body of `anybit_plugin_open`. `make` throws if there is no device.
+const anybit_plugin* open_extension(std::unique_ptr<Extension> (*make)(),
+                                    anybit_plugin_message* message);
+
+}  // namespace anybit::ext

@@ -1,0 +1,77 @@
+// Tensors, threads and reductions: what every kernel uses.
+//
+// These files are compiled as OpenCL C 1.2 and as CUDA, joined behind a dialect header. That gives
+// the types i8 to u64, the qualifiers KERNEL, DEVICE, GLOBAL, LOCAL and SHARED, thread ids,
+// `group_barrier`, bit casts, and ATOMIC. Nothing else may differ between the two.
+
+// Threads in a work-group. A *team* is a run of them that reads adjacent memory, as a warp does.
+#define GROUP 128
+#define TEAM 32
+#define TEAMS (GROUP / TEAM)
+
+// As in anybit/plugin.h.
+enum { kAbsent = -1, kF32, kF16, kBf16, kI8, kU8, kI32, kI64 };
+
+// The dtype is a run-time value. All threads take the same branch, which costs a GPU little.
+typedef struct {
+  GLOBAL u8* data;
+  int dtype;
+} Tensor;
+
+// OpenCL cannot pass a pointer within a struct, so a tensor is three parameters until it is opened.
+#define TENSOR(name) GLOBAL u8 *name##_buffer, i64 name##_offset, i64 name##_dtype
+#define OPEN(name) const Tensor name = {name##_buffer + name##_offset, (int)name##_dtype}
+#define AS(type, tensor) ((GLOBAL type*)(tensor).data)
+
+DEVICE i64 global_id(void) { return group_id() * GROUP + local_id(); }
+DEVICE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+DEVICE float max_or_nan(float a, float b) { return a > b || isnan(a) ? a : b; }
+
+// Of a floating-point tensor.
+DEVICE float load(Tensor x, i64 i) {
+  if (x.dtype == kF32) return AS(float, x)[i];
+  const u16 bits = AS(u16, x)[i];
+  return x.dtype == kF16 ? half_to_float(bits) : float_from_bits((u32)bits << 16);
+}
+
+DEVICE float load_or_zero(Tensor x, i64 i) { return x.dtype == kAbsent ? 0.0f : load(x, i); }
+
+DEVICE void store(Tensor x, i64 i, float value) {
+  if (x.dtype == kF32) {
+    AS(float, x)[i] = value;
+  } else if (x.dtype == kF16) {
+    AS(u16, x)[i] = float_to_half(value);
+  } else {
+    const u32 bits = bits_from_float(value);
+    AS(u16, x)[i] = (u16)(isnan(value) ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
+  }
+}
+
+DEVICE i64 load_integer(Tensor x, i64 i) {
+  if (x.dtype == kI8) return AS(i8, x)[i];
+  if (x.dtype == kU8) return AS(u8, x)[i];
+  return x.dtype == kI32 ? (i64)AS(i32, x)[i] : AS(i64, x)[i];
+}
+
+// Every thread of the group must call these two, and gets the result. `room` holds GROUP floats.
+DEVICE float group_sum(LOCAL float* room, float value) {
+  group_barrier();
+  room[local_id()] = value;
+  for (int step = GROUP / 2; step > 0; step /= 2) {
+    group_barrier();
+    if (local_id() < step) room[local_id()] += room[local_id() + step];
+  }
+  group_barrier();
+  return room[0];
+}
+
+DEVICE float group_max(LOCAL float* room, float value) {
+  group_barrier();
+  room[local_id()] = value;
+  for (int step = GROUP / 2; step > 0; step /= 2) {
+    group_barrier();
+    if (local_id() < step) room[local_id()] = max_or_nan(room[local_id()], room[local_id() + step]);
+  }
+  group_barrier();
+  return room[0];
+}

@@ -1,0 +1,147 @@
+// The ops on 4-bit and 8-bit data. Their products compute in float32 under either precision.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "gpu/launchers.hpp"
+
+namespace anybit::ext::gpu {
+namespace {
+
+/// The structs of these names in kernels/.
+constexpr std::size_t kSortedCodebookBytes = 2048;
+
+struct Codebook4 {
+  std::array<float, 16> values;
+  std::array<float, 16> midpoints;
+  std::array<std::int32_t, 16> ascending;
+};
+
+struct AdamStep {
+  float beta1, rest1, unbias1;
+  float beta2, rest2, unbias2;
+  float eps, lr, shrink, gnorm_scale;
+  std::int32_t skip_zeros;
+};
+
+Codebook4 codebook_of(Node n) {
+  const float* values = n.attribute("codebook").reals;
+  Codebook4 book{};
+  std::copy_n(values, 16, book.values.begin());
+  std::iota(book.ascending.begin(), book.ascending.end(), 0);
+  std::ranges::sort(book.ascending, {}, [&](int code) { return std::pair(values[code], code); });
+  for (std::size_t i = 0; i < 15; ++i)
+    book.midpoints[i] = (values[book.ascending[i]] + values[book.ascending[i + 1]]) / 2;
+  return book;
+}
+
+int shift_of(Node n) {
+  return std::countr_zero(static_cast<std::uint64_t>(n.integer("blocksize")));
+}
+
+void find_absmax(Driver& gpu, Node n) {
+  gpu.launch("block_absmax", groups_for(size(n.out(1)) * kTeam), n.in(0), n.out(1), size(n.in(0)),
+             shift_of(n));
+}
+
+void quantize_4bit(Driver& gpu, Node n) {
+  find_absmax(gpu, n);
+  gpu.launch("encode_4bit", groups_for(size(n.out())), n.in(0), n.out(1), n.out(), size(n.in(0)),
+             shift_of(n), codebook_of(n));
+}
+
+void dequantize_4bit(Driver& gpu, Node n) {
+  gpu.launch("decode_4bit", groups_for(size(n.out())), n.in(0), n.in(1), n.in(2), n.in(3), n.in(4),
+             shift_of(n), codebook_of(n), n.out(), size(n.out()));
+}
+
+void matmul_4bit(Driver& gpu, Node n) {
+  launch_product(gpu, "four_bits", n.flag("backward"), n.in(0), n.in(1), n.out(), n.in(2), n.in(3),
+                 n.in(4), n.in(5), n.in(6), shift_of(n), codebook_of(n));
+}
+
+void quantize_blockwise(Driver& gpu, Node n) {
+  gpu.launch("sort_codebook", groups_for(256), n.in(1), n.scratch(), 0);
+  find_absmax(gpu, n);
+  gpu.launch("encode_8bit", groups_for(size(n.out())), n.in(0), n.out(1), n.scratch(), n.out(),
+             size(n.out()), shift_of(n));
+}
+
+void dequantize_blockwise(Driver& gpu, Node n) {
+  gpu.launch("decode_8bit", groups_for(size(n.out())), n.in(0), n.in(1), n.in(2), n.in(3), n.out(),
+             size(n.out()), shift_of(n));
+}
+
+void matmul_8bit(Driver& gpu, Node n) {
+  const Tensor& absmax = n.in(3);
+  launch_product(gpu, "eight_bits", n.flag("backward"), n.in(0), n.in(1), n.out(), n.in(2), absmax,
+                 absmax.rank == 2 ? columns(absmax) : 0);
+}
+
+void int8_matmul(Driver& gpu, Node n) {
+  gpu.launch("int8_product", groups_along_rows(n.out()), n.in(0), n.in(1), kAbsent, kAbsent,
+             kAbsent, n.out(), rows(n.out()), columns(n.out()), columns(n.in(0)));
+}
+
+void int8_scaled_matmul(Driver& gpu, Node n) {
+  gpu.launch("int8_product", groups_along_rows(n.out()), n.in(0), n.in(2), n.in(4), n.in(3),
+             n.in(1), n.out(), rows(n.out()), columns(n.out()), columns(n.in(0)));
+}
+
+void adam_8bit(Driver& gpu, Node n) {
+  const auto f = [](double value) { return static_cast<float>(value); };
+  const auto unbias = [&](double beta) { return f(1 / (1 - std::pow(beta, n.integer("step")))); };
+  const double beta1 = n.real("beta1");
+  const double beta2 = n.real("beta2");
+  const AdamStep step{f(beta1),
+                      f(1 - beta1),
+                      unbias(beta1),
+                      f(beta2),
+                      f(1 - beta2),
+                      unbias(beta2),
+                      f(n.real("eps")),
+                      f(n.real("lr")),
+                      f(1 - n.real("lr") * n.real("weight_decay")),
+                      f(n.real("gnorm_scale")),
+                      n.flag("skip_zeros")};
+  const float no_norm = 0;
+  gpu.upload(&no_norm, n.out().buffer, n.out().offset, sizeof(no_norm));
+  gpu.launch("sort_codebook", groups_for(256), n.in(6), n.scratch(), 0);
+  gpu.launch("sort_codebook", groups_for(256), n.in(7), n.scratch(), 1);
+  gpu.launch("adam_8bit", size(n.in(4)), n.in(0), n.in(1), n.in(2), n.in(3), n.in(4), n.in(5),
+             n.in(6), n.in(7), n.scratch(), size(n.in(1)), step);
+}
+
+/// Stored bytes must not depend on the device that made them.
+const char* unless_exact(Features features, Node n) {
+  if (n.has("centred") && n.flag("centred")) return "the mean needs double precision";
+  return features.exact_arithmetic ? nullptr : "the device does not round as IEEE 754 does";
+}
+
+const char* unless_adam_8bit(Features /*features*/, Node n) {
+  const bool adam = n.text("optimizer") == "adam" || n.text("optimizer") == "lamb";
+  return adam && n.in(2).dtype == ANYBIT_PLUGIN_U8 && n.real("max_unorm") == 0
+             ? nullptr
+             : "it has only Adam with 8-bit state and no max_unorm";
+}
+
+const char* unless_sums_fit(Features /*features*/, Node n) {
+  return columns(n.in(0)) < (kTeam << 16) ? nullptr : "a thread's sum might not fit 32 bits";
+}
+
+}  // namespace
+
+void add_quantized_ops(Launchers& table) {
+  table.insert({{"quantize_4bit", {quantize_4bit, unless_exact}},
+                {"dequantize_4bit", {dequantize_4bit}},
+                {"matmul_4bit", {matmul_4bit}},
+                {"quantize_blockwise", {quantize_blockwise, unless_exact, kSortedCodebookBytes}},
+                {"dequantize_blockwise", {dequantize_blockwise}},
+                {"matmul_8bit", {matmul_8bit}},
+                {"int8_matmul", {int8_matmul}},
+                {"int8_scaled_matmul", {int8_scaled_matmul, unless_sums_fit}},
+                {"optimizer_step", {adam_8bit, unless_adam_8bit, 2 * kSortedCodebookBytes}}});
+}
+
+}  // namespace anybit::ext::gpu

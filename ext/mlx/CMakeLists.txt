@@ -1,0 +1,15 @@
+if(NOT ANYBIT_USE_MLX)
+  anybit_add_plugin(mlx without_mlx.c)
+  return()
+endif()
+if(NOT MLX_FOUND)
+  message(FATAL_ERROR "ANYBIT_USE_MLX is on, but MLX was not found. Run `make plugins`, or "
+                      "install MLX's package and set MLX_ROOT.")
+endif()
+
+anybit_add_plugin(mlx plugin.cpp arrays.cpp basic_ops.cpp attention.cpp four_bit.cpp scatter.cpp)
+target_link_libraries(anybit_mlx PRIVATE anybit_extension mlx)
+target_precompile_headers(anybit_mlx PRIVATE <mlx/mlx.h>)
+# The time is spent in MLX, so optimizing this glue only slows the build.
+target_compile_options(anybit_mlx PRIVATE -O1)
+anybit_embed(anybit_mlx ${CMAKE_CURRENT_SOURCE_DIR}/atomics.metal)

@@ -1,0 +1,101 @@
+// MLX's own quantized products take evenly spaced levels, which NF4 and FP4 are not. So weights are
+// looked up in the codebook, a bounded number of rows at a time.
+#include <algorithm>
+#include <array>
+
+#include "arrays.hpp"
+
+namespace anybit::ext::mlx {
+namespace {
+
+constexpr std::int64_t kWeightsAtATime = std::int64_t{1} << 22;
+
+/// The inputs of a node that hold a 4-bit tensor, from `packed` on.
+class Stored {
+ public:
+  Stored(Node n, std::size_t packed)
+      : packed_(mx::flatten(view(n.in(packed)))),
+        scales_(scales_of(n, packed + 1)),
+        pairs_(pairs_of(n.attribute("codebook").reals)),
+        blocksize_(n.integer("blocksize")) {}
+
+  /// Elements [first, last) of the flattened tensor.
+  mx::array expand(std::int64_t first, std::int64_t last) const {
+    const std::int64_t first_block = first / blocksize_;
+    const std::int64_t last_block = ceil_div(last, blocksize_);
+    const std::int64_t end = last_block * blocksize_ / 2;
+    const std::int64_t stored_end = std::min<std::int64_t>(end, packed_.shape(0));
+    mx::array bytes = range(packed_, 0, first_block * blocksize_ / 2, stored_end);
+    if (stored_end < end)
+      bytes = mx::concatenate({bytes, mx::zeros({narrow(end - stored_end)}, mx::uint8)});
+    const mx::array codes = mx::view(mx::take(pairs_, bytes), mx::float32);
+    const mx::array blocks = mx::reshape(codes, {-1, narrow(blocksize_)}) *
+                             mx::expand_dims(range(scales_, 0, first_block, last_block), 1);
+    return range(mx::flatten(blocks), 0, first % blocksize_, first % blocksize_ + last - first);
+  }
+
+ private:
+  static mx::array scales_of(Node n, std::size_t absmax) {
+    mx::array stored = mx::flatten(view(n.in(absmax)));
+    if (!given(n.in(absmax + 1)) || stored.size() == 0) return stored;
+    const mx::array nested = mx::repeat(mx::flatten(view(n.in(absmax + 1))), 256);
+    return mx::take(view(n.in(absmax + 2)), stored) * range(nested, 0, 0, stored.shape(0)) +
+           mx::flatten(view(n.in(absmax + 3)));
+  }
+
+  /// For each byte its two values, as one element: half as many to gather.
+  static mx::array pairs_of(const float* codebook) {
+    std::array<float, 512> values{};
+    for (std::size_t byte = 0; byte < 256; ++byte) {
+      values[2 * byte] = codebook[byte >> 4];
+      values[2 * byte + 1] = codebook[byte & 15];
+    }
+    return mx::view(mx::array(values.data(), {512}), mx::complex64);
+  }
+
+  mx::array packed_;
+  mx::array scales_;
+  mx::array pairs_;
+  std::int64_t blocksize_;
+};
+
+void dequantize_4bit(Node n) {
+  const Stored stored(n, 0);
+  const std::int64_t count = size(n.out());
+  for (std::int64_t first = 0; first < count; first += kWeightsAtATime)
+    write(n.out(), stored.expand(first, std::min(first + kWeightsAtATime, count)), first);
+}
+
+void matmul_4bit(Node n) {
+  const Stored stored(n, 2);
+  const bool backward = n.flag("backward");
+  const std::int64_t height = n.attribute("shape").integers[0];
+  const std::int64_t width = n.attribute("shape").integers[1];
+  const mx::array x = matrix(n.in(0));
+  mx::array sum = mx::zeros({x.shape(0), narrow(columns(n.out()))});
+  if (height * width == 0) return write_product(n.out(), sum, n.in(1));
+
+  std::vector<mx::array> parts;
+  const std::int64_t step = std::max<std::int64_t>(kWeightsAtATime / width, 1);
+  for (std::int64_t first = 0; first < height; first += step) {
+    const std::int64_t last = std::min(first + step, height);
+    const mx::array weights =
+        mx::reshape(stored.expand(first * width, last * width), {-1, narrow(width)});
+    if (backward) {
+      sum = sum + mx::matmul(range(x, 1, first, last), weights);
+    } else {
+      parts.push_back(mx::matmul(x, mx::transpose(weights)));
+    }
+    // Now, so that these weights are freed before the next are made.
+    if (last < height) mx::eval(backward ? sum : parts.back());
+  }
+  write_product(n.out(), backward ? sum : mx::concatenate(parts, 1), n.in(1));
+}
+
+}  // namespace
+
+void add_four_bit_ops(Kernels& table) {
+  table.insert({{"dequantize_4bit", dequantize_4bit}, {"matmul_4bit", matmul_4bit}});
+}
+
+}  // namespace anybit::ext::mlx

@@ -1,0 +1,41 @@
+// What `anybit check` does: the conformance kit on a backend of this platform, or on a plug-in
+// file.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "anybit/runtime/conformance.hpp"
+
+namespace anybit {
+
+struct Timing {
+  std::string work;
+  /// Medians of runs taken in turns. They include copying x to the device, and the result back.
+  double seconds;
+  double cpu_seconds;
+};
+
+struct CheckReport {
+  std::string backend;
+  std::string runtime;
+  std::vector<OpConformance> ops;
+  std::vector<Timing> timings;
+
+  /// No case failed, and at least one ran.
+  bool ok() const;
+};
+
+/// `backend` is a name, or a path if it has a slash or a dot. With `time`, the large products that
+/// it supports are also timed beside `cpu`, unless a case has failed.
+CheckReport check_backend(std::string_view backend, const ConformanceOptions& options = {},
+                          bool time = false);
+
+/// A table with a line for each op, and then the failures.
+std::string to_string(const CheckReport& report);
+
+/// A line for each tensor op, with its inputs and the attributes that a plug-in gets.
+std::string describe_ops();
+
+}  // namespace anybit

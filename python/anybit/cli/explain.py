@@ -1,0 +1,28 @@
+"""`--explain`: which backend ran what, and what was copied for it."""
+
+import anybit
+from anybit.cli.table import format_table
+
+
+class CopyMeter:
+    """The bytes that cross between the host and devices, phase by phase."""
+
+    def __init__(self) -> None:
+        self._before = anybit.get_copied_bytes()
+        self.phases: dict[str, dict[str, int]] = {}
+
+    def end_phase(self, name: str) -> None:
+        now = anybit.get_copied_bytes()
+        self.phases[name] = {key: count - self._before[key] for key, count in now.items()}
+        self._before = now
+
+
+def format_explanation(model: anybit.Model, meter: CopyMeter) -> str:
+    nodes = [["op", "nodes", "backend", "fell back because"]]
+    for place in sorted(model.placements, key=lambda place: not place["folded"]):
+        op = place["op"] + (" (while loading)" if place["folded"] else "")
+        nodes.append([op, str(place["nodes"]), place["backend"], "; ".join(place["declined"])])
+    copies = [["bytes copied", "to the device", "to the host"]]
+    for phase, copied in meter.phases.items():
+        copies.append([phase, f"{copied['to_device']:,}", f"{copied['to_host']:,}"])
+    return f"{format_table(nodes)}\n\n{format_table(copies)}"

@@ -1,0 +1,100 @@
+// Backends, plug-ins and the conformance kit.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "anybit/anybit.hpp"
+#include "bindings.hpp"
+
+namespace anybit::python {
+namespace {
+
+using namespace nb::literals;
+
+nb::dict describe(const std::string& name, const std::string& runtime, BackendCapabilities can,
+                  const std::string& tensor_type) {
+  nb::dict backend;
+  backend["name"] = name;
+  backend["runtime"] = to_text(runtime);
+  backend["default"] = name == default_registry().entries().front().backend->name();
+  backend["tensor"] = can.tensor;
+  backend["token"] = can.token;
+  backend["cache"] = can.cache;
+  backend["portable_state"] = can.portable_state;
+  backend["tensor_type"] = to_text(tensor_type);
+  return backend;
+}
+
+nb::list backends() {
+  nb::list result;
+  for (const auto& [backend, priority, use] : platform_registry().entries()) {
+    result.append(describe(backend->name(), backend->runtime(), backend->capabilities(),
+                           backend->tensor_backend_type()));
+  }
+  // There is one of these for each loaded model.
+  result.append(describe("llm", "llm (" + llm::supported_architectures() + ")",
+                         llm::kTokenCapabilities, std::string(kHostOwner)));
+  return result;
+}
+
+nb::list plugin_statuses() {
+  nb::list result;
+  for (const PluginStatus& status : plugins()) {
+    nb::dict plugin;
+    plugin["name"] = to_text(status.name);
+    plugin["path"] = to_text(status.path.string());
+    plugin["failure"] = status.failure.empty() ? nb::none() : to_text(status.failure);
+    result.append(plugin);
+  }
+  return result;
+}
+
+nb::tuple check(const std::filesystem::path& backend, const std::vector<std::string>& ops,
+                std::uint64_t seed, bool time) {
+  const CheckReport report = [&] {
+    const nb::gil_scoped_release released;
+    return check_backend(backend.string(), {seed, ops}, time);
+  }();
+  nb::dict by_op;
+  for (const OpConformance& op : report.ops) {
+    nb::list failures;
+    for (const std::string& failure : op.failures) failures.append(to_text(failure));
+    nb::dict counts;
+    counts["passed"] = op.passed;
+    counts["declined"] = op.unsupported;
+    counts["failures"] = failures;
+    by_op[op.op.c_str()] = counts;
+  }
+  nb::dict timings;
+  for (const Timing& timing : report.timings) {
+    nb::dict seconds;
+    seconds["seconds"] = timing.seconds;
+    seconds["cpu_seconds"] = timing.cpu_seconds;
+    timings[timing.work.c_str()] = seconds;
+  }
+  nb::dict result;
+  result["backend"] = report.backend;
+  result["runtime"] = to_text(report.runtime);
+  result["ok"] = report.ok();
+  result["ops"] = by_op;
+  result["timings"] = timings;
+  return nb::make_tuple(result, to_text(to_string(report)));
+}
+
+}  // namespace
+
+void bind_backends(nb::module_& module) {
+  module.def("cpu_targets", cpu_targets, "The instruction sets that this CPU runs, best first.");
+  module.def("backends", backends, "The backends of this platform.");
+  module.def("host_runtime", [] { return host_registry().entries().front().backend->runtime(); });
+  module.def("plugins", plugin_statuses,
+             "Every plug-in that was tried, and why it failed, if it did.");
+  module.def(
+      "load_plugin", [](const std::filesystem::path& file) { return load_plugin(file)->name(); },
+      "file"_a, ReleaseGil(), "Add the backend in a shared library, and return its name.");
+  module.def("check_backend", check, "backend"_a, "ops"_a, "seed"_a, "time"_a);
+  module.def("describe_ops", describe_ops);
+}
+
+}  // namespace anybit::python

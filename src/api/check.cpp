@@ -1,0 +1,110 @@
+#include "anybit/check.hpp"
+
+#include <algorithm>
+#include <iomanip>
+
+#include "anybit/backends/builtin.hpp"
+#include "anybit/backends/plugins.hpp"
+#include "anybit/ops/attributes.hpp"
+#include "anybit/runtime/registry.hpp"
+#include "api/timing.hpp"
+#include "core/text.hpp"
+
+namespace anybit {
+namespace {
+
+constexpr std::size_t kFailuresShown = 5;
+
+std::shared_ptr<Backend> find_backend(std::string_view name) {
+  if (name.find_first_of("/.") != std::string_view::npos) {
+    // A new build of an installed plug-in has the same name, and can be checked all the same.
+    const std::shared_ptr<Backend> started = try_plugin(name).backend;
+    return started ? started : load_plugin(name);
+  }
+  if (platform_registry().contains(name)) return platform_registry().find(name);
+  return registry_for(name).entries().front().backend;  // Throws, with the reason.
+}
+
+const char* verdict(const OpConformance& op) {
+  if (!op.failures.empty()) return "FAIL";
+  return op.passed > 0 ? "pass" : "not supported";
+}
+
+template <class... Counts>
+std::string row(std::string_view op, std::string_view result, const Counts&... counts) {
+  return concat(std::left, std::setw(25), op, std::setw(13), result,
+                concat(std::setw(10), counts)..., "\n");
+}
+
+}  // namespace
+
+bool CheckReport::ok() const {
+  return std::all_of(ops.begin(), ops.end(), [](const auto& op) { return op.failures.empty(); }) &&
+         std::any_of(ops.begin(), ops.end(), [](const auto& op) { return op.passed > 0; });
+}
+
+CheckReport check_backend(std::string_view name, const ConformanceOptions& options, bool time) {
+  const std::shared_ptr<Backend> backend = find_backend(name);
+  ConformanceOptions tensor_options = options;
+  const bool tokens_named = std::erase_if(tensor_options.ops, [](const std::string& op) {
+                              return std::holds_alternative<ops::NextToken>(ops::parse(op));
+                            }) != 0;
+  CheckReport report{backend->name(), backend->runtime()};
+  if (options.ops.empty() || !tensor_options.ops.empty())
+    report.ops = check_conformance(*backend, *make_reference_backend(), tensor_options);
+  if (tokens_named || (options.ops.empty() && backend->capabilities().token))
+    report.ops.push_back(check_token_conformance(*backend, options));
+  if (time && report.ok()) report.timings = time_beside_cpu(backend);
+  return report;
+}
+
+std::string to_string(const CheckReport& report) {
+  std::string text = concat("backend ", report.backend, ": ", report.runtime, "\n\n");
+  text += row("op", "result", "passed", "failed", "declined");
+  std::string failures;
+  OpConformance all;
+  std::size_t failed = 0;
+  for (const OpConformance& op : report.ops) {
+    text += row(op.op, verdict(op), op.passed, op.failures.size(), op.unsupported);
+    all.passed += op.passed;
+    all.unsupported += op.unsupported;
+    failed += op.failures.size();
+    for (std::size_t i = 0; i < std::min(op.failures.size(), kFailuresShown); ++i)
+      failures += op.failures[i] + "\n";
+    if (op.failures.size() > kFailuresShown)
+      failures += concat(op.op, ": and ", op.failures.size() - kFailuresShown, " more\n");
+  }
+  if (!failures.empty()) text += "\n" + failures;
+  if (!report.timings.empty()) {
+    text += concat("\n", std::left, std::setw(38), "work", std::right, std::setw(10), "ms",
+                   std::setw(10), "cpu, ms", std::setw(10), "ratio", "\n");
+  }
+  for (const Timing& timing : report.timings) {
+    text +=
+        concat(std::left, std::setw(38), timing.work, std::right, std::fixed, std::setprecision(3),
+               std::setw(10), 1e3 * timing.seconds, std::setw(10), 1e3 * timing.cpu_seconds,
+               std::setw(10), timing.cpu_seconds / timing.seconds, "\n");
+  }
+  return concat(text, "\n", report.ok() ? "ok: " : "FAILED: ", all.passed, " cases passed on ",
+                report.backend, " itself, ", failed, " failed, and it declined ", all.unsupported);
+}
+
+std::string describe_ops() {
+  std::string text;
+  for (const ops::Op& op : ops::tensor_ops()) {
+    std::vector<std::string_view> attributes;
+    std::visit(
+        [&](const auto& known) {
+          ops::for_each_attribute(known, [&]<class Field>(const char* name, const Field&) {
+            attributes.emplace_back(name);
+            if (std::is_same_v<Field, Quant4>) attributes.emplace_back("codebook");
+          });
+        },
+        op);
+    text += concat(text.empty() ? "" : "\n", ops::name(op), "(", join(ops::input_names(op)),
+                   attributes.empty() ? "" : "; ", join(attributes), ")");
+  }
+  return text;
+}
+
+}  // namespace anybit

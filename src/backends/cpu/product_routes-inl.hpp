@@ -1,0 +1,197 @@
+// The arithmetic of matrix products. A *route* says what form a group of 64 elements of x takes,
+// how one step multiplies a part of it with a vector of weights, and how the group's sum joins the
+// total.
+#if defined(ANYBIT_CPU_PRODUCT_ROUTES_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef ANYBIT_CPU_PRODUCT_ROUTES_INL
+#undef ANYBIT_CPU_PRODUCT_ROUTES_INL
+#else
+#define ANYBIT_CPU_PRODUCT_ROUTES_INL
+#endif
+
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "backends/cpu/intrinsics-inl.hpp"
+#include "backends/cpu/nibbles-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+
+inline constexpr std::int64_t kGroup = 64;
+
+/// Float multiply-adds, one element per step.
+struct FloatRoute {
+  using Operand = Floats;
+  using Sum = Floats;
+  static constexpr int kSteps = kGroup;
+  static constexpr int kTileRows = kHas32Registers ? 6 : 3;
+
+  /// One group of one row of x.
+  struct Row {
+    float values[kGroup];
+  };
+
+  template <class T>
+  static HWY_INLINE void prepare(const T* x, Row& row) {
+    convert_floats(x, kGroup, row.values);
+  }
+
+  static HWY_INLINE Operand operand(Floats word) { return word; }
+  static HWY_INLINE Sum zero() { return hn::Zero(df); }
+  static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
+    return hn::MulAdd(w, splat(x.values[i]), sum);
+  }
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Row& /*x*/, Floats total) {
+    return hn::MulAdd(sum, scale, total);
+  }
+};
+
+/// The same, but of every eight elements the even ones come first: a word's high nibbles, and then
+/// its low ones.
+struct EvenOddRoute : FloatRoute {
+  static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
+    return FloatRoute::step(w, x, (i & -8) | (i & 3) << 1 | (i >> 2 & 1), sum);
+  }
+};
+
+/// 16-bit multiply-adds into 32 bits, two elements per step. A group of x is scaled to ±16383 and
+/// weights are within ±2048, so 64 products cannot overflow and a group's sum is exact.
+struct IntegerRoute {
+  using Operand = Shorts;
+  using Sum = Ints;
+  static constexpr int kSteps = kGroup / 2;
+  static constexpr int kTileRows = kHas32Registers ? 6 : 2;
+  static constexpr float kActivationLimit = 16383;
+  static constexpr float kWeightLimit = 2048;
+
+  /// Of every four elements, the first step has 0 and 2 and the second 1 and 3: the order in which
+  /// bytes and nibbles are cheapest to unpack.
+  struct Row {
+    std::int16_t values[kGroup];
+    float scale;
+  };
+
+  template <class T>
+  static HWY_INLINE void prepare(const T* x, Row& row) {
+    // The floor keeps the inverse finite. An infinity or a NaN makes the scale NaN, and with it
+    // every output of this row.
+    const float absmax = std::max(absmax_of(x, kGroup), 0x1p-110F);
+    row.scale = std::isfinite(absmax) ? absmax * (1 / kActivationLimit) : NAN;
+    const Floats inverse = splat(kActivationLimit / absmax);
+    // Adding 1.5 · 2^23 rounds to an integer and leaves it in the low half of the lane.
+    store_in_pairs(row, [&](std::int64_t i) HWY_ATTR {
+      return bits_of(hn::MulAdd(load_floats(x + i), inverse, splat(0x1.8p23F)));
+    });
+  }
+
+  /// `halves(i)` gives the elements from i on, each in the low half of a lane.
+  template <class Halves>
+  static HWY_INLINE void store_in_pairs(Row& row, const Halves& halves) {
+    alignas(16) static constexpr std::array<std::uint8_t, 16> kOrder{0, 1, 8, 9, 4, 5, 12, 13,
+                                                                     0, 0, 0, 0, 0, 0, 0,  0};
+    const hn::ScalableTag<std::uint64_t> d64;
+    const auto paired = [&](std::int64_t i) HWY_ATTR {
+      return hn::BitCast(d64, shuffle_bytes(hn::BitCast(du8, halves(i)), kOrder));
+    };
+    for (std::int64_t i = 0; i < kGroup; i += 2 * kLanes) {
+      hn::StoreU(hn::BitCast(di16, hn::ConcatEven(d64, paired(i + kLanes), paired(i))), di16,
+                 row.values + i);
+    }
+  }
+
+  /// Codes are taken as they are. The caller sets the scale, if they have one.
+  static HWY_INLINE void prepare(const std::int8_t* x, Row& row) {
+    for (std::int64_t i = 0; i < kGroup; i += 4 * kLanes) {
+      const Shorts pairs = hn::BitCast(di16, hn::LoadU(hn::ScalableTag<std::int8_t>(), x + i));
+      const Ints even = hn::BitCast(di32, hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)));
+      const Ints odd = hn::BitCast(di32, hn::ShiftRight<8>(pairs));
+      std::int32_t steps[2 * kLanes];
+      hn::StoreInterleaved2(even, odd, di32, steps);
+      std::memcpy(row.values + i, steps, sizeof(steps));
+    }
+    row.scale = 1;
+  }
+
+  static HWY_INLINE Operand operand(Floats word) { return hn::BitCast(di16, word); }
+  static HWY_INLINE Sum zero() { return hn::Zero(di32); }
+  static HWY_INLINE Shorts pair(const Row& x, int i) {
+    std::int32_t both = 0;
+    std::memcpy(&both, x.values + std::ptrdiff_t{2} * i, sizeof(both));
+    return hn::BitCast(di16, splat_int(both));
+  }
+  static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
+    return multiply_add_pairs(w, pair(x, i), sum);
+  }
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Row& x, Floats total) {
+    return hn::MulAdd(hn::Mul(hn::ConvertTo(df, sum), scale), splat(x.scale), total);
+  }
+};
+
+/// The same, for codes on both sides: the totals are integers too, and exact.
+struct WholeRoute : IntegerRoute {
+  static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Row& /*x*/, Floats total) {
+    return hn::BitCast(df, hn::Add(sum, bits_of(total)));
+  }
+};
+
+#if ANYBIT_NARROW_PRODUCTS
+/// Codes on both sides, four per step. The instruction wants the weights unsigned, so they come
+/// with 128 added, and 128 · Σx is taken off again.
+struct ByteRoute {
+  using Operand = Ints;
+  using Sum = Ints;
+  static constexpr int kSteps = kGroup / 4;
+  static constexpr int kTileRows = 6;
+
+  struct Row {
+    std::int32_t quads[kSteps];
+    std::int32_t excess;
+  };
+
+  static HWY_INLINE void prepare(const std::int8_t* x, Row& row) {
+    std::memcpy(row.quads, x, kGroup);
+    const Ints excess = multiply_add_quads(hn::BitCast(di32, hn::Set(du8, 128)),
+                                           hn::LoadU(di32, row.quads), hn::Zero(di32));
+    row.excess = hn::GetLane(hn::SumOfLanes(di32, excess));
+  }
+
+  static HWY_INLINE Operand operand(Floats word) { return bits_of(word); }
+  static HWY_INLINE Sum zero() { return hn::Zero(di32); }
+  static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
+    return multiply_add_quads(w, splat_int(x.quads[i]), sum);
+  }
+  static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Row& x, Floats total) {
+    return hn::BitCast(df, hn::Add(hn::Sub(sum, splat_int(x.excess)), bits_of(total)));
+  }
+};
+
+/// bf16 multiply-adds into floats, with the elements in the order of IntegerRoute. x must be bf16,
+/// and is not rounded.
+struct Bf16Route : IntegerRoute {
+  using Sum = Floats;
+
+  template <class T>
+  static HWY_INLINE void prepare(const T* x, Row& row) {
+    // A group of tiny values is raised by a power of two, out of the subnormal range.
+    row.scale = absmax_of(x, kGroup) < 0x1p-64F ? 0x1p-64F : 1;
+    const Floats raise = splat(1 / row.scale);
+    store_in_pairs(row, [&](std::int64_t i) HWY_ATTR {
+      return hn::ShiftRight<16>(bits_of(hn::Mul(load_floats(x + i), raise)));
+    });
+  }
+
+  static HWY_INLINE Sum zero() { return hn::Zero(df); }
+  static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
+    return multiply_add_bf16_pairs(w, pair(x, i), sum);
+  }
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Row& x, Floats total) {
+    return hn::MulAdd(hn::Mul(sum, splat(x.scale)), scale, total);
+  }
+};
+#endif
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

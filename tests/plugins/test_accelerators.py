@@ -1,0 +1,165 @@
+"""The MLX, OpenCL and CUDA plug-ins, as `make plugins` builds them."""
+
+import re
+import subprocess
+import sys
+from ctypes.util import find_library
+from functools import cache
+from importlib.metadata import version
+
+import pytest
+
+import anybit
+from checkpoints import ROOT, SMOLLM, write_tiny_llama
+from command import anybit_command, anybit_json, assert_one_line_error
+from plugin_builds import BUILD
+
+RUNNABLE = ["mlx", "opencl"]
+
+
+@cache
+def checked(backend):
+    return anybit_json("check", backend)
+
+
+@cache
+def generated(backend):
+    options = ("--precision", "exact", "--max-tokens", 8, "--explain", "--backend", backend)
+    return anybit_json("run", SMOLLM, "The capital of France is", "--raw", *options)
+
+
+def documented(heading):
+    """The table of docs/backends.md whose first column has this heading, as {row: {column: text}}."""
+    text = (ROOT / "docs/backends.md").read_text()
+    table = re.search(rf"^\| {heading} \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0]
+    head, _, *rows = (
+        [cell.strip().strip("`") for cell in line.split("|")[1:-1]]
+        for line in table.strip().splitlines()
+    )
+    return {
+        name: dict(zip(head[1:], row[1:], strict=True))
+        for row in rows
+        for name in row[0].split("`, `")
+    }
+
+
+@pytest.mark.parametrize("backend", RUNNABLE)
+def test_passes_the_conformance_kit_by_itself(backend):
+    report = checked(backend)
+    assert report["ok"]
+    assert sum(counts["passed"] for counts in report["ops"].values()) > 1000
+
+
+@pytest.mark.parametrize("backend", RUNNABLE)
+def test_gives_the_greedy_tokens_of_the_cpu_and_keeps_its_state_there(backend):
+    result = generated(backend)
+    assert result["tokens"] == generated("cpu")["tokens"]
+    assert len(result["tokens"]) == 8
+    assert {place["backend"] for place in result["placements"] if not place["folded"]} == {backend}
+    # For each token after the first, four numbers go in and the logits come out.
+    assert result["copied"]["output"] == {"to_device": 7 * 16, "to_host": 7 * 4 * 49152}
+    assert result["copied"]["loading"]["to_device"] > 100e6
+
+
+@pytest.mark.parametrize("backend", RUNNABLE)
+def test_the_memory_api_covers_the_device(backend, tmp_path):
+    folder = write_tiny_llama(tmp_path / "tiny")
+    before = anybit.get_active_memory()
+    model = anybit.load(folder, backend=backend, precision="exact")
+    held = anybit.get_memory_by_device()[backend]["active"]
+    assert 80_000 < held <= anybit.get_active_memory() - before
+    previous = anybit.set_memory_limit(held + 1000)
+    try:
+        with pytest.raises(MemoryError, match=f"on {backend}"):
+            model.session()
+    finally:
+        anybit.set_memory_limit(previous)
+    assert model.session().feed([1, 2]).any()
+    del model
+    assert anybit.get_memory_by_device()[backend]["cache"] > 0
+    anybit.clear_cache()
+    assert (anybit.get_active_memory(), anybit.get_cache_memory()) == (before, 0)
+
+
+@pytest.mark.parametrize("backend", RUNNABLE)
+def test_works_from_several_threads_and_refuses_a_forked_child(backend, tmp_path):
+    script = f"""
+import anybit, os
+from concurrent.futures import ThreadPoolExecutor
+model = anybit.load({str(write_tiny_llama(tmp_path / "tiny"))!r}, backend={backend!r})
+answer = lambda prompt: model.session().feed([ord(prompt)] * 9).tobytes()
+with ThreadPoolExecutor(3) as pool:
+    assert list(pool.map(answer, "abcdef")) == list(map(answer, "abcdef"))
+if os.fork() == 0:
+    try:
+        answer("a")
+    except anybit.Error as error:
+        os._exit(0 if "forked" in str(error) else 1)
+    os._exit(2)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_opencl_logits_do_not_depend_on_how_the_prompt_is_cut(tmp_path):
+    model = anybit.load(write_tiny_llama(tmp_path / "tiny"), backend="opencl")
+    tokens = list(range(150))
+    session = model.session()
+    for piece in (tokens[:1], tokens[1:140], tokens[140:149]):
+        session.feed(piece)
+    assert session.feed(tokens[149:]).tobytes() == model.session().feed(tokens).tobytes()
+
+
+def test_opencl_atomics_under_contention():
+    subprocess.run([BUILD / "bin/opencl_atomics_test", "--gtest_brief"], check=True)
+
+
+def test_a_device_is_chosen_by_its_variable():
+    runtime = anybit_json("check", "mlx", "--op", "relu", ANYBIT_MLX_DEVICE="CPU")["runtime"]
+    assert runtime == f"mlx {version('mlx')} (cpu)"
+    for backend, variable in [("mlx", "ANYBIT_MLX_DEVICE"), ("opencl", "ANYBIT_OPENCL_DEVICE")]:
+        result = anybit_command("check", backend, **{variable: "abacus"})
+        assert_one_line_error(result, f"{variable} is 'abacus'", "one of: ")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built only on Linux")
+def test_without_devices_everything_runs_on_the_cpu(tmp_path):
+    variables = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": str(tmp_path)}
+    info = anybit_json("info", **variables)
+    failures = {plugin["name"]: plugin["failure"] for plugin in info["plugins"]}
+    assert failures["cuda"].startswith("there is no CUDA device")
+    assert failures["opencl"].startswith("there is no OpenCL device")
+    result = anybit_json("run", write_tiny_llama(tmp_path / "tiny"), "Hi", **variables)
+    assert result["runtime"].startswith("cpu (")
+    if find_library("cuda") is None:
+        assert "driver is not installed" in failures["cuda"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built only on Linux")
+def test_nvcc_builds_the_text_that_opencl_runs():
+    start = '#line 1 "elements.cl"'
+    opencl = (BUILD / "ext/opencl/anybit_opencl.cl").read_text().partition(start)[2]
+    assert opencl == (BUILD / "ext/cuda/anybit_cuda.cu").read_text().partition(start)[2]
+    assert all(file.read_text() in opencl for file in (ROOT / "ext/gpu/kernels").iterdir())
+    assert not re.search(r"__(CUDA|OPENCL)", opencl)
+    assert (BUILD / "ext/cuda/anybit_cuda.cu.fatbin").stat().st_size > 50_000
+
+
+def test_the_documented_capabilities_are_those_of_the_code():
+    table = documented("backend")
+    for backend in anybit.backends():
+        for column in ("tensor", "token", "cache", "portable state"):
+            marked = table[backend["name"]][column] == "yes"
+            assert marked == backend[column.replace(" ", "_")], (backend["name"], column)
+        assert table[backend["name"]]["tensor type"] == backend["tensor_type"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "column"), [("cpu", "cpu"), ("mlx", "mlx"), ("opencl", "opencl, cuda")]
+)
+def test_the_documented_ops_are_those_of_the_code(backend, column):
+    found = {
+        op: "no" if not counts["passed"] else "some" if counts["declined"] else "yes"
+        for op, counts in checked(backend)["ops"].items()
+    }
+    assert {op: row[column].split(":")[0] for op, row in documented("op").items()} == found

@@ -1,0 +1,112 @@
+#include "llm/tiny_model.hpp"
+#include "runtime/device_backend.hpp"
+
+namespace anybit {
+namespace {
+
+using testing::Pair;
+using Ops = std::set<std::string>;
+
+TEST(Device, TensorsAreTaggedCountedAndCopiedOnlyWhenAsked) {
+  Device* gpu = &add_device(std::make_unique<FakeDevice>("gpu"));
+  const Tensor host = random_floats({4, 16}, 1);
+  const std::size_t before = get_active_memory();
+  Tensor there;
+  EXPECT_THAT(bytes_copied_by([&] { there = host.to(gpu).to(gpu).clone(); }), Pair(256, 0));
+  EXPECT_EQ(there.owner(), "gpu");
+  EXPECT_EQ(get_active_memory() - before, 256);
+  EXPECT_EQ(get_memory_by_device().back().figures.cached, 256);
+  EXPECT_THAT([&] { there.data<float>(); }, fails_with<InvalidArgument>("are on gpu"));
+  EXPECT_TRUE(same_bits(there.slice(1, 2).to(nullptr), host.slice(1, 2)));
+  clear_cache();
+  EXPECT_EQ(get_cache_memory(), 0);
+
+  const TensorType huge{DType::u8, {1 << 29}};
+  EXPECT_THAT([&] { Tensor::empty(huge, gpu); }, fails_with<OutOfMemory>("out of memory on gpu"));
+  const ScopedLimit limit(set_memory_limit, 300);
+  EXPECT_THAT([&] { there.clone(); }, fails_with<OutOfMemory>("limit of 300"));
+}
+
+TEST(Device, AnOpLeavesItsResultWhereItsFirstInputIs) {
+  const auto gpu = std::make_shared<DeviceBackend>("gpu", Ops{"relu", "embedding", "attention"});
+  const Registry registry = before_reference({gpu});
+  const Tensor x = floats({-1, 2}, {1, 2});
+  const Tensor there = x.to(gpu->device());
+  EXPECT_THAT(values_of(registry.run(ops::Relu{}, {&x, 1})[0]), ElementsAre(0, 2));
+  EXPECT_THAT(bytes_copied_by([&] { registry.run(ops::Relu{}, {&there, 1}); }), Pair(0, 0));
+  const Tensor sum = registry.run(ops::Add{}, std::array{there, x})[0];
+  EXPECT_EQ(sum.owner(), "gpu");
+  EXPECT_THAT(values_of(sum.to(nullptr)), ElementsAre(-2, 4));
+  EXPECT_THAT(
+      [&] { registry.run(ops::Embedding{}, std::array{there, ints({1}).to(gpu->device())}); },
+      fails_with<InvalidArgument>("ids holds 1"));
+
+  const Tensor values = Tensor::zeros(DType::f32, {1, 1, 32, 2});
+  registry.run(ops::Attention{},
+               std::array{x, x, x, Tensor::zeros(DType::f32, {1, 1, 2, 32}), values, ints({0})});
+  EXPECT_EQ(values.data<float>()[1], 2);
+}
+
+TEST(Device, APlanCopiesAValueOnceAndOnlyWhereTheBackendChanges) {
+  const Registry registry =
+      before_reference({std::make_shared<DeviceBackend>("a", Ops{"add", "relu"}),
+                        std::make_shared<DeviceBackend>("b", Ops{"mul"})});
+  ir::Graph graph;
+  const ir::ValueId x = graph.input("x", {DType::f32, {4, 2}});
+  const ir::ValueId doubled = graph.add(ops::Relu{}, {graph.add(ops::Add{}, {x, x})});
+  const ir::ValueId squared = graph.add(ops::Mul{}, {doubled, doubled});
+  graph.output(graph.add(ops::Linear{}, {squared, graph.constant(floats({1, 10}, {1, 2}))}));
+  graph.output(graph.add(ops::Add{}, {doubled, x}));
+  const auto plan = std::make_shared<const Plan>(std::move(graph), registry);
+  EXPECT_THAT(plan->placements().back().declined,
+              ElementsAre(HasSubstr("a: it has no kernel"), HasSubstr("b: ")));
+  EXPECT_EQ(plan->placements().front().nodes, 2);
+
+  Executor executor(plan);
+  const Tensor input = floats({1, 2, -3, 4}, {2, 2});
+  std::vector<Tensor> out;
+  // To devices: x, and doubled from a to b. To the host: doubled, squared and the second output.
+  EXPECT_THAT(bytes_copied_by([&] { out = executor.run({&input, 1}); }), Pair(2 * 16, 3 * 16));
+  EXPECT_THAT(values_of(out[0]), ElementsAre(164, 640));
+  EXPECT_THAT(values_of(out[1]), ElementsAre(3, 6, -3, 12));
+}
+
+TEST(Device, WeightsAndTheKvCacheStayThere) {
+  const llm::TinyModel tiny;
+  const Tokens prompt = llm::TinyModel::prompt(200);
+  const auto session_on = [&](const Registry& registry) {
+    llm::Session session(tiny.load({.registry = &registry}));
+    session.feed(std::span(prompt).first(20));
+    session.feed(std::span(prompt).subspan(20));  // The cache has to grow.
+    return session;
+  };
+  const std::int32_t token = 3;
+  const Tensor expected = session_on(registry_for("reference")).feed({&token, 1});
+
+  llm::Session whole =
+      session_on(before_reference({std::make_shared<DeviceBackend>("gpu", Ops{}, true)}));
+  EXPECT_EQ(whole.cache().tensors()[0].owner(), "gpu");
+  Tensor logits;
+  // The token, its position, the start and the wanted row go in; the logits come out.
+  EXPECT_THAT(bytes_copied_by([&] { logits = whole.feed({&token, 1}); }), Pair(4 * 4, 4 * 101));
+  EXPECT_TRUE(same_bits(logits, expected));
+
+  for (const bool except : {false, true}) {
+    const auto part = std::make_shared<DeviceBackend>("gpu", Ops{"attention", "silu"}, except);
+    llm::Session session = session_on(before_reference({part}));
+    EXPECT_EQ(session.cache().tensors()[0].owner(), except ? "cpu" : "gpu");
+    EXPECT_TRUE(same_bits(session.feed({&token, 1}), expected));
+  }
+}
+
+TEST(Device, TheConformanceKitRunsOnIt) {
+  const DeviceBackend gpu("gpu", {"attention"});
+  const auto reports =
+      check_conformance(gpu, *make_reference_backend(), {.ops = {"attention", "add"}});
+  EXPECT_THAT(reports[0].failures, IsEmpty());
+  EXPECT_GT(reports[0].passed, 30);
+  EXPECT_EQ(reports[1].passed, 0);
+}
+
+}  // namespace
+}  // namespace anybit
