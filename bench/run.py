@@ -10,9 +10,14 @@ import adapter
 import anybit
 import models
 import peers
+import prefix
 from anybit import _core
 
-SUITES = {"models": models.comparisons, "adapter": adapter.comparisons}
+SUITES = {
+    "models": models.comparisons,
+    "prefix": prefix.comparisons,
+    "adapter": adapter.comparisons,
+}
 REPORT = Path(__file__).parents[1] / "build/bench.json"
 
 

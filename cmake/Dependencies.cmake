@@ -40,6 +40,16 @@ if(NOT nlohmann_json_FOUND)
   anybit_mark_system(nlohmann_json)
 endif()
 
+# Only its header is used.
+find_path(ANYBIT_XXHASH_DIR xxhash.h)
+if(NOT ANYBIT_XXHASH_DIR)
+  message(STATUS "xxHash is not installed; fetching v0.8.3")
+  FetchContent_Declare(xxhash GIT_REPOSITORY https://github.com/Cyan4973/xxHash.git GIT_TAG v0.8.3
+                       GIT_SHALLOW ON SOURCE_SUBDIR download-only)
+  FetchContent_MakeAvailable(xxhash)
+  set(ANYBIT_XXHASH_DIR ${xxhash_SOURCE_DIR})
+endif()
+
 if(ANYBIT_BUILD_TESTS)
   find_package(GTest 1.11 QUIET CONFIG)
   if(NOT TARGET GTest::gmock_main)

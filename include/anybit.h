@@ -224,6 +224,9 @@ typedef struct anybit_session anybit_session;
 
 /* `quant` is "nf4", "fp4", "int8" or "none"; NULL means "nf4". */
 int anybit_model_load(anybit_model** res, const char* folder, const char* quant, int precision);
+/* The same, with the folder of a LoRA adapter. */
+int anybit_model_load_with_adapter(anybit_model** res, const char* folder, const char* adapter,
+                                   const char* quant, int precision);
 /* Its sessions stay usable. */
 void anybit_model_free(anybit_model* model);
 int anybit_model_vocab_size(int64_t* res, const anybit_model* model);
@@ -236,6 +239,9 @@ int anybit_session_feed(anybit_tensor** logits, anybit_session* session, const i
                         size_t count);
 /* Forgets all but the first `length` tokens. */
 int anybit_session_rewind(anybit_session* session, size_t length);
+int anybit_session_save(const anybit_session* session, const char* file);
+/* The file must be of the same weights and adapter. */
+int anybit_session_resume(anybit_session** res, const anybit_model* model, const char* file);
 
 typedef struct anybit_sampling {
   float temperature; /* 0 is greedy. */

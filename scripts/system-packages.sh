@@ -29,6 +29,7 @@ build)
     'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
   need libhwy-dev
   need nlohmann-json3-dev
+  need libxxhash-dev
   need libgtest-dev
   need libgmock-dev
   ;;

@@ -8,6 +8,7 @@ add_library(anybit::anybit ALIAS anybit)
 anybit_set_options(anybit)
 target_compile_features(anybit PUBLIC cxx_std_20)
 target_include_directories(anybit PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_include_directories(anybit SYSTEM PRIVATE ${ANYBIT_XXHASH_DIR})
 target_link_libraries(anybit PRIVATE hwy::hwy nlohmann_json::nlohmann_json Threads::Threads
                       ${CMAKE_DL_LIBS})
 target_compile_definitions(anybit PRIVATE ANYBIT_VERSION="${PROJECT_VERSION}"

@@ -101,6 +101,7 @@ void attention(Driver& gpu, Node n) {
 
 void add_float_ops(Launchers& table) {
   table.insert({{"identity", {identity}},
+                {"reshape", {identity}},
                 {"cast", {cast}},
                 {"relu", {map<Function::relu>}},
                 {"silu", {map<Function::silu>}},

@@ -79,6 +79,7 @@ void slice(Node n) {
 void add_basic_ops(Kernels& table) {
   table.insert({
       {"identity", [](Node n) { write(n.out(), view(n.in(0))); }},
+      {"reshape", [](Node n) { write(n.out(), view(n.in(0))); }},
       {"cast", [](Node n) { write(n.out(), floats(n.in(0))); }},
       {"relu", relu},
       {"silu", silu},

@@ -6,12 +6,14 @@ from anybit._core import (
     FormatError,
     InvalidArgument,
     OutOfMemory,
+    PrefixCache,
     Session,
     Unsupported,
     __version__,
     backends,
     clear_cache,
     cpu_targets,
+    default_cache_folder,
     dynamic_codebook,
     fp8_codebook,
     get_active_memory,
@@ -77,6 +79,7 @@ from anybit.ops.int8 import (
     matmul_8bit_backward,
 )
 from anybit.ops.optimizer import OptimizerState, make_optimizer_state, optimizer_step
+from anybit.quantizing import quantize
 
 __all__ = [
     "Error",
@@ -88,6 +91,7 @@ __all__ = [
     "OptimizerState",
     "OutOfMemory",
     "Perplexity",
+    "PrefixCache",
     "Quantized4Bit",
     "QuantizedBlockwise",
     "QuantizedInt8",
@@ -100,6 +104,7 @@ __all__ = [
     "cast",
     "clear_cache",
     "cpu_targets",
+    "default_cache_folder",
     "dequantize_4bit",
     "dequantize_blockwise",
     "dynamic_codebook",
@@ -137,6 +142,7 @@ __all__ = [
     "mul",
     "optimizer_step",
     "plugins",
+    "quantize",
     "quantize_4bit",
     "quantize_blockwise",
     "relu",

@@ -1,5 +1,6 @@
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypedDict, final, type_check_only
 
 import numpy as np
@@ -107,6 +108,8 @@ class Model:
     @property
     def end_tokens(self) -> list[int]: ...
     @property
+    def already_quantized(self) -> bool: ...
+    @property
     def runtimes(self) -> list[str]: ...
     @property
     def placements(self) -> list[Placement]: ...
@@ -118,7 +121,38 @@ def load_model(
     precision: str = "fast",
     backend: str | None = None,
     progress: Callable[[int, int], None] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Model: ...
+def quantize_checkpoint(
+    folder: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    quant: str,
+    double_quant: bool,
+    progress: Callable[[int, int], None] | None = None,
+) -> None: ...
+
+@type_check_only
+class CacheEntry(TypedDict):
+    model: str
+    on_disk: bool
+    tokens: int
+    bytes: int
+    last_used: int
+
+@final
+class PrefixCache:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        memory_bytes: int = ...,
+        disk_bytes: int = ...,
+    ) -> None: ...
+    def entries(self) -> list[CacheEntry]: ...
+    def clear(self) -> None: ...
+    def take_notes(self) -> list[str]: ...
+
+def default_cache_folder() -> Path: ...
 
 @final
 class Session:
@@ -131,6 +165,9 @@ class Session:
         self, tokens: Sequence[int], progress: Callable[[int, int], None] | None = None
     ) -> list[float]: ...
     def rewind(self, length: int) -> None: ...
+    def save(self, file: str | os.PathLike[str]) -> None: ...
+
+def resume_session(model: Model, file: str | os.PathLike[str]) -> Session: ...
 
 @final
 class Generation:
@@ -145,6 +182,7 @@ class Generation:
         seed: int = 0,
         end_tokens: Sequence[int] | None = None,
         progress: Callable[[int, int], None] | None = None,
+        cache: PrefixCache | None = None,
     ) -> None: ...
     def next(self) -> int | None: ...
     @property

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from anybit._core import FileError, Unsupported
@@ -11,6 +12,7 @@ from anybit.files import read_optional_json
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -21,25 +23,48 @@ _SMALL_FILES = (
 )
 
 
+def expand(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises for an unknown user.
+
+
 def resolve(model: str | os.PathLike[str], *, progress: bool = False) -> Path:
     """A folder as it is, or a hub id from the Hugging Face cache, downloaded first if need be."""
-    name = os.fspath(model)
+    return _resolve(
+        model,
+        "model",
+        "config.json",
+        lambda repo: _cached(repo) or _download(repo, progress=progress),
+    )
+
+
+def resolve_adapter(adapter: str | os.PathLike[str], *, progress: bool = False) -> Path:
+    """The same for a PEFT adapter."""
+    return _resolve(
+        adapter, "adapter", _ADAPTER_FILES[0], lambda repo: _fetch_adapter(repo, progress=progress)
+    )
+
+
+def _resolve(
+    given: str | os.PathLike[str], kind: str, config: str, fetch: Callable[[str], Path]
+) -> Path:
+    name = os.fspath(given)
     if not name:
-        raise FileError("the model's name is empty")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises for an unknown user.
+        raise FileError(f"the {kind}'s name is empty")
+    path = expand(name)
     if path.is_dir():
         return path
+    if path.is_file() and path.suffix.lower() == ".gguf":
+        raise Unsupported(f"{path} is GGUF; use the safetensors {kind} that it was made from")
     if path.exists():
-        raise FileError(f"{path} is a file; give the model's folder, the one with config.json")
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
-        raise FileError(f"model folder {path} does not exist")
+        raise FileError(f"{path} is a file; give the {kind}'s folder, the one with {config}")
+    if not isinstance(given, str) or not _HUB_ID.fullmatch(name):
+        raise FileError(f"{kind} folder {path} does not exist")
     try:
-        return _cached(name) or _download(name, progress=progress)
+        return fetch(name)
     except Unsupported:
         raise
     except Exception as error:  # The hub client raises its HTTP library's errors as they are.
-        reason = _explain(error)
-        raise FileError(f"model folder {name} does not exist, and {reason}") from error
+        raise FileError(f"{kind} folder {name} does not exist, and {_explain(error)}") from error
 
 
 def _explain(error: Exception) -> str:
@@ -70,6 +95,35 @@ def _cached(repo: str) -> Path | None:
     return folder if all((folder / name).exists() for name in needed) else None
 
 
+def _explain_listing(files: set[str]) -> str:
+    """For a repository that lacks a config or safetensors weights."""
+    suffixes = {Path(name).suffix.lower() for name in files}
+    if _ADAPTER_FILES[0] in files:
+        return "is an adapter; name its base model, and give this as the adapter"
+    if ".gguf" in suffixes:
+        return "holds a GGUF model; use the safetensors checkpoint that it was made from"
+    if files & {"quantize_config.json", "quant_config.json"}:
+        return "holds a GPTQ or AWQ model; use the original model, which anybit quantizes itself"
+    if suffixes & {".bin", ".pt", ".pth", ".ckpt"}:
+        return (
+            "holds only pickled weights, which can run code when read; load the model in "
+            "transformers and call save_pretrained to get safetensors"
+        )
+    return "has no config.json with safetensors weights, which anybit needs"
+
+
+def _fetch_adapter(repo: str, *, progress: bool) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    paths = [try_to_load_from_cache(repo, name) for name in _ADAPTER_FILES]
+    if not all(isinstance(path, str) for path in paths):
+        paths = [hf_hub_download(repo, _ADAPTER_FILES[0])]
+        if progress:
+            print(f"downloading {repo}", file=sys.stderr)
+        hf_hub_download(repo, _ADAPTER_FILES[1])
+    return Path(str(paths[0])).parent
+
+
 def _download(repo: str, *, progress: bool) -> Path:
     """File by file on this thread, so that Ctrl-C works. The weights come last, so that a copy
     that has them has everything."""
@@ -77,13 +131,21 @@ def _download(repo: str, *, progress: bool) -> Path:
 
     listed = {sibling.rfilename for sibling in model_info(repo).siblings or []}
     if "config.json" not in listed or not listed & {_SINGLE, _INDEX}:
-        raise Unsupported(f"{repo} has no config.json with safetensors weights, which anybit needs")
+        raise Unsupported(f"{repo} {_explain_listing(listed)}")
     if progress:
         print(f"downloading {repo}", file=sys.stderr)
 
     small = [name for name in _SMALL_FILES if name in listed]
     paths = [hf_hub_download(repo, name) for name in small + [_INDEX] * (_SINGLE not in listed)]
     folder = Path(paths[0]).parent
+    stored = read_optional_json(folder / "config.json").get("quantization_config")
+    method = stored.get("quant_method", "bitsandbytes") if isinstance(stored, dict) else None
+    if (
+        method is not None and str(method).lower() != "bitsandbytes"
+    ):  # Before gigabytes are fetched.
+        raise Unsupported(
+            f"{repo} is quantized with {method}; use the original, which anybit quantizes itself"
+        )
     for name in _weight_files(folder):
         if name in listed:  # Otherwise loading says what is wrong with the index.
             hf_hub_download(repo, name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anybit import _core, hub
-from anybit._core import InvalidArgument, Session
+from anybit._core import InvalidArgument, PrefixCache, Session
 from anybit.chat_template import Message
 from anybit.generation import Generation
 from anybit.progress import progress_bar
@@ -34,11 +34,13 @@ def _check_range(name: str, value: int, bits: int) -> int:
 class Model:
     """A loaded checkpoint; see `load`. Several threads may use it at once."""
 
-    def __init__(self, core: _core.Model, folder: Path) -> None:
+    def __init__(self, core: _core.Model, folder: Path, cache: PrefixCache | None = None) -> None:
         self._core = core
+        self.cache = cache
         self.folder = folder
         self.architecture = core.architecture
         self.quant = core.quant
+        self.already_quantized = core.already_quantized
         self.precision = core.precision
         self.vocab_size = core.vocab_size
         self.context_length = core.context_length
@@ -61,6 +63,13 @@ class Model:
     def session(self) -> Session:
         """An empty sequence, for working on token ids and logits."""
         return Session(self._core)
+
+    def resume(self, file: str | os.PathLike[str]) -> Session:
+        """A session that `Session.save` wrote, with the same weights and adapter.
+
+        If anything else differs, such as the precision or the CPU, its tokens are computed again.
+        """
+        return _core.resume_session(self._core, file)
 
     def _encode(
         self, prompt: str | Sequence[Message], system: str | None, raw: bool
@@ -125,6 +134,7 @@ class Model:
                 _check_range("seed", seed, 64),
                 self._core.end_tokens + self.tokenizer.end_tokens,
                 report,
+                self.cache,
             )
         return Generation(generation, stream, seed)
 
@@ -171,17 +181,26 @@ def load(
     quant: str = "nf4",
     precision: str = "fast",
     backend: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    cache: PrefixCache | bool = True,
     progress: bool = False,
 ) -> Model:
     """Load a Hugging Face checkpoint.
 
     Args:
         model: A folder, or a hub id, which is downloaded once.
-        quant: What the linear layers are quantized to: `nf4`, `fp4`, `int8` or `none`.
+        quant: What the linear layers are quantized to: `nf4`, `fp4`, `int8` or `none`. A
+            checkpoint that is already quantized runs as it is stored.
         precision: `fast` or `exact`.
         backend: The backend to start from; those ranked below it are its fallback.
+        adapter: A PEFT LoRA adapter's folder or hub id. It runs beside the weights, unmerged.
+        cache: Where `generate` looks prompts up and stores them. True is a cache in memory.
         progress: Show progress on standard error.
     """
     folder = hub.resolve(model, progress=progress)
+    lora = None if adapter is None else hub.resolve_adapter(adapter, progress=progress)
+    prefixes = PrefixCache() if cache is True else cache or None
     with progress_bar("loading", enabled=progress) as report:
-        return Model(_core.load_model(folder, quant, precision, backend, report), folder)
+        return Model(
+            _core.load_model(folder, quant, precision, backend, report, lora), folder, prefixes
+        )

@@ -19,6 +19,7 @@ inline nb::object to_text(std::string_view text) {
 void bind_runtime(nb::module_& module);
 void bind_backends(nb::module_& module);
 void bind_ops(nb::module_& module);
+void bind_prefix_cache(nb::module_& module);
 void bind_llm(nb::module_& module);
 
 }  // namespace anybit::python

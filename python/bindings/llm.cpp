@@ -1,6 +1,7 @@
 // Models and sessions, on token ids. The text around them is anybit/model.py.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -34,6 +35,7 @@ struct ModelHandle {
 /// Without the GIL, nothing else would keep two threads out of one session.
 struct SessionHandle {
   explicit SessionHandle(const ModelHandle& model) : session(model.model) {}
+  explicit SessionHandle(llm::Session resumed) : session(std::move(resumed)) {}
 
   template <class Work>
   auto with_lock(const Work& work) {
@@ -67,12 +69,20 @@ struct GenerationHandle {
 
 ModelHandle load_model(const std::filesystem::path& folder, std::string_view quant,
                        std::string_view precision, const std::optional<std::string>& backend,
-                       nb::handle progress) {
+                       nb::handle progress, const std::optional<std::filesystem::path>& adapter) {
   const Registry registry = backend ? registry_for(*backend) : default_registry();
   const llm::ModelOptions options{llm::parse_quantization(quant), parse_precision(precision),
-                                  &registry, progress_to(progress)};
+                                  &registry, progress_to(progress), adapter.value_or("")};
   const nb::gil_scoped_release released;
   return {llm::Model::load(folder, options)};
+}
+
+void quantize_checkpoint(const std::filesystem::path& folder, const std::filesystem::path& out,
+                         std::string_view quant, bool double_quant, nb::handle progress) {
+  const llm::QuantizeOptions options{llm::parse_quantization(quant), double_quant,
+                                     progress_to(progress)};
+  const nb::gil_scoped_release released;
+  llm::quantize_checkpoint(folder, out, options);
 }
 
 /// The one with the most steps first.
@@ -112,6 +122,7 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("vocab_size", [](Self self) { return self.info().vocab_size; })
       .def_prop_ro("context_length", [](Self self) { return self.info().context_length; })
       .def_prop_ro("end_tokens", [](Self self) { return self.info().end_tokens; })
+      .def_prop_ro("already_quantized", [](Self self) { return self.info().already_quantized; })
       .def("owns",
            [](Self self, const SessionHandle& other) {
              return &other.session.model() == self.model.get();
@@ -119,7 +130,9 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("runtimes", runtimes)
       .def_prop_ro("placements", placements);
   module.def("load_model", load_model, "folder"_a, "quant"_a = "nf4", "precision"_a = "fast",
-             "backend"_a = nb::none(), "progress"_a = nb::none());
+             "backend"_a = nb::none(), "progress"_a = nb::none(), "adapter"_a = nb::none());
+  module.def("quantize_checkpoint", quantize_checkpoint, "folder"_a, "out"_a, "quant"_a,
+             "double_quant"_a, "progress"_a = nb::none());
 }
 
 void bind_session(nb::module_& module) {
@@ -155,15 +168,27 @@ void bind_session(nb::module_& module) {
           [](SessionHandle& self, std::size_t length) {
             self.change([&](Session& s) { s.rewind(length); });
           },
-          "length"_a, "Forget all but the first `length` tokens.");
+          "length"_a, "Forget all but the first `length` tokens.")
+      .def(
+          "save",
+          [](SessionHandle& self, const std::filesystem::path& file) {
+            self.with_lock([&](Session& s) { s.save(file); });
+          },
+          "file"_a, "Write the session to a file, for `Model.resume`.");
+  module.def(
+      "resume_session",
+      [](const ModelHandle& model, const std::filesystem::path& file) {
+        return new SessionHandle(Session::resume(model.model, file, progress_to(Py_None)));
+      },
+      "model"_a, "file"_a, ReleaseGil(), nb::rv_policy::take_ownership);
 }
 
 void start_generation(GenerationHandle* self, SessionHandle& session, const Tokens& prompt,
                       std::int64_t max_tokens, float temperature, std::int64_t top_k, float top_p,
                       std::uint64_t seed, const std::optional<Tokens>& end_tokens,
-                      nb::handle progress) {
+                      nb::handle progress, const std::shared_ptr<PrefixCache>& cache) {
   const llm::GenerateOptions options{
-      max_tokens, {temperature, top_k, top_p, seed}, end_tokens, progress_to(progress)};
+      max_tokens, {temperature, top_k, top_p, seed}, end_tokens, progress_to(progress), cache};
   session.change([&](llm::Session& s) {
     new (self) GenerationHandle{&session, session.changes, {s, prompt, options}};
   });
@@ -174,7 +199,8 @@ void bind_generation(nb::module_& module) {
   nb::class_<GenerationHandle>(module, "Generation")
       .def("__init__", start_generation, "session"_a, "prompt"_a, "max_tokens"_a,
            "temperature"_a = 0.0, "top_k"_a = 0, "top_p"_a = 1.0, "seed"_a = 0,
-           "end_tokens"_a = nb::none(), "progress"_a = nb::none(), nb::keep_alive<1, 2>())
+           "end_tokens"_a = nb::none(), "progress"_a = nb::none(), "cache"_a = nb::none(),
+           nb::keep_alive<1, 2>())
       .def("next",
            [](GenerationHandle& self) {
              return self.session->with_lock([&](llm::Session&) {

@@ -51,5 +51,6 @@ NB_MODULE(_core, module) {
   bind_runtime(module);
   bind_backends(module);
   bind_ops(module);
+  bind_prefix_cache(module);
   bind_llm(module);
 }

@@ -20,9 +20,16 @@ std::span<const std::int32_t> to_tokens(const std::int32_t* tokens, std::size_t 
 }  // namespace
 
 int anybit_model_load(anybit_model** res, const char* folder, const char* quant, int precision) {
+  return anybit_model_load_with_adapter(res, folder, "", quant, precision);
+}
+
+int anybit_model_load_with_adapter(anybit_model** res, const char* folder, const char* adapter,
+                                   const char* quant, int precision) {
   return give(res, [&] {
-    const llm::ModelOptions options{llm::parse_quantization(quant != nullptr ? quant : "nf4"),
-                                    to_precision(precision)};
+    const llm::ModelOptions options{
+        .quantization = llm::parse_quantization(quant != nullptr ? quant : "nf4"),
+        .precision = to_precision(precision),
+        .adapter = &required(adapter, "adapter")};
     return new anybit_model{llm::Model::load(&required(folder, "folder"), options)};
   });
 }
@@ -53,6 +60,17 @@ int anybit_session_feed(anybit_tensor** logits, anybit_session* session, const i
 
 int anybit_session_rewind(anybit_session* session, size_t length) {
   return guard([&] { required(session, "session").session.rewind(length); });
+}
+
+int anybit_session_save(const anybit_session* session, const char* file) {
+  return guard([&] { required(session, "session").session.save(&required(file, "file")); });
+}
+
+int anybit_session_resume(anybit_session** res, const anybit_model* model, const char* file) {
+  return give(res, [&] {
+    return new anybit_session{
+        llm::Session::resume(required(model, "model").model, &required(file, "file"))};
+  });
 }
 
 int anybit_generate(anybit_session* session, const int32_t* prompt, size_t count,

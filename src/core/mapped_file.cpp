@@ -1,45 +1,28 @@
 #include "core/mapped_file.hpp"
 
-#include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
-#include <system_error>
 
 #include "anybit/core/memory.hpp"
 #include "core/allocator.hpp"
-#include "core/text.hpp"
+#include "core/file.hpp"
 
 namespace anybit {
 namespace {
 
 std::atomic<std::size_t> mapped_bytes{0};
 
-[[noreturn]] void cannot_read(const std::filesystem::path& path, int code) {
-  throw FileError(
-      concat("cannot read ", path.string(), ": ", std::generic_category().message(code)));
-}
-
 }  // namespace
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) cannot_read(path, errno);
-  struct stat status{};
-  int failure = fstat(descriptor, &status) == 0 ? 0 : errno;
-  if (failure == 0 && !S_ISREG(status.st_mode)) failure = S_ISDIR(status.st_mode) ? EISDIR : ENODEV;
-  if (failure == 0 && status.st_size > 0) {
-    size_ = static_cast<std::size_t>(status.st_size);
-    void* data = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);
-    if (data == MAP_FAILED) failure = errno;
-    data_ = static_cast<std::byte*>(data);
-  }
-  close(descriptor);
-  if (failure != 0) cannot_read(path, failure);
+  const InputFile file(path);
+  if (file.size() == 0) return;
+  void* data = mmap(nullptr, file.size(), PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  if (data == MAP_FAILED) throw_file_error("read", path, errno);
+  data_ = static_cast<std::byte*>(data);
+  size_ = file.size();
   mapped_bytes += size_;
 }
 

@@ -66,6 +66,17 @@ void Checkpoint::open_shards(const Json& index) {
 }
 
 void Checkpoint::explain_missing_weights() const {
+  if (is_listed(folder_ / "adapter_config.json")) {
+    throw FileError(concat(folder_.string(),
+                           " holds an adapter; name its base model, and give this "
+                           "folder as the adapter"));
+  }
+  // Its weights may have other names, or be pickled.
+  if (is_listed(folder_ / "quantize_config.json") || is_listed(folder_ / "quant_config.json")) {
+    throw Unsupported(concat(folder_.string(),
+                             " holds a GPTQ or AWQ model; use the original model, which "
+                             "anybit quantizes itself"));
+  }
   if (has_file_with(folder_, {".gguf"})) {
     throw Unsupported(
         concat(folder_.string(),
@@ -81,24 +92,43 @@ void Checkpoint::explain_missing_weights() const {
       concat(folder_.string(), " has no model.safetensors and no model.safetensors.index.json"));
 }
 
-Tensor Checkpoint::tensor(const std::string& name) const {
+const SafetensorsFile& Checkpoint::file_of(const std::string& name) const {
   const auto found = files_.find(name);
   if (found == files_.end())
     throw FormatError(concat(folder_.string(), ": tensor ", name, " is missing"));
-  return found->second->tensor(name);
+  return *found->second;
+}
+
+Tensor Checkpoint::tensor(const std::string& name) const { return file_of(name).tensor(name); }
+
+TensorType Checkpoint::weights_type(const std::string& name, const Shape& shape) const {
+  const SafetensorsFile::Entry& entry = file_of(name).entries().at(name);
+  const DType dtype = entry.dtype ? *entry.dtype : tensor(name).dtype();  // That throws, by name.
+  if (entry.shape != shape) {
+    throw FormatError(concat(folder_.string(), ": tensor ", name, " has shape ", entry.shape,
+                             ", but config.json calls for ", shape));
+  }
+  if (!is_floating(dtype)) {
+    throw FormatError(
+        concat(folder_.string(), ": tensor ", name, " is ", dtype, ", but must be floating point"));
+  }
+  return {dtype, shape};
 }
 
 Tensor Checkpoint::weights(const std::string& name, const Shape& shape) const {
-  Tensor result = tensor(name);
-  if (result.shape() != shape) {
-    throw FormatError(concat(folder_.string(), ": tensor ", name, " has shape ", result.shape(),
-                             ", but config.json calls for ", shape));
+  weights_type(name, shape);
+  return tensor(name);
+}
+
+Digest Checkpoint::digest() const {
+  Digest all;
+  std::map<const SafetensorsFile*, Digest> files;
+  for (const auto& [name, file] : files_) {
+    const auto [entry, is_new] = files.try_emplace(file.get());
+    if (is_new) entry->second = file->digest();
+    all = all.then(Digest::of(name)).then(entry->second);
   }
-  if (!is_floating(result.dtype())) {
-    throw FormatError(concat(folder_.string(), ": tensor ", name, " is ", result.dtype(),
-                             ", but must be floating point"));
-  }
-  return result;
+  return all;
 }
 
 }  // namespace anybit::io

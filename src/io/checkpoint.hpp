@@ -26,8 +26,13 @@ class Checkpoint {
   Tensor tensor(const std::string& name) const;
   /// The same, for floating-point weights whose shape follows from the config.
   Tensor weights(const std::string& name, const Shape& shape) const;
+  /// Checks as that does, and reads nothing.
+  TensorType weights_type(const std::string& name, const Shape& shape) const;
+  /// Of the contents of the files with weights.
+  Digest digest() const;
 
  private:
+  const SafetensorsFile& file_of(const std::string& name) const;
   void open_shards(const Json& index);
   [[noreturn]] void explain_missing_weights() const;
 

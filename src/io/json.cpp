@@ -95,6 +95,40 @@ std::vector<Json> Json::items() const {
 
 bool Json::is_string() const { return value_ != nullptr && value_->is_string(); }
 
+bool Json::has(std::string_view key) const {
+  return value_ != nullptr && value_->contains(std::string(key));
+}
+
+bool Json::is_set() const { return value_ != nullptr && !value_->empty() && *value_ != false; }
+
+std::string Json::text() const { return value_ == nullptr ? "null" : value_->dump(); }
+
+std::string Json::text_with(const std::string& key, const std::string& member) const {
+  nlohmann::json changed = *value_;
+  changed[key] = nlohmann::json::parse(member);
+  return changed.dump(2) + "\n";
+}
+
+std::string quoted(const std::string& text) { return nlohmann::json(text).dump(); }
+
+std::vector<std::string> keys_in_file_order(const std::filesystem::path& file,
+                                            const std::string& member) {
+  const MappedFile mapped(file);
+  std::vector<std::string> keys;
+  std::string outer;
+  const auto note = [&](int depth, nlohmann::json::parse_event_t event,
+                        const nlohmann::json& value) {
+    if (event != nlohmann::json::parse_event_t::key) return true;
+    if (depth == 1) outer = value.get<std::string>();
+    if (depth == 2 && outer == member) keys.push_back(value.get<std::string>());
+    return true;
+  };
+  const std::string_view text(reinterpret_cast<const char*>(mapped.bytes().data()),
+                              mapped.bytes().size());
+  if (nlohmann::json::parse(text, note, /*allow_exceptions=*/false).is_discarded()) keys.clear();
+  return keys;
+}
+
 std::string Json::string(const std::optional<std::string>& fallback) const {
   if (value_ == nullptr && fallback) return *fallback;
   if (!is_string()) reject("a string");

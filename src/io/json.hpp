@@ -37,6 +37,10 @@ class Json {
   /// The items of a list. Any other value is a list of itself, and an absent one is empty.
   std::vector<Json> items() const;
   bool is_string() const;
+  /// Whether an object has the key, even if its value is null.
+  bool has(std::string_view key) const;
+  /// Present, and neither false nor an empty list or object.
+  bool is_set() const;
 
   /// Without a fallback, the value must be present.
   std::string string(const std::optional<std::string>& fallback = {}) const;
@@ -44,6 +48,11 @@ class Json {
   double number(std::optional<double> fallback = {}) const;
   std::int64_t integer(std::int64_t least, std::int64_t most,
                        std::optional<std::int64_t> fallback = {}) const;
+
+  /// The value as JSON, in one spelling whatever the file's was.
+  std::string text() const;
+  /// The same for an object, with one member set to other JSON text.
+  std::string text_with(const std::string& key, const std::string& member) const;
 
   /// "file: key is value", to begin a message with.
   std::string describe() const;
@@ -57,5 +66,11 @@ class Json {
   const nlohmann::json* value_ = nullptr;
   std::string path_;
 };
+
+/// A JSON string.
+std::string quoted(const std::string& text);
+/// The keys of the file's object `member`. `Json::members` has them sorted.
+std::vector<std::string> keys_in_file_order(const std::filesystem::path& file,
+                                            const std::string& member);
 
 }  // namespace anybit::io

@@ -1,17 +1,16 @@
 #include "io/safetensors.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <tuple>
 
+#include "anybit/core/parallel.hpp"
+#include "core/file.hpp"
 #include "core/text.hpp"
 #include "io/json.hpp"
 
 namespace anybit::io {
 namespace {
-
-static_assert(std::endian::native == std::endian::little, "stored formats are read in place");
 
 constexpr std::int64_t kLargest = std::int64_t{1} << 52;
 
@@ -103,6 +102,24 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
     if (name != "__metadata__") entries_.emplace(name, read_entry(json));
   }
   check_coverage(entries_, bytes.size() - data_offset_, source_);
+}
+
+std::string_view safetensors_name(DType dtype) {
+  return std::ranges::find(kDTypes, dtype, &std::pair<std::string_view, DType>::second)->first;
+}
+
+Digest SafetensorsFile::digest() const {
+  constexpr std::int64_t kPiece = std::int64_t{4} << 20;
+  const std::int64_t size = std::ssize(file_->bytes());
+  std::vector<Digest> pieces(static_cast<std::size_t>(ceil_div(size, kPiece)));
+  parallel_for(std::ssize(pieces), 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      const Tensor piece = file_->tensor(static_cast<std::size_t>(i * kPiece),
+                                         {DType::u8, {std::min(kPiece, size - i * kPiece)}});
+      pieces[static_cast<std::size_t>(i)] = Digest::of({piece.raw(), piece.bytes()});
+    }
+  });
+  return Digest::of(bytes_of(pieces));
 }
 
 Tensor SafetensorsFile::tensor(const std::string& name) const {

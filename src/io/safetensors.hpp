@@ -9,11 +9,15 @@
 #include <optional>
 #include <string>
 
+#include "anybit/core/digest.hpp"
 #include "core/mapped_file.hpp"
 
 namespace anybit::io {
 
 inline constexpr std::size_t kMaxTensors = 200'000;
+
+/// Such as "BF16".
+std::string_view safetensors_name(DType dtype);
 
 class SafetensorsFile {
  public:
@@ -32,6 +36,8 @@ class SafetensorsFile {
   const std::map<std::string, Entry>& entries() const { return entries_; }
   /// A read-only view of one of `entries()`.
   Tensor tensor(const std::string& name) const;
+  /// Of all its bytes. It reads them, but they do not stay in the resident set.
+  Digest digest() const;
 
  private:
   std::string source_;

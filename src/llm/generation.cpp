@@ -24,6 +24,7 @@ std::string_view to_string(StopReason reason) {
 Generation::Generation(Session& session, std::span<const std::int32_t> prompt,
                        const GenerateOptions& options)
     : session_(session),
+      cache_(options.cache),
       sampler_(options.sampling),
       end_tokens_(options.end_tokens.value_or(session.model().info().end_tokens)),
       tokens_left_(options.max_tokens) {
@@ -31,6 +32,7 @@ Generation::Generation(Session& session, std::span<const std::int32_t> prompt,
     throw InvalidArgument(concat("max_tokens is ", tokens_left_, ", but must be 0 or more"));
   const auto start = Clock::now();
   stats_.prompt_tokens = std::ssize(prompt);
+  if (cache_) session.restore(*cache_, prompt);
   stats_.reused_prefix_len = static_cast<std::int64_t>(session.reusable_prefix(prompt));
   logits_ = session.prefill(prompt, options.progress);
   stats_.prefill_seconds = seconds_since(start);
@@ -39,6 +41,7 @@ Generation::Generation(Session& session, std::span<const std::int32_t> prompt,
 std::optional<std::int32_t> Generation::next() {
   const auto stop = [&](StopReason reason) {
     stats_.stop_reason = reason;
+    if (cache_) session_.store(*cache_);
     return std::nullopt;
   };
   if (stats_.stop_reason != StopReason::running) return std::nullopt;
@@ -47,6 +50,7 @@ std::optional<std::int32_t> Generation::next() {
     return stop(StopReason::context_full);
   }
 
+  if (cache_ && last_ && stats_.decode_steps == 0) session_.store(*cache_);
   const auto start = Clock::now();
   if (last_) logits_ = session_.feed({&*last_, 1});
   const std::int32_t token = sampler_.sample(logits_.span<float>());

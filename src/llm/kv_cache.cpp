@@ -1,8 +1,10 @@
 #include "anybit/llm/kv_cache.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
+#include "anybit/core/parallel.hpp"
 #include "core/allocator.hpp"
 #include "llm/model_builder.hpp"
 
@@ -19,6 +21,48 @@ Tensor resized(const Tensor& old, std::int64_t pages) {
   if (const Tensor rest = result.slice(kept, pages - kept); rest.device() == nullptr)
     std::fill_n(rest.raw(), rest.bytes(), std::byte{0});
   return result;
+}
+
+constexpr auto kPage = static_cast<std::size_t>(ops::kPageTokens);
+
+enum class Direction : bool { out_of_pages, into_pages };
+
+/// Copies positions [first, end) between a layer's keys or values and their part of a segment. Both
+/// are made of *lines* that run along the positions: one for each element of a key head, or one for
+/// each value head.
+template <Direction kDirection>
+void exchange(const Tensor& pages, bool keys, std::byte* part, const PrefixCache::Segment& segment,
+              std::size_t first, std::size_t end) {
+  const auto first_page = static_cast<std::int64_t>(first / kPage);
+  const Tensor there =
+      pages.slice(first_page, static_cast<std::int64_t>((end - 1) / kPage) + 1 - first_page);
+  const Tensor here = there.to(nullptr);
+  const Shape& shape = pages.shape();
+  const auto lines = static_cast<std::size_t>(keys ? shape[1] * shape[2] : shape[1]);
+  const auto unit = static_cast<std::size_t>(size_of(pages.dtype()) * (keys ? 1 : shape[3]));
+  std::byte* page = here.raw();
+  for (std::size_t from = first, to = 0; from < end; from = to, page += lines * kPage * unit) {
+    to = std::min(end, from / kPage * kPage + kPage);
+    for (std::size_t line = 0; line < lines; ++line) {
+      std::byte* paged = page + (line * kPage + from % kPage) * unit;
+      std::byte* flat = part + (line * segment.count + from - segment.first) * unit;
+      if (kDirection == Direction::into_pages) std::swap(paged, flat);
+      std::memcpy(flat, paged, (to - from) * unit);
+    }
+  }
+  if (kDirection == Direction::into_pages && pages.device() != nullptr) copy(here, there);
+}
+
+template <Direction kDirection>
+void exchange_all(std::span<const Tensor> tensors, const PrefixCache::Segment& segment,
+                  std::size_t first, std::size_t end) {
+  if (first >= end) return;
+  const std::size_t part_bytes = segment.bytes.size() / tensors.size();
+  parallel_for(std::ssize(tensors), 1, [&](std::int64_t begin, std::int64_t last) {
+    for (auto i = static_cast<std::size_t>(begin); i < static_cast<std::size_t>(last); ++i)
+      exchange<kDirection>(tensors[i], i % 2 == 0, &segment.bytes[i * part_bytes], segment, first,
+                           end);
+  });
 }
 
 }  // namespace
@@ -45,6 +89,14 @@ void KvCache::reserve(std::int64_t tokens) {
     tensors_[i] = std::move(keys);
   }
   pages_ = pages;
+}
+
+void KvCache::read(const PrefixCache::Segment& to) const {
+  exchange_all<Direction::out_of_pages>(tensors_, to, to.first, to.first + to.count);
+}
+
+void KvCache::write(const PrefixCache::Segment& from, std::size_t first, std::size_t end) {
+  exchange_all<Direction::into_pages>(tensors_, from, first, end);
 }
 
 KvCache KvCache::clone(std::int64_t tokens) const {

@@ -9,23 +9,40 @@
 namespace anybit::llm {
 namespace {
 
-const Architecture& find_architecture(const io::Json& config) {
-  const std::vector<io::Json> classes = config["architectures"].items();
-  const io::Json type = config["model_type"] || classes.empty() ? config["model_type"] : classes[0];
-  for (const Architecture& architecture : kArchitectures) {
-    if (!equal_ignoring_case(type.string(), architecture.model_type) &&
-        !equal_ignoring_case(type.string(), architecture.class_name)) {
-      continue;
-    }
-    // The same layers also come under a classifier's head, or with changes under another name.
-    if (classes.empty() || equal_ignoring_case(classes[0].string(), architecture.class_name))
-      return architecture;
-    throw Unsupported(concat(config["architectures"].describe(),
-                             ", but the supported architecture of this type is ",
-                             architecture.class_name));
+/// Raise it with any change that gives a model's keys, values or logits other bits, so that what
+/// was cached before is not mixed with what is computed after.
+constexpr int kArithmeticRevision = 1;
+
+/// The last part of a path; for a hub cache, the model's id.
+std::string short_name(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  std::string name;
+  for (const std::filesystem::path& part : std::filesystem::weakly_canonical(folder, ignored)) {
+    if (!part.empty()) name = part.string();
+    if (!name.starts_with("models--")) continue;
+    name.erase(0, 8);
+    if (const std::size_t dashes = name.find("--"); dashes != std::string::npos)
+      name.replace(dashes, 2, "/");
+    break;
   }
-  throw Unsupported(concat(type.describe(),
-                           ", but the supported architectures are: ", supported_architectures()));
+  return name;
+}
+
+CacheKey make_cache_key(const ModelInfo& info, const Plan& plan, const io::Checkpoint& checkpoint,
+                        const std::filesystem::path& adapter) {
+  const std::string settings =
+      concat(to_string(info.quantization), ", ", to_string(info.precision));
+  std::string how = concat(kArithmeticRevision, "\n", settings, "\n", checkpoint.config().text());
+  std::map<const Backend*, std::string> names;
+  for (const Plan::Step& step : plan.steps()) {
+    const auto [entry, is_new] = names.try_emplace(step.backend.get());
+    if (is_new) entry->second = step.backend->arithmetic();
+    how += "\n" + entry->second;
+  }
+  return {info.weights.then(Digest::of(how)),
+          static_cast<std::size_t>(2 * info.layers) * info.key_page.bytes() / ops::kPageTokens,
+          concat(short_name(checkpoint.folder()),
+                 adapter.empty() ? "" : " + " + short_name(adapter), " (", settings, ")")};
 }
 
 Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
@@ -40,13 +57,6 @@ Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
 }
 
 }  // namespace
-
-std::string supported_architectures() {
-  std::vector<std::string_view> names;
-  names.reserve(kArchitectures.size());
-  for (const Architecture& architecture : kArchitectures) names.push_back(architecture.model_type);
-  return join(names);
-}
 
 std::string_view to_string(Quantization quantization) {
   constexpr std::array kNames{"none", "nf4", "fp4", "int8"};
@@ -63,22 +73,22 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
                                          const ModelOptions& options) {
   const Registry& registry = options.registry != nullptr ? *options.registry : default_registry();
   const io::Checkpoint checkpoint(folder);
-  const Architecture& architecture = find_architecture(checkpoint.config());
-  if (const io::Json stored = checkpoint.config()["quantization_config"]) {
-    throw Unsupported(
-        concat(stored["quant_method"].describe(),
-               ", but checkpoints that are already quantized are not supported; use the original"));
-  }
+  std::optional<io::Adapter> adapter;
+  if (!options.adapter.empty()) adapter.emplace(options.adapter);
 
   // The graph only points into the mapped files, so every shape is checked before any weight is
   // read.
-  ModelBuilder builder(checkpoint, registry, options);
-  architecture.build(builder);
-  builder.info().architecture = architecture.model_type;
-  builder.info().end_tokens = read_end_tokens(checkpoint);
+  Weights weights(checkpoint, adapter ? &*adapter : nullptr);
+  ModelBuilder builder(weights, registry, options);
+  build_architecture(builder);
+  if (adapter) adapter->check_all_used();
+  ModelInfo& info = builder.info();
+  info.end_tokens = read_end_tokens(checkpoint);
   auto plan = std::make_shared<const Plan>(builder.take_graph(), registry, options.progress);
+  info.weights = adapter ? checkpoint.digest().then(adapter->digest()) : checkpoint.digest();
+  info.cache_key = make_cache_key(info, *plan, checkpoint, options.adapter);
   clear_cache();  // Nothing after loading asks for buffers of these sizes.
-  return std::make_shared<const Model>(std::move(builder.info()), std::move(plan));
+  return std::make_shared<const Model>(std::move(info), std::move(plan));
 }
 
 }  // namespace anybit::llm

@@ -3,11 +3,12 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "anybit/llm/model.hpp"
-#include "io/checkpoint.hpp"
+#include "llm/weights.hpp"
 
 namespace anybit::llm {
 
@@ -35,16 +36,37 @@ struct LinearLayer {
 /// How far `fast` may narrow the output head.
 enum class HeadWidth : std::uint8_t { eight_bits, sixteen_bits };
 
+struct Embedding {
+  std::string name;
+  Shape shape;
+  /// The output head is this table, unless the checkpoint has one of its own.
+  bool tied_to_head = false;
+};
+
+enum class Role : std::uint8_t { plain, linear, transposed_linear };
+
+struct SurveyedTensor {
+  TensorType type;
+  Role role;
+};
+
+/// The tensors that an architecture reads, by name.
+using Survey = std::map<std::string, SurveyedTensor>;
+
 class ModelBuilder {
  public:
-  ModelBuilder(const io::Checkpoint& checkpoint, const Registry& registry,
-               const ModelOptions& options);
+  /// With a `survey`, no weights are read: they are listed there, and become inputs of the graph.
+  ModelBuilder(Weights& weights, const Registry& registry, const ModelOptions& options,
+               Survey* survey = nullptr);
 
-  const io::Json& config() const { return checkpoint_.config(); }
+  const io::Json& config() const { return weights_.config(); }
   /// A positive size from the config.
   std::int64_t size(std::string_view key, std::optional<std::int64_t> fallback = {}) const;
-  /// `prefix` if the checkpoint's tensor `name` has it, else nothing: a bare model saves without.
-  std::string prefix_of(const std::string& prefix, const std::string& name) const;
+  /// For a key of the config that asks for something which we lack.
+  void refuse_if_set(std::string_view key) const;
+  void allow_missing_prefix(const std::string& prefix, const std::string& probe) {
+    weights_.allow_missing_prefix(prefix, probe);
+  }
   /// Call before anything is built.
   void set_context_length(std::int64_t tokens) { info_.context_length = tokens; }
 
@@ -56,7 +78,7 @@ class ModelBuilder {
   ValueId constant(Tensor tensor) { return graph_.constant(std::move(tensor)); }
 
   /// Reads rows straight from the mapped file, so only those that are used take up memory.
-  ValueId embedding(const std::string& name, const Shape& shape, ValueId ids);
+  ValueId embedding(const Embedding& table, ValueId ids);
   ValueId linear(ValueId x, const LinearLayer& layer);
   ValueId rms_norm(ValueId x, const std::string& name, float eps);
   ValueId layer_norm(ValueId x, const std::string& name, float eps);
@@ -67,8 +89,8 @@ class ModelBuilder {
                     std::int64_t head_size);
   /// The rows of x whose logits are wanted. After the last attention no other row matters.
   ValueId wanted_rows(ValueId x);
-  /// Ends the graph. `embedding` names the table that a tied head shares.
-  void head(ValueId x, const std::string& embedding, bool tied, HeadWidth width);
+  /// Ends the graph. `table` is the embedding of the tokens.
+  void head(ValueId x, const Embedding& table, HeadWidth width);
 
   ModelInfo& info() { return info_; }
   ir::Graph take_graph() { return std::move(graph_); }
@@ -80,8 +102,24 @@ class ModelBuilder {
   /// A small tensor, as f32.
   ValueId vector(const std::string& name, std::int64_t size);
 
-  const io::Checkpoint& checkpoint_;
+  /// A tensor of the checkpoint; the second also takes the adapter's.
+  ValueId stored(const std::string& name, const Shape& shape, Role role = Role::plain);
+  ValueId dense(const std::string& name, const Shape& shape);
+
+  /// A layer and the head, as yet without LoRA.
+  ValueId product(ValueId x, const LinearLayer& layer);
+  ValueId head_product(ValueId x, const Embedding& table, HeadWidth width);
+  ValueId as_stored(ValueId x, ValueId bias, const io::QuantizedLayer& layer, const Shape& shape);
+  /// y, the module's output for x, plus what the adapter adds. It stays beside the weights,
+  /// unmerged.
+  ValueId adapted(ValueId x, ValueId y, const std::string& module);
+  ValueId add_lora(ValueId y, ValueId narrow, const io::Lora& lora);
+
+  Weights& weights_;
   const Registry& registry_;
+  Survey* survey_;
+  /// What plain layers are quantized to.
+  Quantization quantization_;
   ModelInfo info_;
   ir::Graph graph_;
 };

@@ -6,8 +6,11 @@
 #include <utility>
 
 #include "anybit/core/parallel.hpp"
+#include "core/file.hpp"
+#include "core/mapped_file.hpp"
 #include "core/text.hpp"
 #include "llm/model_builder.hpp"
+#include "llm/state_format.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -142,6 +145,38 @@ const Tensor& Session::prefill(std::span<const std::int32_t> prompt, const Progr
   const std::size_t reused = reusable_prefix(prompt);
   rewind(reused);
   return feed(prompt.subspan(reused), progress);
+}
+
+void Session::restore(PrefixCache& prefixes, std::span<const std::int32_t> prompt) {
+  check(prompt, 0);
+  const std::size_t held = reusable_prefix(prompt);
+  const auto take = [&](const PrefixCache::Segment& segment, std::size_t end) {
+    cache_.reserve(std::ssize(prompt));
+    tokens_.resize(std::max(held, segment.first));
+    cache_.write(segment, tokens_.size(), end);
+    tokens_.insert(tokens_.end(), prompt.data() + tokens_.size(), prompt.data() + end);
+  };
+  prefixes.restore(model_->info().cache_key, prompt.first(prompt.size() - 1), held, take);
+}
+
+void Session::store(PrefixCache& prefixes) const {
+  prefixes.store(model_->info().cache_key, tokens_,
+                 [&](const PrefixCache::Segment& segment) { cache_.read(segment); });
+}
+
+void Session::save(const std::filesystem::path& file) const {
+  NewFile out(file, NewFile::Access::owner_only);
+  out.append(bytes_of(write_state(*model_, tokens_, cache_)));
+  out.commit(NewFile::Flush::durable);
+}
+
+Session Session::resume(const std::shared_ptr<const Model>& model,
+                        const std::filesystem::path& file, const Progress& progress) {
+  State state = read_state(*model, MappedFile(file).bytes(), file.string());
+  if (state.cache) return {model, std::move(state.tokens), std::move(*state.cache)};
+  Session session(model);
+  if (!state.tokens.empty()) session.feed(state.tokens, progress);
+  return session;
 }
 
 }  // namespace anybit::llm

@@ -35,6 +35,15 @@ OutputTypes Transpose::infer(const Operands& in) {
   return TensorType{x.dtype, {x.shape[1], x.shape[0]}};
 }
 
+OutputTypes Reshape::infer(const Operands& in) const {
+  const TensorType& x = in.of_rank(0, 1);
+  if (shape.rank() == Shape::kMaxRank || shape.size() != x.shape.product(1, x.shape.rank()))
+    in.reject("shape", concat(shape), concat("that of one of the rows of ", x));
+  std::array<std::int64_t, Shape::kMaxRank> dims{x.shape[0]};
+  std::copy(shape.begin(), shape.end(), dims.begin() + 1);
+  return TensorType{x.dtype, Shape(std::span(dims.data(), shape.rank() + 1))};
+}
+
 OutputTypes Slice::infer(const Operands& in) const {
   const TensorType& x = in.of_rank(0, 1);
   if (first < 0 || count < 0 || count > x.shape.columns() - first) {

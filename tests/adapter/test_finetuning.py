@@ -6,7 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from checkpoints import ROOT
+from checkpoints import ROOT, SMOLLM
+from command import anybit_json
 
 
 def finetune(out, *arguments, launcher=(), **environment):
@@ -30,6 +31,35 @@ def test_two_ranks_end_with_equal_weights(tmp_path):
     assert first["losses"] != second["losses"]
     assert first["weights_sha256"] == second["weights_sha256"]
     assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+PEFT_GREEDY = """
+import json, sys, torch
+from oracle import load_oracle
+from peft import PeftModel
+from transformers import AutoTokenizer
+model, adapter, prompt = sys.argv[1:]
+ids = AutoTokenizer.from_pretrained(model)(prompt, return_tensors="pt").input_ids
+tuned = PeftModel.from_pretrained(load_oracle(model, "nf4"), adapter)
+tokens = tuned.generate(ids, max_new_tokens=24, do_sample=False)[0, ids.shape[1]:]
+print(json.dumps(tokens.tolist()))
+"""
+
+
+def test_the_saved_adapter_gives_the_tokens_of_peft(tmp_path):
+    finetune(tmp_path, "--steps", 4, "--length", 32, "--lr", 2e-3)
+    prompt = "Early in the morning, the"
+    stock = subprocess.run(
+        [sys.executable, "-c", PEFT_GREEDY, SMOLLM, tmp_path, prompt],
+        env=os.environ | {"ANYBIT_DISABLE": "1"},
+        cwd=ROOT / "tests/python",
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    arguments = ("run", SMOLLM, prompt, "--raw", "--precision", "exact", "--max-tokens", 24)
+    tuned = anybit_json(*arguments, "--adapter", tmp_path)["tokens"]
+    assert tuned == json.loads(stock.stdout)
+    assert tuned != anybit_json(*arguments)["tokens"]
 
 
 @pytest.mark.slow

@@ -25,11 +25,11 @@ def checked(backend):
 @cache
 def generated(backend):
     options = ("--precision", "exact", "--max-tokens", 8, "--explain", "--backend", backend)
-    return anybit_json("run", SMOLLM, "The capital of France is", "--raw", *options)
+    return anybit_json("run", SMOLLM, "The capital of France is", "--raw", "--no-cache", *options)
 
 
 def documented(heading):
-    """The table of docs/backends.md whose first column has this heading, as {row: {column: text}}."""
+    """The table of docs/backends.md with this first heading, as {row: {column: text}}."""
     text = (ROOT / "docs/backends.md").read_text()
     table = re.search(rf"^\| {heading} \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0]
     head, _, *rows = (

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import torch
 from bitsandbytes.functional import dequantize_4bit
-from bitsandbytes.nn import Linear4bit
+from bitsandbytes.nn import Linear4bit, Params4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 
@@ -13,25 +13,37 @@ def dequantize_as_one_row(layer):
     """With AVX-512, bitsandbytes takes the wrong scales where blocks straddle rows."""
     state = copy.copy(layer.weight.quant_state)
     state.shape = torch.Size([1, state.shape.numel()])
+    state.dtype = torch.float32
     weight = dequantize_4bit(layer.weight.data, state).view(layer.out_features, -1)
     layer.forward = lambda x: torch.nn.functional.linear(x, weight.to(x.dtype), layer.bias)
 
 
-def load_oracle(folder, quant="none"):
+def load_oracle(folder, quant="none", **settings):
     options = {}
-    if quant != "none":
+    if quant == "int8":
+        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True, **settings)
+    elif quant != "none":
         options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type=quant, bnb_4bit_compute_dtype=torch.float32
+            load_in_4bit=True,
+            bnb_4bit_quant_type=quant,
+            bnb_4bit_compute_dtype=torch.float32,
+            **settings,
         )
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, device_map="cpu", **options
     )
+    for parameter in model.parameters():
+        # In a checkpoint that is already quantized, the others keep their stored dtype.
+        if parameter.is_floating_point() and not isinstance(parameter, Params4bit):
+            parameter.data = parameter.data.float()
     for module in model.modules():
         # On CPUs with AVX512-BF16, bitsandbytes would compute in bfloat16 whatever was asked.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-        if isinstance(module, Linear4bit) and module.in_features % module.weight.blocksize:
-            dequantize_as_one_row(module)
+        if isinstance(module, Linear4bit):
+            module.compute_dtype = torch.float32
+            if module.in_features % module.weight.quant_state.blocksize:
+                dequantize_as_one_row(module)
     return model.eval()
 
 

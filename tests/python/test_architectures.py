@@ -5,22 +5,12 @@ import json
 import pytest
 import torch
 from bitsandbytes.functional import int8_vectorwise_quant
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import anybit
 from checkpoints import edit_json
 from oracle import load_oracle, oracle_logits, relative_error
+from seeded import GPT2, LLAMA, TOKENS, logits, save_seeded
 
-TOKENS = [(i * i + 3) % 97 for i in range(70)]
-LLAMA = {
-    "model_type": "llama",
-    "hidden_size": 64,
-    "intermediate_size": 100,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
-GPT2 = {"model_type": "gpt2", "n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 70}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -28,6 +18,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+SECOND_LAYER_SLIDES = {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1}
 CONFIGS = {
     "llama": LLAMA,
     "llama-tied-biased": LLAMA
@@ -35,6 +26,14 @@ CONFIGS = {
     "llama-3-rope": LLAMA | {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}},
     "llama-linear-rope": LLAMA
     | {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 900.0}},
+    "mistral": LLAMA | {"model_type": "mistral", "sliding_window": 9},
+    "mistral-no-window": LLAMA | {"model_type": "mistral", "sliding_window": None, "head_dim": 8},
+    "qwen2": LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True, "sliding_window": 5},
+    "qwen2-sliding": LLAMA | {"model_type": "qwen2"} | SECOND_LAYER_SLIDES,
+    "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 24},
+    "qwen3-biased-sliding": LLAMA
+    | {"model_type": "qwen3", "attention_bias": True}
+    | SECOND_LAYER_SLIDES,
     "gpt2": GPT2,
     "gpt2-variant": GPT2
     | {
@@ -45,19 +44,6 @@ CONFIGS = {
     },
     "gpt2-unscaled": GPT2 | {"scale_attn_weights": False, "activation_function": "relu"},
 }
-
-
-def save_seeded(folder, settings, dtype=torch.float32, **options):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(vocab_size=97, bos_token_id=1, eos_token_id=2, **settings)
-    model = AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        parameter.data += 0.15 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder, **options)
-
-
-def logits(folder, quant="none", **options):
-    return anybit.load(folder, quant=quant, precision="exact", **options).session().feed_all(TOKENS)
 
 
 @pytest.mark.parametrize("quant", ["none", "nf4", "fp4"])
@@ -86,6 +72,17 @@ def test_config_of_transformers_4(tmp_path):
     assert relative_error(logits(tmp_path), expected) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen2-sliding", "qwen3-biased-sliding"])
+def test_config_of_transformers_4_without_layer_types(tmp_path, name):
+    save_seeded(tmp_path, CONFIGS[name])
+    config = json.loads((tmp_path / "config.json").read_text()) | CONFIGS[name]
+    config |= {"rope_theta": 777.0, "torch_dtype": config.pop("dtype")}
+    del config["rope_parameters"]
+    config.pop("layer_types", None)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert relative_error(logits(tmp_path), oracle_logits(load_oracle(tmp_path), TOKENS)) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -93,7 +90,13 @@ def test_config_of_transformers_4(tmp_path):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "mish"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "(?i)gptq"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq.*use the original"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq.*use the original"),
+        ({"quantization": {"bits": 4}}, "bits.*use the original"),
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"layer_types": ["linear_attention"]}, "linear_attention"),
+        ({"is_causal": False}, "is_causal"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(tiny, change, named):

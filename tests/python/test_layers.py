@@ -46,7 +46,7 @@ def test_the_model_runner_has_no_private_path_to_kernels():
 
 
 def test_libraries_stay_in_their_layers_and_no_sdk_is_included():
-    homes = {"hwy/": "src/backends/cpu/", "nlohmann/": "src/io/"}
+    homes = {"hwy/": "src/backends/cpu/", "nlohmann/": "src/io/", "xxhash": "src/core/"}
     for file in SOURCES:
         for header in includes(file, "<>") + includes(file):
             assert not re.search(r"(?i)mlx|cuda|opencl|\bCL/|metal|intrin\.h|arm_neon", header), (

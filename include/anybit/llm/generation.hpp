@@ -17,6 +17,9 @@ struct GenerateOptions {
   std::optional<Tokens> end_tokens;
   /// Told how many tokens of the prompt have been computed.
   Progress progress;
+  /// Where the prompt is looked up. It is stored there once the first token is out, and the whole
+  /// text when it ends.
+  std::shared_ptr<PrefixCache> cache;
 };
 
 enum class StopReason : std::uint8_t { running, end_token, max_tokens, context_full };
@@ -51,6 +54,7 @@ class Generation {
 
  private:
   Session& session_;
+  std::shared_ptr<PrefixCache> cache_;
   Sampler sampler_;
   Tokens end_tokens_;
   std::int64_t tokens_left_;

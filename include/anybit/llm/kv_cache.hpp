@@ -19,6 +19,11 @@ class KvCache {
   void reserve(std::int64_t tokens);
   /// A copy of the pages that hold the first `tokens` positions.
   KvCache clone(std::int64_t tokens) const;
+  /// Copies a run of positions out. Layer by layer, a segment has the keys as
+  /// [kv_heads, head_size, positions] and then the values as [kv_heads, positions, head_size].
+  void read(const PrefixCache::Segment& to) const;
+  /// Copies positions [first, end) of a segment in. There must be room for them.
+  void write(const PrefixCache::Segment& from, std::size_t first, std::size_t end);
   /// Layer by layer, the keys and then the values.
   std::span<const Tensor> tensors() const { return tensors_; }
 

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "anybit/runtime/executor.hpp"
+#include "anybit/runtime/prefix_cache.hpp"
 
 namespace anybit::llm {
 
@@ -20,6 +21,7 @@ Quantization parse_quantization(std::string_view name);
 std::string supported_architectures();
 
 struct ModelOptions {
+  /// A checkpoint that is already quantized runs as it is stored, whatever this is.
   Quantization quantization = Quantization::nf4;
   /// `fast` also keeps the KV cache in f16 and, unless `quantization` is none, narrows the head.
   Precision precision = Precision::fast;
@@ -27,6 +29,8 @@ struct ModelOptions {
   const Registry* registry = nullptr;
   /// Told how many bytes of the checkpoint have been read.
   Progress progress;
+  /// The folder of a PEFT LoRA adapter, which runs unmerged beside the weights; none if empty.
+  std::filesystem::path adapter;
 };
 
 struct ModelInfo {
@@ -40,6 +44,12 @@ struct ModelInfo {
   TensorType key_page;
   /// From config.json and generation_config.json.
   Tokens end_tokens;
+  /// `quantization` is the checkpoint's own.
+  bool already_quantized = false;
+  /// Of the checkpoint's and the adapter's tensors.
+  Digest weights;
+  /// Covers those, the config, and how they are computed with.
+  CacheKey cache_key;
 };
 
 /// The weights and the planned graph of a language model. Immutable: any number of sessions, on

@@ -39,6 +39,20 @@ class Session {
   /// How many tokens of `prompt` that would reuse.
   std::size_t reusable_prefix(std::span<const std::int32_t> prompt) const;
 
+  /// Takes from the cache what it has of `prompt` beyond what the session holds, so that `prefill`
+  /// computes less. The bits are those of a cold run.
+  void restore(PrefixCache& prefixes, std::span<const std::int32_t> prompt);
+  /// Adds what the session holds to the cache.
+  void store(PrefixCache& prefixes) const;
+
+  /// Writes the session to a file that only its owner can read, whole or not at all.
+  void save(const std::filesystem::path& file) const;
+  /// A saved session, which must be of the same weights and adapter. If anything else differs, such
+  /// as the precision or the CPU, its tokens are computed again. Throws FileError, FormatError or
+  /// InvalidArgument.
+  static Session resume(const std::shared_ptr<const Model>& model,
+                        const std::filesystem::path& file, const Progress& progress = {});
+
   const Model& model() const { return *model_; }
   const Tokens& tokens() const { return tokens_; }
   const KvCache& cache() const { return cache_; }

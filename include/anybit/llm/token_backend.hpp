@@ -6,11 +6,16 @@
 
 namespace anybit::llm {
 
-inline constexpr BackendCapabilities kTokenCapabilities{.token = true, .cache = true};
+inline constexpr BackendCapabilities kTokenCapabilities{
+    .token = true, .cache = true, .portable_state = true};
 
 /// The model as a backend named `llm`, for the `next_token` op. Its one input is the whole prompt
 /// and its one output the logits that follow, f32[vocab]. The resulting state covers the prompt;
 /// given back as `prefix_state`, it saves computing all but the `remaining_tokens` last.
-std::shared_ptr<Backend> make_token_backend(std::shared_ptr<const Model> model);
+///
+/// A state can be exported, and imported by any process that has the same model and settings. With
+/// a `cache`, every prompt is also looked up and stored there.
+std::shared_ptr<Backend> make_token_backend(std::shared_ptr<const Model> model,
+                                            std::shared_ptr<PrefixCache> cache = nullptr);
 
 }  // namespace anybit::llm

@@ -27,6 +27,14 @@ struct Transpose {
   static OutputTypes infer(const Operands& in);
 };
 
+/// A copy of x[n, ...] as [n, shape...], of any dtype.
+struct Reshape {
+  static constexpr std::string_view name = "reshape";
+  static constexpr std::array inputs{"x"};
+  Shape shape;
+  OutputTypes infer(const Operands& in) const;
+};
+
 /// x[..., first : first + count], of any dtype.
 struct Slice {
   static constexpr std::string_view name = "slice";

@@ -26,8 +26,8 @@ struct NextToken {
 
 using Op =
     std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm, Matmul,
-                 Linear, Transpose, Slice, Embedding, RopeTable, Rope, Attention, Quantize4Bit,
-                 Dequantize4Bit, Matmul4Bit, QuantizeBlockwise, DequantizeBlockwise,
+                 Linear, Transpose, Reshape, Slice, Embedding, RopeTable, Rope, Attention,
+                 Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockwise, DequantizeBlockwise,
                  Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
                  Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit,
                  OptimizerStep, ScatterReduce, NextToken>;

@@ -90,6 +90,8 @@ class Backend {
   virtual std::string name() const = 0;
   /// One line on what it runs on, such as `cpu (AVX2, 2 threads)`.
   virtual std::string runtime() const = 0;
+  /// The part of that which can change the bits of a result, for the keys of caches.
+  virtual std::string arithmetic() const { return runtime(); }
   virtual BackendCapabilities capabilities() const = 0;
   /// Where its kernels need their tensors; null for the host.
   virtual Device* device() const { return nullptr; }

@@ -3,6 +3,7 @@
 import argparse
 
 import anybit
+from anybit.cli.cache_options import note
 
 
 def _thread_count(text: str) -> int:
@@ -18,9 +19,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--quant",
         type=str.lower,
         choices=["nf4", "fp4", "int8", "none"],
-        default="nf4",
-        help="what the linear layers are quantized to (default: nf4)",
+        help="what the linear layers are quantized to (default: nf4, unless they already are)",
     )
+    group.add_argument("--adapter", help="a LoRA adapter's folder, or a hub id")
     group.add_argument(
         "--precision",
         type=str.lower,
@@ -34,10 +35,21 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_model(args: argparse.Namespace) -> anybit.Model:
+def load_model(args: argparse.Namespace, cache: anybit.PrefixCache | None = None) -> anybit.Model:
     if args.threads is not None:
         anybit.set_num_threads(args.threads)
     anybit.get_num_threads()  # Refuses a bad ANYBIT_NUM_THREADS before any download.
-    return anybit.load(
-        args.model, quant=args.quant, precision=args.precision, backend=args.backend, progress=True
+    model = anybit.load(
+        args.model,
+        quant=args.quant or "nf4",
+        precision=args.precision,
+        backend=args.backend,
+        adapter=args.adapter,
+        cache=cache or False,
+        progress=True,
     )
+    if model.already_quantized and args.quant not in (None, model.quant):
+        note(
+            f"the checkpoint is already {model.quant} and runs as it is stored, not as {args.quant}"
+        )
+    return model

@@ -16,4 +16,6 @@ def peak_resident_bytes() -> int:
 
 
 def format_bytes(count: int) -> str:
+    if count < 1e6:
+        return f"{count / 1e3:.0f} kB"
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -39,6 +39,8 @@ class CpuBackend final : public Backend {
                   threads == 1 ? " thread)" : " threads)");
   }
 
+  std::string arithmetic() const override { return concat("cpu ", hwy::TargetName(target_)); }
+
   bool supports(const ir::Node& node, InputTypes inputs) const override {
     const KernelTable::Entry& entry = kernels_[node.op];
     return entry.prepare && (entry.supports == nullptr || entry.supports(node, inputs));

@@ -17,6 +17,8 @@ void identity(const ops::Identity& /*op*/, const KernelArgs& args) {
                });
 }
 
+void reshape(const ops::Reshape& /*op*/, const KernelArgs& args) { identity({}, args); }
+
 /// In square tiles, so that every cache line is used up while it is in the first-level cache.
 void transpose(const ops::Transpose& /*op*/, const KernelArgs& args) {
   constexpr std::int64_t kTile = 16;
@@ -76,6 +78,7 @@ void cast_integers(const Tensor& x, const Tensor& out) {
 
 void add_movement(KernelTable& table) {
   table.add(identity);
+  table.add(reshape);
   table.add(transpose);
   table.add(slice);
   table.add(scatter_reduce);

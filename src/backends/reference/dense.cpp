@@ -28,6 +28,8 @@ void run(const ops::Transpose& /*op*/, Tensors in, Tensors out) {
   }
 }
 
+void run(const ops::Reshape& /*op*/, Tensors in, Tensors out) { run(ops::Identity{}, in, out); }
+
 void run(const ops::Slice& op, Tensors in, Tensors out) {
   const std::int64_t bytes = size_of(in[0].dtype());
   for (std::int64_t row = 0; row < in[0].shape().rows(); ++row) {

@@ -26,6 +26,7 @@ void run(const ops::LayerNorm& op, Tensors in, Tensors out);
 void run(const ops::Matmul& op, Tensors in, Tensors out);
 void run(const ops::Linear& op, Tensors in, Tensors out);
 void run(const ops::Transpose& op, Tensors in, Tensors out);
+void run(const ops::Reshape& op, Tensors in, Tensors out);
 void run(const ops::Slice& op, Tensors in, Tensors out);
 void run(const ops::Embedding& op, Tensors in, Tensors out);
 

@@ -14,21 +14,21 @@ void build_gpt2(ModelBuilder& b) {
   const std::int64_t context = b.size("n_positions", 1024);
   const auto eps = static_cast<float>(config["layer_norm_epsilon"].number(1e-5));
   if (width % heads != 0) config["n_head"].reject(concat("a divisor of the width, ", width));
-  if (config["add_cross_attention"].boolean(false)) {
-    throw Unsupported(concat(config["add_cross_attention"].describe(), ", which is not supported"));
-  }
   const std::int64_t head_size = width / heads;
   const double scale = config["scale_attn_weights"].boolean(true) ? 1 / std::sqrt(head_size) : 1;
   const bool scale_by_layer = config["scale_attn_by_inverse_layer_idx"].boolean(false);
   b.set_context_length(context);
 
-  const std::string root = b.prefix_of("transformer.", "wte.weight");
+  b.allow_missing_prefix("transformer.", "wte.weight");
+  const Embedding tokens{"transformer.wte",
+                         {b.size("vocab_size"), width},
+                         config["tie_word_embeddings"].boolean(true)};
   ValueId x =
-      b.add(ops::Add{}, {b.embedding(root + "wte", {b.size("vocab_size"), width}, b.tokens()),
-                         b.embedding(root + "wpe", {context, width}, b.positions())});
+      b.add(ops::Add{}, {b.embedding(tokens, b.tokens()),
+                         b.embedding({"transformer.wpe", {context, width}}, b.positions())});
 
   for (std::int64_t i = 0; i < layers; ++i) {
-    const std::string layer = concat(root, "h.", i, ".");
+    const std::string layer = concat("transformer.h.", i, ".");
     const auto linear = [&](ValueId input, const char* name, std::int64_t outputs) {
       return b.linear(input, {layer + name, outputs, /*bias=*/true, /*transposed=*/true});
     };
@@ -51,8 +51,7 @@ void build_gpt2(ModelBuilder& b) {
   }
   // A few elements of GPT-2's last hidden state are in the hundreds, and they multiply the head's
   // rounding errors: eight bits cost it about 1% of perplexity.
-  b.head(b.layer_norm(x, root + "ln_f", eps), root + "wte",
-         config["tie_word_embeddings"].boolean(true), HeadWidth::sixteen_bits);
+  b.head(b.layer_norm(x, "transformer.ln_f", eps), tokens, HeadWidth::sixteen_bits);
 }
 
 }  // namespace anybit::llm

@@ -47,6 +47,7 @@ void add_dense_cases(Cases& cases) {
          {Shape{0, 3}, Shape{3, 0}, Shape{1, 1}, Shape{17, 5}, Shape{131, 300}}) {
       const Tensor x = cases.normal(dtype, shape, 100);
       cases.add({ops::Transpose{}, {x}});
+      cases.add({ops::Reshape{{1, shape[1]}}, {x}});
       cases.add({ops::Slice{shape[1] / 3, (shape[1] + 1) / 2}, {x}});
     }
   }

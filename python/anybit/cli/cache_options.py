@@ -1,0 +1,64 @@
+"""The options of the disk cache."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+import anybit
+from anybit.hub import expand
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"must be a size such as 500MB or 2GB, not {text}")
+    unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    return min(int(float(found[1]) * unit), 2**62)
+
+
+def _folder(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return expand(text)
+
+
+def add_folder_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--cache-dir", type=_folder, metavar="DIR", help="default: anybit under XDG_CACHE_HOME"
+    )
+
+
+def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("prefix cache")
+    add_folder_argument(group)
+    group.add_argument(
+        "--cache-size", type=_size, default="2GB", metavar="SIZE", help="default: %(default)s"
+    )
+    group.add_argument("--no-cache", action="store_true", help="neither read nor write it")
+
+
+def cache_folder(args: argparse.Namespace) -> Path:
+    return Path(args.cache_dir or anybit.default_cache_folder())
+
+
+def note(text: str) -> None:
+    print(f"anybit: note: {text}", file=sys.stderr)
+
+
+def open_cache(args: argparse.Namespace) -> anybit.PrefixCache | None:
+    """On disk alone: a command's one session already holds what it has computed."""
+    if args.no_cache:
+        return None
+    try:
+        return anybit.PrefixCache(cache_folder(args), memory_bytes=0, disk_bytes=args.cache_size)
+    except anybit.FileError as error:
+        note(str(error))
+        return None
+
+
+def print_cache_notes(model: anybit.Model) -> None:
+    notes = model.cache.take_notes() if model.cache else []
+    # A full disk fails again for each file, so each kind of trouble is told once.
+    for text in {text.partition(":")[0]: text for text in reversed(notes)}.values():
+        note(text)

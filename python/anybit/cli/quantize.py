@@ -1,0 +1,32 @@
+"""Write a quantized checkpoint that anybit and transformers load."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import anybit
+from anybit.cli.process_memory import format_bytes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint folder, or a hub id")
+    parser.add_argument("out", metavar="OUT", help="a new folder")
+    parser.add_argument(
+        "--quant",
+        type=str.lower,
+        choices=["nf4", "fp4", "int8"],
+        default="nf4",
+        help="default: nf4",
+    )
+    parser.add_argument(
+        "--double-quant", action="store_true", help="store the scales of 4-bit weights in 8 bits"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    anybit.quantize(
+        args.model, args.out, quant=args.quant, double_quant=args.double_quant, progress=True
+    )
+    size = (Path(args.out) / "model.safetensors").stat().st_size
+    print(f"wrote {args.out}: {args.quant}, {format_bytes(size)}", file=sys.stderr)
+    return 0

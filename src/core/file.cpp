@@ -1,0 +1,90 @@
+#include "core/file.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cerrno>
+#include <random>
+#include <system_error>
+#include <utility>
+
+#include "core/text.hpp"
+
+namespace anybit {
+
+static_assert(std::endian::native == std::endian::little, "stored formats are read in place");
+
+void throw_file_error(const char* verb, const std::filesystem::path& path, int code) {
+  throw FileError(
+      concat("cannot ", verb, " ", path.string(), ": ", std::generic_category().message(code)));
+}
+
+std::filesystem::path partial_name(const std::filesystem::path& path) {
+  std::random_device random;
+  return concat(path.string(), ".partial-", std::hex, random(), random());
+}
+
+// Without O_NONBLOCK, opening a named pipe would wait for a writer.
+InputFile::InputFile(std::filesystem::path path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) throw_file_error("read", path_, errno);
+  struct stat status{};
+  int failure = fstat(descriptor_, &status) == 0 ? 0 : errno;
+  if (failure == 0 && !S_ISREG(status.st_mode)) failure = S_ISDIR(status.st_mode) ? EISDIR : ENODEV;
+  if (failure != 0) {
+    close(descriptor_);
+    throw_file_error("read", path_, failure);
+  }
+  size_ = static_cast<std::size_t>(status.st_size);
+  own_ = status.st_uid == geteuid();
+}
+
+InputFile::~InputFile() { close(descriptor_); }
+
+void InputFile::read(std::size_t offset, std::span<std::byte> to) const {
+  while (!to.empty()) {
+    const ssize_t count = pread(descriptor_, to.data(), to.size(), static_cast<off_t>(offset));
+    if (count == 0) throw FormatError(concat(path_.string(), ": the file is cut off"));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw_file_error("read", path_, errno);
+    offset += static_cast<std::size_t>(count);
+    to = to.subspan(static_cast<std::size_t>(count));
+  }
+}
+
+NewFile::NewFile(std::filesystem::path path, Access access)
+    : path_(std::move(path)),
+      partial_(partial_name(path_)),
+      descriptor_(open(partial_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
+                       access == Access::owner_only ? 0600 : 0666)) {
+  if (descriptor_ < 0) throw_file_error("write", path_, errno);
+}
+
+NewFile::~NewFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+  if (!partial_.empty()) unlink(partial_.c_str());
+}
+
+void NewFile::write(std::size_t offset, std::span<const std::byte> bytes) {
+  end_ = std::max(end_, offset + bytes.size());
+  while (!bytes.empty()) {
+    const ssize_t count =
+        pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) throw_file_error("write", path_, count < 0 ? errno : ENOSPC);
+    offset += static_cast<std::size_t>(count);
+    bytes = bytes.subspan(static_cast<std::size_t>(count));
+  }
+}
+
+void NewFile::commit(Flush flush) {
+  if ((flush == Flush::durable && fsync(descriptor_) != 0) ||
+      close(std::exchange(descriptor_, -1)) != 0 || rename(partial_.c_str(), path_.c_str()) != 0) {
+    throw_file_error("write", path_, errno);
+  }
+  partial_.clear();
+}
+
+}  // namespace anybit

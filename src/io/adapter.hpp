@@ -1,0 +1,55 @@
+// A LoRA adapter as PEFT saves it: adapter_config.json and adapter_model.safetensors.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "io/json.hpp"
+#include "io/safetensors.hpp"
+
+namespace anybit::io {
+
+/// What is added to a module's output: scale · (b · a · x + bias).
+struct Lora {
+  Tensor a;     ///< [rank, inputs]
+  Tensor b;     ///< [outputs, rank]
+  Tensor bias;  ///< Usually undefined.
+  double scale;
+};
+
+/// Names are those of the base model, such as "model.layers.0.mlp.up_proj".
+class Adapter {
+ public:
+  /// Throws Unsupported, by name, for every setting that we do not implement.
+  explicit Adapter(const std::filesystem::path& folder);
+
+  /// `shape` is [outputs, inputs]; an embedding's inputs are its rows.
+  std::optional<Lora> lora(const std::string& module, const Shape& shape);
+
+  /// The adapter may hold whole tensors of the model: in a copy of their module
+  /// (`modules_to_save`), or for the module itself, so that a tensor tied to it changes too.
+  enum class Saved : bool { anywhere, in_place };
+  std::optional<Tensor> replacement(const std::string& name, const Shape& shape,
+                                    Saved where = Saved::anywhere);
+
+  /// Throws Unsupported if the model has not asked for one of the tensors.
+  void check_all_used() const;
+  /// Of the tensors and of the scales that were given out.
+  Digest digest() const { return file_.digest().then(Digest::of(scales_)); }
+
+ private:
+  std::optional<Tensor> take(const std::string& name, const Shape& shape);
+  /// `fallback`, unless a key of the config's `patterns` matches the module.
+  Json setting_for(const std::string& module, const char* patterns, const char* fallback) const;
+
+  std::filesystem::path folder_;
+  Json config_;
+  SafetensorsFile file_;
+  std::set<std::string> used_;
+  std::string scales_;
+};
+
+}  // namespace anybit::io

@@ -1,0 +1,141 @@
+#include "anybit/llm/quantize.hpp"
+
+#include "core/elements.hpp"
+#include "core/text.hpp"
+#include "io/new_folder.hpp"
+#include "llm/architectures/architectures.hpp"
+
+namespace anybit::llm {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kWeight = ".weight";
+
+/// What goes along. Code, other weights and the model card do not.
+constexpr std::array kCompanions{"generation_config.json",
+                                 "tokenizer.json",
+                                 "tokenizer_config.json",
+                                 "special_tokens_map.json",
+                                 "added_tokens.json",
+                                 "chat_template.jinja",
+                                 "tokenizer.model",
+                                 "vocab.json",
+                                 "merges.txt",
+                                 "LICENSE",
+                                 "LICENSE.txt",
+                                 "LICENSE.md",
+                                 "NOTICE",
+                                 "USE_POLICY.md"};
+
+io::LayerFormat format_for(const QuantizeOptions& options) {
+  if (options.quantization == Quantization::none)
+    throw InvalidArgument("quant is 'none', but must be one of: nf4, fp4, int8");
+  if (options.quantization != Quantization::int8)
+    return {options.quantization == Quantization::nf4 ? Quant4::nf4 : Quant4::fp4,
+            options.double_quant};
+  if (options.double_quant)
+    throw InvalidArgument("double quantization is for nf4 and fp4, not int8");
+  return {};
+}
+
+std::string layer_of(const std::string& weight) {
+  return weight.substr(0, weight.size() - kWeight.size());
+}
+
+/// As [outputs, inputs].
+TensorType matrix_type(const SurveyedTensor& tensor) {
+  const auto& [dtype, shape] = tensor.type;
+  return {dtype, tensor.role == Role::transposed_linear ? Shape{shape[1], shape[0]} : shape};
+}
+
+std::vector<Tensor> quantize(const std::string& name, const Tensor& weight,
+                             const io::LayerFormat& format) {
+  const Registry& registry = host_registry();
+  std::vector<Tensor> stored =
+      format.type
+          ? registry.run(ops::Quantize4Bit{*format.type, io::LayerFormat::kBlocksize}, {&weight, 1})
+          : registry.run(ops::Int8VectorwiseQuant{}, {&weight, 1});
+  for (const float absmax : stored[1].span<float>()) {
+    if (!std::isfinite(absmax))
+      throw FormatError(concat("tensor ", name, " holds a NaN or an infinity"));
+  }
+  if (!format.double_quant) return stored;
+  const Tensor code = dynamic_codebook();
+  const std::vector<Tensor> nested = registry.run(
+      ops::QuantizeBlockwise{kNestedBlock, /*centred=*/true}, std::array{stored[1], code});
+  return {stored[0], nested[0], nested[1], code, nested[2]};
+}
+
+void write_whole(const fs::path& path, std::span<const std::byte> bytes) {
+  NewFile file(path, NewFile::Access::usual);
+  file.append(bytes);
+  file.commit(NewFile::Flush::durable);
+}
+
+void copy_companions(const fs::path& from, const fs::path& to) {
+  for (const char* name : kCompanions) {
+    std::error_code ignored;
+    if (!fs::exists(from / name, ignored)) continue;
+    const MappedFile file(from / name);
+    // transformers cannot read a file that starts with a byte-order mark.
+    const std::string_view text(reinterpret_cast<const char*>(file.bytes().data()),
+                                file.bytes().size());
+    write_whole(to / name, file.bytes().subspan(text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+  }
+}
+
+}  // namespace
+
+void quantize_checkpoint(const fs::path& folder, const fs::path& out,
+                         const QuantizeOptions& options) {
+  const io::LayerFormat format = format_for(options);
+  const io::Checkpoint checkpoint(folder);
+  io::check_quantization_method(checkpoint.config());
+  if (checkpoint.config()["quantization_config"]) {
+    throw Unsupported(concat(folder.string(),
+                             " is already quantized; it runs as it is, and another "
+                             "format has to be made from the original"));
+  }
+  Weights weights(checkpoint, nullptr);
+  Survey survey;
+  ModelBuilder builder(weights, host_registry(), {Quantization::none, Precision::exact}, &survey);
+  build_architecture(builder);
+
+  io::SafetensorsWriter::Types types;
+  std::size_t total = 0;
+  DType compute = DType::f32;
+  for (const auto& [name, tensor] : survey) {
+    total += tensor.type.bytes();
+    if (tensor.role == Role::plain) {
+      types[name] = tensor.type;
+    } else {
+      format.declare(types, layer_of(name), matrix_type(tensor));
+      compute = tensor.type.dtype;
+    }
+  }
+
+  io::NewFolder target(out);
+  io::SafetensorsWriter file(target.partial() / "model.safetensors", types);
+  std::size_t done = 0;
+  for (const auto& [name, tensor] : survey) {
+    Tensor data = weights.stored(name, tensor.type.shape);
+    if (tensor.role == Role::transposed_linear)
+      data = host_registry().run(ops::Transpose{}, {&data, 1})[0];
+    if (tensor.role == Role::plain) {
+      file.write(name, data);
+    } else {
+      format.write(file, layer_of(name), data.type(), quantize(name, data, format));
+    }
+    if (options.progress) options.progress(done += tensor.type.bytes(), total);
+  }
+  file.commit();
+  copy_companions(folder, target.partial());
+  // Last, so that a folder which a crash leaves behind is either no checkpoint or a whole one.
+  write_whole(target.partial() / "config.json",
+              bytes_of(checkpoint.config().text_with("quantization_config",
+                                                     format.quantization_config(compute))));
+  target.commit();
+}
+
+}  // namespace anybit::llm

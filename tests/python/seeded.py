@@ -1,0 +1,31 @@
+"""Small seeded models that transformers makes."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import anybit
+
+TOKENS = [(i * i + 3) % 97 for i in range(70)]
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+GPT2 = {"model_type": "gpt2", "n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 70}
+
+
+def save_seeded(folder, settings, dtype=torch.float32, **options):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(vocab_size=97, bos_token_id=1, eos_token_id=2, **settings)
+    model = AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.data += 0.15 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, **options)
+    return folder
+
+
+def logits(folder, quant="none", **options):
+    return anybit.load(folder, quant=quant, precision="exact", **options).session().feed_all(TOKENS)
