@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterator
 from itertools import groupby
 
+import anybit
 from comparison import Comparison
 from worker import Worker
 
-# The name, the work as adapter_worker.py knows it, the target, and the rounds.
+# The name, the work as adapter_worker.py knows it, the target on AVX2, and the rounds. On other CPUs
+# stock has other kernels, and the target is to be no slower.
 WORK = [
     ("NF4 matmul, 1 row, f32", "linear nf4 f32 1", 20, 7),
     ("NF4 matmul, 1 row, bf16", "linear nf4 bf16 1", 30, 7),
@@ -23,8 +25,8 @@ WORK = [
     ("generate 16 tokens, f32", "generate f32", 2.5, 5),
     ("generate 16 tokens, bf16", "generate bf16", 3, 5),
     ("QLoRA step, f32", "qlora f32", 1.15, 5),
-    ("QLoRA step, bf16", "qlora bf16", 3, 1),
-    ("QLoRA step, bf16 with accelerate", "qlora bf16 accelerated", 15, 1),
+    ("QLoRA step, bf16", "qlora bf16", 3, 3),
+    ("QLoRA step, bf16 with accelerate", "qlora bf16 accelerated", 15, 3),
 ]
 
 
@@ -48,5 +50,5 @@ def comparisons(threads: int) -> Iterator[Comparison]:
                     "ms",
                     [a for a, _ in samples],
                     [b for _, b in samples],
-                    target,
+                    target if anybit.cpu_targets()[0] == "AVX2" else 1,
                 )

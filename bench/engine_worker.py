@@ -24,7 +24,7 @@ class Anybit:
         import anybit
 
         anybit.set_num_threads(threads)
-        self._session = anybit.load(path).session()
+        self._session = anybit.load(path, backend="cpu").session()
 
     def reset(self) -> None:
         self._session.rewind(0)

@@ -11,15 +11,13 @@
 namespace anybit::llm {
 namespace {
 
-/// A copy with another number of pages. Attention uses nothing that it has not written, but the
-/// CPU's is quicker on zeros than on what may be subnormal.
+/// A copy with another number of pages. The new ones are left as they are, since attention uses
+/// nothing that it has not written. So they take up no RAM until then.
 Tensor resized(const Tensor& old, std::int64_t pages) {
   Tensor result =
       allocate_tensor({old.dtype(), old.shape().with(0, pages)}, WhenFreed::release, old.device());
   const std::int64_t kept = std::min(pages, old.shape()[0]);
   copy(old.slice(0, kept), result.slice(0, kept));
-  if (const Tensor rest = result.slice(kept, pages - kept); rest.device() == nullptr)
-    std::fill_n(rest.raw(), rest.bytes(), std::byte{0});
   return result;
 }
 

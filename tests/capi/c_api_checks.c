@@ -113,6 +113,24 @@ const char* check_int8(void) {
   return NULL;
 }
 
+const char* check_scatter_and_plugins(void) {
+  const int64_t two = 2;
+  const float numbers[2] = {3, 3};
+  const int32_t places[2] = {1, 0};
+  anybit_tensor* x = NULL;
+  anybit_tensor* index = NULL;
+  anybit_tensor* y = NULL;
+  RUN(anybit_tensor_new(&x, ANYBIT_F32, &two, 1, numbers));
+  RUN(anybit_tensor_new(&index, ANYBIT_I32, &two, 1, places));
+  RUN(anybit_scatter_reduce(&y, x, index, x, ANYBIT_SUM));
+  CHECK(holds(y, 6, 6, 0));
+  CHECK(anybit_scatter_reduce(&y, x, index, x, ANYBIT_XOR) == ANYBIT_INVALID_ARGUMENT);
+  CHECK(anybit_load_plugin("no such plug-in.so") == ANYBIT_ERROR);
+  anybit_tensor_free(x);
+  anybit_tensor_free(index);
+  return NULL;
+}
+
 static bool keep_three(int32_t token, void* user) {
   int32_t* kept = user;
   kept[++kept[0]] = token;
@@ -120,16 +138,21 @@ static bool keep_three(int32_t token, void* user) {
 }
 
 /* `kept` gets a count, and then the tokens that follow 7, 8, 11. */
-const char* check_model(const char* folder, int32_t kept[4]) {
+const char* check_model(const char* folder, const char* file, int32_t kept[4]) {
   const int32_t prompt[3] = {7, 8, 11};
   anybit_model* model = NULL;
   anybit_session* session = NULL;
   anybit_tensor* logits = NULL;
   int64_t vocab = 0;
   CHECK(anybit_model_load(&model, "no such folder", NULL, ANYBIT_FAST) == ANYBIT_FILE_ERROR);
+  CHECK(anybit_model_load_with_adapter(&model, folder, folder, NULL, ANYBIT_FAST) ==
+        ANYBIT_FILE_ERROR);
   RUN(anybit_model_load(&model, folder, NULL, ANYBIT_FAST));
   RUN(anybit_model_vocab_size(&vocab, model));
   RUN(anybit_session_new(&session, model));
+  RUN(anybit_session_save(session, file));
+  anybit_session_free(session);
+  RUN(anybit_session_resume(&session, model, file));
   anybit_model_free(model);
   CHECK(anybit_session_feed(&logits, session, NULL, 0) == ANYBIT_INVALID_ARGUMENT);
   RUN(anybit_session_feed(&logits, session, prompt, 2));

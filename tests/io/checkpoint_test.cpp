@@ -67,6 +67,16 @@ TEST_F(CheckpointTest, RefusesAnInconsistentHeader) {
   EXPECT_THAT([&] { open("version https://git-lfs"); }, fails_with<FormatError>("git lfs pull"));
 }
 
+TEST_F(CheckpointTest, RefusesAHeaderPastTheLimits) {
+  EXPECT_THAT([&] { open(safetensors_bytes(std::string(kMaxJsonBytes + 1, ' '), "")); },
+              fails_with<FormatError>("over the limit of 33554432"));
+  std::string many = "{";
+  for (std::size_t i = 0; i <= kMaxTensors; ++i) many += '"' + std::to_string(i) + "\":0,";
+  many.back() = '}';
+  EXPECT_THAT([&] { open(safetensors_bytes(many, "")); },
+              fails_with<FormatError>("200001 tensors are over the limit"));
+}
+
 TEST_F(CheckpointTest, ShardsMustBeInTheFolderAndHoldTheirTensors) {
   folder_.write("one.safetensors", file());
   const auto with_index = [&](const std::string& entry) {

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import contextlib
+import io
 import json
 import sys
 from collections.abc import Iterator
@@ -39,12 +40,10 @@ def _typed_lines() -> Iterator[str]:
 
 def _piped_lines() -> Iterator[str]:
     """As they come, since the writer may be waiting for an answer."""
-    utf16 = sys.stdin.buffer.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # type: ignore[union-attr]
-    sys.stdin.reconfigure(
-        encoding="utf-16" if utf16 else "utf-8-sig", errors="strict", newline=None
-    )  # type: ignore[union-attr]
+    data = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
+    utf16 = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:
-        yield from sys.stdin
+        yield from io.TextIOWrapper(data, "utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         raise anybit.FormatError("standard input is not UTF-8 text") from None
 

@@ -56,7 +56,7 @@ Connection::Connection(const anybit_plugin& table) {
   check_complete(table_);
 }
 
-void Connection::throw_forked(const char* what) const {
+void Connection::throw_forked(std::string_view what) const {
   throw Error(concat(what, ": backend '", table_.name,
                      "' was started before this process forked, and works only in the parent"));
 }

@@ -45,7 +45,7 @@ class Connection {
 
   /// A driver's threads and handles do not come along into a child process, where calls would hang.
   bool forked() const { return table_.allocate != nullptr && getpid() != process_; }
-  [[noreturn]] void throw_forked(const char* what) const;
+  [[noreturn]] void throw_forked(std::string_view what) const;
 
  private:
   [[noreturn]] void throw_failure(const char* what, int status,

@@ -13,6 +13,11 @@ static_assert(ANYBIT_PLUGIN_I64 == static_cast<int>(DType::i64) &&
 
 using Attributes = std::vector<anybit_plugin_attribute>;
 
+/// The names of ops and of choices are views of string literals.
+const char* c_string(std::string_view literal) {
+  return literal.data();  // NOLINT(bugprone-suspicious-stringview-data-usage)
+}
+
 template <class T>
 void add(Attributes& list, const char* name, const T& field) {
   if constexpr (requires { field.has_value(); }) {
@@ -24,7 +29,7 @@ void add(Attributes& list, const char* name, const T& field) {
   } else if constexpr (std::is_integral_v<T> || std::is_same_v<T, DType>) {
     list.push_back({.name = name, .integer = static_cast<std::int64_t>(field)});
   } else {
-    list.push_back({.name = name, .text = to_string(field).data()});  // Of a string literal.
+    list.push_back({.name = name, .text = c_string(to_string(field))});
   }
   if constexpr (std::is_same_v<T, Quant4>)
     list.push_back({.name = "codebook", .reals = codebook(field).values.data(), .count = 16});
@@ -72,7 +77,7 @@ NodeView::NodeView(const ops::Op& op, std::span<const anybit_plugin_attribute> a
   const OutputTypes outputs = ops::infer(op, inputs);
   for (std::size_t i = 0; i < outputs.size(); ++i) outputs_.at(i) = describe(outputs[i]);
   node_ = {.size = sizeof(anybit_plugin_node),
-           .op = ops::name(op).data(),
+           .op = c_string(ops::name(op)),
            .attributes = attributes.data(),
            .attribute_count = attributes.size(),
            .inputs = inputs_.data(),

@@ -188,7 +188,7 @@ class PluginBackend final : public Backend {
     if (is_token_node(node))
       return capabilities().token ? ANYBIT_PLUGIN_SUPPORTED : ANYBIT_PLUGIN_DECLINED;
     if (!capabilities().tensor) return ANYBIT_PLUGIN_DECLINED;
-    if (plugin_->forked()) plugin_->throw_forked(node.name().data());
+    if (plugin_->forked()) plugin_->throw_forked(node.name());
     const std::vector<anybit_plugin_attribute> attributes = attributes_of(node.op);
     anybit_plugin_message message;
     message.text[0] = '\0';
