@@ -65,7 +65,7 @@ format: .venv/lint.stamp
 	scripts/system-packages.sh lint
 	scripts/lint.sh --format
 
-bench: .venv/bench.stamp .venv/test.stamp build
+bench: .venv/bench.stamp .venv/plugins.stamp .venv/test.stamp build
 	$(BIN)/python bench/run.py
 
 # One build serves the C++ tests and Python: the module is built into python/anybit, which .venv

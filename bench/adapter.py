@@ -8,8 +8,8 @@ import anybit
 from comparison import Comparison
 from worker import Worker
 
-# The name, the work as adapter_worker.py knows it, the target on AVX2, and the rounds. On other CPUs
-# stock has other kernels, and the target is to be no slower.
+# The name, the work as adapter_worker.py knows it, the target on AVX2, and the rounds. On other
+# CPUs stock has other kernels, and the target is to be no slower.
 WORK = [
     ("NF4 matmul, 1 row, f32", "linear nf4 f32 1", 20, 7),
     ("NF4 matmul, 1 row, bf16", "linear nf4 bf16 1", 30, 7),
@@ -44,11 +44,5 @@ def comparisons(threads: int) -> Iterator[Comparison]:
                     (ours.ask(work), stock.ask(work.removesuffix(" accelerated")))
                     for _ in range(rounds)
                 ]
-                yield Comparison(
-                    name,
-                    "bitsandbytes",
-                    "ms",
-                    [a for a, _ in samples],
-                    [b for _, b in samples],
-                    target if anybit.cpu_targets()[0] == "AVX2" else 1,
-                )
+                goal = target if anybit.cpu_targets()[0] == "AVX2" else 1
+                yield Comparison.of_pairs(name, "bitsandbytes", "ms", samples, goal)

@@ -19,6 +19,12 @@ class Comparison:
     theirs: list[float]
     target: float
 
+    @classmethod
+    def of_pairs(
+        cls, name: str, peer: str, unit: str, samples: list[tuple[float, float]], target: float
+    ) -> "Comparison":
+        return cls(name, peer, unit, [a for a, _ in samples], [b for _, b in samples], target)
+
     @property
     def ratio(self) -> float:
         """Above 1, anybit is better. The median over the rounds, so that drift cancels."""

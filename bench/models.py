@@ -1,48 +1,85 @@
 """Whole models: anybit in NF4 beside llama.cpp."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
+import anybit
 from comparison import Comparison
 from shapes import LLAMA_1B, SMOLLM2_135M, Shape, checkpoint, gguf_files
 from worker import Worker
 
 WEIGHTS = Path(__file__).parents[1] / "build/bench-models"
-FORMATS = ["Q4_0"]
-PROMPT_TOKENS = 256
-NEW_TOKENS = 64
+FORMATS = ["Q4_0", "IQ4_NL", "Q4_K_M"]
+Samples = dict[str, list[float]]
 
 
-class Engine(Worker):
-    def __init__(self, engine: str, model: Path, threads: int, context: int) -> None:
-        super().__init__("engine_worker.py", engine, model, threads, context)
-        self.samples: dict[str, list[float]] = {}
-        self.ask(16, 4)  # Waits for the load, and warms up.
-
-    def measure(self, prompt_tokens: int, new_tokens: int) -> None:
-        for name, value in self.ask(prompt_tokens, new_tokens).items():
-            self.samples.setdefault(name, []).append(value)
-
-
-def _compare(shape: Shape, threads: int, rounds: int) -> Iterator[Comparison]:
-    context = PROMPT_TOKENS + NEW_TOKENS
+def _measure(
+    shape: Shape, formats: Collection[str], threads: int, tokens: tuple[int, int], rounds: int
+) -> dict[str, Samples]:
+    """By engine: `anybit`, and the formats of llama.cpp. `tokens` are the prompt's and the new."""
+    engines = {"anybit": ("anybit", checkpoint(shape, WEIGHTS))}
+    for name, path in gguf_files(shape, list(formats), WEIGHTS).items():
+        engines[name] = ("llama.cpp", path)
+    samples: dict[str, Samples] = {name: {} for name in engines}
     with ExitStack() as stack:
-        ours = stack.enter_context(Engine("anybit", checkpoint(shape, WEIGHTS), threads, context))
-        peers = {
-            f"llama.cpp {name}": stack.enter_context(Engine("llama.cpp", path, threads, context))
-            for name, path in gguf_files(shape, FORMATS, WEIGHTS).items()
-        }
+        workers = {}
+        for name, engine in engines.items():
+            workers[name] = stack.enter_context(
+                Worker("engine_worker.py", *engine, threads, sum(tokens))
+            )
+            workers[name].ask(16, 4)  # Waits for the load, and warms up.
         for _ in range(rounds):
-            for worker in [ours, *peers.values()]:
-                worker.measure(PROMPT_TOKENS, NEW_TOKENS)
-    for work in ("decode", "prefill"):
-        _, best = max((median(peer.samples[work]), name) for name, peer in peers.items())
-        theirs = peers[best].samples[work]
-        yield Comparison(f"{work}, {shape.name}", best, "tokens/s", ours.samples[work], theirs, 0.8)
+            for name, worker in workers.items():
+                for work, value in worker.ask(*tokens).items():
+                    samples[name].setdefault(work, []).append(value)
+    return samples
+
+
+def _beside_best(samples: dict[str, Samples], work: str, name: str, target: float) -> Comparison:
+    pick, unit = (min, "MB") if work == "memory" else (max, "tokens/s")
+    _, best = pick((median(samples[peer][work]), peer) for peer in samples if peer != "anybit")
+    ours, theirs = samples["anybit"][work], samples[best][work]
+    return Comparison(name, f"llama.cpp {best}", unit, ours, theirs, target)
 
 
 def comparisons(threads: int) -> Iterator[Comparison]:
-    yield from _compare(SMOLLM2_135M, threads, rounds=11)
-    yield from _compare(LLAMA_1B, threads, rounds=5)
+    for shape, rounds in ((SMOLLM2_135M, 7), (LLAMA_1B, 5)):
+        samples = _measure(shape, FORMATS, threads, (256, 64), rounds)
+        yield _beside_best(samples, "decode", f"decode, {shape.name}", 1.25)
+        yield _beside_best(samples, "prefill", f"prefill of 256, {shape.name}", 1.3)
+        if shape is LLAMA_1B:
+            yield _beside_best(samples, "memory", f"peak memory, {shape.name}", 1)
+
+
+def long_comparisons(threads: int) -> Iterator[Comparison]:
+    for shape in (SMOLLM2_135M, LLAMA_1B):
+        samples = _measure(shape, FORMATS, threads, (4000, 32), rounds=3)
+        yield _beside_best(samples, "decode", f"decode at 4,000, {shape.name}", 1.1)
+        yield _beside_best(samples, "prefill", f"prefill of 4,000, {shape.name}", 1.1)
+
+
+def own_comparisons(_threads: int) -> Iterator[Comparison]:
+    """Those that have no peer: two threads beside one, and loading beside a limit."""
+    folder = checkpoint(LLAMA_1B, WEIGHTS)
+    stored = WEIGHTS / f"{LLAMA_1B.name}-nf4"
+    if not stored.exists():
+        anybit.quantize(folder, stored)
+
+    def load() -> float:
+        start = time.perf_counter()
+        anybit.load(stored, backend="cpu")
+        return time.perf_counter() - start
+
+    seconds = [(load(), 2.0) for _ in range(6)][1:]
+    yield Comparison.of_pairs(f"loading in NF4, {LLAMA_1B.name}", "a limit", "s", seconds, 1)
+    with (
+        Worker("engine_worker.py", "anybit", stored, 2, 0) as two,
+        Worker("engine_worker.py", "anybit", stored, 1, 0) as one,
+    ):
+        speeds = [(two.ask(256, 1)["prefill"], one.ask(256, 1)["prefill"]) for _ in range(6)][1:]
+    yield Comparison.of_pairs(
+        f"prefill on 2 threads, {LLAMA_1B.name}", "1 thread", "tokens/s", speeds, 1.8
+    )

@@ -38,14 +38,8 @@ def _compare(shape: Shape, rounds: int) -> Comparison:
             (_first_token(model, prompt, Path(name)), _first_token(model, prompt, None))
             for _ in range(rounds)
         ]
-    return Comparison(
-        f"first token after {PREFIX_TOKENS} cached, {shape.name}",
-        "cold",
-        "ms",
-        [warm for warm, _ in samples],
-        [cold for _, cold in samples],
-        20,
-    )
+    label = f"first token after {PREFIX_TOKENS:,} cached, {shape.name}"
+    return Comparison.of_pairs(label, "cold", "ms", samples, 20)
 
 
 def comparisons(_threads: int) -> Iterator[Comparison]:

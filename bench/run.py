@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import os
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
 import adapter
 import anybit
+import kernels
 import models
 import peers
 import prefix
@@ -15,7 +17,10 @@ from anybit import _core
 
 SUITES = {
     "models": models.comparisons,
+    "long": models.long_comparisons,
+    "own": models.own_comparisons,
     "prefix": prefix.comparisons,
+    "kernels": kernels.comparisons,
     "adapter": adapter.comparisons,
 }
 REPORT = Path(__file__).parents[1] / "build/bench.json"
@@ -26,13 +31,20 @@ def main() -> None:
     parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
     parser.add_argument("--threads", type=int, default=anybit.get_num_threads())
     args = parser.parse_args()
+    os.environ["ANYBIT_TENSOR_BACKEND"] = "cpu"
     anybit.set_num_threads(args.threads)
+    limits = _core.measure_cpu_limits()
 
     machine = {
         "cpu": peers.cpu_field("model name|CPU part"),
+        "limits": f"{limits['read'] / 1e9:.1f} GB/s read; "
+        f"{limits['float'] / 1e9:.0f} G float32 and "
+        f"{limits['integer'] / 1e9:.0f} G 16-bit multiply-adds a second",
         "anybit": f"{anybit.__version__}, {_core.host_runtime()}",
         "bitsandbytes": f"{version('bitsandbytes')}, on torch {version('torch')}",
         "llama.cpp": peers.describe_llama_cpp(),
+        "ONNX Runtime": f"{version('onnxruntime')}, which picks its instruction set at run time",
+        "MLX": f"{version('mlx')}, on the CPU",
     }
     for key, value in machine.items():
         print(f"{key}: {value}")
@@ -40,7 +52,7 @@ def main() -> None:
     for suite in args.suite or SUITES:
         for comparison in SUITES[suite](args.threads):
             print(comparison, flush=True)
-            results.append(asdict(comparison) | {"ratio": comparison.ratio})
+            results.append(asdict(comparison) | {"ratio": comparison.ratio, "suite": suite})
     REPORT.parent.mkdir(exist_ok=True)
     REPORT.write_text(json.dumps({"machine": machine, "comparisons": results}, indent=1) + "\n")
 

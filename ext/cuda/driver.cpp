@@ -30,11 +30,11 @@ void* find_symbol(const char* name) {
 
 // cuda.h renames functions by macros, as cuMemAlloc to cuMemAlloc_v2, so names are expanded first.
 #define ANYBIT_QUOTE(name) #name
-#define ANYBIT_CUDA(function)                                                       \
-  [] {                                                                              \
-    static const auto found =                                                       \
-        reinterpret_cast<decltype(&function)>(find_symbol(ANYBIT_QUOTE(function))); \
-    return found;                                                                   \
+#define ANYBIT_CUDA(function)                                                         \
+  [] {                                                                                \
+    static const auto found =                                                         \
+        reinterpret_cast<decltype(&(function))>(find_symbol(ANYBIT_QUOTE(function))); \
+    return found;                                                                     \
   }()
 #define ANYBIT_CHECKED(function, ...) check(ANYBIT_CUDA(function)(__VA_ARGS__), #function)
 

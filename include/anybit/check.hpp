@@ -27,9 +27,9 @@ struct CheckReport {
   bool ok() const;
 };
 
-/// `backend` is a name, or a path if it has a slash or a dot. With `time`, the large products that
+/// A path is what has a slash or a dot. With `time`, the large products that
 /// it supports are also timed beside `cpu`, unless a case has failed.
-CheckReport check_backend(std::string_view backend, const ConformanceOptions& options = {},
+CheckReport check_backend(std::string_view name_or_path, const ConformanceOptions& options = {},
                           bool time = false);
 
 /// A table with a line for each op, and then the failures.

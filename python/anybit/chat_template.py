@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from anybit._core import FormatError, InvalidArgument
-from anybit.files import read_text
+from anybit.files import read_optional_json, read_text
 
 Message = Mapping[str, str]
 
@@ -16,10 +16,10 @@ Message = Mapping[str, str]
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
-def find_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
+def find_template(folder: Path) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
         return read_text(file)
-    template = tokenizer_config.get("chat_template")
+    template = read_optional_json(folder / "tokenizer_config.json").get("chat_template")
     if isinstance(template, list):
         named = {item.get("name"): item.get("template") for item in template if type(item) is dict}
         template = named.get("default", template)

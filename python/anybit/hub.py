@@ -1,9 +1,11 @@
 """From what the user calls a model to a folder on this machine."""
 
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from anybit._core import FileError, Unsupported
@@ -20,6 +22,8 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "tokenizer.json",
+    "LICENSE",
+    "LICENSE.txt",
 )
 
 
@@ -83,6 +87,23 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [_SINGLE]
 
 
+def _settle(repo: str, names: Sequence[str]) -> None:
+    """Fetch those of these optional files that the cache knows nothing about. It also remembers
+    which do not exist, so this needs the network once. Another program may have cached the weights
+    alone, and a missing chat template would change every prompt."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    for name in names:
+        if try_to_load_from_cache(repo, name) is None:
+            try:
+                hf_hub_download(repo, name)
+            except LocalEntryNotFoundError:
+                return  # Offline.
+            except EntryNotFoundError:
+                continue
+
+
 def _cached(repo: str) -> Path | None:
     """The cached copy if it is whole. A cached model needs no network."""
     from huggingface_hub import try_to_load_from_cache
@@ -91,8 +112,18 @@ def _cached(repo: str) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    needed = ["tokenizer.json", *_weight_files(folder)]
-    return folder if all((folder / name).exists() for name in needed) else None
+    if not all((folder / name).exists() for name in ["tokenizer.json", *_weight_files(folder)]):
+        return None
+    if not (folder / "tokenizer_config.json").exists():
+        with contextlib.suppress(Exception):
+            _settle(repo, _SMALL_FILES)
+        if try_to_load_from_cache(repo, "tokenizer_config.json") is None:
+            warnings.warn(
+                f"the cached {repo} has no tokenizer_config.json, and the hub does not answer; "
+                "if the model has a chat template, it is missing",
+                stacklevel=1,
+            )
+    return folder
 
 
 def _explain_listing(files: set[str]) -> str:
@@ -120,6 +151,7 @@ def _fetch_adapter(repo: str, *, progress: bool) -> Path:
         paths = [hf_hub_download(repo, _ADAPTER_FILES[0])]
         if progress:
             print(f"downloading {repo}", file=sys.stderr)
+        _settle(repo, [name for name in _SMALL_FILES if "token" in name or "chat" in name])
         hf_hub_download(repo, _ADAPTER_FILES[1])
     return Path(str(paths[0])).parent
 

@@ -34,8 +34,15 @@ def _check_range(name: str, value: int, bits: int) -> int:
 class Model:
     """A loaded checkpoint; see `load`. Several threads may use it at once."""
 
-    def __init__(self, core: _core.Model, folder: Path, cache: PrefixCache | None = None) -> None:
+    def __init__(
+        self,
+        core: _core.Model,
+        folder: Path,
+        cache: PrefixCache | None = None,
+        adapter: Path | None = None,
+    ) -> None:
         self._core = core
+        self.adapter = adapter
         self.cache = cache
         self.folder = folder
         self.architecture = core.architecture
@@ -44,6 +51,8 @@ class Model:
         self.precision = core.precision
         self.vocab_size = core.vocab_size
         self.context_length = core.context_length
+        #: The weights of the linear layers that every token of a prompt goes through.
+        self.weights_per_token = core.weights_per_token
 
     @property
     def runtime(self) -> str:
@@ -58,7 +67,7 @@ class Model:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Read on first use, so a folder without one still works on token ids."""
-        return Tokenizer(self.folder)
+        return Tokenizer(self.folder, self.adapter)
 
     def session(self) -> Session:
         """An empty sequence, for working on token ids and logits."""
@@ -197,10 +206,17 @@ def load(
         cache: Where `generate` looks prompts up and stores them. True is a cache in memory.
         progress: Show progress on standard error.
     """
+    if not isinstance(cache, PrefixCache | bool | None):
+        raise InvalidArgument(f"cache is {cache!r}, but must be True, False or a PrefixCache")
+    if backend is not None and not backend.isascii():
+        raise InvalidArgument(f"backend is {backend!a}, but must be one that `anybit info` lists")
     folder = hub.resolve(model, progress=progress)
     lora = None if adapter is None else hub.resolve_adapter(adapter, progress=progress)
     prefixes = PrefixCache() if cache is True else cache or None
     with progress_bar("loading", enabled=progress) as report:
         return Model(
-            _core.load_model(folder, quant, precision, backend, report, lora), folder, prefixes
+            _core.load_model(folder, quant, precision, backend, report, lora),
+            folder,
+            prefixes,
+            lora,
         )

@@ -27,4 +27,6 @@ def quantize(
     """
     folder = hub.resolve(model, progress=progress)
     with progress_bar("quantizing", enabled=progress) as report:
-        _core.quantize_checkpoint(folder, os.fspath(out), quant, double_quant, report)
+        _core.quantize_checkpoint(
+            folder, os.fspath(out) and hub.expand(os.fspath(out)), quant, double_quant, report
+        )

@@ -1,6 +1,7 @@
 """Text to token ids and back."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,25 @@ from anybit.files import read_optional_json, read_text
 _INCOMPLETE = "\ufffd"
 
 
-def _parse(text: str) -> Any:
+def _with_added_tokens(text: str, added: list[Any]) -> str:
+    """transformers also takes the tokens that only tokenizer_config.json lists."""
+    lacking = [
+        token for token in added if json.dumps(token["content"], ensure_ascii=False) not in text
+    ]
+    if not lacking:
+        return text
+    whole = json.loads(text)
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    known = {token["content"] for token in whole.setdefault("added_tokens", [])}
+    whole["added_tokens"] += [plain | token for token in lacking if token["content"] not in known]
+    return json.dumps(whole)
+
+
+def _parse(text: str, added: list[Any]) -> Any:
     """Without the settings for training batches, which would cut or pad a prompt unasked."""
     import tokenizers
 
-    tokenizer = tokenizers.Tokenizer.from_str(text)
+    tokenizer = tokenizers.Tokenizer.from_str(_with_added_tokens(text, added))
     if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and newer.
         tokenizer.truncation = tokenizer.padding = None
         return tokenizer.compile()
@@ -26,25 +41,32 @@ def _parse(text: str) -> Any:
 
 
 class Tokenizer:
-    """The tokenizer and chat template of a model folder."""
+    """The tokenizer and chat template of a model folder. An adapter's own come first."""
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
+    def __init__(self, folder: Path, adapter: Path | None = None) -> None:
+        def find(name: str) -> Path:
+            return adapter / name if adapter and (adapter / name).exists() else folder / name
+
+        path = find("tokenizer.json")
         if not path.exists():
             raise FileError(
                 f"{folder} has no tokenizer.json; load the tokenizer in transformers and call "
                 "save_pretrained to get one"
             )
         text = read_text(path)
+        config = read_optional_json(find("tokenizer_config.json"))
         try:
-            self._tokenizer = _parse(text)
+            added = config.get("added_tokens_decoder") or {}
+            self._tokenizer = _parse(
+                text, [added[i] | {"id": int(i)} for i in sorted(added, key=int)]
+            )
         except Exception as error:  # The library raises a plain Exception.
             raise FormatError(f"{path}: not a valid tokenizer: {error}") from None
 
-        config = read_optional_json(folder / "tokenizer_config.json")
-        self._template = chat_template.find_template(folder, config)
+        own = chat_template.find_template(adapter) if adapter else None
+        self._template = own or chat_template.find_template(folder)
         self._special_tokens: dict[str, str] = {}
-        for source in (read_optional_json(folder / "special_tokens_map.json"), config):
+        for source in (read_optional_json(find("special_tokens_map.json")), config):
             for key, value in source.items():
                 token = value.get("content") if isinstance(value, dict) else value
                 if key.endswith("_token") and isinstance(token, str):
@@ -71,6 +93,11 @@ class Tokenizer:
         """A conversation, up to where the assistant's next turn begins."""
         if self._template is None:
             raise InvalidArgument("the model has no chat template, so it takes plain text only")
+        for message in messages:
+            if not (isinstance(message, Mapping) and "role" in message and "content" in message):
+                raise InvalidArgument(
+                    f"a message must have a role and a content, not be {message!r:.60}"
+                )
         text = chat_template.render(self._template, messages, self._special_tokens)
         return self.encode(text, add_special_tokens=False)
 

@@ -50,6 +50,15 @@ nb::list plugin_statuses() {
   return result;
 }
 
+nb::dict limits() {
+  const CpuLimits measured = measure_cpu_limits();
+  nb::dict result;
+  result["read"] = measured.bytes_read;
+  result["float"] = measured.float_multiply_adds;
+  result["integer"] = measured.integer_multiply_adds;
+  return result;
+}
+
 nb::tuple check(const std::filesystem::path& backend, const std::vector<std::string>& ops,
                 std::uint64_t seed, bool time) {
   const CheckReport report = [&] {
@@ -93,6 +102,7 @@ void bind_backends(nb::module_& module) {
   module.def(
       "load_plugin", [](const std::filesystem::path& file) { return load_plugin(file)->name(); },
       "file"_a, ReleaseGil(), "Add the backend in a shared library, and return its name.");
+  module.def("measure_cpu_limits", limits);
   module.def("check_backend", check, "backend"_a, "ops"_a, "seed"_a, "time"_a);
   module.def("describe_ops", describe_ops);
 }

@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include <string_view>
+#include <string>
 
 namespace anybit::python {
 
@@ -12,7 +12,7 @@ namespace nb = nanobind;
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
 /// For text that may quote a path, or come from a plug-in, and so need not be UTF-8.
-inline nb::object to_text(std::string_view text) {
+inline nb::object to_text(const std::string& text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
 }
 

@@ -43,8 +43,9 @@ bool CheckReport::ok() const {
          std::any_of(ops.begin(), ops.end(), [](const auto& op) { return op.passed > 0; });
 }
 
-CheckReport check_backend(std::string_view name, const ConformanceOptions& options, bool time) {
-  const std::shared_ptr<Backend> backend = find_backend(name);
+CheckReport check_backend(std::string_view name_or_path, const ConformanceOptions& options,
+                          bool time) {
+  const std::shared_ptr<Backend> backend = find_backend(name_or_path);
   ConformanceOptions tensor_options = options;
   const bool tokens_named = std::erase_if(tensor_options.ops, [](const std::string& op) {
                               return std::holds_alternative<ops::NextToken>(ops::parse(op));

@@ -39,6 +39,21 @@ InputFile::InputFile(std::filesystem::path path)
   }
   size_ = static_cast<std::size_t>(status.st_size);
   own_ = status.st_uid == geteuid();
+  inode_ = status.st_ino;
+}
+
+FileStamp InputFile::stamp() const {
+  std::error_code ignored;
+  return {std::filesystem::absolute(path_, ignored), inode_, size_,
+          std::filesystem::last_write_time(path_, ignored)};
+}
+
+bool FileStamp::overwritten() const {
+  struct stat status{};
+  std::error_code ignored;
+  return stat(path.c_str(), &status) == 0 && status.st_ino == inode &&
+         (std::cmp_not_equal(status.st_size, size) ||
+          std::filesystem::last_write_time(path, ignored) != modified);
 }
 
 InputFile::~InputFile() { close(descriptor_); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <span>
 
@@ -22,6 +23,18 @@ std::span<std::byte> writable_bytes_of(T& value) {
   return {const_cast<std::byte*>(bytes_of(value).data()), bytes_of(value).size()};
 }
 
+/// A file as it was when it was opened.
+struct FileStamp {
+  std::filesystem::path path;
+  std::uint64_t inode = 0;
+  std::size_t size = 0;
+  std::filesystem::file_time_type modified;
+
+  /// Whether it has been written in place since, which shows through a mapping. One that was
+  /// replaced or removed has not.
+  bool overwritten() const;
+};
+
 class InputFile {
  public:
   /// It must be a regular file.
@@ -34,6 +47,7 @@ class InputFile {
   int descriptor() const { return descriptor_; }
   std::size_t size() const { return size_; }
   bool belongs_to_this_user() const { return own_; }
+  FileStamp stamp() const;
   /// Throws FormatError if the file ends first.
   void read(std::size_t offset, std::span<std::byte> to) const;
 
@@ -42,6 +56,7 @@ class InputFile {
   int descriptor_;
   std::size_t size_ = 0;
   bool own_ = false;
+  std::uint64_t inode_ = 0;
 };
 
 /// A file that appears whole or not at all. Until `commit` it is `path` + ".partial-" + a few

@@ -18,6 +18,7 @@ std::atomic<std::size_t> mapped_bytes{0};
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
   const InputFile file(path);
+  stamp_ = file.stamp();
   if (file.size() == 0) return;
   void* data = mmap(nullptr, file.size(), PROT_READ, MAP_SHARED, file.descriptor(), 0);
   if (data == MAP_FAILED) throw_file_error("read", path, errno);

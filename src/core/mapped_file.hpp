@@ -6,6 +6,7 @@
 #include <span>
 
 #include "anybit/core/tensor.hpp"
+#include "core/file.hpp"
 
 namespace anybit {
 
@@ -19,6 +20,7 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   MappedFile& operator=(const MappedFile&) = delete;
 
   std::span<const std::byte> bytes() const { return {data_, size_}; }
+  const FileStamp& stamp() const { return stamp_; }
 
   /// A read-only view at `offset`, which the caller has checked; a copy if the offset is not
   /// aligned. When the last handle goes, its pages leave the process's resident set, so a file can
@@ -30,6 +32,7 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
 
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
+  FileStamp stamp_;
 };
 
 }  // namespace anybit

@@ -62,6 +62,12 @@ Json read_config(const fs::path& folder) {
   return config;
 }
 
+/// What PEFT calls a tensor of a module that it has wrapped.
+std::string in_base_layer(const std::string& name) {
+  const std::size_t dot = name.rfind('.');
+  return concat(name.substr(0, dot), ".base_layer", name.substr(dot));
+}
+
 /// As PEFT matches: the pattern is a regular expression for the name's end, from a dot on.
 bool matches(const std::string& pattern, const std::string& module, const Json& source) {
   constexpr std::size_t kLongest = 500;  // The library compiles by recursion.
@@ -137,10 +143,18 @@ std::optional<Lora> Adapter::lora(const std::string& module, const Shape& shape)
 
 std::optional<Tensor> Adapter::replacement(const std::string& name, const Shape& shape,
                                            Saved where) {
-  const std::size_t dot = name.rfind('.');
-  std::optional<Tensor> found =
-      take(concat(name.substr(0, dot), ".base_layer", name.substr(dot)), shape);
+  std::optional<Tensor> found = take(in_base_layer(name), shape);
   return found || where == Saved::in_place ? found : take(name, shape);
+}
+
+std::optional<std::int64_t> Adapter::replacement_rows(const std::string& name) const {
+  for (const std::string& key : {in_base_layer(name), name}) {
+    const auto found = file_.entries().find(kRoot + key);
+    if (found != file_.entries().end() && found->second.shape.rank() == 2 &&
+        found->second.shape[0] > 0)
+      return found->second.shape[0];
+  }
+  return std::nullopt;
 }
 
 void Adapter::check_all_used() const {

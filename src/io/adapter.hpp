@@ -35,10 +35,14 @@ class Adapter {
   std::optional<Tensor> replacement(const std::string& name, const Shape& shape,
                                     Saved where = Saved::anywhere);
 
+  /// The first dimension of such a tensor, if it is a matrix with rows.
+  std::optional<std::int64_t> replacement_rows(const std::string& name) const;
+
   /// Throws Unsupported if the model has not asked for one of the tensors.
   void check_all_used() const;
   /// Of the tensors and of the scales that were given out.
   Digest digest() const { return file_.digest().then(Digest::of(scales_)); }
+  const FileStamp& stamp() const { return file_.stamp(); }
 
  private:
   std::optional<Tensor> take(const std::string& name, const Shape& shape);

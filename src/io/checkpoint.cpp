@@ -120,6 +120,15 @@ Tensor Checkpoint::weights(const std::string& name, const Shape& shape) const {
   return tensor(name);
 }
 
+std::vector<FileStamp> Checkpoint::stamps() const {
+  std::map<const SafetensorsFile*, bool> seen;
+  std::vector<FileStamp> result;
+  for (const auto& entry : files_) {
+    if (seen.try_emplace(entry.second.get()).second) result.push_back(entry.second->stamp());
+  }
+  return result;
+}
+
 Digest Checkpoint::digest() const {
   Digest all;
   std::map<const SafetensorsFile*, Digest> files;

@@ -30,6 +30,7 @@ class Checkpoint {
   TensorType weights_type(const std::string& name, const Shape& shape) const;
   /// Of the contents of the files with weights.
   Digest digest() const;
+  std::vector<FileStamp> stamps() const;
 
  private:
   const SafetensorsFile& file_of(const std::string& name) const;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <vector>
 
 #include "core/file.hpp"
 #include "core/text.hpp"
@@ -23,15 +24,11 @@ int lock(const fs::path& folder) {
   return -1;
 }
 
-/// A name that no person would have given a folder of theirs.
-fs::path hidden_twin(const fs::path& path) {
-  return path.parent_path() / concat(".", path.filename().string(), ".anybit");
-}
-
-void remove_abandoned(const fs::path& path) {
-  const std::string prefix = hidden_twin(path).filename().string() + ".partial-";
+/// `stem` is a name that no person would have given a folder of theirs.
+void remove_abandoned(const fs::path& stem) {
+  const std::string prefix = stem.filename().string() + ".partial-";
   std::error_code error;
-  for (fs::directory_iterator entry(path.parent_path(), error), end; !error && entry != end;
+  for (fs::directory_iterator entry(stem.parent_path(), error), end; !error && entry != end;
        entry.increment(error)) {
     if (!entry->path().filename().string().starts_with(prefix)) continue;
     if (const int descriptor = lock(entry->path()); descriptor >= 0) {
@@ -50,26 +47,36 @@ NewFolder::NewFolder(const fs::path& path) {
   path_ = fs::weakly_canonical(fs::absolute(path, error), error);
   if (error) throw_file_error("write", path, error.value());
   if (!path_.has_filename()) path_ = path_.parent_path();
+  const fs::path stem = (fs::is_directory(path_, error) ? path_ : path_.parent_path()) /
+                        concat(".", path_.filename().string(), ".anybit");
+  remove_abandoned(stem);
   if (fs::exists(fs::symlink_status(path_, error)) &&
-      !(fs::is_directory(path_, error) && fs::is_empty(path_, error)))
+      !(fs::is_directory(path_, error) && fs::is_empty(path_, error))) {
     throw FileError(concat(path.string(), " already exists; name a new folder, or an empty one"));
+  }
   fs::create_directories(path_.parent_path(), error);
-  remove_abandoned(path_);
-  partial_ = partial_name(hidden_twin(path_));
+  partial_ = partial_name(stem);
   if (mkdir(partial_.c_str(), 0777) != 0) throw_file_error("write", path, errno);
   descriptor_ = lock(partial_);
 }
 
 NewFolder::~NewFolder() {
   std::error_code ignored;
-  if (!partial_.empty()) fs::remove_all(partial_, ignored);
+  fs::remove_all(partial_, ignored);
   if (descriptor_ >= 0) close(descriptor_);
 }
 
-void NewFolder::commit() {
+void NewFolder::commit(const fs::path& last) {
+  const auto move = [](const fs::path& from, const fs::path& to) {
+    if (rename(from.c_str(), to.c_str()) != 0) throw_file_error("write", to, errno);
+  };
   if (descriptor_ >= 0) fsync(descriptor_);
-  if (rename(partial_.c_str(), path_.c_str()) != 0) throw_file_error("write", path_, errno);
-  partial_.clear();
+  if (partial_.parent_path() != path_) return move(partial_, path_);
+  const std::vector<fs::path> files{fs::directory_iterator(partial_), {}};
+  for (const fs::path& file : files) {
+    if (file.filename() != last) move(file, path_ / file.filename());
+  }
+  move(partial_ / last, path_ / last);
 }
 
 }  // namespace anybit::io

@@ -16,7 +16,9 @@ class NewFolder {
 
   /// Where to write.
   const std::filesystem::path& partial() const { return partial_; }
-  void commit();
+  /// A folder that already exists stays, since it may be a mount or a working directory, or have
+  /// its own permissions. It is filled from within, and the file `last` is what makes it whole.
+  void commit(const std::filesystem::path& last);
 
  private:
   std::filesystem::path path_;

@@ -38,6 +38,7 @@ class SafetensorsFile {
   Tensor tensor(const std::string& name) const;
   /// Of all its bytes. It reads them, but they do not stay in the resident set.
   Digest digest() const;
+  const FileStamp& stamp() const { return file_->stamp(); }
 
  private:
   std::string source_;

@@ -87,6 +87,9 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
   auto plan = std::make_shared<const Plan>(builder.take_graph(), registry, options.progress);
   info.weights = adapter ? checkpoint.digest().then(adapter->digest()) : checkpoint.digest();
   info.cache_key = make_cache_key(info, *plan, checkpoint, options.adapter);
+  std::vector<FileStamp> stamps = checkpoint.stamps();
+  if (adapter) stamps.push_back(adapter->stamp());
+  info.overwritten = [stamps] { return std::ranges::any_of(stamps, &FileStamp::overwritten); };
   clear_cache();  // Nothing after loading asks for buffers of these sizes.
   return std::make_shared<const Model>(std::move(info), std::move(plan));
 }

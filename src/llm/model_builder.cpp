@@ -133,6 +133,7 @@ ValueId ModelBuilder::product(ValueId x, const LinearLayer& layer) {
 }
 
 ValueId ModelBuilder::linear(ValueId x, const LinearLayer& layer) {
+  if (!only_wanted_rows_) info_.weights_per_token += layer.outputs * width_of(x);
   return adapted(x, product(x, layer), layer.name);
 }
 
@@ -173,6 +174,7 @@ ValueId ModelBuilder::attention(const ops::Attention& op, const std::array<Value
 }
 
 ValueId ModelBuilder::wanted_rows(ValueId x) {
+  only_wanted_rows_ = true;
   return add(ops::Embedding{}, {x, graph_.inputs()[GraphInputs::kWantedRows]});
 }
 

@@ -62,6 +62,10 @@ class ModelBuilder {
   const io::Json& config() const { return weights_.config(); }
   /// A positive size from the config.
   std::int64_t size(std::string_view key, std::optional<std::int64_t> fallback = {}) const;
+  /// The config's, unless the adapter brings this embedding with more or fewer tokens.
+  std::int64_t vocab_size(const std::string& table) const {
+    return weights_.replacement_rows(table + ".weight").value_or(size("vocab_size"));
+  }
   /// For a key of the config that asks for something which we lack.
   void refuse_if_set(std::string_view key) const;
   void allow_missing_prefix(const std::string& prefix, const std::string& probe) {
@@ -120,6 +124,7 @@ class ModelBuilder {
   Survey* survey_;
   /// What plain layers are quantized to.
   Quantization quantization_;
+  bool only_wanted_rows_ = false;
   ModelInfo info_;
   ir::Graph graph_;
 };

@@ -135,7 +135,7 @@ void quantize_checkpoint(const fs::path& folder, const fs::path& out,
   write_whole(target.partial() / "config.json",
               bytes_of(checkpoint.config().text_with("quantization_config",
                                                      format.quantization_config(compute))));
-  target.commit();
+  target.commit("config.json");
 }
 
 }  // namespace anybit::llm

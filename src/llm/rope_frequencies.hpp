@@ -12,4 +12,7 @@ namespace anybit::llm {
 /// lack.
 Tensor rope_frequencies(const io::Json& config, std::int64_t head_size);
 
+/// The context length. With linear scaling, configs state the one from before it.
+std::int64_t scaled_context(const io::Json& config, std::int64_t stated);
+
 }  // namespace anybit::llm

@@ -160,8 +160,11 @@ void Session::restore(PrefixCache& prefixes, std::span<const std::int32_t> promp
 }
 
 void Session::store(PrefixCache& prefixes) const {
-  prefixes.store(model_->info().cache_key, tokens_,
-                 [&](const PrefixCache::Segment& segment) { cache_.read(segment); });
+  prefixes.store(model_->info().cache_key, tokens_, [&](const PrefixCache::Segment& segment) {
+    if (const auto& overwritten = model_->info().overwritten; overwritten && overwritten())
+      throw FileError("the model's files have been overwritten since it was loaded");
+    cache_.read(segment);
+  });
 }
 
 void Session::save(const std::filesystem::path& file) const {

@@ -28,6 +28,9 @@ class Weights {
   /// The adapter's own version of a tensor, if it has one.
   std::optional<Tensor> replacement(const std::string& name, const Shape& shape,
                                     io::Adapter::Saved where = io::Adapter::Saved::anywhere) const;
+  std::optional<std::int64_t> replacement_rows(const std::string& name) const {
+    return adapter_ != nullptr ? adapter_->replacement_rows(name) : std::nullopt;
+  }
   /// The checkpoint's, whatever the adapter has.
   Tensor stored(const std::string& name, const Shape& shape) const {
     return checkpoint_.weights(stored_name(name), shape);

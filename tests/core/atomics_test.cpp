@@ -10,6 +10,7 @@ namespace {
 constexpr std::size_t kUpdates = std::size_t{1} << 20;
 constexpr std::size_t kThreads = 4;
 constexpr std::size_t kSlots = 2;
+constexpr std::size_t kPerSlot = kUpdates / kSlots;
 constexpr std::array kOrders{Order::relaxed, Order::acquire, Order::release, Order::acq_rel,
                              Order::seq_cst};
 
@@ -18,7 +19,7 @@ class Atomics : public testing::Test {
  protected:
   /// High enough to need the upper half of a 64-bit word.
   static constexpr T kStart = static_cast<T>(sizeof(T) == 8 ? 1LL << 40 : 1LL << 21);
-  static constexpr T kEach = static_cast<T>(kUpdates / kSlots);
+  static constexpr T kEach = static_cast<T>(kPerSlot);
 
   /// Calls `update(slot, i, order)` a million times from several threads, and keeps its results.
   void contend(T start, FunctionRef<T(T*, std::size_t, Order)> update) {
@@ -87,7 +88,8 @@ TYPED_TEST(Atomics, SwapsFormOneChain) {
   using T = TypeParam;
   const T start = TestFixture::kStart;
   this->contend(start, [=](T* slot, std::size_t i, Order order) {
-    return swap(slot, start + 1 + static_cast<T>(i / kSlots), order);
+    const std::size_t turn = i / kSlots;
+    return swap(slot, start + 1 + static_cast<T>(turn), order);
   });
   EXPECT_TRUE(this->each_once(start, start + TestFixture::kEach));
 }
@@ -96,7 +98,8 @@ TYPED_TEST(Atomics, FindTheExtremes) {
   using T = TypeParam;
   const T start = TestFixture::kStart;
   const auto step = [](std::size_t i) {
-    return static_cast<T>(i / kSlots * 40503 % (kUpdates / kSlots) + 1);
+    const std::size_t turn = i / kSlots;
+    return static_cast<T>(turn * 40503 % kPerSlot + 1);
   };
   this->contend(start,
                 [=](T* slot, std::size_t i, Order o) { return min(slot, start - step(i), o); });

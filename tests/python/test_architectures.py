@@ -84,6 +84,22 @@ def test_config_of_transformers_4_without_layer_types(tmp_path, name):
 
 
 @pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("llama-3-rope", {"original_max_position_embeddings": 16}),
+        ("llama-linear-rope", {"max_position_embeddings": 32}),
+        ("gpt2", {"num_attention_heads": 2, "num_hidden_layers": 1}),
+    ],
+)
+def test_a_config_edited_by_hand(tmp_path, name, change):
+    edit_json(save_seeded(tmp_path, CONFIGS[name]) / "config.json", **change)
+    expected = oracle_logits(load_oracle(tmp_path), TOKENS)
+    assert relative_error(logits(tmp_path), expected) < 1e-4
+    edit_json(tmp_path / "config.json", rope_scaling={})
+    assert relative_error(logits(tmp_path), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
     ("change", "named"),
     [
         ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),

@@ -130,3 +130,17 @@ def test_other_formats_answer_too(smollm, quant):
     report = anybit_json("run", smollm, QUESTION, "--quant", quant, "--max-tokens", 12)
     assert report["quant"] == quant
     assert "Paris" in report["text"]
+
+
+def test_a_hub_cache_that_lacks_the_template_says_so(tiny, tmp_path):
+    repo = tmp_path / "hub/models--me--tiny"
+    (repo / "snapshots/abc").mkdir(parents=True)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text("abc")
+    for file in tiny.iterdir():
+        (repo / "snapshots/abc" / file.name).symlink_to(file)
+    result = anybit_command(
+        "run", "me/tiny", "Hi", HF_HUB_CACHE=str(repo.parent), HF_HUB_OFFLINE="1"
+    )
+    assert result.stdout == anybit_command("run", tiny, "Hi").stdout
+    assert b"no tokenizer_config.json" in result.stderr

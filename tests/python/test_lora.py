@@ -143,3 +143,38 @@ def test_another_adapter_is_a_cache_miss(tiny, tmp_path):
     config = json.loads((first / "adapter_config.json").read_text())
     edit_json(first / "adapter_config.json", lora_alpha=config["lora_alpha"] + 1)
     assert reused(first) == 0
+
+
+@pytest.mark.parametrize("config", [BASE, TIED], ids=["untied", "tied"])
+def test_a_larger_vocabulary(tmp_path, config):
+    base = save_seeded(tmp_path / "base", config)
+    model = load_oracle(base)
+    model.resize_token_embeddings(100, mean_resizing=False)
+    settings = LoraConfig(
+        modules_to_save=["embed_tokens", "lm_head"], init_lora_weights=False, **SOME
+    )
+    model = get_peft_model(model, settings).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    session = anybit.load(
+        base, quant="none", precision="exact", adapter=tmp_path / "adapter"
+    ).session()
+    assert relative_error(session.feed_all([99, 3]), oracle_logits(model, [99, 3])) < 1e-4
+
+
+def test_the_adapters_own_template_and_tokens_count(tiny, tmp_path):
+    adapter = train(tiny, tmp_path / "adapter", **SOME)
+    (tiny / "chat_template.jinja").write_text("the base's")
+    message = [{"role": "user", "content": "Hi"}]
+    tokenizer = anybit.load(tiny, adapter=adapter).tokenizer
+    assert tokenizer.decode(tokenizer.encode_chat(message)) == "the base's"
+    edit_json(
+        adapter / "tokenizer_config.json",
+        chat_template="{{ messages[0].content }}{{ eos_token }}",
+        eos_token="<end>",
+        added_tokens_decoder={"256": {"content": "<end>", "special": True}},
+    )
+    tokenizer = anybit.load(tiny, adapter=adapter).tokenizer
+    assert tokenizer.encode_chat(message) == [*tokenizer.encode("Hi"), 256]
+    assert tokenizer.end_tokens == [256]
+    with pytest.raises(anybit.InvalidArgument, match="a role and a content"):
+        tokenizer.encode_chat(["Hi"])

@@ -104,6 +104,7 @@ assert anybit.relu(x).tolist() == [1, 1, 1]
         ((".run = run,", ""), "lacks supports or run"),
         (('.name = "example"', '.name = "CPU"'), "already is a backend"),
         ("text", "does not load"),
+        ("cut", "cut off"),
         (None, "no such file"),
     ],
 )
@@ -111,6 +112,8 @@ def test_a_plugin_that_fails_is_reported_and_harms_nothing(tmp_path, example, ti
     file = tmp_path / "broken.so"
     if edit == "text":
         file.write_text("not a library")
+    elif edit == "cut":
+        file.write_bytes(example.read_bytes()[:3000])
     elif edit:
         build_plugin(file, edit)
     variables = {"ANYBIT_BACKEND_PLUGINS": f"{file}:{example}"}

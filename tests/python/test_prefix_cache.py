@@ -61,7 +61,7 @@ def test_where_it_is(model, tmp_path, cache_home):
     assert not cache_home.exists()
     reused(model, XDG_CACHE_HOME="relative", HOME=str(tmp_path))
     assert (tmp_path / ".cache/anybit/prefixes-v1").is_dir()
-    assert_one_line_error(anybit_command("run", model, "Hi", "--cache-size", "lots"), "500MB")
+    assert_one_line_error(anybit_command("run", model, "Hi", "--cache-size", "2"), "500MB")
 
 
 def test_whatever_changes_the_bits_is_a_miss(model, tmp_path):
@@ -238,3 +238,14 @@ def test_memory_grows_linearly_with_the_context(model):
 
     keys_and_values = 2 * 64 * 2
     assert keys_and_values <= (peak(8000) - peak(800)) / 7200 <= 1.2 * keys_and_values
+
+
+def test_a_model_whose_file_is_overwritten_stores_nothing(model):
+    loaded = anybit.load(model)
+    with (model / "model.safetensors").open("r+b") as file:
+        file.seek(5000)
+        file.write(b"\1")
+    os.utime(model / "model.safetensors", (1, 1))
+    loaded.generate("Hello", max_tokens=2).finish()
+    assert loaded.cache.entries() == []
+    assert "overwritten" in loaded.cache.take_notes()[0]

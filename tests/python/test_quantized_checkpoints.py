@@ -179,3 +179,14 @@ _core.quantize_checkpoint(*sys.argv[1:], "nf4", False, progress)
             anybit.load(folder)
     anybit.quantize(tiny, out)
     assert list(out.parent.iterdir()) == [out]
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(tiny, tmp_path, monkeypatch):
+    out = tmp_path / "private"
+    out.mkdir(0o700)
+    before = out.stat()
+    monkeypatch.chdir(out)
+    assert anybit_command("quantize", tiny, ".").returncode == 0
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert len(list(out.iterdir())) == 3
+    assert anybit.load(".").already_quantized

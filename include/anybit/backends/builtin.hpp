@@ -21,4 +21,15 @@ std::vector<std::string> cpu_targets();
 /// is set, else on the best.
 std::shared_ptr<Backend> make_cpu_backend(std::string_view target = {});
 
+/// Per second, on `get_num_threads()` threads and the default instruction set.
+struct CpuLimits {
+  double bytes_read;
+  double float_multiply_adds;
+  /// Of 16-bit integers, which `fast` uses.
+  double integer_multiply_adds;
+};
+
+/// Takes about a second, and 512 MiB.
+CpuLimits measure_cpu_limits();
+
 }  // namespace anybit

@@ -17,7 +17,8 @@ class FunctionRef<Result(Args...)> {
   template <class Callable>
     requires std::is_invocable_r_v<Result, const Callable&, Args...>
   FunctionRef(const Callable& callable)
-      : callable_(std::addressof(callable)), call_([](const void* erased, Args... args) -> Result {
+      : callable_(static_cast<const void*>(std::addressof(callable))),
+        call_([](const void* erased, Args... args) -> Result {
           return (*static_cast<const Callable*>(erased))(std::forward<Args>(args)...);
         }) {}
 

@@ -44,12 +44,16 @@ struct ModelInfo {
   TensorType key_page;
   /// From config.json and generation_config.json.
   Tokens end_tokens;
+  /// The weights of the linear layers that every token of a prompt goes through.
+  std::int64_t weights_per_token = 0;
   /// `quantization` is the checkpoint's own.
   bool already_quantized = false;
   /// Of the checkpoint's and the adapter's tensors.
   Digest weights;
   /// Covers those, the config, and how they are computed with.
   CacheKey cache_key;
+  /// Whether a file of weights has been written to since it was opened. The key is then untrue.
+  std::function<bool()> overwritten;
 };
 
 /// The weights and the planned graph of a language model. Immutable: any number of sessions, on

@@ -10,10 +10,10 @@ from anybit.hub import expand
 
 
 def _size(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(i?)b?", text.strip().lower())
     if not found:
         raise argparse.ArgumentTypeError(f"must be a size such as 500MB or 2GB, not {text}")
-    unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2])
     return min(int(float(found[1]) * unit), 2**62)
 
 

@@ -12,8 +12,15 @@ def _thread_count(text: str) -> int:
     return int(text)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a checkpoint folder, or a hub id")
+def add_model_arguments(parser: argparse.ArgumentParser, without_model: str | None = None) -> None:
+    """With `without_model`, which says what is used then, MODEL is optional."""
+    default = f" (default: {without_model})" if without_model else ""
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?" if without_model else None,
+        help=f"a checkpoint folder, or a hub id{default}",
+    )
     group = parser.add_argument_group("model")
     group.add_argument(
         "--quant",
@@ -35,10 +42,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_model(args: argparse.Namespace, cache: anybit.PrefixCache | None = None) -> anybit.Model:
+def set_threads(args: argparse.Namespace) -> None:
     if args.threads is not None:
         anybit.set_num_threads(args.threads)
     anybit.get_num_threads()  # Refuses a bad ANYBIT_NUM_THREADS before any download.
+
+
+def load_model(args: argparse.Namespace, cache: anybit.PrefixCache | None = None) -> anybit.Model:
+    set_threads(args)
     model = anybit.load(
         args.model,
         quant=args.quant or "nf4",

@@ -2,10 +2,10 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 import anybit
 from anybit.cli.process_memory import format_bytes
+from anybit.hub import expand
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,6 @@ def main(args: argparse.Namespace) -> int:
     anybit.quantize(
         args.model, args.out, quant=args.quant, double_quant=args.double_quant, progress=True
     )
-    size = (Path(args.out) / "model.safetensors").stat().st_size
+    size = (expand(args.out) / "model.safetensors").stat().st_size
     print(f"wrote {args.out}: {args.quant}, {format_bytes(size)}", file=sys.stderr)
     return 0

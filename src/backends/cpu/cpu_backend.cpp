@@ -66,16 +66,18 @@ std::vector<std::string> cpu_targets() {
   return names;
 }
 
-std::shared_ptr<Backend> make_cpu_backend(std::string_view target) {
+cpu::Target cpu::find_target(std::string_view name) {
   const std::string wanted =
-      target.empty() ? environment("ANYBIT_CPU_TARGET").value_or("") : std::string(target);
-  for (const cpu::Target candidate : hwy::SupportedAndGeneratedTargets()) {
-    if (wanted.empty() || equal_ignoring_case(wanted, hwy::TargetName(candidate))) {
-      return std::make_shared<cpu::CpuBackend>(candidate);
-    }
+      name.empty() ? environment("ANYBIT_CPU_TARGET").value_or("") : std::string(name);
+  for (const Target candidate : hwy::SupportedAndGeneratedTargets()) {
+    if (wanted.empty() || equal_ignoring_case(wanted, hwy::TargetName(candidate))) return candidate;
   }
-  throw InvalidArgument(concat(target.empty() ? "ANYBIT_CPU_TARGET" : "target", " is '", wanted,
+  throw InvalidArgument(concat(name.empty() ? "ANYBIT_CPU_TARGET" : "target", " is '", wanted,
                                "', but on this CPU must be one of: ", join(cpu_targets())));
+}
+
+std::shared_ptr<Backend> make_cpu_backend(std::string_view target) {
+  return std::make_shared<cpu::CpuBackend>(cpu::find_target(target));
 }
 
 }  // namespace anybit

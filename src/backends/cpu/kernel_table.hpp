@@ -83,6 +83,8 @@ void add_movement(KernelTable& table);
 /// A cast from or to an integer dtype.
 void cast_integers(const Tensor& x, const Tensor& out);
 
+/// The one of this name; for none, ANYBIT_CPU_TARGET or else the best. Throws InvalidArgument.
+Target find_target(std::string_view name);
 /// Where `target` is in the tables that HWY_EXPORT makes.
 std::size_t dispatch_index(Target target);
 

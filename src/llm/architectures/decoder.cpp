@@ -42,11 +42,12 @@ void build_decoder(ModelBuilder& b, const DecoderStyle& style) {
     config["num_key_value_heads"].reject(concat("a divisor of the ", heads, " heads"));
   if (head_size == 0 || head_size % 2 != 0)
     config["num_attention_heads"].reject("such that the head size is even");
-  b.set_context_length(b.size("max_position_embeddings", style.default_context));
+  b.set_context_length(
+      scaled_context(config, b.size("max_position_embeddings", style.default_context)));
   b.allow_missing_prefix("model.", "embed_tokens.weight");
 
   const Embedding tokens{"model.embed_tokens",
-                         {b.size("vocab_size"), width},
+                         {b.vocab_size("model.embed_tokens"), width},
                          config["tie_word_embeddings"].boolean(false)};
   ValueId x = b.embedding(tokens, b.tokens());
   const ValueId angles =

@@ -7,13 +7,19 @@ namespace anybit::llm {
 
 void build_gpt2(ModelBuilder& b) {
   const io::Json& config = b.config();
-  const std::int64_t width = b.size("n_embd");
-  const std::int64_t layers = b.size("n_layer");
-  const std::int64_t heads = b.size("n_head");
+  // transformers also knows these under the names that other models use, and prefers those.
+  const auto either = [&](const char* own, const char* usual) {
+    return config[usual] ? usual : own;
+  };
+  const std::int64_t width = b.size(either("n_embd", "hidden_size"));
+  const std::int64_t layers = b.size(either("n_layer", "num_hidden_layers"));
+  const std::int64_t heads = b.size(either("n_head", "num_attention_heads"));
   const std::int64_t inner = b.size("n_inner", 4 * width);
-  const std::int64_t context = b.size("n_positions", 1024);
+  const std::int64_t context = b.size(either("n_positions", "max_position_embeddings"), 1024);
   const auto eps = static_cast<float>(config["layer_norm_epsilon"].number(1e-5));
-  if (width % heads != 0) config["n_head"].reject(concat("a divisor of the width, ", width));
+  if (width % heads != 0)
+    config[either("n_head", "num_attention_heads")].reject(
+        concat("a divisor of the width, ", width));
   const std::int64_t head_size = width / heads;
   const double scale = config["scale_attn_weights"].boolean(true) ? 1 / std::sqrt(head_size) : 1;
   const bool scale_by_layer = config["scale_attn_by_inverse_layer_idx"].boolean(false);
@@ -21,7 +27,7 @@ void build_gpt2(ModelBuilder& b) {
 
   b.allow_missing_prefix("transformer.", "wte.weight");
   const Embedding tokens{"transformer.wte",
-                         {b.size("vocab_size"), width},
+                         {b.vocab_size("transformer.wte"), width},
                          config["tie_word_embeddings"].boolean(true)};
   ValueId x =
       b.add(ops::Add{}, {b.embedding(tokens, b.tokens()),

@@ -72,7 +72,8 @@ void SegmentFile::write(const std::filesystem::path& path, const CacheKey& key, 
 }
 
 SegmentFile::SegmentFile(const std::filesystem::path& path) : file_(path) {
-  if (!file_.belongs_to_this_user()) reject("it belongs to another user");
+  if (!file_.belongs_to_this_user())
+    throw FileError(concat(path.string(), " belongs to another user"));
   Header header;
   file_.read(0, writable_bytes_of(header));
   if (header.magic != kMagic || header.version != kVersion || header.tokens == 0 ||

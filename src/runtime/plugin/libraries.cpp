@@ -1,11 +1,15 @@
 #include "runtime/plugin/libraries.hpp"
 
 #include <dlfcn.h>
+#if __has_include(<link.h>)
+#include <link.h>
+#endif
 
 #include <algorithm>
 #include <fstream>
 #include <sstream>
 
+#include "core/file.hpp"
 #include "core/text.hpp"
 #include "runtime/plugin/connection.hpp"
 
@@ -48,6 +52,22 @@ void add_folder(const fs::path& folder, std::vector<fs::path>& files) {
   files.insert(files.end(), found.begin(), found.end());
 }
 
+/// The loader maps a library without looking at its size, and would crash on one that is cut off.
+void check_whole([[maybe_unused]] const fs::path& path) {
+#if __has_include(<link.h>)
+  const InputFile file(path);
+  ElfW(Ehdr) header{};
+  if (file.size() >= sizeof(header)) file.read(0, writable_bytes_of(header));
+  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_phentsize != sizeof(ElfW(Phdr)))
+    return;
+  std::vector<ElfW(Phdr)> segments(header.e_phnum);
+  file.read(header.e_phoff, writable_bytes_of(segments));
+  for (const ElfW(Phdr) & segment : segments) {
+    if (segment.p_offset + segment.p_filesz > file.size()) throw FormatError("the file is cut off");
+  }
+#endif
+}
+
 }  // namespace
 
 std::vector<fs::path> find_libraries() {
@@ -75,6 +95,7 @@ const anybit_plugin& open_library(const fs::path& file) {
   std::error_code error;
   if (!fs::is_regular_file(file, error))
     throw FileError(fs::exists(file, error) ? "it is not a file" : "there is no such file");
+  check_whole(file);
   void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw FileError(concat("it does not load: ", dlerror()));
   const auto open =
