@@ -27,12 +27,14 @@ def _matrix(rows: int, columns: int) -> Matrix:
 
 
 def _anybit(precision: str, threads: int) -> list[Product]:
+    """With the weights packed once, as in a model, and as ONNX Runtime packs its own."""
     import anybit
 
     anybit.set_num_threads(threads)
-    matrix = _matrix(SIDE, SIDE)
-    weights = [anybit.quantize_4bit(matrix) for _ in range(COPIES)]
-    return [partial(anybit.matmul_4bit, weight=w, precision=precision) for w in weights]
+    weight = anybit.quantize_4bit(_matrix(SIDE, SIDE))
+    op = anybit._core.Op("matmul_4bit", shape=(SIDE, SIDE), precision=precision)
+    inputs = [_matrix(256, SIDE), None, weight.packed, weight.absmax]
+    return [anybit._core.PlannedOp(op, inputs) for _ in range(COPIES)]
 
 
 def _dense(threads: int) -> list[Product]:

@@ -10,7 +10,7 @@ WORK: list[tuple[str, str, str, str, dict[int, float]]] = [
     ("NF4 fast", "fast", "nbits", "ONNX Runtime MatMulNBits", {1: 1.2, 8: 1.3, 256: 1.4}),
     ("NF4 exact", "exact", "bnb4", "ONNX Runtime MatMulBnb4", {1: 5, 8: 3, 256: 1.2}),
     ("NF4 exact", "exact", "mlx", "MLX quantized_matmul", {1: 1, 8: 1}),
-    ("f32 1024 x 1024", "dense", "torch", "PyTorch", {1024: 0.9}),
+    ("f32 matmul 1024 x 1024", "dense", "torch", "PyTorch", {1024: 0.9}),
 ]
 ROUNDS = 7
 

@@ -73,6 +73,11 @@ class Op:
     @property
     def name(self) -> str: ...
 
+@final
+class PlannedOp:
+    def __init__(self, op: Op, inputs: list[Any]) -> None: ...
+    def __call__(self, x: Any) -> Any: ...
+
 def call(
     op: Op,
     inputs: list[Any],

@@ -109,6 +109,35 @@ nb::list call(const OpHandle& handle, const nb::list& inputs, const nb::list& ou
   return results;
 }
 
+/// An op whose inputs but the first are constants, packed once as a model's weights are.
+class PlannedOp {
+ public:
+  PlannedOp(const OpHandle& handle, const nb::list& inputs) : executor_(plan(handle.op, inputs)) {}
+
+  /// It keeps the GIL, which keeps other threads out of the executor.
+  nb::object run(nb::handle x) {
+    ArrayArgument array(x, false, "planned op", "x");
+    return to_numpy(executor_.run({&array.tensor(), 1})[0]);
+  }
+
+ private:
+  static std::shared_ptr<const Plan> plan(const ops::Op& op, const nb::list& inputs) {
+    ir::Graph graph;
+    std::vector<ir::ValueId> values;
+    for (const nb::handle input : inputs) {
+      ArrayArgument array(input, false, ops::name(op), "an input");
+      const Tensor& tensor = array.tensor();
+      values.push_back(values.empty()     ? graph.input("x", tensor.type())
+                       : tensor.defined() ? graph.constant(tensor.clone())
+                                          : ir::ValueId{});
+    }
+    graph.output(graph.add(op, values));
+    return std::make_shared<const Plan>(std::move(graph), default_registry());
+  }
+
+  Executor executor_;
+};
+
 nb::list optimizer_state(std::string_view optimizer, const std::vector<std::int64_t>& shape,
                          int bits, bool as_capsules) {
   const OptimizerState s = make_optimizer_state(parse_optimizer(optimizer), Shape(shape), bits);
@@ -124,6 +153,9 @@ void bind_ops(nb::module_& module) {
   nb::class_<OpHandle>(module, "Op")
       .def("__init__", make_op)
       .def_prop_ro("name", [](const OpHandle& self) { return ops::name(self.op); });
+  nb::class_<PlannedOp>(module, "PlannedOp")
+      .def(nb::init<const OpHandle&, const nb::list&>(), "op"_a, "inputs"_a)
+      .def("__call__", &PlannedOp::run, "x"_a);
   module.def("call", call, "op"_a, "inputs"_a, "outputs"_a, "as_capsules"_a, "host_threads"_a,
              "on_cpu"_a = false);
   module.def("optimizer_state", optimizer_state, "optimizer"_a, "shape"_a, "bits"_a,

@@ -157,9 +157,18 @@ std::optional<std::int64_t> Adapter::replacement_rows(const std::string& name) c
   return std::nullopt;
 }
 
+bool Adapter::is_spare_copy(const std::string& key) const {
+  for (const std::string_view wrapper : {".modules_to_save.", ".original_module."}) {
+    const std::size_t place = key.find(wrapper);
+    if (place != std::string::npos)
+      return used_.contains(std::string(key).replace(place, wrapper.size(), "."));
+  }
+  return false;
+}
+
 void Adapter::check_all_used() const {
   for (const auto& entry : file_.entries()) {
-    if (used_.contains(entry.first)) continue;
+    if (used_.contains(entry.first) || is_spare_copy(entry.first)) continue;
     throw Unsupported(concat(folder_.string(), ": the model has no place for tensor ", entry.first,
                              "; the adapter is for another model, or is more than plain LoRA"));
   }

@@ -46,6 +46,9 @@ class Adapter {
 
  private:
   std::optional<Tensor> take(const std::string& name, const Shape& shape);
+  /// With a resized vocabulary, PEFT saves a module's tensors under further names, and ignores
+  /// those.
+  bool is_spare_copy(const std::string& key) const;
   /// `fallback`, unless a key of the config's `patterns` matches the module.
   Json setting_for(const std::string& module, const char* patterns, const char* fallback) const;
 

@@ -244,3 +244,10 @@ def test_inference_gives_what_training_does(options, reached):
     with torch.inference_mode():
         assert torch.equal(layer(x), expected)
     assert reached == ["matmul_4bit"]
+
+
+def test_an_empty_batch_has_an_empty_gradient():
+    layer = linear_4bit()
+    x = torch.empty(0, layer.in_features, requires_grad=True)
+    layer(x).sum().backward()
+    assert x.grad.shape == x.shape

@@ -1,6 +1,7 @@
 import ast
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import anybit
@@ -46,3 +47,11 @@ def test_a_session_is_reused_but_never_mixed_up(tiny):
     assert second.reused_prefix_len == len("Prompt ")
     with pytest.raises(anybit.InvalidArgument, match="another model"):
         anybit.load(tiny).generate("Hi", session=session)
+
+
+def test_a_planned_op_gives_the_bits_of_a_call():
+    x = np.random.default_rng(0).standard_normal((9, 128), np.float32)
+    weight = anybit.quantize_4bit(x)
+    op = anybit._core.Op("matmul_4bit", shape=x.shape)
+    planned = anybit._core.PlannedOp(op, [x, None, weight.packed, weight.absmax])
+    np.testing.assert_array_equal(planned(x[:2]), anybit.matmul_4bit(x[:2], weight))

@@ -67,8 +67,10 @@ def _forward_8bit(
 
 def _grad_4bit(packed_axis: int) -> Callable[[Any, Tensor], Tensor | None]:
     def input_grad(ctx: Any, grad: Tensor) -> Tensor | None:
+        if ctx.is_empty:
+            return None
         packed, state = ctx.tensors[1], ctx.state
-        if ctx.is_empty or not _serves_4bit(packed, state, packed_axis):
+        if not _serves_4bit(packed, state, packed_axis):
             return None
         result: Tensor = grad_4bit(
             grad, packed, list(state.shape), state.blocksize, state.quant_type, _scales(state)
