@@ -161,7 +161,7 @@ bool Adapter::is_spare_copy(const std::string& key) const {
   for (const std::string_view wrapper : {".modules_to_save.", ".original_module."}) {
     const std::size_t place = key.find(wrapper);
     if (place != std::string::npos)
-      return used_.contains(std::string(key).replace(place, wrapper.size(), "."));
+      return used_.contains(concat(key.substr(0, place), ".", key.substr(place + wrapper.size())));
   }
   return false;
 }
