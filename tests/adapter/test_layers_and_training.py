@@ -153,6 +153,15 @@ def test_torch_compile(make, reached):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+def test_torch_compile_keeps_the_bits_of_the_int8_training_path(reached):
+    layer, x = linear_8bit().train(), randn(3, INPUTS).half()
+    with torch.no_grad():
+        expected = layer(x)
+        reached.clear()
+        assert torch.equal(torch.compile(layer)(x), expected)
+    assert reached == ["matmul_8bit"]
+
+
 def test_calls_from_several_threads():
     layer, inputs = linear_4bit(), [randn(200, INPUTS, seed=i) for i in range(24)]
     with ThreadPoolExecutor(4) as pool:

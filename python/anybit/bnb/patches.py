@@ -17,11 +17,15 @@ from bitsandbytes.autograd import _functions
 from bitsandbytes.nn import modules
 from torch import Tensor
 
-from anybit.bnb.gradients import grad_4bit, grad_8bit
+from anybit.bnb.custom_ops import grad_4bit, grad_8bit, product_8bit
 from anybit.bnb.kernels import gemm_4bit
 from anybit.torch_calls import FLOATS, autocast, is_plain, op, product
 
 REPACKING = "Linear4bit without repacking"
+
+
+def _is_traced(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() and x.device.type == "cpu" and x.dtype in FLOATS
 
 
 def _scales(state: Any) -> list[Tensor]:
@@ -58,11 +62,13 @@ def _forward_4bit(
 def _forward_8bit(
     stock: Any, ctx: Any, x: Tensor, weight: Tensor, out: Any, bias: Any, state: Any
 ) -> Any:
-    if not is_plain(x) or state.has_fp16_weights or state.CB is None:
+    traced = _is_traced(x)
+    if not (traced or is_plain(x)) or state.has_fp16_weights or state.CB is None:
         return stock.forward(ctx, x, weight, out, bias, state)
     ctx.state, ctx.A, ctx.dtype_A, ctx.grad_shape = state, x, x.dtype, x.shape
     ctx.dtype_bias = None if bias is None else bias.dtype
-    return product(op("matmul_8bit"), len(state.CB), autocast(x), bias, state.CB, state.SCB.float())
+    inputs = autocast(x), bias, state.CB, state.SCB.float()
+    return product_8bit(*inputs) if traced else product(op("matmul_8bit"), len(state.CB), *inputs)
 
 
 def _grad_4bit(packed_axis: int) -> Callable[[Any, Tensor], Tensor | None]:
@@ -97,11 +103,8 @@ def _subclass(
 
     def backward(ctx: Any, grad: Tensor) -> Any:
         for_input, for_weight, _, for_bias, _ = ctx.needs_input_grad
-        traced = (
-            torch.compiler.is_compiling() and grad.device.type == "cpu" and grad.dtype in FLOATS
-        )
         wanted = for_input and not for_weight and not torch.is_grad_enabled()
-        ours = input_grad(ctx, grad) if wanted and (traced or is_plain(grad)) else None
+        ours = input_grad(ctx, grad) if wanted and (_is_traced(grad) or is_plain(grad)) else None
         if ours is None:
             return stock.backward(ctx, grad)
         return ours, None, None, grad.sum(0, dtype=ctx.dtype_bias) if for_bias else None, None

@@ -1,4 +1,4 @@
-"""The gradients of a quantized layer's input, as ops of our own that `torch.compile` can keep."""
+"""The products that bitsandbytes has no op for, as ops of our own that `torch.compile` can keep."""
 
 import torch
 from torch import Tensor
@@ -37,3 +37,13 @@ def grad_8bit(grad: Tensor, codes: Tensor, absmax: Tensor) -> Tensor:
 @grad_8bit.register_fake
 def _(grad: Tensor, codes: Tensor, absmax: Tensor) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], codes.shape[1]))
+
+
+@torch.library.custom_op("anybit::product_8bit", mutates_args=(), device_types="cpu")
+def product_8bit(x: Tensor, bias: Tensor | None, codes: Tensor, absmax: Tensor) -> Tensor:
+    return product(op("matmul_8bit"), len(codes), x, bias, codes, absmax)
+
+
+@product_8bit.register_fake
+def _(x: Tensor, bias: Tensor | None, codes: Tensor, absmax: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:-1], codes.shape[0]))
