@@ -22,10 +22,12 @@ run: build
 
 test: .venv/test.stamp build
 	cmake --build $(BUILD)
-	ctest --preset dev --output-junit ctest.xml
+	ctest --preset dev --parallel 2 --output-junit ctest.xml
 	@test -z "$(CI)" || ! grep '<skipped' $(BUILD)/ctest.xml # In CI, nothing may be skipped.
-	$(BIN)/pytest tests/python
-	$(BIN)/pytest tests/adapter
+	@# Side by side, since most of their time is spent on one core.
+	$(BIN)/pytest tests/adapter >$(BUILD)/adapter.log 2>&1 & adapter=$$!; \
+	  $(BIN)/pytest tests/python; status=$$?; \
+	  wait $$adapter || status=1; cat $(BUILD)/adapter.log; exit $$status
 
 # The OpenCL, CUDA and MLX plug-ins. From then on, every build of this folder includes them.
 plugins: sdks build
