@@ -8,11 +8,13 @@ import functools
 import hashlib
 import inspect
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
 import bitsandbytes
 import torch
+from bitsandbytes import functional
 from bitsandbytes.autograd import _functions
 from bitsandbytes.nn import modules
 from torch import Tensor
@@ -147,6 +149,19 @@ def _with_shortcut(stock: Callable[..., Any]) -> Callable[..., Any]:
     return matmul_4bit
 
 
+def _allow_cpu(function: Any) -> Any:
+    """An optimizer step of 0.49, which refuses CPU tensors before it reaches its op. The function
+    is the same, and only its own view of that check changes."""
+
+    def check(tensors: list[Tensor | None]) -> None:
+        if not all(tensor is None or tensor.is_cpu for tensor in tensors):
+            functional.is_on_gpu(tensors)
+
+    names = function.__globals__ | {"is_on_gpu": check}
+    copy = types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+    return functools.update_wrapper(copy, function)
+
+
 # That of 0.50. In 0.49 the function does not go through the dispatcher.
 _MATMUL_4BIT = "aa7b52b05750"
 
@@ -185,6 +200,12 @@ def apply() -> tuple[list[str], list[str]]:
     if _fingerprint("matmul_4bit") == _MATMUL_4BIT:
         bitsandbytes.matmul_4bit = _with_shortcut(_functions.matmul_4bit)
         applied.append("matmul_4bit")
+    refuses_cpu = 'on_gpu&=t.device.type!="cpu"' in _source(functional, "is_on_gpu")
+    for name in ("optimizer_update_32bit", "optimizer_update_8bit_blockwise"):
+        source = _source(functional, name)
+        if refuses_cpu and f"torch.ops.bitsandbytes.{name}(" in source:
+            setattr(functional, name, _allow_cpu(getattr(functional, name)))
+            applied.append(f"{name} on the CPU")
     # With AVX512-BF16, Linear4bit would rewrite its stored weights for a kernel of its own.
     if "self.support_avx512bf16_for_cpu=has_avx512bf16()" in _source(modules, "Linear4bit"):
         modules.has_avx512bf16 = lambda: False
