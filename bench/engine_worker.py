@@ -1,7 +1,8 @@
 """One engine with one model, in a process of its own, so that its memory is its own too.
 
-Usage: engine_worker.py ENGINE MODEL THREADS CONTEXT. Each input line `PROMPT_TOKENS NEW_TOKENS` is
-answered with a line of JSON.
+Usage: engine_worker.py ENGINE MODEL THREADS CONTEXT, where ENGINE is `llama.cpp` or one of anybit's
+quantizations. Each input line, `PROMPT_TOKENS NEW_TOKENS` or `score TOKEN...`, is answered with a
+line of JSON.
 """
 
 import ctypes
@@ -18,19 +19,25 @@ class Engine(Protocol):
     def feed(self, tokens: list[int]) -> None:
         """Compute the logits after the last token."""
 
+    def score(self, tokens: list[int]) -> list[float]:
+        """The log probability of each token but the first."""
+
 
 class Anybit:
-    def __init__(self, path: str, threads: int, context: int) -> None:
+    def __init__(self, path: str, threads: int, quant: str) -> None:
         import anybit
 
         anybit.set_num_threads(threads)
-        self._session = anybit.load(path, backend="cpu").session()
+        self._session = anybit.load(path, quant=quant, backend="cpu").session()
 
     def reset(self) -> None:
         self._session.rewind(0)
 
     def feed(self, tokens: list[int]) -> None:
         self._session.feed(tokens)
+
+    def score(self, tokens: list[int]) -> list[float]:
+        return self._session.score(tokens)
 
 
 class LlamaCpp:
@@ -49,6 +56,7 @@ class LlamaCpp:
         options.n_ctx = options.n_batch = context
         options.n_threads = options.n_threads_batch = threads
         self._context = api.llama_init_from_model(model, options)
+        self._vocab = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 
     def reset(self) -> None:
         self._api.llama_memory_clear(self._api.llama_get_memory(self._context), False)
@@ -58,6 +66,21 @@ class LlamaCpp:
         if self._api.llama_decode(self._context, self._api.llama_batch_get_one(array, len(tokens))):
             raise RuntimeError("llama_decode failed")
         self._api.llama_get_logits(self._context)
+
+    def score(self, tokens: list[int]) -> list[float]:
+        import numpy as np
+
+        array = (ctypes.c_int32 * len(tokens))(*tokens)
+        batch = self._api.llama_batch_get_one(array, len(tokens))
+        batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        if self._api.llama_decode(self._context, batch):
+            raise RuntimeError("llama_decode failed")
+        shape = (len(tokens), self._vocab)
+        logits = np.ctypeslib.as_array(self._api.llama_get_logits(self._context), shape)
+        return [
+            float(row[token] - np.log(np.exp(row.astype(np.float64)).sum()))
+            for row, token in zip(logits, tokens[1:], strict=False)
+        ]
 
 
 def measure(engine: Engine, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
@@ -79,9 +102,17 @@ def measure(engine: Engine, prompt_tokens: int, new_tokens: int) -> dict[str, fl
 
 def main() -> None:
     name, path, threads, context = sys.argv[1:]
-    engine: Engine = (Anybit if name == "anybit" else LlamaCpp)(path, int(threads), int(context))
-    for line in sys.stdin:
-        print(json.dumps(measure(engine, *map(int, line.split()))), flush=True)
+    engine: Engine = (
+        LlamaCpp(path, int(threads), int(context))
+        if name == "llama.cpp"
+        else Anybit(path, int(threads), name)
+    )
+    for words in map(str.split, sys.stdin):
+        if words[0] == "score":
+            engine.reset()
+            print(json.dumps(engine.score([int(word) for word in words[1:]])), flush=True)
+        else:
+            print(json.dumps(measure(engine, *map(int, words))), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,28 +1,27 @@
 """Whole models: anybit in NF4 beside llama.cpp."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
 import anybit
 from comparison import Comparison
-from shapes import LLAMA_1B, SMOLLM2_135M, Shape, checkpoint, gguf_files
+from shapes import LLAMA_1B, SMOLLM2_135M, Shape, Weights, checkpoint, gguf_files, seeded_weights
 from worker import Worker
 
 WEIGHTS = Path(__file__).parents[1] / "build/bench-models"
 FORMATS = ["Q4_0", "IQ4_NL", "Q4_K_M"]
 Samples = dict[str, list[float]]
+#: By name: what engine_worker.py takes as ENGINE and MODEL.
+Engines = dict[str, tuple[str, Path]]
 
 
-def _measure(
-    shape: Shape, formats: Collection[str], threads: int, tokens: tuple[int, int], rounds: int
+def measure(
+    engines: Engines, threads: int, tokens: tuple[int, int], rounds: int
 ) -> dict[str, Samples]:
-    """By engine: `anybit`, and the formats of llama.cpp. `tokens` are the prompt's and the new."""
-    engines = {"anybit": ("anybit", checkpoint(shape, WEIGHTS))}
-    for name, path in gguf_files(shape, list(formats), WEIGHTS).items():
-        engines[name] = ("llama.cpp", path)
+    """By the engines' names. `tokens` are the prompt's and the new."""
     samples: dict[str, Samples] = {name: {} for name in engines}
     with ExitStack() as stack:
         workers = {}
@@ -38,16 +37,26 @@ def _measure(
     return samples
 
 
+def llama_cpp_engines(shape: Shape, formats: list[str], weights: Weights) -> Engines:
+    files = gguf_files(shape, weights, formats, WEIGHTS)
+    return {f"llama.cpp {name}": ("llama.cpp", path) for name, path in files.items()}
+
+
+def _seeded(shape: Shape) -> Engines:
+    peers = llama_cpp_engines(shape, FORMATS, seeded_weights(shape))
+    return {"anybit": ("nf4", checkpoint(shape, WEIGHTS)), **peers}
+
+
 def _beside_best(samples: dict[str, Samples], work: str, name: str, target: float) -> Comparison:
     pick, unit = (min, "MB") if work == "memory" else (max, "tokens/s")
     _, best = pick((median(samples[peer][work]), peer) for peer in samples if peer != "anybit")
     ours, theirs = samples["anybit"][work], samples[best][work]
-    return Comparison(name, f"llama.cpp {best}", unit, ours, theirs, target)
+    return Comparison(name, best, unit, ours, theirs, target)
 
 
 def comparisons(threads: int) -> Iterator[Comparison]:
     for shape, rounds in ((SMOLLM2_135M, 7), (LLAMA_1B, 5)):
-        samples = _measure(shape, FORMATS, threads, (256, 64), rounds)
+        samples = measure(_seeded(shape), threads, (256, 64), rounds)
         yield _beside_best(samples, "decode", f"decode, {shape.name}", 1.25)
         yield _beside_best(samples, "prefill", f"prefill of 256, {shape.name}", 1.3)
         if shape is LLAMA_1B:
@@ -56,7 +65,7 @@ def comparisons(threads: int) -> Iterator[Comparison]:
 
 def long_comparisons(threads: int) -> Iterator[Comparison]:
     for shape in (SMOLLM2_135M, LLAMA_1B):
-        samples = _measure(shape, FORMATS, threads, (4000, 32), rounds=3)
+        samples = measure(_seeded(shape), threads, (4000, 32), rounds=3)
         yield _beside_best(samples, "decode", f"decode at 4,000, {shape.name}", 1.1)
         yield _beside_best(samples, "prefill", f"prefill of 4,000, {shape.name}", 1.1)
 
@@ -76,8 +85,8 @@ def own_comparisons(_threads: int) -> Iterator[Comparison]:
     seconds = [(load(), 2.0) for _ in range(6)][1:]
     yield Comparison.of_pairs(f"loading in NF4, {LLAMA_1B.name}", "a limit", "s", seconds, 1)
     with (
-        Worker("engine_worker.py", "anybit", stored, 2, 0) as two,
-        Worker("engine_worker.py", "anybit", stored, 1, 0) as one,
+        Worker("engine_worker.py", "nf4", stored, 2, 0) as two,
+        Worker("engine_worker.py", "nf4", stored, 1, 0) as one,
     ):
         speeds = [(two.ask(256, 1)["prefill"], one.ask(256, 1)["prefill"]) for _ in range(6)][1:]
     yield Comparison.of_pairs(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import adapter
 import anybit
+import formats
 import kernels
 import models
 import peers
@@ -28,7 +29,7 @@ REPORT = Path(__file__).parents[1] / "build/bench.json"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
+    parser.add_argument("--suite", action="append", choices=[*SUITES, "formats"], help="default: all")
     parser.add_argument("--threads", type=int, default=anybit.get_num_threads())
     args = parser.parse_args()
     os.environ["ANYBIT_TENSOR_BACKEND"] = "cpu"
@@ -49,12 +50,18 @@ def main() -> None:
     for key, value in machine.items():
         print(f"{key}: {value}")
     results = []
-    for suite in args.suite or SUITES:
+    table = []
+    for suite in args.suite or [*SUITES, "formats"]:
+        if suite == "formats":
+            table = formats.table(args.threads)
+            print(*table, sep="\n", flush=True)
+            continue
         for comparison in SUITES[suite](args.threads):
             print(comparison, flush=True)
             results.append(asdict(comparison) | {"ratio": comparison.ratio, "suite": suite})
     REPORT.parent.mkdir(exist_ok=True)
-    REPORT.write_text(json.dumps({"machine": machine, "comparisons": results}, indent=1) + "\n")
+    report = {"machine": machine, "comparisons": results, "formats": [asdict(row) for row in table]}
+    REPORT.write_text(json.dumps(report, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 CONTEXT = 8192
+#: Each tensor, with its name in transformers and in GGUF.
+Weights = Iterator[tuple[str, str, NDArray[np.floating]]]
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,15 @@ class Shape:
     heads: int
     kv_heads: int
     vocab: int
+    rope_theta: float = 1e4
+    eps: float = 1e-6
 
 
 SMOLLM2_135M = Shape("SmolLM2-135M", 30, 576, 1536, 9, 3, 49152)
 LLAMA_1B = Shape("Llama-3.2-1B", 16, 2048, 8192, 32, 8, 128256)
 
 
-def _weights(shape: Shape) -> Iterator[tuple[str, str, NDArray[np.floating]]]:
-    """Each tensor, with its name in transformers and in GGUF."""
+def seeded_weights(shape: Shape) -> Weights:
     random = np.random.default_rng(0)
 
     def matrix(rows: int, columns: int) -> NDArray[np.floating]:
@@ -62,7 +65,7 @@ def checkpoint(shape: Shape, root: Path) -> Path:
     folder = root / shape.name
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        tensors = {f"model.{name}.weight": tensor for name, _, tensor in _weights(shape)}
+        tensors = {f"model.{name}.weight": tensor for name, _, tensor in seeded_weights(shape)}
         save_file(tensors, folder / "model.safetensors")
         config = {
             "model_type": "llama",
@@ -79,7 +82,7 @@ def checkpoint(shape: Shape, root: Path) -> Path:
     return folder
 
 
-def _write_f16_gguf(shape: Shape, path: Path) -> None:
+def _write_f16_gguf(shape: Shape, weights: Weights, path: Path) -> None:
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(shape.layers)
     writer.add_context_length(CONTEXT)
@@ -87,10 +90,11 @@ def _write_f16_gguf(shape: Shape, path: Path) -> None:
     writer.add_feed_forward_length(shape.inner)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
-    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_layer_norm_rms_eps(shape.eps)
+    writer.add_rope_freq_base(shape.rope_theta)
     writer.add_vocab_size(shape.vocab)
     writer.add_tokenizer_model("none")
-    for _, name, tensor in _weights(shape):
+    for _, name, tensor in weights:
         writer.add_tensor(f"{name}.weight", tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -98,14 +102,14 @@ def _write_f16_gguf(shape: Shape, path: Path) -> None:
     writer.close()
 
 
-def gguf_files(shape: Shape, formats: list[str], root: Path) -> dict[str, Path]:
-    """The same weights, quantized by llama.cpp with its default settings. Each is made once."""
+def gguf_files(shape: Shape, weights: Weights, formats: list[str], root: Path) -> dict[str, Path]:
+    """The weights, quantized by llama.cpp with its default settings. Each is made once."""
     root.mkdir(parents=True, exist_ok=True)
     paths = {name: root / f"{shape.name}-{name}.gguf" for name in formats}
     source, unfinished = root / "f16.tmp", root / "quantized.tmp"
     missing = [name for name, path in paths.items() if not path.exists()]
     if missing:
-        _write_f16_gguf(shape, source)
+        _write_f16_gguf(shape, weights, source)
     for name in missing:
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")

@@ -48,6 +48,13 @@ std::unique_ptr<Kernel> matmul_nibbles(const ops::Matmul4Bit& op, const KernelRe
   });
 }
 
+std::unique_ptr<Kernel> matmul_integers(const ops::Matmul4Bit& op, const KernelRequest& request) {
+#if ANYBIT_NEON
+  if (has_byte_products()) return matmul_nibbles<SplitNibbles>(op, request);
+#endif
+  return matmul_nibbles<FastNibbles>(op, request);
+}
+
 /// Whether 16-bit integers hold this row at least as well as bf16 arithmetic would. They do unless
 /// a group is ruled by outliers: a value within 2^-6 of its group's largest keeps all its 8 bits.
 bool suits_integers(const BFloat16* x, std::int64_t depth) {
@@ -68,7 +75,7 @@ bool suits_integers(const BFloat16* x, std::int64_t depth) {
 class SingleBf16Row final : public Kernel {
  public:
   SingleBf16Row(const ops::Matmul4Bit& op, const KernelRequest& request)
-      : integers_(matmul_nibbles<FastNibbles>(op, request)),
+      : integers_(matmul_integers(op, request)),
         floats_(matmul_nibbles<ExactNibbles>(op, request)) {}
 
   std::size_t scratch_bytes() const override {
@@ -129,9 +136,9 @@ std::unique_ptr<Kernel> matmul_4bit_backward(const ops::Matmul4Bit& op,
 std::unique_ptr<Kernel> matmul_4bit(const ops::Matmul4Bit& op, const KernelRequest& request) {
   if (op.backward) return matmul_4bit_backward(op, request);
   if (op.blocksize < kGroup || op.shape[1] % kGroup != 0) return matmul_4bit_irregular(op, request);
-  if (op.precision == Precision::fast) return matmul_nibbles<FastNibbles>(op, request);
+  if (op.precision == Precision::fast) return matmul_integers(op, request);
   const TensorType& x = request.type(0);
-#if ANYBIT_NARROW_PRODUCTS
+#if ANYBIT_VNNI
   if (op.bf16_codebook && has_bf16_products()) return matmul_nibbles<Bf16Nibbles>(op, request);
 #endif
   // Not for constant weights, which would be packed twice.

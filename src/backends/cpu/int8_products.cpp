@@ -1,5 +1,5 @@
-// Products on 8-bit weights. Without VNNI, codes are widened to 16 bits before they are multiplied:
-// the older byte multiply-add of x86 saturates, and would be wrong for large codes.
+// Products on 8-bit weights. Without VNNI or Arm's dot product, codes are widened to 16 bits before
+// they are multiplied: the older byte multiply-add of x86 saturates, and would be wrong.
 #include <algorithm>
 #include <cstring>
 
@@ -52,14 +52,12 @@ std::unique_ptr<Kernel> matmul_8bit(const ops::Matmul8Bit& op, const KernelReque
       });
 }
 
-#if ANYBIT_NARROW_PRODUCTS
-struct WholeFormat : Decoded<ByteRoute> {
+#if ANYBIT_VNNI || ANYBIT_NEON
+struct ByteFormat : Decoded<ByteRoute> {
   static HWY_INLINE Floats arrange(Floats words) {
-    return hn::BitCast(df, hn::Xor(hn::BitCast(du8, words), hn::Set(du8, 128)));
+    return hn::BitCast(df, hn::Xor(hn::BitCast(du8, words), hn::Set(du8, kByteOffset)));
   }
 };
-#else
-using WholeFormat = Int8Format<WholeRoute, false>;
 #endif
 
 /// Codes times codes. The totals that `sink` gets are as yet unscaled.
@@ -81,17 +79,17 @@ void multiply_codes(const Tensor& a, const Tensor& b, RowSink sink, std::byte* s
 std::int32_t dot(const std::int8_t* a, const std::int8_t* b, std::int64_t depth) {
   using Split = Int8Format<WholeRoute, false>;
   const hn::ScalableTag<std::int8_t> d;
-  Ints even = hn::Zero(di32);
-  Ints odd = hn::Zero(di32);
+  PairSums even;
+  PairSums odd;
   std::int64_t k = 0;
   for (; k + 4 * kLanes <= depth; k += 4 * kLanes) {
     __builtin_prefetch(b + k + 2048);
     auto x = Split::decode(hn::BitCast(df, hn::LoadU(d, a + k)), 0);
     auto w = Split::decode(hn::BitCast(df, hn::LoadU(d, b + k)), 0);
-    even = multiply_add_pairs(w[0], x[0], even);
-    odd = multiply_add_pairs(w[1], x[1], odd);
+    even.add(w[0], x[0]);
+    odd.add(w[1], x[1]);
   }
-  std::int32_t sum = hn::GetLane(hn::SumOfLanes(di32, hn::Add(even, odd)));
+  std::int32_t sum = hn::GetLane(hn::SumOfLanes(di32, hn::Add(even.total(), odd.total())));
   for (; k < depth; ++k) sum += a[k] * b[k];
   return sum;
 }
@@ -99,7 +97,16 @@ std::int32_t dot(const std::int8_t* a, const std::int8_t* b, std::int64_t depth)
 /// With totals that are exact 32-bit integers. Their order of summing does not matter, so a single
 /// row can read the weights as the one stream that they are.
 void multiply_whole(const Tensor& a, const Tensor& b, RowSink sink, std::byte* scratch) {
-  if (a.shape().rows() != 1) return multiply_codes<WholeFormat>(a, b, sink, scratch);
+  if (a.shape().rows() != 1) {
+#if ANYBIT_VNNI
+    return multiply_codes<ByteFormat>(a, b, sink, scratch);
+#else
+#if ANYBIT_NEON
+    if (has_byte_products()) return multiply_codes<ByteFormat>(a, b, sink, scratch);
+#endif
+    return multiply_codes<Int8Format<WholeRoute, false>>(a, b, sink, scratch);
+#endif
+  }
   const std::int64_t width = b.shape()[0];
   const std::int64_t depth = b.shape()[1];
   const auto panels = [&](std::int64_t begin, std::int64_t end) HWY_ATTR {

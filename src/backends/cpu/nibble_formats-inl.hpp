@@ -126,7 +126,33 @@ struct FastNibbles : ShortNibbles<IntegerRoute> {
       : ShortNibbles(short_codebook(type, [](float value) { return std::lrint(value * kUnit); })) {}
 };
 
-#if ANYBIT_NARROW_PRODUCTS
+#if ANYBIT_NEON
+/// The same integers, as their low and high bytes.
+class SplitNibbles : public FormatBase<SplitRoute, kGroup / 8, true> {
+ public:
+  static constexpr float kUnit = FastNibbles::kUnit;
+
+  explicit SplitNibbles(Quant4 type)
+      : planes_(short_codebook(type, [](float value) {
+          return SplitRoute::split(static_cast<int>(std::lrint(value * kUnit)));
+        })) {}
+
+  HWY_INLINE std::array<Ints, 4> decode(Floats words, int /*part*/) const {
+    const Bytes even = high_nibbles(hn::BitCast(du8, words));
+    const Bytes odd = low_nibbles(hn::BitCast(du8, words));
+    return {at(even, 0), at(even, 1), at(odd, 0), at(odd, 1)};
+  }
+
+ private:
+  HWY_INLINE Ints at(Bytes codes, std::size_t plane) const {
+    return hn::BitCast(di32, planes_.look_up_bytes(codes, plane));
+  }
+
+  BytePlanes<std::int16_t> planes_;
+};
+#endif
+
+#if ANYBIT_VNNI
 struct Bf16Nibbles : ShortNibbles<Bf16Route> {
   explicit Bf16Nibbles(Quant4 type)
       : ShortNibbles(short_codebook(type, [](float value) { return BFloat16(value).bits; })) {}

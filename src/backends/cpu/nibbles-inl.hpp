@@ -39,11 +39,15 @@ class BytePlanes {
     }
   }
 
+  HWY_INLINE Bytes look_up_bytes(Bytes codes, std::size_t plane) const {
+    return hn::TableLookupBytes(hn::LoadDup128(du8, planes_[plane]), codes);
+  }
+
   /// Bytes `plane` and `plane + 1` of the values. Of each 16-byte block of codes, the first result
   /// has codes 0 to 7 and the second 8 to 15.
   HWY_INLINE std::array<Shorts, 2> look_up_halves(Bytes codes, std::size_t plane) const {
-    const Bytes low = hn::TableLookupBytes(hn::LoadDup128(du8, planes_[plane]), codes);
-    const Bytes high = hn::TableLookupBytes(hn::LoadDup128(du8, planes_[plane + 1]), codes);
+    const Bytes low = look_up_bytes(codes, plane);
+    const Bytes high = look_up_bytes(codes, plane + 1);
     return {hn::BitCast(di16, hn::InterleaveLower(du8, low, high)),
             hn::BitCast(di16, hn::InterleaveUpper(du8, low, high))};
   }

@@ -59,9 +59,9 @@ struct EvenOddRoute : FloatRoute {
 /// weights are within ±2048, so 64 products cannot overflow and a group's sum is exact.
 struct IntegerRoute {
   using Operand = Shorts;
-  using Sum = Ints;
+  using Sum = PairSums;
   static constexpr int kSteps = kGroup / 2;
-  static constexpr int kTileRows = kHas32Registers ? 6 : 2;
+  static constexpr int kTileRows = (kHas32Registers ? 6 : 2) / Sum::kRegisters;
   static constexpr float kActivationLimit = 16383;
   static constexpr float kWeightLimit = 2048;
 
@@ -114,16 +114,20 @@ struct IntegerRoute {
   }
 
   static HWY_INLINE Operand operand(Floats word) { return hn::BitCast(di16, word); }
-  static HWY_INLINE Sum zero() { return hn::Zero(di32); }
+  static HWY_INLINE Sum zero() { return {}; }
   static HWY_INLINE Shorts pair(const Row& x, int i) {
     std::int32_t both = 0;
     std::memcpy(&both, x.values + std::ptrdiff_t{2} * i, sizeof(both));
     return hn::BitCast(di16, splat_int(both));
   }
   static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
-    return multiply_add_pairs(w, pair(x, i), sum);
+    sum.add(w, pair(x, i));
+    return sum;
   }
   static HWY_INLINE Floats finish(Sum sum, Floats scale, const Row& x, Floats total) {
+    return add_scaled(sum.total(), scale, x, total);
+  }
+  static HWY_INLINE Floats add_scaled(Ints sum, Floats scale, const Row& x, Floats total) {
     return hn::MulAdd(hn::Mul(hn::ConvertTo(df, sum), scale), splat(x.scale), total);
   }
 };
@@ -131,13 +135,13 @@ struct IntegerRoute {
 /// The same, for codes on both sides: the totals are integers too, and exact.
 struct WholeRoute : IntegerRoute {
   static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Row& /*x*/, Floats total) {
-    return hn::BitCast(df, hn::Add(sum, bits_of(total)));
+    return hn::BitCast(df, hn::Add(sum.total(), bits_of(total)));
   }
 };
 
-#if ANYBIT_NARROW_PRODUCTS
-/// Codes on both sides, four per step. The instruction wants the weights unsigned, so they come
-/// with 128 added, and 128 · Σx is taken off again.
+#if ANYBIT_VNNI || ANYBIT_NEON
+/// Codes on both sides, four per step. The weights come with kByteOffset added, and
+/// kByteOffset · Σx is taken off again.
 struct ByteRoute {
   using Operand = Ints;
   using Sum = Ints;
@@ -151,8 +155,11 @@ struct ByteRoute {
 
   static HWY_INLINE void prepare(const std::int8_t* x, Row& row) {
     std::memcpy(row.quads, x, kGroup);
-    const Ints excess = multiply_add_quads(hn::BitCast(di32, hn::Set(du8, 128)),
-                                           hn::LoadU(di32, row.quads), hn::Zero(di32));
+    Ints excess = hn::Zero(di32);
+    for (int i = 0; kByteOffset != 0 && i < kSteps; i += kLanes) {
+      excess = multiply_add_quads(hn::BitCast(di32, hn::Set(du8, kByteOffset)),
+                                  hn::LoadU(di32, row.quads + i), excess);
+    }
     row.excess = hn::GetLane(hn::SumOfLanes(di32, excess));
   }
 
@@ -165,7 +172,57 @@ struct ByteRoute {
     return hn::BitCast(df, hn::Add(hn::Sub(sum, splat_int(x.excess)), bits_of(total)));
   }
 };
+#endif
 
+#if ANYBIT_NEON
+/// The sums of IntegerRoute from byte products. A 16-bit number is 256 · high + low, both signed,
+/// so a product takes four of them. But an instruction does 16, where a widening one does 4, and
+/// the looked-up bytes of the weights need no interleaving.
+///
+/// Steps alternate between the low and the high bytes of four weights: of every eight the even
+/// ones, and then the odd.
+struct SplitRoute : IntegerRoute {
+  using Operand = Ints;
+  struct Sum {
+    Ints by_256s[3];
+    HWY_INLINE Sum() : by_256s{hn::Zero(di32), hn::Zero(di32), hn::Zero(di32)} {}
+  };
+  static constexpr int kTileRows = 2;
+
+  /// The high byte takes what the low one's sign gives away.
+  static constexpr int split(int value) { return (value + 128) ^ 128; }
+
+  /// Eight elements become four words: the low bytes of the even and of the odd, then the high.
+  template <class T>
+  static HWY_INLINE void prepare(const T* x, Row& row) {
+    alignas(16) static constexpr std::array<std::uint8_t, 16> kOrder{0, 2, 8, 10, 4, 6, 12, 14,
+                                                                     1, 3, 9, 11, 5, 7, 13, 15};
+    IntegerRoute::prepare(x, row);
+    const Shorts sign = hn::Set(di16, 128);
+    for (std::int16_t* at = row.values; at != std::end(row.values); at += 2 * kLanes) {
+      const Bytes halves = hn::BitCast(du8, hn::Xor(hn::Add(hn::LoadU(di16, at), sign), sign));
+      hn::StoreU(hn::BitCast(di16, shuffle_bytes(halves, kOrder)), di16, at);
+    }
+  }
+
+  static HWY_INLINE Operand operand(Floats word) { return bits_of(word); }
+  static HWY_INLINE Sum zero() { return {}; }
+  static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
+    const int word = (i & -4) | (i >> 1 & 1);
+    const Ints low = hn::BitCast(di32, pair(x, word));
+    const Ints high = hn::BitCast(di32, pair(x, word + 2));
+    sum.by_256s[i & 1] = multiply_add_quads(w, low, sum.by_256s[i & 1]);
+    sum.by_256s[(i & 1) + 1] = multiply_add_quads(w, high, sum.by_256s[(i & 1) + 1]);
+    return sum;
+  }
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Row& x, Floats total) {
+    const Ints upper = hn::Add(hn::ShiftLeft<8>(sum.by_256s[2]), sum.by_256s[1]);
+    return add_scaled(hn::Add(hn::ShiftLeft<8>(upper), sum.by_256s[0]), scale, x, total);
+  }
+};
+#endif
+
+#if ANYBIT_VNNI
 /// bf16 multiply-adds into floats, with the elements in the order of IntegerRoute. x must be bf16,
 /// and is not rounded.
 struct Bf16Route : IntegerRoute {
