@@ -60,7 +60,10 @@ def table(threads: int) -> list[Row]:
     folder = hub.resolve(MODEL)
     config = json.loads((folder / "config.json").read_text())
     shape = replace(
-        SMOLLM2_135M, name=Path(MODEL).name, rope_theta=config["rope_theta"], eps=config["rms_norm_eps"]
+        SMOLLM2_135M,
+        name=Path(MODEL).name,
+        rope_theta=config["rope_theta"],
+        eps=config["rms_norm_eps"],
     )
     engines: Engines = {
         f"anybit {quant}": (quant, folder) for quant in ("none", "int8", "nf4", "fp4")

@@ -29,7 +29,9 @@ REPORT = Path(__file__).parents[1] / "build/bench.json"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", action="append", choices=[*SUITES, "formats"], help="default: all")
+    parser.add_argument(
+        "--suite", action="append", choices=[*SUITES, "formats"], help="default: all"
+    )
     parser.add_argument("--threads", type=int, default=anybit.get_num_threads())
     args = parser.parse_args()
     os.environ["ANYBIT_TENSOR_BACKEND"] = "cpu"

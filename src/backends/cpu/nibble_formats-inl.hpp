@@ -100,8 +100,10 @@ class ShortNibbles : public FormatBase<Route, kGroup / 8, true> {
     return hn::BitCast(df, shuffle_bytes(hn::BitCast(du8, words), kOrder));
   }
   HWY_INLINE std::array<Shorts, 4> decode(Floats words, int /*part*/) const {
-    auto even = planes_.look_up_halves(high_nibbles(hn::BitCast(du8, words)), 0);
-    auto odd = planes_.look_up_halves(low_nibbles(hn::BitCast(du8, words)), 0);
+    Bytes bytes = hn::BitCast(du8, words);
+    keep_in_register(bytes);
+    auto even = planes_.look_up_halves(high_nibbles(bytes), 0);
+    auto odd = planes_.look_up_halves(low_nibbles(bytes), 0);
     return {even[0], odd[0], even[1], odd[1]};
   }
 

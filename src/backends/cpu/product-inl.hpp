@@ -25,11 +25,13 @@ struct Group {
   /// As many bytes of weights that will be needed soon, or null. They are prefetched bit by bit
   /// during the arithmetic, since a burst of prefetches stalls like a burst of loads.
   const void* upcoming;
+  /// How many groups lie side by side from `words` on, if the panel has that many left.
+  std::int64_t adjacent = 1;
 };
 
 /// Gives the words of (panel, group): either those packed in advance, or in `buffer`, which has
-/// room for kPackedTogether. A panel's groups are asked for in order, with the same buffer. Of
-/// those that are packed together, the ones after the first are adjacent, and may be skipped.
+/// room for kPackedTogether. A panel's groups are asked for in order, with the same buffer, but
+/// those that were given as adjacent may be skipped.
 using GroupSource = FunctionRef<Group(std::int64_t panel, std::int64_t group, Word* buffer)>;
 /// Takes a task's totals, [rows][kPanel], which belong at `row` and `column` of the output.
 using RowSink =
@@ -44,6 +46,11 @@ template <class Route>
 std::size_t product_scratch_bytes(const Shape& x) {
   const std::int64_t row_groups = std::min(x.rows(), kBatchRows) * ceil_div(x.columns(), kGroup);
   return static_cast<std::size_t>(row_groups) * sizeof(typename Route::Row);
+}
+
+template <class Format>
+HWY_INLINE const float* scales_of(const Word* group) {
+  return Format::kScaled ? group + Format::kWords * kPanel : nullptr;
 }
 
 /// The share of the prefetching that goes with one word of each column.
@@ -143,6 +150,25 @@ HWY_INLINE void expand_group(const Format& format, const Word* HWY_RESTRICT word
   }
 }
 
+/// One row times `count` adjacent groups. It makes no calls, so the format stays in registers.
+template <class Format>
+HWY_NOINLINE void multiply_run(const Format& format, const Word* words, const Word* upcoming,
+                               const typename Format::Route::Row* x, std::int64_t count,
+                               Word* totals) {
+  const auto take = [&](auto together) HWY_ATTR {
+    for (; count >= together; count -= together, x += together) {
+      for (int i = 0; Format::kScaled && i < together; ++i)
+        prefetch_for(upcoming + i * kGroupWords<Format>, Format::kWords);
+      multiply_tile<1, true, together>(format, words, upcoming, scales_of<Format>(words), x,
+                                       totals);
+      words += together * kGroupWords<Format>;
+      upcoming += together * kGroupWords<Format>;
+    }
+  };
+  if constexpr (kLanes == 16 && kPackedTogether<Format> > 1) take(std::integral_constant<int, 2>());
+  take(std::integral_constant<int, 1>());
+}
+
 /// One task. `x` is the slab, as [group][row].
 template <class Format>
 HWY_NOINLINE void multiply_panel(const Format& format, GroupSource source, std::int64_t panel,
@@ -152,22 +178,17 @@ HWY_NOINLINE void multiply_panel(const Format& format, GroupSource source, std::
   HWY_ALIGN Word packed[kPackedTogether<Format> * kGroupWords<Format>];
   HWY_ALIGN Word expanded[kGroupWords<Decoded<Route>>];
   std::fill_n(totals, rows * kPanel, Word{});
-  for (std::int64_t group = 0; group < groups; ++group, x += rows) {
-    const auto [words, wanted] = source(panel, group, packed);
+  for (std::int64_t group = 0, taken = 1; group < groups; group += taken, x += taken * rows) {
+    const auto [words, wanted, adjacent] = source(panel, group, packed);
     const Word* upcoming = wanted != nullptr ? static_cast<const Word*>(wanted) : words;
-    const float* scales = Format::kScaled ? words + Format::kWords * kPanel : nullptr;
-    if (Format::kScaled) prefetch_for(upcoming, Format::kWords);
-    if constexpr (kHas32Registers && kPackedTogether<Format> > 1) {
-      if (rows == 1 && group + 1 < groups) {
-        prefetch_for(upcoming + kGroupWords<Format>, Format::kWords);
-        multiply_tile<1, true, 2>(format, words, upcoming, scales, x++, totals);
-        ++group;
-        continue;
-      }
-    }
     if (rows == 1) {
-      multiply_tile<1, true>(format, words, upcoming, scales, x, totals);
-    } else if constexpr (Format::kWords == Route::kSteps) {
+      taken = std::min(adjacent, groups - group);
+      multiply_run(format, words, upcoming, x, taken, totals);
+      continue;
+    }
+    const float* scales = scales_of<Format>(words);
+    if (Format::kScaled) prefetch_for(upcoming, Format::kWords);
+    if constexpr (Format::kWords == Route::kSteps) {
       for (int word = 0; wanted != nullptr && word < Format::kWords; ++word)
         prefetch_for(upcoming, word);
       multiply_rows<Route::kTileRows, false>(Decoded<Route>(), words, nullptr, scales, x, rows,

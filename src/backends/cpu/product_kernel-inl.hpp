@@ -65,10 +65,9 @@ class ProductKernel final : public Kernel {
     };
     if (packed_.defined()) {
       const Word* words = packed_.data<Word>();
-      const std::int64_t last = packed_.size() - kGroupWords<Format>;
       return multiply_by([&](std::int64_t panel, std::int64_t group, Word* /*buffer*/) {
-        const std::int64_t offset = (panel * groups_ + group) * kGroupWords<Format>;
-        return Group{words + offset, words + std::min(offset + kPrefetchWords, last)};
+        const Word* first = words + (panel * groups_ + group) * kGroupWords<Format>;
+        return Group{first, first + kPrefetchWords, groups_};
       });
     }
     const auto pack = make_packer_(args.inputs.subspan(layout_.first_weight));
@@ -76,7 +75,8 @@ class ProductKernel final : public Kernel {
     multiply_by([&](std::int64_t panel, std::int64_t group, Word* buffer) HWY_ATTR {
       if (group % kRun == 0) pack(panel, group, buffer);
       return Group{buffer + group % kRun * kGroupWords<Format>,
-                   layout_.pack_in_advance ? rows.upcoming<Format>(panel, group) : nullptr};
+                   layout_.pack_in_advance ? rows.upcoming<Format>(panel, group) : nullptr,
+                   kRun - group % kRun};
     });
   }
 
@@ -88,7 +88,8 @@ class ProductKernel final : public Kernel {
   void pack_all(Tensors inputs) {
     const auto pack = make_packer_(inputs.subspan(layout_.first_weight));
     const std::int64_t panels = ceil_div(layout_.width, kPanel);
-    const Tensor packed = Tensor::empty(DType::f32, {panels, groups_, kGroupWords<Format>});
+    const Tensor packed =
+        Tensor::empty(DType::f32, {panels * groups_ * kGroupWords<Format> + kPrefetchWords});
     parallel_for(panels, grain_for(groups_ * kGroupWords<Format>),
                  [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
                    for (std::int64_t i = begin * groups_; i < end * groups_; ++i) {

@@ -97,7 +97,8 @@ struct StoredRows {
   template <class Format>
   const void* upcoming(std::int64_t panel, std::int64_t group) const {
     const std::int64_t offset = ((panel + 1) * row_bytes + group * 4 * Format::kWords) * kPanel;
-    return panel_fits_cache() && offset + 4 * kGroupWords<Format> <= rows * row_bytes
+    return panel_fits_cache() &&
+                   offset + 4 * kPackedTogether<Format> * kGroupWords<Format> <= rows * row_bytes
                ? data + offset
                : nullptr;
   }
