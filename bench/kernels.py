@@ -12,7 +12,7 @@ WORK: list[tuple[str, str, str, str, dict[int, float]]] = [
     ("NF4 exact", "exact", "mlx", "MLX quantized_matmul", {1: 1, 8: 1}),
     ("f32 matmul 1024 x 1024", "dense", "torch", "PyTorch", {1024: 0.9}),
 ]
-ROUNDS = 7
+ROUNDS = 15
 
 
 def comparisons(threads: int) -> Iterator[Comparison]:
