@@ -10,10 +10,10 @@ from pathlib import Path
 import adapter
 import anybit
 import formats
-import kernels
 import models
 import peers
 import prefix
+import products
 from anybit import _core
 
 SUITES = {
@@ -21,7 +21,7 @@ SUITES = {
     "long": models.long_comparisons,
     "own": models.own_comparisons,
     "prefix": prefix.comparisons,
-    "kernels": kernels.comparisons,
+    "products": products.comparisons,
     "adapter": adapter.comparisons,
 }
 REPORT = Path(__file__).parents[1] / "build/bench.json"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from comparison import Comparison
 from worker import Worker
 
-# The name; our engine and the peer's, as kernel_worker.py knows them; the peer; targets by rows.
+# The name; our engine and the peer's, as product_worker.py knows them; the peer; targets by rows.
 WORK: list[tuple[str, str, str, str, dict[int, float]]] = [
     ("NF4 fast", "fast", "nbits", "ONNX Runtime MatMulNBits", {1: 1.2, 8: 1.3, 256: 1.4}),
     ("NF4 exact", "exact", "bnb4", "ONNX Runtime MatMulBnb4", {1: 5, 8: 3, 256: 1.2}),
@@ -18,8 +18,8 @@ ROUNDS = 15
 def comparisons(threads: int) -> Iterator[Comparison]:
     for name, our_engine, their_engine, peer, targets in WORK:
         with (
-            Worker("kernel_worker.py", our_engine, threads) as ours,
-            Worker("kernel_worker.py", their_engine, threads) as theirs,
+            Worker("product_worker.py", our_engine, threads) as ours,
+            Worker("product_worker.py", their_engine, threads) as theirs,
         ):
             for rows, target in targets.items():
                 samples = [(ours.ask(rows), theirs.ask(rows)) for _ in range(ROUNDS + 1)][1:]

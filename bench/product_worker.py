@@ -1,4 +1,4 @@
-"""Times one engine's product. Usage: kernel_worker.py ENGINE THREADS.
+"""Times one engine's product. Usage: product_worker.py ENGINE THREADS.
 
 Each input line is a number of rows, and is answered with the milliseconds of a product. The 4-bit
 engines go through over 100 MB of weights, so that those come from memory and not from cache.
