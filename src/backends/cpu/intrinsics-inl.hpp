@@ -35,6 +35,17 @@ HWY_INLINE void keep_in_register([[maybe_unused]] V& v) {
 #endif
 }
 
+/// sum + a · b, in the register of `sum`. GCC would rather overwrite a factor, and with all 16
+/// registers in use it then has to spill one.
+HWY_INLINE Floats accumulate(Floats a, Floats b, Floats sum) {
+#if HWY_ARCH_X86 && HWY_TARGET == HWY_AVX2
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+  return sum;
+#else
+  return hn::MulAdd(a, b, sum);
+#endif
+}
+
 /// sum[i] + a[2i] · b[2i] + a[2i + 1] · b[2i + 1]
 HWY_INLINE Ints multiply_add_pairs(Shorts a, Shorts b, Ints sum) {
 #if ANYBIT_VNNI

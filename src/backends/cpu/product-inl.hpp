@@ -37,8 +37,8 @@ using GroupSource = FunctionRef<Group(std::int64_t panel, std::int64_t group, Wo
 using RowSink =
     FunctionRef<void(std::int64_t row, std::int64_t rows, std::int64_t column, Word* totals)>;
 
-/// Rows per task: 16 KiB of totals.
-inline constexpr std::int64_t kSlabRows = 4096 / kPanel;
+/// Rows per task: 32 KiB of totals.
+inline constexpr std::int64_t kSlabRows = 8192 / kPanel;
 /// Rows of x that are prepared at a time, which bounds the scratch memory.
 inline constexpr std::int64_t kBatchRows = 512;
 

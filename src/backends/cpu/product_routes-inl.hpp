@@ -40,7 +40,7 @@ struct FloatRoute {
   static HWY_INLINE Operand operand(Floats word) { return word; }
   static HWY_INLINE Sum zero() { return hn::Zero(df); }
   static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
-    return hn::MulAdd(w, splat(x.values[i]), sum);
+    return accumulate(w, splat(x.values[i]), sum);
   }
   static HWY_INLINE Floats finish(Sum sum, Floats scale, const Row& /*x*/, Floats total) {
     return hn::MulAdd(sum, scale, total);
@@ -51,7 +51,8 @@ struct FloatRoute {
 /// its low ones.
 struct EvenOddRoute : FloatRoute {
   static HWY_INLINE Sum step(Operand w, const Row& x, int i, Sum sum) {
-    return FloatRoute::step(w, x, (i & -8) | (i & 3) << 1 | (i >> 2 & 1), sum);
+    constexpr std::array kShift{0, 1, 2, 3, -3, -2, -1, 0};
+    return FloatRoute::step(w, x, i + kShift[static_cast<std::size_t>(i) % 8], sum);
   }
 };
 
