@@ -65,9 +65,13 @@ class ProductKernel final : public Kernel {
     };
     if (packed_.defined()) {
       const Word* words = packed_.data<Word>();
+      // The groups that have enough behind them to prefetch.
+      const std::int64_t followed = (packed_.size() - kPrefetchWords) / kGroupWords<Format>;
       return multiply_by([&](std::int64_t panel, std::int64_t group, Word* /*buffer*/) {
-        const Word* first = words + (panel * groups_ + group) * kGroupWords<Format>;
-        return Group{first, first + kPrefetchWords, groups_};
+        const std::int64_t index = panel * groups_ + group;
+        const Word* first = words + index * kGroupWords<Format>;
+        return index < followed ? Group{first, first + kPrefetchWords, followed - index}
+                                : Group{first, nullptr, groups_};
       });
     }
     const auto pack = make_packer_(args.inputs.subspan(layout_.first_weight));
@@ -88,8 +92,7 @@ class ProductKernel final : public Kernel {
   void pack_all(Tensors inputs) {
     const auto pack = make_packer_(inputs.subspan(layout_.first_weight));
     const std::int64_t panels = ceil_div(layout_.width, kPanel);
-    const Tensor packed =
-        Tensor::empty(DType::f32, {panels * groups_ * kGroupWords<Format> + kPrefetchWords});
+    const Tensor packed = Tensor::empty(DType::f32, {panels, groups_, kGroupWords<Format>});
     parallel_for(panels, grain_for(groups_ * kGroupWords<Format>),
                  [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
                    for (std::int64_t i = begin * groups_; i < end * groups_; ++i) {
