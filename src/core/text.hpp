@@ -19,6 +19,7 @@ template <class... Parts>
 [[gnu::cold, gnu::noinline]] std::string concat(const Parts&... parts) {
   std::ostringstream out;
   out.imbue(std::locale::classic());
+  out.exceptions(std::ios::badbit);  // Or a lack of memory would cut the text short, unnoticed.
   (out << ... << parts);
   return out.str();
 }

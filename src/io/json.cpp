@@ -25,11 +25,22 @@ void check_depth(std::string_view text, const std::string& source) {
   }
 }
 
+/// The library's destructor allocates unless a value is empty, and so could end the process.
+void dismantle(nlohmann::json& value) noexcept {
+  if (auto* items = value.get_ptr<nlohmann::json::array_t*>()) {
+    for (nlohmann::json& item : *items) dismantle(item);
+  } else if (auto* members = value.get_ptr<nlohmann::json::object_t*>()) {
+    for (auto& member : *members) dismantle(member.second);
+  }
+  value.clear();
+}
+
 }  // namespace
 
 struct Json::Document {
   std::string source;
   nlohmann::json root;
+  ~Document() { dismantle(root); }
 };
 
 Json Json::parse(std::span<const std::byte> text, const std::string& source) {
@@ -44,7 +55,10 @@ Json Json::parse(std::span<const std::byte> text, const std::string& source) {
   check_depth(chars, source);
   Json result;
   try {
-    result.document_ = std::make_shared<Document>(Document{source, nlohmann::json::parse(chars)});
+    const auto document = std::make_shared<Document>();
+    document->source = source;
+    document->root = nlohmann::json::parse(chars);
+    result.document_ = document;
   } catch (const nlohmann::json::parse_error& error) {
     throw FormatError(concat(source, ": not valid JSON, at byte ", error.byte));
   } catch (const nlohmann::json::out_of_range&) {
