@@ -22,8 +22,10 @@ endfunction()
 
 find_package(Threads REQUIRED)
 
-find_package(hwy 1.0.3 QUIET)
-if(NOT hwy_FOUND)
+if(ANYBIT_SIMD)
+  find_package(hwy 1.0.3 QUIET)
+endif()
+if(ANYBIT_SIMD AND NOT hwy_FOUND)
   foreach(part CONTRIB EXAMPLES INSTALL TESTS)
     set(HWY_ENABLE_${part} OFF CACHE BOOL "")
   endforeach()

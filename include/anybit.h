@@ -14,6 +14,7 @@
 extern "C" {
 #endif
 
+#pragma GCC visibility push(default)
 /* NOLINTBEGIN(readability-identifier-naming, performance-enum-size) */
 
 enum anybit_status {
@@ -257,6 +258,7 @@ int anybit_generate(anybit_session* session, const int32_t* prompt, size_t count
                     bool (*on_token)(int32_t token, void* user), void* user);
 
 /* NOLINTEND(readability-identifier-naming, performance-enum-size) */
+#pragma GCC visibility pop
 
 #ifdef __cplusplus
 }

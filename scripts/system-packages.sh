@@ -1,49 +1,83 @@
 #!/usr/bin/env bash
-# Installs the system packages that a job lacks, and says which.
-# Usage: system-packages.sh build|plugins|lint
+# Installs the system packages that a job lacks, with apt or dnf, and says which.
+# Usage: system-packages.sh build|test|plugins|lint|fuzz|emulated
 set -euo pipefail
 
-if ! command -v apt-get >/dev/null; then
-  exit 0 # Not Debian or Ubuntu: CMake says what is missing, and fetches the libraries.
+if command -v apt-get >/dev/null; then
+  manager=apt-get
+elif command -v dnf >/dev/null; then
+  manager=dnf
+else
+  exit 0 # CMake says what is missing, and fetches the libraries.
 fi
 
+installed() {
+  if [[ $manager == dnf ]]; then
+    rpm -q --whatprovides "$1"
+    return
+  fi
+  # Without an architecture in its name, a package might be found for another one.
+  local architecture=${1#*:}
+  [[ $1 == *:* ]] || architecture=$(dpkg --print-architecture)
+  dpkg-query -W -f '${db:Status-Status} ${Architecture}\n' "${1%:*}" |
+    grep -Ex "installed (all|$architecture)"
+}
+
 missing=()
-installed() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
-# need PACKAGE [COMMAND...]: the package is not needed if the command succeeds.
+# need DEB RPM [COMMAND...]: the package is not needed if the command succeeds, or if it is named -.
 need() {
   local package=$1
-  shift
-  if (($#)); then "$@" >/dev/null 2>&1; else installed "$package"; fi || missing+=("$package")
+  [[ $manager == apt-get ]] || package=$2
+  shift 2
+  (($#)) || set -- installed "$package"
+  [[ $package == - ]] || "$@" >/dev/null 2>&1 || missing+=("$package")
 }
 
 python=${PYTHON:-python3}
 case ${1:-} in
 build)
-  need g++ command -v "${CXX:-c++}"
-  need cmake command -v cmake
-  need ninja-build command -v ninja
-  need git command -v git
-  need ca-certificates
-  need python3-venv "$python" -c 'import ensurepip'
-  need python3-dev "$python" -c \
+  need g++ gcc-c++ command -v "${CXX:-c++}"
+  need cmake cmake command -v cmake
+  need ninja-build ninja-build command -v ninja
+  need git git command -v git
+  need ca-certificates ca-certificates
+  need python3-venv python3 "$python" -c 'import ensurepip'
+  need python3-dev python3-devel "$python" -c \
     'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
-  need libhwy-dev
-  need nlohmann-json3-dev
-  need libxxhash-dev
-  need libgtest-dev
-  need libgmock-dev
+  need libhwy-dev highway-devel
+  need nlohmann-json3-dev json-devel
+  need libxxhash-dev xxhash-devel
+  need libgtest-dev gtest-devel
+  need libgmock-dev gmock-devel
+  ;;
+test)
+  need pkg-config pkgconf-pkg-config command -v pkg-config
+  need dpkg-dev dpkg-dev command -v dpkg-shlibdeps
+  need file file command -v file
+  need rpm rpm-build command -v rpmbuild
   ;;
 plugins)
-  need ocl-icd-opencl-dev
-  need opencl-c-headers
-  need pocl-opencl-icd # OpenCL on the CPU. A GPU's driver comes from its maker.
+  need ocl-icd-opencl-dev ocl-icd-devel
+  need opencl-c-headers opencl-headers
+  need pocl-opencl-icd pocl # OpenCL on the CPU. A GPU's driver comes from its maker.
   ;;
 lint)
-  need "clang-format-$LLVM" command -v "clang-format-$LLVM"
-  need "clang-tidy-$LLVM" command -v "clang-tidy-$LLVM"
+  need "clang-format-$LLVM" - command -v "clang-format-$LLVM"
+  need "clang-tidy-$LLVM" - command -v "clang-tidy-$LLVM"
+  ;;
+fuzz)
+  need "clang-$LLVM" - command -v "clang++-$LLVM"
+  need "libclang-rt-$LLVM-dev" -
+  ;;
+emulated)
+  need qemu-user qemu-user command -v qemu-aarch64
+  need g++-aarch64-linux-gnu - command -v aarch64-linux-gnu-g++
+  need libhwy-dev:arm64 -
+  need libgtest-dev:arm64 -
+  need libgmock-dev:arm64 -
   ;;
 *)
-  echo "usage: $0 build|plugins|lint" >&2
+  echo "usage: $0 build|test|plugins|lint|fuzz|emulated" >&2
   exit 2
   ;;
 esac
@@ -53,10 +87,14 @@ echo "Installing missing system packages: ${missing[*]}" >&2
 as_root=(env DEBIAN_FRONTEND=noninteractive)
 if ((EUID != 0)); then
   if ! command -v sudo >/dev/null; then
-    echo "That needs root. As root, run: apt-get install ${missing[*]}" >&2
+    echo "That needs root. As root, run: $manager install ${missing[*]}" >&2
     exit 1
   fi
   as_root=(sudo "${as_root[@]}")
 fi
+if [[ $manager == dnf ]]; then
+  exec "${as_root[@]}" dnf install -y -q "${missing[@]}"
+fi
+[[ ${missing[*]} != *:arm64* ]] || "${as_root[@]}" dpkg --add-architecture arm64
 "${as_root[@]}" apt-get update -qq
 "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null

@@ -2,6 +2,11 @@
 file(GLOB cpu_sources CONFIGURE_DEPENDS backends/cpu/*.cpp)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM sources ${cpu_sources})
+if(ANYBIT_SIMD)
+  list(FILTER sources EXCLUDE REGEX "/without_simd\\.cpp$")
+else()
+  set(cpu_sources)
+endif()
 
 add_library(anybit STATIC ${cpu_sources} ${sources})
 add_library(anybit::anybit ALIAS anybit)
@@ -9,8 +14,12 @@ anybit_set_options(anybit)
 target_compile_features(anybit PUBLIC cxx_std_20)
 target_include_directories(anybit PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(anybit SYSTEM PRIVATE ${ANYBIT_XXHASH_DIR})
-target_link_libraries(anybit PRIVATE hwy::hwy nlohmann_json::nlohmann_json Threads::Threads
-                      ${CMAKE_DL_LIBS})
+add_library(anybit_dependencies INTERFACE)
+target_link_libraries(anybit_dependencies INTERFACE $<$<BOOL:${ANYBIT_SIMD}>:hwy::hwy>
+                      nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(anybit PRIVATE anybit_dependencies)
+# The public headers make their names visible. Calls within the library stay direct all the same.
+target_compile_options(anybit PRIVATE $<$<NOT:$<PLATFORM_ID:Darwin>>:-fno-semantic-interposition>)
 target_compile_definitions(anybit PRIVATE ANYBIT_VERSION="${PROJECT_VERSION}"
                            ANYBIT_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
 

@@ -18,9 +18,11 @@
 #include "anybit/runtime/conformance.hpp"
 #include "anybit/runtime/executor.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// Such as "0.1.0".
 std::string_view version();
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 
 #include "anybit/runtime/conformance.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 struct Timing {
@@ -39,3 +40,4 @@ std::string to_string(const CheckReport& report);
 std::string describe_ops();
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "anybit/core/tensor.hpp"
 #include "anybit/ops/op.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 Tensor identity(const Tensor& x);
@@ -37,3 +38,4 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
                  const Tensor& value_cache, std::int32_t start, const ops::Attention& options = {});
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include "anybit/core/tensor.hpp"
 #include "anybit/ops/optimizer.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// One parameter's state, laid out as in bitsandbytes. What an optimizer lacks is undefined. These
@@ -26,3 +27,4 @@ float optimizer_step(const ops::OptimizerStep& step, const Tensor& grad, const T
                      const OptimizerState& state);
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "anybit/core/tensor.hpp"
 #include "anybit/ops/op.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// A tensor in 4 bits, as bitsandbytes stores it.
@@ -79,3 +80,4 @@ Tensor matmul_8bit(const Tensor& x, const QuantizedInt8& weight, const Tensor& b
 Tensor matmul_8bit_backward(const Tensor& grad, const QuantizedInt8& weight);
 
 }  // namespace anybit
+#pragma GCC visibility pop

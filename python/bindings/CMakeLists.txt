@@ -7,9 +7,24 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
 anybit_set_options(_core)
 target_link_libraries(_core PRIVATE anybit ${CMAKE_DL_LIBS})
-install(TARGETS _core LIBRARY DESTINATION anybit COMPONENT python)
+# Another copy of anybit in the process must not take the place of this one.
+target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs=ALL,-Bsymbolic>)
 
 # Outside a wheel build the module goes beside the Python source, which .venv imports in place.
 if(NOT SKBUILD)
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/anybit)
+  return()
+endif()
+install(TARGETS _core LIBRARY DESTINATION anybit COMPONENT python)
+
+# A wheel may go to a machine without Highway, so it carries the system's, with its licence.
+if(TARGET hwy::hwy AND NOT APPLE)
+  get_target_property(kind hwy::hwy TYPE)
+  if(kind STREQUAL SHARED_LIBRARY)
+    install(FILES $<TARGET_FILE:hwy::hwy> DESTINATION anybit/libs
+            RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy> COMPONENT python)
+    install(FILES /usr/share/doc/libhwy-dev/copyright /usr/share/licenses/highway/LICENSE
+            DESTINATION anybit/libs OPTIONAL COMPONENT python)
+    set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/libs")
+  endif()
 endif()

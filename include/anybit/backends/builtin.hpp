@@ -9,6 +9,7 @@
 
 #include "anybit/runtime/backend.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// Every tensor op in plain scalar C++ on one thread: the specification that others are held to.
@@ -33,3 +34,4 @@ struct CpuLimits {
 CpuLimits measure_cpu_limits();
 
 }  // namespace anybit
+#pragma GCC visibility pop

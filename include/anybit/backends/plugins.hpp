@@ -11,6 +11,7 @@
 
 #include "anybit/runtime/backend.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 struct PluginStatus {
@@ -34,3 +35,4 @@ std::shared_ptr<Backend> load_plugin(const std::filesystem::path& file);
 PluginStatus try_plugin(const std::filesystem::path& file);
 
 }  // namespace anybit
+#pragma GCC visibility pop

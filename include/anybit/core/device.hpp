@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// A place within a buffer that a device allocated.
@@ -54,3 +55,4 @@ class Device {
 Device& add_device(std::unique_ptr<Device> device);
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// XXH3's 128 bits, the low half first. It tells data apart and finds damage, but is no defence
@@ -26,3 +27,4 @@ struct Digest {
 };
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <type_traits>
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 enum class DType : std::uint8_t { f32, f16, bf16, i8, u8, i32, i64 };
@@ -75,3 +76,4 @@ DType parse_dtype(std::string_view name);
 std::ostream& operator<<(std::ostream& out, DType dtype);
 
 }  // namespace anybit
+#pragma GCC visibility pop

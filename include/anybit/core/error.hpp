@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// The base of everything that anybit throws. The message is one line and names the cause.
@@ -42,3 +43,4 @@ class FormatError : public Error {
 };
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -12,6 +12,7 @@
 
 #include "anybit/core/device.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// Held by live tensors.
@@ -60,3 +61,4 @@ struct CopiedBytes {
 CopiedBytes get_copied_bytes();
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 
 #include "anybit/core/function_ref.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// How many threads an op uses, the caller's included. Until it is set: ANYBIT_NUM_THREADS, else
@@ -47,3 +48,4 @@ class SchedulerScope {
 };
 
 }  // namespace anybit
+#pragma GCC visibility pop

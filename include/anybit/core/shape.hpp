@@ -10,6 +10,7 @@
 
 #include "anybit/core/dtype.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// The dimensions of a tensor, outermost first. Stored inline, so a copy never allocates.
@@ -69,3 +70,4 @@ constexpr std::int64_t ceil_div(std::int64_t count, std::int64_t unit) {
 }
 
 }  // namespace anybit
+#pragma GCC visibility pop

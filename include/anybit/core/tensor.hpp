@@ -14,6 +14,7 @@
 #include "anybit/core/error.hpp"
 #include "anybit/core/shape.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// The owner tag of tensors in ordinary memory.
@@ -116,3 +117,4 @@ class Tensor {
 void copy(const Tensor& from, const Tensor& to);
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include "anybit/llm/sampler.hpp"
 #include "anybit/llm/session.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::llm {
 
 struct GenerateOptions {
@@ -65,3 +66,4 @@ class Generation {
 };
 
 }  // namespace anybit::llm
+#pragma GCC visibility pop

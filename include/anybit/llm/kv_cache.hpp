@@ -6,6 +6,7 @@
 
 #include "anybit/llm/model.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::llm {
 
 /// The keys and values of every layer, in the paged layout of `ops::Attention`. It grows with the
@@ -34,3 +35,4 @@ class KvCache {
 };
 
 }  // namespace anybit::llm
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include "anybit/runtime/executor.hpp"
 #include "anybit/runtime/prefix_cache.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::llm {
 
 /// The format that a checkpoint's linear layers are quantized to while it loads.
@@ -79,3 +80,4 @@ class Model {
 };
 
 }  // namespace anybit::llm
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 
 #include "anybit/llm/model.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::llm {
 
 struct QuantizeOptions {
@@ -22,3 +23,4 @@ void quantize_checkpoint(const std::filesystem::path& folder, const std::filesys
                          const QuantizeOptions& options = {});
 
 }  // namespace anybit::llm
+#pragma GCC visibility pop

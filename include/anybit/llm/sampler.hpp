@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace anybit::llm {
 
 /// Applied in this order, as in `transformers`.
@@ -42,3 +43,4 @@ class Sampler {
 };
 
 }  // namespace anybit::llm
+#pragma GCC visibility pop

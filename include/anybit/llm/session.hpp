@@ -8,6 +8,7 @@
 #include "anybit/llm/kv_cache.hpp"
 #include "anybit/llm/model.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::llm {
 
 /// One sequence of tokens on a model, with its KV cache and working memory. For one thread at a
@@ -74,3 +75,4 @@ class Session {
 };
 
 }  // namespace anybit::llm
+#pragma GCC visibility pop

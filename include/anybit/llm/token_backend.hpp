@@ -4,6 +4,7 @@
 
 #include "anybit/llm/model.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::llm {
 
 inline constexpr BackendCapabilities kTokenCapabilities{
@@ -19,3 +20,4 @@ std::shared_ptr<Backend> make_token_backend(std::shared_ptr<const Model> model,
                                             std::shared_ptr<PrefixCache> cache = nullptr);
 
 }  // namespace anybit::llm
+#pragma GCC visibility pop

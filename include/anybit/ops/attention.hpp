@@ -2,6 +2,7 @@
 
 #include "anybit/ops/signature.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::ops {
 
 /// The rotations for `rope`, computed once for all layers: positions[t] (i32) and
@@ -72,3 +73,4 @@ struct Attention {
 };
 
 }  // namespace anybit::ops
+#pragma GCC visibility pop

@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace anybit::ops {
 
 /// Calls `visitor(name, field)` for each attribute of one of the structs in `Op`. The names are
@@ -44,3 +45,4 @@ void for_each_attribute(Known& op, const Visitor& visitor) {
 }
 
 }  // namespace anybit::ops
+#pragma GCC visibility pop

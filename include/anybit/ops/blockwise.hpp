@@ -6,6 +6,7 @@
 
 #include "anybit/ops/signature.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// The codebooks of bitsandbytes, as f32[256] in ascending order. With fewer than 8 bits, the
@@ -53,3 +54,4 @@ struct DequantizeBlockwise {
 
 }  // namespace ops
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -3,6 +3,7 @@
 
 #include "anybit/ops/signature.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::ops {
 
 /// [k] · [k] → [], or [m, k] · [k, n] → [m, n].
@@ -64,3 +65,4 @@ inline std::int64_t index_at(const Tensor& ids, std::int64_t index) {
 }
 
 }  // namespace anybit::ops
+#pragma GCC visibility pop

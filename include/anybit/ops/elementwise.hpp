@@ -3,6 +3,7 @@
 
 #include "anybit/ops/signature.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::ops {
 
 /// A copy of x, of any dtype. Also named `input` and `id`.
@@ -61,3 +62,4 @@ struct Mul : Binary {
 };
 
 }  // namespace anybit::ops
+#pragma GCC visibility pop

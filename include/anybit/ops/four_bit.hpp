@@ -7,6 +7,7 @@
 
 #include "anybit/ops/signature.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 enum class Quant4 : std::uint8_t { nf4, fp4 };
@@ -105,3 +106,4 @@ struct Matmul4Bit {
 
 }  // namespace ops
 }  // namespace anybit
+#pragma GCC visibility pop

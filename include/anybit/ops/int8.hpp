@@ -6,6 +6,7 @@
 
 #include "anybit/ops/signature.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::ops {
 
 /// What values are multiplied by before they are rounded to codes. The floor keeps it finite.
@@ -114,3 +115,4 @@ class Int8Scales {
 };
 
 }  // namespace anybit::ops
+#pragma GCC visibility pop

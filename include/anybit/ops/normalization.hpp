@@ -2,6 +2,7 @@
 
 #include "anybit/ops/signature.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::ops {
 
 /// exp(x) / Σ exp(x) along `dim`, which counts from the end if negative.
@@ -36,3 +37,4 @@ struct LayerNorm {
 };
 
 }  // namespace anybit::ops
+#pragma GCC visibility pop

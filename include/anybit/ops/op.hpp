@@ -14,6 +14,7 @@
 #include "anybit/ops/optimizer.hpp"
 #include "anybit/ops/scatter.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::ops {
 
 /// Token ids → the logits that follow them. The one op that is not on tensors; a token backend
@@ -53,3 +54,4 @@ Op parse(std::string_view wanted);
 std::vector<std::optional<TensorType>> types_of(std::span<const Tensor> tensors);
 
 }  // namespace anybit::ops
+#pragma GCC visibility pop

@@ -2,6 +2,7 @@
 
 #include "anybit/ops/signature.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// As in bitsandbytes, `adam` is AdamW, and `lamb` and `lars` are `adam` and `momentum` meant to be
@@ -74,3 +75,4 @@ struct OptimizerStep {
 
 }  // namespace ops
 }  // namespace anybit
+#pragma GCC visibility pop

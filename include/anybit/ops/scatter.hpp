@@ -2,6 +2,7 @@
 
 #include "anybit/ops/signature.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// The bitwise ones are for integers.
@@ -29,3 +30,4 @@ struct ScatterReduce {
 
 }  // namespace ops
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -20,6 +20,7 @@
 #include "anybit/core/shape.hpp"
 #include "anybit/core/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 enum class Precision : std::uint8_t {
@@ -90,3 +91,4 @@ class Operands {
 
 }  // namespace ops
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -13,6 +13,7 @@
 #include "anybit/core/tensor.hpp"
 #include "anybit/runtime/graph.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 using Tokens = std::vector<std::int32_t>;
@@ -125,3 +126,4 @@ class Backend {
 };
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -11,6 +11,7 @@
 
 #include "anybit/runtime/backend.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 struct ConformanceOptions {
@@ -39,3 +40,4 @@ std::vector<OpConformance> check_conformance(const Backend& backend, const Backe
 OpConformance check_token_conformance(Backend& backend, const ConformanceOptions& options = {});
 
 }  // namespace anybit
+#pragma GCC visibility pop

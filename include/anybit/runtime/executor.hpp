@@ -11,11 +11,14 @@
 #include "anybit/runtime/registry.hpp"
 
 namespace anybit {
+struct Routes;
+}
+
+#pragma GCC visibility push(default)
+namespace anybit {
 
 /// Told how much of a long job is done. It may throw to cancel the job.
 using Progress = std::function<void(std::size_t done, std::size_t total)>;
-
-struct Routes;
 
 /// A graph made ready to run: nodes on constants are folded, every other node has a backend and a
 /// kernel, weights are packed or on their device, and memory is laid out. Immutable, so threads can
@@ -94,3 +97,4 @@ class Executor {
 };
 
 }  // namespace anybit
+#pragma GCC visibility pop

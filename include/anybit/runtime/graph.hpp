@@ -10,6 +10,7 @@
 #include "anybit/core/tensor.hpp"
 #include "anybit/ops/op.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit::ir {
 
 /// Names a tensor within one graph. The default names none: an optional input left out.
@@ -77,3 +78,4 @@ class Graph {
 };
 
 }  // namespace anybit::ir
+#pragma GCC visibility pop

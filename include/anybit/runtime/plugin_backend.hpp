@@ -5,6 +5,7 @@
 #include "anybit/plugin.h"
 #include "anybit/runtime/backend.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// A plug-in's table as a backend. `load_plugin` does this for a file; call it for a table that is
@@ -14,3 +15,4 @@ std::shared_ptr<Backend> make_plugin_backend(const anybit_plugin& table,
                                              std::shared_ptr<const Backend> reference);
 
 }  // namespace anybit
+#pragma GCC visibility pop

@@ -18,12 +18,13 @@
 #include "anybit/core/digest.hpp"
 #include "anybit/core/function_ref.hpp"
 
-namespace anybit {
-
-namespace cache {
+namespace anybit::cache {
 class Tier;
 class Notes;
-}  // namespace cache
+}  // namespace anybit::cache
+
+#pragma GCC visibility push(default)
+namespace anybit {
 
 struct PrefixCacheOptions {
   /// The budget of each tier. Past it, what was used longest ago goes first.
@@ -93,3 +94,4 @@ class PrefixCache {
 };
 
 }  // namespace anybit
+#pragma GCC visibility pop

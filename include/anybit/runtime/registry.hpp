@@ -8,6 +8,7 @@
 
 #include "anybit/runtime/backend.hpp"
 
+#pragma GCC visibility push(default)
 namespace anybit {
 
 /// Backends in order of priority. Each node goes to the first one that supports it.
@@ -62,3 +63,4 @@ const Registry& default_registry();
 const Registry& host_registry();
 
 }  // namespace anybit
+#pragma GCC visibility pop
