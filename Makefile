@@ -4,10 +4,14 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is a computer? Answer in one sentence.
 PYTHON ?= python3
 WERROR ?= $(if $(CI),ON,OFF)
+FUZZERS ?= safetensors config quant_state prefix_cache saved_session
+FUZZ_SECONDS ?= 20
 
 BIN := .venv/bin
 BUILD := build/dev
 OLD_BNB := build/bitsandbytes-0.49
+CONFIGURE := cmake -G Ninja -DANYBIT_WERROR=$(WERROR) --preset
+FEW_TARGETS := -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE3'
 WITH_PLUGINS := -DANYBIT_USE_MLX=ON -DANYBIT_USE_OPENCL=ON \
   -DANYBIT_USE_CUDA=$(if $(filter Linux,$(shell uname)),ON,OFF)
 export PROMPT PYTHON WITH_PLUGINS
@@ -15,12 +19,14 @@ export PROMPT PYTHON WITH_PLUGINS
 export LLVM ?= 22
 
 .PHONY: run test test-plugins test-all plugins sdks check-cuda lint format bench build clean
+.PHONY: test-slow test-emulated test-portable test-sanitizers fuzz
 .NOTPARALLEL:
 
 run: build
 	$(BIN)/anybit run "$(MODEL)" "$$PROMPT"
 
 test: .venv/test.stamp build
+	@scripts/system-packages.sh test
 	cmake --build $(BUILD)
 	ctest --preset dev --parallel 2 --output-junit ctest.xml
 	@test -z "$(CI)" || ! grep '<skipped' $(BUILD)/ctest.xml # In CI, nothing may be skipped.
@@ -50,10 +56,41 @@ check-cuda: plugins
 	$(BUILD)/bin/anybit-check cuda --time
 
 # Also what takes minutes or gigabytes.
-test-all: test test-plugins
-	cmake --preset tsan -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE3'
-	cmake --build --preset tsan --parallel $$(getconf _NPROCESSORS_ONLN)
+test-all: test test-plugins test-slow test-emulated test-portable test-sanitizers fuzz
+
+test-emulated: build
+	scripts/system-packages.sh emulated
+	cmake --build $(BUILD) --target anybit_tests
+	scripts/test-emulated.sh x86_64 $(BUILD)/tests/anybit_tests qemu64 Nehalem Haswell
+	$(CONFIGURE) aarch64
+	cmake --build --preset aarch64 --target anybit_tests
+	scripts/test-emulated.sh aarch64 build/aarch64/tests/anybit_tests cortex-a72 neoverse-n1 max
+
+test-portable:
+	scripts/system-packages.sh build
+	$(CONFIGURE) portable
+	cmake --build --preset portable
+	ctest --preset portable --parallel 2
+
+test-sanitizers: build/fuzz/build.ninja
+	cmake --build --preset fuzz --target anybit_tests
+	ASAN_OPTIONS=allocator_may_return_null=1 build/fuzz/tests/anybit_tests --gtest_brief
+	$(CONFIGURE) tsan $(FEW_TARGETS)
+	cmake --build --preset tsan
 	ctest --preset tsan -R 'Atomic|Parallel'
+
+fuzz: build/fuzz/build.ninja
+	cmake --build --preset fuzz --target anybit_fuzz
+	cd build/fuzz && printf '%s\n' $(FUZZERS) | xargs -P 2 -I NAME sh -c \
+	  'tests/anybit_fuzz --target=NAME corpus/NAME -seed=1 -max_total_time=$(FUZZ_SECONDS) \
+	    -timeout=20 2>NAME.log || { tail -n 60 NAME.log; exit 1; }; echo NAME: $$(tail -n 1 NAME.log)'
+
+build/fuzz/build.ninja:
+	scripts/system-packages.sh build
+	scripts/system-packages.sh fuzz
+	CC=clang-$(LLVM) CXX=clang++-$(LLVM) $(CONFIGURE) fuzz $(FEW_TARGETS)
+
+test-slow: .venv/test.stamp build
 	$(BIN)/pytest tests/python -m slow
 	$(BIN)/pytest tests/adapter -m slow
 	test -d $(OLD_BNB) || $(BIN)/pip install --quiet --no-deps --target $(OLD_BNB) 'bitsandbytes==0.49.*'

@@ -12,6 +12,17 @@
 
 #include "anybit/anybit.hpp"
 
+// GCC and Clang say so in different ways.
+#ifndef __has_feature
+#define __has_feature(name) 0  // NOLINT(bugprone-reserved-identifier)
+#endif
+#if defined(__SANITIZE_THREAD__) || __has_feature(thread_sanitizer)
+#define ANYBIT_TSAN
+#endif
+#if defined(ANYBIT_TSAN) || defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
+#define ANYBIT_SANITIZED
+#endif
+
 namespace anybit {
 
 using testing::DoubleNear;

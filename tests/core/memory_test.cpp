@@ -90,7 +90,7 @@ TEST_F(Memory, WiredLimitLocksWeightsAndNothingElse) {
   early = {};
   EXPECT_EQ(get_wired_memory(), 3 * kUnit);
   EXPECT_EQ(set_wired_limit(kUnit), 3 * kUnit);
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)  // They turn mlock off.
+#ifndef ANYBIT_SANITIZED  // They turn mlock off.
   EXPECT_EQ(status_bytes("VmLck:"), kUnit);
 #endif
   late = {};

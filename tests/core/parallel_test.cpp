@@ -83,7 +83,7 @@ TEST(Parallel, RethrowsAndStaysUsable) {
 }
 
 TEST(Parallel, WorksInTheChildOfABusyParent) {
-#ifdef __SANITIZE_THREAD__
+#ifdef ANYBIT_TSAN
   GTEST_SKIP() << "ThreadSanitizer cannot start threads after a fork";
 #endif
   const ScopedThreads scope(3);
