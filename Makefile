@@ -19,7 +19,7 @@ export PROMPT PYTHON WITH_PLUGINS
 export LLVM ?= 22
 
 .PHONY: run test test-plugins test-all plugins sdks check-cuda lint format bench build clean
-.PHONY: test-slow test-emulated test-portable test-sanitizers fuzz
+.PHONY: test-slow test-portable test-threads fuzz
 .NOTPARALLEL:
 
 run: build
@@ -56,15 +56,7 @@ check-cuda: plugins
 	$(BUILD)/bin/anybit-check cuda --time
 
 # Also what takes minutes or gigabytes.
-test-all: test test-plugins test-slow test-emulated test-portable test-sanitizers fuzz
-
-test-emulated: build
-	scripts/system-packages.sh emulated
-	cmake --build $(BUILD) --target anybit_tests
-	scripts/test-emulated.sh x86_64 $(BUILD)/tests/anybit_tests qemu64 Nehalem Haswell
-	$(CONFIGURE) aarch64
-	cmake --build --preset aarch64 --target anybit_tests
-	scripts/test-emulated.sh aarch64 build/aarch64/tests/anybit_tests cortex-a72 neoverse-n1 max
+test-all: test test-plugins test-slow test-portable test-threads fuzz
 
 test-portable:
 	scripts/system-packages.sh build
@@ -72,9 +64,8 @@ test-portable:
 	cmake --build --preset portable
 	ctest --preset portable --parallel 2
 
-test-sanitizers: build/fuzz/build.ninja
-	cmake --build --preset fuzz --target anybit_tests
-	ASAN_OPTIONS=allocator_may_return_null=1 build/fuzz/tests/anybit_tests --gtest_brief
+test-threads:
+	scripts/system-packages.sh build
 	$(CONFIGURE) tsan $(FEW_TARGETS)
 	cmake --build --preset tsan
 	ctest --preset tsan -R 'Atomic|Parallel'

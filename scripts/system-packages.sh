@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the system packages that a job lacks, with apt or dnf, and says which.
-# Usage: system-packages.sh build|test|plugins|lint|fuzz|emulated
+# Usage: system-packages.sh build|test|plugins|lint|fuzz|aarch64
 set -euo pipefail
 
 if command -v apt-get >/dev/null; then
@@ -69,7 +69,7 @@ fuzz)
   need "clang-$LLVM" - command -v "clang++-$LLVM"
   need "libclang-rt-$LLVM-dev" -
   ;;
-emulated)
+aarch64)
   need qemu-user qemu-user command -v qemu-aarch64
   need g++-aarch64-linux-gnu - command -v aarch64-linux-gnu-g++
   need libhwy-dev:arm64 -
@@ -77,7 +77,7 @@ emulated)
   need libgmock-dev:arm64 -
   ;;
 *)
-  echo "usage: $0 build|test|plugins|lint|fuzz|emulated" >&2
+  echo "usage: $0 build|test|plugins|lint|fuzz|aarch64" >&2
   exit 2
   ;;
 esac
