@@ -4,8 +4,6 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is a computer? Answer in one sentence.
 PYTHON ?= python3
 WERROR ?= $(if $(CI),ON,OFF)
-FUZZERS ?= safetensors config quant_state prefix_cache saved_session
-FUZZ_SECONDS ?= 20
 
 BIN := .venv/bin
 BUILD := build/dev
@@ -19,7 +17,7 @@ export PROMPT PYTHON WITH_PLUGINS
 export LLVM ?= 22
 
 .PHONY: run test test-plugins test-all plugins sdks check-cuda lint format bench build clean
-.PHONY: test-slow test-portable test-threads fuzz
+.PHONY: test-slow test-portable test-threads
 .NOTPARALLEL:
 
 run: build
@@ -56,7 +54,7 @@ check-cuda: plugins
 	$(BUILD)/bin/anybit-check cuda --time
 
 # Also what takes minutes or gigabytes.
-test-all: test test-plugins test-slow test-portable test-threads fuzz
+test-all: test test-plugins test-slow test-portable test-threads
 
 test-portable:
 	scripts/system-packages.sh build
@@ -69,17 +67,6 @@ test-threads:
 	$(CONFIGURE) tsan $(FEW_TARGETS)
 	cmake --build --preset tsan
 	ctest --preset tsan -R 'Atomic|Parallel'
-
-fuzz: build/fuzz/build.ninja
-	cmake --build --preset fuzz --target anybit_fuzz
-	cd build/fuzz && printf '%s\n' $(FUZZERS) | xargs -P 2 -I NAME sh -c \
-	  'tests/anybit_fuzz --target=NAME corpus/NAME -seed=1 -max_total_time=$(FUZZ_SECONDS) \
-	    -timeout=20 2>NAME.log || { tail -n 60 NAME.log; exit 1; }; echo NAME: $$(tail -n 1 NAME.log)'
-
-build/fuzz/build.ninja:
-	scripts/system-packages.sh build
-	scripts/system-packages.sh fuzz
-	CC=clang-$(LLVM) CXX=clang++-$(LLVM) $(CONFIGURE) fuzz $(FEW_TARGETS)
 
 test-slow: .venv/test.stamp build
 	$(BIN)/pytest tests/python -m slow

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the system packages that a job lacks, with apt or dnf, and says which.
-# Usage: system-packages.sh build|test|plugins|lint|fuzz|aarch64
+# Usage: system-packages.sh build|test|plugins|lint|aarch64
 set -euo pipefail
 
 if command -v apt-get >/dev/null; then
@@ -65,10 +65,6 @@ lint)
   need "clang-format-$LLVM" - command -v "clang-format-$LLVM"
   need "clang-tidy-$LLVM" - command -v "clang-tidy-$LLVM"
   ;;
-fuzz)
-  need "clang-$LLVM" - command -v "clang++-$LLVM"
-  need "libclang-rt-$LLVM-dev" -
-  ;;
 aarch64)
   need qemu-user qemu-user command -v qemu-aarch64
   need g++-aarch64-linux-gnu - command -v aarch64-linux-gnu-g++
@@ -77,7 +73,7 @@ aarch64)
   need libgmock-dev:arm64 -
   ;;
 *)
-  echo "usage: $0 build|test|plugins|lint|fuzz|aarch64" >&2
+  echo "usage: $0 build|test|plugins|lint|aarch64" >&2
   exit 2
   ;;
 esac
