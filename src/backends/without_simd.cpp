@@ -10,7 +10,7 @@ constexpr const char* kTarget = "none";
 class PlainCpuBackend final : public Backend {
  public:
   std::string name() const override { return "cpu"; }
-  std::string runtime() const override { return "reference (built without SIMD)"; }
+  std::string runtime() const override { return "cpu (reference, built without SIMD)"; }
   BackendCapabilities capabilities() const override { return reference_->capabilities(); }
 
   bool supports(const ir::Node& node, InputTypes inputs) const override {

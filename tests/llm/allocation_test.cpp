@@ -33,6 +33,7 @@ namespace anybit::llm {
 namespace {
 
 TEST(Allocation, APlannedModelRunsWithoutAny) {
+  if (cpu_targets()[0] == "none") GTEST_SKIP() << "the reference kernels allocate";
   const Registry registry = only_cpu({});
   Session session(TinyModel().load({.registry = &registry}));
   const Tokens prompt = TinyModel::prompt(300);
