@@ -10,13 +10,13 @@ import numpy as np
 
 import anybit
 from anybit import hub
+from anybit.model import DEFAULT_WINDOW
 from models import FORMATS, Engines, llama_cpp_engines, measure
 from shapes import SMOLLM2_135M, Shape, Weights, seeded_weights
 from worker import Worker
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parents[1] / "examples/prose.txt"
-WINDOW = 1024
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ def _real_weights(shape: Shape, folder: Path) -> Weights:
 def _perplexity(engine: tuple[str, Path], threads: int, tokens: list[int]) -> float:
     """In the windows of `anybit perplexity`."""
     scores: list[float] = []
-    with Worker("engine_worker.py", *engine, threads, WINDOW) as worker:
-        for first in range(0, len(tokens) - 1, WINDOW - 1):
-            scores += worker.ask("score", *tokens[first : first + WINDOW])
+    with Worker("engine_worker.py", *engine, threads, DEFAULT_WINDOW) as worker:
+        for first in range(0, len(tokens) - 1, DEFAULT_WINDOW - 1):
+            scores += worker.ask("score", *tokens[first : first + DEFAULT_WINDOW])
     return math.exp(-fmean(scores))
 
 

@@ -55,8 +55,8 @@ def _beside_best(samples: dict[str, Samples], work: str, name: str, target: floa
 
 
 def comparisons(threads: int) -> Iterator[Comparison]:
-    for shape, rounds in ((SMOLLM2_135M, 9), (LLAMA_1B, 9)):
-        samples = measure(_seeded(shape), threads, (256, 64), rounds)
+    for shape in (SMOLLM2_135M, LLAMA_1B):
+        samples = measure(_seeded(shape), threads, (256, 64), rounds=9)
         yield _beside_best(samples, "decode", f"decode, {shape.name}", 1.25)
         yield _beside_best(samples, "prefill", f"prefill of 256, {shape.name}", 1.3)
         if shape is LLAMA_1B:
