@@ -8,6 +8,7 @@ string(REGEX MATCH "^(x86_64|AMD64|aarch64|arm64)$" tuned "${CMAKE_SYSTEM_PROCES
 string(COMPARE NOTEQUAL "${tuned}" "" tuned)
 option(ANYBIT_SIMD "Build the SIMD kernels. Without them, Highway is not needed" ${tuned})
 option(ANYBIT_INSTALL "Build the shared library, and install it" ${PROJECT_IS_TOP_LEVEL})
+option(ANYBIT_FUZZ "Build the fuzzers. Needs Clang" OFF)
 option(ANYBIT_WERROR "Treat compiler warnings as errors" OFF)
 set(ANYBIT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 

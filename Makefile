@@ -7,31 +7,30 @@ WERROR ?= $(if $(CI),ON,OFF)
 
 BIN := .venv/bin
 BUILD := build/dev
-OLD_BNB := build/bitsandbytes-0.49
-CONFIGURE := cmake -G Ninja -DANYBIT_WERROR=$(WERROR) --preset
-FEW_TARGETS := -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE3'
+JOBS := $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 WITH_PLUGINS := -DANYBIT_USE_MLX=ON -DANYBIT_USE_OPENCL=ON \
   -DANYBIT_USE_CUDA=$(if $(filter Linux,$(shell uname)),ON,OFF)
 export PROMPT PYTHON WITH_PLUGINS
-# The version of clang-format and clang-tidy. Versions disagree, so lint is defined by this one.
+# The version of Clang and its tools. Versions disagree, so lint is defined by this one.
 export LLVM ?= 22
 
-.PHONY: run test test-plugins test-all plugins sdks check-cuda lint format bench build clean
-.PHONY: test-slow test-portable test-threads
+.PHONY: run test test-cpp test-plugins plugins sdks check-cuda lint format bench build clean
 .NOTPARALLEL:
 
 run: build
 	$(BIN)/anybit run "$(MODEL)" "$$PROMPT"
 
-test: .venv/test.stamp build
+test: .venv/test.stamp test-cpp
 	@scripts/system-packages.sh test
-	cmake --build $(BUILD)
-	ctest --preset dev --parallel 2 --output-junit ctest.xml
-	@test -z "$(CI)" || ! grep '<skipped' $(BUILD)/ctest.xml # In CI, nothing may be skipped.
 	@# Side by side, since most of their time is spent on one core.
 	$(BIN)/pytest tests/adapter >$(BUILD)/adapter.log 2>&1 & adapter=$$!; \
 	  $(BIN)/pytest tests/python; status=$$?; \
 	  wait $$adapter || status=1; cat $(BUILD)/adapter.log; exit $$status
+
+test-cpp: build
+	cmake --build $(BUILD)
+	ctest --preset dev --parallel $(JOBS) --output-junit ctest.xml
+	@test -z "$(CI)" || ! grep '<skipped' $(BUILD)/ctest.xml # In CI, nothing may be skipped.
 
 # The OpenCL, CUDA and MLX plug-ins. From then on, every build of this folder includes them.
 plugins: sdks build
@@ -53,26 +52,7 @@ check-cuda: plugins
 	$(BUILD)/bin/cuda_atomics_test --gtest_brief
 	$(BUILD)/bin/anybit-check cuda --time
 
-# Also what takes minutes or gigabytes.
-test-all: test test-plugins test-slow test-portable test-threads
-
-test-portable:
-	scripts/system-packages.sh build
-	$(CONFIGURE) portable
-	cmake --build --preset portable
-	ctest --preset portable --parallel 2
-
-test-threads:
-	scripts/system-packages.sh build
-	$(CONFIGURE) tsan $(FEW_TARGETS)
-	cmake --build --preset tsan
-	ctest --preset tsan -R 'Atomic|Parallel'
-
-test-slow: .venv/test.stamp build
-	$(BIN)/pytest tests/python -m slow
-	$(BIN)/pytest tests/adapter -m slow
-	test -d $(OLD_BNB) || $(BIN)/pip install --quiet --no-deps --target $(OLD_BNB) 'bitsandbytes==0.49.*'
-	PYTHONPATH=$(CURDIR)/$(OLD_BNB) $(BIN)/pytest tests/adapter
+include scripts/lanes.mk
 
 lint: .venv/lint.stamp .venv/test.stamp plugins
 	scripts/system-packages.sh lint

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the system packages that a job lacks, with apt or dnf, and says which.
-# Usage: system-packages.sh build|test|plugins|lint|aarch64
+# Installs the system packages that the jobs lack, with apt or dnf, and says which.
+# Usage: system-packages.sh JOB...
 set -euo pipefail
 
 if command -v apt-get >/dev/null; then
@@ -34,49 +34,57 @@ need() {
 }
 
 python=${PYTHON:-python3}
-case ${1:-} in
-build)
-  need g++ gcc-c++ command -v "${CXX:-c++}"
-  need cmake cmake command -v cmake
-  need ninja-build ninja-build command -v ninja
-  need git git command -v git
-  need ca-certificates ca-certificates
-  need python3-venv python3 "$python" -c 'import ensurepip'
-  need python3-dev python3-devel "$python" -c \
-    'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
-  need libhwy-dev highway-devel
-  need nlohmann-json3-dev json-devel
-  need libxxhash-dev xxhash-devel
-  need libgtest-dev gtest-devel
-  need libgmock-dev gmock-devel
-  ;;
-test)
-  need pkg-config pkgconf-pkg-config command -v pkg-config
-  need dpkg-dev dpkg-dev command -v dpkg-shlibdeps
-  need file file command -v file
-  need rpm rpm-build command -v rpmbuild
-  ;;
-plugins)
-  need ocl-icd-opencl-dev ocl-icd-devel
-  need opencl-c-headers opencl-headers
-  need pocl-opencl-icd pocl # OpenCL on the CPU. A GPU's driver comes from its maker.
-  ;;
-lint)
-  need "clang-format-$LLVM" - command -v "clang-format-$LLVM"
-  need "clang-tidy-$LLVM" - command -v "clang-tidy-$LLVM"
-  ;;
-aarch64)
-  need qemu-user qemu-user command -v qemu-aarch64
-  need g++-aarch64-linux-gnu - command -v aarch64-linux-gnu-g++
-  need libhwy-dev:arm64 -
-  need libgtest-dev:arm64 -
-  need libgmock-dev:arm64 -
-  ;;
-*)
-  echo "usage: $0 build|test|plugins|lint|aarch64" >&2
-  exit 2
-  ;;
-esac
+for job in "$@"; do
+  case $job in
+  build)
+    need g++ gcc-c++ command -v "${CXX:-c++}"
+    need cmake cmake command -v cmake
+    need ninja-build ninja-build command -v ninja
+    need git git command -v git
+    need ca-certificates ca-certificates
+    need python3-venv python3 "$python" -c 'import ensurepip'
+    need python3-dev python3-devel "$python" -c \
+      'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
+    need libhwy-dev highway-devel
+    need nlohmann-json3-dev json-devel
+    need libxxhash-dev xxhash-devel
+    need libgtest-dev gtest-devel
+    need libgmock-dev gmock-devel
+    ;;
+  test)
+    need pkg-config pkgconf-pkg-config command -v pkg-config
+    need dpkg-dev dpkg-dev command -v dpkg-shlibdeps
+    need file file command -v file
+    need rpm rpm-build command -v rpmbuild
+    ;;
+  plugins)
+    need ocl-icd-opencl-dev ocl-icd-devel
+    need opencl-c-headers opencl-headers
+    need pocl-opencl-icd pocl # OpenCL on the CPU. A GPU's driver comes from its maker.
+    ;;
+  lint)
+    need "clang-format-$LLVM" - command -v "clang-format-$LLVM"
+    need "clang-tidy-$LLVM" - command -v "clang-tidy-$LLVM"
+    ;;
+  clang)
+    need "clang-$LLVM" clang command -v "clang++-$LLVM"
+    need "libclang-rt-$LLVM-dev" compiler-rt
+    ;;
+  qemu)
+    need qemu-user qemu-user command -v qemu-aarch64
+    ;;
+  aarch64)
+    need g++-aarch64-linux-gnu - command -v aarch64-linux-gnu-g++
+    need libhwy-dev:arm64 -
+    need libgtest-dev:arm64 -
+    need libgmock-dev:arm64 -
+    ;;
+  *)
+    echo "$0: '$job' is none of build, test, plugins, lint, clang, qemu and aarch64" >&2
+    exit 2
+    ;;
+  esac
+done
 ((${#missing[@]})) || exit 0
 
 echo "Installing missing system packages: ${missing[*]}" >&2

@@ -27,6 +27,13 @@ target_compile_definitions(anybit PRIVATE ANYBIT_VERSION="${PROJECT_VERSION}"
 # bits, so the last resort is Highway's emulation and never its one-lane target. Highway avoids the
 # emulation on GCC before 12.3 for a bug in MulHigh, which no kernel uses.
 set(unused_targets "HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV")
+# These would only repeat the kernels of AVX3_DL or NEON, and slow the build.
+foreach(target_since AVX3_ZEN4:1.0.4 AVX3_SPR:1.0.5 NEON_BF16:1.2.0 AVX10_2:1.3.0)
+  string(REGEX MATCH "(.+):(.+)" _ ${target_since})
+  if(hwy_VERSION VERSION_GREATER_EQUAL CMAKE_MATCH_2)
+    string(APPEND unused_targets "|HWY_${CMAKE_MATCH_1}")
+  endif()
+endforeach()
 set(ANYBIT_SKIP_CPU_TARGETS "" CACHE STRING
     "Instruction sets to leave out, for a quicker build, such as HWY_AVX3|HWY_AVX3_DL")
 if(ANYBIT_SKIP_CPU_TARGETS)
@@ -39,3 +46,10 @@ set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_DEFINITIONS
 target_precompile_headers(anybit PRIVATE <algorithm> <cmath> <filesystem> <functional> <map> <memory>
                           <optional> <random> <span> <sstream> <variant> <vector>)
 set_source_files_properties(${cpu_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+
+# The fuzzers are guided by the code that reads and checks. To follow kernels would only slow them.
+if(ANYBIT_FUZZ)
+  file(GLOB_RECURSE parsers io/*.cpp llm/*.cpp ops/*.cpp runtime/cache/*.cpp)
+  set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link
+                              SKIP_PRECOMPILE_HEADERS ON)
+endif()

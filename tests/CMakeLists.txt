@@ -1,4 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.c)
+list(FILTER sources EXCLUDE REGEX "/tests/fuzz/[^/]*$")
 add_executable(anybit_tests ${sources})
 anybit_set_options(anybit_tests)
 target_include_directories(anybit_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
@@ -10,3 +11,11 @@ target_precompile_headers(anybit_tests PRIVATE
 
 include(GoogleTest)
 gtest_discover_tests(anybit_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
+
+if(ANYBIT_FUZZ)
+  add_executable(anybit_fuzz fuzz/fuzz.cpp)
+  anybit_set_options(anybit_fuzz)
+  target_include_directories(anybit_fuzz PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(anybit_fuzz PRIVATE anybit GTest::gmock nlohmann_json::nlohmann_json)
+  target_link_options(anybit_fuzz PRIVATE -fsanitize=fuzzer)
+endif()

@@ -8,23 +8,6 @@
 namespace anybit::io {
 namespace {
 
-/// The library parses without recursion, but prints and copies with it.
-void check_depth(std::string_view text, const std::string& source) {
-  int depth = 0;
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') quoted = !quoted;
-    if (quoted) {
-      i += c == '\\' ? 1 : 0;
-    } else if (c == ']' || c == '}') {
-      depth = std::max(depth - 1, 0);
-    } else if ((c == '[' || c == '{') && ++depth > kMaxJsonDepth) {
-      throw FormatError(concat(source, ": JSON nests deeper than the limit of ", kMaxJsonDepth));
-    }
-  }
-}
-
 /// The library's destructor allocates unless a value is empty, and so could end the process.
 void dismantle(nlohmann::json& value) noexcept {
   if (auto* items = value.get_ptr<nlohmann::json::array_t*>()) {
@@ -34,6 +17,59 @@ void dismantle(nlohmann::json& value) noexcept {
   }
   value.clear();
 }
+
+/// Takes the parser's events. It builds in place, so that half a document can be dismantled too.
+class Builder {
+ public:
+  Builder(nlohmann::json& root, const std::string& source) : next_(&root), source_(source) {}
+
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(std::int64_t value) { return add(value); }
+  bool number_unsigned(std::uint64_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) { return add(value); }
+  bool string(std::string& value) { return add(std::move(value)); }
+  static bool binary(nlohmann::json::binary_t& /*value*/) { return false; }
+  bool start_object(std::size_t /*size*/) { return open(nlohmann::json::object()); }
+  bool start_array(std::size_t /*size*/) { return open(nlohmann::json::array()); }
+  bool end_object() { return --depth_ >= 0; }
+  bool end_array() { return --depth_ >= 0; }
+
+  bool key(const std::string& name) {
+    next_ = &(*open_[depth_ - 1])[name];
+    dismantle(*next_);  // Of two members with one name, the last counts.
+    return true;
+  }
+
+  bool parse_error(std::size_t byte, const std::string& /*token*/,
+                   const nlohmann::json::exception& error) const {
+    constexpr int kOverflow = 406;
+    if (error.id == kOverflow)
+      throw FormatError(concat(source_, ": not valid JSON, a number is too large"));
+    throw FormatError(concat(source_, ": not valid JSON, at byte ", byte));
+  }
+
+ private:
+  bool add(nlohmann::json value) {
+    if (depth_ > 0 && open_[depth_ - 1]->is_array()) next_ = &open_[depth_ - 1]->emplace_back();
+    *next_ = std::move(value);
+    return true;
+  }
+
+  /// The library parses without recursion, but prints and copies with it.
+  bool open(nlohmann::json container) {
+    if (depth_ == kMaxJsonDepth)
+      throw FormatError(concat(source_, ": JSON nests deeper than the limit of ", kMaxJsonDepth));
+    add(std::move(container));
+    open_[depth_++] = next_;
+    return true;
+  }
+
+  nlohmann::json* open_[kMaxJsonDepth] = {};
+  int depth_ = 0;
+  nlohmann::json* next_;
+  const std::string& source_;
+};
 
 }  // namespace
 
@@ -52,18 +88,12 @@ Json Json::parse(std::span<const std::byte> text, const std::string& source) {
   if (chars.starts_with("\xFF\xFE") || chars.starts_with("\xFE\xFF")) {
     throw FormatError(concat(source, ": the file is UTF-16, but must be UTF-8"));
   }
-  check_depth(chars, source);
+  const auto document = std::make_shared<Document>();
+  document->source = source;
+  Builder builder(document->root, source);
+  nlohmann::json::sax_parse(chars, &builder);
   Json result;
-  try {
-    const auto document = std::make_shared<Document>();
-    document->source = source;
-    document->root = nlohmann::json::parse(chars);
-    result.document_ = document;
-  } catch (const nlohmann::json::parse_error& error) {
-    throw FormatError(concat(source, ": not valid JSON, at byte ", error.byte));
-  } catch (const nlohmann::json::out_of_range&) {
-    throw FormatError(concat(source, ": not valid JSON, a number is too large"));
-  }
+  result.document_ = document;
   result.value_ = &result.document_->root;
   if (!result.value_->is_object()) result.reject("an object");
   return result;

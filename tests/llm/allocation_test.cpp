@@ -7,15 +7,15 @@
 namespace {
 std::atomic<std::int64_t> heap_allocations{0};
 std::atomic<std::int64_t> heap_frees{0};
-/// The value of `heap_allocations` at which one fails.
-std::atomic<std::int64_t> failing_allocation{-1};
+/// `failures` allocations in a row fail, from this value of `heap_allocations` on.
+std::atomic<std::int64_t> first_failure{0};
+std::atomic<std::int64_t> failures{0};
 }  // namespace
 
 // Replaces the allocator of the whole test program, to count and to fail.
 void* operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
-  void* memory = heap_allocations++ == failing_allocation
-                     ? nullptr
-                     : std::malloc(std::max<std::size_t>(size, 1));
+  const std::int64_t since = heap_allocations++ - first_failure;
+  void* memory = since >= 0 && since < failures ? nullptr : std::malloc(std::max<std::size_t>(size, 1));
   if (memory == nullptr) ++heap_frees;
   return memory;
 }
@@ -61,7 +61,10 @@ std::int64_t generate(Session& session, std::int64_t count) {
   return sum;
 }
 
-TEST(Allocation, AFailureAnywhereInLoadOrGenerateIsAnErrorAndLeaksNothing) {
+using FailingAllocations = testing::TestWithParam<std::int64_t>;
+INSTANTIATE_TEST_SUITE_P(InARow, FailingAllocations, testing::Values(1, 1'000'000));
+
+TEST_P(FailingAllocations, AnywhereInLoadOrGenerateAreAnErrorAndLeakNothing) {
   const TinyModel tiny;
   const Registry registry = only_cpu({});
   const auto work = [&] {
@@ -72,14 +75,16 @@ TEST(Allocation, AFailureAnywhereInLoadOrGenerateIsAnErrorAndLeaksNothing) {
   const auto before = held();
   std::int64_t errors = 0;
   for (std::int64_t nth = 0;; ++nth) {
-    failing_allocation = heap_allocations + nth;
+    first_failure = heap_allocations + nth;
+    failures = GetParam();
     std::optional<std::int64_t> result;
     try {
       result = work();
     } catch (const std::bad_alloc&) {
       ++errors;
     }
-    const bool reached = failing_allocation.exchange(-1) < heap_allocations;
+    failures = 0;
+    const bool reached = first_failure < heap_allocations;
     // Some allocations are optional, such as a place in the cache of freed buffers.
     ASSERT_EQ(result.value_or(expected), expected) << "allocation " << nth;
     const auto after = held();

@@ -34,3 +34,17 @@ def assert_one_line_error(result, *causes):
     assert lines[0].startswith("anybit: error: ")
     for cause in causes:
         assert cause in lines[0]
+
+
+def run(*command, cwd=None, **environment):
+    """Any other program, which must succeed. Gives its output."""
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

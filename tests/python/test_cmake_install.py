@@ -1,25 +1,16 @@
 """What `cmake --install` and CPack give to someone who embeds anybit."""
 
-import os
 import re
 import shutil
-import subprocess
 
 import pytest
 
 import anybit
 from checkpoints import ROOT
+from command import run
 from plugin_builds import BUILD
 
 OUTPUTS = {"quantize": "16384 bytes became 2304", "train": "reached 1.00 -2.00 3.00"}
-
-
-def run(*command, **environment):
-    result = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, env=os.environ | environment
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 @pytest.fixture(scope="module")

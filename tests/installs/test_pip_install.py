@@ -1,24 +1,13 @@
 """Installs into an empty environment outside the checkout. Each one compiles anybit."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from checkpoints import ROOT, SMOLLM
-
-pytestmark = pytest.mark.slow
-
-
-def run(*command, cwd):
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    command = list(map(str, command))
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+from command import run
 
 
 def sdist(folder):
@@ -37,7 +26,11 @@ def git_url(_folder):
 
 
 @pytest.mark.parametrize("source", [wheel, sdist, git_url])
-def test_the_installed_command_generates_text(source, tmp_path):
+def test_the_installed_command_generates_text(source, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    if source is not wheel:  # One build with every instruction set is enough.
+        skipped = "HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE3"
+        monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", f"ANYBIT_SKIP_CPU_TARGETS={skipped}")
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     run("env/bin/pip", "install", source(tmp_path), cwd=tmp_path)
     prompt = "What is the capital of France?"

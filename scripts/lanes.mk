@@ -1,0 +1,71 @@
+# The tests that take minutes or gigabytes. Each C++ lane has a build folder of its own.
+
+FUZZERS ?= safetensors config quant_state adapter prefix_cache saved_session
+FUZZ_SECONDS ?= 20
+X86_CPUS ?= qemu64 Nehalem Haswell
+ARM_CPUS ?= cortex-a72 neoverse-n1 max
+
+OLD_BNB := build/bitsandbytes-0.49
+CONFIGURE := cmake -G Ninja -DANYBIT_WERROR=$(WERROR) --preset
+# The best instruction set of most hosts, and the plainest.
+FEW_TARGETS := -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE3'
+
+LANES := test-slow test-installs test-portable test-emulated test-sanitizers test-threads fuzz coverage
+.PHONY: test-all $(LANES) test-emulated-x86 test-emulated-arm configure-fuzz
+
+test-all: test test-plugins $(LANES)
+
+test-slow: .venv/test.stamp build
+	$(BIN)/pytest tests/python -m slow
+	$(BIN)/pytest tests/adapter -m slow
+	test -d $(OLD_BNB) || $(BIN)/pip install --quiet --no-deps --target $(OLD_BNB) 'bitsandbytes==0.49.*'
+	PYTHONPATH=$(CURDIR)/$(OLD_BNB) $(BIN)/pytest tests/adapter
+
+test-installs: .venv/test.stamp build
+	$(BIN)/pytest tests/installs
+
+test-portable:
+	scripts/system-packages.sh build
+	$(CONFIGURE) portable
+	cmake --build --preset portable
+	ctest --preset portable --parallel $(JOBS)
+
+test-emulated: test-emulated-x86 test-emulated-arm
+
+test-emulated-x86: build
+	scripts/system-packages.sh qemu
+	cmake --build $(BUILD) --target anybit_tests
+	scripts/test-emulated.sh x86_64 $(BUILD)/tests/anybit_tests $(X86_CPUS)
+
+test-emulated-arm:
+	scripts/system-packages.sh build qemu aarch64
+	$(CONFIGURE) aarch64
+	cmake --build --preset aarch64 --target anybit_tests
+	scripts/test-emulated.sh aarch64 build/aarch64/tests/anybit_tests $(ARM_CPUS)
+
+test-sanitizers: configure-fuzz
+	cmake --build --preset fuzz
+	ctest --preset fuzz --parallel $(JOBS)
+
+test-threads:
+	scripts/system-packages.sh build
+	$(CONFIGURE) tsan $(FEW_TARGETS)
+	cmake --build --preset tsan
+	ctest --preset tsan --parallel $(JOBS)
+
+fuzz: configure-fuzz
+	cmake --build --preset fuzz --target anybit_fuzz
+	scripts/fuzz.sh build/fuzz $(FUZZ_SECONDS) $(FUZZERS)
+
+configure-fuzz:
+	scripts/system-packages.sh build clang
+	CC=clang-$(LLVM) CXX=clang++-$(LLVM) $(CONFIGURE) fuzz $(FEW_TARGETS)
+
+coverage: .venv/test.stamp .venv/coverage.stamp
+	scripts/system-packages.sh build
+	$(CONFIGURE) coverage $(FEW_TARGETS)
+	cmake --build --preset coverage
+	find build/coverage -name '*.gcda' -delete
+	ctest --preset coverage --parallel $(JOBS)
+	$(BIN)/gcovr build/coverage/src --filter src/ -j $(JOBS) --fail-under-line 90 --print-summary \
+	  --txt build/coverage/lines.txt
