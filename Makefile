@@ -8,13 +8,13 @@ WERROR ?= $(if $(CI),ON,OFF)
 BIN := .venv/bin
 BUILD := build/dev
 JOBS := $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
-WITH_PLUGINS := -DANYBIT_USE_MLX=ON -DANYBIT_USE_OPENCL=ON \
-  -DANYBIT_USE_CUDA=$(if $(filter Linux,$(shell uname)),ON,OFF)
+ON_LINUX := $(if $(filter Linux,$(shell uname)),ON,OFF)
+WITH_PLUGINS := -DANYBIT_USE_MLX=ON -DANYBIT_USE_OPENCL=$(ON_LINUX) -DANYBIT_USE_CUDA=$(ON_LINUX)
 export PROMPT PYTHON WITH_PLUGINS
 # The version of Clang and its tools. Versions disagree, so lint is defined by this one.
 export LLVM ?= 22
 
-.PHONY: run test test-cpp test-plugins plugins sdks check-cuda lint format bench build clean
+.PHONY: run test test-cpp test-plugins plugins sdks check-cuda lint lint-workflows format bench build clean
 .NOTPARALLEL:
 
 run: build
@@ -32,14 +32,14 @@ test-cpp: build
 	ctest --preset dev --parallel $(JOBS) --output-junit ctest.xml
 	@test -z "$(CI)" || ! grep '<skipped' $(BUILD)/ctest.xml # In CI, nothing may be skipped.
 
-# The OpenCL, CUDA and MLX plug-ins. From then on, every build of this folder includes them.
+# The MLX plug-in, and on Linux OpenCL and CUDA. From then on, every build of this folder has them.
 plugins: sdks build
 
 sdks: .venv/plugins.stamp
 	scripts/system-packages.sh plugins
-	command -v nvcc >/dev/null || test -x /usr/local/cuda/bin/nvcc || test "$$(uname)" != Linux \
+	command -v nvcc >/dev/null || test -x /usr/local/cuda/bin/nvcc || test $(ON_LINUX) = OFF \
 	  || $(BIN)/pip install --quiet $$($(BIN)/python scripts/requirements.py nvcc)
-	grep -qsx 'ANYBIT_USE_OPENCL:BOOL=ON' $(BUILD)/CMakeCache.txt \
+	grep -qsx 'ANYBIT_USE_MLX:BOOL=ON' $(BUILD)/CMakeCache.txt \
 	  || cmake --preset dev -DANYBIT_WERROR=$(WERROR) $(WITH_PLUGINS)
 
 test-plugins: .venv/test.stamp plugins
@@ -57,6 +57,12 @@ include scripts/lanes.mk
 lint: .venv/lint.stamp .venv/test.stamp plugins
 	scripts/system-packages.sh lint
 	scripts/lint.sh
+
+# With your own actionlint, or else conda-forge's.
+lint-workflows: export PATH := $(PATH):$(CURDIR)/build/actionlint/bin
+lint-workflows:
+	command -v actionlint || micromamba create --yes --quiet -p $(CURDIR)/build/actionlint -c conda-forge actionlint
+	env actionlint
 
 format: .venv/lint.stamp
 	scripts/system-packages.sh lint

@@ -61,8 +61,14 @@ def main() -> None:
         for comparison in SUITES[suite](args.threads):
             print(comparison, flush=True)
             results.append(asdict(comparison) | {"ratio": comparison.ratio, "suite": suite})
+    rows = [asdict(row) for row in table]
+    before = json.loads(REPORT.read_text()) if args.suite and REPORT.exists() else {}
+    # The suites that did not run keep their results, if those are of this machine and version.
+    if before and all(before["machine"][key] == machine[key] for key in ("cpu", "anybit")):
+        results += [old for old in before["comparisons"] if old["suite"] not in args.suite]
+        rows = rows or before["formats"]
     REPORT.parent.mkdir(exist_ok=True)
-    report = {"machine": machine, "comparisons": results, "formats": [asdict(row) for row in table]}
+    report = {"machine": machine, "comparisons": results, "formats": rows}
     REPORT.write_text(json.dumps(report, indent=1) + "\n")
 
 

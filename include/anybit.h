@@ -2,7 +2,8 @@
  *
  * A function that can fail returns a status, and writes its results through its first arguments
  * only if it succeeds. The caller frees every tensor that it gets. An optional tensor may be NULL.
- * Everything is thread-safe, except that a session is for one thread at a time. */
+ * Everything is thread-safe, except that a session is for one thread at a time. A struct may gain
+ * fields at its end, for which zero means the same as before, so start one from {0}. */
 #ifndef ANYBIT_H
 #define ANYBIT_H
 
@@ -100,7 +101,14 @@ int anybit_linear(anybit_tensor** res, const anybit_tensor* x, const anybit_tens
 int anybit_transpose(anybit_tensor** res, const anybit_tensor* x);
 int anybit_embedding(anybit_tensor** res, const anybit_tensor* table, const anybit_tensor* ids,
                      int dtype);
-enum anybit_reduction { ANYBIT_SUM, ANYBIT_MIN, ANYBIT_MAX, ANYBIT_AND, ANYBIT_OR, ANYBIT_XOR };
+enum anybit_reduction {
+  ANYBIT_REDUCE_SUM,
+  ANYBIT_REDUCE_MIN,
+  ANYBIT_REDUCE_MAX,
+  ANYBIT_REDUCE_AND,
+  ANYBIT_REDUCE_OR,
+  ANYBIT_REDUCE_XOR
+};
 int anybit_scatter_reduce(anybit_tensor** res, const anybit_tensor* x, const anybit_tensor* index,
                           const anybit_tensor* values, int reduction);
 int anybit_rope_table(anybit_tensor** res, const anybit_tensor* positions,
@@ -223,11 +231,15 @@ int anybit_optimizer_step(float* update_norm, const anybit_step_options* options
 typedef struct anybit_model anybit_model;
 typedef struct anybit_session anybit_session;
 
-/* `quant` is "nf4", "fp4", "int8" or "none"; NULL means "nf4". */
-int anybit_model_load(anybit_model** res, const char* folder, const char* quant, int precision);
-/* The same, with the folder of a LoRA adapter. */
-int anybit_model_load_with_adapter(anybit_model** res, const char* folder, const char* adapter,
-                                   const char* quant, int precision);
+/* NULL, for a field or for them all, means the default. */
+typedef struct anybit_model_options {
+  const char* quant;     /* "nf4" by default; "fp4", "int8" or "none". */
+  const char* precision; /* "fast" by default, or "exact". */
+  const char* adapter;   /* The folder of a LoRA adapter. */
+  const char* backend;   /* The one to start from. */
+} anybit_model_options;
+
+int anybit_model_load(anybit_model** res, const char* folder, const anybit_model_options* options);
 /* Its sessions stay usable. */
 void anybit_model_free(anybit_model* model);
 int anybit_model_vocab_size(int64_t* res, const anybit_model* model);
@@ -244,17 +256,28 @@ int anybit_session_save(const anybit_session* session, const char* file);
 /* The file must be of the same weights and adapter. */
 int anybit_session_resume(anybit_session** res, const anybit_model* model, const char* file);
 
-typedef struct anybit_sampling {
-  float temperature; /* 0 is greedy. */
-  float top_p;       /* 0 or 1 keeps all. */
-  int64_t top_k;     /* 0 keeps all. */
+/* Zero, for a field or for them all, means the default. */
+typedef struct anybit_generate_options {
+  int64_t max_tokens; /* 256 by default. */
+  float temperature;  /* Greedy by default. */
+  float top_p;        /* These two keep all by default. */
+  int64_t top_k;
   uint64_t seed;
-} anybit_sampling;
+  const int32_t* end_tokens; /* The model's own by default. */
+  size_t end_token_count;
+} anybit_generate_options;
+
+enum anybit_stop_reason {
+  ANYBIT_STOP_ON_TOKEN, /* The callback said so. */
+  ANYBIT_STOP_END_TOKEN,
+  ANYBIT_STOP_MAX_TOKENS,
+  ANYBIT_STOP_CONTEXT_FULL
+};
 
 /* Continues `prompt`, reusing what the session holds of it. `on_token` gets each new token, and
- * returns whether to go on. `sampling` may be NULL, for greedy. */
-int anybit_generate(anybit_session* session, const int32_t* prompt, size_t count,
-                    int64_t max_tokens, const anybit_sampling* sampling,
+ * returns whether to go on. `stop_reason` may be NULL. */
+int anybit_generate(int* stop_reason, anybit_session* session, const int32_t* prompt, size_t count,
+                    const anybit_generate_options* options,
                     bool (*on_token)(int32_t token, void* user), void* user);
 
 /* NOLINTEND(readability-identifier-naming, performance-enum-size) */

@@ -7,11 +7,12 @@ ARM_CPUS ?= cortex-a72 neoverse-n1 max
 
 OLD_BNB := build/bitsandbytes-0.49
 CONFIGURE := cmake -G Ninja -DANYBIT_WERROR=$(WERROR) --preset
+WITH_CLANG := CC=clang-$(LLVM) CXX=clang++-$(LLVM)
 # The best instruction set of most hosts, and the plainest.
 FEW_TARGETS := -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE3'
 
 LANES := test-slow test-installs test-portable test-emulated test-sanitizers test-threads fuzz coverage
-.PHONY: test-all $(LANES) test-emulated-x86 test-emulated-arm configure-fuzz
+.PHONY: test-all $(LANES) test-newest test-emulated-x86 test-emulated-arm configure-fuzz
 
 test-all: test test-plugins $(LANES)
 
@@ -29,6 +30,13 @@ test-portable:
 	$(CONFIGURE) portable
 	cmake --build --preset portable
 	ctest --preset portable --parallel $(JOBS)
+
+# Clang, with the Highway that CMake fetches when the system has none. It needs GitHub.
+test-newest:
+	scripts/system-packages.sh build clang
+	$(WITH_CLANG) $(CONFIGURE) release -B build/newest -DCMAKE_DISABLE_FIND_PACKAGE_hwy=ON $(CMAKE_ARGS)
+	cmake --build build/newest
+	ctest --test-dir build/newest --output-on-failure --parallel $(JOBS)
 
 test-emulated: test-emulated-x86 test-emulated-arm
 
@@ -59,7 +67,7 @@ fuzz: configure-fuzz
 
 configure-fuzz:
 	scripts/system-packages.sh build clang
-	CC=clang-$(LLVM) CXX=clang++-$(LLVM) $(CONFIGURE) fuzz $(FEW_TARGETS)
+	$(WITH_CLANG) $(CONFIGURE) fuzz $(FEW_TARGETS)
 
 coverage: .venv/test.stamp .venv/coverage.stamp
 	scripts/system-packages.sh build

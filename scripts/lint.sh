@@ -17,11 +17,13 @@ fi
 $bin/ruff format --check --quiet
 $bin/ruff check --quiet
 $bin/mypy
+shellcheck scripts/*.sh .ci/run
 
 # A build folder of its own, only configured: clang cannot read GCC's precompiled header, and one
 # instruction set shows all the code, where six would show it six times.
+read -ra plugins <<<"$WITH_PLUGINS"
 cmake --preset dev -B build/lint --log-level=WARNING -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
-  -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC $WITH_PLUGINS >/dev/null
+  -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC "${plugins[@]}" >/dev/null
 printf '%s\n' "${sources[@]}" | grep -E '\.c(pp)?$' |
   xargs -P "$(nproc)" -n 4 "clang-tidy-$LLVM" -p build/lint --quiet
 echo "lint: no findings in ${#sources[@]} C and C++ files or the Python code"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the system packages that the jobs lack, with apt or dnf, and says which.
+# Installs the system packages that the jobs lack, with apt, dnf or brew, and says which.
 # Usage: system-packages.sh JOB...
 set -euo pipefail
 
@@ -8,7 +8,11 @@ if command -v apt-get >/dev/null; then
 elif command -v dnf >/dev/null; then
   manager=dnf
 else
-  exit 0 # CMake says what is missing, and fetches the libraries.
+  # On a Mac, Homebrew gives the tools. CMake says what else is missing, and fetches the libraries.
+  for tool in cmake ninja pkg-config; do
+    command -v $tool >/dev/null || ! command -v brew >/dev/null || brew install $tool
+  done
+  exit 0
 fi
 
 installed() {
@@ -65,6 +69,7 @@ for job in "$@"; do
   lint)
     need "clang-format-$LLVM" - command -v "clang-format-$LLVM"
     need "clang-tidy-$LLVM" - command -v "clang-tidy-$LLVM"
+    need shellcheck ShellCheck command -v shellcheck
     ;;
   clang)
     need "clang-$LLVM" clang command -v "clang++-$LLVM"

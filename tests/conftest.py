@@ -1,6 +1,10 @@
 import os
+import sys
 
 import pytest
+
+# Or a Mac's GPU would become the default backend.
+os.environ.setdefault("ANYBIT_MLX_DEVICE", "cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +17,16 @@ def cache_home(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "pocl"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     return folder / "anybit/prefixes-v1"
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test of another system is no lane of this one, so it is left out and not skipped."""
+
+    def belongs(item):
+        return all(marker.args[0] == sys.platform for marker in item.iter_markers("only_on"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
 
 
 def pytest_sessionfinish(session):

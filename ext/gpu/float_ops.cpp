@@ -56,7 +56,7 @@ void softmax(Driver& gpu, Node n) {
   const Tensor& x = n.in(0);
   if (size(x) == 0) return;
   const std::int64_t dim = n.integer("dim") + (n.integer("dim") < 0 ? x.rank : 0);
-  const std::int64_t length = x.rank == 0 ? 1 : x.shape[dim];
+  const std::int64_t length = x.shape[dim];
   gpu.launch("softmax", size(x) / length, x, n.out(), length, product(x, dim + 1, x.rank));
 }
 

@@ -3,8 +3,8 @@ if(NOT ANYBIT_USE_MLX)
   return()
 endif()
 if(NOT MLX_FOUND)
-  message(FATAL_ERROR "ANYBIT_USE_MLX is on, but MLX was not found. Run `make plugins`, or "
-                      "install MLX's package and set MLX_ROOT.")
+  message(FATAL_ERROR "ANYBIT_USE_MLX is on, but MLX 0.32.5 or newer was not found. Run "
+                      "`make plugins`, or install MLX's package and set MLX_ROOT.")
 endif()
 
 anybit_add_plugin(mlx plugin.cpp arrays.cpp basic_ops.cpp attention.cpp four_bit.cpp scatter.cpp)

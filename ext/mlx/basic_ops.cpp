@@ -47,7 +47,7 @@ mx::array exp_of_negative(const mx::array& x) {
 
 void softmax(Node n) {
   const int dim = narrow(n.integer("dim"));
-  const mx::array x = mx::swapaxes(mx::atleast_1d(floats(n.in(0))), dim, -1);
+  const mx::array x = mx::swapaxes(floats(n.in(0)), dim, -1);
   const mx::array weights = exp_of_negative(x - mx::max(x, -1, true));
   write(n.out(), mx::swapaxes(weights / sum_in_runs(weights), dim, -1));
 }

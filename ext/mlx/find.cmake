@@ -6,5 +6,5 @@ if(ANYBIT_USE_MLX OR on_apple_silicon)
   endif()
   execute_process(COMMAND ${Python_EXECUTABLE} -m mlx --cmake-dir OUTPUT_VARIABLE mlx_package
                   OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  find_package(MLX CONFIG QUIET HINTS ${mlx_package})
+  find_package(MLX 0.32.5 CONFIG QUIET HINTS ${mlx_package})
 endif()

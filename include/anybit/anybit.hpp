@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "anybit/backends/builtin.hpp"
+#include "anybit/backends/platform.hpp"
 #include "anybit/backends/plugins.hpp"
 #include "anybit/check.hpp"
 #include "anybit/core/atomics.hpp"

@@ -80,6 +80,7 @@ from anybit.ops.int8 import (
 )
 from anybit.ops.optimizer import OptimizerState, make_optimizer_state, optimizer_step
 from anybit.quantizing import quantize
+from anybit.tokenizer import Tokenizer
 
 __all__ = [
     "Error",
@@ -96,6 +97,7 @@ __all__ = [
     "QuantizedBlockwise",
     "QuantizedInt8",
     "Session",
+    "Tokenizer",
     "Unsupported",
     "__version__",
     "add",

@@ -2,10 +2,16 @@
 
 import codecs
 import json
+import os
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from anybit._core import FileError, FormatError
+
+
+def expand(name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises for an unknown user.
 
 
 def decode_text(data: bytes, source: str) -> str:
@@ -25,6 +31,16 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
     return decode_text(data, str(path))
+
+
+def standard_input() -> TextIO:
+    if sys.stdin is None:
+        raise FileError("standard input is closed")
+    return sys.stdin
+
+
+def read_standard_input() -> str:
+    return decode_text(standard_input().buffer.read(), "standard input")
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from anybit.tokenizer import TextStream
 
 
 class Generation(Iterator[str]):
-    """An iterator over pieces of text, each of whole characters.
+    """What `Model.generate` gives: an iterator over pieces of text, each of whole characters.
 
     `text`, `tokens` and the figures cover what has been generated so far.
     """

@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from anybit._core import FileError, Unsupported
-from anybit.files import read_optional_json
+from anybit.chat_template import find_template
+from anybit.files import expand, read_optional_json
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -25,10 +27,6 @@ _SMALL_FILES = (
     "LICENSE",
     "LICENSE.txt",
 )
-
-
-def expand(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises for an unknown user.
 
 
 def resolve(model: str | os.PathLike[str], *, progress: bool = False) -> Path:
@@ -87,7 +85,7 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [_SINGLE]
 
 
-def _settle(repo: str, names: Sequence[str]) -> None:
+def _settle(repo: str, revision: str, names: Sequence[str]) -> None:
     """Fetch those of these optional files that the cache knows nothing about. It also remembers
     which do not exist, so this needs the network once. Another program may have cached the weights
     alone, and a missing chat template would change every prompt."""
@@ -95,9 +93,9 @@ def _settle(repo: str, names: Sequence[str]) -> None:
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     for name in names:
-        if try_to_load_from_cache(repo, name) is None:
+        if try_to_load_from_cache(repo, name, revision=revision) is None:
             try:
-                hf_hub_download(repo, name)
+                hf_hub_download(repo, name, revision=revision)
             except LocalEntryNotFoundError:
                 return  # Offline.
             except EntryNotFoundError:
@@ -114,15 +112,21 @@ def _cached(repo: str) -> Path | None:
     folder = Path(config).parent
     if not all((folder / name).exists() for name in ["tokenizer.json", *_weight_files(folder)]):
         return None
-    if not (folder / "tokenizer_config.json").exists():
+
+    def unknown_files() -> list[str]:
+        if find_template(folder) is not None and (folder / _TEMPLATE_FILES[0]).exists():
+            return []
+        return [name for name in _TEMPLATE_FILES if try_to_load_from_cache(repo, name) is None]
+
+    if unknown_files():
         with contextlib.suppress(Exception):
-            _settle(repo, _SMALL_FILES)
-        if try_to_load_from_cache(repo, "tokenizer_config.json") is None:
-            warnings.warn(
-                f"the cached {repo} has no tokenizer_config.json, and the hub does not answer; "
-                "if the model has a chat template, it is missing",
-                stacklevel=1,
-            )
+            _settle(repo, folder.name, _SMALL_FILES)
+    if unknown := unknown_files():
+        warnings.warn(
+            f"the cached {repo} has no {' or '.join(unknown)}, and the hub does not answer; "
+            "if the model has a chat template, it is missing",
+            stacklevel=1,
+        )
     return folder
 
 
@@ -151,8 +155,11 @@ def _fetch_adapter(repo: str, *, progress: bool) -> Path:
         paths = [hf_hub_download(repo, _ADAPTER_FILES[0])]
         if progress:
             print(f"downloading {repo}", file=sys.stderr)
-        _settle(repo, [name for name in _SMALL_FILES if "token" in name or "chat" in name])
-        hf_hub_download(repo, _ADAPTER_FILES[1])
+        revision = Path(str(paths[0])).parent.name
+        _settle(
+            repo, revision, [name for name in _SMALL_FILES if "token" in name or "chat" in name]
+        )
+        hf_hub_download(repo, _ADAPTER_FILES[1], revision=revision)
     return Path(str(paths[0])).parent
 
 
@@ -167,18 +174,21 @@ def _download(repo: str, *, progress: bool) -> Path:
     if progress:
         print(f"downloading {repo}", file=sys.stderr)
 
+    folder = Path(hf_hub_download(repo, "config.json")).parent
+    revision = folder.name  # The rest comes from the same commit, even if the branch moves on.
     small = [name for name in _SMALL_FILES if name in listed]
-    paths = [hf_hub_download(repo, name) for name in small + [_INDEX] * (_SINGLE not in listed)]
-    folder = Path(paths[0]).parent
+    for name in small + [_INDEX] * (_SINGLE not in listed):
+        hf_hub_download(repo, name, revision=revision)
+    with contextlib.suppress(Exception):
+        _settle(repo, revision, _TEMPLATE_FILES)
     stored = read_optional_json(folder / "config.json").get("quantization_config")
     method = stored.get("quant_method", "bitsandbytes") if isinstance(stored, dict) else None
-    if (
-        method is not None and str(method).lower() != "bitsandbytes"
-    ):  # Before gigabytes are fetched.
+    # Refused before gigabytes are fetched.
+    if method is not None and str(method).lower() != "bitsandbytes":
         raise Unsupported(
             f"{repo} is quantized with {method}; use the original, which anybit quantizes itself"
         )
     for name in _weight_files(folder):
         if name in listed:  # Otherwise loading says what is wrong with the index.
-            hf_hub_download(repo, name)
+            hf_hub_download(repo, name, revision=revision)
     return folder

@@ -4,13 +4,14 @@ import math
 import os
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from anybit import _core, hub
 from anybit._core import InvalidArgument, PrefixCache, Session
 from anybit.chat_template import Message
+from anybit.files import expand
 from anybit.generation import Generation
 from anybit.progress import progress_bar
 from anybit.tokenizer import TextStream, Tokenizer
@@ -19,7 +20,10 @@ DEFAULT_MAX_TOKENS = 256
 DEFAULT_WINDOW = 1024
 
 
-class Perplexity(NamedTuple):
+@dataclass(frozen=True)
+class Perplexity:
+    """What `Model.perplexity` gives."""
+
     perplexity: float
     #: How many tokens were predicted: all but the first.
     tokens: int
@@ -78,7 +82,7 @@ class Model:
 
         If anything else differs, such as the precision or the CPU, its tokens are computed again.
         """
-        return _core.resume_session(self._core, file)
+        return _core.resume_session(self._core, expand(file))
 
     def _encode(
         self, prompt: str | Sequence[Message], system: str | None, raw: bool
@@ -209,7 +213,9 @@ def load(
     if not isinstance(cache, PrefixCache | bool | None):
         raise InvalidArgument(f"cache is {cache!r}, but must be True, False or a PrefixCache")
     if backend is not None and not backend.isascii():
-        raise InvalidArgument(f"backend is {backend!a}, but must be one that `anybit info` lists")
+        raise InvalidArgument(
+            f"backend is {backend!a}, but must be a tensor backend of `anybit info`"
+        )
     folder = hub.resolve(model, progress=progress)
     lora = None if adapter is None else hub.resolve_adapter(adapter, progress=progress)
     prefixes = PrefixCache() if cache is True else cache or None

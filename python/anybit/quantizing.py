@@ -3,6 +3,7 @@
 import os
 
 from anybit import _core, hub
+from anybit.files import expand
 from anybit.progress import progress_bar
 
 
@@ -28,5 +29,5 @@ def quantize(
     folder = hub.resolve(model, progress=progress)
     with progress_bar("quantizing", enabled=progress) as report:
         _core.quantize_checkpoint(
-            folder, os.fspath(out) and hub.expand(os.fspath(out)), quant, double_quant, report
+            folder, os.fspath(out) and expand(out), quant, double_quant, report
         )

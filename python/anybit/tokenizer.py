@@ -1,6 +1,7 @@
 """Text to token ids and back."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,16 @@ _INCOMPLETE = "\ufffd"
 
 def _with_added_tokens(text: str, added: list[Any]) -> str:
     """transformers also takes the tokens that only tokenizer_config.json lists."""
-    lacking = [
-        token for token in added if json.dumps(token["content"], ensure_ascii=False) not in text
-    ]
+    # Only this list is parsed at first, since the vocabulary takes long.
+    found = re.search(r'"added_tokens"\s*:\s*\[', text)
+    listed = json.JSONDecoder().raw_decode(text, found.end() - 1)[0] if found else []
+    known = {token["content"] for token in listed}
+    lacking = [token for token in added if token["content"] not in known]
     if not lacking:
         return text
     whole = json.loads(text)
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    known = {token["content"] for token in whole.setdefault("added_tokens", [])}
-    whole["added_tokens"] += [plain | token for token in lacking if token["content"] not in known]
+    whole["added_tokens"] = listed + [plain | token for token in lacking]
     return json.dumps(whole)
 
 
@@ -41,7 +43,7 @@ def _parse(text: str, added: list[Any]) -> Any:
 
 
 class Tokenizer:
-    """The tokenizer and chat template of a model folder. An adapter's own come first."""
+    """A model's tokenizer and chat template; see `Model.tokenizer`. An adapter's come first."""
 
     def __init__(self, folder: Path, adapter: Path | None = None) -> None:
         def find(name: str) -> Path:

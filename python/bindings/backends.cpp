@@ -33,8 +33,11 @@ nb::list backends() {
                            backend->tensor_backend_type()));
   }
   // There is one of these for each loaded model.
-  result.append(describe("llm", "llm (" + llm::supported_architectures() + ")",
-                         llm::kTokenCapabilities, std::string(kHostOwner)));
+  std::string architectures;
+  for (const std::string& name : llm::supported_architectures())
+    architectures += (architectures.empty() ? "" : ", ") + name;
+  result.append(describe("llm", "llm (" + architectures + ")", llm::kTokenCapabilities,
+                         std::string(kHostOwner)));
   return result;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
 
 #include <string>
 
@@ -14,6 +15,11 @@ using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 /// For text that may quote a path, or come from a plug-in, and so need not be UTF-8.
 inline nb::object to_text(const std::string& text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
+/// With a leading `~` replaced. Needs the GIL.
+inline std::filesystem::path expand(const std::filesystem::path& path) {
+  return nb::cast<std::filesystem::path>(nb::module_::import_("os.path").attr("expanduser")(path));
 }
 
 void bind_runtime(nb::module_& module);

@@ -139,7 +139,7 @@ void bind_model(nb::module_& module) {
 void bind_session(nb::module_& module) {
   using llm::Session;
   nb::class_<SessionHandle>(module, "Session",
-                            "One sequence of token ids on a model, with its KV cache.")
+                            "One sequence of token ids, with its KV cache; see `Model.session`.")
       .def(nb::init<const ModelHandle&>(), "model"_a)
       .def_prop_ro(
           "tokens",
@@ -173,7 +173,7 @@ void bind_session(nb::module_& module) {
       .def(
           "save",
           [](SessionHandle& self, const std::filesystem::path& file) {
-            self.with_lock([&](Session& s) { s.save(file); });
+            self.with_lock([path = expand(file)](Session& s) { s.save(path); });
           },
           "file"_a, "Write the session to a file, for `Model.resume`.");
   module.def(

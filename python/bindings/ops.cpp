@@ -109,7 +109,7 @@ nb::list call(const OpHandle& handle, const nb::list& inputs, const nb::list& ou
   return results;
 }
 
-/// An op whose inputs but the first are constants, packed once as a model's weights are.
+/// For the benchmark: an op whose inputs but the first are packed once, as a model's weights are.
 class PlannedOp {
  public:
   PlannedOp(const OpHandle& handle, const nb::list& inputs) : executor_(plan(handle.op, inputs)) {}

@@ -50,11 +50,7 @@ void bind_prefix_cache(nb::module_& module) {
           "__init__",
           [](PrefixCache* self, const std::optional<std::filesystem::path>& folder,
              std::size_t memory_bytes, std::size_t disk_bytes) {
-            const nb::object expanded =
-                nb::module_::import_("os.path").attr("expanduser")(folder.value_or(""));
-            new (self)
-                PrefixCache({memory_bytes, folder ? nb::cast<std::filesystem::path>(expanded) : "",
-                             disk_bytes});
+            new (self) PrefixCache({memory_bytes, folder ? expand(*folder) : "", disk_bytes});
           },
           "folder"_a = nb::none(), nb::kw_only(), "memory_bytes"_a = defaults.memory_bytes,
           "disk_bytes"_a = defaults.disk_bytes)

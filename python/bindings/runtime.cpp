@@ -16,12 +16,13 @@ void bind_memory(nb::module_& module) {
              "The most active bytes since the start or the last reset.");
   module.def("reset_peak_memory", reset_peak_memory,
              "Set the peak to the memory that is active now.");
-  module.def("clear_cache", clear_cache, "Return the cached buffers to the operating system.");
+  module.def("clear_cache", clear_cache,
+             "Return freed buffers to the operating system. A `PrefixCache` is not touched.");
   module.def("get_memory_limit", get_memory_limit, "The limit on active plus cached bytes.");
   module.def("set_memory_limit", set_memory_limit, "limit"_a,
              "Limit active plus cached bytes, and return the previous limit.");
   module.def("set_cache_limit", set_cache_limit, "limit"_a,
-             "Limit cached bytes, and return the previous limit.");
+             "Limit the freed bytes that are kept for reuse, and return the previous limit.");
   module.def("set_wired_limit", set_wired_limit, "limit"_a, ReleaseGil(),
              "Lock up to this many bytes of weights in RAM, and return the previous limit.");
   module.def("get_wired_memory", get_wired_memory, "Bytes of weights that really are locked.");
@@ -58,7 +59,8 @@ void bind_runtime(nb::module_& module) {
              "Active, cached and peak bytes, and the limit, of `cpu` and of each device.");
   module.def("get_copied_bytes", copied_bytes,
              "The bytes that have been copied `to_device` and `to_host` in this process.");
-  module.def("get_num_threads", get_num_threads, "How many threads an op uses.");
+  module.def("get_num_threads", get_num_threads,
+             "How many threads an op uses. On PyTorch tensors, PyTorch's own setting counts.");
   module.def(
       "set_num_threads", set_num_threads, "threads"_a,
       "Set how many threads an op uses; 0 restores the default. Results do not depend on it.");

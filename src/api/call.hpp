@@ -3,7 +3,7 @@
 #include <initializer_list>
 #include <vector>
 
-#include "anybit/runtime/registry.hpp"
+#include "anybit/backends/platform.hpp"
 
 namespace anybit {
 

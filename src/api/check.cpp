@@ -4,9 +4,9 @@
 #include <iomanip>
 
 #include "anybit/backends/builtin.hpp"
+#include "anybit/backends/platform.hpp"
 #include "anybit/backends/plugins.hpp"
 #include "anybit/ops/attributes.hpp"
-#include "anybit/runtime/registry.hpp"
 #include "api/timing.hpp"
 #include "core/text.hpp"
 

@@ -42,8 +42,9 @@ OptimizerState make_optimizer_state(Optimizer optimizer, const Shape& param, int
 float optimizer_step(const ops::OptimizerStep& step, const Tensor& grad, const Tensor& param,
                      const OptimizerState& state) {
   const OptimizerState& s = state;
-  return *call(step, {grad, param, s.state1, s.state2, s.absmax1, s.absmax2, s.code1, s.code2})[0]
-              .data<float>();
+  const Tensor norm =
+      call(step, {grad, param, s.state1, s.state2, s.absmax1, s.absmax2, s.code1, s.code2})[0];
+  return *norm.to(nullptr).data<float>();
 }
 
 }  // namespace anybit

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/call.hpp"
+#include "core/text.hpp"
 
 namespace anybit {
 namespace {
@@ -15,9 +16,19 @@ Tensor product_4bit(const Tensor& x, const Quantized4Bit& w, const Tensor& bias,
 
 /// The first three outputs of either int8 quantizer, without the padding of the outlier columns.
 QuantizedInt8 by_rows(const std::vector<Tensor>& outputs) {
-  const std::span<std::int64_t> columns = outputs[2].span<std::int64_t>();
+  const Tensor on_host = outputs[2].to(nullptr);
+  const std::span<std::int64_t> columns = on_host.span<std::int64_t>();
   return {outputs[0], outputs[1],
           outputs[2].slice(0, std::find(columns.begin(), columns.end(), -1) - columns.begin())};
+}
+
+/// The codes of a matrix whose outliers the op would have no way to get back.
+const Tensor& whole(const char* op, const char* name, const QuantizedInt8& x) {
+  if (x.outlier_columns.defined() && x.outlier_columns.size() > 0) {
+    throw InvalidArgument(concat(
+        op, ": ", name, " lacks its outlier columns, but must be quantized without a threshold"));
+  }
+  return x.codes;
 }
 
 }  // namespace
@@ -79,23 +90,27 @@ Tensor int8_mm_dequant(const Tensor& products, const Tensor& a_absmax, const Ten
 
 Tensor int8_scaled_matmul(const QuantizedInt8& a, const QuantizedInt8& b, const Tensor& bias,
                           DType dtype) {
-  return call(ops::Int8ScaledMatmul{dtype}, {a.codes, bias, b.codes, b.absmax, a.absmax})[0];
+  const Tensor& codes = whole("int8_scaled_matmul", "b", b);
+  return call(ops::Int8ScaledMatmul{dtype}, {a.codes, bias, codes, b.absmax, a.absmax})[0];
 }
 
 Tensor int8_mixed_matmul(const Tensor& x, const QuantizedInt8& a, const QuantizedInt8& b,
                          const Tensor& bias) {
+  const Tensor& codes = whole("int8_mixed_matmul", "b", b);
   return call(ops::Int8MixedMatmul{},
-              {a.codes, bias, b.codes, b.absmax, a.absmax, x, a.outlier_columns})[0];
+              {a.codes, bias, codes, b.absmax, a.absmax, x, a.outlier_columns})[0];
 }
 
 Tensor matmul_8bit(const Tensor& x, const QuantizedInt8& weight, const Tensor& bias,
                    Precision precision) {
-  return call(ops::Matmul8Bit{precision}, {x, bias, weight.codes, weight.absmax})[0];
+  const Tensor& codes = whole("matmul_8bit", "weight", weight);
+  return call(ops::Matmul8Bit{precision}, {x, bias, codes, weight.absmax})[0];
 }
 
 Tensor matmul_8bit_backward(const Tensor& grad, const QuantizedInt8& weight) {
+  const Tensor& codes = whole("matmul_8bit_backward", "weight", weight);
   return call(ops::Matmul8Bit{Precision::exact, /*backward=*/true},
-              {grad, {}, weight.codes, weight.absmax})[0];
+              {grad, {}, codes, weight.absmax})[0];
 }
 
 }  // namespace anybit

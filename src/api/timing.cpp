@@ -4,6 +4,7 @@
 #include <chrono>
 #include <random>
 
+#include "anybit/backends/platform.hpp"
 #include "anybit/runtime/executor.hpp"
 #include "core/text.hpp"
 

@@ -4,9 +4,9 @@
 #include <mutex>
 
 #include "anybit/backends/builtin.hpp"
+#include "anybit/backends/platform.hpp"
 #include "anybit/backends/plugins.hpp"
 #include "anybit/runtime/plugin_backend.hpp"
-#include "anybit/runtime/registry.hpp"
 #include "core/text.hpp"
 #include "runtime/plugin/libraries.hpp"
 
@@ -18,14 +18,15 @@ namespace fs = std::filesystem;
 constexpr const char* kVariable = "ANYBIT_TENSOR_BACKEND";
 constexpr int kPluginPriority = 200;
 
+/// Like all registries here, never destroyed: a thread may still run an op while the process exits.
 const Registry& builtin_registry() {
-  static const Registry registry = [] {
+  static const Registry* const registry = new Registry([] {
     Registry result;
     result.add(make_cpu_backend(), 100);
     result.add(make_reference_backend(), 0);
     return result;
-  }();
-  return registry;
+  }());
+  return *registry;
 }
 
 const std::optional<std::string>& chosen_name() {
@@ -138,13 +139,13 @@ Registry registry_for(std::string_view name) {
 }
 
 const Registry& host_registry() {
-  static const Registry registry = [] {
+  static const Registry* const registry = new Registry([] {
     const std::string name = chosen_name().value_or("cpu");
     if (is_builtin(name)) return builtin_registry().preferring(name);
     Platform::get().preferred();  // Refuses a name that is no backend's.
     return builtin_registry();
-  }();
-  return registry;
+  }());
+  return *registry;
 }
 
 const Registry& default_registry() {

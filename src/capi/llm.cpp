@@ -17,20 +17,30 @@ std::span<const std::int32_t> to_tokens(const std::int32_t* tokens, std::size_t 
   return {count == 0 ? nullptr : &required(tokens, "tokens"), count};
 }
 
-}  // namespace
+static_assert(static_cast<int>(llm::StopReason::end_token) == ANYBIT_STOP_END_TOKEN &&
+              static_cast<int>(llm::StopReason::context_full) == ANYBIT_STOP_CONTEXT_FULL);
 
-int anybit_model_load(anybit_model** res, const char* folder, const char* quant, int precision) {
-  return anybit_model_load_with_adapter(res, folder, "", quant, precision);
+llm::GenerateOptions to_options(const anybit_generate_options& given) {
+  llm::GenerateOptions options{
+      .sampling = {given.temperature, given.top_k, given.top_p == 0 ? 1 : given.top_p, given.seed}};
+  if (given.max_tokens != 0) options.max_tokens = given.max_tokens;
+  if (given.end_tokens != nullptr)
+    options.end_tokens.emplace(given.end_tokens, given.end_tokens + given.end_token_count);
+  return options;
 }
 
-int anybit_model_load_with_adapter(anybit_model** res, const char* folder, const char* adapter,
-                                   const char* quant, int precision) {
+}  // namespace
+
+int anybit_model_load(anybit_model** res, const char* folder, const anybit_model_options* options) {
   return give(res, [&] {
-    const llm::ModelOptions options{
-        .quantization = llm::parse_quantization(quant != nullptr ? quant : "nf4"),
-        .precision = to_precision(precision),
-        .adapter = &required(adapter, "adapter")};
-    return new anybit_model{llm::Model::load(&required(folder, "folder"), options)};
+    const anybit_model_options given = options != nullptr ? *options : anybit_model_options{};
+    const Registry registry =
+        given.backend != nullptr ? registry_for(given.backend) : default_registry();
+    llm::ModelOptions chosen{.registry = &registry};
+    if (given.quant != nullptr) chosen.quantization = llm::parse_quantization(given.quant);
+    if (given.precision != nullptr) chosen.precision = parse_precision(given.precision);
+    if (given.adapter != nullptr) chosen.adapter = given.adapter;
+    return new anybit_model{llm::Model::load(&required(folder, "folder"), chosen)};
   });
 }
 
@@ -73,17 +83,18 @@ int anybit_session_resume(anybit_session** res, const anybit_model* model, const
   });
 }
 
-int anybit_generate(anybit_session* session, const int32_t* prompt, size_t count,
-                    int64_t max_tokens, const anybit_sampling* sampling,
+int anybit_generate(int* stop_reason, anybit_session* session, const int32_t* prompt, size_t count,
+                    const anybit_generate_options* options,
                     bool (*on_token)(int32_t token, void* user), void* user) {
   return guard([&] {
     required(on_token, "on_token");
-    const anybit_sampling s = sampling != nullptr ? *sampling : anybit_sampling{};
     llm::Generation generation(
         required(session, "session").session, to_tokens(prompt, count),
-        {max_tokens, {s.temperature, s.top_k, s.top_p == 0 ? 1 : s.top_p, s.seed}});
-    while (const auto token = generation.next()) {
-      if (!on_token(*token, user)) break;
-    }
+        to_options(options != nullptr ? *options : anybit_generate_options{}));
+    std::optional<std::int32_t> token = generation.next();
+    while (token && on_token(*token, user)) token = generation.next();
+    if (stop_reason != nullptr)
+      *stop_reason =
+          token ? ANYBIT_STOP_ON_TOKEN : static_cast<int>(generation.stats().stop_reason);
   });
 }

@@ -129,6 +129,8 @@ struct Heap {
   std::size_t default_limit = host::usable_memory();
   /// The host's comes first.
   std::list<Pool> pools;
+  /// For the devices that come later.
+  std::size_t wired_limit = 0;
 
   Heap() { pools.push_back({nullptr, default_limit, std::size_t{256} << 20}); }
 
@@ -163,6 +165,8 @@ Device& add_device(std::unique_ptr<Device> device) {
   const std::size_t limit = heap->limit_for(device.get(), host.memory_limit);
   heap->pools.push_back({std::move(device), limit, host.cache_limit});
   heap->pools.back().pass_on(MemoryRequest::cache_limit, host.cache_limit);
+  if (heap->wired_limit != 0)
+    heap->pools.back().pass_on(MemoryRequest::wired_limit, heap->wired_limit);
   return *heap->pools.back().device;
 }
 
@@ -172,9 +176,10 @@ std::shared_ptr<void> allocate(std::size_t bytes, WhenFreed when_freed, Device* 
   return {buffer.data, [=](void*) { LockedHeap()->pool_of(device).give_back(buffer, when_freed); }};
 }
 
-void pass_to_devices(MemoryRequest request, std::size_t limit) {
+void set_wired_limit_of_devices(std::size_t limit) {
   const LockedHeap heap;
-  for (const Pool& pool : heap->pools) pool.pass_on(request, limit);
+  heap->wired_limit = limit;
+  for (const Pool& pool : heap->pools) pool.pass_on(MemoryRequest::wired_limit, limit);
 }
 
 std::size_t get_active_memory() { return total(&MemoryFigures::active); }

@@ -24,6 +24,7 @@ std::shared_ptr<void> allocate(std::size_t bytes, WhenFreed when_freed = WhenFre
                                Device* device = nullptr);
 Tensor allocate_tensor(const TensorType& type, WhenFreed when_freed, Device* device);
 
-void pass_to_devices(MemoryRequest request, std::size_t limit);
+/// Also of those that are added later.
+void set_wired_limit_of_devices(std::size_t limit);
 
 }  // namespace anybit

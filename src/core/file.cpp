@@ -13,6 +13,19 @@
 #include "core/text.hpp"
 
 namespace anybit {
+namespace {
+
+/// macOS refuses to read or write 2 GiB in one call.
+constexpr std::size_t kLargestTransfer = std::size_t{1} << 30;
+
+bool reach_the_disk(int descriptor) {
+#ifdef F_FULLFSYNC  // On macOS, fsync stops at the drive's cache.
+  if (fcntl(descriptor, F_FULLFSYNC) == 0) return true;
+#endif
+  return fsync(descriptor) == 0;
+}
+
+}  // namespace
 
 static_assert(std::endian::native == std::endian::little, "stored formats are read in place");
 
@@ -60,7 +73,8 @@ InputFile::~InputFile() { close(descriptor_); }
 
 void InputFile::read(std::size_t offset, std::span<std::byte> to) const {
   while (!to.empty()) {
-    const ssize_t count = pread(descriptor_, to.data(), to.size(), static_cast<off_t>(offset));
+    const ssize_t count = pread(descriptor_, to.data(), std::min(to.size(), kLargestTransfer),
+                                static_cast<off_t>(offset));
     if (count == 0) throw FormatError(concat(path_.string(), ": the file is cut off"));
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) throw_file_error("read", path_, errno);
@@ -86,7 +100,8 @@ void NewFile::write(std::size_t offset, std::span<const std::byte> bytes) {
   end_ = std::max(end_, offset + bytes.size());
   while (!bytes.empty()) {
     const ssize_t count =
-        pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+        pwrite(descriptor_, bytes.data(), std::min(bytes.size(), kLargestTransfer),
+               static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) throw_file_error("write", path_, count < 0 ? errno : ENOSPC);
     offset += static_cast<std::size_t>(count);
@@ -95,7 +110,7 @@ void NewFile::write(std::size_t offset, std::span<const std::byte> bytes) {
 }
 
 void NewFile::commit(Flush flush) {
-  if ((flush == Flush::durable && fsync(descriptor_) != 0) ||
+  if ((flush == Flush::durable && !reach_the_disk(descriptor_)) ||
       close(std::exchange(descriptor_, -1)) != 0 || rename(partial_.c_str(), path_.c_str()) != 0) {
     throw_file_error("write", path_, errno);
   }

@@ -9,6 +9,7 @@
 #include <memory>
 #include <utility>
 
+#include "anybit/core/atomics.hpp"
 #include "anybit/core/shape.hpp"
 #include "core/host.hpp"
 #include "core/text.hpp"
@@ -81,21 +82,20 @@ class Job {
   static constexpr int kMaxShares = 64;
 
   struct alignas(64) Share {
-    std::int64_t
-        next;  // Only through atomic_ref; a plain integer so that unused ones cost nothing.
+    /// Used atomically; a plain integer so that unused ones cost nothing.
+    std::int64_t next;
     std::int64_t end;
   };
 
   /// Pieces shrink as the share empties: few of them, and yet the threads finish together.
   void drain(Share& share) {
-    const std::atomic_ref next(share.next);
-    std::int64_t first = next.load(std::memory_order_relaxed);
+    std::int64_t first = atomics::load(&share.next, atomics::Order::relaxed);
     while (first < share.end && !failed_.load(std::memory_order_relaxed)) {
       const std::int64_t last = first + ceil_div(share.end - first, 4);
-      if (next.compare_exchange_weak(first, last, std::memory_order_relaxed)) {
-        body_(first * grain_, std::min(last * grain_, count_));
-        first = last;
-      }
+      const auto [seen, taken] =
+          atomics::compare_and_swap(&share.next, first, last, atomics::Order::relaxed);
+      if (taken) body_(first * grain_, std::min(last * grain_, count_));
+      first = taken ? last : seen;
     }
   }
 

@@ -128,6 +128,7 @@ Tensor Tensor::to(Device* device) const {
 }
 
 void Tensor::throw_inaccessible(DType wanted) const {
+  if (!defined_) throw InvalidArgument("tensor: it is not defined, and so has no elements");
   if (device_ != nullptr) {
     throw InvalidArgument(concat("tensor: the elements of ", type_, " are on ", owner(),
                                  "; copy them to the host with to(nullptr)"));

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <initializer_list>
 #include <locale>
+#include <new>
 #include <optional>
 #include <sstream>
 #include <string>
@@ -19,8 +20,8 @@ template <class... Parts>
 [[gnu::cold, gnu::noinline]] std::string concat(const Parts&... parts) {
   std::ostringstream out;
   out.imbue(std::locale::classic());
-  out.exceptions(std::ios::badbit);  // Or a lack of memory would cut the text short, unnoticed.
   (out << ... << parts);
+  if (out.bad()) throw std::bad_alloc();  // A stream swallows it, and cuts the text short.
   return out.str();
 }
 

@@ -102,7 +102,7 @@ Tensor as_weights(const Tensor& tensor) {
 }
 
 std::size_t set_wired_limit(std::size_t limit) {
-  pass_to_devices(MemoryRequest::wired_limit, limit);
+  set_wired_limit_of_devices(limit);
   const LockedWeights weights;
   const std::size_t previous = std::exchange(weights->limit, limit);
   weights->follow_limit();

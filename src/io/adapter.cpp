@@ -68,6 +68,13 @@ std::string in_base_layer(const std::string& name) {
   return concat(name.substr(0, dot), ".base_layer", name.substr(dot));
 }
 
+// By default, libstdc++ can backtrack for ever. libc++ gives up by itself.
+#ifdef __GLIBCXX__
+constexpr auto kRegexSyntax = std::regex::ECMAScript | std::regex_constants::__polynomial;
+#else
+constexpr auto kRegexSyntax = std::regex::ECMAScript;
+#endif
+
 /// As PEFT matches: the pattern is a regular expression for the name's end, from a dot on.
 bool matches(const std::string& pattern, const std::string& module, const Json& source) {
   constexpr std::size_t kLongest = 500;  // The library compiles by recursion.
@@ -79,7 +86,7 @@ bool matches(const std::string& pattern, const std::string& module, const Json& 
   }
   try {
     if (pattern.size() > kLongest) throw std::regex_error(std::regex_constants::error_space);
-    return std::regex_match(module, std::regex(concat("(.*\\.)?(", pattern, ")")));
+    return std::regex_match(module, std::regex(concat("(.*\\.)?(", pattern, ")"), kRegexSyntax));
   } catch (const std::regex_error&) {
     throw Unsupported(concat(source.describe(), ", but that regular expression is not supported"));
   }

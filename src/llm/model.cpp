@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "anybit/backends/platform.hpp"
 #include "anybit/core/memory.hpp"
 #include "core/text.hpp"
 #include "llm/architectures/architectures.hpp"

@@ -133,8 +133,9 @@ ValueId ModelBuilder::product(ValueId x, const LinearLayer& layer) {
 }
 
 ValueId ModelBuilder::linear(ValueId x, const LinearLayer& layer) {
+  const ValueId y = product(x, layer);  // First, since it checks the sizes.
   if (!only_wanted_rows_) info_.weights_per_token += layer.outputs * width_of(x);
-  return adapted(x, product(x, layer), layer.name);
+  return adapted(x, y, layer.name);
 }
 
 ValueId ModelBuilder::rms_norm(ValueId x, const std::string& name, float eps) {

@@ -1,5 +1,6 @@
 #include "anybit/llm/quantize.hpp"
 
+#include "anybit/backends/platform.hpp"
 #include "core/elements.hpp"
 #include "core/text.hpp"
 #include "io/new_folder.hpp"

@@ -55,8 +55,7 @@ class TokenBackend final : public Backend {
     result.compute_steps = static_cast<std::int32_t>(prompt.size()) - result.reused_prefix_len;
     result.used_cached_state = result.reused_prefix_len > 0;
     if (cache_) session.store(*cache_);
-    // The session ends here, so the snapshot can take over its pages.
-    result.state = state_of({prompt, session.cache()});
+    result.state = state_of({prompt, std::move(session).take_cache()});
     return result;
   }
 

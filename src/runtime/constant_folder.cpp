@@ -23,7 +23,7 @@ ConstantFolder::ConstantFolder(ir::Graph& graph, const Registry& registry)
       ++values_[input.index].readers;
       foldable = foldable && is_constant(input);
     }
-    if (!foldable || node.outputs.empty()) continue;
+    if (!foldable) continue;
     for (const ir::ValueId output : node.outputs) {
       values_[output.index].constant = true;
       values_[output.index].producer = &node;

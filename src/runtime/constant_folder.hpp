@@ -16,9 +16,7 @@ class ConstantFolder {
   ConstantFolder(ir::Graph& graph, const Registry& registry);
 
   /// Whether the node is computed here, and so needs no step in the plan.
-  bool folds(const ir::Node& node) const {
-    return !node.outputs.empty() && is_constant(node.outputs.front());
-  }
+  bool folds(const ir::Node& node) const { return is_constant(node.outputs.front()); }
   bool is_constant(ir::ValueId value) const { return value && values_[value.index].constant; }
   /// The bytes of the graph's own constants that the node's constant inputs come from.
   std::size_t source_bytes(const ir::Node& node) const;

@@ -52,8 +52,7 @@ std::vector<ValueId> Graph::add_node(const ops::Op& op, std::vector<ValueId> inp
 }
 
 ValueId Graph::add(const ops::Op& op, std::vector<ValueId> inputs) {
-  const std::vector<ValueId> outputs = add_node(op, std::move(inputs));
-  return outputs.empty() ? ValueId{} : outputs.front();
+  return add_node(op, std::move(inputs)).front();
 }
 
 void Graph::output(ValueId value) {

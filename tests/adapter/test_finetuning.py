@@ -25,8 +25,9 @@ def test_two_ranks_end_with_equal_weights(tmp_path):
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     ]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
     first, second = finetune(
-        tmp_path, "--steps", 2, "--length", 16, launcher=torchrun, GLOO_SOCKET_IFNAME="lo"
+        tmp_path, "--steps", 2, "--length", 16, launcher=torchrun, GLOO_SOCKET_IFNAME=loopback
     )
     assert first["losses"] != second["losses"]
     assert first["weights_sha256"] == second["weights_sha256"]

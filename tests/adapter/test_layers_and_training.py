@@ -169,6 +169,7 @@ def test_calls_from_several_threads():
     assert all(torch.equal(y, layer(x)) for x, y in zip(inputs, results, strict=True))
 
 
+@pytest.mark.only_on("linux")
 def test_runs_on_as_many_of_pytorchs_own_threads_as_it_has():
     def thread_count():
         return len(list(Path("/proc/self/task").iterdir()))

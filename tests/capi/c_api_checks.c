@@ -122,9 +122,9 @@ const char* check_scatter_and_plugins(void) {
   anybit_tensor* y = NULL;
   RUN(anybit_tensor_new(&x, ANYBIT_F32, &two, 1, numbers));
   RUN(anybit_tensor_new(&index, ANYBIT_I32, &two, 1, places));
-  RUN(anybit_scatter_reduce(&y, x, index, x, ANYBIT_SUM));
+  RUN(anybit_scatter_reduce(&y, x, index, x, ANYBIT_REDUCE_SUM));
   CHECK(holds(y, 6, 6, 0));
-  CHECK(anybit_scatter_reduce(&y, x, index, x, ANYBIT_XOR) == ANYBIT_INVALID_ARGUMENT);
+  CHECK(anybit_scatter_reduce(&y, x, index, x, ANYBIT_REDUCE_XOR) == ANYBIT_INVALID_ARGUMENT);
   CHECK(anybit_load_plugin("no such plug-in.so") == ANYBIT_ERROR);
   anybit_tensor_free(x);
   anybit_tensor_free(index);
@@ -144,10 +144,14 @@ const char* check_model(const char* folder, const char* file, int32_t kept[4]) {
   anybit_session* session = NULL;
   anybit_tensor* logits = NULL;
   int64_t vocab = 0;
-  CHECK(anybit_model_load(&model, "no such folder", NULL, ANYBIT_FAST) == ANYBIT_FILE_ERROR);
-  CHECK(anybit_model_load_with_adapter(&model, folder, folder, NULL, ANYBIT_FAST) ==
+  int reason = -1;
+  int32_t again[4] = {0};
+  CHECK(anybit_model_load(&model, "no such folder", NULL) == ANYBIT_FILE_ERROR);
+  CHECK(anybit_model_load(&model, folder, &(anybit_model_options){.adapter = folder}) ==
         ANYBIT_FILE_ERROR);
-  RUN(anybit_model_load(&model, folder, NULL, ANYBIT_FAST));
+  CHECK(anybit_model_load(&model, folder, &(anybit_model_options){.quant = "nf5"}) ==
+        ANYBIT_INVALID_ARGUMENT);
+  RUN(anybit_model_load(&model, folder, &(anybit_model_options){"NF4", "fast", NULL, "cpu"}));
   RUN(anybit_model_vocab_size(&vocab, model));
   RUN(anybit_session_new(&session, model));
   RUN(anybit_session_save(session, file));
@@ -157,7 +161,15 @@ const char* check_model(const char* folder, const char* file, int32_t kept[4]) {
   CHECK(anybit_session_feed(&logits, session, NULL, 0) == ANYBIT_INVALID_ARGUMENT);
   RUN(anybit_session_feed(&logits, session, prompt, 2));
   CHECK(anybit_tensor_size(logits) == vocab);
-  RUN(anybit_generate(session, prompt, 3, 100, NULL, keep_three, kept));
+  RUN(anybit_generate(&reason, session, prompt, 3, NULL, keep_three, kept));
+  CHECK(reason == ANYBIT_STOP_ON_TOKEN);
+  RUN(anybit_generate(&reason, session, prompt, 3,
+                      &(anybit_generate_options){.end_tokens = kept + 1, .end_token_count = 1},
+                      keep_three, again));
+  CHECK(reason == ANYBIT_STOP_END_TOKEN && again[0] == 0);
+  RUN(anybit_generate(&reason, session, prompt, 3, &(anybit_generate_options){.max_tokens = 2},
+                      keep_three, again));
+  CHECK(reason == ANYBIT_STOP_MAX_TOKENS && again[0] == 2 && again[2] == kept[2]);
   anybit_tensor_free(logits);
   anybit_session_free(session);
   return NULL;

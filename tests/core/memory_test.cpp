@@ -12,6 +12,7 @@ constexpr std::size_t kMiB = 1 << 20;
 
 Tensor mebibytes(std::int64_t count) { return Tensor::zeros(DType::u8, {count << 20}); }
 
+#ifdef __linux__
 /// What the kernel says, so that the API is not its own witness.
 std::size_t status_bytes(const std::string& field) {
   std::ifstream status("/proc/self/status");
@@ -20,6 +21,7 @@ std::size_t status_bytes(const std::string& field) {
   }
   throw std::runtime_error("no " + field);
 }
+#endif
 
 class Memory : public testing::Test {
  protected:
@@ -43,10 +45,13 @@ TEST_F(Memory, ReusesFreedBuffersUntilTheCacheIsCleared) {
   const std::byte* first = mebibytes(32).raw();
   EXPECT_EQ(get_cache_memory(), 32 * kMiB);
   EXPECT_EQ(mebibytes(32).raw(), first);
+#ifdef __linux__
   const std::size_t resident = status_bytes("RssAnon:");
   clear_cache();
-  EXPECT_EQ(get_cache_memory(), 0);
   EXPECT_LT(status_bytes("RssAnon:"), resident - 30 * kMiB);
+#endif
+  clear_cache();
+  EXPECT_EQ(get_cache_memory(), 0);
 }
 
 TEST_F(Memory, CacheStaysWithinItsLimit) {
@@ -90,12 +95,14 @@ TEST_F(Memory, WiredLimitLocksWeightsAndNothingElse) {
   early = {};
   EXPECT_EQ(get_wired_memory(), 3 * kUnit);
   EXPECT_EQ(set_wired_limit(kUnit), 3 * kUnit);
-#ifndef ANYBIT_SANITIZED  // They turn mlock off.
+#if defined(__linux__) && !defined(ANYBIT_SANITIZED)  // Sanitizers turn mlock off.
   EXPECT_EQ(status_bytes("VmLck:"), kUnit);
 #endif
   late = {};
   EXPECT_EQ(get_wired_memory(), 0);
+#ifdef __linux__
   EXPECT_EQ(status_bytes("VmLck:"), 0);
+#endif
 }
 
 TEST_F(Memory, MappedFilesAreCountedApart) {

@@ -72,6 +72,12 @@ TEST(Parallel, IsReentrantAndSafeForConcurrentCallers) {
   EXPECT_EQ(good, 4 * 200 * 5);
 }
 
+void refuse(std::int64_t /*begin*/, std::int64_t /*end*/) { throw InvalidArgument("called"); }
+
+TEST(Parallel, TakesAPlainFunction) {
+  EXPECT_THAT([] { parallel_for(1, 1, refuse); }, fails_with<InvalidArgument>("called"));
+}
+
 TEST(Parallel, RethrowsAndStaysUsable) {
   const ScopedThreads scope(3);
   const auto fail_at_end = [](std::int64_t, std::int64_t end) {
@@ -104,12 +110,14 @@ TEST(Parallel, WorksInTheChildOfABusyParent) {
 }
 
 TEST(Parallel, DefaultFollowsAffinityAndEnvironment) {
+#ifdef __linux__
   EXPECT_TRUE(child_succeeds([] {
     unsetenv("ANYBIT_NUM_THREADS");
     cpu_set_t one{};
     CPU_SET(static_cast<std::size_t>(sched_getcpu()), &one);
     return sched_setaffinity(0, sizeof(one), &one) == 0 && get_num_threads() == 1;
   }));
+#endif
   EXPECT_TRUE(child_succeeds(
       [] { return setenv("ANYBIT_NUM_THREADS", "7", 1) == 0 && get_num_threads() == 7; }));
   EXPECT_THAT([] { set_num_threads(-1); }, fails_with<InvalidArgument>("threads is -1"));

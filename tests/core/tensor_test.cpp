@@ -38,5 +38,9 @@ TEST(Tensor, RefusesWhatCannotBe) {
               fails_with<InvalidArgument>("aligned"));
 }
 
+TEST(Tensor, AnUndefinedOneHasNoElements) {
+  EXPECT_THAT([] { Tensor().to_vector<float>(); }, fails_with<InvalidArgument>("not defined"));
+}
+
 }  // namespace
 }  // namespace anybit

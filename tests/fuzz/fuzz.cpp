@@ -157,12 +157,9 @@ Target chosen;
 // NOLINTBEGIN(readability-identifier-naming): libFuzzer's names.
 extern "C" int LLVMFuzzerInitialize(const int* count, char*** arguments) {
   const std::map<std::string, Target (*)(const fs::path&)> targets{
-      {"--target=safetensors", safetensors},
-      {"--target=config", config},
-      {"--target=quant_state", quant_state},
-      {"--target=adapter", adapter},
-      {"--target=prefix_cache", prefix_cache},
-      {"--target=saved_session", saved_session}};
+      {"--target=safetensors", safetensors},   {"--target=config", config},
+      {"--target=quant_state", quant_state},   {"--target=adapter", adapter},
+      {"--target=prefix_cache", prefix_cache}, {"--target=saved_session", saved_session}};
   if (*count < 3 || !targets.contains((*arguments)[1])) {
     for (const auto& target : targets)
       std::fprintf(stderr, "usage: anybit_fuzz %s CORPUS_FOLDER\n", target.first.c_str());

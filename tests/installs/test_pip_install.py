@@ -37,6 +37,8 @@ def test_the_installed_command_generates_text(source, tmp_path, monkeypatch):
     answer = json.loads(run("env/bin/anybit", "run", SMOLLM, prompt, "--json", cwd=tmp_path))
     assert "Paris" in answer["text"]
 
+    if sys.platform != "linux":
+        return
     module = next((tmp_path / "env").rglob("anybit/_core*.so"))
     for line in run("ldd", module, cwd=tmp_path).splitlines():
         name, *rest = line.split()

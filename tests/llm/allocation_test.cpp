@@ -15,7 +15,8 @@ std::atomic<std::int64_t> failures{0};
 // Replaces the allocator of the whole test program, to count and to fail.
 void* operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
   const std::int64_t since = heap_allocations++ - first_failure;
-  void* memory = since >= 0 && since < failures ? nullptr : std::malloc(std::max<std::size_t>(size, 1));
+  void* memory =
+      since >= 0 && since < failures ? nullptr : std::malloc(std::max<std::size_t>(size, 1));
   if (memory == nullptr) ++heap_frees;
   return memory;
 }

@@ -35,6 +35,14 @@ class PrefixCacheIn : public testing::TestWithParam<std::string> {
 INSTANTIATE_TEST_SUITE_P(Each, PrefixCacheIn, testing::Values("memory", "disk"),
                          [](const auto& test) { return test.param; });
 
+TEST_P(PrefixCacheIn, IsClearedWhateverItsBudget) {
+  open(SIZE_MAX);
+  EXPECT_EQ(reused(TinyModel::prompt(9)), 0);
+  EXPECT_EQ(reused(TinyModel::prompt(9)), 8);
+  cache->clear();
+  EXPECT_EQ(reused(TinyModel::prompt(9)), 0);
+}
+
 TEST_P(PrefixCacheIn, FindsTheLongestPrefixAndStoresItOnce) {
   open(1 << 30);
   EXPECT_EQ(reused(TinyModel::prompt(600)), 0);

@@ -58,5 +58,15 @@ TEST(Validation, IdentityAnswersToThreeNames) {
   EXPECT_THAT([] { ops::parse("conv"); }, fails_with<InvalidArgument>("one of: identity, cast"));
 }
 
+TEST(Validation, RefusesAWeightWithoutItsOutliers) {
+  const Tensor x = floats({1, 9, 1, 1}, {2, 2});
+  const QuantizedInt8 lacking = int8_vectorwise_quant(x, 6);
+  const auto refuses = fails_with<InvalidArgument>("lacks its outlier columns");
+  EXPECT_THAT([&] { matmul_8bit(x, lacking); }, refuses);
+  EXPECT_THAT([&] { matmul_8bit_backward(x, lacking); }, refuses);
+  EXPECT_THAT([&] { int8_scaled_matmul(lacking, lacking); }, refuses);
+  EXPECT_THAT([&] { int8_mixed_matmul(x, lacking, lacking); }, refuses);
+}
+
 }  // namespace
 }  // namespace anybit

@@ -14,7 +14,8 @@ from checkpoints import ROOT, SMOLLM, write_tiny_llama
 from command import anybit_command, anybit_json, assert_one_line_error
 from plugin_builds import BUILD
 
-RUNNABLE = ["mlx", "opencl"]
+on_linux = pytest.mark.only_on("linux")
+RUNNABLE = ["mlx", pytest.param("opencl", marks=on_linux)]
 
 
 @cache
@@ -101,6 +102,7 @@ assert os.wait()[1] == 0
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
+@on_linux
 def test_opencl_logits_do_not_depend_on_how_the_prompt_is_cut(tmp_path):
     model = anybit.load(write_tiny_llama(tmp_path / "tiny"), backend="opencl")
     tokens = list(range(150))
@@ -110,10 +112,12 @@ def test_opencl_logits_do_not_depend_on_how_the_prompt_is_cut(tmp_path):
     assert session.feed(tokens[149:]).tobytes() == model.session().feed(tokens).tobytes()
 
 
+@on_linux
 def test_opencl_atomics_under_contention():
     subprocess.run([BUILD / "bin/opencl_atomics_test", "--gtest_brief"], check=True)
 
 
+@on_linux
 def test_a_device_is_chosen_by_its_variable():
     runtime = anybit_json("check", "mlx", "--op", "relu", ANYBIT_MLX_DEVICE="CPU")["runtime"]
     assert runtime == f"mlx {version('mlx')} (cpu)"
@@ -122,7 +126,7 @@ def test_a_device_is_chosen_by_its_variable():
         assert_one_line_error(result, f"{variable} is 'abacus'", "one of: ")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built only on Linux")
+@on_linux
 def test_without_devices_everything_runs_on_the_cpu(tmp_path):
     variables = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": str(tmp_path)}
     info = anybit_json("info", **variables)
@@ -135,7 +139,7 @@ def test_without_devices_everything_runs_on_the_cpu(tmp_path):
         assert "driver is not installed" in failures["cuda"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built only on Linux")
+@on_linux
 def test_nvcc_builds_the_text_that_opencl_runs():
     start = '#line 1 "elements.cl"'
     opencl = (BUILD / "ext/opencl/anybit_opencl.cl").read_text().partition(start)[2]
@@ -155,7 +159,7 @@ def test_the_documented_capabilities_are_those_of_the_code():
 
 
 @pytest.mark.parametrize(
-    ("backend", "column"), [("cpu", "cpu"), ("mlx", "mlx"), ("opencl", "opencl, cuda")]
+    ("backend", "column"), [("cpu", "cpu"), ("mlx", "mlx"), pytest.param("opencl", "opencl, cuda", marks=on_linux)]
 )
 def test_the_documented_ops_are_those_of_the_code(backend, column):
     found = {

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 from checkpoints import ROOT
 
@@ -27,5 +28,7 @@ def build_plugin(file, *edits):
         if header.name != "plugin.h":
             header.unlink()
     command = [os.environ.get("CC", "cc"), "-std=c99", "-O2", "-shared", "-fPIC", f"-I{include}"]
+    if sys.platform == "darwin":  # As on Linux, a missing symbol is found when loading.
+        command += ["-undefined", "dynamic_lookup"]
     subprocess.run([*command, "-xc", "-", "-o", file, "-lm"], input=source.encode(), check=True)
     return file

@@ -80,7 +80,9 @@ def test_the_gil_is_released():
 
 def test_everything_public_has_a_docstring():
     for name in set(anybit.__all__) - {"__version__"}:
-        assert inspect.getdoc(getattr(anybit, name)), name
+        # Dataclasses and nanobind make one up from the signature.
+        lines = (inspect.getdoc(getattr(anybit, name)) or "").splitlines()
+        assert [line for line in lines if line and not line.startswith(f"{name}(")], name
 
 
 def test_the_example():

@@ -1,9 +1,11 @@
 import codecs
 import contextlib
+import fcntl
 import os
 import pty
 import re
 import signal
+import struct
 import subprocess
 import termios
 
@@ -111,7 +113,7 @@ def test_streams_and_leaves_cleanly_on_ctrl_c(smollm):
 
 def test_a_terminal_shows_progress_and_a_closed_pipe_is_quiet(smollm):
     terminal, other_end = pty.openpty()
-    termios.tcsetwinsize(other_end, (24, 80))
+    fcntl.ioctl(other_end, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     with start_long_run(smollm, stderr=other_end) as process:
         os.close(other_end)
         assert process.stdout.read(3)
@@ -132,7 +134,10 @@ def test_other_formats_answer_too(smollm, quant):
     assert "Paris" in report["text"]
 
 
-def test_a_hub_cache_that_lacks_the_template_says_so(tiny, tmp_path):
+@pytest.mark.parametrize("lacking", ["tokenizer_config.json", "chat_template.jinja"])
+def test_a_hub_cache_that_lacks_the_template_says_so(tiny, tmp_path, lacking):
+    if lacking != "tokenizer_config.json":
+        (tiny / "tokenizer_config.json").write_text("{}")
     repo = tmp_path / "hub/models--me--tiny"
     (repo / "snapshots/abc").mkdir(parents=True)
     (repo / "refs").mkdir()
@@ -143,4 +148,11 @@ def test_a_hub_cache_that_lacks_the_template_says_so(tiny, tmp_path):
         "run", "me/tiny", "Hi", HF_HUB_CACHE=str(repo.parent), HF_HUB_OFFLINE="1"
     )
     assert result.stdout == anybit_command("run", tiny, "Hi").stdout
-    assert b"no tokenizer_config.json" in result.stderr
+    assert f"no {lacking}".encode() in result.stderr
+
+
+def test_quantize_and_the_list_of_ops_come_as_json(tiny, tmp_path):
+    report = anybit_json("quantize", tiny, tmp_path / "out", "--threads", 1)
+    size = (tmp_path / "out/model.safetensors").stat().st_size
+    assert report == {"folder": str(tmp_path / "out"), "quant": "nf4", "bytes": size}
+    assert "softmax(x; dim)" in anybit_json("check", "--list")["ops"]

@@ -1,11 +1,13 @@
 """Bad input gives one line that names the cause, a non-zero status and no traceback."""
 
+import subprocess
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from checkpoints import edit_json
-from command import anybit_command, assert_one_line_error
+from command import ANYBIT, anybit_command, assert_one_line_error
 
 
 def test_missing_folder(tmp_path):
@@ -94,3 +96,13 @@ def test_bad_text_for_perplexity(tiny, tmp_path):
     assert_one_line_error(anybit_command("perplexity", tiny, tmp_path / "no"), "cannot read")
     assert_one_line_error(anybit_command("perplexity", tiny, "-", stdin=b"x"), "2 tokens")
     assert_one_line_error(anybit_command("perplexity", tiny, "-", stdin=b"a\xff"), "UTF-8")
+
+
+def test_an_option_cannot_be_abbreviated(tiny):
+    assert_one_line_error(anybit_command("run", tiny, "Hi", "--temp", 0), "--temp")
+
+
+@pytest.mark.parametrize("command", ["run", "perplexity"])
+def test_closed_standard_input(tiny, command):
+    closing = ["sh", "-c", 'exec "$@" <&-', "sh", ANYBIT, command, tiny, "-"]
+    assert_one_line_error(subprocess.run(closing, capture_output=True), "standard input is closed")

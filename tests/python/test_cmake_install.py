@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -23,7 +24,7 @@ def prefix(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def library(prefix):
-    return next(prefix.rglob("libanybit.so"))
+    return next(prefix.rglob("libanybit.dylib" if sys.platform == "darwin" else "libanybit.so"))
 
 
 def test_cmake_builds_cpp_and_c_programs_against_the_install_alone(prefix, tmp_path):
@@ -45,10 +46,12 @@ def test_cmake_builds_cpp_and_c_programs_against_the_install_alone(prefix, tmp_p
 def test_pkg_config_builds_a_c_program(library, tmp_path):
     folder = library.parent
     flags = run("pkg-config", "--cflags", "--libs", "anybit", PKG_CONFIG_PATH=f"{folder}/pkgconfig")
-    run("cc", ROOT / "examples/train.c", *flags.split(), "-o", tmp_path / "train")
-    assert OUTPUTS["train"] in run(tmp_path / "train", LD_LIBRARY_PATH=str(folder))
+    flags = [*flags.split(), f"-Wl,-rpath,{folder}"]
+    run("cc", ROOT / "examples/train.c", *flags, "-o", tmp_path / "train")
+    assert OUTPUTS["train"] in run(tmp_path / "train")
 
 
+@pytest.mark.only_on("linux")
 def test_the_library_is_versioned_and_exports_the_public_api_and_no_more(prefix, library):
     abi = anybit.__version__.rsplit(".", 1)[0]
     assert f"[libanybit.so.{abi}]" in run("readelf", "--dynamic", library)
@@ -67,6 +70,7 @@ def test_the_library_is_versioned_and_exports_the_public_api_and_no_more(prefix,
         assert not re.match(r"anybit::(cache|Routes)\b", name[0]), symbol
 
 
+@pytest.mark.only_on("linux")
 def test_cpack_makes_a_deb_and_an_rpm(tmp_path):
     run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path)
     [deb], [rpm] = tmp_path.glob("anybit*.deb"), tmp_path.glob("anybit*.rpm")

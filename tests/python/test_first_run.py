@@ -28,3 +28,11 @@ def test_the_newest_tokenizers_gives_the_same_text(real_checkpoint, newest_token
     command = ["run", real_checkpoint, "Grüße 🙂 from", "--max-tokens", 20]
     newest = anybit_json(*command, PYTHONPATH=newest_tokenizers)
     assert newest["text"] == anybit_json(*command)["text"]
+
+
+def test_a_model_without_a_template_needs_no_network_once_it_is_cached(tmp_path):
+    command = ("run", "distilbert/distilgpt2", "Hi", "--max-tokens", 2)
+    first = anybit_command(*command, HF_HUB_CACHE=str(tmp_path))
+    second = anybit_command(*command, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert (first.returncode, second.returncode, second.stdout) == (0, 0, first.stdout)
+    assert b"template" not in second.stderr

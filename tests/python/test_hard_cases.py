@@ -131,3 +131,17 @@ def test_the_tail_past_two_to_the_31_is_right():
         results.append(param[-65536:].copy())
     assert results[0].any()
     assert np.array_equal(*results)
+
+
+def test_a_weight_without_its_outliers_is_refused():
+    x = np.array([[1, 2, 9], [1, 1, 1]], np.float32)
+    lacking = anybit.int8_vectorwise_quant(x, 6.0)
+    for product in (
+        lambda weight: anybit.matmul_8bit(x, weight),
+        lambda weight: anybit.matmul_8bit_backward(x[:, :2], weight),
+        lambda weight: anybit.int8_scaled_matmul(lacking, weight),
+        lambda weight: anybit.int8_mixed_matmul(x, lacking, weight),
+    ):
+        product(anybit.int8_vectorwise_quant(x, 10.0))
+        with pytest.raises(anybit.InvalidArgument, match="lacks its outlier columns"):
+            product(lacking)

@@ -42,7 +42,8 @@ def test_public_headers_need_no_private_ones():
 
 def test_the_model_runner_has_no_private_path_to_kernels():
     for file in (ROOT / "src/llm").rglob("*.?pp"):
-        assert not any("backends/" in header for header in includes(file)), file
+        backends = {header for header in includes(file) if "backends/" in header}
+        assert backends <= {"anybit/backends/platform.hpp"}, file  # That has only registries.
 
 
 def test_libraries_stay_in_their_layers_and_no_sdk_is_included():

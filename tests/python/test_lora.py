@@ -111,6 +111,13 @@ def test_a_setting_that_we_lack_is_refused_by_name(pair, change, named):
         anybit.load(pair[0], adapter=pair[1])
 
 
+@pytest.mark.only_on("linux")  # libc++ refuses it instead.
+def test_a_pattern_that_backtracks_does_not_hang(pair):
+    before = anybit.load(pair[0], adapter=pair[1]).session().feed([1, 2])
+    edit_json(pair[1] / "adapter_config.json", alpha_pattern={"((.*)*)*#": 1})
+    assert (anybit.load(pair[0], adapter=pair[1]).session().feed([1, 2]) == before).all()
+
+
 def test_the_wrong_folder_is_explained(pair, tiny):
     base, adapter = pair
     assert_one_line_error(anybit_command("run", tiny, "Hi", "--adapter", adapter), "another model")

@@ -104,7 +104,7 @@ assert anybit.relu(x).tolist() == [1, 1, 1]
         ((".run = run,", ""), "lacks supports or run"),
         (('.name = "example"', '.name = "CPU"'), "already is a backend"),
         ("text", "does not load"),
-        ("cut", "cut off"),
+        ("cut", "cut off" if sys.platform == "linux" else "does not load"),
         (None, "no such file"),
     ],
 )

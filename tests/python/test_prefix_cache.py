@@ -68,7 +68,8 @@ def test_whatever_changes_the_bits_is_a_miss(model, tmp_path):
     assert [reused(model), reused(model, 300, "--threads", 3)] == [0, 299]
     for options in (["--quant", "fp4"], ["--precision", "exact"], ["--backend", "reference"]):
         assert reused(model, 600, *options) == 0
-    assert reused(model, ANYBIT_CPU_TARGET=anybit.cpu_targets()[-1]) == 0
+    for target in anybit.cpu_targets()[1:][-1:]:
+        assert reused(model, ANYBIT_CPU_TARGET=target) == 0
     assert reused(shutil.copytree(model, tmp_path / "copy")) == 599
 
     weights = model / "model.safetensors"
@@ -249,3 +250,17 @@ def test_a_model_whose_file_is_overwritten_stores_nothing(model):
     loaded.generate("Hello", max_tokens=2).finish()
     assert loaded.cache.entries() == []
     assert "overwritten" in loaded.cache.take_notes()[0]
+
+
+def test_a_session_on_overwritten_weights_resumes_from_its_tokens(model, tmp_path):
+    intact = anybit.load(shutil.copytree(model, tmp_path / "intact"), quant="none")
+    session = anybit.load(model, quant="none").session()
+    weights = model / "model.safetensors"
+    with weights.open("r+b") as file:
+        file.seek(5000)
+        file.write(bytes(weights.stat().st_size - 5000))
+    os.utime(weights, (1, 1))
+    session.feed([200, 201])
+    session.save(tmp_path / "saved")
+    resumed = intact.resume(tmp_path / "saved")
+    assert resumed.feed([7]).tobytes() == intact.session().feed([200, 201, 7]).tobytes()

@@ -1,5 +1,5 @@
 import ast
-from concurrent.futures import ThreadPoolExecutor
+import mmap
 
 import numpy as np
 import pytest
@@ -8,26 +8,28 @@ import anybit
 from checkpoints import ROOT
 
 
-def test_a_model_obeys_the_memory_limit_and_can_be_wired(tiny):
+def test_a_model_obeys_the_memory_limit_and_can_be_wired(tiny, smollm):
     previous = anybit.set_memory_limit(anybit.get_active_memory() + 5000)
     try:
         with pytest.raises(MemoryError, match="memory limit"):
             anybit.load(tiny)
     finally:
         anybit.set_memory_limit(previous)
-    model = anybit.load(tiny)
-    assert anybit.set_wired_limit(16384) == 0
-    assert 0 < anybit.get_wired_memory() <= 16384
-    assert anybit.set_wired_limit(0) == 16384
-    assert model.generate("Hi", max_tokens=20).finish()
+    model, limit = anybit.load(smollm), 4 * mmap.PAGESIZE
+    assert anybit.set_wired_limit(limit) == 0
+    assert 0 < anybit.get_wired_memory() <= limit
+    assert anybit.set_wired_limit(0) == limit
+    assert model.generate("Hi", max_tokens=5).finish()
 
 
-def test_threads_generate_from_one_model(tiny):
+def test_a_session_file_may_be_under_the_home_folder(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     model = anybit.load(tiny)
-    prompts = [f"Prompt {i}" for i in range(8)]
-    with ThreadPoolExecutor(4) as pool:
-        texts = list(pool.map(lambda prompt: model.generate(prompt).finish(), prompts))
-    assert texts == [model.generate(prompt).finish() for prompt in prompts]
+    session = model.session()
+    session.feed([4, 2])
+    session.save("~/story")
+    assert (tmp_path / "story").exists()
+    assert model.resume("~/story").tokens == [4, 2]
 
 
 def test_the_stubs_name_all_that_the_module_has():

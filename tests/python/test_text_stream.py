@@ -1,11 +1,14 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
+from transformers import PreTrainedTokenizerFast
 
 from anybit.tokenizer import TextStream, Tokenizer
-from checkpoints import byte_tokenizer
+from checkpoints import byte_tokenizer, edit_json
 
 
 def llama2_style_tokenizer():
@@ -46,3 +49,14 @@ def test_a_character_that_is_cut_off_is_left_out(tokenizer):
     stream = TextStream(tokenizer)
     pieces = [stream.add(token) for token in tokenizer.encode("a🙂")[:-1]]
     assert "".join(pieces) + stream.finish() == "a"
+
+
+def test_a_token_that_only_the_config_adds_may_be_in_the_vocabulary(tiny):
+    content = json.loads((tiny / "tokenizer.json").read_text())
+    content["model"]["vocab"]["<end>"] = 256
+    (tiny / "tokenizer.json").write_text(json.dumps(content))
+    added = {"256": {"content": "<end>", "special": True}}
+    edit_json(tiny / "tokenizer_config.json", added_tokens_decoder=added)
+    expected = PreTrainedTokenizerFast.from_pretrained(tiny).encode("a<end>")
+    assert Tokenizer(tiny).encode("a<end>") == expected
+    assert expected[1:] == [256]

@@ -27,6 +27,11 @@ class FakeDevice final : public Device {
   void copy(DeviceAddress from, DeviceAddress to, std::size_t size) override {
     std::memcpy(bytes(to), bytes(from), size);
   }
+  void control_memory(MemoryRequest request, std::size_t limit) override {
+    if (request == MemoryRequest::wired_limit) wired_limit = limit;
+  }
+
+  std::size_t wired_limit = 0;
 
  private:
   using Buffer = std::vector<std::byte>;

@@ -108,5 +108,22 @@ TEST(Device, TheConformanceKitRunsOnIt) {
   EXPECT_EQ(reports[1].passed, 0);
 }
 
+TEST(Device, TheFreeFunctionsTakeItsTensors) {
+  Device* gpu = &add_device(std::make_unique<FakeDevice>("gpu"));
+  const Tensor x = floats({1, 9}, {1, 2}).to(gpu);
+  EXPECT_THAT(int8_vectorwise_quant(x, 6).outlier_columns.to(nullptr).to_vector<std::int64_t>(),
+              ElementsAre(1));
+  const Tensor param = x.clone();
+  optimizer_step({.optimizer = Optimizer::momentum, .lr = 1}, x, param,
+                 make_optimizer_state(Optimizer::momentum, x.shape(), 32));
+  EXPECT_THAT(values_of(param.to(nullptr)), Each(0));
+}
+
+TEST(Device, GetsTheWiredLimitThatWasSetBeforeIt) {
+  const ScopedLimit limit(set_wired_limit, 12345);
+  const auto& gpu = static_cast<FakeDevice&>(add_device(std::make_unique<FakeDevice>("gpu")));
+  EXPECT_EQ(gpu.wired_limit, 12345);
+}
+
 }  // namespace
 }  // namespace anybit

@@ -79,5 +79,18 @@ TEST(Executor, RefusesWhatWasNotPlannedAndStaysUsable) {
   EXPECT_THAT(values_of(executor.run(std::array{two, two})[0]), ElementsAre(2, 4));
 }
 
+TEST(Executor, RefusesWeightsWithFewerRows) {
+  ir::Graph graph;
+  graph.output(graph.add(ops::Linear{}, {graph.input("x", {DType::f32, {2}}),
+                                         graph.input("w", {DType::f32, {40, 2}})}));
+  Executor executor(std::make_shared<Plan>(std::move(graph), registry_for("cpu")));
+  const std::array inputs{floats({1, 2}), floats({3, 4}, {1, 2})};
+  if (cpu_targets()[0] == "none") {
+    EXPECT_THAT(values_of(executor.run(inputs)[0]), ElementsAre(11));
+  } else {
+    EXPECT_THAT([&] { executor.run(inputs); }, fails_with<Unsupported>("shape that was planned"));
+  }
+}
+
 }  // namespace
 }  // namespace anybit

@@ -23,7 +23,7 @@ struct Digest {
   /// 32 digits.
   std::string hex() const;
 
-  auto operator<=>(const Digest& other) const = default;
+  std::strong_ordering operator<=>(const Digest& other) const = default;
 };
 
 }  // namespace anybit

@@ -15,11 +15,18 @@ template <class Result, class... Args>
 class FunctionRef<Result(Args...)> {
  public:
   template <class Callable>
-    requires std::is_invocable_r_v<Result, const Callable&, Args...>
+    requires std::is_object_v<Callable> && std::is_invocable_r_v<Result, const Callable&, Args...>
   FunctionRef(const Callable& callable)
       : callable_(static_cast<const void*>(std::addressof(callable))),
         call_([](const void* erased, Args... args) -> Result {
           return (*static_cast<const Callable*>(erased))(std::forward<Args>(args)...);
+        }) {}
+
+  FunctionRef(Result (&function)(Args...))
+      : callable_(reinterpret_cast<const void*>(&function)),
+        call_([](const void* erased, Args... args) -> Result {
+          return reinterpret_cast<Result (*)(Args...)>(const_cast<void*>(erased))(
+              std::forward<Args>(args)...);
         }) {}
 
   Result operator()(Args... args) const { return call_(callable_, std::forward<Args>(args)...); }

@@ -10,7 +10,7 @@ namespace anybit {
 /// How many threads an op uses, the caller's included. Until it is set: ANYBIT_NUM_THREADS, else
 /// the CPUs that the affinity mask and the cgroup quota allow.
 int get_num_threads();
-/// 0 restores the default. Results never depend on the count.
+/// 0 restores the default. No result depends on the count, but an f32 sum of `scatter_reduce`.
 void set_num_threads(int threads);
 
 /// Calls `body(begin, end)` on pieces that cover [0, count) exactly once. A piece starts at a

@@ -52,12 +52,12 @@ class Tensor {
   /// The same for a buffer of `device`.
   static Tensor borrow(Device& device, DeviceAddress address, const TensorType& type,
                        std::shared_ptr<const void> keep_alive = {});
-  /// Not defined, but it has a type: an input whose elements a kernel has absorbed.
+  /// Not defined, but it has a type: an input whose elements a kernel has absorbed. Not API.
   static Tensor without_data(const TensorType& type);
 
   bool defined() const { return defined_; }
   bool writable() const { return writable_; }
-  /// Whose memory holds the elements: a backend's `tensor_backend_type()`.
+  /// Whose memory holds the elements: `kHostOwner`, or the tag of a backend's device.
   std::string_view owner() const { return device_ != nullptr ? device_->tag() : kHostOwner; }
   /// Null on the host.
   Device* device() const { return device_; }
@@ -80,11 +80,13 @@ class Tensor {
   }
   template <class T>
   std::span<T> span() const {
+    if (!defined_) throw_inaccessible(dtype_of<T>());
     return {data<T>(), static_cast<std::size_t>(size())};
   }
   template <class T>
   std::vector<T> to_vector() const {
-    return {data<T>(), data<T>() + size()};
+    const std::span<T> elements = span<T>();
+    return {elements.begin(), elements.end()};
   }
 
   /// Views that share the elements: another shape, and a range of the first dimension.

@@ -10,11 +10,14 @@
 namespace anybit::llm {
 
 /// The keys and values of every layer, in the paged layout of `ops::Attention`. It grows with the
-/// context, so a short conversation never pays for a long one.
+/// context, so a short conversation never pays for a long one. Not API.
 class KvCache {
  public:
   /// Each layer is on the device of its attention.
   explicit KvCache(const Model& model);
+  KvCache(KvCache&&) = default;
+  KvCache& operator=(KvCache&&) = default;
+  ~KvCache() = default;
 
   /// Makes room for `tokens` positions. If that throws, the contents are as they were.
   void reserve(std::int64_t tokens);
@@ -29,6 +32,9 @@ class KvCache {
   std::span<const Tensor> tensors() const { return tensors_; }
 
  private:
+  /// It shares the pages, so it is only a step of `clone`.
+  KvCache(const KvCache&) = default;
+
   std::vector<Tensor> tensors_;
   std::int64_t pages_ = 0;
   std::int64_t max_pages_;

@@ -18,8 +18,8 @@ enum class Quantization : std::uint8_t { none, nf4, fp4, int8 };
 std::string_view to_string(Quantization quantization);
 Quantization parse_quantization(std::string_view name);
 
-/// The values of `model_type` that load, such as "llama, gpt2".
-std::string supported_architectures();
+/// The values of `model_type` that load.
+std::vector<std::string> supported_architectures();
 
 struct ModelOptions {
   /// A checkpoint that is already quantized runs as it is stored, whatever this is.
@@ -41,7 +41,7 @@ struct ModelInfo {
   std::int64_t vocab_size = 0;
   std::int64_t context_length = 0;
   std::int64_t layers = 0;
-  /// One page of one layer's keys: [1, kv_heads, head_size, kPageTokens].
+  /// One page of one layer's keys: [1, kv_heads, head_size, kPageTokens]. Not API.
   TensorType key_page;
   /// From config.json and generation_config.json.
   Tokens end_tokens;
@@ -54,6 +54,7 @@ struct ModelInfo {
   /// Covers those, the config, and how they are computed with.
   CacheKey cache_key;
   /// Whether a file of weights has been written to since it was opened. The key is then untrue.
+  /// Not API.
   std::function<bool()> overwritten;
 };
 
@@ -68,6 +69,7 @@ class Model {
   static std::shared_ptr<const Model> load(const std::filesystem::path& folder,
                                            const ModelOptions& options = {});
 
+  /// Not API.
   Model(ModelInfo info, std::shared_ptr<const Plan> plan)
       : info_(std::move(info)), plan_(std::move(plan)) {}
 

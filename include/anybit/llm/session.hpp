@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "anybit/llm/kv_cache.hpp"
@@ -20,8 +21,6 @@ namespace anybit::llm {
 class Session {
  public:
   explicit Session(const std::shared_ptr<const Model>& model);
-  /// Continues after `tokens`, whose keys and values `cache` holds.
-  Session(std::shared_ptr<const Model> model, Tokens tokens, KvCache cache);
   Session(Session&&) = default;
   Session& operator=(Session&&) = default;
   ~Session() = default;
@@ -56,7 +55,11 @@ class Session {
 
   const Model& model() const { return *model_; }
   const Tokens& tokens() const { return tokens_; }
+
+  /// Not API: a session from, and to, the keys and values of its tokens.
+  Session(std::shared_ptr<const Model> model, Tokens tokens, KvCache cache);
   const KvCache& cache() const { return cache_; }
+  KvCache take_cache() && { return std::move(cache_); }
 
  private:
   void check(std::span<const std::int32_t> tokens, std::size_t after) const;

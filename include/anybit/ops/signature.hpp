@@ -55,6 +55,7 @@ class OutputTypes {
 namespace ops {
 
 /// An op's input types, with checks whose errors read "op: argument is X, but must be Y".
+/// Not API.
 class Operands {
  public:
   Operands(std::string_view op, std::span<const char* const> names, InputTypes types);

@@ -25,6 +25,7 @@ using Progress = std::function<void(std::size_t done, std::size_t total)>;
 /// share it.
 class Plan {
  public:
+  /// Not API.
   struct Step {
     ir::Node node;
     std::shared_ptr<const Backend> backend;

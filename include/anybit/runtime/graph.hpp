@@ -66,6 +66,7 @@ class Graph {
   std::vector<std::optional<TensorType>> input_types(const Node& node) const;
 
   /// Hands a constant's data over, so that it can be freed before the graph is.
+  /// Not API.
   Tensor take_constant(ValueId value);
 
  private:

@@ -9,7 +9,7 @@ from importlib import metadata
 from _anybit_entry import is_disabled
 from anybit import _core
 
-__all__ = ["SUPPORTED_VERSIONS", "Status", "activate", "is_disabled", "status"]
+__all__ = ["Status", "status"]
 
 SUPPORTED_VERSIONS = ("0.49", "0.50")
 

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from anybit.bnb.custom_ops import grad_4bit, grad_8bit, product_8bit
 from anybit.bnb.kernels import gemm_4bit
+from anybit.ops.blockwise import NESTED_BLOCKSIZE
 from anybit.torch_calls import FLOATS, autocast, is_plain, op, product
 
 REPACKING = "Linear4bit without repacking"
@@ -45,7 +46,7 @@ def _product_4bit(x: Tensor, packed: Tensor, state: Any, bias: Tensor | None) ->
 
 def _serves_4bit(packed: Tensor, state: Any, packed_axis: int) -> bool:
     """The packed bytes are a row or a column. The other one means the transposed weight."""
-    usual_blocks = not state.nested or state.state2.blocksize == 256
+    usual_blocks = not state.nested or state.state2.blocksize == NESTED_BLOCKSIZE
     return (
         usual_blocks and len(state.shape) == 2 and packed.shape[packed_axis] == packed.numel() > 1
     )
@@ -141,7 +142,7 @@ def _with_shortcut(stock: Callable[..., Any]) -> Callable[..., Any]:
             and type(B) in usual_types
             and getattr(quant_state, "shape", ())[1:] == A.shape[-1:] != ()
             and not getattr(quant_state, "packing_format_for_cpu", False)
-            and (not quant_state.nested or quant_state.state2.blocksize == 256)
+            and (not quant_state.nested or quant_state.state2.blocksize == NESTED_BLOCKSIZE)
         ):
             return _product_4bit(A, B, quant_state, bias)
         return stock(A, B, quant_state, out, bias)

@@ -6,13 +6,17 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import anybit
 from anybit.cli import bench, cache, chat, check, info, perplexity, quantize, run
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # With abbreviations, each new option could break a script.
+        super().__init__(allow_abbrev=False, **settings)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"anybit: error: {message} (see `{self.prog} --help`)\n")
 

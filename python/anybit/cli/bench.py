@@ -10,7 +10,7 @@ from typing import NamedTuple
 import anybit
 from anybit import _core
 from anybit.cli.model_options import add_model_arguments, load_model, set_threads
-from anybit.cli.table import format_table
+from anybit.cli.output import format_table
 
 _LIMITS = {
     "read": ("memory read", "GB/s"),

@@ -7,8 +7,7 @@ from datetime import datetime
 
 import anybit
 from anybit.cli.cache_options import add_folder_argument, cache_folder
-from anybit.cli.process_memory import format_bytes
-from anybit.cli.table import format_table
+from anybit.cli.output import format_bytes, format_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,11 +2,11 @@
 
 import argparse
 import re
-import sys
 from pathlib import Path
 
 import anybit
-from anybit.hub import expand
+from anybit.cli.output import note
+from anybit.files import expand
 
 
 def _size(text: str) -> int:
@@ -40,10 +40,6 @@ def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
 
 def cache_folder(args: argparse.Namespace) -> Path:
     return Path(args.cache_dir or anybit.default_cache_folder())
-
-
-def note(text: str) -> None:
-    print(f"anybit: note: {text}", file=sys.stderr)
 
 
 def open_cache(args: argparse.Namespace) -> anybit.PrefixCache | None:

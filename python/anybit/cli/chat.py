@@ -4,16 +4,18 @@ import argparse
 import codecs
 import contextlib
 import io
-import json
 import sys
 from collections.abc import Iterator
 
 import anybit
 from anybit.chat_template import Message
-from anybit.cli.cache_options import add_cache_arguments, note, open_cache, print_cache_notes
-from anybit.cli.explain import CopyMeter, format_explanation
-from anybit.cli.generation_options import add_generation_arguments, report, start, stream, summary
+from anybit.cli.answers import show_answer
+from anybit.cli.cache_options import add_cache_arguments, open_cache
+from anybit.cli.explain import CopyMeter
+from anybit.cli.generation_options import add_generation_arguments, start
 from anybit.cli.model_options import add_model_arguments, load_model
+from anybit.cli.output import note
+from anybit.files import standard_input
 
 _HELP = "/reset starts a new conversation; /quit or Ctrl-D leaves."
 
@@ -49,7 +51,8 @@ def _piped_lines() -> Iterator[str]:
 
 
 class _Conversation:
-    def __init__(self, model: anybit.Model, args: argparse.Namespace) -> None:
+    def __init__(self, model: anybit.Model, args: argparse.Namespace, meter: CopyMeter) -> None:
+        self._meter = meter
         self._model = model
         self._args = args
         self._session = model.session()
@@ -70,15 +73,9 @@ class _Conversation:
             return False
 
         generation = start(model, messages, args, self._session)
-        if args.json:
-            generation.finish()
-            print(json.dumps(report(model, generation)), flush=True)
-        else:
-            stream(generation)
-            print(summary(model, generation), file=sys.stderr)
+        show_answer(model, generation, args, self._meter)
         if generation.stop_reason == "context_full":
             note(f"the context is full, so the answer is cut off. {_HELP}")
-        print_cache_notes(model)
         self.messages = [*messages, {"role": "assistant", "content": generation.text}]
         return True
 
@@ -91,8 +88,8 @@ def main(args: argparse.Namespace) -> int:
         raise anybit.InvalidArgument(
             "the model has no chat template; use `anybit run` for plain text"
         )
-    conversation = _Conversation(model, args)
-    typed, all_answered = sys.stdin.isatty(), True
+    conversation = _Conversation(model, args, meter)
+    typed, all_answered = standard_input().isatty(), True
     for line in map(str.strip, _typed_lines() if typed else _piped_lines()):
         if line.lower() in ("/quit", "/exit"):
             break
@@ -105,7 +102,4 @@ def main(args: argparse.Namespace) -> int:
                 if not typed:
                     raise
                 note("stopped; this turn is left out of the conversation")
-    if args.explain:
-        meter.end_phase("conversation")
-        print(format_explanation(model, meter), file=sys.stderr)
     return 0 if typed or all_answered else 1

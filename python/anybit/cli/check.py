@@ -31,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     if args.list:
-        print(_core.describe_ops())
+        ops = _core.describe_ops()
+        print(json.dumps({"ops": ops.splitlines()}) if args.json else ops)
         return 0
     report, text = _core.check_backend(args.backend, args.op, args.seed, args.time)
     print(json.dumps(report) if args.json else text)

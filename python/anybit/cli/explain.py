@@ -1,7 +1,7 @@
 """`--explain`: which backend ran what, and what was copied for it."""
 
 import anybit
-from anybit.cli.table import format_table
+from anybit.cli.output import format_table
 
 
 class CopyMeter:

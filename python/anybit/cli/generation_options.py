@@ -1,14 +1,11 @@
-"""What the commands that generate text have in common."""
+"""The options of the commands that generate text."""
 
 import argparse
 from collections.abc import Sequence
 
 import anybit
 from anybit.chat_template import Message
-from anybit.cli.process_memory import format_bytes, peak_resident_bytes
 from anybit.model import DEFAULT_MAX_TOKENS
-
-_STOP_NOTES = {"max_tokens": "stopped at --max-tokens", "context_full": "the context is full"}
 
 
 def add_generation_arguments(parser: argparse.ArgumentParser, *, raw: bool) -> None:
@@ -59,43 +56,3 @@ def start(
         session=session,
         progress=True,
     )
-
-
-def stream(generation: anybit.Generation) -> None:
-    try:
-        for piece in generation:
-            print(piece, end="", flush=True)
-    finally:
-        print(flush=True)
-
-
-def report(model: anybit.Model, generation: anybit.Generation) -> dict[str, object]:
-    return {
-        "text": generation.text,
-        "tokens": generation.tokens,
-        "stop_reason": generation.stop_reason,
-        "seed": generation.seed,
-        "prompt_tokens": generation.prompt_tokens,
-        "reused_prefix_len": generation.reused_prefix_len,
-        "prefill_tokens_per_s": generation.prefill_tokens_per_s,
-        "decode_tokens_per_s": generation.decode_tokens_per_s,
-        "peak_memory": peak_resident_bytes(),
-        "peak_tensor_memory": anybit.get_peak_memory(),
-        "quant": model.quant,
-        "precision": model.precision,
-        "runtime": model.runtime,
-    }
-
-
-def summary(model: anybit.Model, generation: anybit.Generation) -> str:
-    speed, reused = generation.decode_tokens_per_s, generation.reused_prefix_len
-    parts = [
-        f"prompt: {generation.prompt_tokens} tokens, "
-        + (f"{reused} reused, " if reused else "")
-        + f"{generation.prefill_tokens_per_s:.0f}/s",
-        f"output: {len(generation.tokens)} tokens" + (f", {speed:.1f}/s" if speed else ""),
-        f"peak memory: {format_bytes(peak_resident_bytes())}",
-        f"{model.quant} on {model.runtime}",
-        _STOP_NOTES.get(generation.stop_reason),
-    ]
-    return " | ".join(filter(None, parts))

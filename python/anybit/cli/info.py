@@ -8,9 +8,9 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import anybit
+from _anybit_entry import is_disabled
 from anybit import bnb
-from anybit.cli.process_memory import format_bytes
-from anybit.cli.table import format_table
+from anybit.cli.output import format_bytes, format_table
 
 _CAPABILITIES = ("tensor", "token", "cache", "portable_state")
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _adapter() -> dict[str, object]:
     """What the bitsandbytes adapter does here. To find out, bitsandbytes has to be imported."""
-    if not bnb.is_disabled() and find_spec("bitsandbytes") is not None:
+    if not is_disabled() and find_spec("bitsandbytes") is not None:
         try:
             import_module("bitsandbytes")
         except Exception as error:

@@ -3,13 +3,19 @@
 import argparse
 
 import anybit
-from anybit.cli.cache_options import note
+from anybit.cli.output import note
 
 
 def _thread_count(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= 1024):
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 1024, not {text}")
     return int(text)
+
+
+def add_threads_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--threads", type=_thread_count, metavar="N", help="default: the CPUs that we may use"
+    )
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, without_model: str | None = None) -> None:
@@ -36,10 +42,8 @@ def add_model_arguments(parser: argparse.ArgumentParser, without_model: str | No
         default="fast",
         help="fast rounds activations to 16-bit integers (default: fast)",
     )
-    group.add_argument("--backend", help="one of those that `anybit info` lists")
-    group.add_argument(
-        "--threads", type=_thread_count, metavar="N", help="default: the CPUs that we may use"
-    )
+    group.add_argument("--backend", help="a tensor backend that `anybit info` lists")
+    add_threads_argument(group)
 
 
 def set_threads(args: argparse.Namespace) -> None:

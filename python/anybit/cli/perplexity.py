@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import anybit
 from anybit.cli.model_options import add_model_arguments, load_model
-from anybit.files import decode_text, read_text
+from anybit.files import read_standard_input, read_text
 from anybit.model import DEFAULT_WINDOW
 
 
@@ -25,17 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     source = "standard input" if args.file == "-" else args.file
-    text = (
-        decode_text(sys.stdin.buffer.read(), source)
-        if args.file == "-"
-        else read_text(Path(source))
-    )
+    text = read_standard_input() if args.file == "-" else read_text(Path(source))
     if not text.strip():
         raise anybit.InvalidArgument(f"{source} has no text")
     model = load_model(args)
     result = model.perplexity(text, window=args.window, progress=True)
     if args.json:
-        print(json.dumps({**result._asdict(), "quant": model.quant, "precision": model.precision}))
+        print(json.dumps({**asdict(result), "quant": model.quant, "precision": model.precision}))
     else:
         print(
             f"perplexity {result.perplexity:.4f} over {result.tokens} tokens "

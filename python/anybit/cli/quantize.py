@@ -1,11 +1,13 @@
 """Write a quantized checkpoint that anybit and transformers load."""
 
 import argparse
+import json
 import sys
 
 import anybit
-from anybit.cli.process_memory import format_bytes
-from anybit.hub import expand
+from anybit.cli.model_options import add_threads_argument, set_threads
+from anybit.cli.output import format_bytes
+from anybit.files import expand
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--double-quant", action="store_true", help="store the scales of 4-bit weights in 8 bits"
     )
+    add_threads_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def main(args: argparse.Namespace) -> int:
+    set_threads(args)
     anybit.quantize(
         args.model, args.out, quant=args.quant, double_quant=args.double_quant, progress=True
     )
     size = (expand(args.out) / "model.safetensors").stat().st_size
-    print(f"wrote {args.out}: {args.quant}, {format_bytes(size)}", file=sys.stderr)
+    if args.json:
+        print(json.dumps({"folder": str(expand(args.out)), "quant": args.quant, "bytes": size}))
+    else:
+        print(f"wrote {args.out}: {args.quant}, {format_bytes(size)}", file=sys.stderr)
     return 0

@@ -6,10 +6,10 @@ from typing import Any, Generic
 from anybit._core import dynamic_codebook
 from anybit.ops._call import Array, call, call_one, dtype_name, like
 
-_NESTED_BLOCKSIZE = 256
+NESTED_BLOCKSIZE = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class QuantizedBlockwise(Generic[Array]):
     """A tensor in blockwise 8 bits: `code[codes] * absmax`."""
 
@@ -43,7 +43,7 @@ def dequantize_blockwise(x: QuantizedBlockwise[Array]) -> Array:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quantized4Bit(Generic[Array]):
     """A tensor in 4 bits, as bitsandbytes stores it. The last three are for double quantization."""
 
@@ -86,7 +86,7 @@ def quantize_4bit(
     if double_quant:
         code = like(x, dynamic_codebook())
         absmax, scales, offset = call(
-            "quantize_blockwise", absmax, code, blocksize=_NESTED_BLOCKSIZE, centred=True
+            "quantize_blockwise", absmax, code, blocksize=NESTED_BLOCKSIZE, centred=True
         )
         nested = [scales, code, offset]
     source: Any = x

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from anybit._core import InvalidArgument
 from anybit.ops._call import Array, call, call_one, dtype_name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class QuantizedInt8(Generic[Array]):
     """A matrix as `codes * absmax / 127`, with one absmax per row."""
 
@@ -18,6 +19,16 @@ class QuantizedInt8(Generic[Array]):
 
 def _by_rows(codes: Any, absmax: Any, columns: Any) -> QuantizedInt8[Any]:
     return QuantizedInt8(codes, absmax, columns[columns >= 0])
+
+
+def _whole(op: str, name: str, x: QuantizedInt8[Array]) -> Array:
+    """The codes of a matrix whose outliers the op would have no way to get back."""
+    columns: Any = x.outlier_columns
+    if columns is not None and len(columns):
+        raise InvalidArgument(
+            f"{op}: {name} lacks its outlier columns, but must be quantized without a threshold"
+        )
+    return x.codes
 
 
 def int8_vectorwise_quant(x: Array, threshold: float = 0.0) -> QuantizedInt8[Array]:
@@ -34,7 +45,7 @@ def int8_double_quant(
 
 
 def int8_vectorwise_dequant(x: QuantizedInt8[Array], dtype: object = "float32") -> Array:
-    """The values that x stands for."""
+    """The values that x stands for. Its outlier columns are zero."""
     return call_one("int8_vectorwise_dequant", x.codes, x.absmax, dtype=dtype_name(dtype))
 
 
@@ -60,9 +71,10 @@ def int8_scaled_matmul(
     bias: Array | None = None,
     dtype: object = "float16",
 ) -> Array:
-    """a @ b.T + bias"""
+    """a @ b.T + bias, without the outlier columns of a."""
+    codes = _whole("int8_scaled_matmul", "b", b)
     return call_one(
-        "int8_scaled_matmul", a.codes, bias, b.codes, b.absmax, a.absmax, dtype=dtype_name(dtype)
+        "int8_scaled_matmul", a.codes, bias, codes, b.absmax, a.absmax, dtype=dtype_name(dtype)
     )
 
 
@@ -70,8 +82,9 @@ def int8_mixed_matmul(
     x: Array, a: QuantizedInt8[Array], b: QuantizedInt8[Array], bias: Array | None = None
 ) -> Array:
     """LLM.int8: x @ b.T + bias, where `a` is x quantized, and x supplies the outlier columns."""
+    codes = _whole("int8_mixed_matmul", "b", b)
     return call_one(
-        "int8_mixed_matmul", a.codes, bias, b.codes, b.absmax, a.absmax, x, a.outlier_columns
+        "int8_mixed_matmul", a.codes, bias, codes, b.absmax, a.absmax, x, a.outlier_columns
     )
 
 
@@ -79,9 +92,11 @@ def matmul_8bit(
     x: Array, weight: QuantizedInt8[Array], bias: Array | None = None, *, precision: str = "exact"
 ) -> Array:
     """x @ weight.T + bias, with only the weight in 8 bits."""
-    return call_one("matmul_8bit", x, bias, weight.codes, weight.absmax, precision=precision)
+    codes = _whole("matmul_8bit", "weight", weight)
+    return call_one("matmul_8bit", x, bias, codes, weight.absmax, precision=precision)
 
 
 def matmul_8bit_backward(grad: Array, weight: QuantizedInt8[Array]) -> Array:
     """grad @ weight, with only the weight in 8 bits."""
-    return call_one("matmul_8bit", grad, None, weight.codes, weight.absmax, backward=True)
+    codes = _whole("matmul_8bit_backward", "weight", weight)
+    return call_one("matmul_8bit", grad, None, codes, weight.absmax, backward=True)

@@ -7,7 +7,7 @@ from anybit import _core
 from anybit.ops._call import Array, call, from_capsules, is_torch, mark_changed
 
 
-@dataclass
+@dataclass(eq=False)
 class OptimizerState(Generic[Array]):
     """All that one parameter's optimizer needs to go on, laid out as in bitsandbytes."""
 
@@ -26,7 +26,7 @@ def make_optimizer_state(optimizer: str, param: Array, bits: int = 32) -> Optimi
     """The state before the first step, in 32 or 8 bits.
 
     `optimizer` is `adam` (which is AdamW), `ademamix`, `momentum`, `lion`, `rmsprop`, `adagrad`,
-    `lamb` or `lars`.
+    `lamb` or `lars`. The last two are `adam` and `momentum` unless the step has a `max_unorm`.
     """
     source: Any = param
     parts = _core.optimizer_state(optimizer, tuple(source.shape), bits, is_torch(param))

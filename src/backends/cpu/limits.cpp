@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cmath>
 
 #include "anybit/backends/builtin.hpp"
 #include "anybit/core/parallel.hpp"

@@ -41,7 +41,8 @@ class ProductKernel final : public Kernel {
       : format_(format),
         layout_(layout),
         make_packer_(std::move(make_packer)),
-        groups_(ceil_div(request.type(0).shape.columns(), kGroup)),
+        depth_(request.type(0).shape.columns()),
+        groups_(ceil_div(depth_, kGroup)),
         scratch_bytes_(product_scratch_bytes<typename Format::Route>(request.type(0).shape)) {
     bool constant = layout.pack_in_advance;
     for (std::size_t i = layout.first_weight; i < layout.first_weight + layout.weights; ++i) {
@@ -58,6 +59,10 @@ class ProductKernel final : public Kernel {
   }
 
   void run(const KernelArgs& args) const override {
+    // With a one-dimensional x, a graph's input of fewer rows can be the weights.
+    if (args.inputs[0].shape().columns() != depth_ ||
+        args.outputs[0].shape().columns() != layout_.width)
+      throw Unsupported("graph: the weights of a product must have the shape that was planned");
     const auto multiply_by = [&](GroupSource source) {
       multiply_floats(format_, source, args.inputs[0],
                       layout_.bias ? args.inputs[*layout_.bias] : Tensor(), args.outputs[0],
@@ -107,6 +112,7 @@ class ProductKernel final : public Kernel {
   Format format_;
   Layout layout_;
   MakePacker make_packer_;
+  std::int64_t depth_;
   std::int64_t groups_;
   std::size_t scratch_bytes_;
   Tensor packed_;

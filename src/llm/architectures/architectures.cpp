@@ -20,17 +20,18 @@ const Architecture& find_architecture(const io::Json& config) {
                              ", but the supported architecture of this type is ",
                              architecture.class_name));
   }
-  throw Unsupported(concat(type.describe(),
-                           ", but the supported architectures are: ", supported_architectures()));
+  throw Unsupported(concat(
+      type.describe(), ", but the supported architectures are: ", join(supported_architectures())));
 }
 
 }  // namespace
 
-std::string supported_architectures() {
-  std::vector<std::string_view> names;
+std::vector<std::string> supported_architectures() {
+  std::vector<std::string> names;
   names.reserve(kArchitectures.size());
-  for (const Architecture& architecture : kArchitectures) names.push_back(architecture.model_type);
-  return join(names);
+  for (const Architecture& architecture : kArchitectures)
+    names.emplace_back(architecture.model_type);
+  return names;
 }
 
 void build_architecture(ModelBuilder& b) {

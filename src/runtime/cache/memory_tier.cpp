@@ -60,7 +60,9 @@ class MemoryTier final : public Tier {
     return entries;
   }
 
-  void clear() override { trim(budget_); }
+  void clear() override {
+    while (!items_.empty()) remove(items_.back().id);
+  }
 
  private:
   struct Item {

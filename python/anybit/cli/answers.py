@@ -1,0 +1,73 @@
+"""How the commands that generate text show an answer."""
+
+import argparse
+import json
+import sys
+
+import anybit
+from anybit.cli.cache_options import print_cache_notes
+from anybit.cli.explain import CopyMeter, format_explanation
+from anybit.cli.output import format_bytes
+from anybit.cli.process_memory import peak_resident_bytes
+
+_STOP_NOTES = {"max_tokens": "stopped at --max-tokens", "context_full": "the context is full"}
+
+
+def _stream(generation: anybit.Generation) -> None:
+    try:
+        for piece in generation:
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def _report(model: anybit.Model, generation: anybit.Generation) -> dict[str, object]:
+    return {
+        "text": generation.text,
+        "tokens": generation.tokens,
+        "stop_reason": generation.stop_reason,
+        "seed": generation.seed,
+        "prompt_tokens": generation.prompt_tokens,
+        "reused_prefix_len": generation.reused_prefix_len,
+        "prefill_tokens_per_s": generation.prefill_tokens_per_s,
+        "decode_tokens_per_s": generation.decode_tokens_per_s,
+        "peak_memory": peak_resident_bytes(),
+        "peak_tensor_memory": anybit.get_peak_memory(),
+        "quant": model.quant,
+        "precision": model.precision,
+        "runtime": model.runtime,
+    }
+
+
+def _summary(model: anybit.Model, generation: anybit.Generation) -> str:
+    speed, reused = generation.decode_tokens_per_s, generation.reused_prefix_len
+    parts = [
+        f"prompt: {generation.prompt_tokens} tokens, "
+        + (f"{reused} reused, " if reused else "")
+        + f"{generation.prefill_tokens_per_s:.0f}/s",
+        f"output: {len(generation.tokens)} tokens" + (f", {speed:.1f}/s" if speed else ""),
+        f"peak memory: {format_bytes(peak_resident_bytes())}",
+        f"{model.quant} on {model.runtime}",
+        _STOP_NOTES.get(generation.stop_reason),
+    ]
+    return " | ".join(filter(None, parts))
+
+
+def show_answer(
+    model: anybit.Model, generation: anybit.Generation, args: argparse.Namespace, meter: CopyMeter
+) -> None:
+    """Generate the text, once the prompt has been computed, and print it with its figures."""
+    meter.end_phase("prompt")
+    if args.json:
+        generation.finish()
+    else:
+        _stream(generation)
+    meter.end_phase("output")
+    print_cache_notes(model)
+    if args.json:
+        extra = {"placements": model.placements, "copied": meter.phases} if args.explain else {}
+        print(json.dumps(_report(model, generation) | extra), flush=True)
+        return
+    if args.explain:
+        print(f"\n{format_explanation(model, meter)}\n", file=sys.stderr)
+    print(_summary(model, generation), file=sys.stderr)
