@@ -44,6 +44,8 @@ test-emulated-x86: build
 	scripts/system-packages.sh qemu
 	cmake --build $(BUILD) --target anybit_tests
 	scripts/test-emulated.sh x86_64 $(BUILD)/tests/anybit_tests $(X86_CPUS)
+	@# As under a kernel that has switched AVX off.
+	qemu-x86_64 -cpu Haswell,-xsave $(BUILD)/tests/anybit_tests --gtest_brief --gtest_filter='Cpu.*' 2>/dev/null
 
 test-emulated-arm:
 	scripts/system-packages.sh build qemu aarch64

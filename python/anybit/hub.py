@@ -85,21 +85,27 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [_SINGLE]
 
 
-def _settle(repo: str, revision: str, names: Sequence[str]) -> None:
-    """Fetch those of these optional files that the cache knows nothing about. It also remembers
-    which do not exist, so this needs the network once. Another program may have cached the weights
-    alone, and a missing chat template would change every prompt."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+def _listing(repo: str, revision: str | None = None) -> set[str]:
+    from huggingface_hub import model_info
 
+    return {
+        file.rfilename for file in model_info(repo, revision=revision, timeout=20).siblings or []
+    }
+
+
+def _settle(repo: str, folder: Path, names: Sequence[str], listed: set[str]) -> None:
+    """Fetch those of these optional files that exist, from the folder's own commit, and have the
+    cache remember which do not. So a missing chat template, which would change every prompt, is
+    known to be missing without the network."""
+    from huggingface_hub import hf_hub_download
+
+    absent = folder.parent.parent / ".no_exist" / folder.name  # As the hub's client keeps them.
+    absent.mkdir(parents=True, exist_ok=True)
     for name in names:
-        if try_to_load_from_cache(repo, name, revision=revision) is None:
-            try:
-                hf_hub_download(repo, name, revision=revision)
-            except LocalEntryNotFoundError:
-                return  # Offline.
-            except EntryNotFoundError:
-                continue
+        if name in listed:
+            hf_hub_download(repo, name, revision=folder.name)
+        else:
+            (absent / name).touch()
 
 
 def _cached(repo: str) -> Path | None:
@@ -118,9 +124,9 @@ def _cached(repo: str) -> Path | None:
             return []
         return [name for name in _TEMPLATE_FILES if try_to_load_from_cache(repo, name) is None]
 
-    if unknown_files():
+    if unknown_files():  # Another program may have cached the weights alone.
         with contextlib.suppress(Exception):
-            _settle(repo, folder.name, _SMALL_FILES)
+            _settle(repo, folder, _SMALL_FILES, _listing(repo, folder.name))
     if unknown := unknown_files():
         warnings.warn(
             f"the cached {repo} has no {' or '.join(unknown)}, and the hub does not answer; "
@@ -155,32 +161,26 @@ def _fetch_adapter(repo: str, *, progress: bool) -> Path:
         paths = [hf_hub_download(repo, _ADAPTER_FILES[0])]
         if progress:
             print(f"downloading {repo}", file=sys.stderr)
-        revision = Path(str(paths[0])).parent.name
-        _settle(
-            repo, revision, [name for name in _SMALL_FILES if "token" in name or "chat" in name]
-        )
-        hf_hub_download(repo, _ADAPTER_FILES[1], revision=revision)
+        folder = Path(str(paths[0])).parent
+        own_text = [name for name in _SMALL_FILES if "token" in name or "chat" in name]
+        _settle(repo, folder, own_text, _listing(repo, folder.name))
+        hf_hub_download(repo, _ADAPTER_FILES[1], revision=folder.name)
     return Path(str(paths[0])).parent
 
 
 def _download(repo: str, *, progress: bool) -> Path:
     """File by file on this thread, so that Ctrl-C works. The weights come last, so that a copy
     that has them has everything."""
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import hf_hub_download
 
-    listed = {sibling.rfilename for sibling in model_info(repo).siblings or []}
+    listed = _listing(repo)
     if "config.json" not in listed or not listed & {_SINGLE, _INDEX}:
         raise Unsupported(f"{repo} {_explain_listing(listed)}")
     if progress:
         print(f"downloading {repo}", file=sys.stderr)
 
     folder = Path(hf_hub_download(repo, "config.json")).parent
-    revision = folder.name  # The rest comes from the same commit, even if the branch moves on.
-    small = [name for name in _SMALL_FILES if name in listed]
-    for name in small + [_INDEX] * (_SINGLE not in listed):
-        hf_hub_download(repo, name, revision=revision)
-    with contextlib.suppress(Exception):
-        _settle(repo, revision, _TEMPLATE_FILES)
+    _settle(repo, folder, [*_SMALL_FILES, *[_INDEX] * (_SINGLE not in listed)], listed)
     stored = read_optional_json(folder / "config.json").get("quantization_config")
     method = stored.get("quant_method", "bitsandbytes") if isinstance(stored, dict) else None
     # Refused before gigabytes are fetched.
@@ -190,5 +190,5 @@ def _download(repo: str, *, progress: bool) -> Path:
         )
     for name in _weight_files(folder):
         if name in listed:  # Otherwise loading says what is wrong with the index.
-            hf_hub_download(repo, name, revision=revision)
+            hf_hub_download(repo, name, revision=folder.name)
     return folder

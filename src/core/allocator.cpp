@@ -20,7 +20,7 @@ namespace {
 
 // From this size on, buffers are mapped one by one, so that freeing really shrinks the process.
 constexpr std::size_t kMapFrom = std::size_t{32} << 10;
-constexpr std::size_t kHugePage = std::size_t{2} << 20;
+
 
 struct Buffer {
   void* data;
@@ -41,6 +41,7 @@ struct Pool {
     void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (data == MAP_FAILED) return nullptr;
 #ifdef MADV_HUGEPAGE
+    constexpr std::size_t kHugePage = std::size_t{2} << 20;
     if (size >= kHugePage) madvise(data, size, MADV_HUGEPAGE);
 #endif
     return data;

@@ -159,7 +159,8 @@ def test_the_documented_capabilities_are_those_of_the_code():
 
 
 @pytest.mark.parametrize(
-    ("backend", "column"), [("cpu", "cpu"), ("mlx", "mlx"), pytest.param("opencl", "opencl, cuda", marks=on_linux)]
+    ("backend", "column"),
+    [("cpu", "cpu"), ("mlx", "mlx"), pytest.param("opencl", "opencl, cuda", marks=on_linux)],
 )
 def test_the_documented_ops_are_those_of_the_code(backend, column):
     found = {

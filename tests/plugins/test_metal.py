@@ -69,20 +69,24 @@ def test_counting_gives_each_old_value_once(contend):
     ]:
         slots, seen = contend(statement)
         assert (slots == START + step * EACH).all()
-        assert (np.sort(seen, axis=0).T == np.sort(START + step * np.arange(EACH))).all()
+        assert (np.sort(START + step * np.arange(EACH)) == np.sort(seen, axis=0).T).all()
 
 
 def test_swaps_form_one_chain(contend):
     values = START + 1 + np.arange(THREADS) // SLOTS
     slots, seen = contend("seen[i] = a::swap(slot, value, ORDER);", values)
-    assert (np.sort(np.vstack([seen, slots]), axis=0).T == START + np.arange(EACH + 1)).all()
+    assert (START + np.arange(EACH + 1) == np.sort(np.vstack([seen, slots]), axis=0).T).all()
 
 
 def test_the_extremes_and_the_bits(contend, dtype):
     values = np.random.default_rng(0).integers(1, 2 * START, THREADS)
     reductions = {"min": np.minimum, "max": np.maximum}
     if dtype != "float32":
-        reductions |= {"bit_and": np.bitwise_and, "bit_or": np.bitwise_or, "bit_xor": np.bitwise_xor}
+        reductions |= {
+            "bit_and": np.bitwise_and,
+            "bit_or": np.bitwise_or,
+            "bit_xor": np.bitwise_xor,
+        }
     for name, oracle in reductions.items():
         slots, _ = contend(f"seen[i] = a::{name}(slot, value, ORDER);", values)
         assert (slots == oracle.reduce(values.reshape(EACH, SLOTS), initial=START)).all(), name

@@ -46,10 +46,9 @@ def test_perplexity_matches_transformers(smollm):
     windows = [torch.tensor([tokens[:100]]), torch.tensor([tokens[99:]])]
     loss = sum(oracle(w, labels=w).loss.item() * (w.shape[1] - 1) for w in windows)
     expected = math.exp(loss / (len(tokens) - 1))
-    assert model.perplexity(TEXT[:600], window=100) == (
-        pytest.approx(expected, rel=1e-4),
-        len(tokens) - 1,
-    )
+    result = model.perplexity(TEXT[:600], window=100)
+    assert result.perplexity == pytest.approx(expected, rel=1e-4)
+    assert result.tokens == len(tokens) - 1
 
 
 @pytest.mark.parametrize("precision", ["fast", "exact"])

@@ -5,11 +5,13 @@ import io
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import anybit
 from anybit.cli import bench, cache, chat, check, info, perplexity, quantize, run
+from anybit.cli.output import note
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    warnings.showwarning = lambda message, *_, **__: note(str(message))
     try:
         args = _parser().parse_args(argv)
         status: int = args.main(args)

@@ -19,6 +19,18 @@ std::size_t dispatch_index(Target target) {
 
 namespace {
 
+/// The best first.
+std::vector<Target> usable_targets() {
+  std::vector<Target> targets = hwy::SupportedAndGeneratedTargets();
+#if HWY_ARCH_X86
+  // Highway 1.0.3 offers AVX where the kernel has switched XSAVE, and so AVX, off.
+  __builtin_cpu_init();
+  if (!__builtin_cpu_supports("avx"))
+    std::erase_if(targets, [](Target target) { return target <= HWY_AVX2; });
+#endif
+  return targets;
+}
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(Target target) : target_(target) {
@@ -60,7 +72,7 @@ class CpuBackend final : public Backend {
 
 std::vector<std::string> cpu_targets() {
   std::vector<std::string> names;
-  for (const cpu::Target target : hwy::SupportedAndGeneratedTargets()) {
+  for (const cpu::Target target : cpu::usable_targets()) {
     names.emplace_back(hwy::TargetName(target));
   }
   return names;
@@ -69,7 +81,7 @@ std::vector<std::string> cpu_targets() {
 cpu::Target cpu::find_target(std::string_view name) {
   const std::string wanted =
       name.empty() ? environment("ANYBIT_CPU_TARGET").value_or("") : std::string(name);
-  for (const Target candidate : hwy::SupportedAndGeneratedTargets()) {
+  for (const Target candidate : usable_targets()) {
     if (wanted.empty() || equal_ignoring_case(wanted, hwy::TargetName(candidate))) return candidate;
   }
   throw InvalidArgument(concat(name.empty() ? "ANYBIT_CPU_TARGET" : "target", " is '", wanted,
