@@ -109,6 +109,7 @@ TEST(TokenBackend, AnotherProcessImportsItsStateWithTheSameBits) {
   const TemporaryFolder folder;
   const ir::Node node("next_token");
   const auto export_and_exit = [&] {
+    set_num_threads(1);  // qemu 7.2 crashes when a forked child starts a thread.
     const auto backend = make_token_backend(tiny.load());
     const auto bytes =
         backend->export_state(backend->run_with_cache(node, {TinyModel::prompt(70)}, {}, 70)

@@ -136,7 +136,8 @@ class PluginBackend final : public Backend {
                                   std::int32_t remaining_tokens) override {
     if (!is_token_node(node) || !capabilities().token)
       return Backend::run_with_cache(node, inputs, prefix_state, remaining_tokens);
-    const Tokens& prompt = check_token_run(inputs, prefix_state, remaining_tokens, key());
+    const std::string own_key = key();
+    const Tokens& prompt = check_token_run(inputs, prefix_state, remaining_tokens, own_key);
     anybit_plugin_tokens run{
         .size = sizeof(anybit_plugin_tokens),
         .tokens = prompt.data(),
