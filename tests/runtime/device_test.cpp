@@ -121,7 +121,9 @@ TEST(Device, TheFreeFunctionsTakeItsTensors) {
 
 TEST(Device, GetsTheWiredLimitThatWasSetBeforeIt) {
   const ScopedLimit limit(set_wired_limit, 12345);
-  const auto& gpu = static_cast<FakeDevice&>(add_device(std::make_unique<FakeDevice>("gpu")));
+  auto device = std::make_unique<FakeDevice>("gpu");
+  const FakeDevice& gpu = *device;
+  add_device(std::move(device));
   EXPECT_EQ(gpu.wired_limit, 12345);
 }
 
