@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+from tokenizers import Tokenizer
 
 import anybit
 from checkpoints import ROOT
@@ -27,10 +28,11 @@ def library(prefix):
     return next(prefix.rglob("libanybit.dylib" if sys.platform == "darwin" else "libanybit.so"))
 
 
-def test_cmake_builds_cpp_and_c_programs_against_the_install_alone(prefix, tmp_path):
+def test_cmake_builds_cpp_and_c_programs_against_the_install_alone(prefix, smollm, tmp_path):
     lines = ["cmake_minimum_required(VERSION 3.22)", "project(user C CXX)"]
     lines.append(f"find_package(anybit {anybit.__version__} REQUIRED)")
-    for name, source in (("quantize", "quantize.cpp"), ("train", "train.c")):
+    for source in ("generate.cpp", "quantize.cpp", "train.c"):
+        name = source.split(".")[0]
         shutil.copy(ROOT / "examples" / source, tmp_path)
         lines.append(f"add_executable({name} {source})")
         lines.append(f"target_link_libraries({name} anybit::anybit)")
@@ -39,6 +41,10 @@ def test_cmake_builds_cpp_and_c_programs_against_the_install_alone(prefix, tmp_p
     run("cmake", "--build", tmp_path / "build")
     for name, output in OUTPUTS.items():
         assert output in run(tmp_path / "build" / name)
+    tokenizer = Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    prompt = tokenizer.encode("The capital of France is").ids
+    answer = run(tmp_path / "build/generate", smollm, *map(str, prompt))
+    assert "Paris" in tokenizer.decode([int(token) for token in answer.split()])
     for file in [*prefix.rglob("*.cmake"), *prefix.rglob("*.pc")]:
         assert str(ROOT) not in file.read_text()
 
