@@ -1,4 +1,5 @@
-// Loads a checkpoint in NF4, and continues a prompt. The tokenizer is the caller's: ids go in and out.
+// Loads a checkpoint in NF4, and continues a prompt. The tokenizer is the caller's: ids go in and
+// out.
 #include <anybit/anybit.hpp>
 #include <cstdio>
 #include <string>

@@ -77,5 +77,5 @@ coverage: .venv/test.stamp .venv/coverage.stamp
 	cmake --build --preset coverage
 	find build/coverage -name '*.gcda' -delete
 	ctest --preset coverage --parallel $(JOBS)
-	$(BIN)/gcovr build/coverage/src --filter src/ -j $(JOBS) --fail-under-line 90 --print-summary \
-	  --txt build/coverage/lines.txt
+	$(BIN)/gcovr build/coverage/src --filter src/ -j $(JOBS) --merge-lines --fail-under-line 90 \
+	  --print-summary --txt build/coverage/lines.txt

@@ -31,6 +31,7 @@ using testing::ElementsAre;
 using testing::FloatNear;
 using testing::HasSubstr;
 using testing::IsEmpty;
+using testing::Not;
 using testing::Pointwise;
 
 /// Matches a callable that throws `Exception` with `text` in its message.

@@ -40,6 +40,14 @@ const char* check_tensors_and_errors(void) {
   CHECK(holds(y, 5, 25, 0));
   RUN(anybit_softmax(&y, x, -1));
   CHECK(holds(y, 0.047426F, 0.731059F, 1e-6F));
+  RUN(anybit_identity(&y, x));
+  CHECK(holds(y, -1, 4, 0));
+  RUN(anybit_mul(&y, x, x));
+  CHECK(holds(y, 1, 16, 0));
+  RUN(anybit_silu(&y, x));
+  CHECK(holds(y, -0.268941F, 3.928055F, 1e-5F));
+  RUN(anybit_gelu(&y, x, false));
+  CHECK(holds(y, -0.158655F, 3.999873F, 1e-5F));
   anybit_tensor_free(x);
   return NULL;
 }
