@@ -4,8 +4,8 @@ FUZZERS ?= safetensors config quant_state adapter prefix_cache saved_session
 FUZZ_SECONDS ?= 20
 X86_CPUS ?= qemu64 Nehalem Haswell
 ARM_CPUS ?= cortex-a72 neoverse-n1 max
+OLD_BNB ?= 0.49 0.50
 
-OLD_BNB := build/bitsandbytes-0.49
 CONFIGURE := cmake -G Ninja -DANYBIT_WERROR=$(WERROR) --preset
 WITH_CLANG := CC=clang-$(LLVM) CXX=clang++-$(LLVM)
 # The best instruction set of most hosts, and the plainest.
@@ -19,8 +19,11 @@ test-all: test test-plugins $(LANES)
 test-slow: .venv/test.stamp build
 	$(BIN)/pytest tests/python -m slow
 	$(BIN)/pytest tests/adapter -m slow
-	test -d $(OLD_BNB) || $(BIN)/pip install --quiet --no-deps --target $(OLD_BNB) 'bitsandbytes==0.49.*'
-	PYTHONPATH=$(CURDIR)/$(OLD_BNB) $(BIN)/pytest tests/adapter
+	set -e; for version in $(OLD_BNB); do \
+	  folder=$(CURDIR)/build/bitsandbytes-$$version; \
+	  test -d $$folder || $(BIN)/pip install --quiet --no-deps --target $$folder "bitsandbytes==$$version.*"; \
+	  PYTHONPATH=$$folder $(BIN)/pytest tests/adapter; \
+	done
 
 test-installs: .venv/test.stamp build
 	$(BIN)/pytest tests/installs

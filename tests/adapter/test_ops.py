@@ -200,6 +200,20 @@ def test_reaches_anybit_and_agrees_with_stock(name, stock, reached):
         assert (ours.double() - theirs.double()).abs().max() <= slack
 
 
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.float32])
+def test_a_wide_storage_dtype_is_padded_with_zeros(storage):
+    x = randn(3, 7).sign()  # NF4 holds these exactly, as codes 0 and 15. They fill 11 bytes.
+    packed, absmax = OPS.quantize_4bit(x, 64, "nf4", storage)
+    assert (packed.dtype, packed.shape) == (storage, (12 // storage.itemsize, 1))
+    assert packed.flatten().view(torch.uint8)[11] == 0
+    assert torch.equal(OPS.dequantize_4bit(packed, absmax, 64, "nf4", x.shape, x.dtype), x)
+    rows = randn(2, 7)
+    product = bnb.matmul_4bit(rows, *bnb.functional.quantize_4bit(x, quant_storage=storage))
+    torch.testing.assert_close(product, rows @ x.T)
+    with pytest.raises(ValueError, match="packed"):
+        OPS.dequantize_4bit(packed, absmax, 64, "nf4", (16,), x.dtype)
+
+
 def test_float64_is_left_to_bitsandbytes(reached):
     _, absmax = OPS.quantize_blockwise(
         torch.full((64,), 3.0, dtype=torch.float64), bnb.functional.create_dynamic_map(), 64

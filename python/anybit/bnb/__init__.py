@@ -11,7 +11,7 @@ from anybit import _core
 
 __all__ = ["Status", "status"]
 
-SUPPORTED_VERSIONS = ("0.49", "0.50")
+SUPPORTED_VERSIONS = ("0.49", "0.50", "0.51")
 
 
 @dataclass
@@ -42,9 +42,8 @@ def activate() -> str | None:
         # bitsandbytes calls us before it has set its __version__.
         status.version = metadata.version("bitsandbytes")
         if ".".join(status.version.split(".")[:2]) not in SUPPORTED_VERSIONS:
-            raise _core.Unsupported(
-                f"it supports bitsandbytes {' and '.join(SUPPORTED_VERSIONS)}, not {status.version}"
-            )
+            known = f"{SUPPORTED_VERSIONS[0]} to {SUPPORTED_VERSIONS[-1]}"
+            raise _core.Unsupported(f"it supports bitsandbytes {known}, not {status.version}")
         _core.host_runtime()  # A bad ANYBIT_ variable shows here, and not in the user's first op.
 
         import torch

@@ -1,5 +1,6 @@
 """The CPU kernel of each `torch.ops.bitsandbytes` op. schemas.py has their signatures."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,8 +23,13 @@ def _blocks(x: Tensor, blocksize: int) -> Tensor:
     return empty((-(-x.numel() // max(blocksize, 32)),), torch.float32)
 
 
-def _bytes(packed: Tensor) -> Tensor:
-    return packed if packed.dtype == torch.uint8 else packed.reshape(-1).view(torch.uint8)
+def _bytes(packed: Tensor, shape: Sequence[int]) -> Tensor:
+    """Without the padding that fills the last element of a wider storage dtype."""
+    if packed.dtype == torch.uint8:
+        return packed
+    flat = packed.reshape(-1).view(torch.uint8)
+    count = (math.prod(shape) + 1) // 2
+    return flat[:count] if len(flat) - count < packed.dtype.itemsize else flat
 
 
 def quantize_blockwise(x: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
@@ -49,6 +55,8 @@ def quantize_4bit(
 ) -> tuple[Tensor, Tensor]:
     packed, absmax = empty(((x.numel() + 1) // 2,), torch.uint8), _blocks(x, blocksize)
     run(op("quantize_4bit", type=quant_type, blocksize=blocksize), (x,), packed, absmax)
+    if padding := -len(packed) % storage.itemsize:
+        packed = torch.nn.functional.pad(packed, (0, padding))
     return packed.view(storage).unsqueeze(1), absmax
 
 
@@ -69,7 +77,9 @@ def dequantize_4bit(
         dtype=dtype_name(dtype),
     )
     return run(
-        operation, (_bytes(packed), absmax.float()), empty(shape, dtype) if out is None else out
+        operation,
+        (_bytes(packed, shape), absmax.float()),
+        empty(shape, dtype) if out is None else out,
     )
 
 
@@ -103,7 +113,7 @@ def gemm_4bit(
             shape=tuple(shape),
             dtype="bf16",
         )
-        weight = run(operation, (_bytes(packed), *scales), empty(shape, x.dtype))
+        weight = run(operation, (_bytes(packed, shape), *scales), empty(shape, x.dtype))
         return torch.nn.functional.linear(
             x, weight.T if backward else weight, None if bias is None else bias.to(x.dtype)
         )
@@ -115,7 +125,7 @@ def gemm_4bit(
         backward=backward,
         bf16_codebook=native,
     )
-    return product(operation, shape[-1 if backward else 0], x, bias, _bytes(packed), *scales)
+    return product(operation, shape[-1 if backward else 0], x, bias, _bytes(packed, shape), *scales)
 
 
 def gemv_4bit(

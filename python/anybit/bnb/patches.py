@@ -163,17 +163,19 @@ def _allow_cpu(function: Any) -> Any:
     return functools.update_wrapper(copy, function)
 
 
-# That of 0.50. In 0.49 the function does not go through the dispatcher.
+# That of 0.50 and 0.51. In 0.49 the function does not go through the dispatcher.
 _MATMUL_4BIT = "aa7b52b05750"
 
-# By the fingerprint of the class in 0.49 and in 0.50: its forward pass, and its input's gradient.
+# By the fingerprint of the class in each version: its forward pass, and its input's gradient.
 _REPLACEMENTS: dict[str, dict[str, tuple[Any, Any]]] = {
     "MatMul4Bit": {
         "911888a68221": (_forward_4bit, _grad_4bit(-1)),
         "c6c79b7c3ace": (None, _grad_4bit(0)),
     },
     "MatMul8bitFp": {"b43bb5280a78": (_forward_8bit, _grad_8bit)},
-    "MatMul8bitLt": {"c7c643732c86": (None, _grad_8bit), "db2cd91a0c48": (None, _grad_8bit)},
+    "MatMul8bitLt": dict.fromkeys(
+        ("c7c643732c86", "db2cd91a0c48", "84c540f13af2"), (None, _grad_8bit)
+    ),
 }
 
 
