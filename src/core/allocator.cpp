@@ -21,7 +21,6 @@ namespace {
 // From this size on, buffers are mapped one by one, so that freeing really shrinks the process.
 constexpr std::size_t kMapFrom = std::size_t{32} << 10;
 
-
 struct Buffer {
   void* data;
   std::size_t size;

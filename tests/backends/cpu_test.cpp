@@ -107,8 +107,8 @@ TEST_P(CpuTarget, FastStaysWithinItsDocumentedBound) {
     double bound = 0;
     for (std::int64_t k = 0; k < kDepth; ++k) {
       float x_max = 0;
-      for (const float value : x.span<float>().subspan(k / 64 * 64, 64))
-        x_max = std::max(x_max, std::fabs(value));
+      const Tensor block = x.slice(k / 64 * 64, 64);
+      for (const float value : block.span<float>()) x_max = std::max(x_max, std::fabs(value));
       const double a = x.data<float>()[k];
       const double b = w.data<float>()[n * kDepth + k];
       exact += a * b;
