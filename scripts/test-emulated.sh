@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Runs the C++ tests, and with them the conformance kit, under qemu-user.
 # Usage: test-emulated.sh x86_64|aarch64 PROGRAM CPU...
+# EMULATED_TESTS, a GoogleTest filter, chooses some of them.
 set -euo pipefail
 export emulator=qemu-$1 program=$2
 shift 2
 
 # qemu 7.2 itself crashes when the child of a process with threads starts a thread.
-export filter='-Parallel.WorksInTheChildOfABusyParent'
+export filter="${EMULATED_TESTS:-*}-Parallel.WorksInTheChildOfABusyParent"
 
 emulate() {
   local log=$program.$1.log
