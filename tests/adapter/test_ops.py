@@ -208,8 +208,9 @@ def test_a_wide_storage_dtype_is_padded_with_zeros(storage):
     assert packed.flatten().view(torch.uint8)[11] == 0
     assert torch.equal(OPS.dequantize_4bit(packed, absmax, 64, "nf4", x.shape, x.dtype), x)
     rows = randn(2, 7)
-    product = bnb.matmul_4bit(rows, *bnb.functional.quantize_4bit(x, quant_storage=storage))
-    torch.testing.assert_close(product, rows @ x.T)
+    layer = bnb.nn.Linear4bit(7, 3, bias=False, compress_statistics=False, quant_storage=storage)
+    layer.weight.data = x
+    torch.testing.assert_close(layer.to("cpu")(rows), rows @ x.T)
     with pytest.raises(ValueError, match="packed"):
         OPS.dequantize_4bit(packed, absmax, 64, "nf4", (16,), x.dtype)
 
