@@ -42,7 +42,7 @@ sdks: .venv/plugins.stamp
 	grep -qsx 'ANYBIT_USE_MLX:BOOL=ON' $(BUILD)/CMakeCache.txt \
 	  || cmake --preset dev -DANYBIT_WERROR=$(WERROR) $(WITH_PLUGINS)
 
-test-plugins: .venv/test.stamp plugins
+test-plugins: .venv/test.stamp .venv/conda.stamp plugins
 	cmake --build $(BUILD)
 	$(BIN)/pytest tests/plugins
 
@@ -54,14 +54,14 @@ check-cuda: plugins
 
 include scripts/lanes.mk
 
-lint: .venv/lint.stamp .venv/test.stamp plugins
+lint: .venv/lint.stamp .venv/conda.stamp .venv/test.stamp plugins
 	scripts/system-packages.sh lint
 	scripts/lint.sh
 
 # With your own actionlint, or else conda-forge's.
 lint-workflows: export PATH := $(PATH):$(CURDIR)/build/actionlint/bin
-lint-workflows:
-	command -v actionlint || micromamba create --yes --quiet -p $(CURDIR)/build/actionlint -c conda-forge actionlint
+lint-workflows: .venv/conda.stamp
+	command -v actionlint || $(BIN)/python scripts/conda_environment.py build/actionlint actionlint
 	env actionlint
 
 format: .venv/lint.stamp

@@ -11,7 +11,7 @@ import numpy as np
 import anybit
 from anybit import hub
 from anybit.model import DEFAULT_WINDOW
-from models import FORMATS, Engines, llama_cpp_engines, measure
+from models import FORMATS, Engine, Engines, llama_cpp_engines, measure
 from shapes import SMOLLM2_135M, Shape, Weights, seeded_weights
 from worker import Worker
 
@@ -66,7 +66,7 @@ def table(threads: int) -> list[Row]:
         eps=config["rms_norm_eps"],
     )
     engines: Engines = {
-        f"anybit {quant}": (quant, folder) for quant in ("none", "int8", "nf4", "fp4")
+        f"anybit {quant}": Engine(quant, folder) for quant in ("none", "int8", "nf4", "fp4")
     }
     engines |= llama_cpp_engines(shape, ["Q8_0", *FORMATS], _real_weights(shape, folder))
     tokens = anybit.load(folder, backend="cpu").tokenizer.encode(TEXT.read_text())

@@ -1,10 +1,12 @@
 """Whole models: anybit in NF4 beside llama.cpp."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import anybit
 from comparison import Comparison
@@ -14,8 +16,17 @@ from worker import Worker
 WEIGHTS = Path(__file__).parents[1] / "build/bench-models"
 FORMATS = ["Q4_0", "IQ4_NL", "Q4_K_M"]
 Samples = dict[str, list[float]]
-#: By name: what engine_worker.py takes as ENGINE and MODEL.
-Engines = dict[str, tuple[str, Path]]
+
+
+class Engine(NamedTuple):
+    #: What engine_worker.py takes as ENGINE and MODEL.
+    kind: str
+    model: Path
+    #: For anybit. By default it is the best.
+    instruction_set: str | None = None
+
+
+Engines = dict[str, Engine]
 
 
 def measure(
@@ -25,9 +36,10 @@ def measure(
     samples: dict[str, Samples] = {name: {} for name in engines}
     with ExitStack() as stack:
         workers = {}
-        for name, engine in engines.items():
+        for name, (kind, model, target) in engines.items():
+            env = None if target is None else os.environ | {"ANYBIT_CPU_TARGET": target}
             workers[name] = stack.enter_context(
-                Worker("engine_worker.py", *engine, threads, sum(tokens))
+                Worker("engine_worker.py", kind, model, threads, sum(tokens), env=env)
             )
             workers[name].ask(16, 4)  # Waits for the load, and warms up.
         for _ in range(rounds):
@@ -39,12 +51,12 @@ def measure(
 
 def llama_cpp_engines(shape: Shape, formats: list[str], weights: Weights) -> Engines:
     files = gguf_files(shape, weights, formats, WEIGHTS)
-    return {f"llama.cpp {name}": ("llama.cpp", path) for name, path in files.items()}
+    return {f"llama.cpp {name}": Engine("llama.cpp", path) for name, path in files.items()}
 
 
 def _seeded(shape: Shape) -> Engines:
     peers = llama_cpp_engines(shape, FORMATS, seeded_weights(shape))
-    return {"anybit": ("nf4", checkpoint(shape, WEIGHTS)), **peers}
+    return {"anybit": Engine("nf4", checkpoint(shape, WEIGHTS)), **peers}
 
 
 def _beside_best(samples: dict[str, Samples], work: str, name: str, target: float) -> Comparison:

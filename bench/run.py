@@ -10,6 +10,7 @@ from pathlib import Path
 import adapter
 import anybit
 import formats
+import instruction_sets
 import models
 import peers
 import prefix
@@ -20,6 +21,7 @@ SUITES = {
     "models": models.comparisons,
     "long": models.long_comparisons,
     "own": models.own_comparisons,
+    "sets": instruction_sets.comparisons,
     "prefix": prefix.comparisons,
     "products": products.comparisons,
     "adapter": adapter.comparisons,

@@ -14,3 +14,10 @@ function(anybit_set_options target)
     # another, and results would depend on how the work was cut up.
     -ffp-contract=off)
 endfunction()
+
+# For a library that is loaded into another's process, where the first libstdc++ to be loaded serves
+# everyone. A conda environment's programs name its own, newer one by their RPATH. The loader ignores
+# that for a library with a RUNPATH, so such a library gets an RPATH too.
+function(anybit_follow_host_libraries target)
+  target_link_options(${target} PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--disable-new-dtags>)
+endfunction()

@@ -26,6 +26,7 @@ function(anybit_add_plugin name)
   set(target anybit_${name})
   add_library(${target} MODULE ${ARGN})
   anybit_set_options(${target})
+  anybit_follow_host_libraries(${target})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include)
   set_target_properties(${target} PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${plugin_dir}
                         INSTALL_RPATH_USE_LINK_PATH ON)

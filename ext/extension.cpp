@@ -76,7 +76,7 @@ const anybit_plugin* open_extension(std::unique_ptr<Extension> (*make)(), Messag
                    .context = opened->extension.get(),
                    .name = opened->description.name.c_str(),
                    .runtime = opened->description.runtime.c_str(),
-                   .accelerator_rank = opened->description.accelerator_rank,
+                   .accelerator_rank = 0,  // None of these has passed the kit on a GPU.
                    .capacity = opened->description.capacity};
   add_kernels(opened->table);
   add_memory(opened->table);

@@ -62,7 +62,6 @@ class Node {
 struct Description {
   std::string name;
   std::string runtime;
-  int accelerator_rank = 0;
   std::uint64_t capacity = 0;
 };
 

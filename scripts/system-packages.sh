@@ -42,6 +42,7 @@ for job in "$@"; do
   case $job in
   build)
     need g++ gcc-c++ command -v "${CXX:-c++}"
+    need - libstdc++-static
     need cmake cmake command -v cmake
     need ninja-build ninja-build command -v ninja
     need git git command -v git

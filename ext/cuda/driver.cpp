@@ -70,7 +70,7 @@ class Cuda final : public Driver {
     std::size_t capacity = 0;
     ANYBIT_CHECKED(cuDeviceGetName, name.data(), static_cast<int>(name.size()) - 1, device_);
     ANYBIT_CHECKED(cuDeviceTotalMem, &capacity, device_);
-    return {"cuda", std::string("cuda (") + name.data() + ")", 30, capacity};
+    return {"cuda", std::string("cuda (") + name.data() + ")", capacity};
   }
   Features features() const override { return {}; }
 

@@ -33,7 +33,7 @@ class Mlx final : public Extension, public Device {
   Device& device() override { return *this; }
   Description describe() const override {
     return {"mlx", std::string("mlx ") + mx::version() + (on_gpu() ? " (gpu)" : " (cpu)"),
-            on_gpu() ? 20 : 0, mx::get_memory_limit()};
+            mx::get_memory_limit()};
   }
 
   const char* objection(Node n) const override {
@@ -52,6 +52,8 @@ class Mlx final : public Extension, public Device {
   void run(Node node) override {
     if (size(node.out()) == 0) return;
     const mx::StreamContext current(device_);
+    // By default, MLX rounds the factors of float32 products to 10 bits on GPUs that gain by it.
+    const mx::config::ScopedUpdate full_precision(mx::config::ConfigDict{{"MLX_ENABLE_TF32", 0}});
     kernels_.at(node.op())(node);
   }
 

@@ -158,8 +158,8 @@ typedef struct anybit_plugin {
   void* context;       /* The first argument of every function. */
   const char* name;    /* What --backend calls it: letters, digits, - and _. */
   const char* runtime; /* One line on what it runs on. */
-  /* 0, unless it has probed a real accelerator. The plug-in with the highest positive rank becomes
-   * the default backend. anybit's own use 10 (OpenCL), 20 (MLX) and 30 (CUDA). */
+  /* 0, unless it has found a real accelerator, of a kind on which it has passed `anybit check`.
+   * The plug-in with the highest positive rank becomes the default backend. */
   int32_t accelerator_rank;
 
   /* Gives an anybit_plugin_support, and may say why it declines. The tensors have no buffers. The

@@ -34,6 +34,8 @@ from anybit._core import (
     set_num_threads,
     set_wired_limit,
 )
+from anybit.chat_template import Message
+from anybit.choices import Precision, Quant, StopReason
 from anybit.generation import Generation
 from anybit.model import Model, Perplexity, load
 from anybit.ops.basic import (
@@ -88,15 +90,19 @@ __all__ = [
     "FormatError",
     "Generation",
     "InvalidArgument",
+    "Message",
     "Model",
     "OptimizerState",
     "OutOfMemory",
     "Perplexity",
+    "Precision",
     "PrefixCache",
+    "Quant",
     "Quantized4Bit",
     "QuantizedBlockwise",
     "QuantizedInt8",
     "Session",
+    "StopReason",
     "Tokenizer",
     "Unsupported",
     "__version__",

@@ -1,36 +1,54 @@
 """Reading text files the same way, however they were saved."""
 
 import codecs
+import io
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from anybit._core import FileError, FormatError
+
+#: The most characters of a text, and of any file but tokenizer.json.
+LONGEST_TEXT = 2**24
 
 
 def expand(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises for an unknown user.
 
 
-def decode_text(data: bytes, source: str) -> str:
+@contextmanager
+def _decoding(file: Path | None) -> Iterator[TextIO]:
     """UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and line ends become LF."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        message = f"{source} is not {'UTF-16' if utf16 else 'UTF-8'} text, at byte {error.start}"
-        raise FormatError(message) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
+        with open(file or standard_input().fileno(), "rb", closefd=bool(file)) as data:
+            utf16 = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            yield io.TextIOWrapper(data, "utf-16" if utf16 else "utf-8-sig")
+    except FileError:
+        raise
     except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
-    return decode_text(data, str(path))
+        raise FileError(f"cannot read {name_of(file)}: {error.strerror}") from None
+    except UnicodeError:
+        message = f"{name_of(file)} is not UTF-8 text; convert it from its encoding to UTF-8"
+        raise FormatError(message) from None
+
+
+def _checked(text: str, file: Path | None, limit: int) -> str:
+    if len(text) > limit:
+        raise FormatError(f"{name_of(file)} is too long: the limit is {limit:,} characters")
+    if "\0" in text:
+        raise FormatError(
+            f"{name_of(file)} is not UTF-8 text: it has zero bytes, as the encodings UTF-16 and "
+            "UTF-32 do; convert it to UTF-8"
+        )
+    return text
+
+
+def name_of(file: Path | None) -> str:
+    return str(file or "standard input")
 
 
 def standard_input() -> TextIO:
@@ -39,18 +57,29 @@ def standard_input() -> TextIO:
     return sys.stdin
 
 
-def read_standard_input() -> str:
-    return decode_text(standard_input().buffer.read(), "standard input")
+def read_text(file: Path | None, limit: int = LONGEST_TEXT) -> str:
+    """None is standard input. No more is read than it takes to pass the limit."""
+    with _decoding(file) as stream:
+        return _checked(stream.read(limit + 1), file, limit)
 
 
-def read_optional_json(path: Path) -> dict[str, Any]:
+def read_lines(file: Path | None) -> Iterator[str]:
+    """As they come, since the writer may be waiting for an answer."""
+    with _decoding(file) as stream:
+        while line := stream.readline(LONGEST_TEXT + 1):
+            yield _checked(line, file, LONGEST_TEXT)
+
+
+def read_optional_json(path: Path, limit: int = LONGEST_TEXT) -> dict[str, Any]:
     """The object in a JSON file; an empty one if there is no such file."""
-    if not path.exists():
-        return {}
+    return parse_object(read_text(path, limit), str(path)) if path.exists() else {}
+
+
+def parse_object(text: str, source: str) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise FormatError(f"{path}: not valid JSON: {error}") from None
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{source}: not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise FormatError(f"{path}: the content must be a JSON object")
+        raise FormatError(f"{source}: the content must be a JSON object")
     return content

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from anybit import _core
+from anybit.choices import StopReason
 from anybit.tokenizer import TextStream
 
 
@@ -37,8 +38,7 @@ class Generation(Iterator[str]):
         return self.text
 
     @property
-    def stop_reason(self) -> str:
-        """`running`, `end_token`, `max_tokens` or `context_full`."""
+    def stop_reason(self) -> StopReason:
         return self._generation.stop_reason
 
     @property

@@ -1,16 +1,19 @@
 """A language model that takes and gives text."""
 
 import math
+import numbers
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from anybit import _core, hub
 from anybit._core import InvalidArgument, PrefixCache, Session
 from anybit.chat_template import Message
+from anybit.choices import Precision, Quant
 from anybit.files import expand
 from anybit.generation import Generation
 from anybit.progress import progress_bar
@@ -29,10 +32,12 @@ class Perplexity:
     tokens: int
 
 
-def _check_range(name: str, value: int, bits: int) -> int:
-    if not 0 <= value < 2**bits:
-        raise InvalidArgument(f"{name} is {value}, but must be from 0 to 2^{bits} - 1")
-    return value
+def _whole(name: str, value: int, bits: int) -> int:
+    if not isinstance(value, numbers.Integral) or not 0 <= value < 2**bits:
+        raise InvalidArgument(
+            f"{name} is {value!r:.60}, but must be a whole number from 0 to 2^{bits} - 1"
+        )
+    return int(value)
 
 
 class Model:
@@ -85,19 +90,30 @@ class Model:
         return _core.resume_session(self._core, expand(file))
 
     def _encode(
-        self, prompt: str | Sequence[Message], system: str | None, raw: bool
+        self, prompt: str | Sequence[Message], system: str | None, raw: bool, **chat: Any
     ) -> tuple[list[int], TextStream]:
-        if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        """`chat` is the options of `Tokenizer.encode_chat`."""
+        if not isinstance(prompt, Sequence):
+            raise InvalidArgument(f"prompt is {prompt!r:.60}, but must be text or messages")
+        if not prompt or (isinstance(prompt, str) and prompt.isspace()):
             raise InvalidArgument("the prompt is empty")
-        if raw and (system is not None or not isinstance(prompt, str)):
-            raise InvalidArgument("a raw prompt is plain text, with no system prompt or messages")
+        shaped = any(value for name, value in chat.items() if name != "parse_special")
+        plain = isinstance(prompt, str) and system is None and not shaped
+        if raw and not plain:
+            raise InvalidArgument(
+                "a raw prompt is plain text, with no system prompt, messages or template"
+            )
+        tokenizer = self.tokenizer
         if isinstance(prompt, str):
-            if system is None and (raw or not self.tokenizer.has_chat_template):
-                tokens = self.tokenizer.encode(prompt)
-                return tokens, TextStream(self.tokenizer, context=tokens)
+            if plain and (raw or not tokenizer.has_chat_template):
+                tokens = tokenizer.encode(prompt, context_length=self.context_length)
+                return tokens, TextStream(tokenizer, context=tokens)
             prompt = [{"role": "user", "content": prompt}]
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return self.tokenizer.encode_chat([*opening, *prompt]), TextStream(self.tokenizer)
+        tokens = tokenizer.encode_chat(
+            [*opening, *prompt], context_length=self.context_length, **chat
+        )
+        return tokens, TextStream(tokenizer, tokens if chat["continue_final_message"] else ())
 
     def generate(
         self,
@@ -105,10 +121,14 @@ class Model:
         *,
         system: str | None = None,
         raw: bool = False,
-        max_tokens: int = DEFAULT_MAX_TOKENS,
+        template: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        parse_special: bool = False,
+        max_tokens: int | None = DEFAULT_MAX_TOKENS,
         temperature: float | None = None,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        top_k: int | None = 0,
+        top_p: float | None = 1.0,
         seed: int | None = None,
         session: Session | None = None,
         progress: bool = False,
@@ -120,18 +140,34 @@ class Model:
                 user's message if the model has a chat template.
             system: A system prompt to put first.
             raw: Continue the text as it is, with no chat template.
-            max_tokens: Stop after this many tokens at the latest.
+            template: Which chat template, if the model has several. By default it is the one
+                named `default`, or `tool_use` if there are tools.
+            template_args: Variables for the template, such as `tools` or `enable_thinking`.
+            continue_final_message: Go on with the last message, and do not start a new one.
+            parse_special: Let a special token's spelling in a message, such as `<|im_end|>`,
+                become that token. Otherwise it is text. In a raw prompt it always does.
+            max_tokens: Stop after this many tokens at the latest; None is no limit.
             temperature: 0 always takes the likeliest token. That is the default, unless `top_k`
                 or `top_p` is given; then it is 1.
-            top_k: Sample from this many likeliest tokens; 0 is all.
-            top_p: Sample from the likeliest tokens that add up to this probability.
+            top_k: Sample from this many likeliest tokens; 0 or None is all.
+            top_p: Sample from the likeliest tokens that add up to this probability; None is 1.
             seed: Makes sampling repeatable. A random one by default.
             session: Generate in this session, and reuse what it holds of the prompt.
             progress: Show a bar on a terminal while a long prompt is computed.
         """
-        if session is not None and not self._core.owns(session):
+        if session is not None and not (isinstance(session, Session) and self._core.owns(session)):
             raise InvalidArgument("the session belongs to another model")
-        tokens, stream = self._encode(prompt, system, raw)
+        tokens, stream = self._encode(
+            prompt,
+            system,
+            raw,
+            template=template,
+            template_args=template_args,
+            continue_final_message=continue_final_message,
+            parse_special=parse_special,
+        )
+        max_tokens = self.context_length if max_tokens is None else max_tokens
+        top_k, top_p = top_k or 0, 1.0 if top_p is None else top_p
         if temperature is None:
             temperature = 0.0 if top_k == 0 and top_p == 1 else 1.0
         if seed is None:
@@ -140,11 +176,11 @@ class Model:
             generation = _core.Generation(
                 session or self.session(),
                 tokens,
-                _check_range("max_tokens", max_tokens, 63),
+                _whole("max_tokens", max_tokens, 63),
                 temperature,
-                _check_range("top_k", top_k, 63),
+                _whole("top_k", top_k, 63),
                 top_p,
-                _check_range("seed", seed, 64),
+                _whole("seed", seed, 64),
                 self._core.end_tokens + self.tokenizer.end_tokens,
                 report,
                 self.cache,
@@ -161,7 +197,7 @@ class Model:
         """
         if window is None:
             window = min(DEFAULT_WINDOW, self.context_length)
-        if not 2 <= window <= self.context_length:
+        if not 2 <= _whole("window", window, 63) <= self.context_length:
             raise InvalidArgument(
                 f"window is {window}, but must be from 2 to the context length, "
                 f"{self.context_length}"
@@ -191,37 +227,48 @@ class Model:
 def load(
     model: str | os.PathLike[str],
     *,
-    quant: str = "nf4",
-    precision: str = "fast",
+    quant: Quant = "nf4",
+    double_quant: bool = False,
+    precision: Precision = "fast",
     backend: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    update: bool = False,
     cache: PrefixCache | bool = True,
     progress: bool = False,
 ) -> Model:
     """Load a Hugging Face checkpoint.
 
     Args:
-        model: A folder, or a hub id, which is downloaded once.
+        model: A folder, or a hub id, which is downloaded once. If it is an adapter, it runs on the
+            base model that its config names.
         quant: What the linear layers are quantized to: `nf4`, `fp4`, `int8` or `none`. A
             checkpoint that is already quantized runs as it is stored.
+        double_quant: For 4 bits, round the scales to 8 bits, as `bnb_4bit_use_double_quant` does.
+            Set it for an adapter that was trained so.
         precision: `fast` or `exact`.
         backend: The backend to start from; those ranked below it are its fallback.
         adapter: A PEFT LoRA adapter's folder or hub id. It runs beside the weights, unmerged.
+        revision: A branch, tag or commit of `model` on the hub.
+        subfolder: Where in `model` its files are.
+        update: Ask the hub for a newer version than the one that was downloaded.
         cache: Where `generate` looks prompts up and stores them. True is a cache in memory.
         progress: Show progress on standard error.
     """
     if not isinstance(cache, PrefixCache | bool | None):
         raise InvalidArgument(f"cache is {cache!r}, but must be True, False or a PrefixCache")
-    if backend is not None and not backend.isascii():
+    if isinstance(backend, str) and not backend.isascii():
         raise InvalidArgument(
             f"backend is {backend!a}, but must be a tensor backend of `anybit info`"
         )
-    folder = hub.resolve(model, progress=progress)
-    lora = None if adapter is None else hub.resolve_adapter(adapter, progress=progress)
+    folder, lora = hub.resolve_with_adapter(
+        model, adapter, revision=revision, subfolder=subfolder, update=update, progress=progress
+    )
     prefixes = PrefixCache() if cache is True else cache or None
     with progress_bar("loading", enabled=progress) as report:
         return Model(
-            _core.load_model(folder, quant, precision, backend, report, lora),
+            _core.load_model(folder, quant, precision, backend, report, lora, bool(double_quant)),
             folder,
             prefixes,
             lora,

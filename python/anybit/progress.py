@@ -13,7 +13,7 @@ def progress_bar(label: str, *, enabled: bool, delay: float = 0) -> Iterator[Pro
 
     The bar appears after `delay` seconds, and leaves no trace.
     """
-    if not enabled or not sys.stderr.isatty():
+    if not (enabled and sys.stderr and sys.stderr.isatty()):
         yield None
         return
 

@@ -1,111 +1,138 @@
 """Text to token ids and back."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from anybit import chat_template
-from anybit._core import FileError, FormatError, InvalidArgument
-from anybit.chat_template import Message
-from anybit.files import read_optional_json, read_text
+from anybit._core import FormatError, InvalidArgument
+from anybit.chat_template import Message, TooLong
+from anybit.text.control_tokens import ControlTokens
+from anybit.text.definition import build, read_definition
 
 _INCOMPLETE = "\ufffd"
+#: A long text is counted in pieces of so many characters. A cut adds fewer tokens than the slack.
+_PIECE, _SLACK = 2**16, 64
 
 
-def _with_added_tokens(text: str, added: list[Any]) -> str:
-    """transformers also takes the tokens that only tokenizer_config.json lists."""
-    # Only this list is parsed at first, since the vocabulary takes long.
-    found = re.search(r'"added_tokens"\s*:\s*\[', text)
-    listed = json.JSONDecoder().raw_decode(text, found.end() - 1)[0] if found else []
-    known = {token["content"] for token in listed}
-    lacking = [token for token in added if token["content"] not in known]
-    if not lacking:
-        return text
-    whole = json.loads(text)
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    whole["added_tokens"] = listed + [plain | token for token in lacking]
-    return json.dumps(whole)
-
-
-def _parse(text: str, added: list[Any]) -> Any:
-    """Without the settings for training batches, which would cut or pad a prompt unasked."""
-    import tokenizers
-
-    tokenizer = tokenizers.Tokenizer.from_str(_with_added_tokens(text, added))
-    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and newer.
-        tokenizer.truncation = tokenizer.padding = None
-        return tokenizer.compile()
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool, most: int | None) -> list[int]:
+    chat_template.check_length(len(text))
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(f"the text is not UTF-8, at character {error.start}") from None
+    if most is not None and len(text) > _PIECE:
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            count += len(tokenizer.encode(text[start : start + _PIECE]).ids) - _SLACK
+            if count > most:
+                raise TooLong(
+                    f"the prompt has over {count} tokens, but the model's context length is {most}"
+                )
+    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
 
 class Tokenizer:
-    """A model's tokenizer and chat template; see `Model.tokenizer`. An adapter's come first."""
+    """A model's tokenizer and chat templates; see `Model.tokenizer`. An adapter's come first."""
 
     def __init__(self, folder: Path, adapter: Path | None = None) -> None:
-        def find(name: str) -> Path:
-            return adapter / name if adapter and (adapter / name).exists() else folder / name
-
-        path = find("tokenizer.json")
-        if not path.exists():
-            raise FileError(
-                f"{folder} has no tokenizer.json; load the tokenizer in transformers and call "
-                "save_pretrained to get one"
-            )
-        text = read_text(path)
-        config = read_optional_json(find("tokenizer_config.json"))
+        self._read = partial(read_definition, folder, adapter)
+        definition = self._read()
         try:
-            added = config.get("added_tokens_decoder") or {}
-            self._tokenizer = _parse(
-                text, [added[i] | {"id": int(i)} for i in sorted(added, key=int)]
-            )
+            self._tokenizer = build(definition.content)
         except Exception as error:  # The library raises a plain Exception.
-            raise FormatError(f"{path}: not a valid tokenizer: {error}") from None
-
-        own = chat_template.find_template(adapter) if adapter else None
-        self._template = own or chat_template.find_template(folder)
-        self._special_tokens: dict[str, str] = {}
-        for source in (read_optional_json(find("special_tokens_map.json")), config):
-            for key, value in source.items():
-                token = value.get("content") if isinstance(value, dict) else value
-                if key.endswith("_token") and isinstance(token, str):
-                    self._special_tokens[key] = token
+            raise FormatError(f"{folder}: tokenizer.json is not valid: {error}") from None
+        self._added = definition.content["added_tokens"]
+        self._named = definition.named
+        self._has_byte_tokens = "ByteFallback" in str(definition.content.get("decoder"))
+        own = chat_template.find_templates(adapter) if adapter else {}
+        self._templates = own or chat_template.find_templates(folder)
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return bool(self._templates)
 
     @property
     def end_tokens(self) -> list[int]:
         """The end token that the tokenizer names, which a config may lack."""
-        token = self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
+        token = self._tokenizer.token_to_id(self._named.get("eos_token", ""))
         return [] if token is None else [token]
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgument(f"the text is not UTF-8, at character {error.start}") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+    @cached_property
+    def _control(self) -> ControlTokens:
+        templates = "\n".join(self._templates.values())
+        return ControlTokens(self._tokenizer, self._added, templates, self._read)
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """A conversation, up to where the assistant's next turn begins."""
-        if self._template is None:
-            raise InvalidArgument("the model has no chat template, so it takes plain text only")
-        for message in messages:
-            if not (isinstance(message, Mapping) and "role" in message and "content" in message):
-                raise InvalidArgument(
-                    f"a message must have a role and a content, not be {message!r:.60}"
-                )
-        text = chat_template.render(self._template, messages, self._special_tokens)
-        return self.encode(text, add_special_tokens=False)
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, context_length: int | None = None
+    ) -> list[int]:
+        """A special token's spelling in the text, such as `</s>`, becomes that token.
+
+        A long text that cannot fit `context_length` is refused before all of it is tokenized.
+        """
+        if not isinstance(text, str):
+            raise InvalidArgument(f"text is {text!r:.60}, but must be a string")
+        return _encode(
+            self._tokenizer, text, add_special_tokens=add_special_tokens, most=context_length
+        )
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        template: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        parse_special: bool = False,
+        context_length: int | None = None,
+    ) -> list[int]:
+        """A conversation, up to where the assistant's next turn begins.
+
+        `Model.generate` explains the options, and `encode` the last.
+        """
+        given, arguments = chat_template.as_plain_data([messages, template_args or {}])
+        if (
+            not isinstance(given, list)
+            or not isinstance(arguments, dict)
+            or "messages" in arguments
+        ):
+            raise InvalidArgument("messages must be a list, and template_args a dict without them")
+        source = chat_template.choose(
+            self._templates, template, has_tools=arguments.get("tools") is not None
+        )
+        given = [chat_template.tidy(message, source) for message in given]
+        if not parse_special:
+            given = [self._control.marked(message, message["role"]) for message in given]
+            arguments = self._control.marked(arguments)
+        text = chat_template.render(
+            source, given, self._named | arguments, continuing=continue_final_message
+        )
+        encode = partial(_encode, add_special_tokens=False, most=context_length)
+        return (
+            encode(self._tokenizer, text) if parse_special else self._control.encode(text, encode)
+        )
+
+    @cached_property
+    def _bytes(self) -> dict[int, int]:
+        """The tokens that stand for one byte, where the vocabulary spells them `<0x41>`."""
+        if not self._has_byte_tokens:
+            return {}
+        ids = {self._tokenizer.token_to_id(f"<0x{byte:02X}>"): byte for byte in range(256)}
+        return {token: byte for token, byte in ids.items() if token is not None}
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """The text, without special tokens."""
-        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+        """The text, without special tokens. Bytes that make no character become U+FFFD."""
+        # The library gives up on a whole run of byte tokens if one is stray, so it gets valid runs.
+        mended: list[int] = []
+        for are_bytes, run in groupby(tokens, self._bytes.__contains__):
+            if are_bytes:
+                valid = bytes(self._bytes[token] for token in run).decode(errors="replace").encode()
+                mended += (self._tokenizer.token_to_id(f"<0x{byte:02X}>") or 0 for byte in valid)
+            else:
+                mended += run
+        return str(self._tokenizer.decode(mended, skip_special_tokens=True))
 
 
 class TextStream:

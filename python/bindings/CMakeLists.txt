@@ -9,6 +9,13 @@ anybit_set_options(_core)
 target_link_libraries(_core PRIVATE anybit ${CMAKE_DL_LIBS})
 # Another copy of anybit in the process must not take the place of this one.
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs=ALL,-Bsymbolic>)
+anybit_follow_host_libraries(_core)
+# An environment's libstdc++ may also be older than the compiler's, so the module carries its own.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -static-libstdc++ ANYBIT_HAS_STATIC_LIBSTDCXX)
+if(ANYBIT_HAS_STATIC_LIBSTDCXX AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+  target_link_options(_core PRIVATE -static-libstdc++)
+endif()
 
 # Outside a wheel build the module goes beside the Python source, which .venv imports in place.
 if(NOT SKBUILD)

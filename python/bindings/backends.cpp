@@ -103,8 +103,13 @@ void bind_backends(nb::module_& module) {
   module.def("plugins", plugin_statuses,
              "Every plug-in that was tried, and why it failed, if it did.");
   module.def(
-      "load_plugin", [](const std::filesystem::path& file) { return load_plugin(file)->name(); },
-      "file"_a, ReleaseGil(), "Add the backend in a shared library, and return its name.");
+      "load_plugin",
+      [](nb::handle file) {
+        const std::filesystem::path path = expect_path(file, "file");
+        const nb::gil_scoped_release released;
+        return load_plugin(path)->name();
+      },
+      "file"_a.none(), "Add the backend in a shared library, and return its name.");
   module.def("measure_cpu_limits", limits);
   module.def("check_backend", check, "backend"_a, "ops"_a, "seed"_a, "time"_a);
   module.def("describe_ops", describe_ops);

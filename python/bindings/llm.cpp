@@ -27,6 +27,15 @@ Progress progress_to(nb::handle callback) {
   };
 }
 
+void warn(const std::string& note) {
+  const nb::gil_scoped_acquire gil;
+  nb::module_::import_("warnings").attr("warn")(to_text(note));
+}
+
+Tokens expect_tokens(nb::handle tokens) {
+  return expect<Tokens>(tokens, "tokens", "a list of token ids");
+}
+
 struct ModelHandle {
   std::shared_ptr<const llm::Model> model;
   const llm::ModelInfo& info() const { return model->info(); }
@@ -67,20 +76,29 @@ struct GenerationHandle {
   const llm::GenerationStats& stats() const { return generation.stats(); }
 };
 
-ModelHandle load_model(const std::filesystem::path& folder, std::string_view quant,
-                       std::string_view precision, const std::optional<std::string>& backend,
-                       nb::handle progress, const std::optional<std::filesystem::path>& adapter) {
-  const Registry registry = backend ? registry_for(*backend) : default_registry();
-  const llm::ModelOptions options{llm::parse_quantization(quant), parse_precision(precision),
-                                  &registry, progress_to(progress), adapter.value_or("")};
+ModelHandle load_model(const std::filesystem::path& folder, nb::handle quant, nb::handle precision,
+                       nb::handle backend, nb::handle progress,
+                       const std::optional<std::filesystem::path>& adapter, bool double_quant) {
+  const Registry registry = backend.is_none()
+                                ? default_registry()
+                                : registry_for(expect<std::string>(backend, "backend", "a name"));
+  const llm::ModelOptions options{
+      .quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
+      .precision = parse_precision(expect<std::string>(precision, "precision", "a name")),
+      .registry = &registry,
+      .progress = progress_to(progress),
+      .adapter = adapter.value_or(""),
+      .double_quant = double_quant,
+      .note = warn};
   const nb::gil_scoped_release released;
   return {llm::Model::load(folder, options)};
 }
 
 void quantize_checkpoint(const std::filesystem::path& folder, const std::filesystem::path& out,
-                         std::string_view quant, bool double_quant, nb::handle progress) {
-  const llm::QuantizeOptions options{llm::parse_quantization(quant), double_quant,
-                                     progress_to(progress)};
+                         nb::handle quant, bool double_quant, nb::handle progress) {
+  const llm::QuantizeOptions options{
+      llm::parse_quantization(expect<std::string>(quant, "quant", "a name")), double_quant,
+      progress_to(progress), warn};
   const nb::gil_scoped_release released;
   llm::quantize_checkpoint(folder, out, options);
 }
@@ -130,9 +148,13 @@ void bind_model(nb::module_& module) {
            })
       .def_prop_ro("runtimes", runtimes)
       .def_prop_ro("placements", placements);
-  module.def("load_model", load_model, "folder"_a, "quant"_a = "nf4", "precision"_a = "fast",
-             "backend"_a = nb::none(), "progress"_a = nb::none(), "adapter"_a = nb::none());
-  module.def("quantize_checkpoint", quantize_checkpoint, "folder"_a, "out"_a, "quant"_a,
+  module.def("load_model", load_model, "folder"_a, "quant"_a.none() = "nf4",
+             "precision"_a.none() = "fast", "backend"_a = nb::none(), "progress"_a = nb::none(),
+             "adapter"_a = nb::none(), "double_quant"_a = false);
+  module.def("check_config", llm::check_config, "folder"_a);
+  module.def("check_adapter_config", llm::check_adapter_config, "folder"_a);
+  module.def("supported_architectures", llm::supported_architectures);
+  module.def("quantize_checkpoint", quantize_checkpoint, "folder"_a, "out"_a, "quant"_a.none(),
              "double_quant"_a, "progress"_a = nb::none());
 }
 
@@ -146,36 +168,39 @@ void bind_session(nb::module_& module) {
           [](SessionHandle& self) { return self.with_lock([](Session& s) { return s.tokens(); }); })
       .def(
           "feed",
-          [](SessionHandle& self, const Tokens& tokens) {
+          [](SessionHandle& self, nb::handle given) {
+            const Tokens tokens = expect_tokens(given);
             return to_numpy(self.change(
                 [&](Session& s) { return s.feed(tokens, progress_to(Py_None)).clone(); }));
           },
-          "tokens"_a, "Append tokens and return the logits after the last.")
+          "tokens"_a.none(), "Append tokens and return the logits after the last.")
       .def(
           "feed_all",
-          [](SessionHandle& self, const Tokens& tokens) {
+          [](SessionHandle& self, nb::handle given) {
+            const Tokens tokens = expect_tokens(given);
             return to_numpy(self.change([&](Session& s) { return s.feed_all(tokens); }));
           },
-          "tokens"_a, "Append tokens and return the logits after each.")
+          "tokens"_a.none(), "Append tokens and return the logits after each.")
       .def(
           "score",
-          [](SessionHandle& self, const Tokens& tokens, nb::handle progress) {
+          [](SessionHandle& self, nb::handle given, nb::handle progress) {
+            const Tokens tokens = expect_tokens(given);
             return self.change([&](Session& s) { return s.score(tokens, progress_to(progress)); });
           },
-          "tokens"_a, "progress"_a = nb::none(),
+          "tokens"_a.none(), "progress"_a = nb::none(),
           "Append tokens and return the log probability of each but the first.")
       .def(
           "rewind",
-          [](SessionHandle& self, std::size_t length) {
-            self.change([&](Session& s) { s.rewind(length); });
+          [](SessionHandle& self, nb::handle given) {
+            self.change([length = expect_count(given, "length")](Session& s) { s.rewind(length); });
           },
-          "length"_a, "Forget all but the first `length` tokens.")
+          "length"_a.none(), "Forget all but the first `length` tokens.")
       .def(
           "save",
-          [](SessionHandle& self, const std::filesystem::path& file) {
-            self.with_lock([path = expand(file)](Session& s) { s.save(path); });
+          [](SessionHandle& self, nb::handle file) {
+            self.with_lock([path = expect_path(file, "file")](Session& s) { s.save(path); });
           },
-          "file"_a, "Write the session to a file, for `Model.resume`.");
+          "file"_a.none(), "Write the session to a file, for `Model.resume`.");
   module.def(
       "resume_session",
       [](const ModelHandle& model, const std::filesystem::path& file) {
@@ -185,11 +210,15 @@ void bind_session(nb::module_& module) {
 }
 
 void start_generation(GenerationHandle* self, SessionHandle& session, const Tokens& prompt,
-                      std::int64_t max_tokens, float temperature, std::int64_t top_k, float top_p,
-                      std::uint64_t seed, const std::optional<Tokens>& end_tokens,
+                      std::int64_t max_tokens, nb::handle temperature, std::int64_t top_k,
+                      nb::handle top_p, std::uint64_t seed, const std::optional<Tokens>& end_tokens,
                       nb::handle progress, const std::shared_ptr<PrefixCache>& cache) {
-  const llm::GenerateOptions options{
-      max_tokens, {temperature, top_k, top_p, seed}, end_tokens, progress_to(progress), cache};
+  const llm::GenerateOptions options{max_tokens,
+                                     {expect<float>(temperature, "temperature", "a number"), top_k,
+                                      expect<float>(top_p, "top_p", "a number"), seed},
+                                     end_tokens,
+                                     progress_to(progress),
+                                     cache};
   session.change([&](llm::Session& s) {
     new (self) GenerationHandle{&session, session.changes, {s, prompt, options}};
   });

@@ -1,7 +1,6 @@
 #include "anybit/runtime/prefix_cache.hpp"
 
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/optional.h>
 
 #include "bindings.hpp"
 
@@ -48,12 +47,13 @@ void bind_prefix_cache(nb::module_& module) {
       "Models, threads and, on disk, processes can share one.")
       .def(
           "__init__",
-          [](PrefixCache* self, const std::optional<std::filesystem::path>& folder,
-             std::size_t memory_bytes, std::size_t disk_bytes) {
-            new (self) PrefixCache({memory_bytes, folder ? expand(*folder) : "", disk_bytes});
+          [](PrefixCache* self, nb::handle folder, nb::handle memory_bytes, nb::handle disk_bytes) {
+            new (self) PrefixCache({expect_count(memory_bytes, "memory_bytes"),
+                                    folder.is_none() ? "" : expect_path(folder, "folder"),
+                                    expect_count(disk_bytes, "disk_bytes")});
           },
-          "folder"_a = nb::none(), nb::kw_only(), "memory_bytes"_a = defaults.memory_bytes,
-          "disk_bytes"_a = defaults.disk_bytes)
+          "folder"_a = nb::none(), nb::kw_only(), "memory_bytes"_a.none() = defaults.memory_bytes,
+          "disk_bytes"_a.none() = defaults.disk_bytes)
       .def("entries", entries, "What each model has in each tier, the most recently used first.")
       .def("clear", &PrefixCache::clear, ReleaseGil(), "Remove everything.")
       .def("take_notes", notes,

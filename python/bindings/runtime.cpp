@@ -8,6 +8,13 @@ namespace {
 
 using namespace nb::literals;
 
+template <std::size_t (*kSet)(std::size_t)>
+std::size_t set_limit(nb::handle limit) {
+  const std::size_t bytes = expect_count(limit, "limit");
+  const nb::gil_scoped_release released;
+  return kSet(bytes);
+}
+
 void bind_memory(nb::module_& module) {
   module.def("get_active_memory", get_active_memory,
              "Bytes held by live tensors. Mapped files do not count.");
@@ -19,11 +26,11 @@ void bind_memory(nb::module_& module) {
   module.def("clear_cache", clear_cache,
              "Return freed buffers to the operating system. A `PrefixCache` is not touched.");
   module.def("get_memory_limit", get_memory_limit, "The limit on active plus cached bytes.");
-  module.def("set_memory_limit", set_memory_limit, "limit"_a,
+  module.def("set_memory_limit", set_limit<set_memory_limit>, "limit"_a.none(),
              "Limit active plus cached bytes, and return the previous limit.");
-  module.def("set_cache_limit", set_cache_limit, "limit"_a,
+  module.def("set_cache_limit", set_limit<set_cache_limit>, "limit"_a.none(),
              "Limit the freed bytes that are kept for reuse, and return the previous limit.");
-  module.def("set_wired_limit", set_wired_limit, "limit"_a, ReleaseGil(),
+  module.def("set_wired_limit", set_limit<set_wired_limit>, "limit"_a.none(),
              "Lock up to this many bytes of weights in RAM, and return the previous limit.");
   module.def("get_wired_memory", get_wired_memory, "Bytes of weights that really are locked.");
   module.def("get_mapped_memory", get_mapped_memory,
@@ -62,7 +69,11 @@ void bind_runtime(nb::module_& module) {
   module.def("get_num_threads", get_num_threads,
              "How many threads an op uses. On PyTorch tensors, PyTorch's own setting counts.");
   module.def(
-      "set_num_threads", set_num_threads, "threads"_a,
+      "set_num_threads",
+      [](nb::handle threads) {
+        set_num_threads(expect<int>(threads, "threads", "a whole number"));
+      },
+      "threads"_a.none(),
       "Set how many threads an op uses; 0 restores the default. Results do not depend on it.");
 }
 

@@ -1,6 +1,7 @@
 #include "core/file.hpp"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -36,7 +37,34 @@ void throw_file_error(const char* verb, const std::filesystem::path& path, int c
 
 std::filesystem::path partial_name(const std::filesystem::path& path) {
   std::random_device random;
-  return concat(path.string(), ".partial-", std::hex, random(), random());
+  return concat(path.string(), ".partial-", std::hex, random() | 1U << 31, random() | 1U << 31);
+}
+
+int lock_partial(const std::filesystem::path& partial) {
+  const int descriptor = open(partial.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+  if (descriptor < 0 || flock(descriptor, LOCK_EX | LOCK_NB) == 0) return descriptor;
+  close(descriptor);
+  return -1;
+}
+
+void remove_abandoned(const std::filesystem::path& path) {
+  constexpr std::size_t kFewestLetters = 12;  // A name with fewer might be a person's.
+  const std::string prefix = path.filename().string() + ".partial-";
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::absolute(path, error).parent_path();
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename().string();
+    if (!name.starts_with(prefix) || name.size() < prefix.size() + kFewestLetters ||
+        name.find_first_not_of("0123456789abcdef", prefix.size()) != std::string::npos) {
+      continue;
+    }
+    if (const int descriptor = lock_partial(entry->path()); descriptor >= 0) {
+      std::error_code ignored;
+      std::filesystem::remove_all(entry->path(), ignored);
+      close(descriptor);
+    }
+  }
 }
 
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
@@ -83,17 +111,23 @@ void InputFile::read(std::size_t offset, std::span<std::byte> to) const {
   }
 }
 
-NewFile::NewFile(std::filesystem::path path, Access access)
-    : path_(std::move(path)),
-      partial_(partial_name(path_)),
-      descriptor_(open(partial_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
-                       access == Access::owner_only ? 0600 : 0666)) {
-  if (descriptor_ < 0) throw_file_error("write", path_, errno);
+NewFile::NewFile(std::filesystem::path path, Access access) : path_(std::move(path)) {
+  // Until it is locked, another writer may take it for abandoned and remove it.
+  for (struct stat status{}; status.st_nlink == 0;) {
+    if (descriptor_ >= 0) close(descriptor_);
+    partial_ = partial_name(path_);
+    descriptor_ = open(partial_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
+                       access == Access::owner_only ? 0600 : 0666);
+    if (descriptor_ < 0) throw_file_error("write", path_, errno);
+    if (flock(descriptor_, LOCK_EX) != 0 || fstat(descriptor_, &status) != 0) break;
+  }
+  lock_ = fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);  // Holds the lock from `close` to `rename`.
 }
 
 NewFile::~NewFile() {
   if (descriptor_ >= 0) close(descriptor_);
   if (!partial_.empty()) unlink(partial_.c_str());
+  if (lock_ >= 0) close(lock_);
 }
 
 void NewFile::write(std::size_t offset, std::span<const std::byte> bytes) {

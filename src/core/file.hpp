@@ -60,7 +60,7 @@ class InputFile {
 };
 
 /// A file that appears whole or not at all. Until `commit` it is `path` + ".partial-" + a few
-/// letters, which is removed if the object goes first.
+/// letters, which is locked, and is removed if the object goes first.
 class NewFile {
  public:
   enum class Access : bool { usual, owner_only };
@@ -81,11 +81,18 @@ class NewFile {
   std::filesystem::path path_;
   std::filesystem::path partial_;
   int descriptor_ = -1;
+  int lock_ = -1;
   std::size_t end_ = 0;
 };
 
 /// `path` + ".partial-" + random letters.
 std::filesystem::path partial_name(const std::filesystem::path& path);
+
+/// Opens a file or folder of such a name and locks it, to show that it is in use. Negative if it
+/// is locked already.
+int lock_partial(const std::filesystem::path& partial);
+/// Removes what has a partial name of `path` and is not locked: its writer was killed.
+void remove_abandoned(const std::filesystem::path& path);
 
 [[noreturn]] void throw_file_error(const char* verb, const std::filesystem::path& path, int code);
 

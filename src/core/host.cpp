@@ -34,7 +34,8 @@ void tighten(CgroupLimits& limits, const fs::path& folder) {
     const std::int64_t so_far = limits.cpus.value_or(std::numeric_limits<int>::max());
     limits.cpus = static_cast<int>(std::min(so_far, ceil_div(quota, period)));
   }
-  for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
+  // Past memory.high a process is not killed, but slowed to a crawl.
+  for (const char* name : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
     if (const std::int64_t bytes = read_numbers(folder / name)[0]; bytes > 0) {
       limits.memory = std::min(limits.memory.value_or(SIZE_MAX), static_cast<std::size_t>(bytes));
     }

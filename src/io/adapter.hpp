@@ -18,16 +18,29 @@ struct Lora {
   Tensor b;     ///< [outputs, rank]
   Tensor bias;  ///< Usually undefined.
   double scale;
+  /// For DoRA, [outputs]: the length that each row of weight + scale · b · a is then given.
+  Tensor magnitude;
 };
+
+/// Rows of an embedding or a head that were trained on their own, and replace the model's.
+struct TrainedRows {
+  std::vector<std::int64_t> tokens;
+  Tensor rows;  ///< [tokens, width]
+};
+
+/// The folder's adapter_config.json. Throws Unsupported, by name, for every setting that we do not
+/// implement.
+Json read_adapter_config(const std::filesystem::path& folder);
 
 /// Names are those of the base model, such as "model.layers.0.mlp.up_proj".
 class Adapter {
  public:
-  /// Throws Unsupported, by name, for every setting that we do not implement.
   explicit Adapter(const std::filesystem::path& folder);
 
   /// `shape` is [outputs, inputs]; an embedding's inputs are its rows.
   std::optional<Lora> lora(const std::string& module, const Shape& shape);
+  /// `shape` is [vocabulary, width].
+  std::optional<TrainedRows> trained_rows(const std::string& module, const Shape& shape);
 
   /// The adapter may hold whole tensors of the model: in a copy of their module
   /// (`modules_to_save`), or for the module itself, so that a tensor tied to it changes too.
@@ -40,12 +53,13 @@ class Adapter {
 
   /// Throws Unsupported if the model has not asked for one of the tensors.
   void check_all_used() const;
-  /// Of the tensors and of the scales that were given out.
-  Digest digest() const { return file_.digest().then(Digest::of(scales_)); }
+  /// Of the tensors, and of the numbers from the config that were given out with them.
+  Digest digest() const { return file_.digest().then(Digest::of(settings_)); }
   const FileStamp& stamp() const { return file_.stamp(); }
 
  private:
   std::optional<Tensor> take(const std::string& name, const Shape& shape);
+  Tensor require(const std::string& name, const Shape& shape);
   /// With a resized vocabulary, PEFT saves a module's tensors under further names, and ignores
   /// those.
   bool is_spare_copy(const std::string& key) const;
@@ -56,7 +70,7 @@ class Adapter {
   Json config_;
   SafetensorsFile file_;
   std::set<std::string> used_;
-  std::string scales_;
+  std::string settings_;
 };
 
 }  // namespace anybit::io

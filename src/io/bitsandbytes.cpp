@@ -145,6 +145,11 @@ std::optional<QuantizedLayer> read_quantized(const Checkpoint& checkpoint, const
   return std::nullopt;
 }
 
+void LayerFormat::check_double_quant(std::string_view quant) {
+  if (quant != "nf4" && quant != "fp4")
+    throw InvalidArgument(concat("double quantization is for nf4 and fp4, not ", quant));
+}
+
 std::string LayerFormat::quantization_config(DType compute) const {
   return concat(std::boolalpha, R"({"quant_method": "bitsandbytes", "load_in_4bit": )",
                 type.has_value(), R"(, "load_in_8bit": )", !type, R"(, "llm_int8_threshold": 6.0)",

@@ -27,26 +27,48 @@ bool has_file_with(const fs::path& folder, std::initializer_list<std::string_vie
 
 }  // namespace
 
-Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
+Checkpoint::Checkpoint(fs::path folder, Parts parts) : folder_(std::move(folder)), parts_(parts) {
   std::error_code ignored;
   if (!fs::is_directory(folder_, ignored)) {
     throw FileError(concat("model folder ", folder_.string(),
                            is_listed(folder_) ? " is not a folder" : " does not exist"));
   }
-  const fs::path single = folder_ / "model.safetensors";
-  const fs::path index = folder_ / "model.safetensors.index.json";
-  if (!is_listed(single) && !is_listed(index)) explain_missing_weights();
-
+  if (!is_listed(folder_ / "config.json")) weights_file();  // That says what the folder holds.
   config_ = Json::read(folder_ / "config.json");
   if (const fs::path file = folder_ / "generation_config.json"; is_listed(file)) {
     generation_config_ = Json::read(file);
   }
-  if (!is_listed(single)) {
-    open_shards(Json::read(index));
+  if (parts == Parts::config_only) return;
+  const fs::path weights = weights_file();
+  if (weights.extension() == ".json") {
+    open_shards(Json::read(weights));
     return;
   }
-  const auto file = std::make_shared<const SafetensorsFile>(single);
+  const auto file = std::make_shared<const SafetensorsFile>(weights);
   for (const auto& entry : file->entries()) files_.emplace(entry.first, file);
+}
+
+fs::path Checkpoint::weights_file() const {
+  if (const Json named = config_["transformers_weights"]) {
+    const std::string name = named.string();
+    const fs::path path = fs::path(name).lexically_normal();
+    if (!(name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json")) ||
+        path.is_absolute() || *path.begin() == "..") {
+      named.reject("a safetensors file or index within the folder");
+    }
+    return folder_ / path;
+  }
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (is_listed(folder_ / name)) return folder_ / name;
+  }
+  explain_missing_weights();
+}
+
+std::vector<std::string> Checkpoint::names() const {
+  std::vector<std::string> result;
+  result.reserve(files_.size());
+  for (const auto& entry : files_) result.push_back(entry.first);
+  return result;
 }
 
 void Checkpoint::open_shards(const Json& index) {

@@ -18,6 +18,24 @@ void dismantle(nlohmann::json& value) noexcept {
   value.clear();
 }
 
+/// Python writes Infinity and NaN, which are no JSON. This spells them as transformers 5 does.
+std::string with_special_floats_tagged(std::string_view text) {
+  std::string result;
+  bool in_string = false;
+  while (!text.empty()) {
+    std::size_t length = in_string && text[0] == '\\' ? 2 : 1;
+    in_string = in_string != (text[0] == '"');
+    for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+      if (!in_string && text.starts_with(word)) length = word.size();
+    }
+    const std::string_view piece = text.substr(0, length);
+    const bool special = !in_string && length > 1;
+    result.append(special ? R"({"__float__":")" : "").append(piece).append(special ? R"("})" : "");
+    text.remove_prefix(piece.size());
+  }
+  return result;
+}
+
 /// Takes the parser's events. It builds in place, so that half a document can be dismantled too.
 class Builder {
  public:
@@ -46,6 +64,8 @@ class Builder {
     constexpr int kOverflow = 406;
     if (error.id == kOverflow)
       throw FormatError(concat(source_, ": not valid JSON, a number is too large"));
+    if (std::string_view(error.what()).find("ill-formed UTF-8") != std::string_view::npos)
+      throw FormatError(concat(source_, ": the encoding is not UTF-8, at byte ", byte));
     throw FormatError(concat(source_, ": not valid JSON, at byte ", byte));
   }
 
@@ -85,13 +105,13 @@ Json Json::parse(std::span<const std::byte> text, const std::string& source) {
         concat(source, ": ", text.size(), " bytes of JSON are over the limit of ", kMaxJsonBytes));
   }
   const std::string_view chars(reinterpret_cast<const char*>(text.data()), text.size());
-  if (chars.starts_with("\xFF\xFE") || chars.starts_with("\xFE\xFF")) {
-    throw FormatError(concat(source, ": the file is UTF-16, but must be UTF-8"));
-  }
+  // JSON begins with ASCII, which has a zero byte in these encodings.
+  if (chars.substr(0, 4).find('\0') != std::string_view::npos)
+    throw FormatError(concat(source, ": the encoding is UTF-16 or UTF-32, but must be UTF-8"));
   const auto document = std::make_shared<Document>();
   document->source = source;
   Builder builder(document->root, source);
-  nlohmann::json::sax_parse(chars, &builder);
+  nlohmann::json::sax_parse(with_special_floats_tagged(chars), &builder);
   Json result;
   result.document_ = document;
   result.value_ = &result.document_->root;
@@ -139,6 +159,8 @@ std::vector<Json> Json::items() const {
 
 bool Json::is_string() const { return value_ != nullptr && value_->is_string(); }
 
+bool Json::is_object() const { return value_ != nullptr && value_->is_object(); }
+
 bool Json::has(std::string_view key) const {
   return value_ != nullptr && value_->contains(std::string(key));
 }
@@ -147,9 +169,9 @@ bool Json::is_set() const { return value_ != nullptr && !value_->empty() && *val
 
 std::string Json::text() const { return value_ == nullptr ? "null" : value_->dump(); }
 
-std::string Json::text_with(const std::string& key, const std::string& member) const {
+std::string Json::patched(const std::string& patch) const {
   nlohmann::json changed = *value_;
-  changed[key] = nlohmann::json::parse(member);
+  changed.merge_patch(nlohmann::json::parse(patch));
   return changed.dump(2) + "\n";
 }
 
@@ -167,8 +189,8 @@ std::vector<std::string> keys_in_file_order(const std::filesystem::path& file,
     if (depth == 2 && outer == member) keys.push_back(value.get<std::string>());
     return true;
   };
-  const std::string_view text(reinterpret_cast<const char*>(mapped.bytes().data()),
-                              mapped.bytes().size());
+  const std::string text = with_special_floats_tagged(
+      {reinterpret_cast<const char*>(mapped.bytes().data()), mapped.bytes().size()});
   if (nlohmann::json::parse(text, note, /*allow_exceptions=*/false).is_discarded()) keys.clear();
   return keys;
 }

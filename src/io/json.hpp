@@ -37,6 +37,7 @@ class Json {
   /// The items of a list. Any other value is a list of itself, and an absent one is empty.
   std::vector<Json> items() const;
   bool is_string() const;
+  bool is_object() const;
   /// Whether an object has the key, even if its value is null.
   bool has(std::string_view key) const;
   /// Present, and neither false nor an empty list or object.
@@ -51,8 +52,8 @@ class Json {
 
   /// The value as JSON, in one spelling whatever the file's was.
   std::string text() const;
-  /// The same for an object, with one member set to other JSON text.
-  std::string text_with(const std::string& key, const std::string& member) const;
+  /// The same for an object, with the members of the object `patch` set, or removed if null.
+  std::string patched(const std::string& patch) const;
 
   /// "file: key is value", to begin a message with.
   std::string describe() const;

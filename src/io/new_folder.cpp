@@ -1,7 +1,5 @@
 #include "io/new_folder.hpp"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -12,34 +10,8 @@
 #include "core/text.hpp"
 
 namespace anybit::io {
-namespace {
 
 namespace fs = std::filesystem;
-
-/// The folder's descriptor, locked; negative if another process has the lock.
-int lock(const fs::path& folder) {
-  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-  if (descriptor < 0 || flock(descriptor, LOCK_EX | LOCK_NB) == 0) return descriptor;
-  close(descriptor);
-  return -1;
-}
-
-/// `stem` is a name that no person would have given a folder of theirs.
-void remove_abandoned(const fs::path& stem) {
-  const std::string prefix = stem.filename().string() + ".partial-";
-  std::error_code error;
-  for (fs::directory_iterator entry(stem.parent_path(), error), end; !error && entry != end;
-       entry.increment(error)) {
-    if (!entry->path().filename().string().starts_with(prefix)) continue;
-    if (const int descriptor = lock(entry->path()); descriptor >= 0) {
-      std::error_code ignored;
-      fs::remove_all(entry->path(), ignored);
-      close(descriptor);
-    }
-  }
-}
-
-}  // namespace
 
 NewFolder::NewFolder(const fs::path& path) {
   if (path.empty()) throw FileError("the name of the new folder is empty");
@@ -57,7 +29,7 @@ NewFolder::NewFolder(const fs::path& path) {
   fs::create_directories(path_.parent_path(), error);
   partial_ = partial_name(stem);
   if (mkdir(partial_.c_str(), 0777) != 0) throw_file_error("write", path, errno);
-  descriptor_ = lock(partial_);
+  descriptor_ = lock_partial(partial_);
 }
 
 NewFolder::~NewFolder() {

@@ -46,7 +46,7 @@ std::optional<std::int32_t> Generation::next() {
   };
   if (stats_.stop_reason != StopReason::running) return std::nullopt;
   if (tokens_left_ == 0) return stop(StopReason::max_tokens);
-  if (last_ && std::ssize(session_.tokens()) == session_.model().info().context_length) {
+  if (last_ && std::ssize(session_.tokens()) >= session_.model().info().context_length) {
     return stop(StopReason::context_full);
   }
 

@@ -66,7 +66,7 @@ void exchange_all(std::span<const Tensor> tensors, const PrefixCache::Segment& s
 }  // namespace
 
 KvCache::KvCache(const Model& model)
-    : max_pages_(ceil_div(model.info().context_length, ops::kPageTokens)) {
+    : max_pages_(ceil_div(model.info().planned_positions, ops::kPageTokens)) {
   const auto& [dtype, page] = model.info().key_page;
   for (std::int64_t layer = 0; layer < model.info().layers; ++layer) {
     Device* device = model.plan()->input_device(GraphInputs::kCount + tensors_.size());

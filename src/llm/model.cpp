@@ -30,9 +30,11 @@ std::string short_name(const std::filesystem::path& folder) {
 }
 
 CacheKey make_cache_key(const ModelInfo& info, const Plan& plan, const io::Checkpoint& checkpoint,
-                        const std::filesystem::path& adapter) {
-  const std::string settings =
-      concat(to_string(info.quantization), ", ", to_string(info.precision));
+                        const ModelOptions& options) {
+  const std::filesystem::path& adapter = options.adapter;
+  const bool rounds_scales = options.double_quant && !info.already_quantized;
+  const std::string settings = concat(to_string(info.quantization), rounds_scales ? " double" : "",
+                                      ", ", to_string(info.precision));
   std::string how = concat(kArithmeticRevision, "\n", settings, "\n", checkpoint.config().text());
   std::map<const Backend*, std::string> names;
   for (const Plan::Step& step : plan.steps()) {
@@ -70,24 +72,37 @@ Quantization parse_quantization(std::string_view name) {
       {Quantization::nf4, Quantization::fp4, Quantization::int8, Quantization::none});
 }
 
+void check_config(const std::filesystem::path& folder) {
+  const io::Checkpoint checkpoint(folder, io::Checkpoint::Parts::config_only);
+  Survey survey;
+  ModelBuilder builder({checkpoint, nullptr, &survey}, host_registry(), {Quantization::none});
+  build_architecture(builder);
+  // Last, since its advice, to use the original, holds only if that would load.
+  io::check_quantization_method(checkpoint.config());
+}
+
+void check_adapter_config(const std::filesystem::path& folder) { io::read_adapter_config(folder); }
+
 std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
                                          const ModelOptions& options) {
   const Registry& registry = options.registry != nullptr ? *options.registry : default_registry();
+  if (options.double_quant) io::LayerFormat::check_double_quant(to_string(options.quantization));
+  check_config(folder);
   const io::Checkpoint checkpoint(folder);
   std::optional<io::Adapter> adapter;
   if (!options.adapter.empty()) adapter.emplace(options.adapter);
 
   // The graph only points into the mapped files, so every shape is checked before any weight is
   // read.
-  Weights weights(checkpoint, adapter ? &*adapter : nullptr);
-  ModelBuilder builder(weights, registry, options);
+  ModelBuilder builder({checkpoint, adapter ? &*adapter : nullptr}, registry, options);
   build_architecture(builder);
   if (adapter) adapter->check_all_used();
+  builder.weights().note_unused(options.note);
   ModelInfo& info = builder.info();
   info.end_tokens = read_end_tokens(checkpoint);
   auto plan = std::make_shared<const Plan>(builder.take_graph(), registry, options.progress);
   info.weights = adapter ? checkpoint.digest().then(adapter->digest()) : checkpoint.digest();
-  info.cache_key = make_cache_key(info, *plan, checkpoint, options.adapter);
+  info.cache_key = make_cache_key(info, *plan, checkpoint, options);
   std::vector<FileStamp> stamps = checkpoint.stamps();
   if (adapter) stamps.push_back(adapter->stamp());
   info.overwritten = [stamps] { return std::ranges::any_of(stamps, &FileStamp::overwritten); };

@@ -13,7 +13,9 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kWeight = ".weight";
 
-/// What goes along. Code, other weights and the model card do not.
+constexpr const char* kTemplates = "additional_chat_templates";
+
+/// What goes along, besides those templates. Code, other weights and the model card do not.
 constexpr std::array kCompanions{"generation_config.json",
                                  "tokenizer.json",
                                  "tokenizer_config.json",
@@ -35,8 +37,7 @@ io::LayerFormat format_for(const QuantizeOptions& options) {
   if (options.quantization != Quantization::int8)
     return {options.quantization == Quantization::nf4 ? Quant4::nf4 : Quant4::fp4,
             options.double_quant};
-  if (options.double_quant)
-    throw InvalidArgument("double quantization is for nf4 and fp4, not int8");
+  if (options.double_quant) io::LayerFormat::check_double_quant("int8");
   return {};
 }
 
@@ -75,9 +76,14 @@ void write_whole(const fs::path& path, std::span<const std::byte> bytes) {
 }
 
 void copy_companions(const fs::path& from, const fs::path& to) {
-  for (const char* name : kCompanions) {
-    std::error_code ignored;
+  std::vector<fs::path> names(kCompanions.begin(), kCompanions.end());
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(from / kTemplates, ignored)) {
+    if (entry.path().extension() == ".jinja") names.push_back(kTemplates / entry.path().filename());
+  }
+  for (const fs::path& name : names) {
     if (!fs::exists(from / name, ignored)) continue;
+    fs::create_directories((to / name).parent_path(), ignored);
     const MappedFile file(from / name);
     // transformers cannot read a file that starts with a byte-order mark.
     const std::string_view text(reinterpret_cast<const char*>(file.bytes().data()),
@@ -91,17 +97,17 @@ void copy_companions(const fs::path& from, const fs::path& to) {
 void quantize_checkpoint(const fs::path& folder, const fs::path& out,
                          const QuantizeOptions& options) {
   const io::LayerFormat format = format_for(options);
+  check_config(folder);
   const io::Checkpoint checkpoint(folder);
-  io::check_quantization_method(checkpoint.config());
   if (checkpoint.config()["quantization_config"]) {
     throw Unsupported(concat(folder.string(),
                              " is already quantized; it runs as it is, and another "
                              "format has to be made from the original"));
   }
-  Weights weights(checkpoint, nullptr);
   Survey survey;
-  ModelBuilder builder(weights, host_registry(), {Quantization::none, Precision::exact}, &survey);
+  ModelBuilder builder({checkpoint, nullptr, &survey}, host_registry(), {Quantization::none});
   build_architecture(builder);
+  builder.weights().note_unused(options.note);
 
   io::SafetensorsWriter::Types types;
   std::size_t total = 0;
@@ -120,7 +126,7 @@ void quantize_checkpoint(const fs::path& folder, const fs::path& out,
   io::SafetensorsWriter file(target.partial() / "model.safetensors", types);
   std::size_t done = 0;
   for (const auto& [name, tensor] : survey) {
-    Tensor data = weights.stored(name, tensor.type.shape);
+    Tensor data = checkpoint.weights(builder.weights().stored_name(name), tensor.type.shape);
     if (tensor.role == Role::transposed_linear)
       data = host_registry().run(ops::Transpose{}, {&data, 1})[0];
     if (tensor.role == Role::plain) {
@@ -133,9 +139,9 @@ void quantize_checkpoint(const fs::path& folder, const fs::path& out,
   file.commit();
   copy_companions(folder, target.partial());
   // Last, so that a folder which a crash leaves behind is either no checkpoint or a whole one.
-  write_whole(target.partial() / "config.json",
-              bytes_of(checkpoint.config().text_with("quantization_config",
-                                                     format.quantization_config(compute))));
+  const std::string changes = concat(R"({"transformers_weights": null, "quantization_config": )",
+                                     format.quantization_config(compute), "}");
+  write_whole(target.partial() / "config.json", bytes_of(checkpoint.config().patched(changes)));
   target.commit("config.json");
 }
 

@@ -43,7 +43,7 @@ std::int64_t scaled_context(const io::Json& config, std::int64_t stated) {
   return std::max(stated, static_cast<std::int64_t>(std::min(scaled, 0x1p24)));
 }
 
-Tensor rope_frequencies(const io::Json& config, std::int64_t head_size) {
+Tensor rope_frequencies(const io::Json& config, std::int64_t head_size, std::int64_t context) {
   const io::Json rope = rope_settings(config);
   const auto setting = [&](const char* key) { return rope[key] ? rope[key] : config[key]; };
   if (const io::Json share = setting("partial_rotary_factor"); share.number(1) != 1) {
@@ -68,7 +68,7 @@ Tensor rope_frequencies(const io::Json& config, std::int64_t head_size) {
   for (std::int64_t i = 0; i < head_size; i += 2) {
     float frequency = 1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(head_size));
     if (is("linear")) frequency /= positive(rope["factor"]);
-    if (is("llama3")) frequency = stretch_long_waves(frequency, rope, positive(trained));
+    if (is("llama3")) frequency = stretch_long_waves(frequency, rope, positive(trained, context));
     frequencies.push_back(frequency);
   }
   return Tensor::from(frequencies);

@@ -29,6 +29,15 @@ double log_probability(std::span<const float> logits, std::int32_t token) {
   return double{logits[static_cast<std::size_t>(token)]} - largest - std::log(sum);
 }
 
+void check_vocabulary(std::span<const std::int32_t> tokens, const ModelInfo& info) {
+  for (const std::int32_t token : tokens) {
+    if (token < 0 || token >= info.vocab_size) {
+      throw InvalidArgument(
+          concat("token ", token, " is not in the model's vocabulary of ", info.vocab_size));
+    }
+  }
+}
+
 }  // namespace
 
 Session::Session(const std::shared_ptr<const Model>& model) : Session(model, {}, KvCache(*model)) {}
@@ -39,7 +48,7 @@ Session::Session(std::shared_ptr<const Model> model, Tokens tokens, KvCache cach
       cache_(std::move(cache)),
       executor_(model_->plan()),
       logits_(Tensor::empty(DType::f32, {model_->info().vocab_size})),
-      counting_(Tensor::empty(DType::i32, {model_->info().context_length})),
+      counting_(Tensor::empty(DType::i32, {model_->info().planned_positions})),
       inputs_(GraphInputs::kCount + cache_.tensors().size()) {
   const std::span<std::int32_t> numbers = counting_.span<std::int32_t>();
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -54,12 +63,7 @@ void Session::check(std::span<const std::int32_t> tokens, std::size_t after) con
                                  " tokens, but the model's context length is ",
                                  info.context_length));
   }
-  for (const std::int32_t token : tokens) {
-    if (token < 0 || token >= info.vocab_size) {
-      throw InvalidArgument(
-          concat("token ", token, " is not in the model's vocabulary of ", info.vocab_size));
-    }
-  }
+  check_vocabulary(tokens, info);
 }
 
 void Session::make_room(std::span<const std::int32_t> tokens) {
@@ -85,6 +89,10 @@ void Session::run(std::span<const std::int32_t> batch, const Tensor& logits) {
 
 const Tensor& Session::feed(std::span<const std::int32_t> tokens, const Progress& progress) {
   make_room(tokens);
+  return run_all(tokens, progress);
+}
+
+const Tensor& Session::run_all(std::span<const std::int32_t> tokens, const Progress& progress) {
   const Tensor row = logits_.reshape({1, logits_.size()});
   for (std::size_t done = 0; done < tokens.size();) {
     const auto batch = batch_at(tokens, done, kBatch);
@@ -168,6 +176,7 @@ void Session::store(PrefixCache& prefixes) const {
 }
 
 void Session::save(const std::filesystem::path& file) const {
+  remove_abandoned(file);
   NewFile out(file, NewFile::Access::owner_only);
   out.append(bytes_of(write_state(*model_, tokens_, cache_)));
   out.commit(NewFile::Flush::durable);
@@ -178,7 +187,9 @@ Session Session::resume(const std::shared_ptr<const Model>& model,
   State state = read_state(*model, MappedFile(file).bytes(), file.string());
   if (state.cache) return {model, std::move(state.tokens), std::move(*state.cache)};
   Session session(model);
-  if (!state.tokens.empty()) session.feed(state.tokens, progress);
+  check_vocabulary(state.tokens, model->info());
+  session.cache_.reserve(std::ssize(state.tokens));
+  session.run_all(state.tokens, progress);
   return session;
 }
 

@@ -67,7 +67,7 @@ State read_state(const Model& model, std::span<const std::byte> bytes, const std
   bytes = bytes.subspan(sizeof(Header));
   const std::size_t token_bytes = header.tokens * sizeof(std::int32_t);
   const bool same_key = header.key == info.cache_key.digest;
-  if (header.tokens > info.context_length || bytes.size() < token_bytes ||
+  if (header.tokens > info.planned_positions || bytes.size() < token_bytes ||
       (same_key && bytes.size() != token_bytes + header.tokens * info.cache_key.bytes_per_token)) {
     throw FormatError(concat(source, " has ", header.tokens,
                              " tokens, which does not suit its size or the model's context"));

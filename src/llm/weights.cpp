@@ -1,18 +1,142 @@
 #include "llm/weights.hpp"
 
+#include "core/elements.hpp"
+#include "core/text.hpp"
+
 namespace anybit::llm {
 
 void Weights::allow_missing_prefix(const std::string& prefix, const std::string& probe) {
-  if (checkpoint_.has(probe)) missing_prefix_ = prefix;
+  if (sources_.checkpoint.has(probe)) missing_prefix_ = prefix;
 }
 
 std::string Weights::stored_name(const std::string& name) const {
   return name.starts_with(missing_prefix_) ? name.substr(missing_prefix_.size()) : name;
 }
 
-std::optional<Tensor> Weights::replacement(const std::string& name, const Shape& shape,
-                                           io::Adapter::Saved where) const {
-  return adapter_ != nullptr ? adapter_->replacement(name, shape, where) : std::nullopt;
+bool Weights::is_stored(const std::string& name) const {
+  return sources_.checkpoint.has(stored_name(name));
+}
+
+std::optional<std::int64_t> Weights::replaced_vocab_size(const std::string& module) const {
+  if (sources_.adapter == nullptr) return std::nullopt;
+  return sources_.adapter->replacement_rows(module + ".weight");
+}
+
+ValueId Weights::stored(const std::string& name, const Shape& shape, Role role) {
+  const io::Checkpoint& checkpoint = sources_.checkpoint;
+  const std::string& key = *asked_for_.insert(stored_name(name)).first;
+  if (sources_.survey == nullptr) return graph_.constant(checkpoint.weights(key, shape));
+  const TensorType type = checkpoint.parts() == io::Checkpoint::Parts::config_only
+                              ? TensorType{DType::f32, shape}
+                              : checkpoint.weights_type(key, shape);
+  (*sources_.survey)[name] = {type, role};
+  return graph_.input(name, type);
+}
+
+ValueId Weights::replacement(const std::string& name, const Shape& shape,
+                             io::Adapter::Saved where) {
+  if (sources_.adapter == nullptr) return {};
+  const std::optional<Tensor> own = sources_.adapter->replacement(name, shape, where);
+  if (!own) return {};
+  asked_for_.insert(stored_name(name));
+  return graph_.constant(*own);
+}
+
+ValueId Weights::vector(const std::string& name, std::int64_t size) {
+  const ValueId own = replacement(name, {size});
+  return graph_.add(ops::Cast{DType::f32}, {own ? own : stored(name, {size})});
+}
+
+ValueId Weights::table(const Embedding& table, const std::string& module) {
+  const std::string other = module == kHead ? table.name : kHead;
+  const std::string name = module + ".weight";
+  const std::string other_name = other + ".weight";
+  // As in transformers, either of a tied pair may be stored, and if both are, they are not tied.
+  const bool tied = table.tied_to_head && !(is_stored(name) && is_stored(other_name));
+  const bool is_source = is_stored(name) || (module != kHead && !is_stored(other_name));
+
+  ValueId matrix = replacement(name, table.shape);
+  if (!matrix && table.tied_to_head && (tied || module != kHead))
+    matrix = replacement(other_name, table.shape, io::Adapter::Saved::in_place);
+  if (!matrix) matrix = stored(tied && !is_source ? other_name : name, table.shape);
+  if (sources_.adapter == nullptr) return matrix;
+
+  std::optional<io::TrainedRows> trained = sources_.adapter->trained_rows(module, table.shape);
+  if (!trained && table.tied_to_head && module == kHead)
+    trained = sources_.adapter->trained_rows(other, table.shape);
+  return trained ? with_rows(matrix, *trained) : matrix;
+}
+
+ValueId Weights::with_rows(ValueId matrix, const io::TrainedRows& trained) {
+  const auto [dtype, shape] = graph_.type(matrix);
+  const Tensor result =
+      evaluate(ops::Cast{dtype == trained.rows.dtype() ? dtype : DType::f32}, {matrix});
+  for (std::int64_t i = 0; i < trained.rows.size(); ++i) {
+    const std::int64_t token = trained.tokens[static_cast<std::size_t>(i / shape[1])];
+    store(result, token * shape[1] + i % shape[1], load(trained.rows, i));
+  }
+  graph_.take_constant(matrix);
+  return graph_.constant(result);
+}
+
+std::optional<io::QuantizedLayer> Weights::quantized(const std::string& layer, const Shape& shape) {
+  auto found = io::read_quantized(sources_.checkpoint, stored_name(layer), shape);
+  if (found) asked_for_.insert(stored_name(layer));
+  return found;
+}
+
+std::optional<io::Lora> Weights::lora(const std::string& module, const Shape& shape) const {
+  return sources_.adapter != nullptr ? sources_.adapter->lora(module, shape) : std::nullopt;
+}
+
+std::vector<ValueId> Weights::convert(const ops::Op& op, ValueId weight) {
+  // A mapped view is read-only. Tensors that a file leaves misaligned, as GPT-2's does, are copies,
+  // and keeping them all until planning would hold the whole checkpoint in memory.
+  if (!graph_.info(weight).constant.writable()) return graph_.add_node(op, {weight});
+  const Tensor data = graph_.take_constant(weight);
+  std::vector<ValueId> results;
+  for (Tensor& result : registry_.run(op, {&data, 1}))
+    results.push_back(graph_.constant(std::move(result)));
+  return results;
+}
+
+Tensor Weights::evaluate(ValueId value) const {
+  if (!value) return {};
+  for (const ir::Node& node : graph_.nodes()) {
+    for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+      if (node.outputs[i] == value) return evaluate(node.op, node.inputs, i);
+    }
+  }
+  return graph_.info(value).constant;
+}
+
+Tensor Weights::evaluate(const ops::Op& op, const std::vector<ValueId>& inputs,
+                         std::size_t output) const {
+  std::vector<Tensor> tensors;
+  tensors.reserve(inputs.size());
+  for (const ValueId input : inputs) tensors.push_back(evaluate(input));
+  return registry_.run(op, tensors)[output];
+}
+
+void Weights::note_unused(const Note& note) const {
+  std::vector<std::string> unused = sources_.checkpoint.names();
+  std::erase_if(unused, [&](const std::string& name) {
+    // Older versions of transformers saved these, which follow from the config.
+    for (const char* buffer : {".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"}) {
+      if (name.ends_with(buffer)) return true;
+    }
+    for (std::size_t end = name.size(); end != 0 && end != std::string::npos;
+         end = name.rfind('.', end - 1)) {
+      if (asked_for_.contains(name.substr(0, end))) return true;
+    }
+    return false;
+  });
+  if (unused.empty() || !note) return;
+  note(concat(sources_.checkpoint.folder().string(),
+              ": the model that config.json describes has no "
+              "place for tensor ",
+              unused.front(),
+              unused.size() > 1 ? concat(" and ", unused.size() - 1, " more") : ""));
 }
 
 }  // namespace anybit::llm

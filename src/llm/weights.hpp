@@ -1,56 +1,95 @@
+// Where a model's tensors come from: the checkpoint, unless the adapter has its own. They go by the
+// names that transformers gives them, and become constants of the graph.
 #pragma once
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
+#include "anybit/llm/model.hpp"
 #include "io/adapter.hpp"
 #include "io/bitsandbytes.hpp"
 #include "io/checkpoint.hpp"
 
 namespace anybit::llm {
 
-/// A model's tensors under the names that transformers gives them: the checkpoint's, unless the
-/// adapter has its own.
+using ir::ValueId;
+
+enum class Role : std::uint8_t { plain, linear, transposed_linear };
+
+struct SurveyedTensor {
+  TensorType type;
+  Role role;
+};
+
+/// The tensors that an architecture reads, by name.
+using Survey = std::map<std::string, SurveyedTensor>;
+
+/// The embedding of tokens or of positions.
+struct Embedding {
+  std::string name;
+  Shape shape;
+  /// The output head is this table, unless the checkpoint has one of its own.
+  bool tied_to_head = false;
+};
+
+inline constexpr const char* kHead = "lm_head";
+
 class Weights {
  public:
-  /// `adapter` may be null.
-  Weights(const io::Checkpoint& checkpoint, io::Adapter* adapter)
-      : checkpoint_(checkpoint), adapter_(adapter) {}
+  struct Sources {
+    const io::Checkpoint& checkpoint;
+    io::Adapter* adapter = nullptr;
+    /// With one, no weights are read: they are listed there, and become inputs of the graph.
+    Survey* survey = nullptr;
+  };
 
-  const io::Json& config() const { return checkpoint_.config(); }
+  Weights(const Sources& sources, ir::Graph& graph, const Registry& registry)
+      : sources_(sources), graph_(graph), registry_(registry) {}
+
   /// A model that was saved without its head has names without `prefix`. Its tensor `probe` tells.
   void allow_missing_prefix(const std::string& prefix, const std::string& probe);
   /// What the checkpoint calls it.
   std::string stored_name(const std::string& name) const;
-  bool is_stored(const std::string& name) const { return checkpoint_.has(stored_name(name)); }
+  /// The rows of an embedding that the adapter brings, which may have more or fewer tokens.
+  std::optional<std::int64_t> replaced_vocab_size(const std::string& module) const;
 
-  /// The adapter's own version of a tensor, if it has one.
-  std::optional<Tensor> replacement(const std::string& name, const Shape& shape,
-                                    io::Adapter::Saved where = io::Adapter::Saved::anywhere) const;
-  std::optional<std::int64_t> replacement_rows(const std::string& name) const {
-    return adapter_ != nullptr ? adapter_->replacement_rows(name) : std::nullopt;
-  }
-  /// The checkpoint's, whatever the adapter has.
-  Tensor stored(const std::string& name, const Shape& shape) const {
-    return checkpoint_.weights(stored_name(name), shape);
-  }
-  DType stored_dtype(const std::string& name, const Shape& shape) const {
-    return checkpoint_.weights_type(stored_name(name), shape).dtype;
-  }
+  /// The checkpoint's tensor.
+  ValueId stored(const std::string& name, const Shape& shape, Role role = Role::plain);
+  /// The adapter's own version of it; none if there is none.
+  ValueId replacement(const std::string& name, const Shape& shape,
+                      io::Adapter::Saved where = io::Adapter::Saved::anywhere);
+  /// Either, as f32. For small tensors.
+  ValueId vector(const std::string& name, std::int64_t size);
+  /// The matrix of `module`, which is the table's name or kHead. Each call gives a view of its own,
+  /// so that the pages of a tied head leave memory once it is packed.
+  ValueId table(const Embedding& table, const std::string& module);
 
   /// For both, `shape` is [outputs, inputs].
-  std::optional<io::QuantizedLayer> quantized(const std::string& layer, const Shape& shape) const {
-    return io::read_quantized(checkpoint_, stored_name(layer), shape);
-  }
-  std::optional<io::Lora> lora(const std::string& module, const Shape& shape) const {
-    return adapter_ != nullptr ? adapter_->lora(module, shape) : std::nullopt;
-  }
+  std::optional<io::QuantizedLayer> quantized(const std::string& layer, const Shape& shape);
+  std::optional<io::Lora> lora(const std::string& module, const Shape& shape) const;
+
+  /// `op` on a weight. That is left to planning, unless the weight already takes up memory.
+  std::vector<ValueId> convert(const ops::Op& op, ValueId weight);
+  /// The elements of a value that follows from constants alone, computed now.
+  Tensor evaluate(ValueId value) const;
+  Tensor evaluate(const ops::Op& op, const std::vector<ValueId>& inputs,
+                  std::size_t output = 0) const;
+
+  /// Once the model is built: names a tensor of the checkpoint that it has not asked for, if any.
+  void note_unused(const Note& note) const;
 
  private:
-  const io::Checkpoint& checkpoint_;
-  io::Adapter* adapter_;
+  bool is_stored(const std::string& name) const;
+  ValueId with_rows(ValueId matrix, const io::TrainedRows& trained);
+
+  Sources sources_;
+  ir::Graph& graph_;
+  const Registry& registry_;
   std::string missing_prefix_;
+  /// Stored names, and those of the layers that are stored quantized.
+  std::set<std::string> asked_for_;
 };
 
 }  // namespace anybit::llm

@@ -33,5 +33,6 @@ Softmax::Extents Softmax::extents(const Shape& shape) const {
 
 OutputTypes RmsNorm::infer(const Operands& in) const { return infer_norm(in, eps); }
 OutputTypes LayerNorm::infer(const Operands& in) const { return infer_norm(in, eps); }
+OutputTypes ScaleColumns::infer(const Operands& in) { return infer_norm(in, 0); }
 
 }  // namespace anybit::ops

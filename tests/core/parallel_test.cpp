@@ -133,6 +133,9 @@ TEST(Parallel, ReadsTheTightestCgroupQuota) {
   v2.write("sys/fs/cgroup/outer/memory.max", "4096\n");
   EXPECT_EQ(host::cgroup_limits(v2.path()).cpus, 2);
   EXPECT_EQ(host::cgroup_limits(v2.path()).memory, 4096);
+  v2.write("sys/fs/cgroup/memory.high", "max\n");
+  v2.write("sys/fs/cgroup/outer/memory.high", "2048\n");
+  EXPECT_EQ(host::cgroup_limits(v2.path()).memory, 2048);
 
   const TemporaryFolder v1;
   v1.write("proc/self/cgroup", "4:memory:/hidden\n2:cpu,cpuacct:/hidden\n");

@@ -11,7 +11,7 @@ import pytest
 
 import anybit
 from checkpoints import ROOT, SMOLLM, write_tiny_llama
-from command import anybit_command, anybit_json, assert_one_line_error
+from command import anybit_command, anybit_json, assert_one_line_error, run
 from plugin_builds import BUILD
 
 on_linux = pytest.mark.only_on("linux")
@@ -124,6 +124,46 @@ def test_a_device_is_chosen_by_its_variable():
     for backend, variable in [("mlx", "ANYBIT_MLX_DEVICE"), ("opencl", "ANYBIT_OPENCL_DEVICE")]:
         result = anybit_command("check", backend, **{variable: "abacus"})
         assert_one_line_error(result, f"{variable} is 'abacus'", "one of: ")
+
+
+def preloading(folder, source):
+    """The environment in which these C functions stand in for a library's."""
+    headers = "".join(f"#include <{name}.h>\n" for name in ("dlfcn", "stdio", "CL/cl"))
+    (folder / "shim.c").write_text(headers + source)
+    run("cc", "-shared", "-fPIC", folder / "shim.c", "-o", folder / "shim.so")
+    return {"LD_PRELOAD": str(folder / "shim.so")}
+
+
+DEVICES_ARE_GPUS = """
+cl_int clGetDeviceInfo(cl_device_id id, cl_device_info what, size_t size, void* out, size_t* used) {
+  __typeof__(clGetDeviceInfo)* real = dlsym(dlopen("libOpenCL.so.1", RTLD_NOW), __func__);
+  const cl_int status = real(id, what, size, out, used);
+  if (what == CL_DEVICE_TYPE && out) *(cl_device_type*)out = CL_DEVICE_TYPE_GPU;
+  return status;
+}"""
+# array::eval, which shows the setting that a GPU's kernels would read.
+EVALUATIONS_SHOW_TF32 = """
+void _ZN3mlx4core5array4evalEv(void* array) {
+  void* mlx = dlopen("libmlx.so", RTLD_NOW);
+  int (*setting)(const char*, int) = dlsym(mlx, "_ZN3mlx4core6config3getEPKci");
+  fprintf(stderr, "tf32=%d\\n", setting("MLX_ENABLE_TF32", 1));
+  ((void (*)(void*))dlsym(mlx, __func__))(array);
+}"""
+
+
+@on_linux
+def test_a_plugin_that_finds_a_gpu_runs_only_when_it_is_named(tmp_path):
+    with_gpu = preloading(tmp_path, DEVICES_ARE_GPUS)
+    assert anybit_json("info", **with_gpu)["default_backend"] == "cpu"
+    named = anybit_json("info", **with_gpu, ANYBIT_TENSOR_BACKEND="opencl")
+    assert named["default_backend"] == "opencl"
+
+
+@on_linux
+def test_mlx_never_computes_in_tf32(tmp_path):
+    watched = preloading(tmp_path, EVALUATIONS_SHOW_TF32)
+    result = anybit_command("check", "mlx", "--op", "linear", MLX_ENABLE_TF32="1", **watched)
+    assert set(result.stderr.split()) == {b"tf32=0"}
 
 
 @on_linux

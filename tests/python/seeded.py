@@ -1,9 +1,11 @@
 """Small seeded models that transformers makes."""
 
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import anybit
+from oracle import load_oracle
 
 TOKENS = [(i * i + 3) % 97 for i in range(70)]
 LLAMA = {
@@ -29,3 +31,12 @@ def save_seeded(folder, settings, dtype=torch.float32, **options):
 
 def logits(folder, quant="none", **options):
     return anybit.load(folder, quant=quant, precision="exact", **options).session().feed_all(TOKENS)
+
+
+def train(base, out, quant="none", **settings):
+    model = get_peft_model(load_oracle(base, quant), LoraConfig(task_type="CAUSAL_LM", **settings))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(out)
+    return out

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from bitsandbytes.functional import int8_vectorwise_quant
+from safetensors.torch import load_file, save_file
 
 import anybit
 from checkpoints import edit_json
@@ -18,6 +19,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+BARE_LLAMA3_ROPE = {key: x for key, x in LLAMA3_ROPE.items() if not key.startswith("original")}
 SECOND_LAYER_SLIDES = {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1}
 CONFIGS = {
     "llama": LLAMA,
@@ -87,8 +89,10 @@ def test_config_of_transformers_4_without_layer_types(tmp_path, name):
     ("name", "change"),
     [
         ("llama-3-rope", {"original_max_position_embeddings": 16}),
-        ("llama-linear-rope", {"max_position_embeddings": 32}),
-        ("gpt2", {"num_attention_heads": 2, "num_hidden_layers": 1}),
+        ("llama-3-rope", {"rope_parameters": BARE_LLAMA3_ROPE, "max_position_embeddings": 80}),
+        ("gpt2", {"num_attention_heads": 2}),
+        ("llama", {"architectures": ["FSDPLlamaForCausalLM"]}),
+        ("llama", {"time_step_limit": [0, float("inf"), -float("inf"), float("nan")]}),
     ],
 )
 def test_a_config_edited_by_hand(tmp_path, name, change):
@@ -97,6 +101,29 @@ def test_a_config_edited_by_hand(tmp_path, name, change):
     assert relative_error(logits(tmp_path), expected) < 1e-4
     edit_json(tmp_path / "config.json", rope_scaling={})
     assert relative_error(logits(tmp_path), expected) < 1e-4
+
+
+def test_fewer_layers_than_the_file_has_are_noted(tmp_path):
+    edit_json(save_seeded(tmp_path, LLAMA) / "config.json", num_hidden_layers=1)
+    with pytest.warns(UserWarning, match=r"model\.layers\.1\."):
+        found = logits(tmp_path)
+    assert relative_error(found, oracle_logits(load_oracle(tmp_path), TOKENS)) < 1e-4
+
+
+def test_linear_rope_does_not_lengthen_the_stated_context(tmp_path):
+    save_seeded(tmp_path, CONFIGS["llama-linear-rope"] | {"max_position_embeddings": 90})
+    assert anybit.load(tmp_path).context_length == 90
+
+
+def test_tied_weights_that_are_stored_only_as_the_head(tmp_path):
+    tensors = load_file(save_seeded(tmp_path, CONFIGS["llama-tied-biased"]) / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, tmp_path / "named.safetensors", {"format": "pt"})
+    edit_json(tmp_path / "config.json", transformers_weights="named.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    assert relative_error(logits(tmp_path), oracle_logits(load_oracle(tmp_path), TOKENS)) < 1e-4
+    anybit.quantize(tmp_path, tmp_path / "stored")
+    assert (logits(tmp_path / "stored") == logits(tmp_path, "nf4")).all()
 
 
 @pytest.mark.parametrize(

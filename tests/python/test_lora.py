@@ -13,7 +13,7 @@ import anybit
 from checkpoints import edit_json
 from command import anybit_command, assert_one_line_error
 from oracle import load_oracle, oracle_logits, relative_error
-from seeded import GPT2, LLAMA, TOKENS, logits, save_seeded
+from seeded import GPT2, LLAMA, TOKENS, logits, save_seeded, train
 
 BASE = LLAMA | {"intermediate_size": 128}
 TIED = BASE | {"tie_word_embeddings": True}
@@ -38,16 +38,18 @@ ADAPTERS = {
     "tied-embedding": (TIED, {"target_modules": ["embed_tokens"]}),
     "biases": (BASE | {"model_type": "qwen2"}, SOME | {"bias": "all", "lora_bias": True}),
     "gpt2": (GPT2 | {"n_embd": 64}, {"target_modules": ["c_attn", "c_proj"], "bias": "lora_only"}),
+    "dora": (BASE | {"model_type": "qwen2"}, ALL | {"use_dora": True}),
+    "dora-embedding": (BASE, {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}),
+    "dora-gpt2": (GPT2 | {"n_embd": 64}, {"target_modules": ["c_attn"], "use_dora": True}),
+    "tokens": (BASE, SOME | {"trainable_token_indices": [7, 3, 4]}),
+    "tokens-tied": (TIED, SOME | {"trainable_token_indices": [7, 3, 4]}),
+    "tokens-by-module": (
+        BASE,
+        SOME | {"trainable_token_indices": {"embed_tokens": [3, 4], "lm_head": [9]}},
+    ),
+    "kept-tied": (TIED, SOME | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "kept-tied-lora": (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
 }
-
-
-def train(base, out, quant="none", **settings):
-    model = get_peft_model(load_oracle(base, quant), LoraConfig(task_type="CAUSAL_LM", **settings))
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(out)
-    return out
 
 
 def peft_logits(base, adapter, quant="none"):
@@ -74,6 +76,27 @@ def test_matches_peft(tmp_path, name, quant):
         assert relative_error(logits(tmp_path / "stored", adapter=adapter), expected) < 1e-4
 
 
+def test_an_adapter_that_was_trained_with_double_quantization(pair):
+    base, adapter = pair
+    oracle = load_oracle(base, "nf4", bnb_4bit_use_double_quant=True)
+    expected = oracle_logits(PeftModel.from_pretrained(oracle, adapter), TOKENS)
+    error = relative_error(logits(adapter, "nf4", double_quant=True), expected)
+    assert error < 0.2 * relative_error(logits(adapter, "nf4"), expected)
+    anybit.quantize(base, base / "stored", double_quant=True)
+    np.testing.assert_array_equal(
+        logits(adapter, "nf4", double_quant=True), logits(base / "stored", adapter=adapter)
+    )
+
+
+@pytest.mark.parametrize("start", ["orthogonal", "eva", "gaussian", False])
+def test_fields_that_change_nothing(pair, start):
+    edit_json(pair[1] / "adapter_config.json", init_lora_weights=start)
+    expected = peft_logits(*pair)
+    harmless = {"unsloth_fixed": True, "corda_config": {"corda_method": "ipm"}}
+    edit_json(pair[1] / "adapter_config.json", ensure_weight_tying=True, **harmless)
+    assert relative_error(logits(pair[0], adapter=pair[1]), expected) < 1e-4
+
+
 def test_the_first_pattern_in_the_file_counts(pair):
     edit_json(pair[1] / "adapter_config.json", alpha_pattern={"q_proj": 40, ".*0.*": 2})
     assert relative_error(logits(pair[0], adapter=pair[1]), peft_logits(*pair)) < 1e-4
@@ -94,12 +117,11 @@ def test_a_base_without_the_prefix_and_a_config_in_another_spelling(pair):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"use_dora": True}, "use_dora"),
+        ({"use_dora": True}, "lora_magnitude_vector is missing"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"layer_replication": [[0, 1]]}, "layer_replication"),
-        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
         ({"invented_next_year": 1}, "invented_next_year"),
         ({"alpha_pattern": {"(?<=a)b": 1}}, "regular expression"),
         ({"r": 3}, r"lora_A.weight is f32\[8, 64\], but must be floats of shape \[3, 64\]"),
@@ -121,7 +143,7 @@ def test_a_pattern_that_backtracks_does_not_hang(pair):
 def test_the_wrong_folder_is_explained(pair, tiny):
     base, adapter = pair
     assert_one_line_error(anybit_command("run", tiny, "Hi", "--adapter", adapter), "another model")
-    assert_one_line_error(anybit_command("run", adapter, "Hi"), "holds an adapter")
+    assert_one_line_error(anybit_command("run", adapter, "Hi", "--adapter", adapter), "only one")
     result = anybit_command("run", tiny, "Hi", "--adapter", base)
     assert_one_line_error(result, "adapter_config.json")
 

@@ -1,36 +1,15 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from anybit.tokenizer import TextStream, Tokenizer
-from checkpoints import byte_tokenizer, edit_json
+from checkpoints import byte_tokenizer, edit_json, llama2_tokenizer
 
 
-def llama2_style_tokenizer():
-    """Bytes as a fallback, and a leading space that decoding strips."""
-    pieces = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    vocabulary = {piece: i for i, piece in enumerate(pieces)}
-    backend = Backend(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1, 0),
-        ]
-    )
-    return backend
-
-
-@pytest.fixture(scope="module", params=[byte_tokenizer, llama2_style_tokenizer])
+@pytest.fixture(scope="module", params=[byte_tokenizer, llama2_tokenizer])
 def tokenizer(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     request.param().save(str(folder / "tokenizer.json"))
@@ -47,8 +26,19 @@ def test_pieces_are_whole_characters_that_add_up_to_the_text(tokenizer, text, pr
 
 def test_a_character_that_is_cut_off_is_left_out(tokenizer):
     stream = TextStream(tokenizer)
-    pieces = [stream.add(token) for token in tokenizer.encode("a🙂")[:-1]]
+    pieces = [stream.add(token) for token in tokenizer.encode("a🙂", add_special_tokens=False)[:-1]]
     assert "".join(pieces) + stream.finish() == "a"
+
+
+@given(st.lists(st.sampled_from(["🦉".encode(), b"\x80", b"\xf0\x9f", b"\xff", b"B"])))
+@example(["🦉".encode(), b"\x80"])
+def test_a_stray_byte_spoils_no_other_character(tmp_path_factory, parts):
+    folder = tmp_path_factory.getbasetemp()
+    llama2_tokenizer().save(str(folder / "tokenizer.json"))
+    data = b"".join(parts) + b"B"
+    stream = TextStream(Tokenizer(folder))
+    pieces = [stream.add(3 + byte) for byte in data]
+    assert "".join(pieces) + stream.finish() == data.decode(errors="replace")
 
 
 def test_a_token_that_only_the_config_adds_may_be_in_the_vocabulary(tiny):

@@ -21,6 +21,9 @@ Quantization parse_quantization(std::string_view name);
 /// The values of `model_type` that load.
 std::vector<std::string> supported_architectures();
 
+/// Told of what is odd in a checkpoint but does not stop it from loading, a line at a time.
+using Note = std::function<void(const std::string&)>;
+
 struct ModelOptions {
   /// A checkpoint that is already quantized runs as it is stored, whatever this is.
   Quantization quantization = Quantization::nf4;
@@ -32,6 +35,9 @@ struct ModelOptions {
   Progress progress;
   /// The folder of a PEFT LoRA adapter, which runs unmerged beside the weights; none if empty.
   std::filesystem::path adapter;
+  /// For 4 bits: rounds the scales to 8 bits too, as bitsandbytes' double quantization does.
+  bool double_quant = false;
+  Note note;
 };
 
 struct ModelInfo {
@@ -56,7 +62,14 @@ struct ModelInfo {
   /// Whether a file of weights has been written to since it was opened. The key is then untrue.
   /// Not API.
   std::function<bool()> overwritten;
+  /// The positions that the plan has room for. Not API.
+  std::int64_t planned_positions = 0;
 };
+
+/// Each throws what `Model::load` would throw for the folder's config.json or adapter_config.json.
+/// They need no other file, so a model can be refused before its weights are downloaded.
+void check_config(const std::filesystem::path& folder);
+void check_adapter_config(const std::filesystem::path& folder);
 
 /// The weights and the planned graph of a language model. Immutable: any number of sessions, on
 /// any threads, can share one.

@@ -14,6 +14,7 @@ struct QuantizeOptions {
   bool double_quant = false;
   /// Told how many bytes of the checkpoint have been read.
   Progress progress;
+  Note note;
 };
 
 /// Writes the checkpoint in `folder` to the new folder `out`, as transformers saves one that

@@ -64,6 +64,8 @@ class Session {
  private:
   void check(std::span<const std::int32_t> tokens, std::size_t after) const;
   void make_room(std::span<const std::int32_t> tokens);
+  /// `feed`, once there is room.
+  const Tensor& run_all(std::span<const std::int32_t> tokens, const Progress& progress);
   /// One batch. `logits` takes those of as many last tokens as it has rows.
   void run(std::span<const std::int32_t> batch, const Tensor& logits);
 

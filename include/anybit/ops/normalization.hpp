@@ -36,5 +36,12 @@ struct LayerNorm {
   OutputTypes infer(const Operands& in) const;
 };
 
+/// x · weight + bias, along the last dimension. The bias is optional.
+struct ScaleColumns {
+  static constexpr std::string_view name = "scale_columns";
+  static constexpr std::array inputs{"x", "weight", "bias"};
+  static OutputTypes infer(const Operands& in);
+};
+
 }  // namespace anybit::ops
 #pragma GCC visibility pop

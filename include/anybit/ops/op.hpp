@@ -31,7 +31,7 @@ using Op =
                  Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockwise, DequantizeBlockwise,
                  Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
                  Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit,
-                 OptimizerStep, ScatterReduce, NextToken>;
+                 OptimizerStep, ScatterReduce, NextToken, ScaleColumns>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

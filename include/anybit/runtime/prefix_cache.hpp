@@ -19,9 +19,8 @@
 #include "anybit/core/function_ref.hpp"
 
 namespace anybit::cache {
-class Tier;
-class Notes;
-}  // namespace anybit::cache
+class Tiers;
+}
 
 #pragma GCC visibility push(default)
 namespace anybit {
@@ -46,8 +45,8 @@ struct CacheKey {
   std::string label;
 };
 
-/// Thread-safe. A damaged file, a full disk or a lack of memory costs what would have been cached
-/// and leaves a note, but is never an error.
+/// Safe for threads and across `fork`. A damaged file, a full disk or a lack of memory costs what
+/// would have been cached and leaves a note, but is never an error.
 class PrefixCache {
  public:
   /// The state of `count` tokens from position `first` on, laid out as its owner likes.
@@ -88,9 +87,7 @@ class PrefixCache {
   std::vector<std::string> take_notes();
 
  private:
-  std::mutex mutex_;
-  std::unique_ptr<cache::Notes> notes_;
-  std::vector<std::unique_ptr<cache::Tier>> tiers_;
+  std::unique_ptr<cache::Tiers> tiers_;
 };
 
 }  // namespace anybit

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import anybit
 from anybit.cli import bench, cache, chat, check, info, perplexity, quantize, run
 from anybit.cli.output import note
+from anybit.terminal import say, tell
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,7 +21,11 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"anybit: error: {message} (see `{self.prog} --help`)\n")
+        tell(f"anybit: error: {message} (see `{self.prog} --help`)")
+        self.exit(2)
+
+    def _print_message(self, message: str, file: object = None) -> None:
+        say(message, end="")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,25 +40,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _fill_closed_streams() -> None:
+    """Or the next file to be opened would take their place, and libraries would write to it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    if sys.stderr is None:
+        sys.stderr = io.StringIO()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
-    warnings.showwarning = lambda message, *_, **__: note(str(message))
     try:
+        _fill_closed_streams()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+        warnings.showwarning = lambda message, *_, **__: note(str(message))
         args = _parser().parse_args(argv)
-        status: int = args.main(args)
-        sys.stdout.flush()
+        return int(args.main(args))
     except KeyboardInterrupt:
-        print("anybit: interrupted", file=sys.stderr)
+        tell("anybit: interrupted")
         return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
     except (anybit.Error, OSError, MemoryError) as error:
-        if not isinstance(error, anybit.Error):
-            # Standard output may be what failed, and Python would try it again at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        if isinstance(error, BrokenPipeError):
-            return 128 + signal.SIGPIPE
-        message = " ".join(str(error).splitlines()) or "out of memory"
-        print(f"anybit: error: {message}", file=sys.stderr)
+        tell(f"anybit: error: {' '.join(str(error).splitlines()) or 'out of memory'}")
         return 1
-    return status

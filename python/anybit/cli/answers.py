@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import sys
 
 import anybit
 from anybit.cli.cache_options import print_cache_notes
 from anybit.cli.explain import CopyMeter, format_explanation
 from anybit.cli.output import format_bytes
 from anybit.cli.process_memory import peak_resident_bytes
+from anybit.terminal import say, tell
 
 _STOP_NOTES = {"max_tokens": "stopped at --max-tokens", "context_full": "the context is full"}
 
@@ -16,9 +16,9 @@ _STOP_NOTES = {"max_tokens": "stopped at --max-tokens", "context_full": "the con
 def _stream(generation: anybit.Generation) -> None:
     try:
         for piece in generation:
-            print(piece, end="", flush=True)
+            say(piece, end="")
     finally:
-        print(flush=True)
+        say()
 
 
 def _report(model: anybit.Model, generation: anybit.Generation) -> dict[str, object]:
@@ -66,8 +66,8 @@ def show_answer(
     print_cache_notes(model)
     if args.json:
         extra = {"placements": model.placements, "copied": meter.phases} if args.explain else {}
-        print(json.dumps(_report(model, generation) | extra), flush=True)
+        say(json.dumps(_report(model, generation) | extra))
         return
     if args.explain:
-        print(f"\n{format_explanation(model, meter)}\n", file=sys.stderr)
-    print(_summary(model, generation), file=sys.stderr)
+        tell(f"\n{format_explanation(model, meter)}\n")
+    tell(_summary(model, generation))

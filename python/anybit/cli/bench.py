@@ -11,6 +11,7 @@ import anybit
 from anybit import _core
 from anybit.cli.model_options import add_model_arguments, load_model, set_threads
 from anybit.cli.output import format_table
+from anybit.terminal import say
 
 _LIMITS = {
     "read": ("memory read", "GB/s"),
@@ -44,7 +45,7 @@ def _seconds(work: Callable[[], object]) -> float:
     return median(samples)
 
 
-def _time_products(precision: str) -> Iterator[Result]:
+def _time_products(precision: anybit.Precision) -> Iterator[Result]:
     from itertools import cycle
 
     import numpy as np
@@ -93,12 +94,12 @@ def main(args: argparse.Namespace) -> int:
     limits = _core.measure_cpu_limits()
     if args.json:
         shares = [r._asdict() | {"share": r.rate / limits[r.limit]} for r in results]
-        print(json.dumps({"cpu": _core.host_runtime(), "limits": limits, "results": shares}))
+        say(json.dumps({"cpu": _core.host_runtime(), "limits": limits, "results": shares}))
         return 0
     rows = [[name, f"{limits[key] / 1e9:.1f} {unit}", ""] for key, (name, unit) in _LIMITS.items()]
     rows.append(["", "", ""])
     for work, value, unit, limit, rate in results:
         share = f"{rate / limits[limit]:.0%} of the {_LIMITS[limit][0]}"
         rows.append([work, f"{value:.4g} {unit}", share])
-    print(f"{_core.host_runtime()}\n\n{format_table(rows)}")
+    say(f"{_core.host_runtime()}\n\n{format_table(rows)}")
     return 0

@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import sys
 from datetime import datetime
 
 import anybit
 from anybit.cli.cache_options import add_folder_argument, cache_folder
 from anybit.cli.output import format_bytes, format_table
+from anybit.terminal import say, tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +24,9 @@ def main(args: argparse.Namespace) -> int:
     if args.action == "clear":
         cache.clear()
     if args.json:
-        print(json.dumps({"folder": str(folder), "bytes": size, "entries": entries}))
+        say(json.dumps({"folder": str(folder), "bytes": size, "entries": entries}))
     elif args.action == "clear":
-        print(f"removed {format_bytes(size)} from {folder}", file=sys.stderr)
+        tell(f"removed {format_bytes(size)} from {folder}")
     else:
         rows = [["model", "tokens", "size", "last used"]]
         for entry in entries:
@@ -35,6 +35,6 @@ def main(args: argparse.Namespace) -> int:
                 [entry["model"], f"{entry['tokens']:,}", format_bytes(entry["bytes"]), time]
             )
         if entries:
-            print(format_table(rows))
-        print(f"{format_bytes(size) if entries else 'nothing'} in {folder}", file=sys.stderr)
+            say(format_table(rows))
+        tell(f"{format_bytes(size) if entries else 'nothing'} in {folder}")
     return 0

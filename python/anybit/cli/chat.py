@@ -1,53 +1,51 @@
 """Talk with a model, a line at a time. Each turn computes only what is new."""
 
 import argparse
-import codecs
 import contextlib
-import io
-import sys
+import os
 from collections.abc import Iterator
 
 import anybit
-from anybit.chat_template import Message
+from anybit.chat_template import Message, TooLong
+from anybit.cli import documents
 from anybit.cli.answers import show_answer
 from anybit.cli.cache_options import add_cache_arguments, open_cache
 from anybit.cli.explain import CopyMeter
-from anybit.cli.generation_options import add_generation_arguments, start
+from anybit.cli.generation_options import add_generation_arguments, start, template_options
 from anybit.cli.model_options import add_model_arguments, load_model
 from anybit.cli.output import note
-from anybit.files import standard_input
+from anybit.files import read_lines, standard_input
+from anybit.terminal import say, tell
 
 _HELP = "/reset starts a new conversation; /quit or Ctrl-D leaves."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    add_generation_arguments(parser, raw=False)
+    documents.add_file_argument(parser, "a conversation's first message")
+    add_generation_arguments(parser, once=False)
     add_cache_arguments(parser)
 
 
 def _typed_lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - gives `input` line editing.
-    print(_HELP, file=sys.stderr)
+    tell(_HELP)
     while True:
         try:
-            if not sys.stdout.isatty():
-                print("> ", end="", file=sys.stderr, flush=True)
-            yield input("> " if sys.stdout.isatty() else "")
+            if not os.isatty(1):
+                tell("> ", end="")
+            say(end="")  # `input` needs standard output.
+            yield input("> " if os.isatty(1) else "")
         except EOFError:
-            print(file=sys.stderr)
+            tell()
             return
 
 
-def _piped_lines() -> Iterator[str]:
-    """As they come, since the writer may be waiting for an answer."""
-    data = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
-    utf16 = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    try:
-        yield from io.TextIOWrapper(data, "utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise anybit.FormatError("standard input is not UTF-8 text") from None
+def _turn_to_terminal() -> None:
+    """Once standard input has been read as a file, the messages are typed."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:  # noqa: PTH123
+        os.dup2(terminal.fileno(), 0)
 
 
 class _Conversation:
@@ -63,13 +61,17 @@ class _Conversation:
         model, args = self._model, self._args
         messages = [*self.messages, {"role": "user", "content": text}]
         opening = [] if args.system is None else [{"role": "system", "content": args.system}]
-        length = len(model.tokenizer.encode_chat([*opening, *messages]))
-        if length >= model.context_length:
-            note(
-                f"the context is full: with this message the conversation has {length} tokens, and "
-                f"the model takes {model.context_length}, answer included. The message was not "
-                f"sent. {_HELP}"
+        try:
+            tokens = model.tokenizer.encode_chat(
+                [*opening, *messages], context_length=model.context_length, **template_options(args)
             )
+            if len(tokens) >= model.context_length:
+                raise TooLong(
+                    f"with this message the conversation has {len(tokens)} tokens, and the model "
+                    f"takes {model.context_length}, answer included"
+                )
+        except TooLong as reason:
+            note(f"the context is full: {reason}. The message was not sent. {_HELP}")
             return False
 
         generation = start(model, messages, args, self._session)
@@ -81,6 +83,7 @@ class _Conversation:
 
 
 def main(args: argparse.Namespace) -> int:
+    attached = documents.read_documents(args.file)
     meter = CopyMeter()
     model = load_model(args, open_cache(args))
     meter.end_phase("loading")
@@ -89,15 +92,20 @@ def main(args: argparse.Namespace) -> int:
             "the model has no chat template; use `anybit run` for plain text"
         )
     conversation = _Conversation(model, args, meter)
+    if None in args.file:
+        _turn_to_terminal()
+        if not standard_input().isatty():  # No message can follow.
+            return 0 if conversation.answer(documents.join(attached)) else 1
     typed, all_answered = standard_input().isatty(), True
-    for line in map(str.strip, _typed_lines() if typed else _piped_lines()):
+    for line in map(str.strip, _typed_lines() if typed else read_lines(None)):
         if line.lower() in ("/quit", "/exit"):
             break
         if line.lower() == "/reset":
             conversation.messages = []
         elif line:
             try:
-                all_answered &= conversation.answer(line)
+                texts = [line] if conversation.messages else [*attached, line]
+                all_answered &= conversation.answer(documents.join(texts))
             except KeyboardInterrupt:
                 if not typed:
                     raise

@@ -4,6 +4,7 @@ import argparse
 import json
 
 from anybit import _core
+from anybit.terminal import say
 
 
 def _seed(text: str) -> int:
@@ -32,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if args.list:
         ops = _core.describe_ops()
-        print(json.dumps({"ops": ops.splitlines()}) if args.json else ops)
+        say(json.dumps({"ops": ops.splitlines()}) if args.json else ops)
         return 0
     report, text = _core.check_backend(args.backend, args.op, args.seed, args.time)
-    print(json.dumps(report) if args.json else text)
+    say(json.dumps(report) if args.json else text)
     return 0 if report["ok"] else 1

@@ -2,18 +2,52 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 import anybit
 from anybit.chat_template import Message
+from anybit.files import expand, parse_object, read_text
 from anybit.model import DEFAULT_MAX_TOKENS
 
 
-def add_generation_arguments(parser: argparse.ArgumentParser, *, raw: bool) -> None:
-    group = parser.add_argument_group("generation")
+def _template_args(text: str) -> dict[str, Any]:
+    try:
+        if text.startswith("@"):
+            return parse_object(read_text(expand(text[1:])), text[1:])
+        return parse_object(text, "the text")
+    except anybit.Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _add_template_arguments(parser: argparse.ArgumentParser, *, once: bool) -> None:
+    group = parser.add_argument_group("chat template")
     form = group.add_mutually_exclusive_group()
-    if raw:
+    if once:
         form.add_argument("--raw", action="store_true", help="do not apply the chat template")
+        group.add_argument(
+            "--continue", dest="begun", metavar="TEXT", help="the answer's beginning, to go on from"
+        )
+    else:
+        parser.set_defaults(raw=False, begun=None)
     form.add_argument("--system", metavar="TEXT", help="a system prompt")
+    group.add_argument("--template", metavar="NAME", help="which one, if the model has several")
+    group.add_argument(
+        "--template-args",
+        type=_template_args,
+        metavar="JSON",
+        help='its variables, such as {"enable_thinking": false}; or @FILE to read them',
+    )
+    group.add_argument(
+        "--parse-special",
+        action="store_true",
+        help="read a special token's spelling in a message as that token, and not as text",
+    )
+
+
+def add_generation_arguments(parser: argparse.ArgumentParser, *, once: bool) -> None:
+    """`once` is for a command that gives one answer."""
+    _add_template_arguments(parser, once=once)
+    group = parser.add_argument_group("generation")
     group.add_argument(
         "--max-tokens",
         type=int,
@@ -38,6 +72,15 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, raw: bool) -> N
     )
 
 
+def template_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "template": args.template,
+        "template_args": args.template_args,
+        "continue_final_message": args.begun is not None,
+        "parse_special": args.parse_special,
+    }
+
+
 def start(
     model: anybit.Model,
     prompt: str | Sequence[Message],
@@ -47,7 +90,7 @@ def start(
     return model.generate(
         prompt,
         system=args.system,
-        raw=getattr(args, "raw", False),
+        raw=args.raw,
         max_tokens=args.max_tokens,
         temperature=args.temperature,
         top_k=args.top_k,
@@ -55,4 +98,5 @@ def start(
         seed=args.seed,
         session=session,
         progress=True,
+        **template_options(args),
     )

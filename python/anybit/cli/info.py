@@ -11,6 +11,7 @@ import anybit
 from _anybit_entry import is_disabled
 from anybit import bnb
 from anybit.cli.output import format_bytes, format_table
+from anybit.terminal import say
 
 _CAPABILITIES = ("tensor", "token", "cache", "portable_state")
 
@@ -32,15 +33,15 @@ def _adapter() -> dict[str, object]:
 def _print_adapter() -> None:
     status = bnb.status
     if not status.active:
-        print(f"bitsandbytes adapter: not active ({status.reason})")
+        say(f"bitsandbytes adapter: not active ({status.reason})")
         return
-    print(f"bitsandbytes adapter: active, for bitsandbytes {status.version}")
+    say(f"bitsandbytes adapter: active, for bitsandbytes {status.version}")
     for label, names in [
         ("serves", status.ops + status.patches),
         ("leaves alone", status.declined),
     ]:
         if names:
-            print(
+            say(
                 textwrap.fill(
                     f"{label}: {', '.join(names)}",
                     100,
@@ -72,7 +73,7 @@ def main(args: argparse.Namespace) -> int:
             "memory_by_device": anybit.get_memory_by_device(),
             "bitsandbytes": adapter,
         }
-        print(json.dumps(report))
+        say(json.dumps(report))
         return 0
 
     rows = [
@@ -84,15 +85,15 @@ def main(args: argparse.Namespace) -> int:
         known = {key: size for key, size in figures.items() if size < 2**63}
         sizes = ", ".join(f"{key} {format_bytes(size)}" for key, size in known.items())
         rows.append(["memory" if owner == "cpu" else f"memory on {owner}", sizes])
-    print(format_table(rows), end="\n\n")
+    say(format_table(rows), end="\n\n")
     rows = [["backend", *(name.replace("_", " ") for name in _CAPABILITIES), "runtime"]]
     for backend in backends:
         marks = ["yes" if backend.get(name) else "no" for name in _CAPABILITIES]
         rows.append([backend["name"], *marks, backend["runtime"]])
-    print(format_table(rows), end="\n\n")
+    say(format_table(rows), end="\n\n")
     for plugin in anybit.plugins():
         if plugin["failure"]:
-            print(f"plug-in {plugin['name']}: not available: {plugin['failure']}")
-            print(f"  ({plugin['path']})", end="\n\n")
+            say(f"plug-in {plugin['name']}: not available: {plugin['failure']}")
+            say(f"  ({plugin['path']})", end="\n\n")
     _print_adapter()
     return 0

@@ -1,6 +1,7 @@
 """The options of every command that loads a model."""
 
 import argparse
+from typing import Any, get_args
 
 import anybit
 from anybit.cli.output import note
@@ -18,6 +19,18 @@ def add_threads_argument(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_source_arguments(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--revision", metavar="REV", help="MODEL's branch, tag or commit on the hub"
+    )
+    parser.add_argument("--subfolder", metavar="DIR", help="where in MODEL its files are")
+    parser.add_argument("--update", action="store_true", help="ask the hub for a newer version")
+
+
+def source_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"revision": args.revision, "subfolder": args.subfolder, "update": args.update}
+
+
 def add_model_arguments(parser: argparse.ArgumentParser, without_model: str | None = None) -> None:
     """With `without_model`, which says what is used then, MODEL is optional."""
     default = f" (default: {without_model})" if without_model else ""
@@ -25,24 +38,30 @@ def add_model_arguments(parser: argparse.ArgumentParser, without_model: str | No
         "model",
         metavar="MODEL",
         nargs="?" if without_model else None,
-        help=f"a checkpoint folder, or a hub id{default}",
+        help=f"a checkpoint's or an adapter's folder, or a hub id{default}",
     )
     group = parser.add_argument_group("model")
     group.add_argument(
         "--quant",
         type=str.lower,
-        choices=["nf4", "fp4", "int8", "none"],
+        choices=get_args(anybit.Quant),
         help="what the linear layers are quantized to (default: nf4, unless they already are)",
+    )
+    group.add_argument(
+        "--double-quant",
+        action="store_true",
+        help="round the scales of 4-bit weights to 8 bits, for an adapter that was trained so",
     )
     group.add_argument("--adapter", help="a LoRA adapter's folder, or a hub id")
     group.add_argument(
         "--precision",
         type=str.lower,
-        choices=["fast", "exact"],
+        choices=get_args(anybit.Precision),
         default="fast",
         help="fast rounds activations to 16-bit integers (default: fast)",
     )
     group.add_argument("--backend", help="a tensor backend that `anybit info` lists")
+    add_source_arguments(group)
     add_threads_argument(group)
 
 
@@ -57,11 +76,13 @@ def load_model(args: argparse.Namespace, cache: anybit.PrefixCache | None = None
     model = anybit.load(
         args.model,
         quant=args.quant or "nf4",
+        double_quant=args.double_quant,
         precision=args.precision,
         backend=args.backend,
         adapter=args.adapter,
         cache=cache or False,
         progress=True,
+        **source_options(args),
     )
     if model.already_quantized and args.quant not in (None, model.quant):
         note(

@@ -1,11 +1,12 @@
 """How the commands put things: notes, sizes and tables."""
 
-import sys
 from collections.abc import Sequence
+
+from anybit.terminal import tell
 
 
 def note(text: str) -> None:
-    print(f"anybit: note: {text}", file=sys.stderr)
+    tell(f"anybit: note: {text}")
 
 
 def format_bytes(count: int) -> str:

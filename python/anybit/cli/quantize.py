@@ -2,12 +2,17 @@
 
 import argparse
 import json
-import sys
 
 import anybit
-from anybit.cli.model_options import add_threads_argument, set_threads
+from anybit.cli.model_options import (
+    add_source_arguments,
+    add_threads_argument,
+    set_threads,
+    source_options,
+)
 from anybit.cli.output import format_bytes
 from anybit.files import expand
+from anybit.terminal import say, tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--double-quant", action="store_true", help="store the scales of 4-bit weights in 8 bits"
     )
+    add_source_arguments(parser)
     add_threads_argument(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -30,11 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     set_threads(args)
     anybit.quantize(
-        args.model, args.out, quant=args.quant, double_quant=args.double_quant, progress=True
+        args.model,
+        args.out,
+        quant=args.quant,
+        double_quant=args.double_quant,
+        progress=True,
+        **source_options(args),
     )
     size = (expand(args.out) / "model.safetensors").stat().st_size
     if args.json:
-        print(json.dumps({"folder": str(expand(args.out)), "quant": args.quant, "bytes": size}))
+        say(json.dumps({"folder": str(expand(args.out)), "quant": args.quant, "bytes": size}))
     else:
-        print(f"wrote {args.out}: {args.quant}, {format_bytes(size)}", file=sys.stderr)
+        tell(f"wrote {args.out}: {args.quant}, {format_bytes(size)}")
     return 0

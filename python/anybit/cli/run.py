@@ -3,33 +3,46 @@
 import argparse
 
 import anybit
+from anybit.cli import documents
 from anybit.cli.answers import show_answer
 from anybit.cli.cache_options import add_cache_arguments, open_cache
 from anybit.cli.explain import CopyMeter
 from anybit.cli.generation_options import add_generation_arguments, start
 from anybit.cli.model_options import add_model_arguments, load_model
-from anybit.files import read_standard_input
+from anybit.files import read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read standard input")
-    add_generation_arguments(parser, raw=True)
+    prompt = parser.add_argument(
+        "prompt",
+        metavar="PROMPT",
+        help="the text, or - to read standard input; optional with --file",
+    )
+    prompt.required = False  # With nargs="?", it could not follow an option.
+    documents.add_file_argument(parser, "the prompt")
+    add_generation_arguments(parser, once=True)
     add_cache_arguments(parser)
 
 
-def _read_prompt(argument: str) -> str:
-    if argument == "-":
-        argument = read_standard_input().removesuffix("\n")
-    if not argument.strip():
+def _read_prompt(args: argparse.Namespace) -> str:
+    if args.prompt is None and not args.file:
+        raise anybit.InvalidArgument("give a PROMPT, - to read standard input, or --file")
+    if args.prompt == "-" and None in args.file:
+        raise anybit.InvalidArgument("standard input can be read only once")
+    own = read_text(None).removesuffix("\n") if args.prompt == "-" else args.prompt
+    prompt = documents.join([*documents.read_documents(args.file), *filter(None, [own])])
+    if not prompt or prompt.isspace():
         raise anybit.InvalidArgument("the prompt is empty")
-    return argument
+    return prompt
 
 
 def main(args: argparse.Namespace) -> int:
-    prompt = _read_prompt(args.prompt)
+    prompt = _read_prompt(args)
     meter = CopyMeter()
     model = load_model(args, open_cache(args))
     meter.end_phase("loading")
-    show_answer(model, start(model, prompt, args), args, meter)
+    begun = [{"role": "user", "content": prompt}, {"role": "assistant", "content": args.begun}]
+    show_answer(model, start(model, prompt if args.begun is None else begun, args), args, meter)
+    documents.note_unread_input()
     return 0

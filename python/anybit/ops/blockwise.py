@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from anybit._core import dynamic_codebook
+from anybit.choices import Precision, Quant4
 from anybit.ops._call import Array, call, call_one, dtype_name, like
 
 NESTED_BLOCKSIZE = 256
@@ -51,7 +52,7 @@ class Quantized4Bit(Generic[Array]):
     absmax: Array
     shape: tuple[int, ...]
     dtype: object = "float32"
-    quant_type: str = "nf4"
+    quant_type: Quant4 = "nf4"
     blocksize: int = 64
     nested_absmax: Array | None = None
     nested_code: Array | None = None
@@ -78,7 +79,7 @@ class Quantized4Bit(Generic[Array]):
 
 
 def quantize_4bit(
-    x: Array, quant_type: str = "nf4", blocksize: int = 64, *, double_quant: bool = False
+    x: Array, quant_type: Quant4 = "nf4", blocksize: int = 64, *, double_quant: bool = False
 ) -> Quantized4Bit[Array]:
     """Quantize to `nf4` or `fp4`. `double_quant` also stores the scales in 8 bits."""
     packed, absmax = call("quantize_4bit", x, type=quant_type, blocksize=blocksize)
@@ -101,7 +102,11 @@ def dequantize_4bit(weight: Quantized4Bit[Array]) -> Array:
 
 
 def matmul_4bit(
-    x: Array, weight: Quantized4Bit[Array], bias: Array | None = None, *, precision: str = "exact"
+    x: Array,
+    weight: Quantized4Bit[Array],
+    bias: Array | None = None,
+    *,
+    precision: Precision = "exact",
 ) -> Array:
     """x @ weight.T + bias, straight from the stored bytes."""
     return weight._call("matmul_4bit", x, bias, precision=precision)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from anybit._core import InvalidArgument
+from anybit.choices import Precision
 from anybit.ops._call import Array, call, call_one, dtype_name
 
 
@@ -89,7 +90,11 @@ def int8_mixed_matmul(
 
 
 def matmul_8bit(
-    x: Array, weight: QuantizedInt8[Array], bias: Array | None = None, *, precision: str = "exact"
+    x: Array,
+    weight: QuantizedInt8[Array],
+    bias: Array | None = None,
+    *,
+    precision: Precision = "exact",
 ) -> Array:
     """x @ weight.T + bias, with only the weight in 8 bits."""
     codes = _whole("matmul_8bit", "weight", weight)

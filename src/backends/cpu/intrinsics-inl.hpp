@@ -35,6 +35,15 @@ HWY_INLINE void keep_in_register([[maybe_unused]] V& v) {
 #endif
 }
 
+/// A prefetch that stays where it is written. GCC gathers its built-in ones into bursts.
+HWY_INLINE void prefetch_here(const void* address) {
+#if HWY_ARCH_X86
+  asm volatile("prefetcht0 %a0" : : "p"(address));
+#else
+  hwy::Prefetch(static_cast<const char*>(address));
+#endif
+}
+
 /// sum + a · b, in the register of `sum`. GCC would rather overwrite a factor, and with all 16
 /// registers in use it then has to spill one.
 HWY_INLINE Floats accumulate(Floats a, Floats b, Floats sum) {

@@ -74,20 +74,26 @@ void softmax(const ops::Softmax& op, const KernelArgs& args) {
   });
 }
 
+/// What is done to a row before its columns are scaled.
+enum class Norm : std::uint8_t { none, rms, layer };
+
 template <class T>
-void normalize_row(const T* x, std::int64_t width, const T* weight, const T* bias, bool centre,
+void normalize_row(const T* x, std::int64_t width, const T* weight, const T* bias, Norm norm,
                    float eps, T* out) {
   const auto count = static_cast<double>(width);
   Floats mean = hn::Zero(df);
-  if (centre) {
+  if (norm == Norm::layer) {
     const auto element = [&](std::int64_t i, auto part) HWY_ATTR { return part.load(x + i); };
     mean = splat(static_cast<float>(sum_over(0, width, element) / count));
   }
-  const double squares = sum_over(0, width, [&](std::int64_t i, auto part) HWY_ATTR {
-    const Floats centred = hn::Sub(part.load(x + i), mean);
-    return hn::Mul(centred, centred);
-  });
-  const Floats scale = splat(static_cast<float>(1 / std::sqrt(squares / count + eps)));
+  Floats scale = splat(1);
+  if (norm != Norm::none) {
+    const double squares = sum_over(0, width, [&](std::int64_t i, auto part) HWY_ATTR {
+      const Floats centred = hn::Sub(part.load(x + i), mean);
+      return hn::Mul(centred, centred);
+    });
+    scale = splat(static_cast<float>(1 / std::sqrt(squares / count + eps)));
+  }
   for_each_vector(0, width, [&](std::int64_t i, auto part) HWY_ATTR {
     const Floats scaled =
         hn::Mul(hn::Mul(hn::Sub(part.load(x + i), mean), scale), part.load(weight + i));
@@ -95,14 +101,14 @@ void normalize_row(const T* x, std::int64_t width, const T* weight, const T* bia
   });
 }
 
-void normalize(const KernelArgs& args, const Tensor& bias, bool centre, float eps) {
+void normalize(const KernelArgs& args, const Tensor& bias, Norm norm, float eps) {
   const Tensor& x = args.inputs[0];
   const std::int64_t width = x.shape().columns();
   parallel_for(x.shape().rows(), grain_for(width), [&](std::int64_t begin, std::int64_t end) {
     visit_floating(x.dtype(), [&]<class T>(T) {
       for (std::int64_t row = begin; row < end; ++row) {
         normalize_row(x.data<T>() + row * width, width, args.inputs[1].data<T>(),
-                      bias.defined() ? bias.data<T>() : nullptr, centre, eps,
+                      bias.defined() ? bias.data<T>() : nullptr, norm, eps,
                       args.outputs[0].data<T>() + row * width);
       }
     });
@@ -110,11 +116,15 @@ void normalize(const KernelArgs& args, const Tensor& bias, bool centre, float ep
 }
 
 void rms_norm(const ops::RmsNorm& op, const KernelArgs& args) {
-  normalize(args, Tensor(), /*centre=*/false, op.eps);
+  normalize(args, Tensor(), Norm::rms, op.eps);
 }
 
 void layer_norm(const ops::LayerNorm& op, const KernelArgs& args) {
-  normalize(args, args.inputs[2], /*centre=*/true, op.eps);
+  normalize(args, args.inputs[2], Norm::layer, op.eps);
+}
+
+void scale_columns(const ops::ScaleColumns& /*op*/, const KernelArgs& args) {
+  normalize(args, args.inputs[2], Norm::none, 0);
 }
 
 }  // namespace
@@ -123,6 +133,7 @@ void add_normalization(KernelTable& table) {
   table.add(softmax);
   table.add(rms_norm);
   table.add(layer_norm);
+  table.add(scale_columns);
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

@@ -56,24 +56,20 @@ HWY_INLINE const float* scales_of(const Word* group) {
 /// The share of the prefetching that goes with one word of each column.
 HWY_INLINE void prefetch_for(const Word* upcoming, std::int64_t word) {
   HWY_UNROLL(4)
-  for (std::int64_t i = 0; i < kPanel; i += 16) hwy::Prefetch(upcoming + word * kPanel + i);
+  for (std::int64_t i = 0; i < kPanel; i += 16) prefetch_here(upcoming + word * kPanel + i);
 }
 
 /// totals[kRows][kPanel] += x[kRows] · one group. `scales` is null for a format that has none.
-///
-/// With kGroups, one row takes that many adjacent groups side by side. Their sums do not wait for
-/// each other, and join the total in the usual order.
-template <int kRows, bool kPrefetch, int kGroups = 1, class Format>
+template <int kRows, bool kPrefetch, class Format>
 HWY_INLINE void multiply_tile(const Format& format, const Word* HWY_RESTRICT words,
                               const Word* upcoming, const float* HWY_RESTRICT scales,
                               const typename Format::Route::Row* HWY_RESTRICT x,
                               Word* HWY_RESTRICT totals) {
-  static_assert(kRows == 1 || kGroups == 1);
   using Route = typename Format::Route;
   constexpr int kStepsPerPart = Route::kSteps / Format::kWords / Format::kParts;
   constexpr int kPartsUnrolled = 8 / kStepsPerPart;
-  constexpr int kSums = kRows * kGroups * kPanelVectors;
-  typename Route::Sum sums[kRows * kGroups][kPanelVectors];
+  constexpr int kSums = kRows * kPanelVectors;
+  typename Route::Sum sums[kRows][kPanelVectors];
   HWY_UNROLL(24)
   for (int i = 0; i < kSums; ++i) sums[i / kPanelVectors][i % kPanelVectors] = Route::zero();
 
@@ -82,20 +78,16 @@ HWY_INLINE void multiply_tile(const Format& format, const Word* HWY_RESTRICT wor
     HWY_UNROLL(8)
     for (int part = 0; part < kPartsUnrolled; ++part) {
       const int word = first * (kPartsUnrolled / Format::kParts) + part / Format::kParts;
-      HWY_UNROLL(8)
-      for (int column = 0; column < kGroups * kPanelVectors; ++column) {
-        const int group = column / kPanelVectors;
-        const int v = column % kPanelVectors;
-        if (kPrefetch && part % Format::kParts == 0 && v == 0)
-          prefetch_for(upcoming + group * kGroupWords<Format>, word);
-        auto operands = format.decode(
-            hn::Load(df, words + group * kGroupWords<Format> + word * kPanel + v * kLanes),
-            part % Format::kParts);
+      if (kPrefetch && part % Format::kParts == 0) prefetch_for(upcoming, word);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kPanelVectors; ++v) {
+        auto operands =
+            format.decode(hn::Load(df, words + word * kPanel + v * kLanes), part % Format::kParts);
         if constexpr (kRows > 1) keep_in_register(operands[0]);
         HWY_UNROLL(24)
         for (int i = 0; i < kStepsPerPart * kRows; ++i) {
           const int step = i / kRows;
-          const int row = i % kRows + group;
+          const int row = i % kRows;
           sums[row][v] = Route::step(operands[static_cast<std::size_t>(step)], x[row],
                                      first * 8 + part * kStepsPerPart + step, sums[row][v]);
         }
@@ -107,9 +99,8 @@ HWY_INLINE void multiply_tile(const Format& format, const Word* HWY_RESTRICT wor
   for (int i = 0; i < kSums; ++i) {
     const int row = i / kPanelVectors;
     const int v = i % kPanelVectors;
-    const std::int64_t offset = row / kRows * kGroupWords<Format> + v * kLanes;
-    const Floats scale = scales != nullptr ? hn::Load(df, scales + offset) : splat(1);
-    Word* total = totals + row % kRows * kPanel + v * kLanes;
+    const Floats scale = scales != nullptr ? hn::Load(df, scales + v * kLanes) : splat(1);
+    Word* total = totals + row * kPanel + v * kLanes;
     hn::Store(Route::finish(sums[row][v], scale, x[row], hn::Load(df, total)), df, total);
   }
 }
@@ -151,22 +142,16 @@ HWY_INLINE void expand_group(const Format& format, const Word* HWY_RESTRICT word
 }
 
 /// One row times `count` adjacent groups. It makes no calls, so the format stays in registers.
+/// It takes one group at a time: two side by side are two streams of loads, which cost Zen 4 a
+/// third of its memory's speed.
 template <class Format>
 HWY_NOINLINE void multiply_run(const Format& format, const Word* words, const Word* upcoming,
                                const typename Format::Route::Row* x, std::int64_t count,
                                Word* totals) {
-  const auto take = [&](auto together) HWY_ATTR {
-    for (; count >= together; count -= together, x += together) {
-      for (int i = 0; Format::kScaled && i < together; ++i)
-        prefetch_for(upcoming + i * kGroupWords<Format>, Format::kWords);
-      multiply_tile<1, true, together>(format, words, upcoming, scales_of<Format>(words), x,
-                                       totals);
-      words += together * kGroupWords<Format>;
-      upcoming += together * kGroupWords<Format>;
-    }
-  };
-  if constexpr (kLanes == 16 && kPackedTogether<Format> > 1) take(std::integral_constant<int, 2>());
-  take(std::integral_constant<int, 1>());
+  for (; count > 0; --count, ++x, words += kGroupWords<Format>, upcoming += kGroupWords<Format>) {
+    if (Format::kScaled) prefetch_for(upcoming, Format::kWords);
+    multiply_tile<1, true>(format, words, upcoming, scales_of<Format>(words), x, totals);
+  }
 }
 
 /// One task. `x` is the slab, as [group][row].

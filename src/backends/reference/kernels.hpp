@@ -22,6 +22,7 @@ void run(const ops::Mul& op, Tensors in, Tensors out);
 void run(const ops::Softmax& op, Tensors in, Tensors out);
 void run(const ops::RmsNorm& op, Tensors in, Tensors out);
 void run(const ops::LayerNorm& op, Tensors in, Tensors out);
+void run(const ops::ScaleColumns& op, Tensors in, Tensors out);
 
 void run(const ops::Matmul& op, Tensors in, Tensors out);
 void run(const ops::Linear& op, Tensors in, Tensors out);

@@ -52,4 +52,12 @@ void run(const ops::LayerNorm& op, Tensors in, Tensors out) {
   normalize(in[0], in[1], in[2], /*centre=*/true, op.eps, out[0]);
 }
 
+void run(const ops::ScaleColumns& /*op*/, Tensors in, Tensors out) {
+  for (std::int64_t i = 0; i < in[0].size(); ++i) {
+    const std::int64_t column = i % in[1].size();
+    const double bias = in[2].defined() ? load(in[2], column) : 0;
+    store(out[0], i, load(in[0], i) * load(in[1], column) + bias);
+  }
+}
+
 }  // namespace anybit::reference

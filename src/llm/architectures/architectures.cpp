@@ -8,20 +8,22 @@ namespace {
 const Architecture& find_architecture(const io::Json& config) {
   const std::vector<io::Json> classes = config["architectures"].items();
   const io::Json type = config["model_type"] || classes.empty() ? config["model_type"] : classes[0];
+  // Training with FSDP puts that before the class's name.
+  const auto names = [](const io::Json& value, std::string_view name) {
+    return equal_ignoring_case(value.string(), name) ||
+           equal_ignoring_case(value.string(), concat("FSDP", name));
+  };
+  constexpr const char* kAdvice = "; run this model with transformers";
   for (const Architecture& architecture : kArchitectures) {
-    if (!equal_ignoring_case(type.string(), architecture.model_type) &&
-        !equal_ignoring_case(type.string(), architecture.class_name)) {
-      continue;
-    }
+    if (!names(type, architecture.model_type) && !names(type, architecture.class_name)) continue;
     // The same layers also come under a classifier's head, or with changes under another name.
-    if (classes.empty() || equal_ignoring_case(classes[0].string(), architecture.class_name))
-      return architecture;
+    if (classes.empty() || names(classes[0], architecture.class_name)) return architecture;
     throw Unsupported(concat(config["architectures"].describe(),
                              ", but the supported architecture of this type is ",
-                             architecture.class_name));
+                             architecture.class_name, kAdvice));
   }
-  throw Unsupported(concat(
-      type.describe(), ", but the supported architectures are: ", join(supported_architectures())));
+  throw Unsupported(concat(type.describe(), ", but the supported architectures are: ",
+                           join(supported_architectures()), kAdvice));
 }
 
 }  // namespace
@@ -35,15 +37,14 @@ std::vector<std::string> supported_architectures() {
 }
 
 void build_architecture(ModelBuilder& b) {
-  const io::Json& config = b.config();
+  const Config& config = b.config();
   const Architecture& architecture = find_architecture(config);
-  io::check_quantization_method(config);
   if (!config["is_causal"].boolean(true))
     throw Unsupported(concat(config["is_causal"].describe(), ", which is not supported"));
   for (const char* key :
        {"add_cross_attention", "use_bidirectional_attention", "attn_logit_softcapping",
         "final_logit_softcapping", "attention_chunk_size", "pruned_heads"}) {
-    b.refuse_if_set(key);
+    config.refuse_if_set(key);
   }
   b.info().architecture = architecture.model_type;
   architecture.build(b);

@@ -22,36 +22,36 @@ std::int64_t window_of(const io::Json& config, const DecoderStyle& style, std::i
 
 }  // namespace
 
-std::int64_t sliding_window(const ModelBuilder& b) {
-  return b.size("sliding_window", b.config().has("sliding_window") ? 0 : 4096);
+std::int64_t sliding_window(const Config& config) {
+  return config.size("sliding_window", config.has("sliding_window") ? 0 : 4096);
 }
 
 void build_decoder(ModelBuilder& b, const DecoderStyle& style) {
-  const io::Json& config = b.config();
+  const Config& config = b.config();
   const auto size_or = [&](const char* key, std::int64_t stated_default, std::int64_t implied) {
-    return b.size(key, config.has(key) || stated_default == 0 ? implied : stated_default);
+    return config.size(key, config.has(key) || stated_default == 0 ? implied : stated_default);
   };
-  const std::int64_t width = b.size("hidden_size");
-  const std::int64_t layers = b.size("num_hidden_layers");
-  const std::int64_t heads = b.size("num_attention_heads");
+  const std::int64_t width = config.size("hidden_size");
+  const std::int64_t layers = config.layer_count("num_hidden_layers");
+  const std::int64_t heads = config.size("num_attention_heads");
   const std::int64_t kv_heads = size_or("num_key_value_heads", style.default_kv_heads, heads);
   const std::int64_t head_size = size_or("head_dim", style.default_head_size, width / heads);
-  const std::int64_t inner = b.size("intermediate_size");
+  const std::int64_t inner = config.size("intermediate_size");
   const auto eps = static_cast<float>(config["rms_norm_eps"].number(1e-6));
   if (heads % kv_heads != 0)
     config["num_key_value_heads"].reject(concat("a divisor of the ", heads, " heads"));
   if (head_size == 0 || head_size % 2 != 0)
     config["num_attention_heads"].reject("such that the head size is even");
-  b.set_context_length(
-      scaled_context(config, b.size("max_position_embeddings", style.default_context)));
-  b.allow_missing_prefix("model.", "embed_tokens.weight");
+  const std::int64_t context = config.size("max_position_embeddings", style.default_context);
+  b.set_context_length(context, scaled_context(config, context));
+  b.weights().allow_missing_prefix("model.", "embed_tokens.weight");
 
   const Embedding tokens{"model.embed_tokens",
                          {b.vocab_size("model.embed_tokens"), width},
                          config["tie_word_embeddings"].boolean(false)};
   ValueId x = b.embedding(tokens, b.tokens());
-  const ValueId angles =
-      b.add(ops::RopeTable{}, {b.positions(), b.constant(rope_frequencies(config, head_size))});
+  const ValueId angles = b.add(
+      ops::RopeTable{}, {b.positions(), b.constant(rope_frequencies(config, head_size, context))});
 
   for (std::int64_t i = 0; i < layers; ++i) {
     const std::string layer = concat("model.layers.", i, ".");

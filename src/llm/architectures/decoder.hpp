@@ -25,6 +25,6 @@ struct DecoderStyle {
 void build_decoder(ModelBuilder& b, const DecoderStyle& style);
 
 /// `sliding_window`: 4096 if it is left out, and 0 if it is null.
-std::int64_t sliding_window(const ModelBuilder& b);
+std::int64_t sliding_window(const Config& config);
 
 }  // namespace anybit::llm

@@ -6,16 +6,16 @@
 namespace anybit::llm {
 
 void build_gpt2(ModelBuilder& b) {
-  const io::Json& config = b.config();
+  const Config& config = b.config();
   // transformers also knows these under the names that other models use, and prefers those.
   const auto either = [&](const char* own, const char* usual) {
     return config[usual] ? usual : own;
   };
-  const std::int64_t width = b.size(either("n_embd", "hidden_size"));
-  const std::int64_t layers = b.size(either("n_layer", "num_hidden_layers"));
-  const std::int64_t heads = b.size(either("n_head", "num_attention_heads"));
-  const std::int64_t inner = b.size("n_inner", 4 * width);
-  const std::int64_t context = b.size(either("n_positions", "max_position_embeddings"), 1024);
+  const std::int64_t width = config.size(either("n_embd", "hidden_size"));
+  const std::int64_t layers = config.layer_count(either("n_layer", "num_hidden_layers"));
+  const std::int64_t heads = config.size(either("n_head", "num_attention_heads"));
+  const std::int64_t inner = config.size("n_inner", 4 * width);
+  const std::int64_t context = config.size(either("n_positions", "max_position_embeddings"), 1024);
   const auto eps = static_cast<float>(config["layer_norm_epsilon"].number(1e-5));
   if (width % heads != 0)
     config[either("n_head", "num_attention_heads")].reject(
@@ -25,7 +25,7 @@ void build_gpt2(ModelBuilder& b) {
   const bool scale_by_layer = config["scale_attn_by_inverse_layer_idx"].boolean(false);
   b.set_context_length(context);
 
-  b.allow_missing_prefix("transformer.", "wte.weight");
+  b.weights().allow_missing_prefix("transformer.", "wte.weight");
   const Embedding tokens{"transformer.wte",
                          {b.vocab_size("transformer.wte"), width},
                          config["tie_word_embeddings"].boolean(true)};

@@ -4,9 +4,9 @@
 namespace anybit::llm {
 
 void build_llama(ModelBuilder& b) {
-  const io::Json& config = b.config();
-  const std::int64_t context = b.size("max_position_embeddings", 2048);
-  if (b.size("sliding_window", context) < context) b.refuse_if_set("sliding_window");
+  const Config& config = b.config();
+  const std::int64_t context = config.size("max_position_embeddings", 2048);
+  if (config.size("sliding_window", context) < context) config.refuse_if_set("sliding_window");
   const bool bias = config["attention_bias"].boolean(false);
   build_decoder(b, {.default_context = context,
                     .qkv_bias = bias,

@@ -5,13 +5,13 @@ namespace anybit::llm {
 namespace {
 
 DecoderStyle qwen_style(ModelBuilder& b) {
-  const io::Json& config = b.config();
-  b.refuse_if_set("mlp_bias");
-  b.refuse_if_set("use_mrope");
-  b.refuse_if_set("dual_chunk_attention_config");
+  const Config& config = b.config();
+  config.refuse_if_set("mlp_bias");
+  config.refuse_if_set("use_mrope");
+  config.refuse_if_set("dual_chunk_attention_config");
   return {.default_context = 32768,
           .default_kv_heads = 32,
-          .window = config["use_sliding_window"].boolean(false) ? sliding_window(b) : 0,
+          .window = config["use_sliding_window"].boolean(false) ? sliding_window(config) : 0,
           .first_sliding_layer = config["max_window_layers"].integer(0, INT32_MAX, 28)};
 }
 

@@ -18,10 +18,8 @@ using Clock = std::chrono::system_clock;
 
 class DiskTier final : public Tier {
  public:
-  DiskTier(const fs::path& folder, std::size_t budget) : budget_(budget) {
-    std::error_code ignored;
-    folder_ = fs::absolute(folder, ignored) / "prefixes-v1";
-  }
+  DiskTier(const fs::path& folder, std::size_t budget)
+      : folder_(folder / "prefixes-v1"), budget_(budget) {}
 
   std::size_t budget() const override { return budget_; }
   std::size_t cost(const CacheKey& key, std::size_t tokens) const override {

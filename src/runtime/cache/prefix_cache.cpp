@@ -1,7 +1,9 @@
 #include "anybit/runtime/prefix_cache.hpp"
 
+#include <tuple>
 #include <utility>
 
+#include "core/child_safe_mutex.hpp"
 #include "core/file.hpp"
 #include "core/text.hpp"
 #include "runtime/cache/tier.hpp"
@@ -103,23 +105,61 @@ void extend(const Chain& chain, const CacheKey& key, TokenSpan tokens,
 
 }  // namespace
 
-PrefixCache::PrefixCache(const PrefixCacheOptions& options) : notes_(std::make_unique<Notes>()) {
-  if (options.memory_bytes != 0) tiers_.push_back(cache::make_memory_tier(options.memory_bytes));
-  if (!options.folder.empty())
-    tiers_.push_back(cache::make_disk_tier(options.folder, options.disk_bytes));
-}
+/// The tiers, fastest first, and the lock that covers them.
+class cache::Tiers {
+ public:
+  struct Contents {
+    std::vector<std::unique_ptr<Tier>> tiers;
+    Notes notes;
+  };
+
+  struct Locked {
+    std::unique_lock<ChildSafeMutex> lock;
+    Contents* contents;
+    Contents* operator->() const { return contents; }
+  };
+
+  explicit Tiers(PrefixCacheOptions options) : options_(std::move(options)) {
+    std::error_code ignored;
+    if (!options_.folder.empty())
+      options_.folder = std::filesystem::absolute(options_.folder, ignored);
+  }
+
+  Locked lock() {
+    std::unique_lock held(mutex_);
+    // They may be half changed, so they are not even destroyed. What is on disk is found again.
+    if (mutex_.take_interrupted()) std::ignore = contents_.release();
+    if (!contents_) {
+      Contents fresh;
+      if (options_.memory_bytes != 0)
+        fresh.tiers.push_back(make_memory_tier(options_.memory_bytes));
+      if (!options_.folder.empty())
+        fresh.tiers.push_back(make_disk_tier(options_.folder, options_.disk_bytes));
+      contents_ = std::make_unique<Contents>(std::move(fresh));
+    }
+    return {std::move(held), contents_.get()};
+  }
+
+ private:
+  PrefixCacheOptions options_;
+  ChildSafeMutex mutex_;
+  std::unique_ptr<Contents> contents_;
+};
+
+PrefixCache::PrefixCache(const PrefixCacheOptions& options)
+    : tiers_(std::make_unique<cache::Tiers>(options)) {}
 
 PrefixCache::~PrefixCache() = default;
 
 std::size_t PrefixCache::restore(const CacheKey& key, TokenSpan tokens, std::size_t held,
                                  FunctionRef<void(const Segment&, std::size_t)> take) {
-  const std::lock_guard lock(mutex_);
-  for (const std::unique_ptr<Tier>& tier : tiers_) {
+  const auto locked = tiers_->lock();
+  for (const std::unique_ptr<Tier>& tier : locked->tiers) {
     if (held >= tokens.size()) break;
-    const Chain chain = walk(*tier, key, tokens, *notes_);
+    const Chain chain = walk(*tier, key, tokens, locked->notes);
     for (const Chain::Link& link : chain.links) {
       if (link.end <= held) continue;
-      const Tensor state = unless_damaged(*tier, link.stored.id, *notes_, link.stored.read);
+      const Tensor state = unless_damaged(*tier, link.stored.id, locked->notes, link.stored.read);
       if (!state.defined()) break;
       take({link.first, link.stored.tokens.size(), {state.raw(), state.bytes()}}, link.end);
       held = link.end;
@@ -131,33 +171,32 @@ std::size_t PrefixCache::restore(const CacheKey& key, TokenSpan tokens, std::siz
 
 void PrefixCache::store(const CacheKey& key, TokenSpan tokens,
                         FunctionRef<void(const Segment&)> fill) {
-  const std::lock_guard lock(mutex_);
-  for (const std::unique_ptr<Tier>& tier : tiers_) {
+  const auto locked = tiers_->lock();
+  for (const std::unique_ptr<Tier>& tier : locked->tiers) {
     try {
-      extend(walk(*tier, key, tokens, *notes_), key, tokens, fill);
+      extend(walk(*tier, key, tokens, locked->notes), key, tokens, fill);
     } catch (const Error& error) {
-      notes_->add(concat("did not cache the prompt: ", error.what()));
+      locked->notes.add(concat("did not cache the prompt: ", error.what()));
     }
   }
 }
 
 std::vector<PrefixCache::Entry> PrefixCache::list() {
-  const std::lock_guard lock(mutex_);
+  const auto locked = tiers_->lock();
   std::vector<Entry> entries;
-  for (const std::unique_ptr<Tier>& tier : tiers_) {
+  for (const std::unique_ptr<Tier>& tier : locked->tiers) {
     for (Entry& entry : tier->list()) entries.push_back(std::move(entry));
   }
   return entries;
 }
 
 void PrefixCache::clear() {
-  const std::lock_guard lock(mutex_);
-  for (const std::unique_ptr<Tier>& tier : tiers_) tier->clear();
+  const auto locked = tiers_->lock();
+  for (const std::unique_ptr<Tier>& tier : locked->tiers) tier->clear();
 }
 
 std::vector<std::string> PrefixCache::take_notes() {
-  const std::lock_guard lock(mutex_);
-  return std::exchange(notes_->lines, {});
+  return std::exchange(tiers_->lock()->notes.lines, {});
 }
 
 }  // namespace anybit

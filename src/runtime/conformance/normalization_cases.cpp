@@ -17,6 +17,8 @@ void add_normalization_cases(Cases& cases) {
       cases.add({ops::RmsNorm{}, {x, weight}, within(16 * kEpsilon)});
       const Tensor bias = cases.coin() ? cases.normal(dtype, weight.shape()) : Tensor();
       cases.add({ops::LayerNorm{}, {x, weight, bias}, within(16 * kEpsilon, 32 * kEpsilon)});
+      // The product, of up to 27, is rounded before the bias may cancel it.
+      cases.add({ops::ScaleColumns{}, {x, weight, bias}, within(0, 32 * kEpsilon)});
     }
     // Rows that are huge, masked, all masked, and NaN.
     const Tensor hard = Cases::values(dtype, {60000, 59968, -60000, 1, -HUGE_VAL, 2, -HUGE_VAL,

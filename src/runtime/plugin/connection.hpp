@@ -7,6 +7,7 @@
 
 #include "anybit/core/error.hpp"
 #include "anybit/plugin.h"
+#include "core/child_safe_mutex.hpp"
 
 namespace anybit::plugin {
 
@@ -52,7 +53,7 @@ class Connection {
                                   anybit_plugin_message& message) const;
 
   anybit_plugin table_{};
-  std::mutex mutex_;
+  ChildSafeMutex mutex_;
   pid_t process_ = getpid();
 };
 

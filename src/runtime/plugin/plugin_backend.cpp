@@ -218,7 +218,7 @@ class PluginBackend final : public Backend {
   std::shared_ptr<const Backend> reference_;
   Device* device_ = nullptr;
   /// The plug-in's logits are valid only until its next run.
-  std::mutex logits_mutex_;
+  ChildSafeMutex logits_mutex_;
 };
 
 }  // namespace

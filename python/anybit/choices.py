@@ -1,0 +1,9 @@
+"""The words that arguments and results choose from."""
+
+from typing import Literal
+
+Quant4 = Literal["nf4", "fp4"]
+StoredQuant = Literal[Quant4, "int8"]
+Quant = Literal[StoredQuant, "none"]
+Precision = Literal["fast", "exact"]
+StopReason = Literal["running", "end_token", "max_tokens", "context_full"]

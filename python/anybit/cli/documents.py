@@ -1,0 +1,53 @@
+"""Texts that come from files and from standard input."""
+
+import argparse
+import contextlib
+import fcntl
+import os
+import termios
+from collections.abc import Sequence
+from pathlib import Path
+
+import anybit
+from anybit.cli.output import note
+from anybit.files import expand, name_of, read_text
+
+
+def file_argument(name: str) -> Path | None:
+    """None is standard input."""
+    return None if name in ("-", "/dev/stdin") else expand(name)
+
+
+def add_file_argument(parser: argparse.ArgumentParser, where: str) -> None:
+    parser.add_argument(
+        "--file",
+        type=file_argument,
+        action="append",
+        default=[],
+        metavar="PATH",
+        help=f"put this text before {where}; - is standard input; may be repeated",
+    )
+
+
+def read_document(file: Path | None) -> str:
+    text = read_text(file)
+    if not text or text.isspace():
+        raise anybit.InvalidArgument(f"{name_of(file)} has no text")
+    return text
+
+
+def read_documents(files: Sequence[Path | None]) -> list[str]:
+    if files.count(None) > 1:
+        raise anybit.InvalidArgument("standard input can be read only once")
+    return [read_document(file).rstrip("\n") for file in files]
+
+
+def join(texts: Sequence[str]) -> str:
+    return "\n\n".join(texts)
+
+
+def note_unread_input() -> None:
+    """It is neither consumed nor waited for: it may be meant for the rest of a script."""
+    with contextlib.suppress(OSError):
+        if not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4))):
+            note("standard input holds data that was not read; `--file -` reads it")

@@ -1,0 +1,104 @@
+"""From what the user calls a model to a folder on this machine."""
+
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from anybit._core import Error, FileError, FormatError, InvalidArgument, Unsupported
+from anybit.files import expand, read_optional_json
+from anybit.hub.repository import ADAPTER_CONFIG, Repository, is_adapter
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+Name = str | os.PathLike[str]
+
+
+def resolve(
+    model: Name,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    update: bool = False,
+    progress: bool = False,
+    kind: Literal["model", "adapter"] = "model",
+) -> Path:
+    """A folder as it is, or a hub id from the Hugging Face cache, downloaded first if need be.
+
+    A model may turn out to be an adapter.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise InvalidArgument(f"{kind} is {model!r:.60}, but must be a folder or a hub id")
+    if not (name := os.fspath(model)):
+        raise FileError(f"the {kind}'s name is empty")
+    inner = PurePosixPath(subfolder or "")
+    if inner.is_absolute() or ".." in inner.parts:
+        raise InvalidArgument(f"subfolder is {subfolder}, but must lie within the {kind}")
+    path = expand(name)
+    if path.is_dir():
+        if revision is not None:
+            raise InvalidArgument(f"{path} is a folder, and only a hub id has revisions")
+        return path / inner
+    if path.is_file() and path.suffix.lower() == ".gguf":
+        raise Unsupported(f"{path} is GGUF; use the safetensors {kind} that it was made from")
+    if path.exists():
+        config = ADAPTER_CONFIG if kind == "adapter" else "config.json"
+        raise FileError(f"{path} is a file; give the {kind}'s folder, the one with {config}")
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
+        raise FileError(f"{kind} folder {path} does not exist")
+    repository = Repository(name, revision, inner, only_adapter=kind == "adapter")
+    try:
+        return (not update and repository.cached()) or repository.download(progress=progress)
+    except Error:
+        raise
+    except Exception as error:  # The hub client raises its HTTP library's errors as they are.
+        raise FileError(f"{kind} folder {name} does not exist, and {_explain(error)}") from error
+
+
+def resolve_adapter(adapter: Name, *, update: bool = False, progress: bool = False) -> Path:
+    """The same for a PEFT adapter."""
+    return resolve(adapter, update=update, progress=progress, kind="adapter")
+
+
+def resolve_with_adapter(
+    model: Name,
+    adapter: Name | None,
+    *,
+    revision: str | None,
+    subfolder: str | None,
+    update: bool,
+    progress: bool,
+) -> tuple[Path, Path | None]:
+    """The base model and the adapter. If `model` is an adapter, its config names the base."""
+    # An adapter is small, and may be refused.
+    lora = None if adapter is None else resolve_adapter(adapter, update=update, progress=progress)
+    folder = resolve(
+        model, revision=revision, subfolder=subfolder, update=update, progress=progress
+    )
+    if not is_adapter(lambda name: (folder / name).exists()):
+        return folder, lora
+    if lora is not None:
+        raise InvalidArgument(f"{model} is an adapter itself, and a model runs with only one")
+    config = read_optional_json(folder / ADAPTER_CONFIG)
+    base = config.get("base_model_name_or_path")
+    advice = "name the base as the model, and give this as the adapter"
+    if not base or not isinstance(base, str):
+        raise FormatError(f"{model} is an adapter whose config names no base model; {advice}")
+    try:
+        revision = None if expand(base).is_dir() else config.get("revision")
+        return resolve(base, revision=revision, update=update, progress=progress), folder
+    except (FileError, Unsupported) as error:
+        raise type(error)(f"{model} is an adapter for {base}: {error}; or {advice}") from error
+
+
+def _explain(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "the hub's model of that name is gated: accept its licence and run `hf auth login`"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "the hub's model of that name has no such revision"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "the hub has no model of that name that you may read"
+    detail = str(error).strip().split("\n")[0] or type(error).__name__
+    return f"downloading it from the hub failed: {detail}"

@@ -1,0 +1,193 @@
+"""A model or an adapter on the Hugging Face hub, and its copy in the hub's cache."""
+
+import contextlib
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from anybit import _core
+from anybit._core import Unsupported
+from anybit.chat_template import ADDITIONAL, find_templates
+from anybit.files import read_optional_json
+from anybit.terminal import tell
+
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_CONFIG = "config.json"
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_TEMPLATE = "chat_template.jinja"
+# A repository need not have these, but the answers change if it does and they are left out.
+_TEXT_FILES = ("tokenizer_config.json", _TEMPLATE, "tokenizer.json")
+_OLDER_TEXT_FILES = ("special_tokens_map.json", "added_tokens.json")
+_LONGEST_WAIT = 60
+
+Result = TypeVar("Result")
+
+
+def is_adapter(has: Callable[[str], bool]) -> bool:
+    """`has` tells which files there are. Some trainers save the base's config with an adapter."""
+    return has(ADAPTER_CONFIG) and not (has(_CONFIG) and (has(_SINGLE) or has(_INDEX)))
+
+
+def _patiently(request: Callable[[], Result]) -> Result:
+    """Tries once more if the hub answers 429, too many requests, after as long as it asks."""
+    try:
+        return request()
+    except Exception as error:
+        answers: list[Any] = [getattr(e, "response", None) for e in (error, error.__cause__)]
+        busy = [answer for answer in answers if getattr(answer, "status_code", 0) == 429]
+        if not busy:
+            raise
+        headers = busy[0].headers
+        asked = re.search(r"t=(\d+)", f"t={headers.get('Retry-After')} {headers.get('RateLimit')}")
+    time.sleep(min(int(asked[1]), _LONGEST_WAIT) if asked else 2)
+    return request()
+
+
+def _weight_files(folder: Path, has: Callable[[str], bool]) -> list[str]:
+    """The one file, or an index and the shards that it names, if it is in the folder."""
+    named = read_optional_json(folder / _CONFIG).get("transformers_weights")
+    first = str(named or (_SINGLE if has(_SINGLE) else _INDEX))
+    shards = read_optional_json(folder / first).get("weight_map") if first.endswith(".json") else 0
+    return [first, *sorted(set(map(str, shards.values() if isinstance(shards, dict) else [])))]
+
+
+def _explain_listing(files: set[str]) -> str:
+    """For a repository that lacks a config or safetensors weights."""
+    suffixes = {Path(name).suffix.lower() for name in files if "/" not in name}
+    inner = sorted(n.rpartition("/")[0] for n in files if re.search(r"/(adapter_)?config.json$", n))
+    if ".gguf" in suffixes:
+        return "holds a GGUF model; use the safetensors checkpoint that it was made from"
+    if files & {"quantize_config.json", "quant_config.json"}:
+        return "holds a GPTQ or AWQ model; use the original model, which anybit quantizes itself"
+    if suffixes & {".bin", ".pt", ".pth", ".ckpt"} and files & {_CONFIG, ADAPTER_CONFIG}:
+        return (
+            "holds only pickled weights, which can run code when read; load it in transformers "
+            "and call save_pretrained to get safetensors"
+        )
+    if inner:
+        return f"has its files in subfolders; choose a subfolder from: {', '.join(inner[:10])}"
+    return "has no config with safetensors weights, which anybit needs"
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None
+    subfolder: PurePosixPath
+    #: Whether to take the adapter even if there is a whole model beside it.
+    only_adapter: bool
+
+    def _list(self, revision: str | None, timeout: int) -> tuple[str, set[str]]:
+        """The commit, and the names of its files in the subfolder that are safe to show."""
+        from huggingface_hub import model_info
+
+        info = _patiently(lambda: model_info(self.name, revision=revision, timeout=timeout))
+        paths = [PurePosixPath(file.rfilename) for file in info.siblings or []]
+        inside = [str(p.relative_to(self.subfolder)) for p in paths if self.subfolder in p.parents]
+        return str(info.sha), set(filter(str.isprintable, inside))
+
+    def _fetch(self, name: str, revision: str | None) -> Path:
+        """One file at a time and on this thread, so that Ctrl-C works."""
+        from huggingface_hub import hf_hub_download
+
+        path = str(self.subfolder / name)
+        return Path(_patiently(lambda: hf_hub_download(self.name, path, revision=revision)))
+
+    def _in_cache(self, name: str, revision: str | None) -> object:
+        """A path, or None if the cache does not know whether there is such a file."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self.name, str(self.subfolder / name), revision=revision)
+
+    def _snapshot(self, folder: Path) -> Path:
+        """The cache's folder for a commit, whose name is that commit."""
+        return [folder, *folder.parents][len(self.subfolder.parts)]
+
+    def _settle(self, folder: Path, names: Iterable[str], listed: set[str]) -> None:
+        """Fetch those of these optional files that exist, and have the cache remember which do
+        not. So a missing chat template is known to be missing without the network."""
+        snapshot = self._snapshot(folder)
+        absent = snapshot.parents[1] / ".no_exist" / snapshot.name / self.subfolder  # The client's.
+        absent.mkdir(parents=True, exist_ok=True)
+        templates = [name for name in listed if re.fullmatch(rf"{ADDITIONAL}/[^/]+\.jinja", name)]
+        for name in (*sorted(templates), *names):
+            if name in listed:
+                self._fetch(name, snapshot.name)
+            else:
+                (absent / name).touch()
+
+    def _top_up(self, folder: Path, names: Iterable[str]) -> None:
+        """Another program, such as PEFT, may have cached the weights alone."""
+        commit = self._snapshot(folder).name
+
+        def unknown() -> list[str]:
+            return [name for name in names if self._in_cache(name, commit) is None]
+
+        if unknown():
+            with contextlib.suppress(Exception):
+                self._settle(folder, unknown(), self._list(commit, timeout=5)[1])
+        missing = [name for name in unknown() if name not in _OLDER_TEXT_FILES]
+        if _TEMPLATE in missing and find_templates(folder):
+            missing.remove(_TEMPLATE)
+        if missing:
+            warnings.warn(
+                f"the cached {self.name} has no {', no '.join(missing)}, and the hub does not "
+                "answer; if the hub has such files, prompts and answers may be wrong without them",
+                stacklevel=1,
+            )
+
+    def cached(self) -> Path | None:
+        """The cached copy if it has the config and the weights. It then needs no network."""
+        configs = [self._in_cache(name, self.revision) for name in (_CONFIG, ADAPTER_CONFIG)]
+        folder = next((Path(path).parent for path in configs if isinstance(path, str)), None)
+        if folder is None:
+            return None
+
+        def has(name: str) -> bool:
+            return (folder / name).exists()
+
+        optional = [*_TEXT_FILES, *_OLDER_TEXT_FILES]
+        if self.only_adapter or is_adapter(has):
+            needed = [ADAPTER_CONFIG, _ADAPTER_WEIGHTS]
+        else:
+            needed = [_CONFIG, *_weight_files(folder, has)]
+            optional.append("generation_config.json")
+        if not all(map(has, needed)):
+            return None
+        self._top_up(folder, optional)
+        return folder
+
+    def download(self, *, progress: bool) -> Path:
+        """What would not load is refused from its config, before gigabytes are fetched."""
+        commit, listed = self._list(self.revision, timeout=20)
+        adapter = self.only_adapter or is_adapter(listed.__contains__)
+        config = ADAPTER_CONFIG if adapter else _CONFIG
+        if config not in listed:
+            lacks = f"has no {config}" if adapter else _explain_listing(listed)
+            raise Unsupported(f"{self.name} {lacks}")
+        folder = self._fetch(config, commit).parent
+        try:
+            (_core.check_adapter_config if adapter else _core.check_config)(folder)
+        except _core.Error as error:
+            raise type(error)(str(error).replace(str(folder), self.name)) from None
+        first = _ADAPTER_WEIGHTS if adapter else _weight_files(folder, listed.__contains__)[0]
+        if first not in listed:
+            raise Unsupported(f"{self.name} {_explain_listing(listed)}")
+
+        if progress and not (folder / first).exists():
+            tell(f"downloading {self.name}")
+        others = [] if adapter else ["generation_config.json", "LICENSE", "LICENSE.txt"]
+        self._settle(folder, [*_TEXT_FILES, *_OLDER_TEXT_FILES, *others], listed)
+        self._fetch(first, commit)
+        for name in [] if adapter else _weight_files(folder, listed.__contains__)[1:]:
+            if name in listed:  # Otherwise loading says what is wrong with the index.
+                self._fetch(name, commit)
+        # Only now does the cache's branch move, so an update that fails leaves the old version.
+        self._fetch(config, self.revision)
+        return folder
