@@ -11,7 +11,7 @@ import re
 import sys
 import time
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 
 class Engine(Protocol):
@@ -24,7 +24,7 @@ class Engine(Protocol):
 
 
 class Anybit:
-    def __init__(self, path: str, threads: int, quant: str) -> None:
+    def __init__(self, path: str, threads: int, quant: Any) -> None:
         import anybit
 
         anybit.set_num_threads(threads)

@@ -47,10 +47,10 @@ def _real_weights(shape: Shape, folder: Path) -> Weights:
         yield name, gguf_name, tensor
 
 
-def _perplexity(engine: tuple[str, Path], threads: int, tokens: list[int]) -> float:
+def _perplexity(engine: Engine, threads: int, tokens: list[int]) -> float:
     """In the windows of `anybit perplexity`."""
     scores: list[float] = []
-    with Worker("engine_worker.py", *engine, threads, DEFAULT_WINDOW) as worker:
+    with Worker("engine_worker.py", engine.kind, engine.model, threads, DEFAULT_WINDOW) as worker:
         for first in range(0, len(tokens) - 1, DEFAULT_WINDOW - 1):
             scores += worker.ask("score", *tokens[first : first + DEFAULT_WINDOW])
     return math.exp(-fmean(scores))

@@ -31,9 +31,9 @@ function(anybit_add_plugin name)
   set_target_properties(${target} PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${plugin_dir}
                         INSTALL_RPATH_USE_LINK_PATH ON)
   add_dependencies(plugins ${target})
-  if(SKBUILD)
-    install(TARGETS ${target} LIBRARY DESTINATION anybit/anybit-plugins COMPONENT python)
-  else()
+  install(TARGETS ${target} LIBRARY DESTINATION anybit/anybit-plugins COMPONENT python
+          EXCLUDE_FROM_ALL)
+  if(NOT SKBUILD)
     install(TARGETS ${target} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/anybit-plugins
             COMPONENT plugins)
   endif()

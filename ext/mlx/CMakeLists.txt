@@ -9,6 +9,9 @@ endif()
 
 anybit_add_plugin(mlx plugin.cpp arrays.cpp basic_ops.cpp attention.cpp four_bit.cpp scatter.cpp)
 target_link_libraries(anybit_mlx PRIVATE anybit_extension mlx)
+# In a Python environment, MLX's package lies beside anybit's.
+set_property(TARGET anybit_mlx APPEND PROPERTY INSTALL_RPATH
+             "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../../mlx/lib")
 target_precompile_headers(anybit_mlx PRIVATE <mlx/mlx.h>)
 # The time is spent in MLX, so optimizing this glue only slows the build.
 target_compile_options(anybit_mlx PRIVATE -O1)

@@ -20,18 +20,17 @@ endif()
 # Outside a wheel build the module goes beside the Python source, which .venv imports in place.
 if(NOT SKBUILD)
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/anybit)
-  return()
 endif()
-install(TARGETS _core LIBRARY DESTINATION anybit COMPONENT python)
+install(TARGETS _core LIBRARY DESTINATION anybit COMPONENT python EXCLUDE_FROM_ALL)
 
 # A wheel may go to a machine without Highway, so it carries the system's, with its licence.
 if(TARGET hwy::hwy AND NOT APPLE)
   get_target_property(kind hwy::hwy TYPE)
   if(kind STREQUAL SHARED_LIBRARY)
     install(FILES $<TARGET_FILE:hwy::hwy> DESTINATION anybit/libs
-            RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy> COMPONENT python)
+            RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy> COMPONENT python EXCLUDE_FROM_ALL)
     install(FILES /usr/share/doc/libhwy-dev/copyright /usr/share/licenses/highway/LICENSE
-            DESTINATION anybit/libs OPTIONAL COMPONENT python)
+            DESTINATION anybit/libs OPTIONAL COMPONENT python EXCLUDE_FROM_ALL)
     set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/libs")
   endif()
 endif()

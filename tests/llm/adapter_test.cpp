@@ -67,8 +67,8 @@ TEST_F(Adapter, RefusesWhatItCannotHonour) {
   EXPECT_THAT(run, fails_with<FormatError>("lora_B.weight is missing"));
   config["r"] = 5;
   EXPECT_THAT(run, fails_with<FormatError>("is the adapter for another model?"));
-  config["use_dora"] = true;
-  EXPECT_THAT(run, fails_with<Unsupported>("use_dora"));
+  config["use_qalora"] = true;
+  EXPECT_THAT(run, fails_with<Unsupported>("use_qalora"));
   config["init_lora_weights"] = "pissa";
   EXPECT_THAT(run, fails_with<Unsupported>("also changes the base model"));
   config["peft_type"] = "IA3";

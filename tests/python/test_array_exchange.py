@@ -2,6 +2,7 @@ import inspect
 import subprocess
 import sys
 import threading
+from typing import get_origin
 
 import numpy as np
 import pytest
@@ -80,6 +81,8 @@ def test_the_gil_is_released():
 
 def test_everything_public_has_a_docstring():
     for name in set(anybit.__all__) - {"__version__"}:
+        if get_origin(getattr(anybit, name)):  # A type's alias cannot have one.
+            continue
         # Dataclasses and nanobind make one up from the signature.
         lines = (inspect.getdoc(getattr(anybit, name)) or "").splitlines()
         assert [line for line in lines if line and not line.startswith(f"{name}(")], name

@@ -154,6 +154,6 @@ def test_huge_inputs_are_refused_before_they_are_tokenized(tiny, tmp_path):
         assert_one_line_error(capped("run", tiny, "--file", tmp_path / "prompt"), cause)
     (tiny / "chat_template.jinja").write_text(ECHO)
     assert_one_line_error(capped("run", tiny, "--file", tmp_path / "prompt"), cause)
-    for name, cause in (("tokenizer.json", "67,108,864"), ("config.json", "limit")):
+    for name, cause in (("tokenizer.json", "67,108,864"), ("config.json", "limit of 33554432")):
         os.truncate(tiny / name, 3 * 10**9)
         assert_one_line_error(capped("run", tiny, "Hi"), name, cause)

@@ -44,7 +44,7 @@ def build(content: Json) -> Any:
 def _token(value: str | Json, *, special: bool) -> Json:
     """An added token with all its flags."""
     given = {"content": value} if isinstance(value, str) else value
-    special = given.get("special", special)
+    special = bool(given.get("special", special))
     usual = dict.fromkeys(_FLAGS, False) | {"special": special, "normalized": not special}
     return {"content": given["content"]} | {flag: given.get(flag, usual[flag]) for flag in _FLAGS}
 
