@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -60,7 +61,8 @@ def standard_input() -> TextIO:
 def read_text(file: Path | None, limit: int = LONGEST_TEXT) -> str:
     """None is standard input. No more is read than it takes to pass the limit."""
     with _decoding(file) as stream:
-        return _checked(stream.read(limit + 1), file, limit)
+        pieces = iter(lambda: stream.read(2**20), "")
+        return _checked("".join(islice(pieces, limit // 2**20 + 1)), file, limit)
 
 
 def read_lines(file: Path | None) -> Iterator[str]:

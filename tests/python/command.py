@@ -33,7 +33,7 @@ def assert_one_line_error(result, *causes):
     assert len(lines) == 1, lines
     assert lines[0].startswith("anybit: error: ")
     for cause in causes:
-        assert cause in lines[0]
+        assert cause in lines[0], lines[0]
 
 
 def run(*command, cwd=None, **environment):
