@@ -40,8 +40,18 @@ class Node {
   explicit Node(const anybit_plugin_node* node) : node_(node) {}
 
   std::string_view op() const { return node_->op; }
-  const Tensor& in(std::size_t index) const { return node_->inputs[index]; }
-  const Tensor& out(std::size_t index = 0) const { return node_->outputs[index]; }
+  const Tensor& in(const char* name) const {
+    if (const Tensor* found = anybit_plugin_input(node_, name)) return *found;
+    throw std::runtime_error(std::string("the node has no input ") + name);
+  }
+  /// The first output, or the one of this name.
+  const Tensor& out() const { return *node_->outputs; }
+  const Tensor& out(std::string_view name) const {
+    for (std::size_t i = 0; i < node_->output_count; ++i) {
+      if (node_->output_names[i] == name) return node_->outputs[i];
+    }
+    throw std::runtime_error("the node has no output " + std::string(name));
+  }
   const Tensor& scratch() const { return node_->scratch; }
   const anybit_plugin_node& raw() const { return *node_; }
 

@@ -1,5 +1,5 @@
 # The slowest to compile come first, so that the build's threads finish together.
-file(GLOB cpu_sources CONFIGURE_DEPENDS backends/cpu/*.cpp)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS backends/cpu/*.cpp)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM sources ${cpu_sources})
 if(ANYBIT_SIMD)

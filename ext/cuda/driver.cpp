@@ -123,8 +123,8 @@ class Cuda final : public Driver {
     pointers_.clear();
     for (const Argument& argument : arguments)
       pointers_.push_back(const_cast<void*>(argument.data));
-    ANYBIT_CHECKED(cuLaunchKernel, kernel, groups, 1, 1, kGroup, 1, 1, 0, nullptr, pointers_.data(),
-                   nullptr);
+    ANYBIT_CHECKED(cuLaunchKernel, kernel, groups, 1, 1, kWorkGroup, 1, 1, 0, nullptr,
+                   pointers_.data(), nullptr);
   }
 
   CUdevice device_ = 0;

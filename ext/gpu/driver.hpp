@@ -11,7 +11,7 @@
 namespace anybit::ext::gpu {
 
 /// As in kernels/elements.cl.
-inline constexpr std::int64_t kGroup = 128;
+inline constexpr std::int64_t kWorkGroup = 128;
 inline constexpr std::int64_t kTeam = 32;
 
 /// A kernel's parameter, in the form that both drivers take. For a buffer, `data` points to its

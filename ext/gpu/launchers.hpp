@@ -24,7 +24,7 @@ inline constexpr Tensor kAbsent{.dtype = ANYBIT_PLUGIN_ABSENT};
 inline constexpr std::int64_t kProductRows = 8;
 
 /// The groups for a thread per item.
-inline std::int64_t groups_for(std::int64_t items) { return ceil_div(items, kGroup); }
+inline std::int64_t groups_for(std::int64_t items) { return ceil_div(items, kWorkGroup); }
 
 /// The groups for `along_rows` and kernels like it.
 inline std::int64_t groups_along_rows(const Tensor& out) {

@@ -41,52 +41,55 @@ int shift_of(Node n) {
 }
 
 void find_absmax(Driver& gpu, Node n) {
-  gpu.launch("block_absmax", groups_for(size(n.out(1)) * kTeam), n.in(0), n.out(1), size(n.in(0)),
-             shift_of(n));
+  gpu.launch("block_absmax", groups_for(size(n.out("absmax")) * kTeam), n.in("x"), n.out("absmax"),
+             size(n.in("x")), shift_of(n));
 }
 
 void quantize_4bit(Driver& gpu, Node n) {
   find_absmax(gpu, n);
-  gpu.launch("encode_4bit", groups_for(size(n.out())), n.in(0), n.out(1), n.out(), size(n.in(0)),
-             shift_of(n), codebook_of(n));
+  gpu.launch("encode_4bit", groups_for(size(n.out())), n.in("x"), n.out("absmax"), n.out(),
+             size(n.in("x")), shift_of(n), codebook_of(n));
 }
 
 void dequantize_4bit(Driver& gpu, Node n) {
-  gpu.launch("decode_4bit", groups_for(size(n.out())), n.in(0), n.in(1), n.in(2), n.in(3), n.in(4),
-             shift_of(n), codebook_of(n), n.out(), size(n.out()));
+  gpu.launch("decode_4bit", groups_for(size(n.out())), n.in("packed"), n.in("absmax"),
+             n.in("nested_absmax"), n.in("nested_code"), n.in("nested_offset"), shift_of(n),
+             codebook_of(n), n.out(), size(n.out()));
 }
 
 void matmul_4bit(Driver& gpu, Node n) {
-  launch_product(gpu, "four_bits", n.flag("backward"), n.in(0), n.in(1), n.out(), n.in(2), n.in(3),
-                 n.in(4), n.in(5), n.in(6), shift_of(n), codebook_of(n));
+  launch_product(gpu, "four_bits", n.flag("backward"), n.in("x"), n.in("bias"), n.out(),
+                 n.in("packed"), n.in("absmax"), n.in("nested_absmax"), n.in("nested_code"),
+                 n.in("nested_offset"), shift_of(n), codebook_of(n));
 }
 
 void quantize_blockwise(Driver& gpu, Node n) {
-  gpu.launch("sort_codebook", groups_for(256), n.in(1), n.scratch(), 0);
+  gpu.launch("sort_codebook", groups_for(256), n.in("code"), n.scratch(), 0);
   find_absmax(gpu, n);
-  gpu.launch("encode_8bit", groups_for(size(n.out())), n.in(0), n.out(1), n.scratch(), n.out(),
-             size(n.out()), shift_of(n));
+  gpu.launch("encode_8bit", groups_for(size(n.out())), n.in("x"), n.out("absmax"), n.scratch(),
+             n.out(), size(n.out()), shift_of(n));
 }
 
 void dequantize_blockwise(Driver& gpu, Node n) {
-  gpu.launch("decode_8bit", groups_for(size(n.out())), n.in(0), n.in(1), n.in(2), n.in(3), n.out(),
-             size(n.out()), shift_of(n));
+  gpu.launch("decode_8bit", groups_for(size(n.out())), n.in("codes"), n.in("absmax"), n.in("code"),
+             n.in("offset"), n.out(), size(n.out()), shift_of(n));
 }
 
 void matmul_8bit(Driver& gpu, Node n) {
-  const Tensor& absmax = n.in(3);
-  launch_product(gpu, "eight_bits", n.flag("backward"), n.in(0), n.in(1), n.out(), n.in(2), absmax,
-                 absmax.rank == 2 ? columns(absmax) : 0);
+  const Tensor& absmax = n.in("absmax");
+  launch_product(gpu, "eight_bits", n.flag("backward"), n.in("x"), n.in("bias"), n.out(),
+                 n.in("codes"), absmax, absmax.rank == 2 ? columns(absmax) : 0);
 }
 
 void int8_matmul(Driver& gpu, Node n) {
-  gpu.launch("int8_product", groups_along_rows(n.out()), n.in(0), n.in(1), kAbsent, kAbsent,
-             kAbsent, n.out(), rows(n.out()), columns(n.out()), columns(n.in(0)));
+  gpu.launch("int8_product", groups_along_rows(n.out()), n.in("a"), n.in("b"), kAbsent, kAbsent,
+             kAbsent, n.out(), rows(n.out()), columns(n.out()), columns(n.in("a")));
 }
 
 void int8_scaled_matmul(Driver& gpu, Node n) {
-  gpu.launch("int8_product", groups_along_rows(n.out()), n.in(0), n.in(2), n.in(4), n.in(3),
-             n.in(1), n.out(), rows(n.out()), columns(n.out()), columns(n.in(0)));
+  gpu.launch("int8_product", groups_along_rows(n.out()), n.in("a"), n.in("b"), n.in("a_absmax"),
+             n.in("b_absmax"), n.in("bias"), n.out(), rows(n.out()), columns(n.out()),
+             columns(n.in("a")));
 }
 
 void adam_8bit(Driver& gpu, Node n) {
@@ -107,10 +110,11 @@ void adam_8bit(Driver& gpu, Node n) {
                       n.flag("skip_zeros")};
   const float no_norm = 0;
   gpu.upload(&no_norm, n.out().buffer, n.out().offset, sizeof(no_norm));
-  gpu.launch("sort_codebook", groups_for(256), n.in(6), n.scratch(), 0);
-  gpu.launch("sort_codebook", groups_for(256), n.in(7), n.scratch(), 1);
-  gpu.launch("adam_8bit", size(n.in(4)), n.in(0), n.in(1), n.in(2), n.in(3), n.in(4), n.in(5),
-             n.in(6), n.in(7), n.scratch(), size(n.in(1)), step);
+  gpu.launch("sort_codebook", groups_for(256), n.in("code1"), n.scratch(), 0);
+  gpu.launch("sort_codebook", groups_for(256), n.in("code2"), n.scratch(), 1);
+  gpu.launch("adam_8bit", size(n.in("absmax1")), n.in("grad"), n.in("param"), n.in("state1"),
+             n.in("state2"), n.in("absmax1"), n.in("absmax2"), n.in("code1"), n.in("code2"),
+             n.scratch(), size(n.in("param")), step);
 }
 
 /// Stored bytes must not depend on the device that made them.
@@ -121,13 +125,13 @@ const char* unless_exact(Features features, Node n) {
 
 const char* unless_adam_8bit(Features /*features*/, Node n) {
   const bool adam = n.text("optimizer") == "adam" || n.text("optimizer") == "lamb";
-  return adam && n.in(2).dtype == ANYBIT_PLUGIN_U8 && n.real("max_unorm") == 0
+  return adam && n.in("state1").dtype == ANYBIT_PLUGIN_U8 && n.real("max_unorm") == 0
              ? nullptr
              : "it has only Adam with 8-bit state and no max_unorm";
 }
 
 const char* unless_sums_fit(Features /*features*/, Node n) {
-  return columns(n.in(0)) < (kTeam << 16) ? nullptr : "a thread's sum might not fit 32 bits";
+  return columns(n.in("a")) < (kTeam << 16) ? nullptr : "a thread's sum might not fit 32 bits";
 }
 
 }  // namespace

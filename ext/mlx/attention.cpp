@@ -11,13 +11,13 @@ constexpr int kPage = 32;
 constexpr int kQueries = 64;
 
 void rope_table(Node n) {
-  const mx::array angles = mx::outer(floats(n.in(0)), floats(n.in(1)));
+  const mx::array angles = mx::outer(floats(n.in("positions")), floats(n.in("frequencies")));
   write(n.out(), mx::stack({mx::cos(angles), mx::sin(angles)}, 1));
 }
 
 void rope(Node n) {
-  const mx::array table = mx::expand_dims(view(n.in(1)), 1);
-  const mx::array x = mx::reshape(floats(n.in(0)), {table.shape(0), -1, 2, table.shape(3)});
+  const mx::array table = mx::expand_dims(view(n.in("table")), 1);
+  const mx::array x = mx::reshape(floats(n.in("x")), {table.shape(0), -1, 2, table.shape(3)});
   const mx::array a = range(x, 2, 0, 1);
   const mx::array b = range(x, 2, 1, 2);
   const mx::array cosine = range(table, 2, 0, 1);
@@ -67,20 +67,20 @@ mx::array by_head(const mx::array& x) {
 }
 
 void attention(Node n) {
-  const int start = view(n.in(5)).item<int>();
-  const int tokens = narrow(rows(n.in(0)));
-  const int head_size = narrow(n.in(3).shape[2]);
+  const int start = view(n.in("start")).item<int>();
+  const int tokens = narrow(rows(n.in("q")));
+  const int head_size = narrow(n.in("key_cache").shape[2]);
   const std::int64_t limit = n.integer("window");
   const int window = limit > 0 && limit < start + tokens ? narrow(limit) : start + tokens;
   const auto scale =
       static_cast<float>(n.has("scale") ? n.real("scale") : 1 / std::sqrt(head_size));
-  const Cache keys(n.in(3), true);
-  const Cache values(n.in(4), false);
-  keys.append(start, n.in(1));
-  values.append(start, n.in(2));
+  const Cache keys(n.in("key_cache"), true);
+  const Cache values(n.in("value_cache"), false);
+  keys.append(start, n.in("k"));
+  values.append(start, n.in("v"));
 
   const auto oldest = [&](int token) { return std::max(start + token + 1 - window, 0); };
-  const mx::array q = mx::reshape(view(n.in(0)), {tokens, -1, head_size});
+  const mx::array q = mx::reshape(view(n.in("q")), {tokens, -1, head_size});
   // A masked value still gets multiplied by zero, so a NaN would reach queries that do not see it.
   const bool maskable =
       tokens > 1 && mx::all(mx::isfinite(values.read(oldest(0), start + tokens))).item<bool>();

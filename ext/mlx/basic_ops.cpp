@@ -8,12 +8,12 @@ namespace anybit::ext::mlx {
 namespace {
 
 void silu(Node n) {
-  const mx::array x = floats(n.in(0));
+  const mx::array x = floats(n.in("x"));
   write(n.out(), x / (1.0F + mx::exp(-x)));
 }
 
 void gelu(Node n) {
-  const mx::array x = floats(n.in(0));
+  const mx::array x = floats(n.in("x"));
   const mx::array gate = n.flag("tanh_approximation")
                              ? mx::tanh(0.79788456F * (x + 0.044715F * x * x * x))
                              : mx::erf(x / std::numbers::sqrt2_v<float>);
@@ -21,7 +21,7 @@ void gelu(Node n) {
 }
 
 void relu(Node n) {
-  const mx::array x = floats(n.in(0));
+  const mx::array x = floats(n.in("x"));
   write(n.out(), mx::where(x < 0.0F, mx::array(0.0F), x));
 }
 
@@ -47,29 +47,30 @@ mx::array exp_of_negative(const mx::array& x) {
 
 void softmax(Node n) {
   const int dim = narrow(n.integer("dim"));
-  const mx::array x = mx::swapaxes(floats(n.in(0)), dim, -1);
+  const mx::array x = mx::swapaxes(floats(n.in("x")), dim, -1);
   const mx::array weights = exp_of_negative(x - mx::max(x, -1, true));
   write(n.out(), mx::swapaxes(weights / sum_in_runs(weights), dim, -1));
 }
 
 void rms_norm(Node n) {
-  const mx::array x = matrix(n.in(0));
+  const mx::array x = matrix(n.in("x"));
   const mx::array mean = sum_in_runs(x * x) / static_cast<float>(x.shape(1));
-  write(n.out(), x / mx::sqrt(mean + static_cast<float>(n.real("eps"))) * floats(n.in(1)));
+  write(n.out(), x / mx::sqrt(mean + static_cast<float>(n.real("eps"))) * floats(n.in("weight")));
 }
 
 void layer_norm(Node n) {
-  const auto bias = given(n.in(2)) ? std::optional(floats(n.in(2))) : std::nullopt;
+  const auto bias = given(n.in("bias")) ? std::optional(floats(n.in("bias"))) : std::nullopt;
   const auto eps = static_cast<float>(n.real("eps"));
-  write(n.out(), mx::fast::layer_norm(matrix(n.in(0)), floats(n.in(1)), bias, eps));
+  write(n.out(), mx::fast::layer_norm(matrix(n.in("x")), floats(n.in("weight")), bias, eps));
 }
 
 void linear(Node n) {
-  write_product(n.out(), mx::matmul(matrix(n.in(0)), mx::transpose(floats(n.in(1)))), n.in(2));
+  write_product(n.out(), mx::matmul(matrix(n.in("x")), mx::transpose(floats(n.in("weight")))),
+                n.in("bias"));
 }
 
 void slice(Node n) {
-  const mx::array x = view(n.in(0));
+  const mx::array x = view(n.in("x"));
   const std::int64_t first = n.integer("first");
   write(n.out(), range(x, x.ndim() - 1, first, first + n.integer("count")));
 }
@@ -78,22 +79,23 @@ void slice(Node n) {
 
 void add_basic_ops(Kernels& table) {
   table.insert({
-      {"identity", [](Node n) { write(n.out(), view(n.in(0))); }},
-      {"reshape", [](Node n) { write(n.out(), view(n.in(0))); }},
-      {"cast", [](Node n) { write(n.out(), floats(n.in(0))); }},
+      {"identity", [](Node n) { write(n.out(), view(n.in("x"))); }},
+      {"reshape", [](Node n) { write(n.out(), view(n.in("x"))); }},
+      {"cast", [](Node n) { write(n.out(), floats(n.in("x"))); }},
       {"relu", relu},
       {"silu", silu},
       {"gelu", gelu},
-      {"add", [](Node n) { write(n.out(), floats(n.in(0)) + floats(n.in(1))); }},
-      {"mul", [](Node n) { write(n.out(), floats(n.in(0)) * floats(n.in(1))); }},
+      {"add", [](Node n) { write(n.out(), floats(n.in("a")) + floats(n.in("b"))); }},
+      {"mul", [](Node n) { write(n.out(), floats(n.in("a")) * floats(n.in("b"))); }},
       {"softmax", softmax},
       {"rms_norm", rms_norm},
       {"layer_norm", layer_norm},
-      {"matmul", [](Node n) { write(n.out(), mx::matmul(floats(n.in(0)), floats(n.in(1)))); }},
+      {"matmul", [](Node n) { write(n.out(), mx::matmul(floats(n.in("a")), floats(n.in("b")))); }},
       {"linear", linear},
-      {"transpose", [](Node n) { write(n.out(), mx::transpose(view(n.in(0)))); }},
+      {"transpose", [](Node n) { write(n.out(), mx::transpose(view(n.in("x")))); }},
       {"slice", slice},
-      {"embedding", [](Node n) { write(n.out(), mx::take(view(n.in(0)), view(n.in(1)), 0)); }},
+      {"embedding",
+       [](Node n) { write(n.out(), mx::take(view(n.in("table")), view(n.in("ids")), 0)); }},
   });
 }
 

@@ -10,12 +10,12 @@ namespace {
 
 constexpr std::int64_t kWeightsAtATime = std::int64_t{1} << 22;
 
-/// The inputs of a node that hold a 4-bit tensor, from `packed` on.
+/// The inputs of a node that hold a 4-bit tensor.
 class Stored {
  public:
-  Stored(Node n, std::size_t packed)
-      : packed_(mx::flatten(view(n.in(packed)))),
-        scales_(scales_of(n, packed + 1)),
+  explicit Stored(Node n)
+      : packed_(mx::flatten(view(n.in("packed")))),
+        scales_(scales_of(n)),
         pairs_(pairs_of(n.attribute("codebook").reals)),
         blocksize_(n.integer("blocksize")) {}
 
@@ -35,12 +35,12 @@ class Stored {
   }
 
  private:
-  static mx::array scales_of(Node n, std::size_t absmax) {
-    mx::array stored = mx::flatten(view(n.in(absmax)));
-    if (!given(n.in(absmax + 1)) || stored.size() == 0) return stored;
-    const mx::array nested = mx::repeat(mx::flatten(view(n.in(absmax + 1))), 256);
-    return mx::take(view(n.in(absmax + 2)), stored) * range(nested, 0, 0, stored.shape(0)) +
-           mx::flatten(view(n.in(absmax + 3)));
+  static mx::array scales_of(Node n) {
+    mx::array stored = mx::flatten(view(n.in("absmax")));
+    if (!given(n.in("nested_absmax")) || stored.size() == 0) return stored;
+    const mx::array nested = mx::repeat(mx::flatten(view(n.in("nested_absmax"))), 256);
+    return mx::take(view(n.in("nested_code")), stored) * range(nested, 0, 0, stored.shape(0)) +
+           mx::flatten(view(n.in("nested_offset")));
   }
 
   /// For each byte its two values, as one element: half as many to gather.
@@ -60,20 +60,20 @@ class Stored {
 };
 
 void dequantize_4bit(Node n) {
-  const Stored stored(n, 0);
+  const Stored stored(n);
   const std::int64_t count = size(n.out());
   for (std::int64_t first = 0; first < count; first += kWeightsAtATime)
     write(n.out(), stored.expand(first, std::min(first + kWeightsAtATime, count)), first);
 }
 
 void matmul_4bit(Node n) {
-  const Stored stored(n, 2);
+  const Stored stored(n);
   const bool backward = n.flag("backward");
   const std::int64_t height = n.attribute("shape").integers[0];
   const std::int64_t width = n.attribute("shape").integers[1];
-  const mx::array x = matrix(n.in(0));
+  const mx::array x = matrix(n.in("x"));
   mx::array sum = mx::zeros({x.shape(0), narrow(columns(n.out()))});
-  if (height * width == 0) return write_product(n.out(), sum, n.in(1));
+  if (height * width == 0) return write_product(n.out(), sum, n.in("bias"));
 
   std::vector<mx::array> parts;
   const std::int64_t step = std::max<std::int64_t>(kWeightsAtATime / width, 1);
@@ -89,7 +89,7 @@ void matmul_4bit(Node n) {
     // Now, so that these weights are freed before the next are made.
     if (last < height) mx::eval(backward ? sum : parts.back());
   }
-  write_product(n.out(), backward ? sum : mx::concatenate(parts, 1), n.in(1));
+  write_product(n.out(), backward ? sum : mx::concatenate(parts, 1), n.in("bias"));
 }
 
 }  // namespace

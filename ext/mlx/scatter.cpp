@@ -22,12 +22,12 @@ auto atomic_for(std::string_view reduction) -> T (*)(T*, T, atomics::Order) {
 
 template <class T>
 void on_cpu(Node n, mx::array targets) {
-  write(n.out(), view(n.in(0)));
+  write(n.out(), view(n.in("x")));
   if (targets.size() == 0) return;
   targets.eval();
   const auto combine = atomic_for<T>(n.text("reduction"));
   T* out = reinterpret_cast<T*>(bytes_of(n.out().buffer, n.out().offset));
-  const T* values = reinterpret_cast<T*>(bytes_of(n.in(2).buffer, n.in(2).offset));
+  const T* values = reinterpret_cast<T*>(bytes_of(n.in("values").buffer, n.in("values").offset));
   for (std::size_t i = 0; i < targets.size(); ++i)
     combine(out + targets.data<int>()[i], values[i], atomics::Order::relaxed);
 }
@@ -38,7 +38,8 @@ void on_gpu(Node n, const mx::array& targets) {
   std::string name(n.text("reduction"));
   const bool is_float = n.out().dtype == ANYBIT_PLUGIN_F32;
   const int count = narrow(size(n.out()));
-  mx::array values = mx::concatenate({mx::flatten(view(n.in(0))), mx::flatten(view(n.in(2)))});
+  mx::array values =
+      mx::concatenate({mx::flatten(view(n.in("x"))), mx::flatten(view(n.in("values")))});
   // The largest i32 is no float, but min(a, b) = ~max(~a, ~b).
   const bool inverted = name == "min" && !is_float;
   if (inverted) name = "max";
@@ -64,7 +65,7 @@ void on_gpu(Node n, const mx::array& targets) {
 void scatter_reduce(Node n) {
   const int width = narrow(product(n.out(), 1, n.out().rank));
   const mx::array targets = mx::flatten(
-      mx::expand_dims(mx::astype(view(n.in(1)), mx::int32), 1) * width + mx::arange(width));
+      mx::expand_dims(mx::astype(view(n.in("index")), mx::int32), 1) * width + mx::arange(width));
   if (mx::default_device() == mx::Device::gpu) return on_gpu(n, targets);
   if (n.out().dtype == ANYBIT_PLUGIN_F32) return on_cpu<float>(n, targets);
   if (n.out().dtype == ANYBIT_PLUGIN_I32) return on_cpu<std::int32_t>(n, targets);

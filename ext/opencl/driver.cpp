@@ -66,7 +66,7 @@ std::vector<cl_device_id> usable_devices() {
       if (info<cl_bool>(device, CL_DEVICE_AVAILABLE) &&
           info<cl_bool>(device, CL_DEVICE_COMPILER_AVAILABLE) &&
           info<cl_bool>(device, CL_DEVICE_ENDIAN_LITTLE) &&
-          info<std::size_t>(device, CL_DEVICE_MAX_WORK_GROUP_SIZE) >= kGroup &&
+          info<std::size_t>(device, CL_DEVICE_MAX_WORK_GROUP_SIZE) >= kWorkGroup &&
           text(device, CL_DEVICE_OPENCL_C_VERSION) >= "OpenCL C 1.2") {
         usable.push_back(device);
       }
@@ -159,7 +159,7 @@ class OpenCl final : public Driver {
     cl_kernel kernel = find_kernel(name);
     for (cl_uint i = 0; i < arguments.size(); ++i)
       check(clSetKernelArg(kernel, i, arguments[i].size, arguments[i].data), "clSetKernelArg");
-    const std::size_t local = kGroup;
+    const std::size_t local = kWorkGroup;
     const std::size_t global = groups * local;
     check(clEnqueueNDRangeKernel(queue_, kernel, 1, nullptr, &global, &local, 0, nullptr, nullptr),
           "clEnqueueNDRangeKernel");

@@ -72,7 +72,7 @@ typedef struct anybit_plugin_attribute {
   double real;             /* A real number. */
   const char* text;        /* A choice, such as "nf4". */
   const int64_t* integers; /* A shape, of `count` dimensions. */
-  const float* reals;      /* The `codebook` of a 4-bit op: `count` values, by code. */
+  const float* reals;      /* A `codebook`: `count` values, by code. */
   size_t count;
 } anybit_plugin_attribute;
 
@@ -88,6 +88,10 @@ typedef struct anybit_plugin_node {
   const anybit_plugin_tensor* outputs; /* They overlap no input, and start uninitialised. */
   size_t output_count;
   anybit_plugin_tensor scratch; /* u8, as large as `prepare` asked for, aligned to 64. */
+  /* One for each input and each output; see anybit_plugin_input. An anybit whose `size` ends before
+   * them has none. */
+  const char* const* input_names;
+  const char* const* output_names;
 } anybit_plugin_node;
 
 enum anybit_plugin_support {
@@ -145,10 +149,13 @@ enum anybit_plugin_memory_request {
 /* ---- The table ---- */
 
 enum anybit_plugin_capability {
-  ANYBIT_PLUGIN_TENSOR = 1,        /* Has `supports` and `run`. */
-  ANYBIT_PLUGIN_TOKEN = 2,         /* Has `run_tokens`. */
-  ANYBIT_PLUGIN_CACHE = 4,         /* Gives and takes states; has `release_state`, `state_key`. */
-  ANYBIT_PLUGIN_PORTABLE_STATE = 8 /* Has `export_state` and `import_state`. */
+  ANYBIT_PLUGIN_TENSOR = 1,         /* Has `supports` and `run`. */
+  ANYBIT_PLUGIN_TOKEN = 2,          /* Has `run_tokens`. */
+  ANYBIT_PLUGIN_CACHE = 4,          /* Gives and takes states; has `release_state`, `state_key`. */
+  ANYBIT_PLUGIN_PORTABLE_STATE = 8, /* Has `export_state` and `import_state`. */
+  /* Admits that a row's last bits may depend on the number of rows. `anybit check` then lets that
+   * pass, but a warm cache no longer gives the bits of a cold run. */
+  ANYBIT_PLUGIN_BATCH_DEPENDENT = 16
 };
 
 typedef struct anybit_plugin {
@@ -217,6 +224,16 @@ static inline const anybit_plugin_attribute* anybit_plugin_find(const anybit_plu
                                                                 const char* name) {
   for (size_t i = 0; i < node->attribute_count; ++i) {
     if (strcmp(node->attributes[i].name, name) == 0) return &node->attributes[i];
+  }
+  return NULL;
+}
+
+/* The input of this name, such as "absmax". NULL if the op has none, or anybit gives no names. */
+static inline const anybit_plugin_tensor* anybit_plugin_input(const anybit_plugin_node* node,
+                                                              const char* name) {
+  if (node->size <= offsetof(anybit_plugin_node, input_names)) return NULL;
+  for (size_t i = 0; i < node->input_count; ++i) {
+    if (strcmp(node->input_names[i], name) == 0) return &node->inputs[i];
   }
   return NULL;
 }

@@ -58,6 +58,7 @@ class Placement(TypedDict):
     backend: str
     folded: bool
     declined: list[str]
+    stands_for: list[str]
 
 def backends() -> list[BackendInfo]: ...
 def host_runtime() -> str: ...

@@ -126,6 +126,7 @@ nb::list placements(const ModelHandle& handle) {
     entry["backend"] = placement.backend;
     entry["folded"] = placement.folded;
     entry["declined"] = declined;
+    entry["stands_for"] = placement.stands_for;
     result.append(entry);
   }
   return result;

@@ -1,4 +1,5 @@
 // `Op(name, **attributes)` and `call`. The typed functions on top of them are in anybit/ops/.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -31,6 +32,13 @@ void read_value(nb::handle value, Reduction& field) {
 }
 void read_value(nb::handle value, Shape& field) {
   field = Shape(nb::cast<std::vector<std::int64_t>>(value));
+}
+template <NamedEnum Enum>
+void read_value(nb::handle value, Enum& field) {
+  const auto names = names_of(field);
+  const auto found = std::ranges::find(names, nb::cast<std::string_view>(value));
+  if (found == names.end()) throw nb::cast_error();
+  field = static_cast<Enum>(found - names.begin());
 }
 template <class T>
 void read_value(nb::handle value, T& field) {

@@ -93,7 +93,7 @@ std::string to_string(const CheckReport& report) {
 std::string describe_ops() {
   std::string text;
   for (const ops::Op& op : ops::tensor_ops()) {
-    std::vector<std::string_view> attributes;
+    std::vector<std::string> attributes;
     std::visit(
         [&](const auto& known) {
           ops::for_each_attribute(known, [&]<class Field>(const char* name, const Field&) {

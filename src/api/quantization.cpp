@@ -4,6 +4,7 @@
 
 #include "api/call.hpp"
 #include "core/text.hpp"
+#include "ops/double_quant.hpp"
 
 namespace anybit {
 namespace {
@@ -23,7 +24,7 @@ QuantizedInt8 by_rows(const std::vector<Tensor>& outputs) {
 }
 
 /// The codes of a matrix whose outliers the op would have no way to get back.
-const Tensor& whole(const char* op, const char* name, const QuantizedInt8& x) {
+const Tensor& all_codes(const char* op, const char* name, const QuantizedInt8& x) {
   if (x.outlier_columns.defined() && x.outlier_columns.size() > 0) {
     throw InvalidArgument(concat(
         op, ": ", name, " lacks its outlier columns, but must be quantized without a threshold"));
@@ -37,10 +38,13 @@ Quantized4Bit quantize_4bit(const Tensor& x, Quant4 type, std::int64_t blocksize
                             bool double_quant) {
   const std::vector<Tensor> stored = call(ops::Quantize4Bit{type, blocksize}, {x});
   if (!double_quant) return {stored[0], stored[1], x.shape(), x.dtype(), type, blocksize};
-  const Tensor code = dynamic_codebook();
-  const std::vector<Tensor> nested =
-      call(ops::QuantizeBlockwise{kNestedBlock, /*centred=*/true}, {stored[1], code});
-  return {stored[0], nested[0], x.shape(), x.dtype(), type, blocksize, nested[1], code, nested[2]};
+  const std::vector<Tensor> in = ops::double_quantize(
+      stored, dynamic_codebook(), [](const ops::Op& op, const std::vector<Tensor>& inputs) {
+        return default_registry().run(op, inputs);
+      });
+  const auto [packed, absmax, nested_absmax, code, offset] =
+      ops::named_inputs<ops::Dequantize4Bit>(in);
+  return {packed, absmax, x.shape(), x.dtype(), type, blocksize, nested_absmax, code, offset};
 }
 
 Tensor dequantize_4bit(const Quantized4Bit& weight) {
@@ -90,25 +94,25 @@ Tensor int8_mm_dequant(const Tensor& products, const Tensor& a_absmax, const Ten
 
 Tensor int8_scaled_matmul(const QuantizedInt8& a, const QuantizedInt8& b, const Tensor& bias,
                           DType dtype) {
-  const Tensor& codes = whole("int8_scaled_matmul", "b", b);
+  const Tensor& codes = all_codes("int8_scaled_matmul", "b", b);
   return call(ops::Int8ScaledMatmul{dtype}, {a.codes, bias, codes, b.absmax, a.absmax})[0];
 }
 
 Tensor int8_mixed_matmul(const Tensor& x, const QuantizedInt8& a, const QuantizedInt8& b,
                          const Tensor& bias) {
-  const Tensor& codes = whole("int8_mixed_matmul", "b", b);
+  const Tensor& codes = all_codes("int8_mixed_matmul", "b", b);
   return call(ops::Int8MixedMatmul{},
               {a.codes, bias, codes, b.absmax, a.absmax, x, a.outlier_columns})[0];
 }
 
 Tensor matmul_8bit(const Tensor& x, const QuantizedInt8& weight, const Tensor& bias,
                    Precision precision) {
-  const Tensor& codes = whole("matmul_8bit", "weight", weight);
+  const Tensor& codes = all_codes("matmul_8bit", "weight", weight);
   return call(ops::Matmul8Bit{precision}, {x, bias, codes, weight.absmax})[0];
 }
 
 Tensor matmul_8bit_backward(const Tensor& grad, const QuantizedInt8& weight) {
-  const Tensor& codes = whole("matmul_8bit_backward", "weight", weight);
+  const Tensor& codes = all_codes("matmul_8bit_backward", "weight", weight);
   return call(ops::Matmul8Bit{Precision::exact, /*backward=*/true},
               {grad, {}, codes, weight.absmax})[0];
 }

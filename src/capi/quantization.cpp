@@ -5,7 +5,7 @@ using namespace anybit::capi;
 
 namespace {
 
-Quant4 to_quant4(int type) { return to_enum(type, Quant4::fp4, "type"); }
+Quant4 to_quant4(int type) { return to_enum(type, quant4_types().back(), "type"); }
 
 Quantized4Bit view(const anybit_quantized_4bit* weight) {
   const anybit_quantized_4bit& w = required(weight, "weight");

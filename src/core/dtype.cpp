@@ -64,7 +64,7 @@ DType parse_dtype(std::string_view name) {
   for (std::size_t i = 0; i < kLongNames.size(); ++i) {
     if (equal_ignoring_case(name, kLongNames[i])) return static_cast<DType>(i);
   }
-  return parse_choice("dtype", name, {f32, f16, bf16, i8, u8, i32, i64});
+  return parse_choice<DType>("dtype", name, {f32, f16, bf16, i8, u8, i32, i64});
 }
 
 std::ostream& operator<<(std::ostream& out, DType dtype) { return out << to_string(dtype); }

@@ -39,9 +39,8 @@ inline bool equal_ignoring_case(std::string_view a, std::string_view b) {
 }
 
 /// The one of `choices` whose `to_string` is `name`, in any letter case.
-template <class Enum>
-Enum parse_choice(std::string_view what, std::string_view name,
-                  std::initializer_list<Enum> choices) {
+template <class Enum, class Choices = std::initializer_list<Enum>>
+Enum parse_choice(std::string_view what, std::string_view name, const Choices& choices) {
   std::string valid;
   for (const Enum choice : choices) {
     if (equal_ignoring_case(name, to_string(choice))) return choice;

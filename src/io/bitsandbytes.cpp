@@ -138,16 +138,11 @@ void check_quantization_method(const Json& config) {
 std::optional<QuantizedLayer> read_quantized(const Checkpoint& checkpoint, const std::string& name,
                                              const Shape& shape) {
   const LayerReader reader(checkpoint, name, shape);
-  for (const Quant4 type : {Quant4::nf4, Quant4::fp4}) {
+  for (const Quant4 type : quant4_types()) {
     if (checkpoint.has(state_name(name, type))) return reader.four_bit(type);
   }
   if (checkpoint.has(name + ".SCB")) return reader.int8();
   return std::nullopt;
-}
-
-void LayerFormat::check_double_quant(std::string_view quant) {
-  if (quant != "nf4" && quant != "fp4")
-    throw InvalidArgument(concat("double quantization is for nf4 and fp4, not ", quant));
 }
 
 std::string LayerFormat::quantization_config(DType compute) const {

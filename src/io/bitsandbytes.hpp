@@ -34,9 +34,6 @@ struct LayerFormat {
 
   static constexpr std::int64_t kBlocksize = 64;
 
-  /// Throws InvalidArgument unless the quantization of this name has 4 bits.
-  static void check_double_quant(std::string_view quant);
-
   /// For config.json, as JSON.
   std::string quantization_config(DType compute) const;
   /// What `write` will write for a weight of this type.

@@ -25,19 +25,16 @@ constexpr auto kPage = static_cast<std::size_t>(ops::kPageTokens);
 
 enum class Direction : bool { out_of_pages, into_pages };
 
-/// Copies positions [first, end) between a layer's keys or values and their part of a segment. Both
-/// are made of *lines* that run along the positions: one for each element of a key head, or one for
-/// each value head.
+/// Copies positions [first, end) between a layer's keys or values and their part of a segment.
 template <Direction kDirection>
-void exchange(const Tensor& pages, bool keys, std::byte* part, const PrefixCache::Segment& segment,
-              std::size_t first, std::size_t end) {
+void exchange(const Tensor& pages, ops::KvLayout::Lines form, std::byte* part,
+              const PrefixCache::Segment& segment, std::size_t first, std::size_t end) {
   const auto first_page = static_cast<std::int64_t>(first / kPage);
   const Tensor there =
       pages.slice(first_page, static_cast<std::int64_t>((end - 1) / kPage) + 1 - first_page);
   const Tensor here = there.to(nullptr);
-  const Shape& shape = pages.shape();
-  const auto lines = static_cast<std::size_t>(keys ? shape[1] * shape[2] : shape[1]);
-  const auto unit = static_cast<std::size_t>(size_of(pages.dtype()) * (keys ? 1 : shape[3]));
+  const auto lines = static_cast<std::size_t>(form.count);
+  const auto unit = static_cast<std::size_t>(size_of(pages.dtype()) * form.elements);
   std::byte* page = here.raw();
   for (std::size_t from = first, to = 0; from < end; from = to, page += lines * kPage * unit) {
     to = std::min(end, from / kPage * kPage + kPage);
@@ -55,28 +52,29 @@ template <Direction kDirection>
 void exchange_all(std::span<const Tensor> tensors, const PrefixCache::Segment& segment,
                   std::size_t first, std::size_t end) {
   if (first >= end) return;
+  const auto layout = ops::KvLayout::of_keys(tensors.front().shape());
   const std::size_t part_bytes = segment.bytes.size() / tensors.size();
   parallel_for(std::ssize(tensors), 1, [&](std::int64_t begin, std::int64_t last) {
     for (auto i = static_cast<std::size_t>(begin); i < static_cast<std::size_t>(last); ++i)
-      exchange<kDirection>(tensors[i], i % 2 == 0, &segment.bytes[i * part_bytes], segment, first,
-                           end);
+      exchange<kDirection>(tensors[i], i % 2 == 0 ? layout.key_lines() : layout.value_lines(),
+                           &segment.bytes[i * part_bytes], segment, first, end);
   });
 }
 
 }  // namespace
 
 KvCache::KvCache(const Model& model)
-    : max_pages_(ceil_div(model.info().planned_positions, ops::kPageTokens)) {
-  const auto& [dtype, page] = model.info().key_page;
+    : max_pages_(ops::KvLayout::pages_for(model.info().planned_positions)) {
+  const auto& [dtype, layout] = model.info().kv;
   for (std::int64_t layer = 0; layer < model.info().layers; ++layer) {
     Device* device = model.plan()->input_device(GraphInputs::kCount + tensors_.size());
-    tensors_.push_back(Tensor::empty({dtype, page.with(0, 0)}, device));
-    tensors_.push_back(Tensor::empty({dtype, {0, page[1], page[3], page[2]}}, device));
+    tensors_.push_back(Tensor::empty({dtype, layout.keys(0)}, device));
+    tensors_.push_back(Tensor::empty({dtype, layout.values(0)}, device));
   }
 }
 
 void KvCache::reserve(std::int64_t tokens) {
-  const std::int64_t needed = ceil_div(tokens, ops::kPageTokens);
+  const std::int64_t needed = ops::KvLayout::pages_for(tokens);
   if (needed <= pages_) return;
   // Growing by a share keeps the copying linear in all; a small share keeps the slack small.
   const std::int64_t pages = std::min(needed + std::max<std::int64_t>(needed / 8, 4), max_pages_);
@@ -99,7 +97,7 @@ void KvCache::write(const PrefixCache::Segment& from, std::size_t first, std::si
 
 KvCache KvCache::clone(std::int64_t tokens) const {
   KvCache copy = *this;
-  copy.pages_ = std::min(ceil_div(tokens, ops::kPageTokens), pages_);
+  copy.pages_ = std::min(ops::KvLayout::pages_for(tokens), pages_);
   for (Tensor& tensor : copy.tensors_) tensor = resized(tensor, copy.pages_);
   return copy;
 }

@@ -20,9 +20,11 @@ enum class HeadWidth : std::uint8_t { eight_bits, sixteen_bits };
 
 /// Weights [outputs, inputs] in the graph.
 struct Matrix {
-  /// `Linear`, or a quantized product.
-  ops::Op product;
+  ops::QuantizedMatmul product;
+  /// The codes, and the scales if there are any.
   std::vector<ValueId> tensors;
+
+  bool is_floats() const { return product.format.family == Family::floats; }
 };
 
 class Matrices {
@@ -42,7 +44,8 @@ class Matrices {
   Tensor expand(const Matrix& matrix) const;
 
  private:
-  Matrix as_stored(const io::QuantizedLayer& layer, const Shape& shape);
+  Matrix quantized(const WeightFormat& format, const Shape& shape, std::vector<ValueId> tensors);
+  Matrix as_stored(const std::string& name, const io::QuantizedLayer& layer, const Shape& shape);
   Matrix quantize(ValueId weight, const Shape& shape);
 
   Weights& weights_;

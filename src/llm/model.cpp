@@ -6,6 +6,7 @@
 #include "anybit/core/memory.hpp"
 #include "core/text.hpp"
 #include "llm/architectures/architectures.hpp"
+#include "llm/quantization.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -35,17 +36,14 @@ CacheKey make_cache_key(const ModelInfo& info, const Plan& plan, const io::Check
   const bool rounds_scales = options.double_quant && !info.already_quantized;
   const std::string settings = concat(to_string(info.quantization), rounds_scales ? " double" : "",
                                       ", ", to_string(info.precision));
-  std::string how = concat(kArithmeticRevision, "\n", settings, "\n", checkpoint.config().text());
-  std::map<const Backend*, std::string> names;
-  for (const Plan::Step& step : plan.steps()) {
-    const auto [entry, is_new] = names.try_emplace(step.backend.get());
-    if (is_new) entry->second = step.backend->arithmetic();
-    how += "\n" + entry->second;
-  }
-  return {info.weights.then(Digest::of(how)),
-          static_cast<std::size_t>(2 * info.layers) * info.key_page.bytes() / ops::kPageTokens,
-          concat(short_name(checkpoint.folder()),
-                 adapter.empty() ? "" : " + " + short_name(adapter), " (", settings, ")")};
+  const std::string how =
+      concat(kArithmeticRevision, "\n", settings, "\n", checkpoint.config().text(),
+             plan.arithmetic(), info.has_short_groups ? "\nshort groups" : "");
+  return {
+      info.weights.then(Digest::of(how)),
+      static_cast<std::size_t>(2 * info.layers * info.kv.layout.width() * size_of(info.kv.dtype)),
+      concat(short_name(checkpoint.folder()), adapter.empty() ? "" : " + " + short_name(adapter),
+             " (", settings, ")")};
 }
 
 Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
@@ -61,17 +59,6 @@ Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
 
 }  // namespace
 
-std::string_view to_string(Quantization quantization) {
-  constexpr std::array kNames{"none", "nf4", "fp4", "int8"};
-  return kNames.at(static_cast<std::size_t>(quantization));
-}
-
-Quantization parse_quantization(std::string_view name) {
-  return parse_choice(
-      "quant", name,
-      {Quantization::nf4, Quantization::fp4, Quantization::int8, Quantization::none});
-}
-
 void check_config(const std::filesystem::path& folder) {
   const io::Checkpoint checkpoint(folder, io::Checkpoint::Parts::config_only);
   Survey survey;
@@ -86,7 +73,7 @@ void check_adapter_config(const std::filesystem::path& folder) { io::read_adapte
 std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
                                          const ModelOptions& options) {
   const Registry& registry = options.registry != nullptr ? *options.registry : default_registry();
-  if (options.double_quant) io::LayerFormat::check_double_quant(to_string(options.quantization));
+  if (options.double_quant) layer_format(options.quantization, true);  // Refuses it early.
   check_config(folder);
   const io::Checkpoint checkpoint(folder);
   std::optional<io::Adapter> adapter;
@@ -100,8 +87,10 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
   builder.weights().note_unused(options.note);
   ModelInfo& info = builder.info();
   info.end_tokens = read_end_tokens(checkpoint);
+  const Digest base = checkpoint.digest();
+  builder.weights().set_fingerprints(base);
   auto plan = std::make_shared<const Plan>(builder.take_graph(), registry, options.progress);
-  info.weights = adapter ? checkpoint.digest().then(adapter->digest()) : checkpoint.digest();
+  info.weights = adapter ? base.then(adapter->digest()) : base;
   info.cache_key = make_cache_key(info, *plan, checkpoint, options);
   std::vector<FileStamp> stamps = checkpoint.stamps();
   if (adapter) stamps.push_back(adapter->stamp());

@@ -78,13 +78,12 @@ ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::str
 ValueId ModelBuilder::attention(const ops::Attention& op, const std::array<ValueId, 3>& qkv,
                                 std::int64_t head_size) {
   const DType dtype = info_.precision == Precision::fast ? DType::f16 : DType::f32;
-  const std::int64_t pages = ceil_div(info_.planned_positions, ops::kPageTokens);
-  const std::int64_t kv_heads = width_of(qkv[1]) / head_size;
-  info_.key_page = {dtype, {1, kv_heads, head_size, ops::kPageTokens}};
+  const ops::KvLayout layout{width_of(qkv[1]) / head_size, head_size};
+  const std::int64_t pages = ops::KvLayout::pages_for(info_.planned_positions);
+  info_.kv = {dtype, layout};
   ++info_.layers;
-  const ValueId keys = graph_.input("key_cache", {dtype, info_.key_page.shape.with(0, pages)});
-  const ValueId values =
-      graph_.input("value_cache", {dtype, {pages, kv_heads, ops::kPageTokens, head_size}});
+  const ValueId keys = graph_.input("key_cache", {dtype, layout.keys(pages)});
+  const ValueId values = graph_.input("value_cache", {dtype, layout.values(pages)});
   return add(op, {qkv[0], qkv[1], qkv[2], keys, values, graph_.inputs()[GraphInputs::kStart]});
 }
 

@@ -5,6 +5,7 @@
 #include "core/text.hpp"
 #include "io/new_folder.hpp"
 #include "llm/architectures/architectures.hpp"
+#include "llm/quantization.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -34,11 +35,7 @@ constexpr std::array kCompanions{"generation_config.json",
 io::LayerFormat format_for(const QuantizeOptions& options) {
   if (options.quantization == Quantization::none)
     throw InvalidArgument("quant is 'none', but must be one of: nf4, fp4, int8");
-  if (options.quantization != Quantization::int8)
-    return {options.quantization == Quantization::nf4 ? Quant4::nf4 : Quant4::fp4,
-            options.double_quant};
-  if (options.double_quant) io::LayerFormat::check_double_quant("int8");
-  return {};
+  return layer_format(options.quantization, options.double_quant);
 }
 
 std::string layer_of(const std::string& weight) {
@@ -53,23 +50,18 @@ TensorType matrix_type(const SurveyedTensor& tensor) {
 
 std::vector<Tensor> quantize(const std::string& name, const Tensor& weight,
                              const io::LayerFormat& format) {
-  const Registry& registry = host_registry();
-  std::vector<Tensor> stored =
-      format.type
-          ? registry.run(ops::Quantize4Bit{*format.type, io::LayerFormat::kBlocksize}, {&weight, 1})
-          : registry.run(ops::Int8VectorwiseQuant{}, {&weight, 1});
-  for (const float absmax : stored[1].span<float>()) {
-    if (!std::isfinite(absmax))
-      throw FormatError(concat("tensor ", name, " holds a NaN or an infinity"));
-  }
-  if (!format.double_quant) return stored;
-  const Tensor code = dynamic_codebook();
-  const std::vector<Tensor> nested = registry.run(
-      ops::QuantizeBlockwise{kNestedBlock, /*centred=*/true}, std::array{stored[1], code});
-  return {stored[0], nested[0], nested[1], code, nested[2]};
+  const auto run = [&](const ops::Op& op, const std::vector<Tensor>& inputs) {
+    std::vector<Tensor> outputs = host_registry().run(op, inputs);
+    for (const float absmax : outputs[1].span<float>()) {  // Each quantizer gives those second.
+      if (!std::isfinite(absmax))
+        throw FormatError(concat("tensor ", name, " holds a NaN or an infinity"));
+    }
+    return outputs;
+  };
+  return quantize_matrix(format, weight, run, [](const Tensor& code) { return code; });
 }
 
-void write_whole(const fs::path& path, std::span<const std::byte> bytes) {
+void write_durably(const fs::path& path, std::span<const std::byte> bytes) {
   NewFile file(path, NewFile::Access::usual);
   file.append(bytes);
   file.commit(NewFile::Flush::durable);
@@ -88,7 +80,7 @@ void copy_companions(const fs::path& from, const fs::path& to) {
     // transformers cannot read a file that starts with a byte-order mark.
     const std::string_view text(reinterpret_cast<const char*>(file.bytes().data()),
                                 file.bytes().size());
-    write_whole(to / name, file.bytes().subspan(text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+    write_durably(to / name, file.bytes().subspan(text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
   }
 }
 
@@ -141,7 +133,7 @@ void quantize_checkpoint(const fs::path& folder, const fs::path& out,
   // Last, so that a folder which a crash leaves behind is either no checkpoint or a whole one.
   const std::string changes = concat(R"({"transformers_weights": null, "quantization_config": )",
                                      format.quantization_config(compute), "}");
-  write_whole(target.partial() / "config.json", bytes_of(checkpoint.config().patched(changes)));
+  write_durably(target.partial() / "config.json", bytes_of(checkpoint.config().patched(changes)));
   target.commit("config.json");
 }
 

@@ -40,16 +40,17 @@ void check_vocabulary(std::span<const std::int32_t> tokens, const ModelInfo& inf
 
 }  // namespace
 
-Session::Session(const std::shared_ptr<const Model>& model) : Session(model, {}, KvCache(*model)) {}
+Session::Session(const std::shared_ptr<const Model>& model)
+    : Session(model, {}, std::make_shared<KvCache>(*model)) {}
 
-Session::Session(std::shared_ptr<const Model> model, Tokens tokens, KvCache cache)
+Session::Session(std::shared_ptr<const Model> model, Tokens tokens, std::shared_ptr<KvCache> cache)
     : model_(std::move(model)),
       tokens_(std::move(tokens)),
       cache_(std::move(cache)),
       executor_(model_->plan()),
       logits_(Tensor::empty(DType::f32, {model_->info().vocab_size})),
       counting_(Tensor::empty(DType::i32, {model_->info().planned_positions})),
-      inputs_(GraphInputs::kCount + cache_.tensors().size()) {
+      inputs_(GraphInputs::kCount + cache_->tensors().size()) {
   const std::span<std::int32_t> numbers = counting_.span<std::int32_t>();
   std::iota(numbers.begin(), numbers.end(), 0);
   tokens_.reserve(numbers.size());
@@ -68,7 +69,7 @@ void Session::check(std::span<const std::int32_t> tokens, std::size_t after) con
 
 void Session::make_room(std::span<const std::int32_t> tokens) {
   check(tokens, tokens_.size());
-  cache_.reserve(std::ssize(tokens_) + std::ssize(tokens));
+  cache_->reserve(std::ssize(tokens_) + std::ssize(tokens));
 }
 
 void Session::run(std::span<const std::int32_t> batch, const Tensor& logits) {
@@ -79,7 +80,7 @@ void Session::run(std::span<const std::int32_t> batch, const Tensor& logits) {
   inputs_[GraphInputs::kStart] = counting_.slice(std::ssize(tokens_), 1);
   inputs_[GraphInputs::kWantedRows] = counting_.slice(count - wanted, wanted);
   // Views that own nothing, or the cache's old pages would stay alive while it grows.
-  std::transform(cache_.tensors().begin(), cache_.tensors().end(),
+  std::transform(cache_->tensors().begin(), cache_->tensors().end(),
                  inputs_.begin() + GraphInputs::kCount,
                  [](const Tensor& pages) { return pages.unowned(); });
   executor_.run(inputs_, {&logits, 1});
@@ -159,9 +160,9 @@ void Session::restore(PrefixCache& prefixes, std::span<const std::int32_t> promp
   check(prompt, 0);
   const std::size_t held = reusable_prefix(prompt);
   const auto take = [&](const PrefixCache::Segment& segment, std::size_t end) {
-    cache_.reserve(std::ssize(prompt));
+    cache_->reserve(std::ssize(prompt));
     tokens_.resize(std::max(held, segment.first));
-    cache_.write(segment, tokens_.size(), end);
+    cache_->write(segment, tokens_.size(), end);
     tokens_.insert(tokens_.end(), prompt.data() + tokens_.size(), prompt.data() + end);
   };
   prefixes.restore(model_->info().cache_key, prompt.first(prompt.size() - 1), held, take);
@@ -171,24 +172,25 @@ void Session::store(PrefixCache& prefixes) const {
   prefixes.store(model_->info().cache_key, tokens_, [&](const PrefixCache::Segment& segment) {
     if (const auto& overwritten = model_->info().overwritten; overwritten && overwritten())
       throw FileError("the model's files have been overwritten since it was loaded");
-    cache_.read(segment);
+    cache_->read(segment);
   });
 }
 
 void Session::save(const std::filesystem::path& file) const {
   remove_abandoned(file);
   NewFile out(file, NewFile::Access::owner_only);
-  out.append(bytes_of(write_state(*model_, tokens_, cache_)));
+  out.append(bytes_of(write_state(*model_, tokens_, *cache_)));
   out.commit(NewFile::Flush::durable);
 }
 
 Session Session::resume(const std::shared_ptr<const Model>& model,
                         const std::filesystem::path& file, const Progress& progress) {
   State state = read_state(*model, MappedFile(file).bytes(), file.string());
-  if (state.cache) return {model, std::move(state.tokens), std::move(*state.cache)};
+  if (state.cache)
+    return {model, std::move(state.tokens), std::make_shared<KvCache>(std::move(*state.cache))};
   Session session(model);
   check_vocabulary(state.tokens, model->info());
-  session.cache_.reserve(std::ssize(state.tokens));
+  session.cache_->reserve(std::ssize(state.tokens));
   session.run_all(state.tokens, progress);
   return session;
 }

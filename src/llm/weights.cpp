@@ -25,7 +25,7 @@ std::optional<std::int64_t> Weights::replaced_vocab_size(const std::string& modu
 ValueId Weights::stored(const std::string& name, const Shape& shape, Role role) {
   const io::Checkpoint& checkpoint = sources_.checkpoint;
   const std::string& key = *asked_for_.insert(stored_name(name)).first;
-  if (sources_.survey == nullptr) return graph_.constant(checkpoint.weights(key, shape));
+  if (sources_.survey == nullptr) return constant(checkpoint.weights(key, shape), key);
   const TensorType type = checkpoint.parts() == io::Checkpoint::Parts::config_only
                               ? TensorType{DType::f32, shape}
                               : checkpoint.weights_type(key, shape);
@@ -87,6 +87,17 @@ std::optional<io::QuantizedLayer> Weights::quantized(const std::string& layer, c
 
 std::optional<io::Lora> Weights::lora(const std::string& module, const Shape& shape) const {
   return sources_.adapter != nullptr ? sources_.adapter->lora(module, shape) : std::nullopt;
+}
+
+ValueId Weights::constant(Tensor tensor, std::string label) {
+  const ValueId value = graph_.constant(std::move(tensor));
+  labels_[value.index] = std::move(label);
+  return value;
+}
+
+void Weights::set_fingerprints(const Digest& checkpoint) {
+  for (const auto& [index, label] : labels_)
+    graph_.set_fingerprint({index}, checkpoint.then(Digest::of(label)));
 }
 
 std::vector<ValueId> Weights::convert(const ops::Op& op, ValueId weight) {

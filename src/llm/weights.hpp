@@ -70,6 +70,11 @@ class Weights {
   std::optional<io::QuantizedLayer> quantized(const std::string& layer, const Shape& shape);
   std::optional<io::Lora> lora(const std::string& module, const Shape& shape) const;
 
+  /// A constant that follows from the checkpoint alone. `label` tells it from all others that do.
+  ValueId constant(Tensor tensor, std::string label);
+  /// Once the model is built: lets plans share those without hashing them.
+  void set_fingerprints(const Digest& checkpoint);
+
   /// `op` on a weight. That is left to planning, unless the weight already takes up memory.
   std::vector<ValueId> convert(const ops::Op& op, ValueId weight);
   /// The elements of a value that follows from constants alone, computed now.
@@ -90,6 +95,8 @@ class Weights {
   std::string missing_prefix_;
   /// Stored names, and those of the layers that are stored quantized.
   std::set<std::string> asked_for_;
+  /// By the index of a constant.
+  std::map<std::size_t, std::string> labels_;
 };
 
 }  // namespace anybit::llm

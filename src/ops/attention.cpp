@@ -6,45 +6,42 @@
 
 namespace anybit::ops {
 
-OutputTypes RopeTable::infer(const Operands& in) {
-  in.of_dtype(0, {DType::i32});
-  in.of_dtype(1, {DType::f32});
-  return TensorType{DType::f32, {in.of_rank(0, 1, 1).shape[0], 2, in.of_rank(1, 1, 1).shape[0]}};
+OutputTypes RopeTable::infer(const Types& in) {
+  const Shape& positions = in.positions.of_dtype({DType::i32}).of_rank(1, 1).shape();
+  const Shape& frequencies = in.frequencies.of_dtype({DType::f32}).of_rank(1, 1).shape();
+  return TensorType{DType::f32, {positions[0], 2, frequencies[0]}};
 }
 
-OutputTypes Rope::infer(const Operands& in) {
-  const Shape& x = in.of_rank(0, 2, 2).shape;
-  const std::int64_t half = in.of_rank(1, 3, 3).shape[2];
-  in.expect(1, {DType::f32, {x[0], 2, half}});
-  if (half == 0) in.reject(1, "at least one angle wide");
-  if (x[1] % (2 * half) != 0) in.reject(0, concat("a whole number of heads of size ", 2 * half));
-  return in.floating(0);
+OutputTypes Rope::infer(const Types& in) {
+  const Shape& x = in.x.of_rank(2, 2).shape();
+  const std::int64_t half = in.table.of_rank(3, 3).shape()[2];
+  in.table.expect({DType::f32, {x[0], 2, half}});
+  if (half == 0) in.table.reject("at least one angle wide");
+  if (x[1] % (2 * half) != 0) in.x.reject(concat("a whole number of heads of size ", 2 * half));
+  return in.x.floating().type();
 }
 
-OutputTypes Attention::infer(const Operands& in) const {
-  if (scale && !std::isfinite(*scale)) in.reject("scale", concat(*scale), "finite");
-  if (window < 0) in.reject("window", concat(window), "positive, or 0 for none");
-  const DType dtype = in.floating(0).dtype;
-  const Shape& q = in.of_rank(0, 2, 2).shape;
-  const Shape& keys = in.of_rank(3, 4, 4).shape;
-  const std::int64_t kv_width = keys[1] * keys[2];
-  if (keys[3] != kPageTokens || kv_width == 0) {
-    in.reject(3, concat("[pages, kv_heads, head_size, ", kPageTokens, "]"));
-  }
-  if (q[1] == 0 || q[1] % kv_width != 0) {
-    in.reject(0, concat("a multiple of ", kv_width, " wide to match key_cache"));
-  }
-  in.expect(1, {dtype, {q[0], kv_width}});
-  in.expect(2, {dtype, {q[0], kv_width}});
-  in.expect(4, {in.floating(3).dtype, {keys[0], keys[1], kPageTokens, keys[2]}});
-  in.expect_flat(5, DType::i32, 1);
-  return in[0];
+OutputTypes Attention::infer(const Types& in) const {
+  if (scale && !std::isfinite(*scale)) reject("scale", concat(*scale), "finite");
+  if (window < 0) reject("window", concat(window), "positive, or 0 for none");
+  const auto& [dtype, q] = in.q.floating().of_rank(2, 2).type();
+  const Shape& keys = in.key_cache.of_rank(4, 4).shape();
+  const KvLayout layout = KvLayout::of_keys(keys);
+  if (keys != layout.keys(keys[0]) || layout.width() == 0)
+    in.key_cache.reject(concat("[pages, kv_heads, head_size, ", kPageTokens, "]"));
+  if (q[1] == 0 || q[1] % layout.width() != 0)
+    in.q.reject(concat("a multiple of ", layout.width(), " wide to match key_cache"));
+  in.k.expect({dtype, {q[0], layout.width()}});
+  in.v.expect(in.k.type());
+  in.value_cache.expect({in.key_cache.floating().dtype(), layout.values(keys[0])});
+  in.start.expect_flat(DType::i32, 1);
+  return in.q.type();
 }
 
 void Attention::check_values(std::span<const Tensor> in) {
-  const std::int64_t start = *in[5].data<std::int32_t>();
-  const std::int64_t tokens = in[0].shape()[0];
-  const std::int64_t capacity = in[3].shape()[0] * kPageTokens;
+  const std::int64_t start = *in[at.start].data<std::int32_t>();
+  const std::int64_t tokens = in[at.q].shape()[0];
+  const std::int64_t capacity = KvLayout::capacity(in[at.key_cache].shape());
   if (start < 0 || start + tokens > capacity) {
     throw InvalidArgument(concat(name, ": start is ", start, ", but ", tokens,
                                  " tokens from there do not fit a cache of ", capacity));

@@ -9,10 +9,10 @@ namespace anybit::ops {
 
 constexpr std::int64_t kLargestBlock = std::int64_t{1} << 20;
 
-void check_blocksize(const Operands& in, std::int64_t blocksize, std::int64_t largest) {
+void check_blocksize(std::int64_t blocksize, std::int64_t largest) {
   if (blocksize < 32 || blocksize > largest ||
       !std::has_single_bit(static_cast<std::uint64_t>(blocksize))) {
-    in.reject("blocksize", concat(blocksize), concat("a power of two from 32 to ", largest));
+    reject("blocksize", concat(blocksize), concat("a power of two from 32 to ", largest));
   }
 }
 
@@ -23,23 +23,23 @@ void check_codebook(std::string_view op, std::string_view argument, const Tensor
   }
 }
 
-OutputTypes QuantizeBlockwise::infer(const Operands& in) const {
-  check_blocksize(in, blocksize, kLargestBlock);
-  const Shape& x = in.floating(0).shape;
-  in.expect_flat(1, DType::f32, 256);
+OutputTypes QuantizeBlockwise::infer(const Types& in) const {
+  check_blocksize(blocksize, kLargestBlock);
+  const Shape& x = in.x.floating().shape();
+  in.code.expect_flat(DType::f32, 256);
   const TensorType codes{DType::u8, x};
   const TensorType absmax{DType::f32, {ceil_div(x.size(), blocksize)}};
   return centred ? OutputTypes(codes, absmax, TensorType{DType::f32, {}})
                  : OutputTypes(codes, absmax);
 }
 
-OutputTypes DequantizeBlockwise::infer(const Operands& in) const {
-  check_blocksize(in, blocksize, kLargestBlock);
-  const Shape& codes = in.of_dtype(0, {DType::u8}).shape;
-  in.expect_flat(1, DType::f32, ceil_div(codes.size(), blocksize));
-  in.expect_flat(2, DType::f32, 256);
-  if (in.has(3)) in.expect_flat(3, DType::f32, 1);
-  return in.floating_output(dtype, codes);
+OutputTypes DequantizeBlockwise::infer(const Types& in) const {
+  check_blocksize(blocksize, kLargestBlock);
+  const Shape& codes = in.codes.of_dtype({DType::u8}).shape();
+  in.absmax.expect_flat(DType::f32, ceil_div(codes.size(), blocksize));
+  in.code.expect_flat(DType::f32, 256);
+  if (in.offset.given()) in.offset.expect_flat(DType::f32, 1);
+  return floating_output(dtype, codes);
 }
 
 }  // namespace anybit::ops

@@ -42,62 +42,81 @@ constexpr Codebook4 kFp4 = [] {
   return make_codebook(values);
 }();
 
-/// Checks the packed codes at `first` and the four scale inputs that follow them.
-void check_storage(const ops::Operands& in, std::size_t first, std::int64_t size,
-                   std::int64_t blocksize) {
-  ops::check_blocksize(in, blocksize, kLargestBlock);
-  const std::int64_t blocks = ceil_div(size, blocksize);
-  const bool nested = in.has(first + 2) || in.has(first + 3) || in.has(first + 4);
-  in.expect_flat(first, DType::u8, ceil_div(size, 2));
-  in.expect_flat(first + 1, nested ? DType::u8 : DType::f32, blocks);
-  if (nested) {
-    in.expect_flat(first + 2, DType::f32, ceil_div(blocks, kNestedBlock));
-    in.expect_flat(first + 3, DType::f32, 256);
-    in.expect_flat(first + 4, DType::f32, 1);
-  }
+struct KnownType {
+  std::string_view name;
+  Codebook4 codebook;
+};
+
+/// In the order of Quant4.
+constexpr std::array kKnownTypes{KnownType{"nf4", kNf4}, KnownType{"fp4", kFp4}};
+
+constexpr auto kTypes = [] {
+  std::array<Quant4, kKnownTypes.size()> types{};
+  for (std::size_t i = 0; i < types.size(); ++i) types[i] = static_cast<Quant4>(i);
+  return types;
+}();
+
+template <class Op>
+void check_4bit_storage(const Op& op, const typename Op::Types& in) {
+  ops::check_blocksize(op.blocksize, kLargestBlock);
+  const bool nested =
+      in.nested_absmax.given() || in.nested_code.given() || in.nested_offset.given();
+  if (!nested) in.absmax.expect_flat(DType::f32, ceil_div(op.shape.size(), op.blocksize));
+  ops::check_storage(format_of(op.type, op.blocksize, nested), op.shape,
+                     {in.packed, in.absmax, in.nested_absmax, in.nested_code, in.nested_offset});
 }
 
 }  // namespace
 
-std::string_view to_string(Quant4 type) { return type == Quant4::nf4 ? "nf4" : "fp4"; }
+std::span<const Quant4> quant4_types() { return kTypes; }
 
-Quant4 parse_quant4(std::string_view name) {
-  return parse_choice("quant_type", name, {Quant4::nf4, Quant4::fp4});
+std::string_view to_string(Quant4 type) {
+  return kKnownTypes.at(static_cast<std::size_t>(type)).name;
 }
 
-const Codebook4& codebook(Quant4 type) { return type == Quant4::nf4 ? kNf4 : kFp4; }
+Quant4 parse_quant4(std::string_view name) {
+  return parse_choice<Quant4>("quant_type", name, kTypes);
+}
 
-BlockScales::BlockScales(std::span<const Tensor> in) {
-  if (in[0].dtype() == DType::f32) {
-    plain_ = in[0].data<float>();
-    return;
+const Codebook4& codebook(Quant4 type) {
+  return kKnownTypes.at(static_cast<std::size_t>(type)).codebook;
+}
+
+WeightFormat format_of(Quant4 type, std::int64_t blocksize, bool double_quant) {
+  return {.family = Family::lookup,
+          .bits = 4,
+          .group = blocksize,
+          .scale_storage = double_quant ? ScaleStorage::nested : ScaleStorage::plain,
+          .codebook = codebook(type).values};
+}
+
+std::optional<Quant4> find_quant4(const WeightFormat& format) {
+  for (const Quant4 type : kTypes) {
+    if (format == format_of(type, format.group, format.scale_storage == ScaleStorage::nested))
+      return type;
   }
-  codes_ = in[0].data<std::uint8_t>();
-  nested_ = in[1].data<float>();
-  code_ = in[2].data<float>();
-  offset_ = *in[3].data<float>();
+  return std::nullopt;
 }
 
 namespace ops {
 
-OutputTypes Quantize4Bit::infer(const Operands& in) const {
-  check_blocksize(in, blocksize, kLargestBlock);
-  const std::int64_t size = in.floating(0).shape.size();
+OutputTypes Quantize4Bit::infer(const Types& in) const {
+  check_blocksize(blocksize, kLargestBlock);
+  const std::int64_t size = in.x.floating().shape().size();
   return {TensorType{DType::u8, {ceil_div(size, 2)}},
           TensorType{DType::f32, {ceil_div(size, blocksize)}}};
 }
 
-OutputTypes Dequantize4Bit::infer(const Operands& in) const {
-  check_storage(in, 0, shape.size(), blocksize);
-  return in.floating_output(dtype, shape);
+OutputTypes Dequantize4Bit::infer(const Types& in) const {
+  check_4bit_storage(*this, in);
+  return floating_output(dtype, shape);
 }
 
-OutputTypes Matmul4Bit::infer(const Operands& in) const {
-  if (shape.rank() != 2) in.reject("shape", concat(shape), "2-D");
-  if (bf16_codebook) in.of_dtype(0, {DType::bf16});
-  check_storage(in, 2, shape.size(), blocksize);
-  return backward ? infer_product(in, shape[0], shape[1], 1)
-                  : infer_product(in, shape[1], shape[0], 1);
+OutputTypes Matmul4Bit::infer(const Types& in) const {
+  if (shape.rank() != 2) reject("shape", concat(shape), "2-D");
+  if (bf16_codebook) in.x.of_dtype({DType::bf16}).type();
+  check_4bit_storage(*this, in);
+  return infer_product(in.x, in.bias, shape[backward ? 0 : 1], shape[backward ? 1 : 0]);
 }
 
 }  // namespace ops

@@ -7,22 +7,23 @@
 namespace anybit::ops {
 namespace {
 
-OutputTypes infer_norm(const Operands& in, float eps) {
-  if (!std::isfinite(eps) || eps < 0) in.reject("eps", concat(eps), "finite and not negative");
-  const TensorType row{in.floating(0).dtype, {in.of_rank(0, 1).shape.columns()}};
-  in.expect(1, row);
-  in.expect_if_given(2, row);
-  return in[0];
+template <class Types>
+OutputTypes infer_norm(const Types& in, float eps) {
+  if (!std::isfinite(eps) || eps < 0) reject("eps", concat(eps), "finite and not negative");
+  const TensorType row{in.x.floating().dtype(), {in.x.of_rank(1).shape().columns()}};
+  in.weight.expect(row);
+  if constexpr (requires { in.bias; }) in.bias.expect_if_given(row);
+  return in.x.type();
 }
 
 }  // namespace
 
-OutputTypes Softmax::infer(const Operands& in) const {
-  const auto rank = static_cast<std::int64_t>(in.of_rank(0, 1).shape.rank());
+OutputTypes Softmax::infer(const Types& in) const {
+  const auto rank = static_cast<std::int64_t>(in.x.of_rank(1).shape().rank());
   if (dim < -rank || dim >= rank) {
-    in.reject("dim", concat(dim), concat("from ", -rank, " to ", rank - 1, " for ", in[0]));
+    reject("dim", concat(dim), concat("from ", -rank, " to ", rank - 1, " for ", in.x.type()));
   }
-  return in.floating(0);
+  return in.x.floating().type();
 }
 
 Softmax::Extents Softmax::extents(const Shape& shape) const {
@@ -31,8 +32,8 @@ Softmax::Extents Softmax::extents(const Shape& shape) const {
   return {shape.product(0, axis), shape[axis], shape.product(axis + 1, shape.rank())};
 }
 
-OutputTypes RmsNorm::infer(const Operands& in) const { return infer_norm(in, eps); }
-OutputTypes LayerNorm::infer(const Operands& in) const { return infer_norm(in, eps); }
-OutputTypes ScaleColumns::infer(const Operands& in) { return infer_norm(in, 0); }
+OutputTypes RmsNorm::infer(const Types& in) const { return infer_norm(in, eps); }
+OutputTypes LayerNorm::infer(const Types& in) const { return infer_norm(in, eps); }
+OutputTypes ScaleColumns::infer(const Types& in) { return infer_norm(in, 0); }
 
 }  // namespace anybit::ops

@@ -19,8 +19,8 @@ std::vector<Op> all_ops(std::index_sequence<Index...> /*alternatives*/) {
 
 }  // namespace
 
-OutputTypes NextToken::infer(const Operands& in) {
-  in.reject("the input", "a tensor", "token ids, given to a token backend");
+OutputTypes NextToken::infer(const Types& /*in*/) {
+  reject("the input", "a tensor", "token ids, given to a token backend");
 }
 
 std::string_view name(const Op& op) {
@@ -30,6 +30,27 @@ std::string_view name(const Op& op) {
 std::span<const char* const> input_names(const Op& op) {
   return std::visit([](const auto& known) { return std::span<const char* const>(known.inputs); },
                     op);
+}
+
+std::span<const char* const> output_names(const Op& op) {
+  return std::visit(
+      [](const auto& known) -> std::span<const char* const> {
+        if constexpr (requires { known.outputs; }) return known.outputs;
+        return kNames<"out">;
+      },
+      op);
+}
+
+std::span<const std::size_t> inputs_by_rows(const Op& op, InputTypes inputs) {
+  return std::visit(
+      [&]<class Known>(const Known& known) -> std::span<const std::size_t> {
+        if constexpr (requires { &Known::mixes_rows; }) {
+          if (known.mixes_rows(named_types<Known>(inputs))) return {};
+        }
+        if constexpr (requires { known.by_rows; }) return known.by_rows;
+        return {};
+      },
+      op);
 }
 
 bool updates(const Op& op, std::size_t input) {
@@ -51,9 +72,17 @@ bool inspects(const Op& op, std::size_t input) {
 }
 
 OutputTypes infer(const Op& op, InputTypes inputs) {
-  return std::visit(
-      [&](const auto& known) { return known.infer(Operands(known.name, known.inputs, inputs)); },
-      op);
+  try {
+    if (const auto names = input_names(op); inputs.size() > names.size()) {
+      reject("the number of inputs", concat(inputs.size()),
+             concat("at most ", names.size(), " (", join(names), ")"));
+    }
+    return std::visit(
+        [&]<class Known>(const Known& known) { return known.infer(named_types<Known>(inputs)); },
+        op);
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(concat(name(op), ": ", error.what()));
+  }
 }
 
 void check_values(const Op& op, std::span<const Tensor> inputs) {

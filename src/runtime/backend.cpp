@@ -4,11 +4,25 @@
 
 #include "core/text.hpp"
 #include "runtime/run_once.hpp"
+#include "runtime/weight_store.hpp"
 
 namespace anybit {
 
 const TensorType& KernelRequest::type(std::size_t input) const {
-  return ops::Operands(node.name(), ops::input_names(node.op), inputs)[input];
+  if (input < inputs.size()) {
+    if (const std::optional<TensorType>& given = inputs[input]) return *given;
+  }
+  ops::reject(concat(node.name(), ": ", ops::input_names(node.op)[input]), "missing", "given");
+}
+
+std::shared_ptr<const Tensor> KernelRequest::shared_form(const Digest& form,
+                                                         std::span<const std::size_t> sources,
+                                                         FunctionRef<Tensor()> make) const {
+  Digest key = form;
+  for (const std::size_t i : sources)
+    key = key.then(
+        fingerprint_of(constants[i], i < fingerprints.size() ? fingerprints[i] : std::nullopt));
+  return share_weights(key, make);
 }
 
 std::string Backend::tensor_backend_type() const {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "runtime/routes.hpp"
+#include "runtime/planner/slot_map.hpp"
 #include "runtime/run_once.hpp"
 
 namespace anybit {
@@ -33,13 +33,13 @@ void check_count(const char* what, std::size_t got, std::size_t needed) {
 }  // namespace
 
 Executor::Executor(std::shared_ptr<const Plan> plan) : plan_(std::move(plan)) {
-  for (const Routes::Arena& arena : plan_->routes_->arenas) {
+  for (const SlotMap::Arena& arena : plan_->map_->arenas) {
     arenas_.push_back(make_scratch(arena.bytes, arena.device));
     scratch_.push_back(make_scratch(arena.scratch_bytes, arena.device));
   }
   for (std::size_t i = 0; i < plan_->graph_.value_count(); ++i)
     types_.push_back(plan_->graph_.type({i}));
-  for (const Routes::Slot& slot : plan_->routes_->slots) views_.push_back(slot.constant.unowned());
+  for (const SlotMap::Slot& slot : plan_->map_->slots) views_.push_back(slot.constant.unowned());
   std::size_t most_edges = 0;
   for (const Plan::Step& step : plan_->steps_) {
     most_edges = std::max(most_edges, step.node.inputs.size() + step.node.outputs.size());
@@ -55,7 +55,7 @@ void Executor::run(std::span<const Tensor> inputs, std::span<const Tensor> outpu
   for (std::size_t i = 0; i < ids.size(); ++i) {
     check_output("graph", outputs[i], types_[ids[i].index], inputs);
     check_device("out", outputs[i], nullptr);
-    views_[plan_->routes_->graph_outputs[i]] = outputs[i].unowned();
+    views_[plan_->map_->graph_outputs[i]] = outputs[i].unowned();
   }
   run_steps();
 }
@@ -63,8 +63,8 @@ void Executor::run(std::span<const Tensor> inputs, std::span<const Tensor> outpu
 std::vector<Tensor> Executor::run(std::span<const Tensor> inputs) {
   bind_inputs(inputs);
   std::vector<Tensor> outputs;
-  for (const std::size_t slot : plan_->routes_->graph_outputs) {
-    const TensorType& type = types_[plan_->routes_->slots[slot].value.index];
+  for (const std::size_t slot : plan_->map_->graph_outputs) {
+    const TensorType& type = types_[plan_->map_->slots[slot].value.index];
     views_[slot] = outputs.emplace_back(Tensor::empty(type)).unowned();
   }
   run_steps();
@@ -85,7 +85,7 @@ void Executor::bind_inputs(std::span<const Tensor> inputs) {
     check_device(info.name, inputs[i], plan_->input_device(i));
     types_current_ = types_current_ && types_[id.index] == inputs[i].type();
     types_[id.index] = inputs[i].type();
-    views_[plan_->routes_->graph_inputs[i]] = inputs[i].unowned();
+    views_[plan_->map_->graph_inputs[i]] = inputs[i].unowned();
   }
   if (!types_current_) infer_types();
 }
@@ -108,7 +108,7 @@ void Executor::infer_types() {
     }
   }
   for (std::size_t i = 0; i < views_.size(); ++i) {
-    const Routes::Slot& slot = plan_->routes_->slots[i];
+    const SlotMap::Slot& slot = plan_->map_->slots[i];
     if (slot.temporary)
       views_[i] = arenas_[slot.arena].part(slot.offset, types_[slot.value.index]).unowned();
   }
@@ -122,14 +122,14 @@ void Executor::run_steps() {
   };
   for (std::size_t i = 0; i < plan_->steps_.size(); ++i) {
     const Plan::Step& step = plan_->steps_[i];
-    const Routes::Route& route = plan_->routes_->steps[i];
-    for (const auto [from, to] : route.before) copy(views_[from], views_[to]);
-    const std::span<const Tensor> inputs = gather(route.checked, 0);
+    const SlotMap::StepSlots& used = plan_->map_->steps[i];
+    for (const auto [from, to] : used.before) copy(views_[from], views_[to]);
+    const std::span<const Tensor> inputs = gather(used.checked, 0);
     ops::check_values(step.node.op, inputs);
-    if (route.checked != route.inputs) gather(route.inputs, 0);
+    if (used.checked != used.inputs) gather(used.inputs, 0);
     step.kernel->run(
-        kernel_args(inputs, gather(route.outputs, inputs.size()), scratch_[route.arena]));
-    for (const auto [from, to] : route.after) copy(views_[from], views_[to]);
+        kernel_args(inputs, gather(used.outputs, inputs.size()), scratch_[used.arena]));
+    for (const auto [from, to] : used.after) copy(views_[from], views_[to]);
   }
 }
 

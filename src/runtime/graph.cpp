@@ -27,6 +27,11 @@ ValueId Graph::constant(Tensor tensor) {
   return define({Origin::constant, type, std::move(tensor), {}});
 }
 
+void Graph::set_fingerprint(ValueId value, const Digest& fingerprint) {
+  info(value);
+  values_[value.index].fingerprint = fingerprint;
+}
+
 std::vector<std::optional<TensorType>> Graph::input_types(const Node& node) const {
   std::vector<std::optional<TensorType>> types(node.inputs.size());
   for (std::size_t i = 0; i < types.size(); ++i) {

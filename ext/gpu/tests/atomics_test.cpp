@@ -60,7 +60,7 @@ class Atomics : public testing::Test {
       const Tensor slots_there = upload(slots);
       const Tensor values_there = upload(values);
       const Tensor seen_there = upload(seen);
-      driver().launch(kernel, kThreads / kGroup, slots_there, values_there, seen_there, what,
+      driver().launch(kernel, kThreads / kWorkGroup, slots_there, values_there, seen_there, what,
                       strong);
       take_back(slots_there, slots);
       take_back(values_there, values);

@@ -9,7 +9,7 @@
 #pragma GCC visibility push(default)
 namespace anybit::llm {
 
-/// The keys and values of every layer, in the paged layout of `ops::Attention`. It grows with the
+/// The keys and values of every layer, as `ops::KvLayout` has them. It grows with the
 /// context, so a short conversation never pays for a long one. Not API.
 class KvCache {
  public:

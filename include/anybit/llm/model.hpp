@@ -47,8 +47,11 @@ struct ModelInfo {
   std::int64_t vocab_size = 0;
   std::int64_t context_length = 0;
   std::int64_t layers = 0;
-  /// One page of one layer's keys: [1, kv_heads, head_size, kPageTokens]. Not API.
-  TensorType key_page;
+  /// Each layer's part of the KV cache. Not API.
+  struct {
+    DType dtype = DType::f32;
+    ops::KvLayout layout;
+  } kv;
   /// From config.json and generation_config.json.
   Tokens end_tokens;
   /// The weights of the linear layers that every token of a prompt goes through.
@@ -64,6 +67,8 @@ struct ModelInfo {
   std::function<bool()> overwritten;
   /// The positions that the plan has room for. Not API.
   std::int64_t planned_positions = 0;
+  /// Some weights have blocks of 32, whose arithmetic has a revision of its own. Not API.
+  bool has_short_groups = false;
 };
 
 /// Each throws what `Model::load` would throw for the folder's config.json or adapter_config.json.

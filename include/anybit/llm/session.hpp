@@ -56,10 +56,9 @@ class Session {
   const Model& model() const { return *model_; }
   const Tokens& tokens() const { return tokens_; }
 
-  /// Not API: a session from, and to, the keys and values of its tokens.
-  Session(std::shared_ptr<const Model> model, Tokens tokens, KvCache cache);
-  const KvCache& cache() const { return cache_; }
-  KvCache take_cache() && { return std::move(cache_); }
+  /// Not API: a session on the keys and values of its tokens, which it extends in place.
+  Session(std::shared_ptr<const Model> model, Tokens tokens, std::shared_ptr<KvCache> cache);
+  const KvCache& cache() const { return *cache_; }
 
  private:
   void check(std::span<const std::int32_t> tokens, std::size_t after) const;
@@ -71,7 +70,7 @@ class Session {
 
   std::shared_ptr<const Model> model_;
   Tokens tokens_;
-  KvCache cache_;
+  std::shared_ptr<KvCache> cache_;
   Executor executor_;
   Tensor logits_;
   /// 0, 1, 2, ...: positions and row numbers are slices of it.

@@ -22,7 +22,7 @@ Tensor fp8_codebook(bool is_signed = true, int exponent_bits = 5, int precision_
 namespace ops {
 
 /// Throws unless `blocksize` is a power of two from 32 to `largest`.
-void check_blocksize(const Operands& in, std::int64_t blocksize, std::int64_t largest);
+void check_blocksize(std::int64_t blocksize, std::int64_t largest);
 /// Throws unless every entry is finite.
 void check_codebook(std::string_view op, std::string_view argument, const Tensor& code);
 
@@ -33,23 +33,28 @@ void check_codebook(std::string_view op, std::string_view argument, const Tensor
 /// numbers.
 struct QuantizeBlockwise {
   static constexpr std::string_view name = "quantize_blockwise";
-  static constexpr std::array inputs{"x", "code"};
-  static constexpr std::array<std::size_t, 1> inspects{1};
+  ANYBIT_INPUTS(x, code);
+  ANYBIT_OUTPUTS(codes, absmax, offset);
+  static constexpr std::array inspects{at.code};
   std::int64_t blocksize = 4096;
   /// Subtracts the mean of x first, and gives it as a third output, f32[]. Double quantization
   /// stores a tensor's absmax this way.
   bool centred = false;
-  OutputTypes infer(const Operands& in) const;
-  static void check_values(std::span<const Tensor> in) { check_codebook(name, "code", in[1]); }
+  ANYBIT_ATTRIBUTES(blocksize, centred);
+  OutputTypes infer(const Types& in) const;
+  static void check_values(std::span<const Tensor> in) {
+    check_codebook(name, "code", in[at.code]);
+  }
 };
 
 /// code[codes] · absmax + offset, in `dtype`. The offset, an f32 scalar, is optional.
 struct DequantizeBlockwise {
   static constexpr std::string_view name = "dequantize_blockwise";
-  static constexpr std::array inputs{"codes", "absmax", "code", "offset"};
+  ANYBIT_INPUTS(codes, absmax, code, offset);
   std::int64_t blocksize = 4096;
   DType dtype = DType::f32;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(blocksize, dtype);
+  OutputTypes infer(const Types& in) const;
 };
 
 }  // namespace ops

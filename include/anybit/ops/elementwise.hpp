@@ -9,31 +9,36 @@ namespace anybit::ops {
 /// A copy of x, of any dtype. Also named `input` and `id`.
 struct Identity {
   static constexpr std::string_view name = "identity";
-  static constexpr std::array inputs{"x"};
-  static OutputTypes infer(const Operands& in) { return in[0]; }
+  ANYBIT_INPUTS(x);
+  static constexpr std::array by_rows{at.x};
+  static OutputTypes infer(const Types& in) { return in.x.type(); }
 };
 
 /// x in another dtype. Floats round to nearest even; a conversion to an integer truncates,
 /// saturates, and turns NaN into 0.
 struct Cast {
   static constexpr std::string_view name = "cast";
-  static constexpr std::array inputs{"x"};
+  ANYBIT_INPUTS(x);
+  static constexpr std::array by_rows{at.x};
   DType dtype = DType::f32;
-  OutputTypes infer(const Operands& in) const { return TensorType{dtype, in[0].shape}; }
+  ANYBIT_ATTRIBUTES(dtype);
+  OutputTypes infer(const Types& in) const { return TensorType{dtype, in.x.shape()}; }
 };
 
 /// One floating-point input.
 struct Unary {
-  static constexpr std::array inputs{"x"};
-  static OutputTypes infer(const Operands& in) { return in.floating(0); }
+  ANYBIT_INPUTS(x);
+  static constexpr std::array by_rows{at.x};
+  static OutputTypes infer(const Types& in) { return in.x.floating().type(); }
 };
 
 /// Two floating-point inputs of the same dtype and shape.
 struct Binary {
-  static constexpr std::array inputs{"a", "b"};
-  static OutputTypes infer(const Operands& in) {
-    in.expect(1, in.floating(0));
-    return in[0];
+  ANYBIT_INPUTS(a, b);
+  static constexpr std::array by_rows{at.a, at.b};
+  static OutputTypes infer(const Types& in) {
+    in.b.expect(in.a.floating().type());
+    return in.a.type();
   }
 };
 
@@ -51,6 +56,7 @@ struct Silu : Unary {
 struct Gelu : Unary {
   static constexpr std::string_view name = "gelu";
   bool tanh_approximation = false;
+  ANYBIT_ATTRIBUTES(tanh_approximation);
 };
 
 struct Add : Binary {

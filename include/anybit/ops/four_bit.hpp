@@ -5,7 +5,7 @@
 // byte, the earlier one in the high nibble. Blocks pay no heed to rows.
 #pragma once
 
-#include "anybit/ops/signature.hpp"
+#include "anybit/ops/format.hpp"
 
 #pragma GCC visibility push(default)
 namespace anybit {
@@ -14,6 +14,8 @@ enum class Quant4 : std::uint8_t { nf4, fp4 };
 
 std::string_view to_string(Quant4 type);
 Quant4 parse_quant4(std::string_view name);
+/// Every value, in order.
+std::span<const Quant4> quant4_types();
 
 struct Codebook4 {
   /// What each code stands for.
@@ -34,33 +36,10 @@ inline std::uint8_t code_at(const std::uint8_t* packed, std::int64_t index) {
 /// What a block's values are multiplied by before they are coded. The floor keeps it finite.
 inline float inverse_absmax(float absmax) { return 1.0F / (absmax < 1e-38F ? 1e-38F : absmax); }
 
-/// With double quantization, `absmax` holds u8 codes, in blocks of this many.
-inline constexpr std::int64_t kNestedBlock = 256;
-
-/// Reads the absmax of a block, stored plainly or doubly quantized.
-class BlockScales {
- public:
-  /// `in` holds absmax, nested_absmax, nested_code and nested_offset, already validated.
-  explicit BlockScales(std::span<const Tensor> in);
-
-  /// Where a block's absmax or its code is stored, for prefetching.
-  const std::uint8_t* address(std::int64_t block) const {
-    return plain_ != nullptr ? reinterpret_cast<const std::uint8_t*>(plain_ + block)
-                             : codes_ + block;
-  }
-  float operator[](std::int64_t block) const {
-    if (plain_ != nullptr) return plain_[block];
-    return code_[codes_[block]] * nested_[static_cast<std::uint64_t>(block) / kNestedBlock] +
-           offset_;
-  }
-
- private:
-  const float* plain_ = nullptr;
-  const std::uint8_t* codes_ = nullptr;
-  const float* nested_ = nullptr;
-  const float* code_ = nullptr;
-  float offset_ = 0;
-};
+/// The format of a tensor that is stored so.
+WeightFormat format_of(Quant4 type, std::int64_t blocksize, bool double_quant = false);
+/// The type with this codebook, if there is one.
+std::optional<Quant4> find_quant4(const WeightFormat& format);
 
 namespace ops {
 
@@ -68,10 +47,12 @@ namespace ops {
 /// gets it as its absmax, so it never comes back as ordinary numbers.
 struct Quantize4Bit {
   static constexpr std::string_view name = "quantize_4bit";
-  static constexpr std::array inputs{"x"};
+  ANYBIT_INPUTS(x);
+  ANYBIT_OUTPUTS(packed, absmax);
   Quant4 type = Quant4::nf4;
   std::int64_t blocksize = 64;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(blocksize, type);
+  OutputTypes infer(const Types& in) const;
 };
 
 /// codebook[code] · absmax, as a tensor of `shape` and `dtype`. The last three inputs are given
@@ -79,21 +60,21 @@ struct Quantize4Bit {
 /// nested_code[absmax] · nested_absmax + nested_offset.
 struct Dequantize4Bit {
   static constexpr std::string_view name = "dequantize_4bit";
-  static constexpr std::array inputs{"packed", "absmax", "nested_absmax", "nested_code",
-                                     "nested_offset"};
+  ANYBIT_INPUTS(packed, absmax, nested_absmax, nested_code, nested_offset);
   Quant4 type = Quant4::nf4;
   std::int64_t blocksize = 64;
   Shape shape;
   DType dtype = DType::f32;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(blocksize, dtype, shape, type);
+  OutputTypes infer(const Types& in) const;
 };
 
 /// x · Wᵀ + bias, where W of `shape` [n, k] is stored as for Dequantize4Bit and never expanded as
 /// a whole. With `backward`, it is x · W + bias instead: the gradient of the input.
 struct Matmul4Bit {
   static constexpr std::string_view name = "matmul_4bit";
-  static constexpr std::array inputs{
-      "x", "bias", "packed", "absmax", "nested_absmax", "nested_code", "nested_offset"};
+  ANYBIT_INPUTS(x, bias, packed, absmax, nested_absmax, nested_code, nested_offset);
+  static constexpr std::array by_rows{at.x};
   Quant4 type = Quant4::nf4;
   std::int64_t blocksize = 64;
   Shape shape;
@@ -101,7 +82,8 @@ struct Matmul4Bit {
   bool backward = false;
   /// For x in bf16: lets a backend round the codebook to bf16, and use such instructions.
   bool bf16_codebook = false;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(backward, bf16_codebook, blocksize, precision, shape, type);
+  OutputTypes infer(const Types& in) const;
 };
 
 }  // namespace ops

@@ -4,10 +4,15 @@
 // matrix of its last dimension. A bias is optional, and may have any floating-point dtype.
 #pragma once
 
-#include "anybit/ops/signature.hpp"
+#include "anybit/ops/format.hpp"
 
 #pragma GCC visibility push(default)
 namespace anybit::ops {
+
+/// The format of such codes, with an absmax for each row or for each `group` values of it.
+constexpr WeightFormat int8_format(std::int64_t group = 0) {
+  return {.family = Family::bytes, .bits = 8, .group = group, .unit = 127};
+}
 
 /// What values are multiplied by before they are rounded to codes. The floor keeps it finite.
 inline float int8_factor(float absmax) { return 127.0F / (absmax < 1e-36F ? 1e-36F : absmax); }
@@ -20,59 +25,69 @@ inline float int8_factor(float absmax) { return 127.0F / (absmax < 1e-36F ? 1e-3
 /// no outlier, gets it as its absmax.
 struct Int8VectorwiseQuant {
   static constexpr std::string_view name = "int8_vectorwise_quant";
-  static constexpr std::array inputs{"x"};
+  ANYBIT_INPUTS(x);
+  ANYBIT_OUTPUTS(codes, absmax, outlier_columns);
   float threshold = 0;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(threshold);
+  OutputTypes infer(const Types& in) const;
 };
 
 /// The same three outputs, and then the same by columns: column_codes i8[..., k] and
 /// column_absmax f32[k]. There, only the outliers themselves are coded as zero.
 struct Int8DoubleQuant {
   static constexpr std::string_view name = "int8_double_quant";
-  static constexpr std::array inputs{"x"};
+  ANYBIT_INPUTS(x);
+  ANYBIT_OUTPUTS(codes, absmax, outlier_columns, column_codes, column_absmax);
   float threshold = 0;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(threshold);
+  OutputTypes infer(const Types& in) const;
 };
 
 /// codes · absmax / 127
 struct Int8VectorwiseDequant {
   static constexpr std::string_view name = "int8_vectorwise_dequant";
-  static constexpr std::array inputs{"codes", "absmax"};
+  ANYBIT_INPUTS(codes, absmax);
+  static constexpr std::array by_rows{at.codes, at.absmax};
   DType dtype = DType::f32;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(dtype);
+  OutputTypes infer(const Types& in) const;
 };
 
 /// a[..., k] · b[n, k]ᵀ → i32[..., n], exactly. k must be below 2^17, or that might not fit.
 struct Int8Matmul {
   static constexpr std::string_view name = "int8_matmul";
-  static constexpr std::array inputs{"a", "b"};
-  static OutputTypes infer(const Operands& in);
+  ANYBIT_INPUTS(a, b);
+  static constexpr std::array by_rows{at.a};
+  static OutputTypes infer(const Types& in);
 };
 
 /// products i32[..., n] · a_absmax[row] · b_absmax[column] / 127² + bias
 struct Int8MmDequant {
   static constexpr std::string_view name = "int8_mm_dequant";
-  static constexpr std::array inputs{"products", "bias", "a_absmax", "b_absmax"};
+  ANYBIT_INPUTS(products, bias, a_absmax, b_absmax);
+  static constexpr std::array by_rows{at.products, at.a_absmax};
   DType dtype = DType::f16;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(dtype);
+  OutputTypes infer(const Types& in) const;
 };
 
 /// The two ops above in one, for any k.
 struct Int8ScaledMatmul {
   static constexpr std::string_view name = "int8_scaled_matmul";
-  static constexpr std::array inputs{"a", "bias", "b", "b_absmax", "a_absmax"};
+  ANYBIT_INPUTS(a, bias, b, b_absmax, a_absmax);
+  static constexpr std::array by_rows{at.a, at.a_absmax};
   DType dtype = DType::f16;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(dtype);
+  OutputTypes infer(const Types& in) const;
 };
 
 /// LLM.int8: the scaled product, plus the outlier columns of x times those of the dequantized b in
 /// floating point. `a` is x as Int8VectorwiseQuant codes it. In outlier_columns, -1 is padding.
 struct Int8MixedMatmul {
   static constexpr std::string_view name = "int8_mixed_matmul";
-  static constexpr std::array inputs{"a", "bias",           "b", "b_absmax", "a_absmax",
-                                     "x", "outlier_columns"};
-  static constexpr std::array<std::size_t, 1> inspects{6};
-  static OutputTypes infer(const Operands& in);
+  ANYBIT_INPUTS(a, bias, b, b_absmax, a_absmax, x, outlier_columns);
+  static constexpr std::array inspects{at.outlier_columns};
+  static OutputTypes infer(const Types& in);
   static void check_values(std::span<const Tensor> in);
 };
 
@@ -82,8 +97,9 @@ inline constexpr std::int64_t kInt8Block = 64;
 /// model runner holds the output head so. It is a working format, and is never stored.
 struct QuantizeBlockInt8 {
   static constexpr std::string_view name = "quantize_block_int8";
-  static constexpr std::array inputs{"x"};
-  static OutputTypes infer(const Operands& in);
+  ANYBIT_INPUTS(x);
+  ANYBIT_OUTPUTS(codes, absmax);
+  static OutputTypes infer(const Types& in);
 };
 
 /// x · Wᵀ + bias for floating-point x, where W is codes[n, k] with absmax[n] or, in blocks,
@@ -91,10 +107,12 @@ struct QuantizeBlockInt8 {
 /// x on its own.
 struct Matmul8Bit {
   static constexpr std::string_view name = "matmul_8bit";
-  static constexpr std::array inputs{"x", "bias", "codes", "absmax"};
+  ANYBIT_INPUTS(x, bias, codes, absmax);
+  static constexpr std::array by_rows{at.x};
   Precision precision = Precision::exact;
   bool backward = false;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(backward, precision);
+  OutputTypes infer(const Types& in) const;
 };
 
 /// Reads the absmax of a Matmul8Bit, by rows or by blocks.

@@ -12,6 +12,7 @@
 #include "anybit/ops/int8.hpp"
 #include "anybit/ops/normalization.hpp"
 #include "anybit/ops/optimizer.hpp"
+#include "anybit/ops/product.hpp"
 #include "anybit/ops/scatter.hpp"
 
 #pragma GCC visibility push(default)
@@ -21,24 +22,29 @@ namespace anybit::ops {
 /// runs it through `run_with_cache`.
 struct NextToken {
   static constexpr std::string_view name = "next_token";
-  static constexpr std::array inputs{"tokens"};
-  static OutputTypes infer(const Operands& in);
+  ANYBIT_INPUTS(tokens);
+  static OutputTypes infer(const Types& in);
 };
 
-using Op =
-    std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm, Matmul,
-                 Linear, Transpose, Reshape, Slice, Embedding, RopeTable, Rope, Attention,
-                 Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockwise, DequantizeBlockwise,
-                 Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
-                 Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit,
-                 OptimizerStep, ScatterReduce, NextToken, ScaleColumns>;
+using Op = std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm,
+                        Matmul, Linear, Transpose, Reshape, Slice, Embedding, RopeTable, Rope,
+                        Attention, Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockwise,
+                        DequantizeBlockwise, Int8VectorwiseQuant, Int8DoubleQuant,
+                        Int8VectorwiseDequant, Int8Matmul, Int8MmDequant, Int8ScaledMatmul,
+                        Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit, OptimizerStep,
+                        ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul, FusedLinear>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);
+/// An op with one output calls it `out`.
+std::span<const char* const> output_names(const Op& op);
 /// Whether the op changes this input in place.
 bool updates(const Op& op, std::size_t input);
 /// Whether `check_values` reads the elements of this input, so that they must be on the host.
 bool inspects(const Op& op, std::size_t input);
+
+/// The inputs of a valid node whose row i, and no other, goes into row i of the output.
+std::span<const std::size_t> inputs_by_rows(const Op& op, InputTypes inputs);
 
 /// Validates a node and gives its output types. Throws InvalidArgument.
 OutputTypes infer(const Op& op, InputTypes inputs);

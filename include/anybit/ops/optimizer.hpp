@@ -34,10 +34,9 @@ namespace ops {
 /// likewise in absmax1.
 struct OptimizerStep {
   static constexpr std::string_view name = "optimizer_step";
-  static constexpr std::array inputs{"grad",    "param",   "state1", "state2",
-                                     "absmax1", "absmax2", "code1",  "code2"};
-  static constexpr std::array<std::size_t, 5> updates{1, 2, 3, 4, 5};
-  static constexpr std::array<std::size_t, 2> inspects{6, 7};
+  ANYBIT_INPUTS(grad, param, state1, state2, absmax1, absmax2, code1, code2);
+  static constexpr std::array updates{at.param, at.state1, at.state2, at.absmax1, at.absmax2};
+  static constexpr std::array inspects{at.code1, at.code2};
 
   Optimizer optimizer = Optimizer::adam;
   /// Counts from 1.
@@ -58,8 +57,10 @@ struct OptimizerStep {
   std::optional<double> param_norm;
   /// Leaves an element and its state alone if its gradient is exactly zero.
   bool skip_zeros = false;
+  ANYBIT_ATTRIBUTES(alpha, beta1, beta2, beta3, eps, gnorm_scale, lr, max_unorm, optimizer,
+                    param_norm, skip_zeros, step, weight_decay);
 
-  OutputTypes infer(const Operands& in) const;
+  OutputTypes infer(const Types& in) const;
   static void check_values(std::span<const Tensor> in);
 
   /// The optimizer whose formulas apply: never `lamb` or `lars`.

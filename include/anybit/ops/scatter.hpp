@@ -21,10 +21,11 @@ namespace ops {
 /// run to run, which is true of no other op.
 struct ScatterReduce {
   static constexpr std::string_view name = "scatter_reduce";
-  static constexpr std::array inputs{"x", "index", "values"};
-  static constexpr std::array<std::size_t, 1> inspects{1};
+  ANYBIT_INPUTS(x, index, values);
+  static constexpr std::array inspects{at.index};
   Reduction reduction = Reduction::sum;
-  OutputTypes infer(const Operands& in) const;
+  ANYBIT_ATTRIBUTES(reduction);
+  OutputTypes infer(const Types& in) const;
   static void check_values(std::span<const Tensor> in);
 };
 

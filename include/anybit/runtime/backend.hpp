@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "anybit/core/function_ref.hpp"
 #include "anybit/core/tensor.hpp"
 #include "anybit/runtime/graph.hpp"
 
@@ -22,10 +23,11 @@ using Tokens = std::vector<std::int32_t>;
 using Value = std::variant<Tensor, Tokens>;
 
 struct BackendCapabilities {
-  bool tensor = false;          ///< Runs tensor ops.
-  bool token = false;           ///< Runs `next_token`.
-  bool cache = false;           ///< Continues from a prefix state.
-  bool portable_state = false;  ///< Exports and imports that state as bytes.
+  bool tensor = false;           ///< Runs tensor ops.
+  bool token = false;            ///< Runs `next_token`.
+  bool cache = false;            ///< Continues from a prefix state.
+  bool portable_state = false;   ///< Exports and imports that state as bytes.
+  bool batch_dependent = false;  ///< A row's last bits may depend on how many rows there are.
 };
 
 /// What a backend knows after a prefix of tokens. It is immutable and owns what it points to.
@@ -74,6 +76,8 @@ struct KernelRequest {
   InputTypes inputs;
   /// Per input, its data if that will never change. Empty when the kernel will run only once.
   std::span<const Tensor> constants;
+  /// Per input, a digest that stands for the constant's contents, if one is at hand. May be empty.
+  std::span<const std::optional<Digest>> fingerprints;
 
   /// The input's data if it is constant, else null.
   const Tensor* constant(std::size_t input) const {
@@ -81,6 +85,11 @@ struct KernelRequest {
   }
   /// The type of an input that the op requires.
   const TensorType& type(std::size_t input) const;
+  /// What `make` makes of these constant inputs, such as packed weights. While another kernel holds
+  /// the same `form` of equal constants, it is that one's, and `make` is not called.
+  std::shared_ptr<const Tensor> shared_form(const Digest& form,
+                                            std::span<const std::size_t> sources,
+                                            FunctionRef<Tensor()> make) const;
 };
 
 class Backend {

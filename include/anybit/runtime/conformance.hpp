@@ -1,8 +1,9 @@
 // The conformance kit: holds any tensor backend against `reference`, on seeded cases for every op.
 //
 // Each case runs with its inputs as variables and again with its weights as constants, since a
-// backend may pack those. Every buffer lies between guard bytes. A case fails if a result is out of
-// tolerance, a guard byte or an input has changed, or the backend throws.
+// backend may pack those. The same kernel then runs on fewer rows. Every buffer lies between guard
+// bytes. A case fails if a result is out of tolerance, a row's result depends on the other rows, a
+// guard byte or an input has changed, or the backend throws.
 #pragma once
 
 #include <cstdint>

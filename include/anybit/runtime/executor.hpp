@@ -11,8 +11,9 @@
 #include "anybit/runtime/registry.hpp"
 
 namespace anybit {
-struct Routes;
-}
+struct PlacedNode;
+struct SlotMap;
+}  // namespace anybit
 
 #pragma GCC visibility push(default)
 namespace anybit {
@@ -20,9 +21,9 @@ namespace anybit {
 /// Told how much of a long job is done. It may throw to cancel the job.
 using Progress = std::function<void(std::size_t done, std::size_t total)>;
 
-/// A graph made ready to run: nodes on constants are folded, every other node has a backend and a
-/// kernel, weights are packed or on their device, and memory is laid out. Immutable, so threads can
-/// share it.
+/// A graph made ready to run: nodes on constants are folded, the others are fitted to their
+/// backends and have kernels, weights are packed or on their device, and memory is laid out.
+/// Immutable, so threads can share it.
 class Plan {
  public:
   /// Not API.
@@ -41,6 +42,8 @@ class Plan {
     /// Why the backends that were asked first declined, such as "opencl: it has no such kernel".
     std::vector<std::string> declined;
     std::size_t nodes;
+    /// The graph's own ops that each was fused or lowered from; none if it is the graph's own.
+    std::vector<std::string> stands_for;
   };
 
   /// Each constant is freed as soon as it has been folded or packed, so move the graph in.
@@ -50,6 +53,9 @@ class Plan {
 
   const std::vector<Step>& steps() const { return steps_; }
   const std::vector<Placement>& placements() const { return placements_; }
+  /// What can change the bits of its results: a line for each node that is not folded. Fusion
+  /// changes no bits, so it is from before that. Not API.
+  const std::string& arithmetic() const { return arithmetic_; }
   /// The working memory of one executor, on all devices.
   std::size_t arena_bytes() const;
   /// Where the graph's input number `index` must be. That is the host (null), except for one that
@@ -59,13 +65,15 @@ class Plan {
  private:
   friend class Executor;
 
-  void place(const ir::Node& node, const Registry& registry, bool folded);
-  void prepare(std::size_t index, const std::vector<Tensor>& constants);
+  void count(const PlacedNode& placed);
+  void prepare(std::size_t index, const std::vector<Tensor>& constants,
+               std::span<const std::optional<Digest>> fingerprints);
 
   ir::Graph graph_;
   std::vector<Step> steps_;
   std::vector<Placement> placements_;
-  std::unique_ptr<Routes> routes_;
+  std::string arithmetic_;
+  std::unique_ptr<SlotMap> map_;
 };
 
 /// A plan and the working memory to run it. For one thread at a time.

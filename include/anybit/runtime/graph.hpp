@@ -5,8 +5,10 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "anybit/core/digest.hpp"
 #include "anybit/core/tensor.hpp"
 #include "anybit/ops/op.hpp"
 
@@ -44,12 +46,17 @@ class Graph {
     TensorType type;
     Tensor constant;   ///< For a constant.
     std::string name;  ///< For an input.
+    std::optional<Digest> fingerprint;
   };
 
   /// A tensor that each run supplies. Its first dimension may then be anything up to `largest`'s.
   ValueId input(std::string name, const TensorType& largest);
   /// A tensor that never changes. Planning runs the nodes that read only constants, once.
   ValueId constant(Tensor tensor);
+
+  /// Plans share what they make of equal constants. A constant with a fingerprint, which must stand
+  /// for its contents, need not be hashed for that.
+  void set_fingerprint(ValueId value, const Digest& fingerprint);
 
   /// Adds a node and gives its outputs. Throws InvalidArgument, leaving the graph as it was.
   std::vector<ValueId> add_node(const ops::Op& op, std::vector<ValueId> inputs);
@@ -68,6 +75,8 @@ class Graph {
   /// Hands a constant's data over, so that it can be freed before the graph is.
   /// Not API.
   Tensor take_constant(ValueId value);
+  /// Hands the nodes over for rewriting. The values stay. Not API.
+  std::vector<Node> take_nodes() { return std::exchange(nodes_, {}); }
 
  private:
   ValueId define(ValueInfo info);

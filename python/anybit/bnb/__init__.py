@@ -6,7 +6,6 @@ Importing this module does not import PyTorch; `activate` does.
 from dataclasses import dataclass, field
 from importlib import metadata
 
-from _anybit_entry import is_disabled
 from anybit import _core
 
 __all__ = ["Status", "status"]
@@ -31,7 +30,7 @@ class Status:
         return bool(self.ops or self.patches)
 
 
-status = Status("ANYBIT_DISABLE is set" if is_disabled() else "bitsandbytes is not loaded")
+status = Status("bitsandbytes is not loaded, or ANYBIT_DISABLE is set")
 
 
 def activate() -> str | None:

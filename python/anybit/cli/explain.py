@@ -1,5 +1,7 @@
 """`--explain`: which backend ran what, and what was copied for it."""
 
+from itertools import groupby
+
 import anybit
 from anybit.cli.output import format_table
 
@@ -19,10 +21,15 @@ class CopyMeter:
 
 def format_explanation(model: anybit.Model, meter: CopyMeter) -> str:
     nodes = [["op", "nodes", "backend", "fell back because"]]
+    rewrites = [["op", "nodes", "each stands for"]]
     for place in sorted(model.placements, key=lambda place: not place["folded"]):
         op = place["op"] + (" (while loading)" if place["folded"] else "")
         nodes.append([op, str(place["nodes"]), place["backend"], "; ".join(place["declined"])])
+        if place["stands_for"]:
+            parts = [(name, len(list(same))) for name, same in groupby(place["stands_for"])]
+            ops = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in parts)
+            rewrites.append([place["op"], str(place["nodes"]), ops])
     copies = [["bytes copied", "to the device", "to the host"]]
     for phase, copied in meter.phases.items():
         copies.append([phase, f"{copied['to_device']:,}", f"{copied['to_host']:,}"])
-    return f"{format_table(nodes)}\n\n{format_table(copies)}"
+    return "\n\n".join(format_table(rows) for rows in (nodes, rewrites, copies) if len(rows) > 1)

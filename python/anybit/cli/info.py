@@ -22,7 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _adapter() -> dict[str, object]:
     """What the bitsandbytes adapter does here. To find out, bitsandbytes has to be imported."""
-    if not is_disabled() and find_spec("bitsandbytes") is not None:
+    if is_disabled():
+        bnb.status.reason = "ANYBIT_DISABLE is set"
+    elif find_spec("bitsandbytes") is None:
+        bnb.status.reason = "bitsandbytes is not installed"
+    else:
         try:
             import_module("bitsandbytes")
         except Exception as error:

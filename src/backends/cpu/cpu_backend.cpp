@@ -35,9 +35,8 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(Target target) : target_(target) {
     add_movement(kernels_);
-    for (const auto add :
-         {add_elementwise, add_normalization, add_dense_products, add_four_bit_products,
-          add_int8_products, add_attention, add_four_bit, add_blockwise, add_int8, add_optimizer}) {
+    for (const auto add : {add_elementwise, add_normalization, add_products, add_int8_products,
+                           add_attention, add_four_bit, add_blockwise, add_int8, add_optimizer}) {
       add(kernels_, target);
     }
   }

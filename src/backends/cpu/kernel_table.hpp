@@ -15,6 +15,9 @@
 
 namespace anybit::cpu {
 
+using ops::In;
+using ops::Out;
+
 /// One bit of Highway's target mask.
 using Target = std::int64_t;
 
@@ -43,7 +46,7 @@ class KernelTable {
 
   /// A kernel that is just a function.
   template <class Op>
-  Entry& add(void (*run)(const Op&, const KernelArgs&)) {
+  Entry& add(void (*run)(const Op&, In<Op>, Out<Op>)) {
     return entries_[ops::Op(Op{}).index()] = {[run](const KernelRequest& request) {
              return std::make_unique<FunctionKernel<Op>>(std::get<Op>(request.node.op), run);
            }};
@@ -55,13 +58,15 @@ class KernelTable {
   template <class Op>
   class FunctionKernel final : public Kernel {
    public:
-    FunctionKernel(const Op& op, void (*function)(const Op&, const KernelArgs&))
+    FunctionKernel(const Op& op, void (*function)(const Op&, In<Op>, Out<Op>))
         : op_(op), function_(function) {}
-    void run(const KernelArgs& args) const override { function_(op_, args); }
+    void run(const KernelArgs& args) const override {
+      function_(op_, ops::named_inputs<Op>(args.inputs), ops::named_outputs<Op>(args.outputs));
+    }
 
    private:
     Op op_;
-    void (*function_)(const Op&, const KernelArgs&);
+    void (*function_)(const Op&, In<Op>, Out<Op>);
   };
 
   std::array<Entry, std::variant_size_v<ops::Op>> entries_;
@@ -69,8 +74,7 @@ class KernelTable {
 
 void add_elementwise(KernelTable& table, Target target);
 void add_normalization(KernelTable& table, Target target);
-void add_dense_products(KernelTable& table, Target target);
-void add_four_bit_products(KernelTable& table, Target target);
+void add_products(KernelTable& table, Target target);
 void add_int8_products(KernelTable& table, Target target);
 void add_attention(KernelTable& table, Target target);
 void add_four_bit(KernelTable& table, Target target);

@@ -12,7 +12,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/limits.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/intrinsics-inl.hpp"
+#include "backends/cpu/simd/intrinsics-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {

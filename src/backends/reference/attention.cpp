@@ -5,20 +5,21 @@
 
 namespace anybit::reference {
 
-void run(const ops::RopeTable& /*op*/, Tensors in, Tensors out) {
-  const std::int64_t half = in[1].size();
-  for (std::int64_t t = 0; t < in[0].size(); ++t) {
+void run(const ops::RopeTable& /*op*/, In<ops::RopeTable> in, const Tensor& out) {
+  const std::int64_t half = in.frequencies.size();
+  for (std::int64_t t = 0; t < in.positions.size(); ++t) {
     for (std::int64_t i = 0; i < half; ++i) {
-      const double angle = static_cast<float>(load(in[0], t)) * in[1].data<float>()[i];
-      store(out[0], 2 * t * half + i, std::cos(angle));
-      store(out[0], (2 * t + 1) * half + i, std::sin(angle));
+      const double angle =
+          static_cast<float>(load(in.positions, t)) * in.frequencies.data<float>()[i];
+      store(out, 2 * t * half + i, std::cos(angle));
+      store(out, (2 * t + 1) * half + i, std::sin(angle));
     }
   }
 }
 
-void run(const ops::Rope& /*op*/, Tensors in, Tensors out) {
-  const Tensor& x = in[0];
-  const Tensor& table = in[1];
+void run(const ops::Rope& /*op*/, In<ops::Rope> in, const Tensor& out) {
+  const Tensor& x = in.x;
+  const Tensor& table = in.table;
   const std::int64_t half = table.shape()[2];
   for (std::int64_t head = 0; head < x.size(); head += 2 * half) {
     const std::int64_t t = head / x.shape()[1];
@@ -27,17 +28,17 @@ void run(const ops::Rope& /*op*/, Tensors in, Tensors out) {
       const double sin = load(table, (2 * t + 1) * half + i);
       const double a = load(x, head + i);
       const double b = load(x, head + half + i);
-      store(out[0], head + i, a * cos - b * sin);
-      store(out[0], head + half + i, b * cos + a * sin);
+      store(out, head + i, a * cos - b * sin);
+      store(out, head + half + i, b * cos + a * sin);
     }
   }
 }
 
-void run(const ops::Attention& op, Tensors in, Tensors out) {
-  const Tensor& q = in[0];
-  const Tensor& keys = in[3];
-  const Tensor& values = in[4];
-  const std::int64_t start = *in[5].data<std::int32_t>();
+void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) {
+  const Tensor& q = in.q;
+  const Tensor& keys = in.key_cache;
+  const Tensor& values = in.value_cache;
+  const std::int64_t start = *in.start.data<std::int32_t>();
   const ops::Attention::Extents size = ops::Attention::extents(q.shape(), keys.shape());
   const std::int64_t d = size.head_size;
 
@@ -45,8 +46,8 @@ void run(const ops::Attention& op, Tensors in, Tensors out) {
     for (std::int64_t head = 0; head < size.kv_heads; ++head) {
       for (std::int64_t i = 0; i < d; ++i) {
         const std::int64_t source = (t * size.kv_heads + head) * d + i;
-        store(keys, size.key_index(head, start + t, i), load(in[1], source));
-        store(values, size.value_index(head, start + t, i), load(in[2], source));
+        store(keys, size.key_index(head, start + t, i), load(in.k, source));
+        store(values, size.value_index(head, start + t, i), load(in.v, source));
       }
     }
   }
@@ -75,7 +76,7 @@ void run(const ops::Attention& op, Tensors in, Tensors out) {
       for (const double weight : weights) {
         sum += weight * load(values, size.value_index(kv_head, p++, i));
       }
-      store(out[0], query * d + i, sum / total);
+      store(out, query * d + i, sum / total);
     }
   }
 }

@@ -29,30 +29,31 @@ float quantize_block(std::span<const float> values, const float* code, std::uint
   return absmax;
 }
 
-void run(const ops::QuantizeBlockwise& op, Tensors in, Tensors out) {
-  const Tensor& x = in[0];
+void run(const ops::QuantizeBlockwise& op, In<ops::QuantizeBlockwise> in,
+         Out<ops::QuantizeBlockwise> out) {
+  const Tensor& x = in.x;
   float mean = 0;
   if (op.centred) {
     double sum = 0;
     for (std::int64_t i = 0; i < x.size(); ++i) sum += load(x, i);
     mean = x.size() == 0 ? 0 : static_cast<float>(sum / static_cast<double>(x.size()));
-    store(out[2], 0, mean);
+    store(out.offset, 0, mean);
   }
   for (std::int64_t first = 0; first < x.size(); first += op.blocksize) {
     std::vector<float> block;
     for (std::int64_t i = first; i < std::min(first + op.blocksize, x.size()); ++i) {
       block.push_back(static_cast<float>(load(x, i)) - mean);
     }
-    store(out[1], first / op.blocksize,
-          quantize_block(block, in[1].data<float>(), out[0].data<std::uint8_t>() + first));
+    store(out.absmax, first / op.blocksize,
+          quantize_block(block, in.code.data<float>(), out.codes.data<std::uint8_t>() + first));
   }
 }
 
-void run(const ops::DequantizeBlockwise& op, Tensors in, Tensors out) {
-  const auto* codes = in[0].data<std::uint8_t>();
-  for (std::int64_t i = 0; i < in[0].size(); ++i) {
-    const float value = in[2].data<float>()[codes[i]] * in[1].data<float>()[i / op.blocksize];
-    store(out[0], i, in[3].defined() ? value + *in[3].data<float>() : value);
+void run(const ops::DequantizeBlockwise& op, In<ops::DequantizeBlockwise> in, const Tensor& out) {
+  const auto* codes = in.codes.data<std::uint8_t>();
+  for (std::int64_t i = 0; i < in.codes.size(); ++i) {
+    const float value = in.code.data<float>()[codes[i]] * in.absmax.data<float>()[i / op.blocksize];
+    store(out, i, in.offset.defined() ? value + *in.offset.data<float>() : value);
   }
 }
 

@@ -4,46 +4,42 @@
 
 namespace anybit::reference {
 
-void run(const ops::Matmul& /*op*/, Tensors in, Tensors out) {
-  const std::int64_t width = out[0].shape().columns();  // 1 for a dot product.
-  const auto b = [&](std::int64_t n, std::int64_t k) { return load(in[1], k * width + n); };
-  product(in[0], b, Tensor(), out[0]);
+void run(const ops::Matmul& /*op*/, In<ops::Matmul> in, const Tensor& out) {
+  const std::int64_t width = out.shape().columns();  // 1 for a dot product.
+  const auto b = [&](std::int64_t n, std::int64_t k) { return load(in.b, k * width + n); };
+  product(in.a, b, Tensor(), out);
 }
 
-void run(const ops::Linear& /*op*/, Tensors in, Tensors out) {
-  const std::int64_t depth = in[1].shape()[1];
-  const auto weight = [&](std::int64_t n, std::int64_t k) { return load(in[1], n * depth + k); };
-  product(in[0], weight, in[2], out[0]);
-}
-
-void run(const ops::Transpose& /*op*/, Tensors in, Tensors out) {
-  const std::int64_t rows = in[0].shape()[0];
-  const std::int64_t columns = in[0].shape()[1];
-  const std::int64_t bytes = size_of(in[0].dtype());
+void run(const ops::Transpose& /*op*/, In<ops::Transpose> in, const Tensor& out) {
+  const std::int64_t rows = in.x.shape()[0];
+  const std::int64_t columns = in.x.shape()[1];
+  const std::int64_t bytes = size_of(in.x.dtype());
   for (std::int64_t i = 0; i < rows; ++i) {
     for (std::int64_t j = 0; j < columns; ++j) {
-      std::copy_n(in[0].raw() + (i * columns + j) * bytes, bytes,
-                  out[0].raw() + (j * rows + i) * bytes);
+      std::copy_n(in.x.raw() + (i * columns + j) * bytes, bytes,
+                  out.raw() + (j * rows + i) * bytes);
     }
   }
 }
 
-void run(const ops::Reshape& /*op*/, Tensors in, Tensors out) { run(ops::Identity{}, in, out); }
+void run(const ops::Reshape& /*op*/, In<ops::Reshape> in, const Tensor& out) {
+  run(ops::Identity{}, {in.x}, out);
+}
 
-void run(const ops::Slice& op, Tensors in, Tensors out) {
-  const std::int64_t bytes = size_of(in[0].dtype());
-  for (std::int64_t row = 0; row < in[0].shape().rows(); ++row) {
-    std::copy_n(in[0].raw() + (row * in[0].shape().columns() + op.first) * bytes, op.count * bytes,
-                out[0].raw() + row * op.count * bytes);
+void run(const ops::Slice& op, In<ops::Slice> in, const Tensor& out) {
+  const std::int64_t bytes = size_of(in.x.dtype());
+  for (std::int64_t row = 0; row < in.x.shape().rows(); ++row) {
+    std::copy_n(in.x.raw() + (row * in.x.shape().columns() + op.first) * bytes, op.count * bytes,
+                out.raw() + row * op.count * bytes);
   }
 }
 
-void run(const ops::Embedding& /*op*/, Tensors in, Tensors out) {
-  const std::int64_t width = in[0].shape()[1];
-  for (std::int64_t t = 0; t < in[1].size(); ++t) {
-    const std::int64_t row = ops::index_at(in[1], t);
+void run(const ops::Embedding& /*op*/, In<ops::Embedding> in, const Tensor& out) {
+  const std::int64_t width = in.table.shape()[1];
+  for (std::int64_t t = 0; t < in.ids.size(); ++t) {
+    const std::int64_t row = ops::index_at(in.ids, t);
     for (std::int64_t i = 0; i < width; ++i) {
-      store(out[0], t * width + i, load(in[0], row * width + i));
+      store(out, t * width + i, load(in.table, row * width + i));
     }
   }
 }

@@ -14,43 +14,41 @@ void map(const Tensor& x, const Tensor& out, const Function& function) {
 
 }  // namespace
 
-void run(const ops::Identity& /*op*/, Tensors in, Tensors out) {
-  std::copy_n(in[0].raw(), in[0].bytes(), out[0].raw());
+void run(const ops::Identity& /*op*/, In<ops::Identity> in, const Tensor& out) {
+  std::copy_n(in.x.raw(), in.x.bytes(), out.raw());
 }
 
-void run(const ops::Cast& op, Tensors in, Tensors out) {
+void run(const ops::Cast& op, In<ops::Cast> in, const Tensor& out) {
   // Not by way of double, which cannot hold every i64.
-  visit_dtype(in[0].dtype(), [&]<class From>(From /*type*/) {
+  visit_dtype(in.x.dtype(), [&]<class From>(From /*type*/) {
     visit_dtype(op.dtype, [&]<class To>(To /*type*/) {
-      const std::span<From> x = in[0].span<From>();
-      std::transform(x.begin(), x.end(), out[0].data<To>(), convert<To, From>);
+      const std::span<From> x = in.x.span<From>();
+      std::transform(x.begin(), x.end(), out.data<To>(), convert<To, From>);
     });
   });
 }
 
-void run(const ops::Relu& /*op*/, Tensors in, Tensors out) {
-  map(in[0], out[0], [](double x) { return x < 0 ? 0 : x; });
+void run(const ops::Relu& /*op*/, In<ops::Relu> in, const Tensor& out) {
+  map(in.x, out, [](double x) { return x < 0 ? 0 : x; });
 }
 
-void run(const ops::Silu& /*op*/, Tensors in, Tensors out) {
-  map(in[0], out[0], [](double x) { return x / (1 + std::exp(-x)); });
+void run(const ops::Silu& /*op*/, In<ops::Silu> in, const Tensor& out) {
+  map(in.x, out, [](double x) { return x / (1 + std::exp(-x)); });
 }
 
-void run(const ops::Gelu& op, Tensors in, Tensors out) {
-  map(in[0], out[0], [&](double x) {
+void run(const ops::Gelu& op, In<ops::Gelu> in, const Tensor& out) {
+  map(in.x, out, [&](double x) {
     if (!op.tanh_approximation) return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
     return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
   });
 }
 
-void run(const ops::Add& /*op*/, Tensors in, Tensors out) {
-  for (std::int64_t i = 0; i < out[0].size(); ++i)
-    store(out[0], i, load(in[0], i) + load(in[1], i));
+void run(const ops::Add& /*op*/, In<ops::Add> in, const Tensor& out) {
+  for (std::int64_t i = 0; i < out.size(); ++i) store(out, i, load(in.a, i) + load(in.b, i));
 }
 
-void run(const ops::Mul& /*op*/, Tensors in, Tensors out) {
-  for (std::int64_t i = 0; i < out[0].size(); ++i)
-    store(out[0], i, load(in[0], i) * load(in[1], i));
+void run(const ops::Mul& /*op*/, In<ops::Mul> in, const Tensor& out) {
+  for (std::int64_t i = 0; i < out.size(); ++i) store(out, i, load(in.a, i) * load(in.b, i));
 }
 
 }  // namespace anybit::reference

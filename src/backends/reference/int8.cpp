@@ -40,19 +40,21 @@ void fill(const Tensor& out, const Tensor& bias, const Element& element) {
   }
 }
 
-/// For the inputs of Int8ScaledMatmul.
-double scaled_dot(Tensors in, std::int64_t m, std::int64_t n) {
-  return dot(in[0], m, in[2], n) * load(in[4], m) * load(in[3], n) / (127 * 127);
+/// For the inputs of Int8ScaledMatmul and Int8MixedMatmul.
+template <class Inputs>
+double scaled_dot(const Inputs& in, std::int64_t m, std::int64_t n) {
+  return dot(in.a, m, in.b, n) * load(in.a_absmax, m) * load(in.b_absmax, n) / (127 * 127);
 }
 
 }  // namespace
 
-void run(const ops::Int8VectorwiseQuant& op, Tensors in, Tensors out) {
-  const Tensor& x = in[0];
+void run(const ops::Int8VectorwiseQuant& op, In<ops::Int8VectorwiseQuant> in,
+         Out<ops::Int8VectorwiseQuant> out) {
+  const Tensor& x = in.x;
   const std::int64_t rows = x.shape().rows();
   const std::int64_t width = x.shape().columns();
   for (std::int64_t row = 0; row < rows; ++row) {
-    store(out[1], row, quantize_line(x, row * width, width, 1, op.threshold, out[0]));
+    store(out.absmax, row, quantize_line(x, row * width, width, 1, op.threshold, out.codes));
   }
   std::int64_t found = 0;
   for (std::int64_t column = 0; column < width; ++column) {
@@ -61,75 +63,69 @@ void run(const ops::Int8VectorwiseQuant& op, Tensors in, Tensors out) {
       has_outlier |= op.threshold > 0 && std::fabs(load(x, row * width + column)) >= op.threshold;
     }
     if (!has_outlier) continue;
-    out[2].data<std::int64_t>()[found++] = column;
-    for (std::int64_t row = 0; row < rows; ++row) store(out[0], row * width + column, 0);
+    out.outlier_columns.data<std::int64_t>()[found++] = column;
+    for (std::int64_t row = 0; row < rows; ++row) store(out.codes, row * width + column, 0);
   }
-  while (found < width) store(out[2], found++, -1);
+  while (found < width) store(out.outlier_columns, found++, -1);
 }
 
-void run(const ops::Int8DoubleQuant& op, Tensors in, Tensors out) {
-  run(ops::Int8VectorwiseQuant{op.threshold}, in, out);
-  const Shape& shape = in[0].shape();
+void run(const ops::Int8DoubleQuant& op, In<ops::Int8DoubleQuant> in,
+         Out<ops::Int8DoubleQuant> out) {
+  run(ops::Int8VectorwiseQuant{op.threshold}, {in.x}, {out.codes, out.absmax, out.outlier_columns});
+  const Shape& shape = in.x.shape();
   for (std::int64_t column = 0; column < shape.columns(); ++column) {
-    store(out[4], column,
-          quantize_line(in[0], column, shape.rows(), shape.columns(), op.threshold, out[3]));
+    store(
+        out.column_absmax, column,
+        quantize_line(in.x, column, shape.rows(), shape.columns(), op.threshold, out.column_codes));
   }
 }
 
-void run(const ops::Int8VectorwiseDequant& /*op*/, Tensors in, Tensors out) {
-  for (std::int64_t i = 0; i < in[0].size(); ++i) {
-    store(out[0], i, load(in[0], i) * load(in[1], i / in[0].shape().columns()) / 127);
+void run(const ops::Int8VectorwiseDequant& /*op*/, In<ops::Int8VectorwiseDequant> in,
+         const Tensor& out) {
+  for (std::int64_t i = 0; i < in.codes.size(); ++i) {
+    store(out, i, load(in.codes, i) * load(in.absmax, i / in.codes.shape().columns()) / 127);
   }
 }
 
-void run(const ops::Int8Matmul& /*op*/, Tensors in, Tensors out) {
-  fill(out[0], Tensor(), [&](std::int64_t m, std::int64_t n) { return dot(in[0], m, in[1], n); });
+void run(const ops::Int8Matmul& /*op*/, In<ops::Int8Matmul> in, const Tensor& out) {
+  fill(out, Tensor(), [&](std::int64_t m, std::int64_t n) { return dot(in.a, m, in.b, n); });
 }
 
-void run(const ops::Int8MmDequant& /*op*/, Tensors in, Tensors out) {
-  fill(out[0], in[1], [&](std::int64_t m, std::int64_t n) {
-    return load(in[0], m * in[0].shape().columns() + n) * load(in[2], m) * load(in[3], n) /
-           (127 * 127);
+void run(const ops::Int8MmDequant& /*op*/, In<ops::Int8MmDequant> in, const Tensor& out) {
+  fill(out, in.bias, [&](std::int64_t m, std::int64_t n) {
+    return load(in.products, m * in.products.shape().columns() + n) * load(in.a_absmax, m) *
+           load(in.b_absmax, n) / (127 * 127);
   });
 }
 
-void run(const ops::Int8ScaledMatmul& /*op*/, Tensors in, Tensors out) {
-  fill(out[0], in[1], [&](std::int64_t m, std::int64_t n) { return scaled_dot(in, m, n); });
+void run(const ops::Int8ScaledMatmul& /*op*/, In<ops::Int8ScaledMatmul> in, const Tensor& out) {
+  fill(out, in.bias, [&](std::int64_t m, std::int64_t n) { return scaled_dot(in, m, n); });
 }
 
-void run(const ops::Int8MixedMatmul& /*op*/, Tensors in, Tensors out) {
-  const std::int64_t depth = in[2].shape()[1];
-  fill(out[0], in[1], [&](std::int64_t m, std::int64_t n) {
+void run(const ops::Int8MixedMatmul& /*op*/, In<ops::Int8MixedMatmul> in, const Tensor& out) {
+  const std::int64_t depth = in.b.shape()[1];
+  fill(out, in.bias, [&](std::int64_t m, std::int64_t n) {
     double sum = scaled_dot(in, m, n);
-    for (std::int64_t i = 0; i < in[6].size(); ++i) {
-      const std::int64_t k = ops::index_at(in[6], i);
+    for (std::int64_t i = 0; i < in.outlier_columns.size(); ++i) {
+      const std::int64_t k = ops::index_at(in.outlier_columns, i);
       if (k >= 0)
-        sum += load(in[5], m * depth + k) * load(in[2], n * depth + k) * load(in[3], n) / 127;
+        sum += load(in.x, m * depth + k) * load(in.b, n * depth + k) * load(in.b_absmax, n) / 127;
     }
     return sum;
   });
 }
 
-void run(const ops::QuantizeBlockInt8& /*op*/, Tensors in, Tensors out) {
-  const Tensor& x = in[0];
+void run(const ops::QuantizeBlockInt8& /*op*/, In<ops::QuantizeBlockInt8> in,
+         Out<ops::QuantizeBlockInt8> out) {
+  const Tensor& x = in.x;
   const std::int64_t width = x.shape()[1];
-  auto* absmax = out[1].data<float>();
+  auto* absmax = out.absmax.data<float>();
   for (std::int64_t row = 0; row < x.size(); row += width) {
     for (std::int64_t column = 0; column < width; column += ops::kInt8Block) {
-      *absmax++ =
-          quantize_line(x, row + column, std::min(ops::kInt8Block, width - column), 1, 0, out[0]);
+      *absmax++ = quantize_line(x, row + column, std::min(ops::kInt8Block, width - column), 1, 0,
+                                out.codes);
     }
   }
-}
-
-void run(const ops::Matmul8Bit& op, Tensors in, Tensors out) {
-  const Tensor& codes = in[2];
-  const ops::Int8Scales absmax(in[3]);
-  const auto weight = [&](std::int64_t n, std::int64_t k) {
-    if (op.backward) std::swap(n, k);
-    return load(codes, n * codes.shape()[1] + k) * absmax.at(n, k) / 127;
-  };
-  product(in[0], weight, in[1], out[0]);
 }
 
 }  // namespace anybit::reference

@@ -9,58 +9,79 @@
 
 namespace anybit::reference {
 
-using Tensors = std::span<const Tensor>;
+using ops::In;
+using ops::Out;
 
-void run(const ops::Identity& op, Tensors in, Tensors out);
-void run(const ops::Cast& op, Tensors in, Tensors out);
-void run(const ops::Relu& op, Tensors in, Tensors out);
-void run(const ops::Silu& op, Tensors in, Tensors out);
-void run(const ops::Gelu& op, Tensors in, Tensors out);
-void run(const ops::Add& op, Tensors in, Tensors out);
-void run(const ops::Mul& op, Tensors in, Tensors out);
+void run(const ops::Identity& op, In<ops::Identity> in, const Tensor& out);
+void run(const ops::Cast& op, In<ops::Cast> in, const Tensor& out);
+void run(const ops::Relu& op, In<ops::Relu> in, const Tensor& out);
+void run(const ops::Silu& op, In<ops::Silu> in, const Tensor& out);
+void run(const ops::Gelu& op, In<ops::Gelu> in, const Tensor& out);
+void run(const ops::Add& op, In<ops::Add> in, const Tensor& out);
+void run(const ops::Mul& op, In<ops::Mul> in, const Tensor& out);
 
-void run(const ops::Softmax& op, Tensors in, Tensors out);
-void run(const ops::RmsNorm& op, Tensors in, Tensors out);
-void run(const ops::LayerNorm& op, Tensors in, Tensors out);
-void run(const ops::ScaleColumns& op, Tensors in, Tensors out);
+void run(const ops::Softmax& op, In<ops::Softmax> in, const Tensor& out);
+void run(const ops::RmsNorm& op, In<ops::RmsNorm> in, const Tensor& out);
+void run(const ops::LayerNorm& op, In<ops::LayerNorm> in, const Tensor& out);
+void run(const ops::ScaleColumns& op, In<ops::ScaleColumns> in, const Tensor& out);
 
-void run(const ops::Matmul& op, Tensors in, Tensors out);
-void run(const ops::Linear& op, Tensors in, Tensors out);
-void run(const ops::Transpose& op, Tensors in, Tensors out);
-void run(const ops::Reshape& op, Tensors in, Tensors out);
-void run(const ops::Slice& op, Tensors in, Tensors out);
-void run(const ops::Embedding& op, Tensors in, Tensors out);
+void run(const ops::Matmul& op, In<ops::Matmul> in, const Tensor& out);
+void run(const ops::Transpose& op, In<ops::Transpose> in, const Tensor& out);
+void run(const ops::Reshape& op, In<ops::Reshape> in, const Tensor& out);
+void run(const ops::Slice& op, In<ops::Slice> in, const Tensor& out);
+void run(const ops::Embedding& op, In<ops::Embedding> in, const Tensor& out);
 
-void run(const ops::RopeTable& op, Tensors in, Tensors out);
-void run(const ops::Rope& op, Tensors in, Tensors out);
-void run(const ops::Attention& op, Tensors in, Tensors out);
+void run(const ops::RopeTable& op, In<ops::RopeTable> in, const Tensor& out);
+void run(const ops::Rope& op, In<ops::Rope> in, const Tensor& out);
+void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out);
 
-void run(const ops::Quantize4Bit& op, Tensors in, Tensors out);
-void run(const ops::Dequantize4Bit& op, Tensors in, Tensors out);
-void run(const ops::Matmul4Bit& op, Tensors in, Tensors out);
+void run(const ops::Quantize4Bit& op, In<ops::Quantize4Bit> in, Out<ops::Quantize4Bit> out);
+void run(const ops::Dequantize4Bit& op, In<ops::Dequantize4Bit> in, const Tensor& out);
 
-void run(const ops::QuantizeBlockwise& op, Tensors in, Tensors out);
-void run(const ops::DequantizeBlockwise& op, Tensors in, Tensors out);
+void run(const ops::QuantizeBlockwise& op, In<ops::QuantizeBlockwise> in,
+         Out<ops::QuantizeBlockwise> out);
+void run(const ops::DequantizeBlockwise& op, In<ops::DequantizeBlockwise> in, const Tensor& out);
 
-void run(const ops::Int8VectorwiseQuant& op, Tensors in, Tensors out);
-void run(const ops::Int8DoubleQuant& op, Tensors in, Tensors out);
-void run(const ops::Int8VectorwiseDequant& op, Tensors in, Tensors out);
-void run(const ops::Int8Matmul& op, Tensors in, Tensors out);
-void run(const ops::Int8MmDequant& op, Tensors in, Tensors out);
-void run(const ops::Int8ScaledMatmul& op, Tensors in, Tensors out);
-void run(const ops::Int8MixedMatmul& op, Tensors in, Tensors out);
-void run(const ops::QuantizeBlockInt8& op, Tensors in, Tensors out);
-void run(const ops::Matmul8Bit& op, Tensors in, Tensors out);
+void run(const ops::Int8VectorwiseQuant& op, In<ops::Int8VectorwiseQuant> in,
+         Out<ops::Int8VectorwiseQuant> out);
+void run(const ops::Int8DoubleQuant& op, In<ops::Int8DoubleQuant> in,
+         Out<ops::Int8DoubleQuant> out);
+void run(const ops::Int8VectorwiseDequant& op, In<ops::Int8VectorwiseDequant> in,
+         const Tensor& out);
+void run(const ops::Int8Matmul& op, In<ops::Int8Matmul> in, const Tensor& out);
+void run(const ops::Int8MmDequant& op, In<ops::Int8MmDequant> in, const Tensor& out);
+void run(const ops::Int8ScaledMatmul& op, In<ops::Int8ScaledMatmul> in, const Tensor& out);
+void run(const ops::Int8MixedMatmul& op, In<ops::Int8MixedMatmul> in, const Tensor& out);
+void run(const ops::QuantizeBlockInt8& op, In<ops::QuantizeBlockInt8> in,
+         Out<ops::QuantizeBlockInt8> out);
 
-void run(const ops::OptimizerStep& op, Tensors in, Tensors out);
+/// `Linear`, `Matmul4Bit` and `Matmul8Bit` run as this; see ops/spellings.hpp.
+void run(const ops::QuantizedMatmul& op, In<ops::QuantizedMatmul> in, const Tensor& out);
+void run(const ops::FusedLinear& op, In<ops::FusedLinear> in, Out<ops::FusedLinear> out);
 
-void run(const ops::ScatterReduce& op, Tensors in, Tensors out);
+void run(const ops::OptimizerStep& op, In<ops::OptimizerStep> in, const Tensor& out);
+
+void run(const ops::ScatterReduce& op, In<ops::ScatterReduce> in, const Tensor& out);
 /// Combines rows [first, last) of the values into `out`. Threads may do that at the same time.
-void scatter(Reduction reduction, Tensors in, const Tensor& out, std::int64_t first,
+void scatter(Reduction reduction, In<ops::ScatterReduce> in, const Tensor& out, std::int64_t first,
              std::int64_t last);
 
 /// Codes one block with a codebook of 256, and returns its absmax.
 float quantize_block(std::span<const float> values, const float* code, std::uint8_t* codes);
+
+/// The weights of a matrix that has `columns` columns, from their stored form.
+class StoredWeights {
+ public:
+  StoredWeights(const WeightFormat& format, std::int64_t columns, const StoredMatrix& in);
+  double operator()(std::int64_t row, std::int64_t column) const;
+
+ private:
+  WeightFormat format_;
+  std::int64_t columns_;
+  const Tensor& codes_;
+  GroupIndex group_of_;
+  std::optional<BlockScales> scales_;
+};
 
 /// out[m, n] = Σₖ x[m, k] · weight(n, k) + bias[n]. The bias may be undefined.
 template <class Weight>

@@ -28,8 +28,8 @@ void normalize(const Tensor& x, const Tensor& weight, const Tensor& bias, bool c
 
 }  // namespace
 
-void run(const ops::Softmax& op, Tensors in, Tensors out) {
-  const Tensor& x = in[0];
+void run(const ops::Softmax& op, In<ops::Softmax> in, const Tensor& out) {
+  const Tensor& x = in.x;
   const auto [outer, length, inner] = op.extents(x.shape());
   for (std::int64_t line = 0; line < outer * inner; ++line) {
     const std::int64_t first = line / inner * length * inner + line % inner;
@@ -39,24 +39,24 @@ void run(const ops::Softmax& op, Tensors in, Tensors out) {
     double sum = 0;
     for (std::int64_t i = first; i < last; i += inner) sum += std::exp(load(x, i) - largest);
     for (std::int64_t i = first; i < last; i += inner) {
-      store(out[0], i, std::exp(load(x, i) - largest) / sum);
+      store(out, i, std::exp(load(x, i) - largest) / sum);
     }
   }
 }
 
-void run(const ops::RmsNorm& op, Tensors in, Tensors out) {
-  normalize(in[0], in[1], Tensor(), /*centre=*/false, op.eps, out[0]);
+void run(const ops::RmsNorm& op, In<ops::RmsNorm> in, const Tensor& out) {
+  normalize(in.x, in.weight, Tensor(), /*centre=*/false, op.eps, out);
 }
 
-void run(const ops::LayerNorm& op, Tensors in, Tensors out) {
-  normalize(in[0], in[1], in[2], /*centre=*/true, op.eps, out[0]);
+void run(const ops::LayerNorm& op, In<ops::LayerNorm> in, const Tensor& out) {
+  normalize(in.x, in.weight, in.bias, /*centre=*/true, op.eps, out);
 }
 
-void run(const ops::ScaleColumns& /*op*/, Tensors in, Tensors out) {
-  for (std::int64_t i = 0; i < in[0].size(); ++i) {
-    const std::int64_t column = i % in[1].size();
-    const double bias = in[2].defined() ? load(in[2], column) : 0;
-    store(out[0], i, load(in[0], i) * load(in[1], column) + bias);
+void run(const ops::ScaleColumns& /*op*/, In<ops::ScaleColumns> in, const Tensor& out) {
+  for (std::int64_t i = 0; i < in.x.size(); ++i) {
+    const std::int64_t column = i % in.weight.size();
+    const double bias = in.bias.defined() ? load(in.bias, column) : 0;
+    store(out, i, load(in.x, i) * load(in.weight, column) + bias);
   }
 }
 

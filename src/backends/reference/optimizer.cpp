@@ -89,13 +89,15 @@ struct Store {
 
 }  // namespace
 
-void run(const ops::OptimizerStep& op, Tensors in, Tensors out) {
-  const Tensor& grad = in[0];
-  const Tensor& param = in[1];
+void run(const ops::OptimizerStep& op, In<ops::OptimizerStep> in, const Tensor& out) {
+  const Tensor& grad = in.grad;
+  const Tensor& param = in.param;
   const std::int64_t size = param.size();
-  std::vector<Store> stores{{&Moments::first, in[2], in[4], in[6], 0, size}};
-  if (op.has_state2()) stores.push_back({&Moments::second, in[3], in[5], in[7], 0, size});
-  if (op.state1_parts() == 2) stores.push_back({&Moments::slow, in[2], in[4], in[6], 1, size});
+  std::vector<Store> stores{{&Moments::first, in.state1, in.absmax1, in.code1, 0, size}};
+  if (op.has_state2())
+    stores.push_back({&Moments::second, in.state2, in.absmax2, in.code2, 0, size});
+  if (op.state1_parts() == 2)
+    stores.push_back({&Moments::slow, in.state1, in.absmax1, in.code1, 1, size});
 
   const auto skipped = [&](std::int64_t i) { return op.skip_zeros && load(grad, i) == 0; };
   const auto update = [&](std::int64_t i, Moments& s) {
@@ -112,7 +114,7 @@ void run(const ops::OptimizerStep& op, Tensors in, Tensors out) {
     update_squares += std::pow(update(i, discarded), 2);
     param_squares += std::pow(load(param, i), 2);
   }
-  store(out[0], 0, std::sqrt(update_squares));
+  store(out, 0, std::sqrt(update_squares));
   const double rate = op.lr * op.clip(std::sqrt(update_squares), std::sqrt(param_squares));
   const double shrink = op.decouples_decay() ? 1 - op.lr * op.weight_decay : 1;
 
@@ -123,7 +125,7 @@ void run(const ops::OptimizerStep& op, Tensors in, Tensors out) {
       const double u = update(i, s);
       if (!skipped(i)) store(param, i, load(param, i) * shrink - rate * u);
       // Eight bits cannot hold a NaN or an infinity, and as an absmax it would spoil the block.
-      if (in[2].dtype() == DType::u8 &&
+      if (in.state1.dtype() == DType::u8 &&
           !std::isfinite(static_cast<float>(s.first + s.second + s.slow))) {
         store(param, i, NAN);
         s = {};

@@ -21,23 +21,23 @@ void combine(Reduction reduction, T* place, T value) {
 
 }  // namespace
 
-void scatter(Reduction reduction, Tensors in, const Tensor& out, std::int64_t first,
+void scatter(Reduction reduction, In<ops::ScatterReduce> in, const Tensor& out, std::int64_t first,
              std::int64_t last) {
   const std::int64_t width = out.shape().product(1, out.shape().rank());
   visit_dtype(out.dtype(), [&]<class T>(T /*type*/) {
     if constexpr (atomics::Word<T>) {
       for (std::int64_t i = first; i < last; ++i) {
-        T* row = out.data<T>() + ops::index_at(in[1], i) * width;
-        const T* values = in[2].data<T>() + i * width;
+        T* row = out.data<T>() + ops::index_at(in.index, i) * width;
+        const T* values = in.values.data<T>() + i * width;
         for (std::int64_t j = 0; j < width; ++j) combine(reduction, row + j, values[j]);
       }
     }
   });
 }
 
-void run(const ops::ScatterReduce& op, Tensors in, Tensors out) {
-  std::copy_n(in[0].raw(), in[0].bytes(), out[0].raw());
-  scatter(op.reduction, in, out[0], 0, in[1].size());
+void run(const ops::ScatterReduce& op, In<ops::ScatterReduce> in, const Tensor& out) {
+  std::copy_n(in.x.raw(), in.x.bytes(), out.raw());
+  scatter(op.reduction, in, out, 0, in.index.size());
 }
 
 }  // namespace anybit::reference

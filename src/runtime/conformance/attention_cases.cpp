@@ -11,12 +11,11 @@ struct AttentionShape {
 };
 
 Case attention_case(Cases& cases, DType dtype, DType cache_dtype, const AttentionShape& s) {
-  const std::int64_t pages = ceil_div(s.start + s.tokens, ops::kPageTokens);
-  const Tensor keys = cases.normal(cache_dtype, {pages, s.kv_heads, s.head_size, ops::kPageTokens});
-  const Tensor values =
-      cases.normal(cache_dtype, {pages, s.kv_heads, ops::kPageTokens, s.head_size});
+  const ops::KvLayout size{s.kv_heads, s.head_size};
+  const std::int64_t pages = ops::KvLayout::pages_for(s.start + s.tokens);
+  const Tensor keys = cases.normal(cache_dtype, size.keys(pages));
+  const Tensor values = cases.normal(cache_dtype, size.values(pages));
   // What lies past the context is never to be used.
-  const ops::Attention::Extents size{s.tokens, s.heads, s.kv_heads, s.head_size};
   for (std::int64_t position = s.start; position < pages * ops::kPageTokens; ++position) {
     for (std::int64_t i = 0; i < s.kv_heads * s.head_size; ++i) {
       store(keys, size.key_index(i / s.head_size, position, i % s.head_size), NAN);
@@ -69,7 +68,8 @@ void add_attention_cases(Cases& cases) {
       cases.add(attention_case(cases, cases.pick(kFloatTypes), cache_dtype, shape));
     // A NaN in the last token must not reach the tokens before it.
     const Case poisoned = attention_case(cases, DType::f32, cache_dtype, {2, 4, 2, 1, 32, 0});
-    store(poisoned.inputs[2], poisoned.inputs[2].size() - 1, NAN);
+    const Tensor& v = poisoned.inputs[ops::Attention::at.v];
+    store(v, v.size() - 1, NAN);
     cases.add(poisoned);
   }
 }

@@ -57,17 +57,17 @@ Tensor hard_blocks(Cases& cases, DType dtype) {
 Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision,
                     double error_per_term) {
   return [=](std::size_t, std::int64_t index, double expected) {
-    constexpr std::int64_t kGroup = 64;
+    constexpr std::int64_t kChunk = 64;
     const std::int64_t width = weight.shape()[0];
     const std::int64_t depth = weight.shape()[1];
     double terms = std::fabs(expected);
     double rounded = 0;
-    for (std::int64_t first = 0; first < depth; first += kGroup) {
+    for (std::int64_t first = 0; first < depth; first += kChunk) {
       double x_sum = 0;
       double x_max = 0x1p-110;
       double w_sum = 0;
       double w_max = 0;
-      for (std::int64_t k = first; k < std::min(first + kGroup, depth); ++k) {
+      for (std::int64_t k = first; k < std::min(first + kChunk, depth); ++k) {
         const double a = std::fabs(load(x, index / width * depth + k));
         const double b = std::fabs(load(weight, index % width * depth + k));
         terms += a * b;
@@ -76,7 +76,7 @@ Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision,
         x_max = std::max(x_max, a);
         w_max = std::max(w_max, b);
       }
-      // A group's largest weight stands in for its block's absmax, with a margin for large blocks.
+      // A chunk's largest weight stands in for its block's absmax, with a margin for large blocks.
       rounded += x_max * w_sum * 0x1p-14 + w_max * x_sum * 0x1p-11;
     }
     return error_per_term * terms + (precision == Precision::fast ? rounded : 0);

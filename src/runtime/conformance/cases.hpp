@@ -50,10 +50,7 @@ class Cases {
   Tensor uniform(DType dtype, const Shape& shape, std::int64_t least, std::int64_t most);
   static Tensor values(DType dtype, const std::vector<double>& elements);
   /// One of the choices. Varying several settings at random covers more than a grid of that size.
-  template <class T, std::size_t N>
-  T pick(const std::array<T, N>& choices) {
-    return choices[random_() % N];
-  }
+  auto pick(const auto& choices) { return choices[random_() % choices.size()]; }
   bool coin() { return random_() % 2 == 0; }
 
   /// Runs an op on the reference, to make inputs or tolerances with.
@@ -103,5 +100,6 @@ void add_blockwise_cases(Cases& cases);
 void add_int8_cases(Cases& cases);
 void add_optimizer_cases(Cases& cases);
 void add_scatter_cases(Cases& cases);
+void add_product_cases(Cases& cases);
 
 }  // namespace anybit::conformance

@@ -13,6 +13,7 @@ namespace anybit {
 namespace {
 
 using conformance::Case;
+using conformance::Slack;
 using conformance::Tensors;
 
 /// Ends a case. Not an anybit::Error, which is what a backend may throw.
@@ -58,45 +59,68 @@ bool same_bytes(const Tensor& a, const Tensor& b) {
   return std::equal(a.raw(), a.raw() + a.bytes(), b.raw());
 }
 
-/// The results of a case: its outputs, then the inputs that it updates.
-std::vector<Tensor> run(const Backend& backend, const Case& test, bool with_constants) {
-  const ir::Node node(test.op);
-  GuardedMemory memory(backend.device());
-  std::vector<Tensor> inputs(test.inputs.size());
-  std::vector<Tensor> constants(with_constants ? inputs.size() : 0);
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const Tensor& original = test.inputs[i];
-    if (!original.defined()) continue;
-    inputs[i] = memory.make(original.type(), !with_constants);
-    copy(original, inputs[i]);
-    if (with_constants && i > 0 && !ops::updates(test.op, i)) constants[i] = inputs[i];
-  }
-  const auto types = ops::types_of(inputs);
-  std::vector<Tensor> results;
-  for (const TensorType& type : ops::infer(test.op, types))
-    results.push_back(memory.make(type, !with_constants));
-
-  const std::unique_ptr<Kernel> kernel = backend.prepare({node, types, constants});
-  const Tensor scratch =
-      memory.make({DType::u8, {static_cast<std::int64_t>(kernel->scratch_bytes())}}, false);
-  std::vector<Tensor> given = inputs;
-  for (std::size_t i = 0; i < constants.size(); ++i) {
-    if (constants[i].defined() && kernel->absorbed(i)) given[i] = {};
-  }
-  kernel->run(kernel_args(given, results, scratch));
-
-  memory.check();
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (!inputs[i].defined()) continue;
-    if (ops::updates(test.op, i)) {
-      results.push_back(inputs[i]);
-    } else if (!same_bytes(inputs[i].to(nullptr), test.inputs[i])) {
-      throw Failure{concat("changed its input ", ops::input_names(test.op)[i])};
+/// A case's kernel, with the weights as variables or as constants.
+class Prepared {
+ public:
+  Prepared(const Backend& backend, const Case& test, bool with_constants)
+      : test_(test),
+        memory_(backend.device()),
+        misalign_(!with_constants),
+        constants_(with_constants ? test.inputs.size() : 0) {
+    const auto types = ops::types_of(test.inputs);
+    const std::span<const std::size_t> by_rows = ops::inputs_by_rows(test.op, types);
+    for (std::size_t i = by_rows.empty() ? 1 : 0; i < constants_.size(); ++i) {
+      if (!ops::updates(test.op, i) && std::ranges::count(by_rows, i) == 0)
+        constants_[i] = place(test.inputs[i]);
     }
+    const ir::Node node(test.op);
+    kernel_ = backend.prepare({node, types, constants_});
   }
-  for (Tensor& result : results) result = result.to(nullptr);
-  return results;
-}
+
+  /// The results: the outputs, then the inputs that the op updates.
+  std::vector<Tensor> run(const std::vector<Tensor>& originals) {
+    const ops::Op& op = test_.op;
+    std::vector<Tensor> inputs;
+    std::vector<Tensor> given;
+    for (std::size_t i = 0; i < originals.size(); ++i) {
+      const bool constant = i < constants_.size() && constants_[i].defined();
+      inputs.push_back(constant ? constants_[i] : place(originals[i]));
+      given.push_back(constant && kernel_->absorbed(i) ? Tensor() : inputs[i]);
+    }
+    std::vector<Tensor> results;
+    for (const TensorType& type : ops::infer(op, ops::types_of(inputs)))
+      results.push_back(memory_.make(type, misalign_));
+    const auto scratch_bytes = static_cast<std::int64_t>(kernel_->scratch_bytes());
+    const Tensor scratch = memory_.make({DType::u8, {scratch_bytes}}, false);
+    kernel_->run(kernel_args(given, results, scratch));
+
+    memory_.check();
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (!inputs[i].defined()) continue;
+      if (ops::updates(op, i)) {
+        results.push_back(inputs[i]);
+      } else if (!same_bytes(inputs[i].to(nullptr), originals[i])) {
+        throw Failure{concat("changed its input ", ops::input_names(op)[i])};
+      }
+    }
+    for (Tensor& result : results) result = result.to(nullptr);
+    return results;
+  }
+
+ private:
+  Tensor place(const Tensor& original) {
+    if (!original.defined()) return {};
+    Tensor guarded = memory_.make(original.type(), misalign_);
+    copy(original, guarded);
+    return guarded;
+  }
+
+  const Case& test_;
+  GuardedMemory memory_;
+  bool misalign_;
+  std::vector<Tensor> constants_;
+  std::unique_ptr<Kernel> kernel_;
+};
 
 /// The distance to the next value of `dtype`: two roundings of nearly equal numbers may differ by
 /// it.
@@ -108,7 +132,7 @@ double spacing(DType dtype, double value) {
   return std::max(magnitude * (dtype == DType::bf16 ? 0x1p-7 : 0x1p-23), 0x1p-126);
 }
 
-void compare(const Case& test, Tensors got, Tensors expected) {
+void compare(const Slack& slack, Tensors got, Tensors expected) {
   for (std::size_t r = 0; r < expected.size(); ++r) {
     if (same_bytes(got[r], expected[r])) continue;
     for (std::int64_t i = 0; i < expected[r].size(); ++i) {
@@ -122,12 +146,59 @@ void compare(const Case& test, Tensors got, Tensors expected) {
       }
       if (value == wanted || (std::isnan(value) && std::isnan(wanted))) continue;
       // Whether an infinite term ends as infinity or NaN depends on the order of the arithmetic.
-      if (test.slack && std::isinf(wanted) && std::isnan(value)) continue;
-      const double allowed =
-          test.slack ? test.slack(r, i, wanted) + spacing(got[r].dtype(), wanted) : 0;
+      if (slack && std::isinf(wanted) && std::isnan(value)) continue;
+      const double allowed = slack ? slack(r, i, wanted) + spacing(got[r].dtype(), wanted) : 0;
       if (std::isfinite(wanted) && std::fabs(value - wanted) <= allowed) continue;
       throw Failure{concat(std::setprecision(9), "result ", r, " has ", value, " at index ", i,
                            ", but must have ", wanted, std::setprecision(2), " within ", allowed)};
+    }
+  }
+}
+
+/// The case's inputs with only these rows; nothing if its first dimensions are not rows.
+std::optional<std::vector<Tensor>> with_rows(const Case& test, std::int64_t all, std::int64_t first,
+                                             std::int64_t count) {
+  std::vector<Tensor> inputs = test.inputs;
+  for (const std::size_t i : ops::inputs_by_rows(test.op, ops::types_of(test.inputs))) {
+    if (!inputs[i].defined()) continue;
+    if (inputs[i].shape().rank() == 0 || inputs[i].shape()[0] != all) return std::nullopt;
+    inputs[i] = inputs[i].slice(first, count);
+  }
+  try {
+    const Shape out = ops::infer(test.op, ops::types_of(inputs))[0].shape;
+    if (out.rank() > 0 && out[0] == count) return inputs;
+  } catch (const InvalidArgument&) {  // NOLINT(bugprone-empty-catch): x is one row, not several.
+  }
+  return std::nullopt;
+}
+
+/// Runs the same kernel on some of the rows. They must come out as they did among all the others.
+void check_fewer_rows(const Backend& backend, const Case& test, Prepared& prepared,
+                      Tensors among_all, Tensors expected) {
+  const Shape& shape = expected.front().shape();
+  const std::int64_t all = shape.rank() == 0 ? 0 : shape[0];
+  const std::size_t outputs = ops::infer(test.op, ops::types_of(test.inputs)).size();
+  // Where an op keeps a state, as attention does, a row also depends on those before it.
+  const std::int64_t last = expected.size() > outputs ? 0 : all - 1;
+  for (const auto& [first, count] :
+       {std::pair<std::int64_t, std::int64_t>{0, 0}, {0, all / 2 + 1}, {last, 1}}) {
+    const auto inputs = count < all ? with_rows(test, all, first, count) : std::nullopt;
+    if (!inputs) continue;
+    const auto part_of = [&, from = first, size = count](Tensors results) {
+      std::vector<Tensor> part;
+      for (const Tensor& result : results.first(outputs)) part.push_back(result.slice(from, size));
+      return part;
+    };
+    try {
+      const std::vector<Tensor> got = prepared.run(*inputs);
+      if (!backend.capabilities().batch_dependent) {
+        compare({}, got, part_of(among_all));
+      } else if (first == 0) {
+        compare(test.slack, got, part_of(expected));
+      }
+    } catch (const Failure& failure) {
+      throw Failure{
+          concat("with only ", count, " of its rows, from row ", first, ": ", failure.reason)};
     }
   }
 }
@@ -150,10 +221,14 @@ void check_case(const Backend& backend, const Backend& reference, Case test,
     ++report.unsupported;
     return;
   }
-  const std::vector<Tensor> expected = run(reference, test, false);
+  const std::vector<Tensor> expected = Prepared(reference, test, false).run(test.inputs);
   try {
-    for (const bool with_constants : {false, true})
-      compare(test, run(backend, test, with_constants), expected);
+    for (const bool with_constants : {false, true}) {
+      Prepared prepared(backend, test, with_constants);
+      const std::vector<Tensor> got = prepared.run(test.inputs);
+      compare(test.slack, got, expected);
+      if (with_constants) check_fewer_rows(backend, test, prepared, got, expected);
+    }
     ++report.passed;
   } catch (const Failure& failure) {
     report.failures.push_back(concat(describe(test), ": ", failure.reason));
@@ -176,6 +251,7 @@ std::vector<OpConformance> check_conformance(const Backend& backend, const Backe
   conformance::add_int8_cases(cases);
   conformance::add_optimizer_cases(cases);
   conformance::add_scatter_cases(cases);
+  conformance::add_product_cases(cases);
 
   std::vector<ops::Op> wanted = options.ops.empty() ? ops::tensor_ops() : std::vector<ops::Op>();
   for (const std::string& name : options.ops) wanted.push_back(ops::parse(name));

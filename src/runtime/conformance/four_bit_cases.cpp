@@ -6,8 +6,6 @@
 namespace anybit::conformance {
 namespace {
 
-constexpr std::array kTypes{Quant4::nf4, Quant4::fp4};
-
 /// The inputs that describe a 4-bit tensor, plain or doubly quantized.
 std::vector<Tensor> stored_4bit(Cases& cases, const Shape& shape, Quant4 type,
                                 std::int64_t blocksize) {
@@ -21,7 +19,7 @@ std::vector<Tensor> stored_4bit(Cases& cases, const Shape& shape, Quant4 type,
 }
 
 void add_round_trips(Cases& cases, DType dtype) {
-  for (const Quant4 type : kTypes) {
+  for (const Quant4 type : quant4_types()) {
     for (const Shape& shape :
          {Shape{0}, Shape{}, Shape{2}, Shape{65}, Shape{7, 9}, Shape{4095}, Shape{3, 7001}}) {
       const std::int64_t blocksize = shape.size() < 100 ? 64 : cases.pick(kBlocksizes);
@@ -32,7 +30,7 @@ void add_round_trips(Cases& cases, DType dtype) {
     cases.add({ops::Quantize4Bit{type}, {hard_blocks(cases, dtype)}});
   }
   for (const std::int64_t blocksize : kBlocksizes) {
-    const Quant4 type = cases.pick(kTypes);
+    const Quant4 type = cases.pick(quant4_types());
     const Shape shape{9001};
     cases.add({ops::Quantize4Bit{type, blocksize}, {cases.normal(dtype, shape)}});
     cases.add({ops::Dequantize4Bit{type, blocksize, shape, dtype},
@@ -72,10 +70,13 @@ void add_four_bit_cases(Cases& cases) {
     for (const auto [rows, width, depth] : kProductShapes) {
       const Tensor x = cases.normal(dtype, {rows, depth});
       const auto blocksize = [&] { return dtype == DType::f32 ? 64 : cases.pick(kBlocksizes); };
-      add_4bit_product(cases, x, width, {cases.pick(kTypes), blocksize(), {}, Precision::exact});
-      add_4bit_product(cases, x, width, {cases.pick(kTypes), blocksize(), {}, Precision::fast});
       add_4bit_product(cases, x, width,
-                       {cases.pick(kTypes), blocksize(), {}, Precision::exact, /*backward=*/true});
+                       {cases.pick(quant4_types()), blocksize(), {}, Precision::exact});
+      add_4bit_product(cases, x, width,
+                       {cases.pick(quant4_types()), blocksize(), {}, Precision::fast});
+      add_4bit_product(
+          cases, x, width,
+          {cases.pick(quant4_types()), blocksize(), {}, Precision::exact, /*backward=*/true});
     }
     // An integer route must keep a NaN or an infinity, and keep it to its own row.
     const Tensor hard = hard_blocks(cases, dtype);
@@ -88,7 +89,7 @@ void add_four_bit_cases(Cases& cases) {
   }
   for (const auto [rows, width, depth] : kProductShapes) {
     add_4bit_product(cases, cases.normal(DType::bf16, {rows, depth}), width,
-                     {.type = cases.pick(kTypes), .bf16_codebook = true});
+                     {.type = cases.pick(quant4_types()), .bf16_codebook = true});
   }
   add_4bit_product(cases, hard_blocks(cases, DType::bf16), 9, {.bf16_codebook = true});
 }

@@ -61,8 +61,8 @@ void add_optimizer_cases(Cases& cases) {
         cases.add(step_case(cases, optimizer, size, quantized));
       // A NaN and an infinity must show in their own elements, and in no others.
       const Case poisoned = step_case(cases, optimizer, 300, quantized);
-      store(poisoned.inputs[0], 3, NAN);
-      store(poisoned.inputs[0], 260, HUGE_VAL);
+      store(poisoned.inputs[ops::OptimizerStep::at.grad], 3, NAN);
+      store(poisoned.inputs[ops::OptimizerStep::at.grad], 260, HUGE_VAL);
       cases.add(poisoned);
     }
   }
@@ -71,8 +71,8 @@ void add_optimizer_cases(Cases& cases) {
   for (const std::int64_t size : {1, 255, 256, 300, 20001}) {
     Case plain = step_case(cases, adam, size, true);
     std::get<ops::OptimizerStep>(plain.op).max_unorm = 0;
-    if (size == 300) store(plain.inputs[0], 3, NAN);
-    if (size == 300) store(plain.inputs[0], 260, HUGE_VAL);
+    if (size == 300) store(plain.inputs[ops::OptimizerStep::at.grad], 3, NAN);
+    if (size == 300) store(plain.inputs[ops::OptimizerStep::at.grad], 260, HUGE_VAL);
     cases.add(plain);
   }
 }

@@ -1,9 +1,12 @@
 #include "runtime/plugin/node_view.hpp"
 
 #include <algorithm>
+#include <cstring>
+#include <set>
 #include <type_traits>
 
 #include "anybit/ops/attributes.hpp"
+#include "core/process_wide.hpp"
 
 namespace anybit::plugin {
 namespace {
@@ -18,12 +21,21 @@ const char* c_string(std::string_view literal) {
   return literal.data();  // NOLINT(bugprone-suspicious-stringview-data-usage)
 }
 
+/// The same name, for ever.
+const char* lasting(const char* name) {
+  struct Names : std::set<std::string, std::less<>> {};
+  return std::strchr(name, '.') == nullptr ? name
+                                           : ProcessWide<Names>()->emplace(name).first->c_str();
+}
+
 template <class T>
 void add(Attributes& list, const char* name, const T& field) {
   if constexpr (requires { field.has_value(); }) {
     if (field) add(list, name, *field);
   } else if constexpr (std::is_same_v<T, Shape>) {
     list.push_back({.name = name, .integers = field.begin(), .count = field.rank()});
+  } else if constexpr (std::is_same_v<T, decltype(WeightFormat::codebook)>) {
+    list.push_back({.name = name, .reals = field.data(), .count = field.size()});
   } else if constexpr (std::is_floating_point_v<T>) {
     list.push_back({.name = name, .real = field});
   } else if constexpr (std::is_integral_v<T> || std::is_same_v<T, DType>) {
@@ -57,7 +69,7 @@ Attributes attributes_of(const ops::Op& op) {
   std::visit(
       [&](const auto& known) {
         ops::for_each_attribute(
-            known, [&](const char* name, const auto& field) { add(list, name, field); });
+            known, [&](const char* name, const auto& field) { add(list, lasting(name), field); });
       },
       op);
   return list;
@@ -84,7 +96,9 @@ NodeView::NodeView(const ops::Op& op, std::span<const anybit_plugin_attribute> a
            .input_count = input_count,
            .outputs = outputs_.data(),
            .output_count = outputs.size(),
-           .scratch = describe(TensorType{DType::u8, {0}})};
+           .scratch = describe(TensorType{DType::u8, {0}}),
+           .input_names = ops::input_names(op).data(),
+           .output_names = ops::output_names(op).data()};
 }
 
 void NodeView::bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs,

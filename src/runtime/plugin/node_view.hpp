@@ -27,7 +27,7 @@ class NodeView {
   const anybit_plugin_node* get() const { return &node_; }
 
  private:
-  std::array<anybit_plugin_tensor, 8> inputs_{};
+  std::array<anybit_plugin_tensor, ops::FusedLinear::inputs.size()> inputs_{};  // No op has more.
   std::array<anybit_plugin_tensor, 5> outputs_{};
   anybit_plugin_node node_{};
 };

@@ -111,7 +111,7 @@ class PluginBackend final : public Backend {
   BackendCapabilities capabilities() const override {
     const auto has = [&](std::uint32_t bit) { return (table_.capabilities & bit) != 0; };
     return {has(ANYBIT_PLUGIN_TENSOR), has(ANYBIT_PLUGIN_TOKEN), has(ANYBIT_PLUGIN_CACHE),
-            has(ANYBIT_PLUGIN_PORTABLE_STATE)};
+            has(ANYBIT_PLUGIN_PORTABLE_STATE), has(ANYBIT_PLUGIN_BATCH_DEPENDENT)};
   }
 
   bool supports(const ir::Node& node, InputTypes inputs) const override {

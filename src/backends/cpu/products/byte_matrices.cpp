@@ -1,0 +1,21 @@
+// The matrices of the family `bytes`. Their codes are widened before they are multiplied.
+
+#include "backends/cpu/kernel_table.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/products/byte_matrices.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/products/matrix-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+
+std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op) {
+  if (op.precision == Precision::fast)
+    return scaled_matrix(op, Int8Format<IntegerRoute>(), op.format.unit);
+  return scaled_matrix(op, Int8Format<FloatRoute>(), op.format.unit);
+}
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

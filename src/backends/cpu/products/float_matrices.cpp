@@ -1,0 +1,139 @@
+// The matrices whose bricks hold floats: the family `floats`, and weights that are dequantized as
+// they are packed.
+#include <algorithm>
+#include <cstring>
+
+#include "backends/cpu/kernel_table.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/products/float_matrices.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/products/matrix-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+namespace {
+
+// A reader gives any run of weights within a stored row as f32: `read(row, column, count, out)`.
+// `prefetch(row, column)` may be past the matrix's end.
+
+class FloatReader {
+ public:
+  FloatReader(const ops::QuantizedMatmul& op, const StoredMatrix& in)
+      : weights_(in.codes), columns_(op.shape.columns()), size_(size_of(in.codes.dtype())) {}
+  void read(std::int64_t row, std::int64_t column, std::int64_t count, float* out) const {
+    read_floats(weights_, row * columns_ + column, count, out);
+  }
+  void prefetch(std::int64_t row, std::int64_t column) const {
+    if (row + 1 >= weights_.shape()[0]) return;
+    const std::byte* first = weights_.raw() + (row * columns_ + column) * size_;
+    for (std::int64_t i = 0; i < kPanel * size_; i += 64) __builtin_prefetch(first + i);
+  }
+
+ private:
+  const Tensor& weights_;
+  std::int64_t columns_;
+  std::int64_t size_;
+};
+
+class LookupReader {
+ public:
+  LookupReader(const ops::QuantizedMatmul& op, const StoredMatrix& in)
+      : nibbles_(op.format, in), columns_(op.shape.columns()) {}
+  void read(std::int64_t row, std::int64_t column, std::int64_t count, float* out) const {
+    nibbles_.read(row * columns_ + column, count, out);
+  }
+  void prefetch(std::int64_t row, std::int64_t column) const {
+    nibbles_.prefetch(row * columns_ + column);
+  }
+
+ private:
+  NibbleReader nibbles_;
+  std::int64_t columns_;
+};
+
+class ByteReader {
+ public:
+  ByteReader(const ops::QuantizedMatmul& op, const StoredMatrix& in)
+      : op_(op),
+        codes_(in.codes.data<std::int8_t>()),
+        scales_(in),
+        group_of_(op.format, op.shape[1]) {}
+  /// `column` is where a panel begins.
+  void read(std::int64_t row, std::int64_t column, std::int64_t count, float* out) const {
+    const std::int64_t step = op_.format.group == 0 ? count : op_.format.group;
+    for (std::int64_t i = 0; i < count; i += step) {
+      const float scale = scales_[group_of_(row, column + i)] / op_.format.unit;
+      scale_ints(codes_ + row * op_.shape[1] + column + i, std::min(step, count - i), scale,
+                 out + i);
+    }
+  }
+  void prefetch(std::int64_t row, std::int64_t column) const {
+    hwy::Prefetch(codes_ + std::min(row, op_.shape[0] - 1) * op_.shape[1] + column);
+  }
+
+ private:
+  const ops::QuantizedMatmul& op_;
+  const std::int8_t* codes_;
+  BlockScales scales_;
+  GroupIndex group_of_;
+};
+
+/// x · W: the stored rows run along the output, so they are read straight into a brick.
+template <class Reader>
+std::unique_ptr<Matrix> backward_matrix(const ops::QuantizedMatmul& op) {
+  return make_matrix<false>(op, DenseFormat<float>(), 0, [op](const StoredMatrix& in) {
+    return [depth = op.depth(), width = op.width(), reader = Reader(op, in)](
+               std::int64_t panel, std::int64_t brick, std::int64_t /*count*/, Word* out) HWY_ATTR {
+      const std::int64_t rows = std::min(kBrickDepth, depth - brick * kBrickDepth);
+      const std::int64_t columns = std::min(kPanel, width - panel * kPanel);
+      if (rows < kBrickDepth || columns < kPanel) std::fill_n(out, kBrickDepth * kPanel, 0.0F);
+      for (std::int64_t i = 0; i < rows; ++i) {
+        reader.prefetch((brick + 1) * kBrickDepth + i, panel * kPanel);
+        reader.read(brick * kBrickDepth + i, panel * kPanel, columns, out + i * kPanel);
+      }
+    };
+  });
+}
+
+/// x · Wᵀ, where groups straddle the stored rows.
+std::unique_ptr<Matrix> irregular_matrix(const ops::QuantizedMatmul& op) {
+  return make_matrix<false>(op, DenseFormat<float>(), 0, [op](const StoredMatrix& in) {
+    return [depth = op.depth(), width = op.width(), reader = LookupReader(op, in)](
+               std::int64_t panel, std::int64_t brick, std::int64_t /*count*/, Word* out) HWY_ATTR {
+      const std::int64_t count = std::min(kBrickDepth, depth - brick * kBrickDepth);
+      for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
+        const std::int64_t row = panel * kPanel + lane;
+        float rows[kLanes][kBrickDepth];
+        if (count < kBrickDepth || row + kLanes > width) std::memset(rows, 0, sizeof(rows));
+        for (std::int64_t i = 0; i < std::min(kLanes, width - row); ++i)
+          reader.read(row + i, brick * kBrickDepth, count, rows[i]);
+        pack_words<DenseFormat<float>>(reinterpret_cast<const std::uint8_t*>(rows), sizeof(rows[0]),
+                                       out + lane);
+      }
+    };
+  });
+}
+
+}  // namespace
+
+std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype) {
+  return visit_floating(dtype, [&]<class T>(T) {
+    return make_matrix<true>(op, DenseFormat<T>(), 0, [width = op.width()](const StoredMatrix& in) {
+      return [rows = StoredRows(in.codes, width)](std::int64_t panel, std::int64_t brick,
+                                                  std::int64_t /*count*/, Word* out)
+                 HWY_ATTR { rows.template pack<DenseFormat<T>>(panel, brick, out); };
+    });
+  });
+}
+
+std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op) {
+  if (!op.backward) return irregular_matrix(op);
+  if (op.format.family == Family::floats) return backward_matrix<FloatReader>(op);
+  return op.format.family == Family::lookup ? backward_matrix<LookupReader>(op)
+                                            : backward_matrix<ByteReader>(op);
+}
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

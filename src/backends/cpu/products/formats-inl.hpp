@@ -1,0 +1,86 @@
+// The formats of products whose words hold floats or bytes. layout-inl.hpp has the concept.
+#if defined(ANYBIT_CPU_PRODUCTS_FORMATS_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef ANYBIT_CPU_PRODUCTS_FORMATS_INL
+#undef ANYBIT_CPU_PRODUCTS_FORMATS_INL
+#else
+#define ANYBIT_CPU_PRODUCTS_FORMATS_INL
+#endif
+
+#include <array>
+
+#include "backends/cpu/products/routes-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+
+/// What formats have unless they say otherwise.
+template <Route R, int kWordsPerBrick>
+struct FormatBase {
+  using Arithmetic = R;
+  static constexpr int kWords = kWordsPerBrick;
+  static constexpr int kParts = 1;
+  static constexpr int kRowsInPlace = 1;
+  static HWY_INLINE Floats arrange(Floats words) { return words; }
+};
+
+/// Words that already are the route's operands. Several rows share the cost of decoding by
+/// expanding each brick into this format first.
+template <Route R>
+struct Decoded : FormatBase<R, R::kSteps> {
+  static HWY_INLINE std::array<typename R::Operand, 1> decode(Floats words, int /*part*/) {
+    return {R::operand(words)};
+  }
+};
+
+template <class T>
+struct DenseFormat;
+
+template <>
+struct DenseFormat<float> : Decoded<FloatRoute> {};
+
+template <>
+struct DenseFormat<BFloat16> : FormatBase<FloatRoute, kBrickDepth / 2> {
+  static HWY_INLINE std::array<Floats, 2> decode(Floats words, int /*part*/) {
+    return {hn::BitCast(df, hn::ShiftLeft<16>(bits_of(words))),
+            hn::BitCast(df, hn::And(bits_of(words), splat_int(-0x10000)))};
+  }
+};
+
+template <>
+struct DenseFormat<Float16> : FormatBase<FloatRoute, kBrickDepth / 2> {
+  /// The first elements of all columns, then the second.
+  static HWY_INLINE Floats arrange(Floats words) {
+    const auto halves = hn::BitCast(du16, words);
+    return hn::BitCast(df, hn::ConcatLowerLower(du16, hn::ConcatOdd(du16, halves, halves),
+                                                hn::ConcatEven(du16, halves, halves)));
+  }
+  static HWY_INLINE std::array<Floats, 2> decode(Floats words, int /*part*/) {
+    const auto halves = hn::BitCast(du16, words);
+    const Narrow<std::uint16_t> half;
+    return {from_f16(hn::LowerHalf(half, halves)), from_f16(hn::UpperHalf(half, halves))};
+  }
+};
+
+template <Route R>
+struct Int8Format : FormatBase<R, kBrickDepth / 4> {
+  static HWY_INLINE std::array<Shorts, 2> decode(Floats words, int /*part*/) {
+    const Shorts pairs = hn::BitCast(di16, words);
+    return {hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)), hn::ShiftRight<8>(pairs)};
+  }
+};
+
+template <>
+struct Int8Format<FloatRoute> : FormatBase<FloatRoute, kBrickDepth / 4> {
+  static HWY_INLINE std::array<Floats, 4> decode(Floats words, int /*part*/) {
+    const Ints bytes = bits_of(words);
+    return {hn::ConvertTo(df, hn::ShiftRight<24>(hn::ShiftLeft<24>(bytes))),
+            hn::ConvertTo(df, hn::ShiftRight<24>(hn::ShiftLeft<16>(bytes))),
+            hn::ConvertTo(df, hn::ShiftRight<24>(hn::ShiftLeft<8>(bytes))),
+            hn::ConvertTo(df, hn::ShiftRight<24>(bytes))};
+  }
+};
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,87 @@
+// Transcendental functions on vectors. NaN goes in, NaN comes out.
+#if defined(ANYBIT_CPU_SIMD_MATH_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef ANYBIT_CPU_SIMD_MATH_INL
+#undef ANYBIT_CPU_SIMD_MATH_INL
+#else
+#define ANYBIT_CPU_SIMD_MATH_INL
+#endif
+
+#include <numbers>
+
+#include "anybit/ops/product.hpp"
+#include "backends/cpu/simd/vectors-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+
+/// c0 + x (c1 + x (c2 + ...))
+template <class... More>
+HWY_INLINE Floats polynomial(Floats x, float first, More... more) {
+  if constexpr (sizeof...(more) == 0) {
+    return splat(first);
+  } else {
+    return hn::MulAdd(polynomial(x, more...), x, splat(first));
+  }
+}
+
+/// exp(x) for x <= 0, to about one unit in the last place. Results below 2^-126 become 0.
+HWY_INLINE Floats exp_of_negative(Floats x) {
+  // x = n ln 2 + r. Adding 1.5 · 2^23 rounds n and leaves it in the low bits.
+  const Floats magic = splat(0x1.8p23F);
+  const Floats shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), magic);
+  const Floats n = hn::Sub(shifted, magic);
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  constexpr float kLn2High = 0x1.63p-1F;
+  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+  const Floats r = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
+  const Floats series =
+      polynomial(r, 1.0F, 1.0F, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040);
+  const Ints power = hn::Add(hn::ShiftLeft<23>(bits_of(shifted)), bits_of(splat(1)));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-87.3F)), hn::Mul(series, hn::BitCast(df, power)));
+}
+
+/// 1 / (1 + exp(-x))
+HWY_INLINE Floats sigmoid(Floats x) {
+  const Floats small = exp_of_negative(hn::Neg(hn::Abs(x)));
+  const Floats numerator = hn::IfThenElse(hn::Lt(x, hn::Zero(df)), small, splat(1));
+  return hn::Div(numerator, hn::Add(small, splat(1)));
+}
+
+/// The normal distribution function, to 1e-7 (Abramowitz and Stegun, formula 7.1.26).
+HWY_INLINE Floats normal_cdf(Floats x) {
+  const Floats z = hn::Mul(hn::Abs(x), splat(std::numbers::sqrt2_v<float> / 2));
+  const Floats t = hn::Div(splat(1), hn::MulAdd(z, splat(0.3275911F), splat(1)));
+  const Floats series =
+      polynomial(t, 0.0F, 0.254829592F, -0.284496736F, 1.421413741F, -1.453152027F, 1.061405429F);
+  const Floats tail =
+      hn::Mul(hn::Mul(series, splat(0.5F)), exp_of_negative(hn::Neg(hn::Mul(z, z))));
+  return hn::IfThenElse(hn::Lt(x, hn::Zero(df)), tail, hn::Sub(splat(1), tail));
+}
+
+/// Calls `visitor` with the activation as a function of a vector. For `none` it does not.
+template <class Visitor>
+HWY_INLINE void visit_activation(Activation activation, const Visitor& visitor) {
+  // (1 + tanh u) / 2 = sigmoid(2 u)
+  constexpr auto kSlope = static_cast<float>(2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
+  switch (activation) {
+    case Activation::relu:
+      return visitor([](Floats x)
+                         HWY_ATTR { return hn::IfThenZeroElse(hn::Lt(x, hn::Zero(df)), x); });
+    case Activation::silu:
+      return visitor([](Floats x) HWY_ATTR { return hn::Mul(x, sigmoid(x)); });
+    case Activation::gelu:
+      return visitor([](Floats x) HWY_ATTR { return hn::Mul(x, normal_cdf(x)); });
+    case Activation::gelu_tanh:
+      return visitor([](Floats x) HWY_ATTR {
+        return hn::Mul(x,
+                       sigmoid(hn::Mul(x, polynomial(hn::Mul(x, x), kSlope, kSlope * 0.044715F))));
+      });
+    case Activation::none:
+      return;
+  }
+}
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

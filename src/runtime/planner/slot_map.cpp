@@ -1,0 +1,172 @@
+#include "runtime/planner/slot_map.hpp"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "core/allocator.hpp"
+
+namespace anybit {
+namespace {
+
+constexpr std::size_t kHost = 0;
+
+/// Hands out offsets into one buffer: the lowest gap that is large enough.
+class ArenaLayout {
+ public:
+  std::size_t reserve(std::size_t bytes) {
+    bytes = round_up(std::max<std::size_t>(bytes, 1), kAlignment);
+    std::size_t offset = 0;
+    for (const auto& [start, end] : in_use_) {
+      if (offset + bytes <= start) break;
+      offset = end;
+    }
+    in_use_[offset] = offset + bytes;
+    size_ = std::max(size_, offset + bytes);
+    return offset;
+  }
+  void release(std::size_t offset) { in_use_.erase(offset); }
+  std::size_t size() const { return size_; }
+
+ private:
+  std::map<std::size_t, std::size_t> in_use_;
+  std::size_t size_ = 0;
+};
+
+/// Walks the steps in order, and knows which slots hold each value at that point.
+class Tracker {
+ public:
+  Tracker(SlotMap& map, const ir::Graph& graph, FunctionRef<bool(ir::ValueId)> is_constant)
+      : map_(map), is_constant_(is_constant), current_(graph.value_count()) {}
+
+  std::size_t arena_of(Device* device) {
+    std::vector<SlotMap::Arena>& arenas = map_.arenas;
+    for (std::size_t i = 0; i < arenas.size(); ++i) {
+      if (arenas[i].device == device) return i;
+    }
+    arenas.push_back({device});
+    return arenas.size() - 1;
+  }
+
+  std::size_t add_slot(ir::ValueId value, std::size_t arena, bool temporary) {
+    map_.slots.push_back({value, arena, temporary});
+    return current_[value.index].emplace_back(map_.slots.size() - 1);
+  }
+
+  /// The value's slot in `arena`. If it has none yet, a copy is added to `copies`.
+  std::size_t fetch(ir::ValueId value, std::size_t arena, std::vector<SlotMap::Copy>& copies) {
+    if (!value) return SlotMap::kNoSlot;
+    if (const auto slot = find(value, arena)) return *slot;
+    if (is_constant_(value)) return add_slot(value, arena, false);
+    // From one device to another by way of the host.
+    const std::size_t from =
+        arena == kHost ? current_[value.index].front() : fetch(value, kHost, copies);
+    return copies.emplace_back(SlotMap::Copy{from, add_slot(value, arena, true)}).to;
+  }
+
+  /// After `slot` was changed in place: the original follows, and other copies are out of date.
+  void changed(std::size_t slot, std::vector<SlotMap::Copy>& copies) {
+    std::vector<std::size_t>& slots = current_[map_.slots[slot].value.index];
+    slots.resize(1);
+    if (slots.front() != slot) copies.push_back({slot, slots.front()});
+  }
+
+ private:
+  std::optional<std::size_t> find(ir::ValueId value, std::size_t arena) const {
+    for (const std::size_t slot : current_[value.index]) {
+      if (map_.slots[slot].arena == arena) return slot;
+    }
+    return std::nullopt;
+  }
+
+  SlotMap& map_;
+  FunctionRef<bool(ir::ValueId)> is_constant_;
+  /// By value, the slots that hold it, the original first.
+  std::vector<std::vector<std::size_t>> current_;
+};
+
+/// By value, the device of the first step that changes it in place.
+std::map<std::size_t, Device*> homes_of_state(const std::vector<Plan::Step>& steps) {
+  std::map<std::size_t, Device*> homes;
+  for (const Plan::Step& step : steps) {
+    for (std::size_t i = 0; i < step.node.inputs.size(); ++i) {
+      if (ops::updates(step.node.op, i))
+        homes.try_emplace(step.node.inputs[i].index, step.backend->device());
+    }
+  }
+  return homes;
+}
+
+template <class Visitor>
+void for_each_slot(const SlotMap::StepSlots& used, const Visitor& visitor) {
+  for (const auto* copies : {&used.before, &used.after}) {
+    for (const SlotMap::Copy& copy : *copies) {
+      visitor(copy.from);
+      visitor(copy.to);
+    }
+  }
+  for (const auto* slots : {&used.inputs, &used.checked, &used.outputs}) {
+    for (const std::size_t slot : *slots) visitor(slot);
+  }
+}
+
+}  // namespace
+
+SlotMap::SlotMap(const ir::Graph& graph, const std::vector<Plan::Step>& plan_steps,
+                 FunctionRef<bool(ir::ValueId)> is_constant)
+    : graph_outputs(graph.outputs().size()) {
+  Tracker tracker(*this, graph, is_constant);
+  std::map<std::size_t, Device*> homes = homes_of_state(plan_steps);
+  for (const ir::ValueId input : graph.inputs())
+    graph_inputs.push_back(tracker.add_slot(input, tracker.arena_of(homes[input.index]), false));
+
+  const std::vector<ir::ValueId>& results = graph.outputs();
+  for (const Plan::Step& step : plan_steps) {
+    const ir::Node& node = step.node;
+    StepSlots used{tracker.arena_of(step.backend->device())};
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      used.inputs.push_back(tracker.fetch(node.inputs[i], used.arena, used.before));
+      used.checked.push_back(tracker.fetch(
+          node.inputs[i], ops::inspects(node.op, i) ? kHost : used.arena, used.before));
+    }
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      if (node.inputs[i] && ops::updates(node.op, i)) tracker.changed(used.inputs[i], used.after);
+    }
+    for (const ir::ValueId output : node.outputs) {
+      used.outputs.push_back(tracker.add_slot(output, used.arena, true));
+      const auto result = std::find(results.begin(), results.end(), output);
+      if (result == results.end()) continue;
+      const std::size_t slot = tracker.fetch(output, kHost, used.after);
+      slots[slot].temporary = false;
+      graph_outputs[static_cast<std::size_t>(result - results.begin())] = slot;
+    }
+    steps.push_back(std::move(used));
+  }
+}
+
+void SlotMap::lay_out_memory(const ir::Graph& graph, const std::vector<Plan::Step>& plan_steps) {
+  std::vector<std::size_t> last_use(slots.size());
+  for (std::size_t i = 0; i < steps.size(); ++i)
+    for_each_slot(steps[i], [&](std::size_t slot) { last_use[slot] = i; });
+
+  std::vector<ArenaLayout> layouts(arenas.size());
+  std::vector<bool> placed(slots.size());
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    std::size_t& scratch = arenas[steps[i].arena].scratch_bytes;
+    scratch = std::max(scratch, plan_steps[i].kernel->scratch_bytes());
+    for_each_slot(steps[i], [&](std::size_t index) {
+      Slot& slot = slots[index];
+      if (!slot.temporary || placed[index]) return;
+      slot.offset = layouts[slot.arena].reserve(graph.type(slot.value).bytes());
+      placed[index] = true;
+    });
+    for_each_slot(steps[i], [&](std::size_t index) {
+      const Slot& slot = slots[index];
+      if (slot.temporary && last_use[index] == i) layouts[slot.arena].release(slot.offset);
+    });
+  }
+  for (std::size_t i = 0; i < arenas.size(); ++i) arenas[i].bytes = layouts[i].size();
+}
+
+}  // namespace anybit
