@@ -7,6 +7,8 @@ option(ANYBIT_BUILD_PLUGINS "Build the plug-ins under ext/ that their own option
 string(REGEX MATCH "^(x86_64|AMD64|aarch64|arm64)$" tuned "${CMAKE_SYSTEM_PROCESSOR}")
 string(COMPARE NOTEQUAL "${tuned}" "" tuned)
 option(ANYBIT_SIMD "Build the SIMD kernels. Without them, Highway is not needed" ${tuned})
+option(ANYBIT_QUICK_BUILD
+       "Only this CPU's best instruction set and the baseline, with files compiled in groups" OFF)
 option(ANYBIT_INSTALL "Build the shared library, and install it" ${PROJECT_IS_TOP_LEVEL})
 option(ANYBIT_FUZZ "Build the fuzzers. Needs Clang" OFF)
 option(ANYBIT_WERROR "Treat compiler warnings as errors" OFF)

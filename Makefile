@@ -7,6 +7,7 @@ WERROR ?= $(if $(CI),ON,OFF)
 
 BIN := .venv/bin
 BUILD := build/dev
+CACHE := $(BUILD)/CMakeCache.txt
 JOBS := $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 ON_LINUX := $(if $(filter Linux,$(shell uname)),ON,OFF)
 WITH_PLUGINS := -DANYBIT_USE_MLX=ON -DANYBIT_USE_OPENCL=$(ON_LINUX) -DANYBIT_USE_CUDA=$(ON_LINUX)
@@ -17,7 +18,9 @@ export LLVM ?= 22
 .PHONY: run test test-cpp test-plugins plugins sdks check-cuda lint lint-workflows format bench build clean
 .NOTPARALLEL:
 
-run: build
+# A first run takes the quick build. Any other target makes it a full one, which it then stays.
+run: .venv/base.stamp
+	$(call build_module,$(if $(shell grep -sx 'ANYBIT_QUICK_BUILD:BOOL=OFF' $(CACHE)),OFF,ON))
 	$(BIN)/anybit run "$(MODEL)" "$$PROMPT"
 
 test: .venv/test.stamp test-cpp
@@ -39,7 +42,7 @@ sdks: .venv/plugins.stamp
 	scripts/system-packages.sh plugins
 	command -v nvcc >/dev/null || test -x /usr/local/cuda/bin/nvcc || test $(ON_LINUX) = OFF \
 	  || $(BIN)/pip install --quiet $$($(BIN)/python scripts/requirements.py nvcc)
-	grep -qsx 'ANYBIT_USE_MLX:BOOL=ON' $(BUILD)/CMakeCache.txt \
+	grep -qsx 'ANYBIT_USE_MLX:BOOL=ON' $(CACHE) \
 	  || cmake --preset dev -DANYBIT_WERROR=$(WERROR) $(WITH_PLUGINS)
 
 test-plugins: .venv/test.stamp .venv/conda.stamp plugins
@@ -74,10 +77,16 @@ bench: .venv/bench.stamp .venv/plugins.stamp .venv/test.stamp build
 # One build serves the C++ tests and Python: the module is built into python/anybit, which .venv
 # imports in place.
 build: .venv/base.stamp
-	@scripts/system-packages.sh build
-	@test -f $(BUILD)/build.ninja && grep -qx 'ANYBIT_WERROR:BOOL=$(WERROR)' $(BUILD)/CMakeCache.txt \
-	  || cmake --preset dev -DANYBIT_WERROR=$(WERROR)
-	@cmake --build $(BUILD) --target _core plugins anybit-check
+	$(call build_module,OFF)
+	@cmake --build $(BUILD) --target anybit-check
+
+define build_module
+@scripts/system-packages.sh build
+@test -f $(BUILD)/build.ninja && grep -qx 'ANYBIT_WERROR:BOOL=$(WERROR)' $(CACHE) \
+  && grep -qx 'ANYBIT_QUICK_BUILD:BOOL=$(1)' $(CACHE) \
+  || cmake --preset dev -DANYBIT_WERROR=$(WERROR) -DANYBIT_QUICK_BUILD=$(1)
+@cmake --build $(BUILD) --target _core plugins
+endef
 
 .venv/base.stamp: pyproject.toml
 	@scripts/system-packages.sh build

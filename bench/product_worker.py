@@ -26,15 +26,16 @@ def _matrix(rows: int, columns: int) -> Matrix:
     return RANDOM.standard_normal((rows, columns), np.float32)
 
 
-def _anybit(precision: str, threads: int) -> list[Product]:
+def _anybit(precision: str, threads: int, block: int = BLOCK) -> list[Product]:
     """With the weights packed once, as in a model, and as ONNX Runtime packs its own."""
     import anybit
 
     anybit.set_num_threads(threads)
-    weight = anybit.quantize_4bit(_matrix(SIDE, SIDE))
-    op = anybit._core.Op("matmul_4bit", shape=(SIDE, SIDE), precision=precision)
-    inputs = [_matrix(256, SIDE), None, weight.packed, weight.absmax]
-    return [anybit._core.PlannedOp(op, inputs) for _ in range(COPIES)]
+    op = anybit._core.Op("matmul_4bit", shape=(SIDE, SIDE), precision=precision, blocksize=block)
+    # Plans would share equal weights.
+    weights = (anybit.quantize_4bit(_matrix(SIDE, SIDE), blocksize=block) for _ in range(COPIES))
+    x = _matrix(256, SIDE)
+    return [anybit._core.PlannedOp(op, [x, None, w.packed, w.absmax]) for w in weights]
 
 
 def _dense(threads: int) -> list[Product]:
@@ -95,6 +96,7 @@ def _mlx(_threads: int) -> list[Product]:
 
 ENGINES: dict[str, Callable[[int], list[Product]]] = {
     "fast": partial(_anybit, "fast"),
+    "fast32": partial(_anybit, "fast", block=32),
     "exact": partial(_anybit, "exact"),
     "dense": _dense,
     "torch": _torch,

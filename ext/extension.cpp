@@ -71,7 +71,7 @@ const anybit_plugin* open_extension(std::unique_ptr<Extension> (*make)(), Messag
   });
   if (status != ANYBIT_PLUGIN_OK) return nullptr;
   opened->table = {.abi = ANYBIT_PLUGIN_ABI,
-                   .capabilities = ANYBIT_PLUGIN_TENSOR,
+                   .capabilities = opened->description.capabilities,
                    .size = sizeof(anybit_plugin),
                    .context = opened->extension.get(),
                    .name = opened->description.name.c_str(),

@@ -73,6 +73,7 @@ struct Description {
   std::string name;
   std::string runtime;
   std::uint64_t capacity = 0;
+  std::uint32_t capabilities = ANYBIT_PLUGIN_TENSOR;
 };
 
 /// A device, and its memory.

@@ -30,7 +30,7 @@ test-installs: .venv/test.stamp build
 
 test-portable:
 	scripts/system-packages.sh build
-	$(CONFIGURE) portable
+	$(CONFIGURE) portable -DANYBIT_QUICK_BUILD=ON
 	cmake --build --preset portable
 	ctest --preset portable --parallel $(JOBS)
 

@@ -23,29 +23,26 @@ target_compile_options(anybit PRIVATE $<$<NOT:$<PLATFORM_ID:Darwin>>:-fno-semant
 target_compile_definitions(anybit PRIVATE ANYBIT_VERSION="${PROJECT_VERSION}"
                            ANYBIT_LIBRARY_FOLDER="${CMAKE_INSTALL_LIBDIR}")
 
-# The kernels keep vectors in arrays, which SVE and RVV do not allow. They also need at least 128
-# bits, so the last resort is Highway's emulation and never its one-lane target. Highway avoids the
-# emulation on GCC before 12.3 for a bug in MulHigh, which no kernel uses.
-set(unused_targets "HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV")
-# These would only repeat the kernels of AVX3_DL or NEON, and slow the build.
-foreach(target_since AVX3_ZEN4:1.0.4 AVX3_SPR:1.0.5 NEON_BF16:1.2.0 AVX10_2:1.3.0)
-  string(REGEX MATCH "(.+):(.+)" _ ${target_since})
-  if(hwy_VERSION VERSION_GREATER_EQUAL CMAKE_MATCH_2)
-    string(APPEND unused_targets "|HWY_${CMAKE_MATCH_1}")
-  endif()
-endforeach()
-set(ANYBIT_SKIP_CPU_TARGETS "" CACHE STRING
-    "Instruction sets to leave out, for a quicker build, such as HWY_AVX3|HWY_AVX3_DL")
-if(ANYBIT_SKIP_CPU_TARGETS)
-  string(APPEND unused_targets "|${ANYBIT_SKIP_CPU_TARGETS}")
-endif()
-set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_DEFINITIONS
-    "HWY_DISABLED_TARGETS=(${unused_targets});HWY_BROKEN_EMU128=0;HWY_WANT_AVX3_DL")
+include(${PROJECT_SOURCE_DIR}/cmake/InstructionSets.cmake)
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_DEFINITIONS "${highway_definitions}")
 
-# Most files take longer to read their headers than to compile. The kernels have other definitions.
+# Most files take longer to read their headers than to compile.
 target_precompile_headers(anybit PRIVATE <algorithm> <cmath> <filesystem> <functional> <map> <memory>
                           <optional> <random> <span> <sstream> <variant> <vector>)
-set_source_files_properties(${cpu_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+if(ANYBIT_SIMD)
+  target_precompile_headers(anybit PRIVATE <hwy/base.h>)
+endif()
+
+# In groups, they also share the code of templates. But an edit then recompiles its whole group.
+if(ANYBIT_QUICK_BUILD)
+  set_target_properties(anybit PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  target_precompile_headers(anybit PRIVATE <anybit/runtime/backend.hpp>)
+  foreach(source ${sources})
+    file(RELATIVE_PATH path ${CMAKE_CURRENT_SOURCE_DIR} ${source})
+    string(REGEX MATCH "^[a-z]+" folder ${path})
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+endif()
 
 # The fuzzers are guided by the code that reads and checks. To follow kernels would only slow them.
 if(ANYBIT_FUZZ)

@@ -86,6 +86,25 @@ struct ScopedThreads {
   ~ScopedThreads() { set_num_threads(0); }
 };
 
+/// While it lives, counts how often this thread hands work to others and waits for it.
+class ForkJoins final : public Scheduler {
+ public:
+  explicit ForkJoins(int threads) : threads_(threads), scope_(*this) {}
+  int threads() const override { return threads_; }
+  void run(int threads, FunctionRef<void(int)> work) override {
+    ++count;
+    run_on_own_pool(threads, work);
+  }
+
+  int count = 0;
+
+ private:
+  int threads_;
+  SchedulerScope scope_;
+};
+
+inline bool has_simd() { return cpu_targets().front() != "none"; }
+
 class TemporaryFolder {
  public:
   TemporaryFolder() {

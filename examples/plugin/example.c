@@ -9,7 +9,8 @@ static int supports(void* context, const anybit_plugin_node* node, anybit_plugin
     anybit_plugin_say(why_not, "it has only rms_norm");
     return ANYBIT_PLUGIN_DECLINED;
   }
-  if (node->inputs[0].dtype != ANYBIT_PLUGIN_F32 || node->inputs[1].dtype != ANYBIT_PLUGIN_F32) {
+  if (anybit_plugin_input(node, "x")->dtype != ANYBIT_PLUGIN_F32 ||
+      anybit_plugin_input(node, "weight")->dtype != ANYBIT_PLUGIN_F32) {
     anybit_plugin_say(why_not, "it takes only f32");
     return ANYBIT_PLUGIN_DECLINED;
   }
@@ -20,11 +21,11 @@ static int supports(void* context, const anybit_plugin_node* node, anybit_plugin
 static int run(void* context, void* kernel, const anybit_plugin_node* node,
                anybit_plugin_message* error) {
   (void)context, (void)kernel, (void)error;
-  const float* x = node->inputs[0].buffer;
-  const float* weight = node->inputs[1].buffer;
+  const float* x = anybit_plugin_input(node, "x")->buffer;
+  const float* weight = anybit_plugin_input(node, "weight")->buffer;
   float* out = node->outputs[0].buffer;
-  const int64_t size = anybit_plugin_elements(&node->inputs[0]);
-  const int64_t width = anybit_plugin_elements(&node->inputs[1]);
+  const int64_t size = anybit_plugin_elements(anybit_plugin_input(node, "x"));
+  const int64_t width = anybit_plugin_elements(anybit_plugin_input(node, "weight"));
   const double eps = anybit_plugin_find(node, "eps")->real;
 
   for (int64_t row = 0; row < size; row += width) {

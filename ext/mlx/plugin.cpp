@@ -33,7 +33,7 @@ class Mlx final : public Extension, public Device {
   Device& device() override { return *this; }
   Description describe() const override {
     return {"mlx", std::string("mlx ") + mx::version() + (on_gpu() ? " (gpu)" : " (cpu)"),
-            mx::get_memory_limit()};
+            mx::get_memory_limit(), ANYBIT_PLUGIN_TENSOR | ANYBIT_PLUGIN_BATCH_DEPENDENT};
   }
 
   const char* objection(Node n) const override {

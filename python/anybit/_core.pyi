@@ -89,6 +89,12 @@ def call(
     host_threads: int,
     on_cpu: bool = False,
 ) -> list[Any]: ...
+
+NESTED_BLOCKSIZE: int
+
+def double_quantize(
+    quantized: list[Any], code: Any, run: Callable[[Op, list[Any]], list[Any]]
+) -> list[Any]: ...
 def optimizer_state(
     optimizer: str, shape: Sequence[int], bits: int, as_capsules: bool
 ) -> list[Any]: ...

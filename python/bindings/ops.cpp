@@ -7,6 +7,7 @@
 
 #include "anybit/anybit.hpp"
 #include "anybit/ops/attributes.hpp"
+#include "anybit/ops/double_quant.hpp"
 #include "arrays.hpp"
 #include "host_threads.hpp"
 
@@ -117,6 +118,15 @@ nb::list call(const OpHandle& handle, const nb::list& inputs, const nb::list& ou
   return results;
 }
 
+using Arrays = std::vector<nb::object>;
+
+/// `run(op, arrays)` calls an op, and gives arrays of the same kind.
+Arrays double_quantize(const Arrays& quantized, const nb::object& code, const nb::callable& run) {
+  return ops::double_quantize(quantized, code, [&](const ops::Op& op, const Arrays& inputs) {
+    return nb::cast<Arrays>(run(OpHandle{op}, inputs));
+  });
+}
+
 /// For the benchmark: an op whose inputs but the first are packed once, as a model's weights are.
 class PlannedOp {
  public:
@@ -166,6 +176,8 @@ void bind_ops(nb::module_& module) {
       .def("__call__", &PlannedOp::run, "x"_a);
   module.def("call", call, "op"_a, "inputs"_a, "outputs"_a, "as_capsules"_a, "host_threads"_a,
              "on_cpu"_a = false);
+  module.attr("NESTED_BLOCKSIZE") = kNestedBlock;
+  module.def("double_quantize", double_quantize, "quantized"_a, "code"_a, "run"_a);
   module.def("optimizer_state", optimizer_state, "optimizer"_a, "shape"_a, "bits"_a,
              "as_capsules"_a);
   module.def(

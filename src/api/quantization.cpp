@@ -4,7 +4,7 @@
 
 #include "api/call.hpp"
 #include "core/text.hpp"
-#include "ops/double_quant.hpp"
+#include "anybit/ops/double_quant.hpp"
 
 namespace anybit {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "anybit/llm/model.hpp"
 #include "io/bitsandbytes.hpp"
-#include "ops/double_quant.hpp"
+#include "anybit/ops/double_quant.hpp"
 
 namespace anybit::llm {
 

@@ -3,7 +3,6 @@
 #include <map>
 
 #include "core/process_wide.hpp"
-#include "core/text.hpp"
 #include "runtime/plugin/node_view.hpp"
 
 namespace anybit {
@@ -61,7 +60,8 @@ Digest fingerprint_of(const ops::Op& op) {
 }
 
 Digest fingerprint_of(const Tensor& tensor, const std::optional<Digest>& known) {
-  const Digest type = Digest::of(concat(tensor.type()));
+  const std::span dimensions(tensor.shape().begin(), tensor.shape().end());
+  const Digest type = Digest::of(to_string(tensor.dtype())).then(Digest::of(std::as_bytes(dimensions)));
   if (known) return type.then(*known);
   const Tensor here = tensor.to(nullptr);
   return type.then(Digest::of(std::span<const std::byte>(here.raw(), here.bytes())));

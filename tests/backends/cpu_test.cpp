@@ -71,6 +71,35 @@ TEST_P(CpuTarget, ARowHasTheSameBitsAloneInABatchAndOnAnyThreads) {
   }
 }
 
+TEST_P(CpuTarget, OneRowThatIsSharedOutHasTheBitsOfOneThread) {
+  const Tensor x = random_floats({1, 1024}, 1);
+  const Tensor w = random_floats({700, 1024}, 2);
+  const Quantized4Bit q = quantize_4bit(w);
+  const Quantized4Bit q32 = quantize_4bit(w, Quant4::nf4, 32);
+  const QuantizedInt8 q8 = int8_vectorwise_quant(w);
+  const Tensor token = random_floats({1, 128}, 3);
+  const std::vector<std::pair<ops::Op, std::vector<Tensor>>> calls{
+      {ops::Linear{}, {x, w}},
+      {ops::Matmul4Bit{.shape = w.shape()}, {x, {}, q.packed, q.absmax}},
+      {ops::Matmul4Bit{.shape = w.shape(), .precision = Precision::fast},
+       {x, {}, q.packed, q.absmax}},
+      {ops::Matmul4Bit{Quant4::nf4, 32, w.shape(), Precision::fast},
+       {x, {}, q32.packed, q32.absmax}},
+      {ops::Matmul8Bit{Precision::fast}, {x, {}, q8.codes, q8.absmax}},
+      {ops::Attention{},
+       {random_floats({1, 256}, 4), token, token, random_floats({64, 2, 64, 32}, 5),
+        random_floats({64, 2, 32, 64}, 6), Tensor::from(std::vector{2000}, {})}}};
+  for (const auto& [op, inputs] : calls) {
+    const ScopedThreads one(1);
+    const Tensor alone = run(op, inputs);
+    for (const int threads : {2, 5}) {
+      const ForkJoins fork_joins(threads);
+      EXPECT_TRUE(same_bits(run(op, inputs), alone)) << ops::name(op);
+      EXPECT_TRUE(fork_joins.count > 0 || !has_simd()) << ops::name(op) << " ran inline";
+    }
+  }
+}
+
 TEST_P(CpuTarget, NeverReadsPastTheEnd) {
   for (const Shape& shape : {Shape{1, 65}, Shape{3, 33}, Shape{16, 64}, Shape{17, 128}}) {
     const Tensor w = random_floats(shape, 1);

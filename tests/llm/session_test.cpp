@@ -145,5 +145,27 @@ TEST(TokenBackend, ContinuesFromAPrefixState) {
               fails_with<InvalidArgument>("another model"));
 }
 
+TEST(TokenBackend, GoesOnWithoutCopyingTheCacheAndStatesStayAsTheyWere) {
+  const auto model = TinyModel({}, {.layers = 8}).load();
+  const auto backend = make_token_backend(model);
+  const auto run = [&](const Tokens& prompt, const std::optional<BackendState>& state) {
+    const std::int32_t remaining = state ? 1 : static_cast<std::int32_t>(prompt.size());
+    BackendRunResult result =
+        backend->run_with_cache(ir::Node("next_token"), {prompt}, state, remaining);
+    EXPECT_TRUE(same_bits(std::get<Tensor>(result.outputs[0]), Session(model).feed(prompt)));
+    return result.state;
+  };
+  const std::size_t before = get_active_memory();
+  const auto trunk = run(TinyModel::prompt(200), std::nullopt);
+  const std::size_t one_cache = get_active_memory() - before;
+  const auto longer = run(TinyModel::prompt(201), trunk);
+  EXPECT_EQ(get_active_memory() - before, one_cache);
+
+  Tokens other = TinyModel::prompt(201);
+  other.back() = 0;
+  run(other, trunk);
+  run(TinyModel::prompt(202), longer);
+}
+
 }  // namespace
 }  // namespace anybit::llm

@@ -32,31 +32,43 @@ struct NamedTensors : std::map<std::string, Tensor> {
   }
 };
 
-/// A two-layer Llama checkpoint with seeded weights.
+struct ModelSizes {
+  std::int64_t layers = 2;
+  std::int64_t width = 64;
+  std::int64_t inner = 192;
+};
+
+/// A Llama checkpoint with seeded weights.
 class TinyModel {
  public:
   static constexpr std::int64_t kVocab = 101;
   static constexpr std::int64_t kContext = 700;
 
   /// `edit` may change the config and the weights before they are written.
-  explicit TinyModel(const std::function<void(nlohmann::json&, NamedTensors&)>& edit = {}) {
-    auto config = nlohmann::json::parse(R"({"model_type": "llama", "hidden_size": 64,
-        "vocab_size": 101, "num_hidden_layers": 2, "num_attention_heads": 4,
-        "num_key_value_heads": 2, "intermediate_size": 192, "max_position_embeddings": 700,
+  explicit TinyModel(const std::function<void(nlohmann::json&, NamedTensors&)>& edit = {},
+                     const ModelSizes& sizes = {}) {
+    auto config = nlohmann::json::parse(R"({"model_type": "llama", "vocab_size": 101,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 700,
         "tie_word_embeddings": true, "eos_token_id": 2})");
+    const std::int64_t width = config["hidden_size"] = sizes.width;
+    const std::int64_t inner = config["intermediate_size"] = sizes.inner;
+    config["num_hidden_layers"] = sizes.layers;
     NamedTensors weights;
     const auto add = [&](const std::string& name, const Shape& shape) {
       weights.add(name + ".weight", shape);
     };
-    add("model.embed_tokens", {kVocab, 64});
-    add("model.norm", {64});
-    for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
+    add("model.embed_tokens", {kVocab, width});
+    add("model.norm", {width});
+    for (std::int64_t i = 0; i < sizes.layers; ++i) {
+      const std::string layer = "model.layers." + std::to_string(i) + ".";
       for (const char* name : {"input_layernorm", "post_attention_layernorm"})
-        add(layer + name, {64});
-      for (const char* name : {"self_attn.q_proj", "self_attn.o_proj"}) add(layer + name, {64, 64});
-      for (const char* name : {"self_attn.k_proj", "self_attn.v_proj"}) add(layer + name, {32, 64});
-      for (const char* name : {"mlp.gate_proj", "mlp.up_proj"}) add(layer + name, {192, 64});
-      add(layer + "mlp.down_proj", {64, 192});
+        add(layer + name, {width});
+      for (const char* name : {"self_attn.q_proj", "self_attn.o_proj"})
+        add(layer + name, {width, width});
+      for (const char* name : {"self_attn.k_proj", "self_attn.v_proj"})
+        add(layer + name, {width / 2, width});
+      for (const char* name : {"mlp.gate_proj", "mlp.up_proj"}) add(layer + name, {inner, width});
+      add(layer + "mlp.down_proj", {width, inner});
     }
     if (edit) edit(config, weights);
     folder_.write("config.json", config.dump());
@@ -79,6 +91,23 @@ class TinyModel {
  private:
   TemporaryFolder folder_;
 };
+
+/// An edit that makes it a GPT-2 of one layer.
+inline void as_gpt2(nlohmann::json& config, NamedTensors& weights) {
+  config = nlohmann::json::parse(R"({"model_type": "gpt2", "vocab_size": 101, "n_embd": 64,
+      "n_layer": 1, "n_head": 4, "n_positions": 700})");
+  weights.clear();
+  weights.add("wte.weight", {TinyModel::kVocab, 64});
+  weights.add("wpe.weight", {TinyModel::kContext, 64});
+  const std::map<std::string, Shape> layers{
+      {"h.0.ln_1", {64}}, {"h.0.attn.c_attn", {64, 192}}, {"h.0.attn.c_proj", {64, 64}},
+      {"h.0.ln_2", {64}}, {"h.0.mlp.c_fc", {64, 256}},    {"h.0.mlp.c_proj", {256, 64}},
+      {"ln_f", {64}}};
+  for (const auto& [name, shape] : layers) {
+    weights.add(name + ".weight", shape);
+    weights.add(name + ".bias", {shape.columns()});
+  }
+}
 
 /// The logits after 20 tokens, at exact precision.
 inline std::vector<float> exact_logits(const std::filesystem::path& folder,

@@ -55,5 +55,26 @@ TEST(Conformance, CatchesFaultsAtTheEdges) {
   }
 }
 
+TEST(Conformance, CatchesARowThatDependsOnTheOthers) {
+  // One unit in the last place, which is within every tolerance.
+  const OpConformance report = check("linear", [](const KernelArgs& args) {
+    for (float& value : result(args)) {
+      if (args.outputs[0].shape().rows() == 1) value = std::nextafter(value, 0.0F);
+    }
+  });
+  EXPECT_THAT(report.failures, Not(IsEmpty()));
+  EXPECT_THAT(report.failures, Each(HasSubstr("with only 1 of its rows")));
+}
+
+TEST(Conformance, CatchesAKernelThatWritesAllThePlannedRows) {
+  std::int64_t planned = 0;
+  const OpConformance report = check("relu", [&](const KernelArgs& args) {
+    const Tensor& out = args.outputs[0];
+    if (out.size() > 0 && out.size() == planned / 2 + 1) out.data<float>()[out.size()] = 0;
+    if (out.size() > 0) planned = out.size();
+  });
+  EXPECT_THAT(report.failures, testing::Contains(HasSubstr("of its rows")));
+}
+
 }  // namespace
 }  // namespace anybit

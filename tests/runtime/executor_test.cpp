@@ -85,7 +85,7 @@ TEST(Executor, RefusesWeightsWithFewerRows) {
                                          graph.input("w", {DType::f32, {40, 2}})}));
   Executor executor(std::make_shared<Plan>(std::move(graph), registry_for("cpu")));
   const std::array inputs{floats({1, 2}), floats({3, 4}, {1, 2})};
-  if (cpu_targets()[0] == "none") {
+  if (!has_simd()) {
     EXPECT_THAT(values_of(executor.run(inputs)[0]), ElementsAre(11));
   } else {
     EXPECT_THAT([&] { executor.run(inputs); }, fails_with<Unsupported>("shape that was planned"));

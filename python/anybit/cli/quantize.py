@@ -2,8 +2,10 @@
 
 import argparse
 import json
+from typing import get_args
 
 import anybit
+from anybit.choices import StoredQuant
 from anybit.cli.model_options import (
     add_source_arguments,
     add_threads_argument,
@@ -21,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quant",
         type=str.lower,
-        choices=["nf4", "fp4", "int8"],
+        choices=get_args(StoredQuant),
         default="nf4",
         help="default: nf4",
     )

@@ -1,6 +1,7 @@
 """Passing arrays to the C++ ops and back."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from anybit import _core
@@ -32,7 +33,10 @@ def _export(array: Any) -> Any:
 
 
 def call(name: str, *inputs: Any, **attributes: object) -> list[Any]:
-    op = _core.Op(name, **attributes)
+    return run(_core.Op(name, **attributes), inputs)
+
+
+def run(op: _core.Op, inputs: Sequence[Any]) -> list[Any]:
     exported = [_export(array) for array in inputs]
     if not is_torch(inputs[0]):
         return _core.call(op, exported, [], False, 0)

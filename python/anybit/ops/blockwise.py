@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from anybit._core import dynamic_codebook
+from anybit._core import NESTED_BLOCKSIZE as NESTED_BLOCKSIZE
+from anybit._core import double_quantize, dynamic_codebook
 from anybit.choices import Precision, Quant4
-from anybit.ops._call import Array, call, call_one, dtype_name, like
-
-NESTED_BLOCKSIZE = 256
+from anybit.ops._call import Array, call, call_one, dtype_name, like, run
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,14 +81,10 @@ def quantize_4bit(
     x: Array, quant_type: Quant4 = "nf4", blocksize: int = 64, *, double_quant: bool = False
 ) -> Quantized4Bit[Array]:
     """Quantize to `nf4` or `fp4`. `double_quant` also stores the scales in 8 bits."""
-    packed, absmax = call("quantize_4bit", x, type=quant_type, blocksize=blocksize)
-    nested: list[Any] = []
+    stored = call("quantize_4bit", x, type=quant_type, blocksize=blocksize)
     if double_quant:
-        code = like(x, dynamic_codebook())
-        absmax, scales, offset = call(
-            "quantize_blockwise", absmax, code, blocksize=NESTED_BLOCKSIZE, centred=True
-        )
-        nested = [scales, code, offset]
+        stored = double_quantize(stored, like(x, dynamic_codebook()), run)
+    packed, absmax, *nested = stored
     source: Any = x
     return Quantized4Bit(
         packed, absmax, tuple(source.shape), source.dtype, quant_type, blocksize, *nested

@@ -51,16 +51,16 @@ HWY_NOINLINE std::int32_t read_all(const std::int32_t* data, std::int64_t count)
 template <class Sum, class Step>
 HWY_INLINE std::int32_t repeat(Sum start, const Step& step) {
   Sum sums[kChains];
-  HWY_UNROLL(12)
+  ANYBIT_UNROLL(12)
   for (int i = 0; i < kChains; ++i) {
     sums[i] = hn::Add(start, hn::Set(hn::DFromV<Sum>(), static_cast<hn::TFromV<Sum>>(i)));
   }
   for (std::int64_t round = 0; round < kRounds; ++round) {
-    HWY_UNROLL(12)
+    ANYBIT_UNROLL(12)
     for (int i = 0; i < kChains; ++i) sums[i] = step(sums[i]);
   }
   Ints all = hn::Zero(di32);
-  HWY_UNROLL(12)
+  ANYBIT_UNROLL(12)
   for (int i = 0; i < kChains; ++i) all = hn::Xor(all, hn::BitCast(di32, sums[i]));
   return hn::GetLane(all);
 }

@@ -17,6 +17,11 @@ using Tensors = std::span<const Tensor>;
 /// its dtype. The results are the outputs, followed by the inputs that the op updates.
 using Slack = std::function<double(std::size_t result, std::int64_t index, double expected)>;
 
+/// Ends a case. Not an anybit::Error, which is what a backend may throw.
+struct Failure {
+  std::string reason;
+};
+
 struct Case {
   ops::Op op;
   std::vector<Tensor> inputs;

@@ -16,10 +16,7 @@ using conformance::Case;
 using conformance::Slack;
 using conformance::Tensors;
 
-/// Ends a case. Not an anybit::Error, which is what a backend may throw.
-struct Failure {
-  std::string reason;
-};
+using conformance::Failure;
 
 /// Buffers with guard bytes on both sides. Guards and unwritten outputs read as NaN in every float
 /// dtype, so using them shows in the result.

@@ -5,13 +5,12 @@
 
 #include "anybit/runtime/conformance.hpp"
 #include "core/text.hpp"
+#include "runtime/conformance/cases.hpp"
 
 namespace anybit {
 namespace {
 
-struct Failure {
-  std::string reason;
-};
+using conformance::Failure;
 
 void require(bool holds, const char* otherwise) {
   if (!holds) throw Failure{otherwise};

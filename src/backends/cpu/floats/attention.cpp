@@ -39,23 +39,23 @@ HWY_NOINLINE void multiply_strip(const float* a, std::int64_t a_stride, const T*
                                  std::int64_t c_stride) {
   Floats left[kRows];
   Floats right[kRows];
-  HWY_UNROLL(6)
+  ANYBIT_UNROLL(6)
   for (int r = 0; r < kRows; ++r) {
     left[r] = add ? load_floats(c + r * c_stride) : hn::Zero(df);
     right[r] = add ? load_floats(c + r * c_stride + kLanes) : hn::Zero(df);
   }
-  HWY_UNROLL(2)
+  ANYBIT_UNROLL(2)
   for (std::int64_t j = 0; j < count; ++j, b += b_stride) {
     const Floats b_left = load_floats(b);
     const Floats b_right = load_floats(b + kLanes);
-    HWY_UNROLL(6)
+    ANYBIT_UNROLL(6)
     for (int r = 0; r < kRows; ++r) {
       const Floats factor = splat(a[r * a_stride + j]);
       left[r] = hn::MulAdd(factor, b_left, left[r]);
       right[r] = hn::MulAdd(factor, b_right, right[r]);
     }
   }
-  HWY_UNROLL(6)
+  ANYBIT_UNROLL(6)
   for (int r = 0; r < kRows; ++r) {
     store_floats(left[r], c + r * c_stride);
     store_floats(right[r], c + r * c_stride + kLanes);
@@ -303,14 +303,14 @@ class Call {
     const auto tasks = [&](std::int64_t begin, std::int64_t end) {
       float queries[kBlockRows * kMaxHeadSize];
       for (std::int64_t task = begin; task < end; ++task) {
-        const Block rows = block(task / stretches);
-        const std::int64_t stretch = task % stretches;
+        const Block rows = block(task % blocks);
+        const std::int64_t stretch = task / blocks;
         load_queries(rows, queries);
         for (std::int64_t r = 0; r < rows.rows; r += kTileRows) {
           attend(tile_of(rows, r), queries + r * d_, (first + stretch) * kStretch,
                  partial(stretch, rows, r));
         }
-        if (atomics::add(finished + task / stretches, 1, atomics::Order::acq_rel) == stretches - 1)
+        if (atomics::add(finished + task % blocks, 1, atomics::Order::acq_rel) == stretches - 1)
           merge(rows);
       }
     };

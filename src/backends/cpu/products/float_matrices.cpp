@@ -18,23 +18,23 @@ namespace {
 // A reader gives any run of weights within a stored row as f32: `read(row, column, count, out)`.
 // `prefetch(row, column)` may be past the matrix's end.
 
+template <class T>
 class FloatReader {
  public:
   FloatReader(const ops::QuantizedMatmul& op, const StoredMatrix& in)
-      : weights_(in.codes), columns_(op.shape.columns()), size_(size_of(in.codes.dtype())) {}
+      : weights_(in.codes.data<T>()), rows_(op.shape[0]), columns_(op.shape[1]) {}
   void read(std::int64_t row, std::int64_t column, std::int64_t count, float* out) const {
-    read_floats(weights_, row * columns_ + column, count, out);
+    convert_floats(weights_ + row * columns_ + column, count, out);
   }
   void prefetch(std::int64_t row, std::int64_t column) const {
-    if (row + 1 >= weights_.shape()[0]) return;
-    const std::byte* first = weights_.raw() + (row * columns_ + column) * size_;
-    for (std::int64_t i = 0; i < kPanel * size_; i += 64) __builtin_prefetch(first + i);
+    if (row + 1 >= rows_ || columns_ < kPanel) return;
+    for (std::int64_t i = 0; i < kPanel; i += 16) hwy::Prefetch(weights_ + row * columns_ + column + i);
   }
 
  private:
-  const Tensor& weights_;
+  const T* weights_;
+  std::int64_t rows_;
   std::int64_t columns_;
-  std::int64_t size_;
 };
 
 class LookupReader {
@@ -128,9 +128,9 @@ std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype
   });
 }
 
-std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op) {
+std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op, DType codes) {
   if (!op.backward) return irregular_matrix(op);
-  if (op.format.family == Family::floats) return backward_matrix<FloatReader>(op);
+  if (op.format.family == Family::floats) return visit_floating(codes, [&]<class T>(T) { return backward_matrix<FloatReader<T>>(op); });
   return op.format.family == Family::lookup ? backward_matrix<LookupReader>(op)
                                             : backward_matrix<ByteReader>(op);
 }

@@ -14,10 +14,11 @@ HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 
 /// What formats have unless they say otherwise.
-template <Route R, int kWordsPerBrick>
+template <Route R, int kWordsPerBrick, int kScaleRows = 0>
 struct FormatBase {
   using Arithmetic = R;
   static constexpr int kWords = kWordsPerBrick;
+  static constexpr int kMostScaleRows = kScaleRows;
   static constexpr int kParts = 1;
   static constexpr int kRowsInPlace = 1;
   static HWY_INLINE Floats arrange(Floats words) { return words; }
@@ -61,8 +62,8 @@ struct DenseFormat<Float16> : FormatBase<FloatRoute, kBrickDepth / 2> {
   }
 };
 
-template <Route R>
-struct Int8Format : FormatBase<R, kBrickDepth / 4> {
+template <Route R, int kScaleRows = 4>
+struct Int8Format : FormatBase<R, kBrickDepth / 4, kScaleRows> {
   static HWY_INLINE std::array<Shorts, 2> decode(Floats words, int /*part*/) {
     const Shorts pairs = hn::BitCast(di16, words);
     return {hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)), hn::ShiftRight<8>(pairs)};
@@ -70,7 +71,7 @@ struct Int8Format : FormatBase<R, kBrickDepth / 4> {
 };
 
 template <>
-struct Int8Format<FloatRoute> : FormatBase<FloatRoute, kBrickDepth / 4> {
+struct Int8Format<FloatRoute> : FormatBase<FloatRoute, kBrickDepth / 4, 4> {
   static HWY_INLINE std::array<Floats, 4> decode(Floats words, int /*part*/) {
     const Ints bytes = bits_of(words);
     return {hn::ConvertTo(df, hn::ShiftRight<24>(hn::ShiftLeft<24>(bytes))),

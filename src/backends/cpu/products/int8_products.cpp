@@ -52,7 +52,7 @@ void multiply_codes(const Tensor& a, const Tensor& b, Sink sink, std::byte* scra
 }
 
 std::int32_t dot(const std::int8_t* a, const std::int8_t* b, std::int64_t depth) {
-  using Split = Int8Format<CodesRoute>;
+  using Split = Int8Format<CodesRoute, 0>;
   const hn::ScalableTag<std::int8_t> d;
   PairSums even;
   PairSums odd;
@@ -79,7 +79,7 @@ void multiply_exactly(const Tensor& a, const Tensor& b, Sink sink, std::byte* sc
 #if ANYBIT_NEON
     if (has_byte_products()) return multiply_codes<ByteFormat>(a, b, sink, scratch);
 #endif
-    return multiply_codes<Int8Format<CodesRoute>>(a, b, sink, scratch);
+    return multiply_codes<Int8Format<CodesRoute, 0>>(a, b, sink, scratch);
 #endif
   }
   const std::int64_t width = b.shape()[0];
@@ -158,7 +158,7 @@ void int8_mixed_matmul(In<ops::Int8MixedMatmul> in, const Tensor& out, std::byte
     store_totals(task, totals, Tensor(), out);
   };
   if (in_integers) return multiply_exactly(in.a, in.b, sink, scratch);
-  multiply_codes<Int8Format<IntegerRoute>>(in.a, in.b, sink, scratch);
+  multiply_codes<Int8Format<IntegerRoute, 0>>(in.a, in.b, sink, scratch);
 }
 
 void int8_scaled_matmul(In<ops::Int8ScaledMatmul> in, const Tensor& out, std::byte* scratch) {

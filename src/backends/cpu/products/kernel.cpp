@@ -2,6 +2,7 @@
 // x in one round of tasks, with a norm as it prepares x and the rest as it stores the totals.
 #include <algorithm>
 #include <array>
+#include <bitset>
 #include <numeric>
 #include <typeinfo>
 
@@ -29,11 +30,11 @@ using ops::tensor_at;
 
 std::unique_ptr<Matrix> matrix_for(const ops::QuantizedMatmul& op, DType codes) {
   const WeightFormat& format = op.format;
-  if (op.backward) return dequantizing_matrix(op);
+  if (op.backward) return dequantizing_matrix(op, codes);
   if (format.family == Family::floats) return float_matrix(op, codes);
   if (format.family == Family::bytes) return byte_matrix(op);
   const bool regular = op.depth() % std::min(format.group, kBrickDepth) == 0;
-  return regular ? lookup_matrix(op) : dequantizing_matrix(op);
+  return regular ? lookup_matrix(op) : dequantizing_matrix(op, codes);
 }
 
 class ProductKernel final : public Kernel {
@@ -41,7 +42,7 @@ class ProductKernel final : public Kernel {
   /// The node has the inputs of `op` at these positions, and the first `count` of its layers.
   ProductKernel(const KernelRequest& request, const Fused& op, const Positions& at,
                 std::size_t count)
-      : op_(op), at_(at), absorbed_(request.inputs.size()) {
+      : op_(op), at_(at) {
     layers_.reserve(count);
     for (std::size_t i = 0; i < count; ++i) {
       const MatrixInputs<std::size_t>& inputs = at.layers[i].matrix;
@@ -174,7 +175,7 @@ class ProductKernel final : public Kernel {
   Fused op_;
   Positions at_;
   std::vector<Layer> layers_;
-  std::vector<bool> absorbed_;
+  std::bitset<Fused::inputs.size()> absorbed_;
   std::int64_t panels_ = 0;
   std::size_t scratch_bytes_ = 0;
 };

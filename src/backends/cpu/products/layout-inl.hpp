@@ -43,8 +43,6 @@ namespace anybit::cpu::HWY_NAMESPACE {
 inline constexpr std::int64_t kBrickDepth = 64;
 inline constexpr int kPanelVectors = 4;
 inline constexpr std::int64_t kPanel = kPanelVectors * kLanes;
-/// A brick has up to so many rows of scales, since a group has 16 weights or more.
-inline constexpr int kMostScaleRows = 4;
 
 /// Words are only ever moved as vectors or through memcpy, whatever they hold.
 using Word = float;
@@ -74,6 +72,8 @@ template <class F>
 concept Format = Route<typename F::Arithmetic> && requires(const F format, Floats words) {
   /// A column's words in a brick.
   { F::kWords } -> std::convertible_to<int>;
+  /// 0 if its bricks have no scales. Otherwise they have 1, 2 or 4 rows of them, up to this.
+  { F::kMostScaleRows } -> std::convertible_to<int>;
   /// A word may be decoded in parts, so that no long chain of dependent steps holds up the others.
   { F::kParts } -> std::convertible_to<int>;
   /// Up to this many rows, decoding a brick again for each tile is cheaper than expanding it.

@@ -57,15 +57,22 @@ struct BrickRun {
 /// which has room for kPackedTogether. They are asked for in order, with the same buffer.
 using BrickSource = FunctionRef<BrickRun(std::int64_t brick, Word* buffer)>;
 
-/// The rows of scales that follow a brick's words. A format without scales has none.
+/// The rows of scales that follow a brick's words: 1, 2 or 4.
 struct Scales {
   const float* first;
   int rows;
 };
 
+/// The scales of a brick that has none.
+alignas(64) inline constexpr std::array<float, kPanel> kOnes = [] {
+  std::array<float, kPanel> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
 /// The share of the prefetching that goes with one row of a brick.
 HWY_INLINE void prefetch_row(const Word* upcoming, std::int64_t row) {
-  HWY_UNROLL(4)
+  ANYBIT_UNROLL(4)
   for (std::int64_t i = 0; i < kPanel; i += 16) prefetch_here(upcoming + row * kPanel + i);
 }
 
@@ -73,7 +80,7 @@ HWY_INLINE void prefetch_row(const Word* upcoming, std::int64_t row) {
 template <Format F>
 HWY_INLINE Scales take_scales(const Word* words, int scale_rows, const Word* upcoming) {
   for (int row = 0; row < scale_rows; ++row) prefetch_row(upcoming, F::kWords + row);
-  return {words + F::kWords * kPanel, scale_rows};
+  return scale_rows == 0 ? Scales{kOnes.data(), 1} : Scales{words + F::kWords * kPanel, scale_rows};
 }
 
 /// The loop over a brick is unrolled by so many steps, which are called a round.
@@ -87,17 +94,17 @@ HWY_INLINE void multiply_round(const F& format, const Word* HWY_RESTRICT words,
   using R = typename F::Arithmetic;
   constexpr int kStepsPerPart = R::kSteps / F::kWords / F::kParts;
   constexpr int kPartsPerRound = kRoundSteps / kStepsPerPart;
-  HWY_UNROLL(8)
+  ANYBIT_UNROLL(8)
   for (int part = 0; part < kPartsPerRound; ++part) {
     const int word = round * (kPartsPerRound / F::kParts) + part / F::kParts;
     const int first_step = round * kRoundSteps + part * kStepsPerPart;
     if (kPrefetch && part % F::kParts == 0) prefetch_row(upcoming, word);
-    HWY_UNROLL(4)
+    ANYBIT_UNROLL(4)
     for (int v = 0; v < kPanelVectors; ++v) {
       auto operands =
           format.decode(hn::Load(df, words + word * kPanel + v * kLanes), part % F::kParts);
       if constexpr (kRows > 1) keep_in_register(operands[0]);
-      HWY_UNROLL(24)
+      ANYBIT_UNROLL(24)
       for (int i = 0; i < kStepsPerPart * kRows; ++i) {
         const int step = i / kRows;
         const int row = i % kRows;
@@ -118,21 +125,21 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
   constexpr int kRounds = R::kSteps / kRoundSteps;
   constexpr int kSums = kRows * kPanelVectors;
   const int rounds_per_scale = kRounds >> (scales.rows / 2);  // Divides by 1, 2 or 4.
-  HWY_UNROLL(1)
+  ANYBIT_UNROLL(1)
   for (int round = 0; round < kRounds; scales.first += kPanel) {
     typename R::Sum sums[kRows][kPanelVectors];
-    HWY_UNROLL(24)
+    ANYBIT_UNROLL(24)
     for (int i = 0; i < kSums; ++i) sums[i / kPanelVectors][i % kPanelVectors] = R::zero();
 
-    HWY_UNROLL(1)
+    ANYBIT_UNROLL(1)
     for (const int end = round + rounds_per_scale; round < end; ++round)
       multiply_round<kRows, kPrefetch>(format, words, upcoming, x, round, sums);
 
-    HWY_UNROLL(24)
+    ANYBIT_UNROLL(24)
     for (int i = 0; i < kSums; ++i) {
       const int row = i / kPanelVectors;
       const int v = i % kPanelVectors;
-      const Floats scale = scales.rows != 0 ? hn::Load(df, scales.first + v * kLanes) : splat(1);
+      const Floats scale = hn::Load(df, scales.first + v * kLanes);
       Word* total = totals + row * kPanel + v * kLanes;
       hn::Store(R::finish(sums[row][v], scale, x[row], hn::Load(df, total)), df, total);
     }
@@ -160,13 +167,13 @@ HWY_INLINE void expand_brick(const F& format, const Word* HWY_RESTRICT words, co
   constexpr std::int64_t kStepsPerWord = F::Arithmetic::kSteps / F::kWords;
   for (int word = 0; word < F::kWords; ++word, words += kPanel, out += kStepsPerWord * kPanel) {
     prefetch_row(upcoming, word);
-    HWY_UNROLL(8)
+    ANYBIT_UNROLL(8)
     for (int i = 0; i < kPanelVectors * F::kParts; ++i) {
       const int v = i / F::kParts;
       const int part = i % F::kParts;
       auto operands = format.decode(hn::Load(df, words + v * kLanes), part);
       Word* to = out + part * std::ssize(operands) * kPanel + v * kLanes;
-      HWY_UNROLL(4)
+      ANYBIT_UNROLL(4)
       for (std::size_t step = 0; step < operands.size(); ++step, to += kPanel)
         hn::Store(hn::BitCast(df, operands[step]), df, to);
     }
@@ -176,15 +183,26 @@ HWY_INLINE void expand_brick(const F& format, const Word* HWY_RESTRICT words, co
 /// One row times `count` bricks. It makes no calls, so the format stays in registers. It takes one
 /// brick at a time: two side by side are two streams of loads, which cost Zen 4 a third of its
 /// memory's speed.
-template <Format F>
-HWY_NOINLINE void multiply_run(const F& format, int scale_rows, const Word* words,
-                               const Word* upcoming, const ChunkOf<F>* x, std::int64_t count,
-                               Word* totals) {
-  const std::int64_t stride = brick_words<F>(scale_rows);
-  for (; count > 0; --count, ++x, words += stride, upcoming += stride) {
-    const Scales scales = take_scales<F>(words, scale_rows, upcoming);
+template <int kScaleRows, Format F>
+HWY_NOINLINE void multiply_run(const F& format, const Word* words, const Word* upcoming,
+                               const ChunkOf<F>* x, std::int64_t count, Word* totals) {
+  constexpr std::int64_t kStride = brick_words<F>(kScaleRows);
+  for (; count > 0; --count, ++x, words += kStride, upcoming += kStride) {
+    const Scales scales = take_scales<F>(words, kScaleRows, upcoming);
     multiply_tile<1, true>(format, words, upcoming, scales, x, totals);
   }
+}
+
+/// Calls `visitor` with the number of rows of scales as a constant.
+template <Format F, class Visitor>
+HWY_INLINE void visit_scale_rows(int scale_rows, const Visitor& visitor) {
+  if constexpr (F::kMostScaleRows >= 4) {
+    if (scale_rows == 4) return visitor(std::integral_constant<int, 4>());
+  }
+  if constexpr (F::kMostScaleRows >= 2) {
+    if (scale_rows == 2) return visitor(std::integral_constant<int, 2>());
+  }
+  visitor(std::integral_constant<int, std::min(F::kMostScaleRows, 1)>());
 }
 
 /// One task, into totals[rows][kPanel].
@@ -192,7 +210,7 @@ template <Format F>
 HWY_NOINLINE void multiply_panel(const F& format, int scale_rows, BrickSource source,
                                  const Task& task, const std::byte* prepared, Word* totals) {
   using R = typename F::Arithmetic;
-  HWY_ALIGN Word buffer[kPackedTogether<F> * brick_words<F>(kMostScaleRows)];
+  HWY_ALIGN Word buffer[kPackedTogether<F> * brick_words<F>(F::kMostScaleRows)];
   HWY_ALIGN Word expanded[brick_words<Decoded<R>>(0)];
   const std::int64_t rows = task.rows;
   const ChunkOf<F>* x = reinterpret_cast<const ChunkOf<F>*>(prepared) + task.first_chunk;
@@ -203,7 +221,9 @@ HWY_NOINLINE void multiply_panel(const F& format, int scale_rows, BrickSource so
         run.upcoming != nullptr ? static_cast<const Word*>(run.upcoming) : run.words;
     if (rows == 1) {
       taken = std::min(run.count, task.bricks - brick);
-      multiply_run(format, scale_rows, run.words, upcoming, x, taken, totals);
+      visit_scale_rows<F>(scale_rows, [&](auto constant) {
+        multiply_run<constant()>(format, run.words, upcoming, x, taken, totals);
+      });
       continue;
     }
     const Scales scales = take_scales<F>(run.words, scale_rows, upcoming);

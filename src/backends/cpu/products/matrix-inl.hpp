@@ -153,7 +153,7 @@ std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype
 std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op);
 std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op);
 /// Any other product: each brick is dequantized to f32 first.
-std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op);
+std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op, DType codes);
 
 }  // namespace anybit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

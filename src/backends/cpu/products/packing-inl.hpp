@@ -105,7 +105,7 @@ struct StoredRows {
   template <Format F>
   const void* upcoming(std::int64_t panel, std::int64_t brick) const {
     const std::int64_t offset = ((panel + 1) * row_bytes + brick * 4 * F::kWords) * kPanel;
-    return panel_fits_cache() && offset + 4 * kPackedTogether<F> * brick_words<F>(kMostScaleRows) <=
+    return panel_fits_cache() && offset + 4 * kPackedTogether<F> * brick_words<F>(F::kMostScaleRows) <=
                                      rows * row_bytes
                ? data + offset
                : nullptr;
@@ -117,7 +117,7 @@ struct StoredRows {
   template <std::int64_t kBytes>
   HWY_INLINE void prefetch_rows(std::int64_t row, std::int64_t offset) const {
     if (offset + kBytes > row_bytes) return;
-    HWY_UNROLL(16)
+    ANYBIT_UNROLL(16)
     for (std::int64_t i = 0; i < kLanes * kBytes; i += 64)
       hwy::Prefetch(data + (row + i / kBytes) * row_bytes + offset + i % kBytes);
   }

@@ -21,7 +21,7 @@ constexpr std::int64_t kSpan = 4096;
 /// For each lane, how many midpoints lie below it.
 HWY_INLINE Ints rank_among(const std::array<float, 15>& midpoints, Floats scaled) {
   Ints rank = hn::Zero(di32);
-  HWY_UNROLL(15)
+  ANYBIT_UNROLL(15)
   for (const float midpoint : midpoints) {
     rank = hn::Sub(rank, bits_of(hn::VecFromMask(df, hn::Gt(scaled, splat(midpoint)))));
   }

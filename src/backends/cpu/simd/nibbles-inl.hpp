@@ -128,7 +128,7 @@ class NibbleReader {
     const Ints dealt = hn::TableLookupLanes(hn::BitCast(di32, low_nibbles(spread)),
                                             hn::SetTableIndices(di32, kDeal.data()));
     auto values = planes_.look_up_floats(hn::BitCast(du8, dealt));
-    HWY_UNROLL(4)
+    ANYBIT_UNROLL(4)
     for (std::size_t j = 0; j < 4; ++j) {
       const std::int64_t offset = static_cast<std::int64_t>(j) * kLanes;
       // A block has at least 32 elements.

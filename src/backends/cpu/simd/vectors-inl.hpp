@@ -15,6 +15,14 @@
 
 #include "anybit/core/tensor.hpp"
 
+// Emulated vectors are loops themselves, and unrolled they take five times as long to compile.
+#undef ANYBIT_UNROLL
+#if HWY_TARGET == HWY_EMU128
+#define ANYBIT_UNROLL(factor)
+#else
+#define ANYBIT_UNROLL(factor) HWY_UNROLL(factor)
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 

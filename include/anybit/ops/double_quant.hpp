@@ -9,7 +9,7 @@ namespace anybit::ops {
 /// bitsandbytes' double quantization, of tensors or of a graph's values. It turns the outputs of
 /// `Quantize4Bit` into the five inputs of a matrix with nested scales.
 ///
-/// `code` is `dynamic_codebook()`, and `run(op, inputs)` gives an op's outputs.
+/// `code` is `dynamic_codebook()`, and `run(op, inputs)` gives an op's outputs. Not API.
 template <class Value, class Run>
 std::vector<Value> double_quantize(const std::vector<Value>& quantized, const Value& code,
                                    const Run& run) {

@@ -1,0 +1,75 @@
+// Cached keys and values are found by a model's cache key. So while the key stays the same, from
+// release to release, the bits must too.
+#include "core/text.hpp"
+#include "llm/tiny_model.hpp"
+
+namespace anybit::llm {
+namespace {
+
+struct Recorded {
+  std::string_view target;
+  std::string_view keys;
+  std::string_view bits;
+};
+
+/// Digests of the models below. Never change a row's bits and keep its keys: raise
+/// kArithmeticRevision, which changes them, and replace the rows with those that the test prints.
+constexpr std::array<Recorded, 1> kRecorded{{
+    {"", "", ""},
+}};
+
+/// Weights that do not depend on the standard library's distributions.
+void replace_weights(NamedTensors& weights) {
+  std::mt19937 random(1);
+  for (const auto& [name, tensor] : weights) {
+    const float unit = tensor.shape().rank() == 1 ? 0x1p-15F : 0x1p-17F;
+    for (float& value : tensor.span<float>())
+      value = (static_cast<float>(random() >> 16) - 0x1p15F) * unit;
+  }
+}
+
+/// The digests of the keys and of the logits, in every quantization and precision.
+std::pair<std::string, std::string> measure(const std::string& target) {
+  const TinyModel llama([](nlohmann::json&, NamedTensors& weights) { replace_weights(weights); });
+  const TinyModel gpt2([](nlohmann::json& config, NamedTensors& weights) {
+    as_gpt2(config, weights);
+    replace_weights(weights);
+  });
+  const Registry registry = only_cpu(target);
+  Digest keys;
+  Digest bits;
+  for (const TinyModel* tiny : {&llama, &gpt2}) {
+    for (const char* quantization : {"none", "nf4", "fp4", "int8"}) {
+      for (const Precision precision : {Precision::exact, Precision::fast}) {
+        const auto model = tiny->load({parse_quantization(quantization), precision, &registry});
+        const Tensor logits = Session(model).feed_all(TinyModel::prompt(530));
+        keys = keys.then(model->info().cache_key.digest);
+        bits = bits.then(Digest::of(std::as_bytes(logits.span<float>())));
+      }
+    }
+  }
+  return {keys.hex().substr(0, 16), bits.hex().substr(0, 16)};
+}
+
+TEST(ArithmeticRevision, TheSameKeyMeansTheSameBits) {
+  int compared = 0;
+  for (const std::string& target : cpu_targets()) {
+    const auto [keys, bits] = measure(target);
+    const std::string row = concat("{\"", target, "\", \"", keys, "\", \"", bits, "\"},");
+    const auto* recorded = std::ranges::find(kRecorded, target, &Recorded::target);
+    if (recorded == kRecorded.end()) {
+      std::cout << "This instruction set has no row yet: " << row << "\n";
+      continue;
+    }
+    ++compared;
+    if (keys == recorded->keys) {
+      EXPECT_EQ(bits, recorded->bits) << target << ": the bits changed; raise kArithmeticRevision";
+    } else {
+      ADD_FAILURE() << "The keys changed, so users' caches go cold. If that is meant: " << row;
+    }
+  }
+  EXPECT_GT(compared, 0);
+}
+
+}  // namespace
+}  // namespace anybit::llm
