@@ -5,7 +5,8 @@ cd "$(dirname "$0")/.."
 bin=.venv/bin
 
 mapfile -t sources < <(find include src ext tools tests python/bindings examples \
-  -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cl' -o -name '*.cuh' -o -name '*.metal')
+  -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cl' -o -name '*.cuh' -o -name '*.metal' |
+  grep -v ^tests/released/)
 
 if [[ ${1:-} == --format ]]; then
   "clang-format-$LLVM" -i "${sources[@]}"

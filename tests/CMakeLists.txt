@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.c)
-list(FILTER sources EXCLUDE REGEX "/tests/fuzz/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/tests/(fuzz/[^/]*|released/.*)$")
 add_executable(anybit_tests ${sources})
 anybit_set_options(anybit_tests)
 target_include_directories(anybit_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "anybit/ops/double_quant.hpp"
 #include "api/call.hpp"
 #include "core/text.hpp"
-#include "anybit/ops/double_quant.hpp"
 
 namespace anybit {
 namespace {

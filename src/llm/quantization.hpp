@@ -2,8 +2,8 @@
 #pragma once
 
 #include "anybit/llm/model.hpp"
-#include "io/bitsandbytes.hpp"
 #include "anybit/ops/double_quant.hpp"
+#include "io/bitsandbytes.hpp"
 
 namespace anybit::llm {
 

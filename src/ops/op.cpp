@@ -13,7 +13,7 @@ bool contains(std::span<const std::size_t> positions, std::size_t input) {
 }
 
 template <std::size_t... Index>
-std::vector<Op> all_ops(std::index_sequence<Index...> /*alternatives*/) {
+std::array<Op, sizeof...(Index)> all_ops(std::index_sequence<Index...> /*alternatives*/) {
   return {Op(std::in_place_index<Index>)...};
 }
 
@@ -102,18 +102,20 @@ void check_values(const Op& op, std::span<const Tensor> inputs) {
 }
 
 std::vector<Op> tensor_ops() {
-  std::vector<Op> ops = all_ops(std::make_index_sequence<std::variant_size_v<Op>>());
+  const auto all = all_ops(std::make_index_sequence<std::variant_size_v<Op>>());
+  std::vector<Op> ops(all.begin(), all.end());
   std::erase_if(ops, [](const Op& op) { return std::holds_alternative<NextToken>(op); });
   return ops;
 }
 
 Op parse(std::string_view wanted) {
   if (equal_ignoring_case(wanted, "input") || equal_ignoring_case(wanted, "id")) return Identity{};
-  std::vector<std::string_view> names;
-  for (const Op& op : all_ops(std::make_index_sequence<std::variant_size_v<Op>>())) {
+  static const auto kOps = all_ops(std::make_index_sequence<std::variant_size_v<Op>>());
+  for (const Op& op : kOps) {
     if (equal_ignoring_case(wanted, name(op))) return op;
-    names.push_back(name(op));
   }
+  std::vector<std::string_view> names(kOps.size());
+  std::ranges::transform(kOps, names.begin(), name);
   throw InvalidArgument(concat("op is '", wanted, "', but must be one of: ", join(names)));
 }
 

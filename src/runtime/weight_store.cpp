@@ -61,7 +61,8 @@ Digest fingerprint_of(const ops::Op& op) {
 
 Digest fingerprint_of(const Tensor& tensor, const std::optional<Digest>& known) {
   const std::span dimensions(tensor.shape().begin(), tensor.shape().end());
-  const Digest type = Digest::of(to_string(tensor.dtype())).then(Digest::of(std::as_bytes(dimensions)));
+  const Digest type =
+      Digest::of(to_string(tensor.dtype())).then(Digest::of(std::as_bytes(dimensions)));
   if (known) return type.then(*known);
   const Tensor here = tensor.to(nullptr);
   return type.then(Digest::of(std::span<const std::byte>(here.raw(), here.bytes())));

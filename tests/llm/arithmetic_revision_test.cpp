@@ -14,9 +14,12 @@ struct Recorded {
 
 /// Digests of the models below. Never change a row's bits and keep its keys: raise
 /// kArithmeticRevision, which changes them, and replace the rows with those that the test prints.
-constexpr std::array<Recorded, 1> kRecorded{{
-    {"", "", ""},
-}};
+const std::vector<Recorded> kRecorded{
+    {"AVX2", "d5be588a5e65afa7", "0d4d5213892252e3"},
+    {"SSE4", "7176f28b46d0a519", "9f5494968c148fd9"},
+    {"SSSE3", "b2f75d463b03b71f", "9f5494968c148fd9"},
+    {"EMU128", "50dca1cf8a698c5c", "2ba31724260a8a34"},
+};
 
 /// Weights that do not depend on the standard library's distributions.
 void replace_weights(NamedTensors& weights) {
@@ -56,7 +59,7 @@ TEST(ArithmeticRevision, TheSameKeyMeansTheSameBits) {
   for (const std::string& target : cpu_targets()) {
     const auto [keys, bits] = measure(target);
     const std::string row = concat("{\"", target, "\", \"", keys, "\", \"", bits, "\"},");
-    const auto* recorded = std::ranges::find(kRecorded, target, &Recorded::target);
+    const auto recorded = std::ranges::find(kRecorded, target, &Recorded::target);
     if (recorded == kRecorded.end()) {
       std::cout << "This instruction set has no row yet: " << row << "\n";
       continue;

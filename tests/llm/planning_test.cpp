@@ -103,9 +103,11 @@ TEST(Lowering, AFormatWithNoOlderOpFallsBack) {
   WeightFormat format = format_of(Quant4::nf4, 64, /*nested=*/false);
   format.codebook[3] = 0.25F;
   ir::Graph graph;
-  graph.output(graph.add(ops::QuantizedMatmul{format, q.shape},
-                         {graph.input("x", {DType::f32, {1, 64}}), {}, graph.constant(q.packed),
-                          graph.constant(q.absmax)}));
+  graph.output(
+      graph.add(ops::QuantizedMatmul{format, q.shape}, {graph.input("x", {DType::f32, {1, 64}}),
+                                                        {},
+                                                        graph.constant(q.packed),
+                                                        graph.constant(q.absmax)}));
   EXPECT_THAT(steps_of(Plan(std::move(graph), cpu_without({"quantized_matmul"}))),
               ElementsAre("cpu: quantized_matmul"));
 }

@@ -50,7 +50,9 @@ def fast_oracle(folder, quant):
             weight.copy_(rounded_weights(weight.contiguous(), quant))
             multiply_in_integers(layer)
     head = model.lm_head.weight.data
-    model.lm_head.weight = torch.nn.Parameter(head.half().float() if is_gpt2 else round_runs(head, 127))
+    model.lm_head.weight = torch.nn.Parameter(
+        head.half().float() if is_gpt2 else round_runs(head, 127)
+    )
     if not is_gpt2:
         multiply_in_integers(model.lm_head)
     return model
@@ -67,4 +69,9 @@ def test_fast_rounds_what_it_says_and_nothing_else(tmp_path, settings, quant):
         anybit.load(tmp_path, quant=quant, precision=precision).session().feed_all(TOKENS)
         for precision in ("fast", "exact")
     )
-    print(relative_error(fast, expected), relative_error(exact, expected), abs(fast-expected).mean(), abs(exact-expected).mean())
+    print(
+        relative_error(fast, expected),
+        relative_error(exact, expected),
+        abs(fast - expected).mean(),
+        abs(exact - expected).mean(),
+    )

@@ -28,7 +28,8 @@ class FloatReader {
   }
   void prefetch(std::int64_t row, std::int64_t column) const {
     if (row + 1 >= rows_ || columns_ < kPanel) return;
-    for (std::int64_t i = 0; i < kPanel; i += 16) hwy::Prefetch(weights_ + row * columns_ + column + i);
+    for (std::int64_t i = 0; i < kPanel; i += 16)
+      prefetch_here(weights_ + row * columns_ + column + i);
   }
 
  private:
@@ -70,7 +71,7 @@ class ByteReader {
     }
   }
   void prefetch(std::int64_t row, std::int64_t column) const {
-    hwy::Prefetch(codes_ + std::min(row, op_.shape[0] - 1) * op_.shape[1] + column);
+    prefetch_here(codes_ + std::min(row, op_.shape[0] - 1) * op_.shape[1] + column);
   }
 
  private:
@@ -130,7 +131,8 @@ std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype
 
 std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op, DType codes) {
   if (!op.backward) return irregular_matrix(op);
-  if (op.format.family == Family::floats) return visit_floating(codes, [&]<class T>(T) { return backward_matrix<FloatReader<T>>(op); });
+  if (op.format.family == Family::floats)
+    return visit_floating(codes, [&]<class T>(T) { return backward_matrix<FloatReader<T>>(op); });
   return op.format.family == Family::lookup ? backward_matrix<LookupReader>(op)
                                             : backward_matrix<ByteReader>(op);
 }

@@ -58,9 +58,9 @@ struct BrickRun {
 using BrickSource = FunctionRef<BrickRun(std::int64_t brick, Word* buffer)>;
 
 /// The rows of scales that follow a brick's words: 1, 2 or 4.
+template <int kScaleRows>
 struct Scales {
   const float* first;
-  int rows;
 };
 
 /// The scales of a brick that has none.
@@ -76,11 +76,11 @@ HWY_INLINE void prefetch_row(const Word* upcoming, std::int64_t row) {
   for (std::int64_t i = 0; i < kPanel; i += 16) prefetch_here(upcoming + row * kPanel + i);
 }
 
-/// Finds a brick's scales, and prefetches as much.
-template <Format F>
-HWY_INLINE Scales take_scales(const Word* words, int scale_rows, const Word* upcoming) {
-  for (int row = 0; row < scale_rows; ++row) prefetch_row(upcoming, F::kWords + row);
-  return scale_rows == 0 ? Scales{kOnes.data(), 1} : Scales{words + F::kWords * kPanel, scale_rows};
+/// Finds a brick's scales. It prefetches as many rows, and moves `upcoming` past them.
+template <int kScaleRows, Format F>
+HWY_INLINE Scales<std::max(kScaleRows, 1)> take_scales(const Word* words, const Word*& upcoming) {
+  for (int row = 0; row < kScaleRows; ++row, upcoming += kPanel) prefetch_row(upcoming, 0);
+  return {kScaleRows == 0 ? kOnes.data() : words + F::kWords * kPanel};
 }
 
 /// The loop over a brick is unrolled by so many steps, which are called a round.
@@ -117,25 +117,27 @@ HWY_INLINE void multiply_round(const F& format, const Word* HWY_RESTRICT words,
 
 /// totals[kRows][kPanel] += x[kRows] · one brick. The weights that share a row of scales are summed
 /// in registers; then that sum is scaled and added to the total.
-template <int kRows, bool kPrefetch, Format F>
+template <int kRows, bool kPrefetch, Format F, int kScaleRows>
 HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, const Word* upcoming,
-                              Scales scales, const ChunkOf<F>* HWY_RESTRICT x,
+                              Scales<kScaleRows> scales, const ChunkOf<F>* HWY_RESTRICT x,
                               Word* HWY_RESTRICT totals) {
   using R = typename F::Arithmetic;
   constexpr int kRounds = R::kSteps / kRoundSteps;
   constexpr int kSums = kRows * kPanelVectors;
-  const int rounds_per_scale = kRounds >> (scales.rows / 2);  // Divides by 1, 2 or 4.
-  ANYBIT_UNROLL(1)
-  for (int round = 0; round < kRounds; scales.first += kPanel) {
+  int rounds = kRounds;
+  // Hides the count: GCC would unroll so short a loop regardless, and run out of registers.
+  if constexpr (kScaleRows > 1) asm("" : "+r"(rounds));
+  HWY_UNROLL(1)
+  for (int round = 0; round < rounds; scales.first += kPanel) {
     typename R::Sum sums[kRows][kPanelVectors];
-    ANYBIT_UNROLL(24)
+    HWY_UNROLL(24)
     for (int i = 0; i < kSums; ++i) sums[i / kPanelVectors][i % kPanelVectors] = R::zero();
 
-    ANYBIT_UNROLL(1)
-    for (const int end = round + rounds_per_scale; round < end; ++round)
+    HWY_UNROLL(1)
+    for (const int end = round + kRounds / kScaleRows; round < end; ++round)
       multiply_round<kRows, kPrefetch>(format, words, upcoming, x, round, sums);
 
-    ANYBIT_UNROLL(24)
+    HWY_UNROLL(24)
     for (int i = 0; i < kSums; ++i) {
       const int row = i / kPanelVectors;
       const int v = i % kPanelVectors;
@@ -147,9 +149,9 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
 }
 
 /// Any number of rows times one brick: full tiles, then ever smaller ones.
-template <int kRows, bool kPrefetch, Format F>
+template <int kRows, bool kPrefetch, Format F, int kScaleRows>
 HWY_NOINLINE void multiply_rows(const F& format, const Word* words, const Word* upcoming,
-                                Scales scales, const ChunkOf<F>* x, std::int64_t rows,
+                                Scales<kScaleRows> scales, const ChunkOf<F>* x, std::int64_t rows,
                                 Word* totals) {
   for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kPanel)
     multiply_tile<kRows, kPrefetch>(format, words, upcoming, scales, x, totals);
@@ -187,30 +189,18 @@ template <int kScaleRows, Format F>
 HWY_NOINLINE void multiply_run(const F& format, const Word* words, const Word* upcoming,
                                const ChunkOf<F>* x, std::int64_t count, Word* totals) {
   constexpr std::int64_t kStride = brick_words<F>(kScaleRows);
-  for (; count > 0; --count, ++x, words += kStride, upcoming += kStride) {
-    const Scales scales = take_scales<F>(words, kScaleRows, upcoming);
+  for (; count > 0; --count, ++x, words += kStride, upcoming += F::kWords * kPanel) {
+    const auto scales = take_scales<kScaleRows, F>(words, upcoming);
     multiply_tile<1, true>(format, words, upcoming, scales, x, totals);
   }
 }
 
-/// Calls `visitor` with the number of rows of scales as a constant.
-template <Format F, class Visitor>
-HWY_INLINE void visit_scale_rows(int scale_rows, const Visitor& visitor) {
-  if constexpr (F::kMostScaleRows >= 4) {
-    if (scale_rows == 4) return visitor(std::integral_constant<int, 4>());
-  }
-  if constexpr (F::kMostScaleRows >= 2) {
-    if (scale_rows == 2) return visitor(std::integral_constant<int, 2>());
-  }
-  visitor(std::integral_constant<int, std::min(F::kMostScaleRows, 1)>());
-}
-
 /// One task, into totals[rows][kPanel].
-template <Format F>
-HWY_NOINLINE void multiply_panel(const F& format, int scale_rows, BrickSource source,
-                                 const Task& task, const std::byte* prepared, Word* totals) {
+template <int kScaleRows, Format F>
+HWY_NOINLINE void multiply_panel(const F& format, BrickSource source, const Task& task,
+                                 const std::byte* prepared, Word* totals) {
   using R = typename F::Arithmetic;
-  HWY_ALIGN Word buffer[kPackedTogether<F> * brick_words<F>(F::kMostScaleRows)];
+  HWY_ALIGN Word buffer[kPackedTogether<F> * brick_words<F>(kScaleRows)];
   HWY_ALIGN Word expanded[brick_words<Decoded<R>>(0)];
   const std::int64_t rows = task.rows;
   const ChunkOf<F>* x = reinterpret_cast<const ChunkOf<F>*>(prepared) + task.first_chunk;
@@ -221,12 +211,10 @@ HWY_NOINLINE void multiply_panel(const F& format, int scale_rows, BrickSource so
         run.upcoming != nullptr ? static_cast<const Word*>(run.upcoming) : run.words;
     if (rows == 1) {
       taken = std::min(run.count, task.bricks - brick);
-      visit_scale_rows<F>(scale_rows, [&](auto constant) {
-        multiply_run<constant()>(format, run.words, upcoming, x, taken, totals);
-      });
+      multiply_run<kScaleRows>(format, run.words, upcoming, x, taken, totals);
       continue;
     }
-    const Scales scales = take_scales<F>(run.words, scale_rows, upcoming);
+    const auto scales = take_scales<kScaleRows, F>(run.words, upcoming);
     if constexpr (F::kWords == R::kSteps) {  // There is nothing to decode.
       for (int word = 0; run.upcoming != nullptr && word < F::kWords; ++word)
         prefetch_row(upcoming, word);
@@ -238,6 +226,17 @@ HWY_NOINLINE void multiply_panel(const F& format, int scale_rows, BrickSource so
       multiply_rows<4, true>(format, run.words, upcoming, scales, x, rows, totals);
     }
   }
+}
+
+/// The same, with the number of rows of scales made a constant.
+template <Format F, int kScaleRows = F::kMostScaleRows>
+HWY_INLINE void multiply_panel(const F& format, int scale_rows, BrickSource source,
+                               const Task& task, const std::byte* prepared, Word* totals) {
+  if constexpr (kScaleRows > 1) {
+    if (scale_rows < kScaleRows)
+      return multiply_panel<F, kScaleRows / 2>(format, scale_rows, source, task, prepared, totals);
+  }
+  multiply_panel<kScaleRows>(format, source, task, prepared, totals);
 }
 
 /// The scratch memory that the chunks of an x of this shape take.

@@ -107,7 +107,7 @@ class MatrixOf final : public Matrix {
  private:
   static constexpr std::int64_t kRun = kPackedTogether<F>;
   /// How far ahead of the arithmetic packed weights are fetched.
-  static constexpr std::int64_t kPrefetchWords = 512;
+  static constexpr std::int64_t kPrefetchWords = 1024;
   static constexpr std::int64_t kPrefetchBricks = ceil_div(kPrefetchWords, brick_words<F>(0));
 
   std::int64_t stride() const { return brick_words<F>(scale_rows_); }

@@ -105,8 +105,9 @@ struct StoredRows {
   template <Format F>
   const void* upcoming(std::int64_t panel, std::int64_t brick) const {
     const std::int64_t offset = ((panel + 1) * row_bytes + brick * 4 * F::kWords) * kPanel;
-    return panel_fits_cache() && offset + 4 * kPackedTogether<F> * brick_words<F>(F::kMostScaleRows) <=
-                                     rows * row_bytes
+    return panel_fits_cache() &&
+                   offset + 4 * kPackedTogether<F> * brick_words<F>(F::kMostScaleRows) <=
+                       rows * row_bytes
                ? data + offset
                : nullptr;
   }

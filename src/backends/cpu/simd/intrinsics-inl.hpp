@@ -35,7 +35,8 @@ HWY_INLINE void keep_in_register([[maybe_unused]] V& v) {
 #endif
 }
 
-/// A prefetch that stays where it is written. GCC gathers its built-in ones into bursts.
+/// A prefetch that stays where it is written. GCC gathers its built-in ones into bursts, and
+/// drops the calls to a function that does nothing else.
 HWY_INLINE void prefetch_here(const void* address) {
 #if HWY_ARCH_X86
   asm volatile("prefetcht0 %a0" : : "p"(address));

@@ -11,7 +11,7 @@
 #include <cstring>
 
 #include "anybit/ops/four_bit.hpp"
-#include "backends/cpu/simd/vectors-inl.hpp"
+#include "backends/cpu/simd/intrinsics-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
@@ -96,8 +96,8 @@ class NibbleReader {
 
   void prefetch(std::int64_t index) const {
     if (index / 2 >= bytes_ - 1) return;
-    hwy::Prefetch(packed_ + index / 2);
-    hwy::Prefetch(scales_.address(index >> block_shift_));
+    prefetch_here(packed_ + index / 2);
+    prefetch_here(scales_.address(index >> block_shift_));
   }
 
  private:
@@ -122,6 +122,11 @@ class NibbleReader {
   template <class T>
   HWY_INLINE void decode(const std::uint8_t* codes, std::int64_t first, std::int64_t end,
                          T* out) const {
+    // A block has at least 32 elements.
+    std::array<float, ceil_div(kPiece, 32)> scales{};
+    for (std::size_t i = 0; i < scales.size(); ++i)
+      scales[i] =
+          scales_[std::min(first + 32 * static_cast<std::int64_t>(i), end - 1) >> block_shift_];
     const auto pairs = hn::PromoteTo(
         du16, hn::LoadU(hn::Rebind<std::uint8_t, hn::ScalableTag<std::uint16_t>>(), codes));
     const auto spread = hn::BitCast(du8, hn::Or(hn::ShiftRight<4>(pairs), hn::ShiftLeft<8>(pairs)));
@@ -130,10 +135,8 @@ class NibbleReader {
     auto values = planes_.look_up_floats(hn::BitCast(du8, dealt));
     ANYBIT_UNROLL(4)
     for (std::size_t j = 0; j < 4; ++j) {
-      const std::int64_t offset = static_cast<std::int64_t>(j) * kLanes;
-      // A block has at least 32 elements.
-      const float scale = scales_[std::min(first + (offset & -32), end - 1) >> block_shift_];
-      store_floats(hn::Mul(values[j], splat(scale)), out + offset);
+      const std::size_t offset = j * kLanes;
+      store_floats(hn::Mul(values[j], splat(scales[offset / 32])), out + offset);
     }
   }
 
