@@ -69,9 +69,6 @@ def test_fast_rounds_what_it_says_and_nothing_else(tmp_path, settings, quant):
         anybit.load(tmp_path, quant=quant, precision=precision).session().feed_all(TOKENS)
         for precision in ("fast", "exact")
     )
-    print(
-        relative_error(fast, expected),
-        relative_error(exact, expected),
-        abs(fast - expected).mean(),
-        abs(exact - expected).mean(),
-    )
+    # A last bit can tip a rounding the other way, so the two never agree as closely as at `exact`.
+    assert relative_error(fast, expected) < 2e-3
+    assert abs(fast - expected).mean() < abs(exact - expected).mean() / 2

@@ -35,6 +35,7 @@ def test_a_session_file_may_be_under_the_home_folder(tiny, tmp_path, monkeypatch
 def test_the_stubs_name_all_that_the_module_has():
     stubs = ast.parse((ROOT / "python/anybit/_core.pyi").read_text())
     declared = {getattr(node, "name", None) for node in stubs.body}
+    declared |= {node.target.id for node in stubs.body if isinstance(node, ast.AnnAssign)}
     assert {name for name in dir(anybit._core) if not name.startswith("_")} <= declared
 
 
