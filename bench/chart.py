@@ -26,18 +26,17 @@ def main() -> None:
             f'<text x="{_x(tick):.0f}" y="{ROW - 6}" text-anchor="middle">{tick}x</text>'
         )
     for i, row in enumerate(rows, 1):
-        y, end, mark = ROW * i, _x(row["ratio"]), _x(row["target"])
-        colour = "#2a7ab9" if row["ratio"] >= row["target"] else "#d9822b"
+        y, end = ROW * i, _x(row["ratio"])
+        colour = "#2a7ab9" if row["ratio"] >= 1 else "#d9822b"
         label = escape(f"{row['name']} / {row['peer']}")
         print(
             f'<text x="{LEFT - 8}" y="{y + 14}" text-anchor="end">{label}</text>'
             f'<path d="M{_x(1):.0f} {y + 10}H{end:.0f}" stroke="{colour}" stroke-width="12"/>'
-            f'<path d="M{mark:.0f} {y + 2}v16" stroke="black"/>'
-            f'<text x="{max(end, mark, _x(1)) + 5:.0f}" y="{y + 14}">{row["ratio"]:.2f}</text>'
+            f'<text x="{max(end, _x(1)) + 5:.0f}" y="{y + 14}">{row["ratio"]:.2f}</text>'
         )
     print(
-        f'<text x="{LEFT + WIDTH}" y="{height - 12}" text-anchor="end">Above 1, anybit is better. '
-        "A black mark is the target, and orange misses it.</text>\n</svg>"
+        f'<text x="{LEFT + WIDTH}" y="{height - 12}" text-anchor="end">Above 1, anybit is better.'
+        "</text>\n</svg>"
     )
 
 

@@ -20,7 +20,7 @@ nb::dlpack::dtype dlpack_dtype(DType dtype) {
           static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
 }
 
-std::string describe(nb::dlpack::dtype dtype) {
+std::string describe_dtype(nb::dlpack::dtype dtype) {
   constexpr std::array kKinds{"int", "uint", "float", "opaque", "bfloat", "complex", "bool"};
   return (dtype.code < kKinds.size() ? kKinds[dtype.code] : "float") + std::to_string(dtype.bits);
 }
@@ -71,7 +71,8 @@ ArrayArgument::ArrayArgument(nb::handle object, bool written, std::string_view o
     return dlpack_dtype(known) == array_.dtype();
   });
   if (dtype == kDTypes.end())
-    reject(describe(array_.dtype()), "float32, float16, bfloat16, int8, uint8, int32 or int64");
+    reject(describe_dtype(array_.dtype()),
+           "float32, float16, bfloat16, int8, uint8, int32 or int64");
   type_ = {*dtype, Shape(std::span(array_.shape_ptr(), array_.ndim()))};
   for (std::size_t axis = 0; written && array_.size() != 0 && axis < array_.ndim(); ++axis) {
     if (array_.shape(axis) > 1 && array_.stride(axis) == 0)

@@ -80,7 +80,7 @@ void make_op(OpHandle* self, std::string_view name, const nb::kwargs& attributes
   new (self) OpHandle{op};
 }
 
-nb::object share(const Tensor& tensor, bool as_capsule) {
+nb::object to_array(const Tensor& tensor, bool as_capsule) {
   if (!tensor.defined()) return nb::none();
   return as_capsule ? to_capsule(tensor) : to_numpy(tensor);
 }
@@ -114,7 +114,7 @@ nb::list call(const OpHandle& handle, const nb::list& inputs, const nb::list& ou
   }
   nb::list results;
   for (std::size_t i = 0; arrays.size() == input_count && i < tensors.size(); ++i)
-    results.append(share(tensors[i], as_capsules));
+    results.append(to_array(tensors[i], as_capsules));
   return results;
 }
 
@@ -161,7 +161,7 @@ nb::list optimizer_state(std::string_view optimizer, const std::vector<std::int6
   const OptimizerState s = make_optimizer_state(parse_optimizer(optimizer), Shape(shape), bits);
   nb::list results;
   for (const Tensor& part : {s.state1, s.state2, s.absmax1, s.absmax2, s.code1, s.code2})
-    results.append(share(part, as_capsules));
+    results.append(to_array(part, as_capsules));
   return results;
 }
 

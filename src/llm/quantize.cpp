@@ -33,8 +33,8 @@ constexpr std::array kCompanions{"generation_config.json",
                                  "USE_POLICY.md"};
 
 io::LayerFormat format_for(const QuantizeOptions& options) {
-  if (options.quantization == Quantization::none)
-    throw InvalidArgument("quant is 'none', but must be one of: nf4, fp4, int8");
+  constexpr std::array kInBitsandbytes{Quantization::nf4, Quantization::fp4, Quantization::int8};
+  parse_choice<Quantization>("quant", to_string(options.quantization), kInBitsandbytes);
   return layer_format(options.quantization, options.double_quant);
 }
 

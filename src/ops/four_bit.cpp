@@ -7,7 +7,7 @@
 namespace anybit {
 namespace {
 
-constexpr std::int64_t kLargestBlock = 4096;
+constexpr std::int64_t kLargest4BitBlock = 4096;
 
 constexpr Codebook4 make_codebook(const std::array<float, 16>& values) {
   Codebook4 book{values, {}, {}};
@@ -58,7 +58,7 @@ constexpr auto kTypes = [] {
 
 template <class Op>
 void check_4bit_storage(const Op& op, const typename Op::Types& in) {
-  ops::check_blocksize(op.blocksize, kLargestBlock);
+  ops::check_blocksize(op.blocksize, kLargest4BitBlock);
   const bool nested =
       in.nested_absmax.given() || in.nested_code.given() || in.nested_offset.given();
   if (!nested) in.absmax.expect_flat(DType::f32, ceil_div(op.shape.size(), op.blocksize));
@@ -101,7 +101,7 @@ std::optional<Quant4> find_quant4(const WeightFormat& format) {
 namespace ops {
 
 OutputTypes Quantize4Bit::infer(const Types& in) const {
-  check_blocksize(blocksize, kLargestBlock);
+  check_blocksize(blocksize, kLargest4BitBlock);
   const std::int64_t size = in.x.floating().shape().size();
   return {TensorType{DType::u8, {ceil_div(size, 2)}},
           TensorType{DType::f32, {ceil_div(size, blocksize)}}};

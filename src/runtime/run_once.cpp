@@ -92,7 +92,7 @@ std::vector<Tensor> run_once(const ir::Node& node, std::span<const Tensor> input
   std::vector<Tensor> results(outputs.begin(), outputs.end());
   for (std::size_t i = 0; i < output_types.size(); ++i) {
     if (outputs.empty()) {
-      results.push_back(Tensor::empty(output_types[i], inputs[0].device()));
+      results.push_back(Tensor::empty(output_types[i], inputs.front().device()));
     } else {
       check_output(node.name(), outputs[i], output_types[i], inputs);
     }

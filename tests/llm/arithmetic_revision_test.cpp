@@ -19,11 +19,13 @@ const std::vector<Recorded> kRecorded{
     {"SSE4", "7176f28b46d0a519", "9f5494968c148fd9"},
     {"SSSE3", "b2f75d463b03b71f", "9f5494968c148fd9"},
     {"EMU128", "50dca1cf8a698c5c", "2ba31724260a8a34"},
+    {"NEON", "87cac44a6075483a", "5fcead1ac24cae10"},
+    {"none", "cea58e2a388e1a90", "2183b0790ed28964"},
 };
 
 /// Weights that do not depend on the standard library's distributions.
 void replace_weights(NamedTensors& weights) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (const auto& [name, tensor] : weights) {
     const float unit = tensor.shape().rank() == 1 ? 0x1p-15F : 0x1p-17F;
     for (float& value : tensor.span<float>())

@@ -100,7 +100,7 @@ TEST(Lowering, ABackendThatLacksTheNewOpsKeepsItsProducts) {
 
 TEST(Lowering, AFormatWithNoOlderOpFallsBack) {
   const Quantized4Bit q = quantize_4bit(random_floats({8, 64}, 1));
-  WeightFormat format = format_of(Quant4::nf4, 64, /*nested=*/false);
+  WeightFormat format = format_of(Quant4::nf4, 64, /*double_quant=*/false);
   format.codebook[3] = 0.25F;
   ir::Graph graph;
   graph.output(

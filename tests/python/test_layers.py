@@ -1,6 +1,8 @@
 """The rules of docs/architecture.md, checked from the #include lines."""
 
 import re
+from collections import Counter
+from pathlib import Path
 
 from checkpoints import ROOT
 
@@ -68,3 +70,22 @@ def test_plugins_see_only_the_public_headers_and_the_core_none_of_theirs():
     header = ROOT / "include/anybit/plugin.h"
     assert not includes(header)
     assert all(name.startswith("std") or name == "string.h" for name in includes(header, "<>"))
+
+
+def private_names(file):
+    """Its constants, and the functions and types in its unnamed namespaces."""
+    text = file.read_text()
+    unnamed = "".join(re.findall(r"(?ms)^namespace \{$(.*?)^\}  // namespace$", text))
+    constants = re.findall(r"(?m)^const[^(\n]*? (k[A-Z]\w*)", text)
+    types = re.findall(r"(?m)^(?:class|struct) (\w+)", unnamed)
+    functions = re.findall(r"(?m)^\w[^=({\n]* (\w+)\(", unnamed)
+    return {*constants, *types, *functions}
+
+
+def test_private_names_differ_within_a_folder():
+    """The quick build compiles a folder as one file, in which one name could hide another."""
+    for folder in (*filter(Path.is_dir, (ROOT / "src").iterdir()), ROOT / "python/bindings"):
+        files = [file for file in folder.rglob("*.cpp") if "backends/cpu/" not in str(file)]
+        counts = Counter(name for file in files for name in private_names(file))
+        assert counts
+        assert [name for name, count in counts.items() if count > 1] == [], folder

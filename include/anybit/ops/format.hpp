@@ -14,8 +14,7 @@ enum class Family : std::uint8_t {
   /// The weight itself, in any floating-point dtype. There are no scales.
   floats,
   /// codebook[code] · scale / unit. The matrix is flattened. Two codes share a byte, the earlier
-  /// one
-  /// in the high nibble, and groups pay no heed to rows.
+  /// one in the high nibble, and groups pay no heed to rows.
   lookup,
   /// code · scale / unit, for an i8 code. Each row has groups of its own; its last may be short.
   bytes,

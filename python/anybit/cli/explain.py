@@ -19,17 +19,18 @@ class CopyMeter:
         self._before = now
 
 
+def _describe(op: str, folded: bool, stands_for: list[str]) -> str:
+    parts = [(name, len(list(same))) for name, same in groupby(stands_for)]
+    ops = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in parts)
+    return op + (f" (for {ops})" if ops else "") + (" (while loading)" if folded else "")
+
+
 def format_explanation(model: anybit.Model, meter: CopyMeter) -> str:
     nodes = [["op", "nodes", "backend", "fell back because"]]
-    rewrites = [["op", "nodes", "each stands for"]]
     for place in sorted(model.placements, key=lambda place: not place["folded"]):
-        op = place["op"] + (" (while loading)" if place["folded"] else "")
+        op = _describe(place["op"], place["folded"], place["stands_for"])
         nodes.append([op, str(place["nodes"]), place["backend"], "; ".join(place["declined"])])
-        if place["stands_for"]:
-            parts = [(name, len(list(same))) for name, same in groupby(place["stands_for"])]
-            ops = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in parts)
-            rewrites.append([place["op"], str(place["nodes"]), ops])
     copies = [["bytes copied", "to the device", "to the host"]]
     for phase, copied in meter.phases.items():
         copies.append([phase, f"{copied['to_device']:,}", f"{copied['to_host']:,}"])
-    return "\n\n".join(format_table(rows) for rows in (nodes, rewrites, copies) if len(rows) > 1)
+    return "\n\n".join(format_table(rows) for rows in (nodes, copies))

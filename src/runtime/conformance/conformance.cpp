@@ -200,7 +200,7 @@ void check_fewer_rows(const Backend& backend, const Case& test, Prepared& prepar
   }
 }
 
-std::string describe(const Case& test) {
+std::string describe_case(const Case& test) {
   std::vector<std::string> parts;
   for (std::size_t i = 0; i < test.inputs.size(); ++i) {
     if (test.inputs[i].defined())
@@ -228,9 +228,9 @@ void check_case(const Backend& backend, const Backend& reference, Case test,
     }
     ++report.passed;
   } catch (const Failure& failure) {
-    report.failures.push_back(concat(describe(test), ": ", failure.reason));
+    report.failures.push_back(concat(describe_case(test), ": ", failure.reason));
   } catch (const std::exception& error) {
-    report.failures.push_back(concat(describe(test), ": threw: ", error.what()));
+    report.failures.push_back(concat(describe_case(test), ": threw: ", error.what()));
   }
 }
 

@@ -1,8 +1,7 @@
 // Which backend runs each node, and the rewrites that depend on that.
 //
 //   lowering   A backend lacks a new op but has older ones that say the same. The node becomes
-//   those,
-//              so a plug-in keeps the work that it had before the op existed.
+//              those, so a plug-in keeps the work that it had before the op existed.
 //   fusion     A backend has an op that stands for several of its nodes. They become that one.
 //
 // Neither changes what the graph computes.

@@ -129,8 +129,8 @@ class ProductKernel final : public Kernel {
       const float* weight = args.inputs[at_.norm_weight].data<float>();
       const Tensor& bias = args.inputs[at_.norm_bias];
       const RowNorm norm = RowNorm::of(floats, depth, op_.norm, op_.eps);
-      std::array<float, 16 * kBrickDepth>
-          normalized;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+      // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init)
+      std::array<float, 16 * kBrickDepth> normalized;
       for (std::int64_t k = 0; k < depth; k += std::ssize(normalized)) {
         const std::int64_t count = std::min(std::ssize(normalized), depth - k);
         norm.apply(floats + k, count, weight + k, bias.defined() ? bias.data<float>() + k : nullptr,
