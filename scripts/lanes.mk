@@ -14,7 +14,7 @@ FEW_TARGETS := -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE
 LANES := test-slow test-installs test-portable test-emulated test-sanitizers test-threads fuzz coverage
 .PHONY: test-all $(LANES) test-newest test-emulated-x86 test-emulated-arm configure-fuzz
 
-test-all: test test-plugins $(LANES)
+test-all: run test test-plugins $(LANES)
 
 test-slow: .venv/test.stamp build
 	$(BIN)/pytest tests/python -m slow

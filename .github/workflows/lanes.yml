@@ -16,6 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         targets:
+          - run
           - test-slow
           - test-installs
           - test-portable test-threads

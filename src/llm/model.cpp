@@ -95,6 +95,9 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
   std::vector<FileStamp> stamps = checkpoint.stamps();
   if (adapter) stamps.push_back(adapter->stamp());
   info.overwritten = [stamps] { return std::ranges::any_of(stamps, &FileStamp::overwritten); };
+  // The plan must go then: the weight store would give its weights to a copy of the old file.
+  if (info.overwritten())
+    throw FileError(concat(folder.string(), " was overwritten while it was loading"));
   clear_cache();  // Nothing after loading asks for buffers of these sizes.
   return std::make_shared<const Model>(std::move(info), std::move(plan));
 }

@@ -1,5 +1,6 @@
 // What the planner makes of a model: fusion, lowering, and weights that plans share.
 #include "llm/tiny_model.hpp"
+#include "runtime/device_backend.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -136,6 +137,37 @@ TEST(WeightStore, ModelsThatDifferInOneWeightDoNotShareIt) {
   const auto held = TinyModel().load({.precision = Precision::exact});
   EXPECT_EQ(exact_logits(other.path(), Quantization::nf4), alone);
   EXPECT_NE(values_of(Session(held).feed(TinyModel::prompt(20))), alone);
+}
+
+TEST(WeightStore, NeverLendsOutACallersTensor) {
+  const auto gpu = std::make_shared<DeviceBackend>("gpu", std::set<std::string>{"add"});
+  for (const Registry& registry : {before_reference({gpu}), platform_registry()}) {
+    const Tensor zeros = floats({0, 0});
+    Device* const device = registry.entries().front().backend->device();
+    const auto plan_with = [&](const Tensor& constant) {
+      ir::Graph graph;
+      const ir::ValueId ones = graph.constant(constant);
+      graph.set_fingerprint(ones, Digest::of("ones"));
+      graph.output(graph.add(ops::Add{}, {graph.input("x", zeros.type()), ones}));
+      return std::make_shared<const Plan>(std::move(graph), registry);
+    };
+    const Tensor reused = floats({1, 1}).to(device);
+    auto first = plan_with(reused);
+    const auto second = plan_with(floats({1, 1}).to(device));
+    first.reset();
+    copy(floats({7, 7}), reused);
+    EXPECT_THAT(values_of(Executor(second).run({&zeros, 1})[0]), Each(1));
+  }
+}
+
+TEST(WeightStore, KeepsNothingOfAFileThatChangesWhileItLoads) {
+  const TinyModel tiny;
+  const std::size_t before = get_active_memory();
+  const Progress overwrite = [&](std::size_t, std::size_t) {
+    std::ofstream(tiny.path() / "model.safetensors", std::ios::app) << ' ';
+  };
+  EXPECT_THAT([&] { tiny.load({.progress = overwrite}); }, fails_with<FileError>("overwritten"));
+  EXPECT_EQ(get_active_memory(), before);
 }
 
 }  // namespace

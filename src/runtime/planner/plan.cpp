@@ -12,7 +12,8 @@
 namespace anybit {
 namespace {
 
-/// The weight store's copy of a constant on a device, or on the host.
+/// The weight store's copy of a constant on a device, or on the host. If the constant is there
+/// already, the store takes that very memory, so it must not be a caller's.
 std::shared_ptr<const Tensor> share_on(Device* device, const Tensor& constant,
                                        const std::optional<Digest>& fingerprint) {
   const Digest key = fingerprint_of(constant, fingerprint).then(Digest::of(concat(device)));
@@ -85,9 +86,9 @@ void Plan::prepare(std::size_t index, const std::vector<Tensor>& constants,
   for (std::size_t i = 0; i < constants.size(); ++i) {
     if (!constants[i].defined()) continue;
     const Tensor& kept = map_->slots[used.inputs[i]].constant;
-    if (!kept.defined() && device != nullptr)
+    if (!kept.defined() && device != nullptr && constants[i].device() != device)
       uploaded[i] = share_on(device, constants[i], fingerprints[i]);
-    placed[i] = kept.defined() ? kept : uploaded[i] ? *uploaded[i] : constants[i].to(nullptr);
+    placed[i] = kept.defined() ? kept : uploaded[i] ? *uploaded[i] : constants[i].to(device);
   }
   step.kernel =
       step.backend->prepare({step.node, graph_.input_types(step.node), placed, fingerprints});
@@ -100,7 +101,8 @@ void Plan::prepare(std::size_t index, const std::vector<Tensor>& constants,
       } else if (device != nullptr) {
         slot.shared = uploaded[i];
         slot.constant = placed[i];
-      } else if (fingerprints[i] && placed[i].writable()) {  // Others are views of a file.
+      } else if (fingerprints[i] &&
+                 graph_.info(step.node.inputs[i]).origin == ir::Graph::Origin::node) {
         slot.shared = share_on(nullptr, placed[i], fingerprints[i]);
         slot.constant = *slot.shared;
       } else {
