@@ -51,6 +51,12 @@ OutputTypes Slice::infer(const Types& in) const {
   return TensorType{x.dtype, x.shape.with_columns(count)};
 }
 
+OutputTypes GatherColumns::infer(const Types& in) {
+  const TensorType& x = in.x.of_rank(1).type();
+  const std::int64_t count = in.columns.of_dtype({DType::i32}).of_rank(1, 1).shape()[0];
+  return TensorType{x.dtype, x.shape.with_columns(count)};
+}
+
 OutputTypes Embedding::infer(const Types& in) const {
   in.table.floating();
   in.ids.of_dtype({DType::i32, DType::i64});
@@ -61,12 +67,13 @@ OutputTypes Embedding::infer(const Types& in) const {
 }
 
 void Embedding::check_values(std::span<const Tensor> in) {
-  const std::int64_t rows = in[at.table].shape()[0];
-  for (std::int64_t i = 0; i < in[at.ids].size(); ++i) {
-    if (const std::int64_t id = index_at(in[at.ids], i); id < 0 || id >= rows) {
-      throw InvalidArgument(
-          concat(name, ": ids holds ", id, ", but the table has ", rows, " rows"));
-    }
+  check_rows(name, in[at.ids], in[at.table].shape()[0]);
+}
+
+void check_rows(std::string_view op, const Tensor& ids, std::int64_t rows) {
+  for (std::int64_t i = 0; i < ids.size(); ++i) {
+    if (const std::int64_t id = index_at(ids, i); id < 0 || id >= rows)
+      throw InvalidArgument(concat(op, ": ids holds ", id, ", but the table has ", rows, " rows"));
   }
 }
 

@@ -5,39 +5,74 @@
 #include "core/text.hpp"
 
 namespace anybit {
+namespace {
 
-BlockScales::BlockScales(const StoredMatrix& in)
-    : stored_(reinterpret_cast<const std::uint8_t*>(in.scales.raw())), dtype_(in.scales.dtype()) {
-  if (dtype_ != DType::u8) return;
-  nested_ = in.nested_scales.data<float>();
-  code_ = in.nested_code.data<float>();
-  offset_ = *in.nested_offset.data<float>();
+float float_at(const std::uint8_t* elements, DType dtype, std::int64_t index) {
+  return visit_floating(dtype, [&]<class T>(T) {
+    return static_cast<float>(reinterpret_cast<const T*>(elements)[index]);
+  });
 }
 
-BlockScales::BlockScales(std::span<const Tensor> in)
-    : BlockScales(StoredMatrix{Tensor(), in.front(), ops::tensor_at(in, 1), ops::tensor_at(in, 2),
-                               ops::tensor_at(in, 3)}) {}
+}  // namespace
 
-float BlockScales::half_at(std::int64_t group) const {
-  if (dtype_ == DType::f16)
-    return static_cast<float>(reinterpret_cast<const Float16*>(stored_)[group]);
-  return static_cast<float>(reinterpret_cast<const BFloat16*>(stored_)[group]);
+BlockScales::BlockScales(const WeightFormat& format, const StoredMatrix& in)
+    : stored_(reinterpret_cast<const std::uint8_t*>(in.scales.raw())),
+      offsets_(reinterpret_cast<const std::uint8_t*>(in.offsets.raw())),
+      nested_(in.nested_scales.raw()),
+      nested_offset_(in.nested_offset.raw()),
+      code_(reinterpret_cast<const float*>(in.nested_code.raw())),
+      dtype_(in.scales.dtype()),
+      offset_storage_(format.offset_storage),
+      bits_(format.bits),
+      group_(format.group) {}
+
+BlockScales::BlockScales(std::span<const Tensor> in)
+    : BlockScales({}, {Tensor(), in.front(), ops::tensor_at(in, 1), ops::tensor_at(in, 2),
+                       ops::tensor_at(in, 3), Tensor()}) {}
+
+float BlockScales::upper_level(const void* halves, std::int64_t group) const {
+  return static_cast<float>(static_cast<const Float16*>(halves)[group * group_ / kTwoLevelSpan]);
+}
+
+float BlockScales::narrow_at(std::int64_t group) const {
+  if (is_floating(dtype_)) return float_at(stored_, dtype_, group);
+  const std::uint8_t byte = stored_[group];
+  if (dtype_ == DType::u8) return std::bit_cast<float>(std::uint32_t{byte} << 23);
+  const int factor = offset_storage_ == OffsetStorage::shared ? byte & 15 : (byte ^ 128) - 128;
+  return static_cast<float>(factor) * upper_level(nested_, group);
+}
+
+float BlockScales::offset(std::int64_t group) const {
+  switch (offset_storage_) {
+    case OffsetStorage::none:
+      break;
+    case OffsetStorage::middle:
+      return -std::ldexp((*this)[group], static_cast<int>(bits_) - 1);
+    case OffsetStorage::zero_points:
+      return -(*this)[group] * static_cast<float>(offsets_[group]);
+    case OffsetStorage::plain:
+      return float_at(offsets_, dtype_, group);
+    case OffsetStorage::two_level:
+      return -upper_level(nested_offset_, group) * static_cast<float>(offsets_[group]);
+    case OffsetStorage::shared:
+      return -upper_level(nested_offset_, group) * static_cast<float>(stored_[group] >> 4);
+  }
+  return 0;
 }
 
 namespace ops {
 namespace {
 
-void check_format(const WeightFormat& format) {
-  const bool lookup = format.family == Family::lookup;
-  const std::int64_t bits = format.family == Family::floats ? 0 : lookup ? 4 : 8;
-  if (format.bits != bits)
-    reject("bits", concat(format.bits), concat(bits, " for ", to_string(format.family)));
+void check_codes(const WeightFormat& format) {
+  const std::int64_t bits = format.bits;
+  if (format.family == Family::affine) {
+    if (bits < 2 || bits == 7 || bits > 8) reject("bits", concat(bits), "2 to 6, or 8");
+    if (format.unit != 1) reject("unit", concat(format.unit), "1 for affine");
+    return;
+  }
+  const int only = format.family == Family::floats ? 0 : format.family == Family::lookup ? 4 : 8;
+  if (bits != only) reject("bits", concat(bits), concat(only, " for ", to_string(format.family)));
   if (format.family == Family::floats) return;
-  const std::int64_t least = lookup ? 32 : 16;
-  const bool power_of_two = std::has_single_bit(static_cast<std::uint64_t>(format.group));
-  if ((lookup || format.group != 0) &&
-      (format.group < least || format.group > 4096 || !power_of_two))
-    reject("group", concat(format.group), concat("a power of two from ", least, " to 4096"));
   const auto is_moderate = [](float x) {
     return std::fabs(x) >= 0x1p-20F && std::fabs(x) <= 0x1p20F;
   };
@@ -48,32 +83,83 @@ void check_format(const WeightFormat& format) {
   }
 }
 
+void check_groups(const WeightFormat& format, const Shape& shape) {
+  const bool lookup = format.family == Family::lookup;
+  const bool two_level = format.scale_storage == ScaleStorage::two_level;
+  const std::int64_t least = lookup ? 32 : 16;
+  const std::int64_t most = two_level ? kTwoLevelSpan : 4096;
+  const bool power_of_two = std::has_single_bit(static_cast<std::uint64_t>(format.group));
+  if ((lookup || two_level || format.group != 0) &&
+      (format.group < least || format.group > most || !power_of_two))
+    reject("group", concat(format.group), concat("a power of two from ", least, " to ", most));
+  if (two_level && shape.columns() % kTwoLevelSpan != 0)
+    reject("shape", concat(shape), concat("of rows that are multiples of ", kTwoLevelSpan));
+}
+
+void check_offsets(const WeightFormat& format) {
+  const std::string given(to_string(format.offset_storage));
+  if ((format.family == Family::affine) == (format.offset_storage == OffsetStorage::none))
+    reject("offset_storage", given, "none for every family but affine, and only for those");
+  if ((format.has_two_level_offsets() && format.scale_storage != ScaleStorage::two_level) ||
+      (format.offset_storage == OffsetStorage::plain &&
+       format.scale_storage != ScaleStorage::plain))
+    reject("offset_storage", given, "one that goes with the scale_storage");
+}
+
 }  // namespace
+
+MatrixInputs<std::optional<TensorType>> storage_types(const WeightFormat& format,
+                                                      const Shape& shape, DType floats) {
+  if (format.family == Family::floats) return {TensorType{floats, shape}};
+  MatrixInputs<std::optional<TensorType>> types{
+      TensorType{format.family == Family::bytes ? DType::i8 : DType::u8, shape}};
+  if (format.family == Family::lookup) types.codes = {DType::u8, {ceil_div(shape.size(), 2)}};
+  if (format.family == Family::affine)
+    types.codes = {DType::u8, {shape.rows(), CodePlanes(format.bits).row_bytes(shape.columns())}};
+
+  const std::int64_t groups = GroupIndex(format, shape.columns()).count(shape.rows());
+  const TensorType upper_level{DType::f16, {shape.size() / kTwoLevelSpan}};
+  types.scales = {format.scale_storage == ScaleStorage::plain ? floats : DType::u8, {groups}};
+  if (format.scale_storage == ScaleStorage::nested) {
+    types.nested_scales = {DType::f32, {ceil_div(groups, kNestedBlock)}};
+    types.nested_code = {DType::f32, {256}};
+    types.nested_offset = {DType::f32, {1}};
+  } else if (format.scale_storage == ScaleStorage::two_level) {
+    types.scales = {DType::i8, {groups}};
+    types.nested_scales = upper_level;
+  }
+
+  if (format.has_two_level_offsets()) types.nested_offset = upper_level;
+  if (format.offset_storage == OffsetStorage::plain) types.offsets = types.scales;
+  if (format.offset_storage == OffsetStorage::zero_points ||
+      format.offset_storage == OffsetStorage::two_level)
+    types.offsets = {DType::u8, {groups}};
+  return types;
+}
 
 void check_storage(const WeightFormat& format, const Shape& shape,
                    const MatrixInputs<Operand>& in) {
-  check_format(format);
-  const bool has_scales = format.family != Family::floats;
-  const std::int64_t groups = GroupIndex(format, shape.columns()).count(shape.rows());
-  if (format.family == Family::lookup) {
-    in.codes.expect_flat(DType::u8, ceil_div(shape.size(), 2));
+  check_codes(format);
+  check_offsets(format);
+  DType floats = DType::f32;
+  if (format.family == Family::floats) {
+    floats = in.codes.floating().dtype();
   } else {
-    in.codes.expect({has_scales ? DType::i8 : in.codes.floating().dtype(), shape});
+    check_groups(format, shape);
+    if (format.scale_storage == ScaleStorage::plain) floats = in.scales.floating().dtype();
   }
-  if (has_scales && format.scale_storage == ScaleStorage::nested) {
-    in.scales.expect_flat(DType::u8, groups);
-    in.nested_scales.expect_flat(DType::f32, ceil_div(groups, kNestedBlock));
-    in.nested_code.expect_flat(DType::f32, 256);
-    in.nested_offset.expect_flat(DType::f32, 1);
-    return;
+  const auto types = in_order(storage_types(format, shape, floats));
+  const auto operands = in_order(in);
+  for (std::size_t i = 0; i < types.size(); ++i) {
+    const std::optional<TensorType>& type = types[i];
+    if (!type) {
+      operands[i].expect_absent("in this format");
+    } else if (type->shape.rank() == 1) {
+      operands[i].expect_flat(type->dtype, type->shape.size());
+    } else {
+      operands[i].expect(*type);
+    }
   }
-  if (has_scales) {
-    in.scales.expect_flat(in.scales.floating().dtype(), groups);
-  } else {
-    in.scales.expect_absent("for floats");
-  }
-  for (const Operand& nested : {in.nested_scales, in.nested_code, in.nested_offset})
-    nested.expect_absent("unless the scales are nested");
 }
 
 }  // namespace ops

@@ -13,6 +13,17 @@ OutputTypes QuantizedMatmul::infer(const Types& in) const {
   return infer_product(in.x, in.bias, depth(), width());
 }
 
+OutputTypes QuantizedEmbedding::infer(const Types& in) const {
+  if (shape.rank() != 2) reject("shape", concat(shape), "2-D");
+  check_storage(format, shape, in.matrix);
+  const TensorType table{DType::f32, shape};
+  return Embedding{}.infer({{"the table", &table}, in.ids});
+}
+
+void QuantizedEmbedding::check_values(std::span<const Tensor> in) const {
+  check_rows(name, in[at.ids], shape[0]);
+}
+
 std::size_t FusedLinear::count_layers(const Types& in) {
   std::size_t count = 1;
   while (count < kMostLayers && in.layers[count].matrix.codes.given()) ++count;

@@ -4,16 +4,16 @@ namespace anybit::ops {
 namespace {
 
 constexpr ProductPositions kInLinear{
-    Linear::at.x, Linear::at.bias, {Linear::at.weight, kNoInput, kNoInput, kNoInput, kNoInput}};
+    Linear::at.x, Linear::at.bias, only_codes(Linear::at.weight)};
 constexpr ProductPositions kIn4Bit{
     Matmul4Bit::at.x,
     Matmul4Bit::at.bias,
     {Matmul4Bit::at.packed, Matmul4Bit::at.absmax, Matmul4Bit::at.nested_absmax,
-     Matmul4Bit::at.nested_code, Matmul4Bit::at.nested_offset}};
+     Matmul4Bit::at.nested_code, Matmul4Bit::at.nested_offset, kNoInput}};
 constexpr ProductPositions kIn8Bit{
     Matmul8Bit::at.x,
     Matmul8Bit::at.bias,
-    {Matmul8Bit::at.codes, Matmul8Bit::at.absmax, kNoInput, kNoInput, kNoInput}};
+    {Matmul8Bit::at.codes, Matmul8Bit::at.absmax, kNoInput, kNoInput, kNoInput, kNoInput}};
 
 }  // namespace
 

@@ -18,16 +18,21 @@ struct Product {
   ProductPositions at;
 };
 
+constexpr MatrixInputs<std::size_t> only_codes(std::size_t position) {
+  return {position, kNoInput, kNoInput, kNoInput, kNoInput, kNoInput};
+}
+
 /// In the order of `QuantizedMatmul`'s inputs.
-inline std::array<std::size_t, QuantizedMatmul::inputs.size()> in_order(
-    const ProductPositions& at) {
-  const auto& [codes, scales, nested_scales, nested_code, nested_offset] = at.matrix;
-  return {at.x, at.bias, codes, scales, nested_scales, nested_code, nested_offset};
+template <class T>
+std::array<T, QuantizedMatmul::inputs.size()> in_order(const QuantizedMatmul::Inputs<T>& in) {
+  std::array<T, QuantizedMatmul::inputs.size()> all{in.x, in.bias};
+  std::ranges::copy(anybit::in_order(in.matrix), all.begin() + QuantizedMatmul::at.matrix.codes);
+  return all;
 }
 
 inline StoredMatrix matrix_at(std::span<const Tensor> in, const MatrixInputs<std::size_t>& at) {
-  return {tensor_at(in, at.codes), tensor_at(in, at.scales), tensor_at(in, at.nested_scales),
-          tensor_at(in, at.nested_code), tensor_at(in, at.nested_offset)};
+  return {tensor_at(in, at.codes),       tensor_at(in, at.scales),        tensor_at(in, at.nested_scales),
+          tensor_at(in, at.nested_code), tensor_at(in, at.nested_offset), tensor_at(in, at.offsets)};
 }
 
 /// The general form of a valid node, if it is a product in any spelling.

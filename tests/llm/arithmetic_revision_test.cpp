@@ -15,6 +15,8 @@ struct Recorded {
 /// Digests of the models below. Never change a row's bits and keep its keys: raise
 /// kArithmeticRevision, which changes them, and replace the rows with those that the test prints.
 const std::vector<Recorded> kRecorded{
+    {"AVX3_DL", "6ff75a8ce1e66de4", "7e79c92cc42affd8"},
+    {"AVX3", "67db70cd69536327", "7e79c92cc42affd8"},
     {"AVX2", "d5be588a5e65afa7", "0d4d5213892252e3"},
     {"SSE4", "7176f28b46d0a519", "9f5494968c148fd9"},
     {"SSSE3", "b2f75d463b03b71f", "9f5494968c148fd9"},

@@ -51,6 +51,14 @@ struct Slice {
   OutputTypes infer(const Types& in) const;
 };
 
+/// x[..., columns[j]] for each j, of any dtype. A column that x does not have gives zero.
+struct GatherColumns {
+  static constexpr std::string_view name = "gather_columns";
+  ANYBIT_INPUTS(x, columns);
+  static constexpr std::array by_rows{at.x};
+  static OutputTypes infer(const Types& in);
+};
+
 /// The rows of table[n, d] that ids[...] name → [..., d] in `dtype`.
 struct Embedding {
   static constexpr std::string_view name = "embedding";
@@ -65,6 +73,9 @@ struct Embedding {
 
 /// The output type of any product x[..., k] · W + bias[n]. Not API.
 TensorType infer_product(const Operand& x, const Operand& bias, std::int64_t k, std::int64_t n);
+
+/// Throws InvalidArgument unless each id names one of `rows` rows. Not API.
+void check_rows(std::string_view op, const Tensor& ids, std::int64_t rows);
 
 /// Element `index` of an i32 or i64 tensor.
 inline std::int64_t index_at(const Tensor& ids, std::int64_t index) {

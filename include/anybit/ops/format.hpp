@@ -9,52 +9,106 @@
 #pragma GCC visibility push(default)
 namespace anybit {
 
-/// What a code stands for.
+/// What a code stands for. In all but `lookup`, each row has groups of its own; its last may be
+/// short.
 enum class Family : std::uint8_t {
   /// The weight itself, in any floating-point dtype. There are no scales.
   floats,
   /// codebook[code] · scale / unit. The matrix is flattened. Two codes share a byte, the earlier
   /// one in the high nibble, and groups pay no heed to rows.
   lookup,
-  /// code · scale / unit, for an i8 code. Each row has groups of its own; its last may be short.
+  /// code · scale / unit, for an i8 code.
   bytes,
+  /// code · scale + offset, for an unsigned code of 2 to 6 bits, or 8. See `CodePlanes`.
+  affine,
+  /// code · scale / unit, for a float of 8 bits: a sign, 4 of exponent and 3 of mantissa. Every
+  /// code is a number, up to ±480.
+  fp8,
 };
-constexpr std::array<std::string_view, 3> names_of(Family /*any*/) {
-  return {"floats", "lookup", "bytes"};
+constexpr std::array<std::string_view, 5> names_of(Family /*any*/) {
+  return {"floats", "lookup", "bytes", "affine", "fp8"};
 }
 
 enum class ScaleStorage : std::uint8_t {
-  plain,   ///< In any floating-point dtype.
-  nested,  ///< u8, for nested_code[u8] · nested_scales + nested_offset: double quantization.
+  plain,      ///< In any floating-point dtype.
+  nested,     ///< u8, for nested_code[u8] · nested_scales + nested_offset: double quantization.
+  powers,     ///< u8, for 2^(u8 - 127). But 0 stands for 0, and 255 for infinity.
+  two_level,  ///< i8, times the f16 of `nested_scales` that kTwoLevelSpan weights share.
 };
-constexpr std::array<std::string_view, 2> names_of(ScaleStorage /*any*/) {
-  return {"plain", "nested"};
+constexpr std::array<std::string_view, 4> names_of(ScaleStorage /*any*/) {
+  return {"plain", "nested", "powers", "two_level"};
+}
+
+/// What a group of `affine` adds to its weights. It is an f32.
+enum class OffsetStorage : std::uint8_t {
+  none,         ///< For the other families.
+  middle,       ///< -scale · 2^(bits - 1). Nothing is stored.
+  zero_points,  ///< -scale · offsets, which are u8.
+  plain,        ///< `offsets`, in the dtype of plain scales.
+  two_level,    ///< -offsets · nested_offset, stored as two-level scales are.
+  shared,       ///< The same, but a scale's byte holds both: this in its high nibble.
+};
+constexpr std::array<std::string_view, 6> names_of(OffsetStorage /*any*/) {
+  return {"none", "middle", "zero_points", "plain", "two_level", "shared"};
 }
 
 /// So many nested scales share one of `nested_scales`.
 inline constexpr std::int64_t kNestedBlock = 256;
+inline constexpr std::int64_t kTwoLevelSpan = 256;
 
 struct WeightFormat {
   Family family = Family::floats;
-  /// Of a code: 4 for `lookup`, and 8 for `bytes`. It is 0 for `floats`.
+  /// Of a code. It is 0 for `floats`.
   std::int64_t bits = 0;
   /// How many neighbours in a row share a scale: a power of two up to 4096, from 32 for `lookup`
-  /// and from 16 for `bytes`. For those it may also be 0, a whole row.
+  /// and from 16 for the others. For those it may also be 0, a whole row.
   std::int64_t group = 0;
   ScaleStorage scale_storage = ScaleStorage::plain;
   float unit = 1;
   std::array<float, 16> codebook{};
-  ANYBIT_ATTRIBUTES(family, bits, group, scale_storage, unit, codebook);
+  OffsetStorage offset_storage = OffsetStorage::none;
+  ANYBIT_ATTRIBUTES(family, bits, group, scale_storage, unit, codebook, offset_storage);
 
   bool operator==(const WeightFormat& other) const = default;
+
+  bool has_two_level_offsets() const {
+    return offset_storage == OffsetStorage::two_level || offset_storage == OffsetStorage::shared;
+  }
 };
 
 /// The tensors that hold one matrix, or their types or positions.
 template <class T>
 struct MatrixInputs {
-  T codes, scales, nested_scales, nested_code, nested_offset;
+  T codes, scales, nested_scales, nested_code, nested_offset, offsets;
 };
 using StoredMatrix = MatrixInputs<const Tensor&>;
+
+template <class T>
+constexpr std::array<std::remove_cvref_t<T>, 6> in_order(const MatrixInputs<T>& m) {
+  return {m.codes, m.scales, m.nested_scales, m.nested_code, m.nested_offset, m.offsets};
+}
+
+/// Where the bits of `affine` codes are. A row is padded to whole runs of 64 codes. A run is a
+/// *plane* with the low bits of its codes, and then one with the high bits, if there are any:
+///
+///   a plane of 2 bits    byte 0     byte 1     byte 2     byte 3     byte 4
+///   codes, low end first 0 4 8 12   1 5 9 13   2 6 10 14  3 7 11 15  16 20 24 28  ...
+///
+/// So a shift and a mask turn a 32-bit word into four neighbouring codes, a byte each.
+struct CodePlanes {
+  static constexpr std::int64_t kRun = 64;
+  int low;
+  int high;
+
+  constexpr explicit CodePlanes(std::int64_t bits)
+      : low(static_cast<int>(std::bit_floor(static_cast<std::uint64_t>(bits)))),
+        high(static_cast<int>(bits) - low) {}
+
+  constexpr std::int64_t run_bytes() const { return kRun / 8 * (low + high); }
+  constexpr std::int64_t row_bytes(std::int64_t columns) const {
+    return ceil_div(columns, kRun) * run_bytes();
+  }
+};
 
 /// Says which scale belongs to a weight of a matrix [rows, columns].
 class GroupIndex {
@@ -82,12 +136,12 @@ class GroupIndex {
   bool whole_rows_;
 };
 
-/// Reads the scale of a group, however it is stored.
+/// Reads the scale and the offset of a group, however they are stored.
 class BlockScales {
  public:
   /// Already validated.
-  explicit BlockScales(const StoredMatrix& in);
-  /// The same from the four inputs that follow the codes.
+  BlockScales(const WeightFormat& format, const StoredMatrix& in);
+  /// Plain or nested ones, from the four inputs that follow the codes.
   explicit BlockScales(std::span<const Tensor> in);
 
   /// Where a group's scale or its code is stored, for prefetching.
@@ -96,26 +150,37 @@ class BlockScales {
   }
   float operator[](std::int64_t group) const {
     if (dtype_ == DType::f32) return reinterpret_cast<const float*>(stored_)[group];
-    if (dtype_ == DType::u8) {
+    if (code_ != nullptr) {
       const std::uint64_t block = static_cast<std::uint64_t>(group) / kNestedBlock;
-      return code_[stored_[group]] * nested_[block] + offset_;
+      return code_[stored_[group]] * static_cast<const float*>(nested_)[block] +
+             *static_cast<const float*>(nested_offset_);
     }
-    return half_at(group);
+    return narrow_at(group);
   }
+  float offset(std::int64_t group) const;
 
  private:
-  float half_at(std::int64_t group) const;
+  float narrow_at(std::int64_t group) const;
+  float upper_level(const void* halves, std::int64_t group) const;
 
   const std::uint8_t* stored_;
+  const std::uint8_t* offsets_;
+  const void* nested_;
+  const void* nested_offset_;
+  const float* code_;
   DType dtype_;
-  const float* nested_ = nullptr;
-  const float* code_ = nullptr;
-  float offset_ = 0;
+  OffsetStorage offset_storage_;
+  std::int64_t bits_;
+  std::int64_t group_;
 };
 
 namespace ops {
 
-/// Rejects a format that is not valid, and tensors that do not hold `shape` in it. Not API.
+/// The tensors that hold `shape` in a valid format. `floats` is the dtype of plain scales, or of
+/// the weights if they have none. Not API, like what follows.
+MatrixInputs<std::optional<TensorType>> storage_types(const WeightFormat& format,
+                                                      const Shape& shape, DType floats);
+/// Rejects a format that is not valid, and tensors that do not hold `shape` in it.
 void check_storage(const WeightFormat& format, const Shape& shape, const MatrixInputs<Operand>& in);
 
 }  // namespace ops

@@ -32,7 +32,8 @@ using Op = std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, Rms
                         DequantizeBlockwise, Int8VectorwiseQuant, Int8DoubleQuant,
                         Int8VectorwiseDequant, Int8Matmul, Int8MmDequant, Int8ScaledMatmul,
                         Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit, OptimizerStep,
-                        ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul, FusedLinear>;
+                        ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul, FusedLinear,
+ QuantizedEmbedding, GatherColumns>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

@@ -28,12 +28,12 @@ struct QuantizedMatmul {
     T x, bias;
     MatrixInputs<T> matrix;
   };
-  ANYBIT_INPUT_NAMES("x, bias, codes, scales, nested_scales, nested_code, nested_offset");
+  ANYBIT_INPUT_NAMES("x, bias, codes, scales, nested_scales, nested_code, nested_offset, offsets");
   static constexpr std::array by_rows{at.x};
 
   WeightFormat format;
   Shape shape;
-  /// `floats` are always multiplied exactly.
+  /// `floats` and `fp8` are always multiplied exactly.
   Precision precision = Precision::exact;
   bool backward = false;
   /// For x in bf16: lets a backend round the codebook to bf16, and use such instructions.
@@ -44,6 +44,27 @@ struct QuantizedMatmul {
   /// The columns of x, and those of the output.
   std::int64_t depth() const { return shape[backward ? 0 : 1]; }
   std::int64_t width() const { return shape[backward ? 1 : 0]; }
+};
+
+/// The rows of W that ids[...] name → f32[..., k]. It is as exact as a product with W is.
+struct QuantizedEmbedding {
+  static constexpr std::string_view name = "quantized_embedding";
+  template <class T>
+  struct Inputs {
+    T ids;
+    MatrixInputs<T> matrix;
+  };
+  ANYBIT_INPUT_NAMES("ids, codes, scales, nested_scales, nested_code, nested_offset, offsets");
+  static constexpr std::array by_rows{at.ids};
+  static constexpr std::array inspects{at.ids};
+
+  WeightFormat format;
+  Shape shape;
+  Precision precision = Precision::exact;
+  ANYBIT_ATTRIBUTES(format, shape, precision);
+
+  OutputTypes infer(const Types& in) const;
+  void check_values(std::span<const Tensor> in) const;
 };
 
 /// One to three linear layers that read the same x[..., k], in f32. The planner makes it from the
@@ -69,7 +90,7 @@ struct FusedLinear {
   };
 #define ANYBIT_LAYER(i)                                                         \
   ", layers." #i ".bias, layers." #i ".codes, layers." #i ".scales, layers." #i \
-  ".nested_scales, layers." #i ".nested_code, layers." #i ".nested_offset"
+  ".nested_scales, layers." #i ".nested_code, layers." #i ".nested_offset, layers." #i ".offsets"
   ANYBIT_INPUT_NAMES("x, norm_weight, norm_bias, residual" ANYBIT_LAYER(0) ANYBIT_LAYER(1)
                          ANYBIT_LAYER(2));
 #undef ANYBIT_LAYER

@@ -34,6 +34,17 @@ void run(const ops::Slice& op, In<ops::Slice> in, const Tensor& out) {
   }
 }
 
+void run(const ops::GatherColumns& /*op*/, In<ops::GatherColumns> in, const Tensor& out) {
+  const std::int64_t width = in.x.shape().columns();
+  const std::int64_t count = in.columns.size();
+  const std::int64_t bytes = size_of(in.x.dtype());
+  std::fill_n(out.raw(), out.bytes(), std::byte{0});
+  for (std::int64_t i = 0; i < out.size(); ++i) {
+    if (const std::int64_t column = ops::index_at(in.columns, i % count); column >= 0 && column < width)
+      std::copy_n(in.x.raw() + (i / count * width + column) * bytes, bytes, out.raw() + i * bytes);
+  }
+}
+
 void run(const ops::Embedding& /*op*/, In<ops::Embedding> in, const Tensor& out) {
   const std::int64_t width = in.table.shape()[1];
   for (std::int64_t t = 0; t < in.ids.size(); ++t) {

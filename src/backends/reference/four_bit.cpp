@@ -34,7 +34,7 @@ void run(const ops::Quantize4Bit& op, In<ops::Quantize4Bit> in, Out<ops::Quantiz
 void run(const ops::Dequantize4Bit& op, In<ops::Dequantize4Bit> in, const Tensor& out) {
   const StoredWeights stored(
       format_of(op.type, op.blocksize), out.size(),
-      {in.packed, in.absmax, in.nested_absmax, in.nested_code, in.nested_offset});
+      {in.packed, in.absmax, in.nested_absmax, in.nested_code, in.nested_offset, Tensor()});
   for (std::int64_t i = 0; i < out.size(); ++i) store(out, i, stored(0, i));
 }
 

@@ -29,6 +29,7 @@ void run(const ops::Matmul& op, In<ops::Matmul> in, const Tensor& out);
 void run(const ops::Transpose& op, In<ops::Transpose> in, const Tensor& out);
 void run(const ops::Reshape& op, In<ops::Reshape> in, const Tensor& out);
 void run(const ops::Slice& op, In<ops::Slice> in, const Tensor& out);
+void run(const ops::GatherColumns& op, In<ops::GatherColumns> in, const Tensor& out);
 void run(const ops::Embedding& op, In<ops::Embedding> in, const Tensor& out);
 
 void run(const ops::RopeTable& op, In<ops::RopeTable> in, const Tensor& out);
@@ -57,6 +58,7 @@ void run(const ops::QuantizeBlockInt8& op, In<ops::QuantizeBlockInt8> in,
 
 /// `Linear`, `Matmul4Bit` and `Matmul8Bit` run as this; see ops/spellings.hpp.
 void run(const ops::QuantizedMatmul& op, In<ops::QuantizedMatmul> in, const Tensor& out);
+void run(const ops::QuantizedEmbedding& op, In<ops::QuantizedEmbedding> in, const Tensor& out);
 void run(const ops::FusedLinear& op, In<ops::FusedLinear> in, Out<ops::FusedLinear> out);
 
 void run(const ops::OptimizerStep& op, In<ops::OptimizerStep> in, const Tensor& out);

@@ -1,19 +1,58 @@
 #include "backends/reference/kernels.hpp"
 
 namespace anybit::reference {
+namespace {
+
+/// Code `i` of a plane of `bits` bits.
+int plane_field(const std::uint8_t* plane, int bits, int i) {
+  const int per_byte = 8 / bits;
+  const int quad = i / 4;
+  return plane[quad / per_byte * 4 + i % 4] >> (quad % per_byte * bits) & ((1 << bits) - 1);
+}
+
+int affine_code(const CodePlanes& planes, const std::uint8_t* row, std::int64_t column) {
+  const std::uint8_t* run = row + column / CodePlanes::kRun * planes.run_bytes();
+  const auto i = static_cast<int>(column % CodePlanes::kRun);
+  const int low = plane_field(run, planes.low, i);
+  if (planes.high == 0) return low;
+  return low | plane_field(run + CodePlanes::kRun / 8 * planes.low, planes.high, i) << planes.low;
+}
+
+double fp8_value(std::uint8_t code) {
+  const int exponent = code >> 3 & 15;
+  const double fraction = (code & 7) / 8.0;
+  const double size = exponent == 0 ? fraction / 64 : std::ldexp(1 + fraction, exponent - 7);
+  return code < 128 ? size : -size;
+}
+
+}  // namespace
 
 StoredWeights::StoredWeights(const WeightFormat& format, std::int64_t columns,
                              const StoredMatrix& in)
     : format_(format), columns_(columns), codes_(in.codes), group_of_(format, columns) {
-  if (in.scales.defined()) scales_.emplace(in);
+  if (in.scales.defined()) scales_.emplace(format, in);
 }
 
 double StoredWeights::operator()(std::int64_t row, std::int64_t column) const {
   const std::int64_t index = row * columns_ + column;
   if (!scales_) return load(codes_, index);
-  const float scale = (*scales_)[group_of_(row, column)];
+  const std::int64_t group = group_of_(row, column);
+  const float scale = (*scales_)[group];
   if (format_.family == Family::bytes) return load(codes_, index) * scale / format_.unit;
-  return format_.codebook[code_at(codes_.data<std::uint8_t>(), index)] * scale / format_.unit;
+  const auto* bytes = codes_.data<std::uint8_t>();
+  if (format_.family == Family::fp8) return fp8_value(bytes[index]) * scale / format_.unit;
+  if (format_.family == Family::lookup)
+    return format_.codebook[code_at(bytes, index)] * scale / format_.unit;
+  const CodePlanes planes(format_.bits);
+  const double code = affine_code(planes, bytes + row * planes.row_bytes(columns_), column);
+  return code * scale + scales_->offset(group);
+}
+
+void run(const ops::QuantizedEmbedding& op, In<ops::QuantizedEmbedding> in, const Tensor& out) {
+  const std::int64_t width = op.shape[1];
+  const StoredWeights stored(op.format, width, in.matrix);
+  for (std::int64_t i = 0; i < out.size(); ++i)
+    store(out, i, stored(ops::index_at(in.ids, i / width), i % width));
 }
 
 void run(const ops::QuantizedMatmul& op, In<ops::QuantizedMatmul> in, const Tensor& out) {

@@ -20,6 +20,25 @@ std::vector<WeightFormat> formats_to_try() {
   WeightFormat wide{Family::lookup, 4, 32, ScaleStorage::plain, 100};
   for (std::size_t i = 0; i < 16; ++i) wide.codebook[i] = static_cast<float>(i * i) / 2 - 40;
   formats.push_back(wide);
+  for (const ScaleStorage storage : {ScaleStorage::powers, ScaleStorage::two_level}) {
+    wide.scale_storage = storage;
+    formats.push_back(wide);
+  }
+  for (const std::int64_t group : {0, 32, 128}) formats.push_back({Family::fp8, 8, group, {}, 256});
+  const auto affine = [&](std::int64_t bits, std::int64_t group, ScaleStorage scales, OffsetStorage offsets) {
+    formats.push_back({Family::affine, bits, group, scales, 1, {}, offsets});
+  };
+  affine(2, 16, ScaleStorage::two_level, OffsetStorage::shared);
+  affine(2, 128, ScaleStorage::plain, OffsetStorage::plain);
+  affine(3, 16, ScaleStorage::two_level, OffsetStorage::middle);
+  affine(4, 32, ScaleStorage::two_level, OffsetStorage::two_level);
+  affine(4, 32, ScaleStorage::plain, OffsetStorage::middle);
+  affine(4, 128, ScaleStorage::plain, OffsetStorage::zero_points);
+  affine(5, 32, ScaleStorage::plain, OffsetStorage::plain);
+  affine(6, 16, ScaleStorage::two_level, OffsetStorage::middle);
+  affine(6, 64, ScaleStorage::plain, OffsetStorage::plain);
+  affine(8, 0, ScaleStorage::plain, OffsetStorage::zero_points);
+  affine(8, 512, ScaleStorage::plain, OffsetStorage::middle);
   return formats;
 }
 
@@ -28,27 +47,43 @@ struct Layer {
   ops::QuantizedMatmul op;
   /// The inputs after x: the bias and the matrix.
   std::vector<Tensor> inputs;
-  /// The weights in f32, as [output, input].
+  /// The sizes of the weights in f32, as [output, input]. Where there are offsets, the sum of the
+  /// sizes of both terms.
   Tensor weight;
 };
 
 std::vector<Tensor> random_matrix(Cases& cases, const WeightFormat& format, const Shape& shape) {
-  if (format.family == Family::floats)
-    return {cases.normal(cases.pick(kFloatTypes), shape), {}, {}, {}, {}};
-  const Tensor codes = format.family == Family::bytes
-                           ? cases.uniform(DType::i8, shape, -128, 127)
-                           : cases.uniform(DType::u8, {ceil_div(shape.size(), 2)}, 0, 255);
-  const std::int64_t groups = GroupIndex(format, shape[1]).count(shape[0]);
-  if (format.scale_storage == ScaleStorage::plain)
-    return {codes,
-            cases.normal(cases.coin() ? DType::f32 : cases.pick(kFloatTypes), {groups}),
-            {},
-            {},
-            {}};
-  const double size = format.family == Family::bytes ? 0.003 : 0.3;
-  return {codes, cases.uniform(DType::u8, {groups}, 0, 255),
-          cases.normal(DType::f32, {ceil_div(groups, kNestedBlock)}, size),
-          cases.normal(DType::f32, {256}, 0.3), Cases::values(DType::f32, {4 * size})};
+  const DType floats = cases.coin() ? DType::f32 : cases.pick(kFloatTypes);
+  // About what makes a weight 1, so that no product leaves the range of f16.
+  const double size = std::ldexp(format.unit, -static_cast<int>(format.bits == 4 ? 2 : format.bits));
+  const auto random = [&](const std::optional<TensorType>& type, double deviation) {
+    if (!type) return Tensor();
+    if (is_floating(type->dtype)) return cases.normal(type->dtype, type->shape, deviation);
+    const std::int64_t least = type->dtype == DType::i8 ? -128 : 0;
+    return cases.uniform(type->dtype, type->shape, least, least + 255);
+  };
+  const auto types = ops::storage_types(format, shape, floats);
+  const bool two_level = format.scale_storage == ScaleStorage::two_level;
+  MatrixInputs<Tensor> m{random(types.codes, 1),
+                         random(types.scales, size),
+                         random(types.nested_scales, two_level ? size / 64 : size),
+                         random(types.nested_code, 0.3),
+                         random(types.nested_offset, two_level ? 1.0 / 64 : 4 * size),
+                         random(types.offsets, 1)};
+  if (format.scale_storage == ScaleStorage::powers) m.scales = cases.uniform(DType::u8, m.scales.shape(), 120, 129);
+  // Scales in f32 that 16 bits would hold.
+  if (m.scales.defined() && m.scales.dtype() == DType::f32 && cases.coin()) {
+    const Tensor narrow = cases.compute(ops::Cast{cases.pick(kFloatTypes)}, {m.scales}).front();
+    m.scales = cases.compute(ops::Cast{DType::f32}, {narrow}).front();
+  }
+  const auto tensors = in_order(m);
+  return {tensors.begin(), tensors.end()};
+}
+
+/// The next depth that the format takes.
+std::int64_t depth_for(const WeightFormat& format, std::int64_t depth) {
+  if (format.scale_storage != ScaleStorage::two_level) return depth;
+  return ceil_div(depth, kTwoLevelSpan) * kTwoLevelSpan;
 }
 
 Layer random_layer(Cases& cases, ops::QuantizedMatmul op, std::int64_t width, std::int64_t depth) {
@@ -56,14 +91,24 @@ Layer random_layer(Cases& cases, ops::QuantizedMatmul op, std::int64_t width, st
   std::vector<Tensor> inputs{Tensor()};
   for (const Tensor& tensor : random_matrix(cases, op.format, op.shape)) inputs.push_back(tensor);
 
-  // The product with the identity, the other way round, gives the weights.
-  ops::QuantizedMatmul expand = op;
-  expand.backward = !op.backward;
-  std::vector<Tensor> all{Tensor::zeros(DType::f32, {width, width})};
-  for (std::int64_t i = 0; i < width; ++i) store(all.front(), i * width + i, 1);
-  all.insert(all.end(), inputs.begin(), inputs.end());
+  // All its rows are the weights. With zeros for codes, they are the offsets.
+  const ops::QuantizedEmbedding expand{op.format, op.shape};
+  std::vector<Tensor> all = inputs;
+  all.front() = Tensor::empty(DType::i32, {op.shape[0]});
+  for (std::int64_t i = 0; i < op.shape[0]; ++i) store(all.front(), i, static_cast<double>(i));
+  Tensor weight = cases.compute(expand, all).front();
+  if (op.format.family == Family::affine) {
+    Tensor& codes = all[ops::QuantizedEmbedding::at.matrix.codes];
+    codes = Tensor::zeros(codes.dtype(), codes.shape());
+    const Tensor offsets = cases.compute(expand, all).front();
+    for (std::int64_t i = 0; i < weight.size(); ++i) {
+      const double offset = load(offsets, i);
+      store(weight, i, std::fabs(load(weight, i) - offset) + std::fabs(offset));
+    }
+  }
+  if (op.backward) weight = cases.compute(ops::Transpose{}, {weight}).front();
   if (cases.coin()) inputs.front() = cases.normal(cases.pick(kFloatTypes), {width});
-  return {op, inputs, cases.compute(expand, all).front()};
+  return {op, inputs, weight};
 }
 
 std::vector<Tensor> inputs_of(const Layer& layer, const Tensor& x) {
@@ -81,6 +126,20 @@ void add_product(Cases& cases, const ops::QuantizedMatmul& op, const Tensor& x,
   const bool bf16_row = x.dtype() == DType::bf16 && x.shape().rows() == 1;
   cases.add({layer.op, inputs_of(layer, x),
              product_slack(x, layer.weight, op.precision, bf16_row ? 0x1p-9 : kProductError)});
+}
+
+void add_embedding(Cases& cases, const WeightFormat& format, Precision precision) {
+  const std::int64_t depth = depth_for(format, cases.pick(std::array{30, 352}));
+  const Layer layer = random_layer(cases, {format}, 70, depth);
+  std::vector<Tensor> inputs = layer.inputs;
+  const Tensor ids = inputs.front() = cases.uniform(cases.coin() ? DType::i32 : DType::i64, {9}, 0, 69);
+  // What a product with a row of the identity may be off by.
+  const auto slack = [=](std::size_t, std::int64_t i, double expected) {
+    Tensor unit = Tensor::zeros(DType::f32, {1, depth});
+    store(unit, i % depth, 1);
+    return product_slack(unit, layer.weight, precision)(0, ops::index_at(ids, i / depth), expected);
+  };
+  cases.add({ops::QuantizedEmbedding{format, layer.op.shape, precision}, inputs, slack});
 }
 
 void add_fused(Cases& cases, const std::vector<WeightFormat>& formats, const ProductShape& size,
@@ -107,8 +166,10 @@ void add_fused(Cases& cases, const std::vector<WeightFormat>& formats, const Pro
   for (std::size_t i = 0; i < count; ++i) {
     const std::int64_t width =
         op.gated ? size.width : size.width + 9 * static_cast<std::int64_t>(i);
+    WeightFormat format = cases.pick(formats);
+    while (depth_for(format, size.depth) != size.depth) format = cases.pick(formats);
     const Layer layer =
-        random_layer(cases, {cases.pick(formats), {}, any_precision(cases)}, width, size.depth);
+        random_layer(cases, {format, {}, any_precision(cases)}, width, size.depth);
     op.layers[i] = layer.op;
     inputs.insert(inputs.end(), layer.inputs.begin(), layer.inputs.end());
     y.push_back(cases.compute(layer.op, inputs_of(layer, h)).front());
@@ -137,15 +198,22 @@ void add_product_cases(Cases& cases) {
   const std::vector<WeightFormat> formats = formats_to_try();
   for (const WeightFormat& format : formats) {
     for (int i = 0; i < 4; ++i) {
-      const auto [rows, width, depth] = cases.pick(kProductShapes);
+      const bool backward = i == 0;
+      auto [rows, width, depth] = cases.pick(kProductShapes);
+      std::int64_t& columns = backward ? width : depth;
+      columns = depth_for(format, columns);
       const Tensor x = cases.normal(cases.pick(kFloatTypes), {rows, depth});
-      add_product(cases, {format, {}, i == 0 ? Precision::exact : any_precision(cases), i == 0}, x,
+      add_product(cases, {format, {}, backward ? Precision::exact : any_precision(cases), backward}, x,
                   width);
     }
-    // Whole runs of bricks and a half one, for one row and for many.
-    for (const Precision precision : {Precision::exact, Precision::fast})
-      add_product(cases, {format, {}, precision}, cases.normal(DType::f32, {14, 352}), 70);
-    add_product(cases, {format, {}, Precision::fast}, hard_blocks(cases, DType::f32), 9);
+    // A whole span of bricks and a part of one, for one row and for many.
+    for (const Precision precision : {Precision::exact, Precision::fast}) {
+      add_product(cases, {format, {}, precision}, cases.normal(DType::f32, {14, depth_for(format, 352)}), 70);
+      add_embedding(cases, format, precision);
+    }
+    const Tensor hard = hard_blocks(cases, DType::f32);
+    if (depth_for(format, hard.shape().columns()) == hard.shape().columns())
+      add_product(cases, {format, {}, Precision::fast}, hard, 9);
   }
   for (const ProductShape& size : kProductShapes) {
     for (const std::size_t count : {1U, 2U, 2U, 3U}) add_fused(cases, formats, size, count);

@@ -114,7 +114,7 @@ class Fuser {
     const auto product = product_at(index);
     if (!product) return;
     const auto& [bias, matrix] = Fused::at.layers[c.outputs.size()];
-    const auto to = ops::in_order({Fused::at.x, bias, matrix});
+    const auto to = ops::in_order<std::size_t>({Fused::at.x, bias, matrix});
     const auto from = ops::in_order(product->at);
     for (std::size_t i = 0; i < from.size(); ++i) {
       if (from[i] != ops::kNoInput) c.inputs[to[i]] = node.inputs[from[i]];

@@ -32,10 +32,10 @@ Values lower(const ops::FusedLinear& op, const ir::Node& node, ir::Graph& graph)
   if (op.norm == Norm::layer)
     h = graph.add(ops::LayerNorm{op.eps}, {h, in.norm_weight, in.norm_bias});
   Values y;
-  for (const auto& [bias, m] : in.layers) {
-    if (!m.codes) break;
-    y.push_back(graph.add(op.layers[y.size()], {h, bias, m.codes, m.scales, m.nested_scales,
-                                                m.nested_code, m.nested_offset}));
+  for (const auto& [bias, matrix] : in.layers) {
+    if (!matrix.codes) break;
+    const auto inputs = ops::in_order<ValueId>({h, bias, matrix});
+    y.push_back(graph.add(op.layers[y.size()], {inputs.begin(), inputs.end()}));
   }
   if (op.activation != Activation::none) y[0] = graph.add(ops::op_of(op.activation), {y[0]});
   if (op.gated) y = {graph.add(ops::Mul{}, y)};

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "backends/cpu/kernel_table.hpp"
+#include "backends/reference/kernels.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/products/float_matrices.cpp"
@@ -59,7 +60,7 @@ class ByteReader {
   ByteReader(const ops::QuantizedMatmul& op, const StoredMatrix& in)
       : op_(op),
         codes_(in.codes.data<std::int8_t>()),
-        scales_(in),
+        scales_(op.format, in),
         group_of_(op.format, op.shape[1]) {}
   /// `column` is where a panel begins.
   void read(std::int64_t row, std::int64_t column, std::int64_t count, float* out) const {
@@ -81,60 +82,82 @@ class ByteReader {
   GroupIndex group_of_;
 };
 
+/// For the families that nobody trains through, the reference's formula will do.
+class AnyReader {
+ public:
+  AnyReader(const ops::QuantizedMatmul& op, const StoredMatrix& in) : weights_(op.format, op.shape[1], in) {}
+  void read(std::int64_t row, std::int64_t column, std::int64_t count, float* out) const {
+    for (std::int64_t i = 0; i < count; ++i) out[i] = static_cast<float>(weights_(row, column + i));
+  }
+  void prefetch(std::int64_t /*row*/, std::int64_t /*column*/) const {}
+
+ private:
+  reference::StoredWeights weights_;
+};
+
 /// x · W: the stored rows run along the output, so they are read straight into a brick.
 template <class Reader>
-std::unique_ptr<Matrix> backward_matrix(const ops::QuantizedMatmul& op) {
-  return make_matrix<false>(op, DenseFormat<float>(), 0, [op](const StoredMatrix& in) {
-    return [depth = op.depth(), width = op.width(), reader = Reader(op, in)](
-               std::int64_t panel, std::int64_t brick, std::int64_t /*count*/, Word* out) HWY_ATTR {
-      const std::int64_t rows = std::min(kBrickDepth, depth - brick * kBrickDepth);
-      const std::int64_t columns = std::min(kPanel, width - panel * kPanel);
-      if (rows < kBrickDepth || columns < kPanel) std::fill_n(out, kBrickDepth * kPanel, 0.0F);
-      for (std::int64_t i = 0; i < rows; ++i) {
-        reader.prefetch((brick + 1) * kBrickDepth + i, panel * kPanel);
-        reader.read(brick * kBrickDepth + i, panel * kPanel, columns, out + i * kPanel);
-      }
-    };
-  });
+void read_backward(const ops::QuantizedMatmul& op, const Reader& reader, std::int64_t panel,
+                   std::int64_t brick, Word* out) {
+  const std::int64_t rows = std::min(kBrickDepth, op.depth() - brick * kBrickDepth);
+  const std::int64_t columns = std::min(kPanel, op.width() - panel * kPanel);
+  if (rows < kBrickDepth || columns < kPanel) std::fill_n(out, kBrickDepth * kPanel, 0.0F);
+  for (std::int64_t i = 0; i < rows; ++i) {
+    reader.prefetch((brick + 1) * kBrickDepth + i, panel * kPanel);
+    reader.read(brick * kBrickDepth + i, panel * kPanel, columns, out + i * kPanel);
+  }
 }
 
 /// x · Wᵀ, where groups straddle the stored rows.
-std::unique_ptr<Matrix> irregular_matrix(const ops::QuantizedMatmul& op) {
-  return make_matrix<false>(op, DenseFormat<float>(), 0, [op](const StoredMatrix& in) {
-    return [depth = op.depth(), width = op.width(), reader = LookupReader(op, in)](
-               std::int64_t panel, std::int64_t brick, std::int64_t /*count*/, Word* out) HWY_ATTR {
-      const std::int64_t count = std::min(kBrickDepth, depth - brick * kBrickDepth);
-      for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
-        const std::int64_t row = panel * kPanel + lane;
-        float rows[kLanes][kBrickDepth];
-        if (count < kBrickDepth || row + kLanes > width) std::memset(rows, 0, sizeof(rows));
-        for (std::int64_t i = 0; i < std::min(kLanes, width - row); ++i)
-          reader.read(row + i, brick * kBrickDepth, count, rows[i]);
-        pack_words<DenseFormat<float>>(reinterpret_cast<const std::uint8_t*>(rows), sizeof(rows[0]),
-                                       out + lane);
-      }
-    };
-  });
+void read_irregular(const ops::QuantizedMatmul& op, const LookupReader& reader, std::int64_t panel,
+                    std::int64_t brick, Word* out) {
+  const std::int64_t count = std::min(kBrickDepth, op.depth() - brick * kBrickDepth);
+  for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
+    const std::int64_t row = panel * kPanel + lane;
+    float rows[kLanes][kBrickDepth];
+    if (count < kBrickDepth || row + kLanes > op.width()) std::memset(rows, 0, sizeof(rows));
+    for (std::int64_t i = 0; i < std::min(kLanes, op.width() - row); ++i)
+      reader.read(row + i, brick * kBrickDepth, count, rows[i]);
+    pack_words<DenseFormat<float>>(reinterpret_cast<const std::uint8_t*>(rows), sizeof(rows[0]), out + lane);
+  }
 }
+
+template <class Reader, auto kReadBrick = read_backward<Reader>>
+class DequantizingMatrix final : public Matrix {
+ public:
+  explicit DequantizingMatrix(const ops::QuantizedMatmul& op) : Matrix(op, DenseFormat<float>(), {}, false), op_(op) {}
+  Preparer preparer() const override { return preparer_of<FloatRoute>(); }
+
+ protected:
+  void with_packer(const StoredMatrix& stored, FunctionRef<void(Packer)> use) const override {
+    const Reader reader(op_, stored);
+    use([&](std::int64_t panel, std::int64_t brick, std::int64_t /*count*/, Word* out)
+            HWY_ATTR { kReadBrick(op_, reader, panel, brick, out); });
+  }
+  void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
+                       Word* totals) const override {
+    multiply_panel(DenseFormat<float>(), source, task, prepared, totals);
+  }
+
+ private:
+  ops::QuantizedMatmul op_;
+};
 
 }  // namespace
 
 std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype) {
-  return visit_floating(dtype, [&]<class T>(T) {
-    return make_matrix<true>(op, DenseFormat<T>(), 0, [width = op.width()](const StoredMatrix& in) {
-      return [rows = StoredRows(in.codes, width)](std::int64_t panel, std::int64_t brick,
-                                                  std::int64_t /*count*/, Word* out)
-                 HWY_ATTR { rows.template pack<DenseFormat<T>>(panel, brick, out); };
-    });
-  });
+  return visit_floating(dtype, [&]<class T>(T) { return make_matrix(op, DenseFormat<T>()); });
 }
 
 std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op, DType codes) {
-  if (!op.backward) return irregular_matrix(op);
-  if (op.format.family == Family::floats)
-    return visit_floating(codes, [&]<class T>(T) { return backward_matrix<FloatReader<T>>(op); });
-  return op.format.family == Family::lookup ? backward_matrix<LookupReader>(op)
-                                            : backward_matrix<ByteReader>(op);
+  const Family family = op.format.family;
+  if (!op.backward) return std::make_unique<DequantizingMatrix<LookupReader, read_irregular>>(op);
+  if (family == Family::lookup) return std::make_unique<DequantizingMatrix<LookupReader>>(op);
+  if (family == Family::bytes) return std::make_unique<DequantizingMatrix<ByteReader>>(op);
+  if (family != Family::floats) return std::make_unique<DequantizingMatrix<AnyReader>>(op);
+  return visit_floating(codes, [&]<class T>(T) -> std::unique_ptr<Matrix> {
+    return std::make_unique<DequantizingMatrix<FloatReader<T>>>(op);
+  });
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

@@ -14,11 +14,11 @@ HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 
 /// What formats have unless they say otherwise.
-template <Route R, int kWordsPerBrick, int kScaleRows = 0>
+template <Route R, int kWordsPerBrick, bool kScaled = false>
 struct FormatBase {
   using Arithmetic = R;
   static constexpr int kWords = kWordsPerBrick;
-  static constexpr int kMostScaleRows = kScaleRows;
+  static constexpr bool kHasScales = kScaled;
   static constexpr int kParts = 1;
   static constexpr int kRowsInPlace = 1;
   static HWY_INLINE Floats arrange(Floats words) { return words; }
@@ -62,8 +62,28 @@ struct DenseFormat<Float16> : FormatBase<FloatRoute, kBrickDepth / 2> {
   }
 };
 
-template <Route R, int kScaleRows = 4>
-struct Int8Format : FormatBase<R, kBrickDepth / 4, kScaleRows> {
+/// An 8-bit float is the upper part of an f16 with one bit of exponent less.
+struct Fp8Format : FormatBase<FloatRoute, kBrickDepth / 4, true> {
+  /// What `decode` gives for 1.
+  static constexpr float kUnit = 0x1p-8F;
+
+  static HWY_INLINE Floats arrange(Floats words) { return DenseFormat<Float16>::arrange(words); }
+  static HWY_INLINE std::array<Floats, 4> decode(Floats words, int /*part*/) {
+    const Shorts pairs = hn::BitCast(di16, words);
+    auto even = of_high_bytes(hn::ShiftLeft<8>(pairs));
+    auto odd = of_high_bytes(pairs);
+    return {even[0], odd[0], even[1], odd[1]};
+  }
+
+ private:
+  static HWY_INLINE std::array<Floats, 2> of_high_bytes(Shorts pairs) {
+    const Shorts kept = hn::BitCast(di16, hn::Set(du16, 0xBF80));
+    return DenseFormat<Float16>::decode(hn::BitCast(df, hn::And(hn::ShiftRight<1>(pairs), kept)), 0);
+  }
+};
+
+template <Route R, bool kScaled = true>
+struct Int8Format : FormatBase<R, kBrickDepth / 4, kScaled> {
   static HWY_INLINE std::array<Shorts, 2> decode(Floats words, int /*part*/) {
     const Shorts pairs = hn::BitCast(di16, words);
     return {hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)), hn::ShiftRight<8>(pairs)};
@@ -71,7 +91,7 @@ struct Int8Format : FormatBase<R, kBrickDepth / 4, kScaleRows> {
 };
 
 template <>
-struct Int8Format<FloatRoute> : FormatBase<FloatRoute, kBrickDepth / 4, 4> {
+struct Int8Format<FloatRoute> : FormatBase<FloatRoute, kBrickDepth / 4, true> {
   static HWY_INLINE std::array<Floats, 4> decode(Floats words, int /*part*/) {
     const Ints bytes = bits_of(words);
     return {hn::ConvertTo(df, hn::ShiftRight<24>(hn::ShiftLeft<24>(bytes))),

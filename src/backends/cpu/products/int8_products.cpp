@@ -42,17 +42,18 @@ void multiply_codes(const Tensor& a, const Tensor& b, Sink sink, std::byte* scra
   };
   share_out(a.shape(), ceil_div(weights.rows, kPanel), prepare,
             [&](const Task& task, Word* totals) {
-              const auto source = [&](std::int64_t brick, Word* buffer) HWY_ATTR {
+              HWY_ALIGN Word buffer[kBrickWords<F>];
+              const auto source = [&](std::int64_t brick) HWY_ATTR {
                 weights.pack<F>(task.panel, brick, buffer);
-                return BrickRun{buffer, weights.upcoming<F>(task.panel, brick)};
+                return BrickRun{buffer, weights.upcoming(task.panel, brick, F::kWords)};
               };
-              multiply_panel(F(), 0, source, task, scratch, totals);
+              multiply_panel(F(), source, task, scratch, totals);
               sink(task, totals);
             });
 }
 
 std::int32_t dot(const std::int8_t* a, const std::int8_t* b, std::int64_t depth) {
-  using Split = Int8Format<CodesRoute, 0>;
+  using Split = Int8Format<CodesRoute, false>;
   const hn::ScalableTag<std::int8_t> d;
   PairSums even;
   PairSums odd;
@@ -79,7 +80,7 @@ void multiply_exactly(const Tensor& a, const Tensor& b, Sink sink, std::byte* sc
 #if ANYBIT_NEON
     if (has_byte_products()) return multiply_codes<ByteFormat>(a, b, sink, scratch);
 #endif
-    return multiply_codes<Int8Format<CodesRoute, 0>>(a, b, sink, scratch);
+    return multiply_codes<Int8Format<CodesRoute, false>>(a, b, sink, scratch);
 #endif
   }
   const std::int64_t width = b.shape()[0];
@@ -158,7 +159,7 @@ void int8_mixed_matmul(In<ops::Int8MixedMatmul> in, const Tensor& out, std::byte
     store_totals(task, totals, Tensor(), out);
   };
   if (in_integers) return multiply_exactly(in.a, in.b, sink, scratch);
-  multiply_codes<Int8Format<IntegerRoute, 0>>(in.a, in.b, sink, scratch);
+  multiply_codes<Int8Format<IntegerRoute, false>>(in.a, in.b, sink, scratch);
 }
 
 void int8_scaled_matmul(In<ops::Int8ScaledMatmul> in, const Tensor& out, std::byte* scratch) {

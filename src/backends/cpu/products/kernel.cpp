@@ -32,10 +32,102 @@ std::unique_ptr<Matrix> matrix_for(const ops::QuantizedMatmul& op, DType codes) 
   const WeightFormat& format = op.format;
   if (op.backward) return dequantizing_matrix(op, codes);
   if (format.family == Family::floats) return float_matrix(op, codes);
-  if (format.family == Family::bytes) return byte_matrix(op);
+  if (format.family == Family::affine) return affine_matrix(op);
+  if (format.family != Family::lookup) return byte_matrix(op);
   const bool regular = op.depth() % std::min(format.group, kBrickDepth) == 0;
   return regular ? lookup_matrix(op) : dequantizing_matrix(op, codes);
 }
+
+using Absorbed = std::bitset<Fused::inputs.size()>;
+
+/// A matrix at these inputs of a node. If they are constants, it is packed once, in the weight
+/// store, and the kernel absorbs them.
+class PlacedMatrix {
+ public:
+  PlacedMatrix(const KernelRequest& request, const ops::QuantizedMatmul& op,
+               const MatrixInputs<std::size_t>& at, Absorbed& absorbed)
+      : matrix_(matrix_for(op, request.type(at.codes).dtype)), at_(at) {
+    const Matrix& matrix = *matrix_;
+    if (request.constants.empty() || !matrix.packs_in_advance()) return;
+    std::vector<std::size_t> given;
+    for (const std::size_t input : in_order(at)) {
+      if (input >= request.inputs.size() || !request.inputs[input]) continue;
+      if (request.constant(input) == nullptr) return;
+      given.push_back(input);
+    }
+    // The class's name covers the format and the instruction set.
+    const Digest form = Digest::of(typeid(matrix).name()).then(fingerprint_of(op));
+    packed_ = request.shared_form(form, given, [&] {
+      return as_weights(matrix.pack(ops::matrix_at(request.constants, at)));
+    });
+    for (const std::size_t input : given) absorbed[input] = true;
+  }
+
+  Preparer preparer() const { return matrix_->preparer(); }
+  void multiply(const KernelArgs& args, const Task& task, const std::byte* prepared, Word* totals) const {
+    if (packed_) return matrix_->multiply(*packed_, task, prepared, totals);
+    matrix_->multiply(ops::matrix_at(args.inputs, at_), task, prepared, totals);
+  }
+
+ private:
+  std::unique_ptr<Matrix> matrix_;
+  MatrixInputs<std::size_t> at_;
+  std::shared_ptr<const Tensor> packed_;
+};
+
+/// Rows of a matrix are its product with the identity, taken one brick at a time. That is next to
+/// nothing beside a layer, works in any format, and shares the packed form with a tied head.
+class EmbeddingKernel final : public Kernel {
+ public:
+  static std::unique_ptr<Kernel> make(const ops::QuantizedEmbedding& op, const KernelRequest& request) {
+    return std::make_unique<EmbeddingKernel>(op, request);
+  }
+
+  EmbeddingKernel(const ops::QuantizedEmbedding& op, const KernelRequest& request)
+      : matrix_(request, {op.format, op.shape, op.precision}, kAt.matrix, absorbed_) {
+    const Preparer preparer = matrix_.preparer();
+    identity_.resize(kBrickDepth * preparer.chunk_bytes);
+    for (std::size_t i = 0; i < kBrickDepth; ++i) {
+      std::array<float, kBrickDepth> row{};
+      row[i] = 1;
+      preparer.prepare(reinterpret_cast<const std::byte*>(row.data()), DType::f32, kBrickDepth,
+                       &identity_[i * preparer.chunk_bytes], 1);
+    }
+  }
+
+  bool absorbed(std::size_t input) const override { return absorbed_[input]; }
+
+  void run(const KernelArgs& args) const override {
+    const Tensor& ids = args.inputs[kAt.ids];
+    const Tensor& out = args.outputs.front();
+    const std::int64_t depth = out.shape().columns();
+    // Neighbouring ids in one panel share a product, so the ids are the inner loop.
+    const auto work = [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+      HWY_ALIGN Word totals[kBrickDepth * kPanel];
+      Task done{.panel = -1};
+      for (std::int64_t item = begin; item < end; ++item) {
+        const std::int64_t brick = item / ids.size();
+        const std::int64_t place = item % ids.size();
+        const std::int64_t id = ops::index_at(ids, place);
+        if (done.panel != id / kPanel || done.first_brick != brick) {
+          done = {.panel = id / kPanel, .rows = kBrickDepth, .bricks = brick + 1, .first_brick = brick};
+          matrix_.multiply(args, done, identity_.data(), totals);
+        }
+        float* to = out.data<float>() + place * depth + brick * kBrickDepth;
+        for (std::int64_t k = 0; k < std::min(kBrickDepth, depth - brick * kBrickDepth); ++k)
+          to[k] = totals[k * kPanel + id % kPanel];
+      }
+    };
+    parallel_for(ceil_div(depth, kBrickDepth) * ids.size(), 4, work);
+  }
+
+ private:
+  static constexpr auto kAt = ops::QuantizedEmbedding::at;
+
+  Absorbed absorbed_;
+  PlacedMatrix matrix_;
+  std::vector<std::byte> identity_;
+};
 
 class ProductKernel final : public Kernel {
  public:
@@ -45,12 +137,9 @@ class ProductKernel final : public Kernel {
       : op_(op), at_(at) {
     layers_.reserve(count);
     for (std::size_t i = 0; i < count; ++i) {
-      const MatrixInputs<std::size_t>& inputs = at.layers[i].matrix;
-      Layer& layer =
-          layers_.emplace_back(Layer{matrix_for(op.layers[i], request.type(inputs.codes).dtype)});
-      layer.preparer = layer.matrix->preparer();
+      Layer& layer = layers_.emplace_back(Layer{{request, op.layers[i], at.layers[i].matrix, absorbed_}});
+      layer.preparer = layer.matrix.preparer();
       place_chunks(layer, request.type(at.x).shape);
-      pack_if_constant(request, op.layers[i], inputs, layer);
       layer.panels = ceil_div(op.layers[i].width(), kPanel);
       if (i == 0 || !op.gated) panels_ += layer.panels;
     }
@@ -73,13 +162,12 @@ class ProductKernel final : public Kernel {
 
  private:
   struct Layer {
-    std::unique_ptr<Matrix> matrix;
+    PlacedMatrix matrix;
     Preparer preparer{};
     /// Where in the scratch memory its chunks are, and whether it is the first layer to use them.
     std::size_t chunks = 0;
     bool prepares = true;
     std::int64_t panels = 0;
-    std::shared_ptr<const Tensor> packed;
   };
 
   void place_chunks(Layer& layer, const Shape& x) {
@@ -89,25 +177,6 @@ class ProductKernel final : public Kernel {
     layer.prepares = &first == &layer;
     layer.chunks = layer.prepares ? scratch_bytes_ : first.chunks;
     if (layer.prepares) scratch_bytes_ += prepared_bytes(x, layer.preparer.chunk_bytes);
-  }
-
-  void pack_if_constant(const KernelRequest& request, const ops::QuantizedMatmul& op,
-                        const MatrixInputs<std::size_t>& at, Layer& layer) {
-    const Matrix& matrix = *layer.matrix;
-    if (request.constants.empty() || !matrix.packs_in_advance()) return;
-    std::vector<std::size_t> given;
-    for (const std::size_t input :
-         {at.codes, at.scales, at.nested_scales, at.nested_code, at.nested_offset}) {
-      if (input == kNoInput || !request.inputs[input]) continue;
-      if (request.constant(input) == nullptr) return;
-      given.push_back(input);
-    }
-    // The class's name covers the format and the instruction set.
-    const Digest form = Digest::of(typeid(matrix).name()).then(fingerprint_of(op));
-    layer.packed = request.shared_form(form, given, [&] {
-      return as_weights(matrix.pack(ops::matrix_at(request.constants, at)));
-    });
-    for (const std::size_t input : given) absorbed_[input] = true;
   }
 
   /// The first step: turns rows of x, after their norm, into each route's chunks.
@@ -143,10 +212,8 @@ class ProductKernel final : public Kernel {
   /// totals = one panel of one layer, with its bias.
   void multiply(const KernelArgs& args, std::size_t index, const Task& task, Word* totals) const {
     const Layer& layer = layers_[index];
-    const auto& [bias, matrix] = at_.layers[index];
-    layer.matrix->multiply(ops::matrix_at(args.inputs, matrix), layer.packed.get(), task,
-                           args.scratch + layer.chunks, totals);
-    add_bias(task, tensor_at(args.inputs, bias), totals);
+    layer.matrix.multiply(args, task, args.scratch + layer.chunks, totals);
+    add_bias(task, tensor_at(args.inputs, at_.layers[index].bias), totals);
   }
 
   /// The layers' panels are numbered one after the other. A gated task takes one of each layer.
@@ -175,7 +242,7 @@ class ProductKernel final : public Kernel {
   Fused op_;
   Positions at_;
   std::vector<Layer> layers_;
-  std::bitset<Fused::inputs.size()> absorbed_;
+  Absorbed absorbed_;
   std::int64_t panels_ = 0;
   std::size_t scratch_bytes_ = 0;
 };
@@ -283,7 +350,7 @@ std::unique_ptr<Kernel> matmul(const ops::Matmul& /*op*/, const KernelRequest& r
   const Shape& b = request.type(kAt.b).shape;
   if (b.rank() == 1) return std::make_unique<DotKernel>();
   return one_layer(request, {.shape = b, .backward = true},
-                   {kAt.a, kNoInput, {kAt.b, kNoInput, kNoInput, kNoInput, kNoInput}});
+                   {kAt.a, kNoInput, ops::only_codes(kAt.b)});
 }
 
 }  // namespace
@@ -294,6 +361,7 @@ void add_products(KernelTable& table) {
   table.add(product<ops::Matmul4Bit>);
   table.add(product<ops::Matmul8Bit>);
   table.add(fused_linear);
+  table.add(EmbeddingKernel::make);
   table.add(matmul);
 }
 

@@ -14,15 +14,17 @@
 //                          └───────┴───────┴──
 //                           panel 0 panel 1
 //
-// Packed bricks lie in memory in the order of their numbers, so a thread reads one stream. A brick
-// is rows of 32-bit *words*, with one column in each lane, and then rows of scales:
+// A brick is rows of 32-bit *words*, with one column in each lane. Four bricks make a *span*, whose
+// scales come before them, as narrow as they were stored. Packed spans lie in memory in the order
+// of their bricks' numbers, so a thread reads one stream:
 //
 //                 column 0   column 1   ...   column kPanel - 1
+//   scales 0    │  of 0-31 │  of 0-31 │                           with groups of 32
+//   ...
+//   scales 7    │  224-255 │  224-255 │                           offsets, if any, follow
 //   word 0      │ depth 0-7│ depth 0-7│                           with 4-bit codes
 //   ...
-//   word 7      │   56-63  │   56-63  │
-//   scales 0    │  of 0-31 │  of 0-31 │                           with groups of 32
-//   scales 1    │ of 32-63 │ of 32-63 │
+//   word 7      │   56-63  │   56-63  │                           and three more bricks
 //
 // Since a lane is a column, no sum crosses lanes, and each output is summed in one order whatever
 // the number of rows or threads.
@@ -41,6 +43,8 @@ HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 
 inline constexpr std::int64_t kBrickDepth = 64;
+inline constexpr std::int64_t kSpanBricks = 4;
+inline constexpr std::int64_t kSpanDepth = kSpanBricks * kBrickDepth;
 inline constexpr int kPanelVectors = 4;
 inline constexpr std::int64_t kPanel = kPanelVectors * kLanes;
 
@@ -66,37 +70,75 @@ concept Route = requires(typename R::Operand weights, typename R::Sum sum,
   { R::finish(sum, floats, x, floats) } -> std::same_as<Floats>;
 };
 
+/// A route for weights with offsets. Its `finish` also takes the offset, and which of the chunk's
+/// sums of x goes with it.
+template <class R>
+concept WithOffsets = requires(const typename R::Chunk x) { x.sums; };
+
+/// The loop over a brick is unrolled by so many steps, which are called a round.
+inline constexpr int kRoundSteps = 8;
+
+/// A format whose codes are spread over several words. From the words of a vector of columns, it
+/// gives the operands of a whole round, here round 0.
+template <class F>
+concept DecodesRounds = requires(const F format, const Word* words) {
+  { format.decode(words, 0)[0] } -> std::convertible_to<typename F::Arithmetic::Operand>;
+};
+
+/// Any other gives those of the steps that one part of one word covers, here part 0.
+template <class F>
+concept DecodesWords = requires(const F format, Floats words) {
+  { format.decode(words, 0)[0] } -> std::convertible_to<typename F::Arithmetic::Operand>;
+};
+
 /// What a brick's words hold, and how they become a route's operands. It is the packed side of a
 /// `Family`. `FormatBase` has the usual answers.
 template <class F>
-concept Format = Route<typename F::Arithmetic> && requires(const F format, Floats words) {
+concept Format = Route<typename F::Arithmetic> && (DecodesWords<F> || DecodesRounds<F>) && requires(Floats words) {
   /// A column's words in a brick.
   { F::kWords } -> std::convertible_to<int>;
-  /// 0 if its bricks have no scales. Otherwise they have 1, 2 or 4 rows of them, up to this.
-  { F::kMostScaleRows } -> std::convertible_to<int>;
+  { F::kHasScales } -> std::convertible_to<bool>;
   /// A word may be decoded in parts, so that no long chain of dependent steps holds up the others.
   { F::kParts } -> std::convertible_to<int>;
   /// Up to this many rows, decoding a brick again for each tile is cheaper than expanding it.
   { F::kRowsInPlace } -> std::convertible_to<int>;
   /// Applied to the words once, when they are packed.
   { F::arrange(words) } -> std::same_as<Floats>;
-  /// The operands of the steps that one part of a word covers, here part 0, as an array.
-  { format.decode(words, 0)[0] } -> std::convertible_to<typename F::Arithmetic::Operand>;
 };
 
 template <Format F>
 using ChunkOf = typename F::Arithmetic::Chunk;
 
 template <Format F>
-constexpr std::int64_t brick_words(int scale_rows) {
-  return (F::kWords + scale_rows) * kPanel;
-}
+inline constexpr std::int64_t kBrickWords = F::kWords * kPanel;
 
-/// How many bricks are packed together. A row's part of a 4-bit brick is shorter than a cache line,
-/// and rows tend to be a power of two apart and to evict each other, so the line would be gone by
-/// the next brick.
+/// How many bricks are packed together: a span, or one if there are no scales. A row's part of a
+/// 4-bit brick is shorter than a cache line, and rows tend to be a power of two apart and to evict
+/// each other, so the line would be gone by the next brick.
 template <Format F>
-inline constexpr std::int64_t kPackedTogether = F::kWords == 8 ? 4 : 1;
+inline constexpr std::int64_t kPackedTogether = F::kHasScales ? kSpanBricks : 1;
+
+alignas(64) inline constexpr std::array<float, kPanel> kOnes = [] {
+  std::array<float, kPanel> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
+/// The scales of a span, and its offsets if it has any, as rows of kPanel floats.
+struct Scales {
+  const float* scales = kOnes.data();
+  const float* offsets = kOnes.data();
+  /// A row serves 2^shift weights of each column.
+  int shift = std::countr_zero(std::uint64_t{kSpanDepth});
+
+  /// From the first row of one of the span's bricks on.
+  Scales of_brick(std::int64_t brick) const {
+    const std::int64_t skipped = (brick % kSpanBricks * kBrickDepth >> shift) * kPanel;
+    return {scales + skipped, offsets + skipped, shift};
+  }
+  /// A brick has 2^cuts rows.
+  int cuts() const { return std::max(0, std::countr_zero(std::uint64_t{kBrickDepth}) - shift); }
+};
 
 }  // namespace anybit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

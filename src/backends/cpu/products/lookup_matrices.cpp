@@ -24,7 +24,7 @@ std::unique_ptr<Matrix> integer_matrix(const ops::QuantizedMatmul& op) {
   const float factor = std::ldexp(1.0F, std::ilogb(IntegerRoute::kWeightLimit / largest));
   Codebook scaled = op.format.codebook;
   for (float& entry : scaled) entry *= factor;
-  return scaled_matrix(op, F(scaled), op.format.unit * factor);
+  return make_matrix(op, F(scaled), op.format.unit * factor);
 }
 
 }  // namespace
@@ -38,9 +38,9 @@ std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op) {
   }
 #if ANYBIT_VNNI
   if (op.bf16_codebook && has_bf16_products())
-    return scaled_matrix(op, Bf16Nibbles(op.format.codebook), op.format.unit);
+    return make_matrix(op, Bf16Nibbles(op.format.codebook), op.format.unit);
 #endif
-  return scaled_matrix(op, ExactNibbles(op.format.codebook), op.format.unit);
+  return make_matrix(op, ExactNibbles(op.format.codebook), op.format.unit);
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

@@ -37,54 +37,59 @@ struct Task {
   std::int64_t panel;
   std::int64_t first_row;
   std::int64_t rows;
-  /// How many bricks a panel has.
+  /// Where it ends: how many bricks a panel has.
   std::int64_t bricks;
   /// Where the slab begins among the prepared chunks. It is laid out as [brick][row].
   std::int64_t first_chunk;
+  /// The bricks before this one are left out, and have no chunks.
+  std::int64_t first_brick = 0;
 };
 
-/// Packed bricks that lie one after the other.
+/// Packed bricks that lie one after the other, all of one span.
 struct BrickRun {
   const Word* words;
   /// As many bytes of weights that will be needed soon, or null. They are prefetched bit by bit
   /// during the arithmetic, since a burst of prefetches stalls like a burst of loads.
   const void* upcoming;
-  /// At least 1. It may reach past the panel's end.
+  /// At least 1. It may reach past the task's end.
   std::int64_t count = 1;
+  Scales scales = {};
+
+  /// What to prefetch, whether or not anything is upcoming.
+  const Word* ahead() const { return upcoming != nullptr ? static_cast<const Word*>(upcoming) : words; }
 };
 
-/// Gives the task's bricks from number `brick` on: either those packed in advance, or in `buffer`,
-/// which has room for kPackedTogether. They are asked for in order, with the same buffer.
-using BrickSource = FunctionRef<BrickRun(std::int64_t brick, Word* buffer)>;
+/// Gives the task's bricks from number `brick` on. They last until it is asked again.
+using BrickSource = FunctionRef<BrickRun(std::int64_t brick)>;
 
-/// The rows of scales that follow a brick's words: 1, 2 or 4.
-template <int kScaleRows>
-struct Scales {
-  const float* first;
+/// A round is decoded in parts, each for one vector of columns at a time.
+template <Format F>
+struct Rounds {
+  static constexpr int kCount = F::Arithmetic::kSteps / kRoundSteps;
+  static constexpr int kParts = DecodesRounds<F> ? 1 : F::kWords * F::kParts / kCount;
+  static constexpr int kPartSteps = kRoundSteps / kParts;
+
+  static HWY_INLINE auto decode(const F& format, const Word* HWY_RESTRICT words, int round, int part, int v) {
+    if constexpr (DecodesRounds<F>) {
+      return format.decode(words + v * kLanes, round);
+    } else {
+      const int word = round * (kParts / F::kParts) + part / F::kParts;
+      return format.decode(hn::Load(df, words + word * kPanel + v * kLanes), part % F::kParts);
+    }
+  }
+
+  /// The share of a brick's prefetching that goes with that.
+  static HWY_INLINE void prefetch(const Word* upcoming, int round, int part, int v) {
+    constexpr std::int64_t kLine = 64 / sizeof(Word);
+    constexpr std::int64_t kRoundWords = kBrickWords<F> / kCount;
+    constexpr std::int64_t kLines = ceil_div(kRoundWords, kLine);
+    constexpr int kShares = kParts * kPanelVectors;
+    const int share = part * kPanelVectors + v;
+    ANYBIT_UNROLL(4)
+    for (std::int64_t line = share * kLines / kShares; line < (share + 1) * kLines / kShares; ++line)
+      prefetch_here(upcoming + round * kRoundWords + line * kLine);
+  }
 };
-
-/// The scales of a brick that has none.
-alignas(64) inline constexpr std::array<float, kPanel> kOnes = [] {
-  std::array<float, kPanel> ones{};
-  ones.fill(1);
-  return ones;
-}();
-
-/// The share of the prefetching that goes with one row of a brick.
-HWY_INLINE void prefetch_row(const Word* upcoming, std::int64_t row) {
-  ANYBIT_UNROLL(4)
-  for (std::int64_t i = 0; i < kPanel; i += 16) prefetch_here(upcoming + row * kPanel + i);
-}
-
-/// Finds a brick's scales. It prefetches as many rows, and moves `upcoming` past them.
-template <int kScaleRows, Format F>
-HWY_INLINE Scales<std::max(kScaleRows, 1)> take_scales(const Word* words, const Word*& upcoming) {
-  for (int row = 0; row < kScaleRows; ++row, upcoming += kPanel) prefetch_row(upcoming, 0);
-  return {kScaleRows == 0 ? kOnes.data() : words + F::kWords * kPanel};
-}
-
-/// The loop over a brick is unrolled by so many steps, which are called a round.
-inline constexpr int kRoundSteps = 8;
 
 /// sums[kRows][kPanelVectors] += the steps of one round.
 template <int kRows, bool kPrefetch, Format F, class Sums>
@@ -92,20 +97,16 @@ HWY_INLINE void multiply_round(const F& format, const Word* HWY_RESTRICT words,
                                const Word* upcoming, const ChunkOf<F>* HWY_RESTRICT x, int round,
                                Sums& sums) {
   using R = typename F::Arithmetic;
-  constexpr int kStepsPerPart = R::kSteps / F::kWords / F::kParts;
-  constexpr int kPartsPerRound = kRoundSteps / kStepsPerPart;
   ANYBIT_UNROLL(8)
-  for (int part = 0; part < kPartsPerRound; ++part) {
-    const int word = round * (kPartsPerRound / F::kParts) + part / F::kParts;
-    const int first_step = round * kRoundSteps + part * kStepsPerPart;
-    if (kPrefetch && part % F::kParts == 0) prefetch_row(upcoming, word);
+  for (int part = 0; part < Rounds<F>::kParts; ++part) {
+    const int first_step = round * kRoundSteps + part * Rounds<F>::kPartSteps;
     ANYBIT_UNROLL(4)
     for (int v = 0; v < kPanelVectors; ++v) {
-      auto operands =
-          format.decode(hn::Load(df, words + word * kPanel + v * kLanes), part % F::kParts);
+      if constexpr (kPrefetch) Rounds<F>::prefetch(upcoming, round, part, v);
+      auto operands = Rounds<F>::decode(format, words, round, part, v);
       if constexpr (kRows > 1) keep_in_register(operands[0]);
       ANYBIT_UNROLL(24)
-      for (int i = 0; i < kStepsPerPart * kRows; ++i) {
+      for (int i = 0; i < Rounds<F>::kPartSteps * kRows; ++i) {
         const int step = i / kRows;
         const int row = i % kRows;
         sums[row][v] = R::step(operands[static_cast<std::size_t>(step)], x[row], first_step + step,
@@ -117,126 +118,127 @@ HWY_INLINE void multiply_round(const F& format, const Word* HWY_RESTRICT words,
 
 /// totals[kRows][kPanel] += x[kRows] · one brick. The weights that share a row of scales are summed
 /// in registers; then that sum is scaled and added to the total.
-template <int kRows, bool kPrefetch, Format F, int kScaleRows>
+template <int kRows, bool kPrefetch, Format F>
 HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, const Word* upcoming,
-                              Scales<kScaleRows> scales, const ChunkOf<F>* HWY_RESTRICT x,
+                              const Scales& scales, const ChunkOf<F>* HWY_RESTRICT x,
                               Word* HWY_RESTRICT totals) {
   using R = typename F::Arithmetic;
-  constexpr int kRounds = R::kSteps / kRoundSteps;
   constexpr int kSums = kRows * kPanelVectors;
-  int rounds = kRounds;
-  // Hides the count: GCC would unroll so short a loop regardless, and run out of registers.
-  if constexpr (kScaleRows > 1) asm("" : "+r"(rounds));
+  const int groups = 1 << scales.cuts();
+  const int rounds = Rounds<F>::kCount >> scales.cuts();
   HWY_UNROLL(1)
-  for (int round = 0; round < rounds; scales.first += kPanel) {
+  for (int group = 0, round = 0; group < groups; ++group) {
     typename R::Sum sums[kRows][kPanelVectors];
     HWY_UNROLL(24)
     for (int i = 0; i < kSums; ++i) sums[i / kPanelVectors][i % kPanelVectors] = R::zero();
 
     HWY_UNROLL(1)
-    for (const int end = round + kRounds / kScaleRows; round < end; ++round)
+    for (const int end = round + rounds; round < end; ++round)
       multiply_round<kRows, kPrefetch>(format, words, upcoming, x, round, sums);
 
     HWY_UNROLL(24)
     for (int i = 0; i < kSums; ++i) {
       const int row = i / kPanelVectors;
       const int v = i % kPanelVectors;
-      const Floats scale = hn::Load(df, scales.first + v * kLanes);
-      Word* total = totals + row * kPanel + v * kLanes;
-      hn::Store(R::finish(sums[row][v], scale, x[row], hn::Load(df, total)), df, total);
+      const std::int64_t place = group * kPanel + v * kLanes;
+      const Floats scale = hn::Load(df, scales.scales + place);
+      Word* to = totals + row * kPanel + v * kLanes;
+      if constexpr (WithOffsets<R>) {
+        const Floats offset = hn::Load(df, scales.offsets + place);
+        hn::Store(R::finish(sums[row][v], scale, x[row], hn::Load(df, to), offset, groups + group), df, to);
+      } else {
+        hn::Store(R::finish(sums[row][v], scale, x[row], hn::Load(df, to)), df, to);
+      }
     }
   }
 }
 
 /// Any number of rows times one brick: full tiles, then ever smaller ones.
-template <int kRows, bool kPrefetch, Format F, int kScaleRows>
+template <int kRows, bool kPrefetch, Format F>
 HWY_NOINLINE void multiply_rows(const F& format, const Word* words, const Word* upcoming,
-                                Scales<kScaleRows> scales, const ChunkOf<F>* x, std::int64_t rows,
+                                const Scales& given, const ChunkOf<F>* x, std::int64_t rows,
                                 Word* totals) {
+  const Scales scales = given;  // A copy cannot be changed by a store.
   for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kPanel)
     multiply_tile<kRows, kPrefetch>(format, words, upcoming, scales, x, totals);
   if constexpr (kRows > 1) {
     constexpr int kFewer = kRows - (kRows > 3 ? 2 : 1);
     if (rows > 0)
-      multiply_rows<kFewer, kPrefetch>(format, words, upcoming, scales, x, rows, totals);
+      multiply_rows<kFewer, kPrefetch>(format, words, upcoming, given, x, rows, totals);
   }
 }
 
 /// Writes a brick's words in the format `Decoded`.
 template <Format F>
-HWY_INLINE void expand_brick(const F& format, const Word* HWY_RESTRICT words, const Word* upcoming,
+HWY_NOINLINE void expand_brick(const F& format, const Word* HWY_RESTRICT words, const Word* upcoming,
                              Word* HWY_RESTRICT out) {
-  constexpr std::int64_t kStepsPerWord = F::Arithmetic::kSteps / F::kWords;
-  for (int word = 0; word < F::kWords; ++word, words += kPanel, out += kStepsPerWord * kPanel) {
-    prefetch_row(upcoming, word);
-    ANYBIT_UNROLL(8)
-    for (int i = 0; i < kPanelVectors * F::kParts; ++i) {
-      const int v = i / F::kParts;
-      const int part = i % F::kParts;
-      auto operands = format.decode(hn::Load(df, words + v * kLanes), part);
+  HWY_UNROLL(1)
+  for (int round = 0; round < Rounds<F>::kCount; ++round, out += kRoundSteps * kPanel) {
+    ANYBIT_UNROLL(16)
+    for (int i = 0; i < Rounds<F>::kParts * kPanelVectors; ++i) {
+      const int part = i / kPanelVectors;
+      const int v = i % kPanelVectors;
+      Rounds<F>::prefetch(upcoming, round, part, v);
+      auto operands = Rounds<F>::decode(format, words, round, part, v);
       Word* to = out + part * std::ssize(operands) * kPanel + v * kLanes;
-      ANYBIT_UNROLL(4)
+      ANYBIT_UNROLL(8)
       for (std::size_t step = 0; step < operands.size(); ++step, to += kPanel)
         hn::Store(hn::BitCast(df, operands[step]), df, to);
     }
   }
 }
 
-/// One row times `count` bricks. It makes no calls, so the format stays in registers. It takes one
-/// brick at a time: two side by side are two streams of loads, which cost Zen 4 a third of its
-/// memory's speed.
-template <int kScaleRows, Format F>
+/// One row times the bricks from `brick` to `end`. It makes no calls, so the format stays in
+/// registers. It takes one brick at a time: two side by side are two streams of loads, which cost
+/// Zen 4 a third of its memory's speed.
+template <Format F>
 HWY_NOINLINE void multiply_run(const F& format, const Word* words, const Word* upcoming,
-                               const ChunkOf<F>* x, std::int64_t count, Word* totals) {
-  constexpr std::int64_t kStride = brick_words<F>(kScaleRows);
-  for (; count > 0; --count, ++x, words += kStride, upcoming += F::kWords * kPanel) {
-    const auto scales = take_scales<kScaleRows, F>(words, upcoming);
-    multiply_tile<1, true>(format, words, upcoming, scales, x, totals);
+                               const Scales& given, const ChunkOf<F>* x, std::int64_t brick,
+                               std::int64_t end, Word* totals) {
+  const Scales scales = given;
+  for (; brick < end; ++brick, ++x, words += kBrickWords<F>, upcoming += kBrickWords<F>)
+    multiply_tile<1, true>(format, words, upcoming, scales.of_brick(brick), x, totals);
+}
+
+/// Several rows times one brick.
+template <Format F>
+HWY_INLINE void multiply_brick(const F& format, const Word* words, const Word* upcoming,
+                               const Scales& scales, const ChunkOf<F>* x, std::int64_t rows, Word* totals) {
+  using R = typename F::Arithmetic;
+  if constexpr (F::kWords == R::kSteps) {  // There is nothing to decode.
+    for (std::int64_t i = 0; upcoming != words && i < kBrickWords<F>; i += 16) prefetch_here(upcoming + i);
+    multiply_rows<R::kTileRows, false>(Decoded<R>(), words, nullptr, scales, x, rows, totals);
+  } else if (rows > F::kRowsInPlace) {
+    HWY_ALIGN Word expanded[kBrickWords<Decoded<R>>];
+    expand_brick(format, words, upcoming, expanded);
+    multiply_rows<R::kTileRows, false>(Decoded<R>(), expanded, nullptr, scales, x, rows, totals);
+  } else if constexpr (F::kRowsInPlace > 1) {
+    multiply_rows<4, true>(format, words, upcoming, scales, x, rows, totals);
   }
 }
 
 /// One task, into totals[rows][kPanel].
-template <int kScaleRows, Format F>
+template <Format F>
 HWY_NOINLINE void multiply_panel(const F& format, BrickSource source, const Task& task,
                                  const std::byte* prepared, Word* totals) {
-  using R = typename F::Arithmetic;
-  HWY_ALIGN Word buffer[kPackedTogether<F> * brick_words<F>(kScaleRows)];
-  HWY_ALIGN Word expanded[brick_words<Decoded<R>>(0)];
   const std::int64_t rows = task.rows;
   const ChunkOf<F>* x = reinterpret_cast<const ChunkOf<F>*>(prepared) + task.first_chunk;
   std::fill_n(totals, rows * kPanel, Word{});
-  for (std::int64_t brick = 0, taken = 1; brick < task.bricks; brick += taken, x += taken * rows) {
-    const BrickRun run = source(brick, buffer);
-    const Word* upcoming =
-        run.upcoming != nullptr ? static_cast<const Word*>(run.upcoming) : run.words;
+  for (std::int64_t brick = task.first_brick; brick < task.bricks;) {
+    const BrickRun run = source(brick);
+    const std::int64_t count = std::min(run.count, task.bricks - brick);
+    const Word* upcoming = run.ahead();
     if (rows == 1) {
-      taken = std::min(run.count, task.bricks - brick);
-      multiply_run<kScaleRows>(format, run.words, upcoming, x, taken, totals);
-      continue;
+      multiply_run(format, run.words, upcoming, run.scales, x, brick, brick + count, totals);
+    } else {
+      for (std::int64_t i = 0; i < count; ++i) {
+        multiply_brick(format, run.words + i * kBrickWords<F>, upcoming + i * kBrickWords<F>,
+                       run.scales.of_brick(brick + i), x + i * rows, rows, totals);
+      }
     }
-    const auto scales = take_scales<kScaleRows, F>(run.words, upcoming);
-    if constexpr (F::kWords == R::kSteps) {  // There is nothing to decode.
-      for (int word = 0; run.upcoming != nullptr && word < F::kWords; ++word)
-        prefetch_row(upcoming, word);
-      multiply_rows<R::kTileRows, false>(Decoded<R>(), run.words, nullptr, scales, x, rows, totals);
-    } else if (rows > F::kRowsInPlace) {
-      expand_brick(format, run.words, upcoming, expanded);
-      multiply_rows<R::kTileRows, false>(Decoded<R>(), expanded, nullptr, scales, x, rows, totals);
-    } else if constexpr (F::kRowsInPlace > 1) {
-      multiply_rows<4, true>(format, run.words, upcoming, scales, x, rows, totals);
-    }
+    brick += count;
+    x += count * rows;
   }
-}
-
-/// The same, with the number of rows of scales made a constant.
-template <Format F, int kScaleRows = F::kMostScaleRows>
-HWY_INLINE void multiply_panel(const F& format, int scale_rows, BrickSource source,
-                               const Task& task, const std::byte* prepared, Word* totals) {
-  if constexpr (kScaleRows > 1) {
-    if (scale_rows < kScaleRows)
-      return multiply_panel<F, kScaleRows / 2>(format, scale_rows, source, task, prepared, totals);
-  }
-  multiply_panel<kScaleRows>(format, source, task, prepared, totals);
 }
 
 /// The scratch memory that the chunks of an x of this shape take.

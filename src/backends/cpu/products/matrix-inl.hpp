@@ -1,6 +1,6 @@
 // The weights of a product, whatever their format. A `Matrix` joins a format with a *packer*, which
-// makes bricks of the stored tensors. Constant weights are packed once. Others are packed brick by
-// brick as they are used, which gives the same bits and needs no second copy.
+// makes bricks of the stored tensors. Constant weights are packed once. Others are packed span by
+// span as they are used, which gives the same bits and needs no second copy.
 #if defined(ANYBIT_CPU_PRODUCTS_MATRIX_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef ANYBIT_CPU_PRODUCTS_MATRIX_INL
 #undef ANYBIT_CPU_PRODUCTS_MATRIX_INL
@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "backends/cpu/products/loop-inl.hpp"
-#include "backends/cpu/products/packing-inl.hpp"
+#include "backends/cpu/products/span_scales-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
@@ -34,124 +34,94 @@ void prepare_floats(const std::byte* x, DType dtype, std::int64_t count, std::by
   });
 }
 
+template <Route R>
+Preparer preparer_of() {
+  return {sizeof(typename R::Chunk), prepare_floats<R>};
+}
+
 class Matrix {
  public:
   virtual ~Matrix() = default;
   virtual Preparer preparer() const = 0;
   /// False where packing widens the weights, which would cost memory.
-  virtual bool packs_in_advance() const = 0;
-  virtual Tensor pack(const StoredMatrix& stored) const = 0;
-  /// One task, from `packed` unless that is null.
-  virtual void multiply(const StoredMatrix& stored, const Tensor* packed, const Task& task,
-                        const std::byte* prepared, Word* totals) const = 0;
-};
+  bool packs_in_advance() const { return keeps_words_; }
+  /// Its dtype is that of the packed scales.
+  Tensor pack(const StoredMatrix& stored) const;
 
-/// `make_packer(stored)` gives a function `(panel, brick, count, out)` that packs `count` bricks,
-/// at most kPackedTogether. If it `kKeepsWords`, the stored codes are a matrix of the format's
-/// words, with a row for each column of the output.
-template <Format F, bool kKeepsWords, class MakePacker>
-class MatrixOf final : public Matrix {
- public:
-  MatrixOf(const ops::QuantizedMatmul& op, const F& format, int scale_rows, MakePacker make_packer)
-      : format_(format),
-        scale_rows_(scale_rows),
+  /// One task, from either form.
+  void multiply(const Tensor& packed, const Task& task, const std::byte* prepared, Word* totals) const;
+  void multiply(const StoredMatrix& stored, const Task& task, const std::byte* prepared, Word* totals) const;
+
+ protected:
+  /// Writes the words of `count` bricks, at most kPackedTogether.
+  using Packer = FunctionRef<void(std::int64_t panel, std::int64_t brick, std::int64_t count, Word* out)>;
+
+  /// If it `keeps_words`, the stored codes are a matrix of the format's words, with a row for each
+  /// column of the output.
+  template <Format F>
+  Matrix(const ops::QuantizedMatmul& op, const F& /*format*/, const SpanScales& scales, bool keeps_words)
+      : scales_(scales),
         width_(op.width()),
         bricks_(ceil_div(op.depth(), kBrickDepth)),
-        make_packer_(std::move(make_packer)) {}
+        words_(F::kWords),
+        together_(kPackedTogether<F>),
+        keeps_words_(keeps_words) {}
 
-  Preparer preparer() const override {
-    return {sizeof(ChunkOf<F>), prepare_floats<typename F::Arithmetic>};
+  virtual void with_packer(const StoredMatrix& stored, FunctionRef<void(Packer)> use) const = 0;
+  virtual void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
+                               Word* totals) const = 0;
+  std::int64_t width() const { return width_; }
+
+ private:
+  std::int64_t brick_bytes() const { return words_ * kPanel * std::int64_t{sizeof(Word)}; }
+  /// Of one packed panel.
+  std::int64_t panel_bytes(DType dtype) const;
+
+  SpanScales scales_;
+  std::int64_t width_;
+  std::int64_t bricks_;
+  std::int64_t words_;
+  std::int64_t together_;
+  bool keeps_words_;
+};
+
+/// Weights that stay as narrow as they are stored until they are in a register. There a decoded
+/// weight of `unit` stands for its scale, if the format has scales.
+template <Format F>
+class MatrixOf : public Matrix {
+ public:
+  explicit MatrixOf(const ops::QuantizedMatmul& op, const F& format = {}, float unit = 1)
+      : Matrix(op, format, F::kHasScales ? SpanScales(op, unit) : SpanScales(), true), format_(format) {}
+
+  Preparer preparer() const override { return preparer_of<typename F::Arithmetic>(); }
+
+ protected:
+  void with_packer(const StoredMatrix& stored, FunctionRef<void(Packer)> use) const override {
+    const StoredRows rows(stored.codes, width());
+    use([&](std::int64_t panel, std::int64_t brick, std::int64_t count, Word* out)
+            HWY_ATTR { rows.pack<F>(panel, brick, out, count); });
   }
-  bool packs_in_advance() const override { return kKeepsWords; }
-
-  Tensor pack(const StoredMatrix& stored) const override {
-    const std::int64_t panels = ceil_div(width_, kPanel);
-    Tensor packed = Tensor::empty(DType::f32, {panels, bricks_, stride()});
-    const auto packer = make_packer_(stored);
-    parallel_for(panels, grain_for(bricks_ * stride()), [&](std::int64_t begin, std::int64_t end) {
-      for (std::int64_t panel = begin; panel < end; ++panel) {
-        for (std::int64_t brick = 0; brick < bricks_; brick += kRun)
-          pack_run(packer, panel, brick,
-                   packed.data<Word>() + (panel * bricks_ + brick) * stride());
-      }
-    });
-    return packed;
-  }
-
-  void multiply(const StoredMatrix& stored, const Tensor* packed, const Task& task,
-                const std::byte* prepared, Word* totals) const override {
-    const auto multiply_from = [&](BrickSource source) {
-      multiply_panel(format_, scale_rows_, source, task, prepared, totals);
-    };
-    if (packed != nullptr) {
-      const Word* words = packed->data<Word>();
-      // The bricks that have enough behind them to prefetch.
-      const std::int64_t followed = packed->shape()[0] * bricks_ - kPrefetchBricks;
-      return multiply_from([&](std::int64_t brick, Word* /*buffer*/) {
-        const std::int64_t index = task.panel * bricks_ + brick;
-        const Word* first = words + index * stride();
-        return index < followed ? BrickRun{first, first + kPrefetchWords, followed - index}
-                                : BrickRun{first, nullptr, bricks_};
-      });
-    }
-    const auto packer = make_packer_(stored);
-    const StoredRows rows(stored.codes, width_);
-    multiply_from([&](std::int64_t brick, Word* buffer) HWY_ATTR {
-      if (brick % kRun == 0) pack_run(packer, task.panel, brick, buffer);
-      return BrickRun{buffer + brick % kRun * stride(),
-                      kKeepsWords ? rows.upcoming<F>(task.panel, brick) : nullptr,
-                      kRun - brick % kRun};
-    });
+  void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
+                       Word* totals) const override {
+    multiply_panel(format_, source, task, prepared, totals);
   }
 
  private:
-  static constexpr std::int64_t kRun = kPackedTogether<F>;
-  /// How far ahead of the arithmetic packed weights are fetched.
-  static constexpr std::int64_t kPrefetchWords = 1024;
-  static constexpr std::int64_t kPrefetchBricks = ceil_div(kPrefetchWords, brick_words<F>(0));
-
-  std::int64_t stride() const { return brick_words<F>(scale_rows_); }
-
-  template <class Packer>
-  HWY_NOINLINE void pack_run(const Packer& packer, std::int64_t panel, std::int64_t brick,
-                             Word* out) const {
-    packer(panel, brick, kRun == 1 ? 1 : std::min(kRun, bricks_ - brick), out);
-  }
-
   F format_;
-  int scale_rows_;
-  std::int64_t width_;
-  std::int64_t bricks_;
-  MakePacker make_packer_;
 };
 
-template <bool kKeepsWords, Format F, class MakePacker>
-std::unique_ptr<Matrix> make_matrix(const ops::QuantizedMatmul& op, const F& format, int scale_rows,
-                                    MakePacker make_packer) {
-  return std::make_unique<MatrixOf<F, kKeepsWords, MakePacker>>(op, format, scale_rows,
-                                                                std::move(make_packer));
-}
-
-/// For codes with scales. They stay as narrow as they are stored until they are in a register,
-/// where a decoded weight of `unit` stands for the scale.
 template <Format F>
-std::unique_ptr<Matrix> scaled_matrix(const ops::QuantizedMatmul& op, const F& format, float unit) {
-  const int scale_rows = ScalePacker::rows_for(op.format);
-  return make_matrix<true>(op, format, scale_rows, [=](const StoredMatrix& in) {
-    return [rows = StoredRows(in.codes, op.width()), scales = ScalePacker(op, in, unit),
-            stride = brick_words<F>(scale_rows)](std::int64_t panel, std::int64_t brick,
-                                                 std::int64_t count, Word* out) HWY_ATTR {
-      rows.template pack<F>(panel, brick, out, count, stride);
-      scales.template pack<F>(panel, brick, count, out);
-    };
-  });
+std::unique_ptr<Matrix> make_matrix(const ops::QuantizedMatmul& op, const F& format, float unit = 1) {
+  return std::make_unique<MatrixOf<F>>(op, format, unit);
 }
 
 /// One function for each family, in a file of its name. They take only forward products, and
-/// `lookup_matrix` only those in which no brick's row of scales would span two groups.
+/// `lookup_matrix` only those in which no row of scales would lie across two groups. `byte_matrix`
+/// is for `fp8` too.
 std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype);
 std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op);
 std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op);
+std::unique_ptr<Matrix> affine_matrix(const ops::QuantizedMatmul& op);
 /// Any other product: each brick is dequantized to f32 first.
 std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op, DType codes);
 

@@ -19,7 +19,7 @@ using Codebook = std::array<float, 16>;
 #if ANYBIT_WIDE_LOOKUPS
 
 /// 4-bit codes, looked up as floats: `exact`.
-class ExactNibbles : public FormatBase<EvenOddRoute, kBrickDepth / 8, 2> {
+class ExactNibbles : public FormatBase<EvenOddRoute, kBrickDepth / 8, true> {
  public:
   static constexpr int kParts = 2;
   static constexpr int kRowsInPlace = 12;
@@ -42,7 +42,7 @@ class ExactNibbles : public FormatBase<EvenOddRoute, kBrickDepth / 8, 2> {
 
 /// 4-bit codes, looked up as any 16 bits.
 template <Route R>
-class ShortNibbles : public FormatBase<R, kBrickDepth / 8, 2> {
+class ShortNibbles : public FormatBase<R, kBrickDepth / 8, true> {
  public:
   static constexpr int kRowsInPlace = 12;
 
@@ -68,7 +68,7 @@ class ShortNibbles : public FormatBase<R, kBrickDepth / 8, 2> {
 #else
 
 /// 4-bit codes, looked up as floats: `exact`.
-class ExactNibbles : public FormatBase<EvenOddRoute, kBrickDepth / 8, 2> {
+class ExactNibbles : public FormatBase<EvenOddRoute, kBrickDepth / 8, true> {
  public:
   static constexpr int kParts = 2;
 
@@ -91,7 +91,7 @@ class ExactNibbles : public FormatBase<EvenOddRoute, kBrickDepth / 8, 2> {
 
 /// 4-bit codes, looked up as any 16 bits.
 template <Route R>
-class ShortNibbles : public FormatBase<R, kBrickDepth / 8, 2> {
+class ShortNibbles : public FormatBase<R, kBrickDepth / 8, true> {
  public:
   explicit ShortNibbles(const std::array<std::int16_t, 16>& values) : planes_(values) {}
 
@@ -130,7 +130,7 @@ struct FastNibbles : ShortNibbles<IntegerRoute> {
 
 #if ANYBIT_NEON
 /// The same integers, as their low and high bytes.
-class SplitNibbles : public FormatBase<SplitRoute, kBrickDepth / 8, 2> {
+class SplitNibbles : public FormatBase<SplitRoute, kBrickDepth / 8, true> {
  public:
   explicit SplitNibbles(const Codebook& values)
       : planes_(short_codebook(values, [](float value) {

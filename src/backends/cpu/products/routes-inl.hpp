@@ -9,6 +9,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "backends/cpu/products/layout-inl.hpp"
 #include "backends/cpu/simd/intrinsics-inl.hpp"
@@ -129,7 +130,31 @@ struct IntegerRoute {
   }
 };
 
-/// The same, for codes on both sides: the totals are integers too, and exact.
+/// The same for weights code · scale + offset: an offset is multiplied with its group's sum of x.
+struct OffsetRoute : IntegerRoute {
+  struct Chunk : IntegerRoute::Chunk {
+    /// Of the values. Number 1 is of all, 2 and 3 are of the halves, and 4 to 7 of the quarters.
+    float sums[8];
+  };
+
+  template <class T>
+  static HWY_INLINE void prepare(const T* x, Chunk& chunk) {
+    IntegerRoute::prepare(x, chunk);
+    for (std::ptrdiff_t i = 0; i < 4; ++i) {
+      const std::int16_t* quarter = chunk.values + i * (kBrickDepth / 4);
+      chunk.sums[4 + i] = static_cast<float>(std::accumulate(quarter, quarter + kBrickDepth / 4, 0));
+    }
+    for (std::ptrdiff_t i = 3; i > 0; --i) chunk.sums[i] = chunk.sums[2 * i] + chunk.sums[2 * i + 1];
+  }
+
+  using IntegerRoute::finish;
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, Floats total, Floats offset, int which) {
+    const Floats shift = hn::Mul(offset, splat(x.sums[which]));
+    return hn::MulAdd(hn::MulAdd(hn::ConvertTo(df, sum.total()), scale, shift), splat(x.scale), total);
+  }
+};
+
+/// IntegerRoute for codes on both sides: the totals are integers too, and exact.
 struct CodesRoute : IntegerRoute {
   static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Chunk& /*x*/, Floats total) {
     return hn::BitCast(df, hn::Add(sum.total(), bits_of(total)));

@@ -76,7 +76,7 @@ void quantize_4bit(const ops::Quantize4Bit& op, In<ops::Quantize4Bit> in,
 void dequantize_4bit(const ops::Dequantize4Bit& op, In<ops::Dequantize4Bit> in, const Tensor& out) {
   const NibbleReader reader(
       format_of(op.type, op.blocksize),
-      {in.packed, in.absmax, in.nested_absmax, in.nested_code, in.nested_offset});
+      {in.packed, in.absmax, in.nested_absmax, in.nested_code, in.nested_offset, Tensor()});
   parallel_for(out.size(), 2 * kGrain, [&](std::int64_t begin, std::int64_t end) {
     visit_floating(op.dtype,
                    [&]<class T>(T) { reader.read(begin, end - begin, out.data<T>() + begin); });

@@ -73,7 +73,7 @@ class NibbleReader {
       : planes_(entries_of(format)),
         packed_(in.codes.data<std::uint8_t>()),
         bytes_(in.codes.size()),
-        scales_(in),
+        scales_(format, in),
         block_shift_(std::countr_zero(static_cast<std::uint64_t>(format.group))) {}
 
   template <class T>

@@ -1,0 +1,123 @@
+// The matrices of the family `affine`: unsigned codes in one or two planes, with scales and offsets.
+#include <array>
+
+#include "backends/cpu/kernel_table.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/products/affine_matrices.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/products/matrix-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+namespace {
+
+/// A brick's words are a run of `CodePlanes`. A round is 16 codes: four *quads*, each of which is
+/// put together as the four bytes of a word.
+template <int kBits>
+class AffineFormat : public FormatBase<OffsetRoute, 2 * kBits, true> {
+ public:
+  static HWY_INLINE std::array<Shorts, kRoundSteps> decode(const Word* words, int round) {
+    const Ints a = quad<0>(words, round);
+    const Ints b = quad<1>(words, round);
+    const Ints c = quad<2>(words, round);
+    const Ints d = quad<3>(words, round);
+    return {even(a), odd(a), even(b), odd(b), even(c), odd(c), even(d), odd(d)};
+  }
+
+ private:
+  static constexpr CodePlanes kPlanes{kBits};
+  static_assert(CodePlanes::kRun == kBrickDepth);
+
+  /// A quad's part in a plane of kWidth bits, at bit kTo of each byte.
+  template <int kQuad, int kWidth, int kTo>
+  static HWY_INLINE Ints field(const Word* plane, int round) {
+    constexpr int kQuadsPerWord = 8 / kWidth;
+    constexpr int kFrom = kQuad % kQuadsPerWord * kWidth;
+    Ints word = bits_of(hn::Load(df, plane + ((round * kWidth >> 1) + kQuad / kQuadsPerWord) * kPanel));
+    if constexpr (kWidth == 8) return word;
+    if constexpr (kWidth == 1) word = hn::ShiftRightSame(word, 4 * (round & 1));
+    if constexpr (kFrom > kTo) word = hn::ShiftRight<kFrom - kTo>(word);
+    if constexpr (kFrom < kTo) word = hn::ShiftLeft<kTo - kFrom>(word);
+    return hn::And(word, hn::BitCast(di32, hn::Set(du8, ((1 << kWidth) - 1) << kTo)));
+  }
+
+  template <int kQuad>
+  static HWY_INLINE Ints quad(const Word* words, int round) {
+    const Ints low = field<kQuad, kPlanes.low, 0>(words, round);
+    if constexpr (kPlanes.high == 0) {
+      return low;
+    } else {
+      const Word* high = words + kPanel * 2 * kPlanes.low;
+      return hn::Or(low, field<kQuad, kPlanes.high, kPlanes.low>(high, round));
+    }
+  }
+
+  static HWY_INLINE Shorts even(Ints bytes) { return hn::BitCast(di16, hn::And(bytes, splat_int(0xFF00FF))); }
+  static HWY_INLINE Shorts odd(Ints bytes) { return hn::BitCast(di16, hn::ShiftRight<8>(hn::BitCast(du16, bytes))); }
+};
+
+/// An expanded brick's codes, as the weights that they stand for.
+HWY_NOINLINE void dequantize_brick(const Word* HWY_RESTRICT codes, const Scales& scales, Word* HWY_RESTRICT out) {
+  for (std::int64_t k = 0; k < kBrickDepth; k += 4, codes += 2 * kPanel, out += 4 * kPanel) {
+    const std::int64_t row = (k >> scales.shift) * kPanel;
+    ANYBIT_UNROLL(4)
+    for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
+      const Floats scale = hn::Load(df, scales.scales + row + lane);
+      const Floats offset = hn::Load(df, scales.offsets + row + lane);
+      const auto store = [&](Ints code, std::int64_t i) HWY_ATTR {
+        hn::Store(hn::MulAdd(hn::ConvertTo(df, code), scale, offset), df, out + i * kPanel + lane);
+      };
+      const Ints even = bits_of(hn::Load(df, codes + lane));
+      const Ints odd = bits_of(hn::Load(df, codes + kPanel + lane));
+      store(hn::And(even, splat_int(0xFF)), 0);
+      store(hn::And(odd, splat_int(0xFF)), 1);
+      store(hn::ShiftRight<16>(even), 2);
+      store(hn::ShiftRight<16>(odd), 3);
+    }
+  }
+}
+
+/// The sums of codes and of offsets would cancel, so `exact` puts each weight together first.
+template <int kBits>
+class ExactAffine final : public MatrixOf<AffineFormat<kBits>> {
+ public:
+  using MatrixOf<AffineFormat<kBits>>::MatrixOf;
+  Preparer preparer() const override { return preparer_of<FloatRoute>(); }
+
+ protected:
+  void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
+                       Word* totals) const override {
+    HWY_ALIGN Word codes[kBrickWords<Decoded<OffsetRoute>>];
+    HWY_ALIGN Word weights[kBrickWords<DenseFormat<float>>];
+    BrickRun run{.count = 0};
+    std::int64_t first = 0;
+    const auto dequantized = [&](std::int64_t brick) HWY_ATTR {
+      if (brick >= first + run.count) run = source(first = brick);
+      const std::int64_t skipped = (brick - first) * kBrickWords<AffineFormat<kBits>>;
+      expand_brick(AffineFormat<kBits>(), run.words + skipped, run.ahead() + skipped, codes);
+      dequantize_brick(codes, run.scales.of_brick(brick), weights);
+      return BrickRun{weights, nullptr};
+    };
+    multiply_panel(DenseFormat<float>(), dequantized, task, prepared, totals);
+  }
+};
+
+template <int kBits, int... kMore>
+std::unique_ptr<Matrix> matrix_of_bits(const ops::QuantizedMatmul& op) {
+  if constexpr (sizeof...(kMore) > 0) {
+    if (op.format.bits != kBits) return matrix_of_bits<kMore...>(op);
+  }
+  if (op.precision == Precision::exact) return std::make_unique<ExactAffine<kBits>>(op);
+  return make_matrix(op, AffineFormat<kBits>());
+}
+
+}  // namespace
+
+std::unique_ptr<Matrix> affine_matrix(const ops::QuantizedMatmul& op) {
+  return matrix_of_bits<2, 3, 4, 5, 6, 8>(op);
+}
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
