@@ -7,6 +7,7 @@ from typing import Any
 
 from anybit._core import FormatError, InvalidArgument
 from anybit.files import LONGEST_TEXT, read_optional_json, read_text
+from anybit.text import gguf
 from anybit.text.sandbox import run_template
 
 #: Such as `{"role": "user", "content": "Hi"}`. The content may also be a list of parts,
@@ -29,10 +30,13 @@ def check_length(characters: int) -> None:
 
 
 def find_templates(folder: Path) -> dict[str, str]:
-    """By name; the usual one is `default`. Files outrank tokenizer_config.json."""
+    """By name; the usual one is `default`. Files outrank tokenizer_config.json. The folder
+    may be a GGUF file."""
     files = {"default": folder / "chat_template.jinja"}
     files |= {file.stem: file for file in sorted(folder.glob(f"{ADDITIONAL}/*.jinja"))}
     found: Any = {name: read_text(file) for name, file in files.items() if file.exists()}
+    if folder.is_file():
+        found = gguf.read_templates(folder)
     found = found or read_optional_json(folder / "tokenizer_config.json").get("chat_template")
     if isinstance(found, list):
         found = {

@@ -53,6 +53,7 @@ class Model:
         self._core = core
         self.adapter = adapter
         self.cache = cache
+        #: For GGUF, the file.
         self.folder = folder
         self.architecture = core.architecture
         self.quant = core.quant
@@ -238,11 +239,11 @@ def load(
     cache: PrefixCache | bool = True,
     progress: bool = False,
 ) -> Model:
-    """Load a Hugging Face checkpoint.
+    """Load a Hugging Face checkpoint, or a GGUF file.
 
     Args:
-        model: A folder, or a hub id, which is downloaded once. If it is an adapter, it runs on the
-            base model that its config names.
+        model: A folder, a GGUF file, or a hub id, which is downloaded once. `owner/repo:Q4_K_M`
+            is one GGUF file of several. An adapter runs on the base model that its config names.
         quant: What the linear layers are quantized to: `nf4`, `fp4`, `int8` or `none`. A
             checkpoint that is already quantized runs as it is stored.
         double_quant: For 4 bits, round the scales to 8 bits, as `bnb_4bit_use_double_quant` does.

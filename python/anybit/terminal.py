@@ -34,3 +34,9 @@ def tell(text: str = "", end: str = "\n") -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
             _write(sys.stderr, text + end)
+
+
+def format_bytes(count: int) -> str:
+    if count < 1e6:
+        return f"{count / 1e3:.0f} kB"
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -9,6 +9,7 @@ from typing import Any
 from anybit import chat_template
 from anybit._core import FormatError, InvalidArgument
 from anybit.chat_template import Message, TooLong
+from anybit.text import gguf
 from anybit.text.control_tokens import ControlTokens
 from anybit.text.definition import build, read_definition
 
@@ -43,9 +44,11 @@ class Tokenizer:
         try:
             self._tokenizer = build(definition.content)
         except Exception as error:  # The library raises a plain Exception.
-            raise FormatError(f"{folder}: tokenizer.json is not valid: {error}") from None
+            what = "the tokenizer" if folder.is_file() else "tokenizer.json"
+            raise FormatError(f"{folder}: {what} is not valid: {error}") from None
         self._added = definition.content["added_tokens"]
         self._named = definition.named
+        self._other_ends = gguf.END_TOKENS if folder.is_file() else ()
         self._has_byte_tokens = "ByteFallback" in str(definition.content.get("decoder"))
         own = chat_template.find_templates(adapter) if adapter else {}
         self._templates = own or chat_template.find_templates(folder)
@@ -56,9 +59,9 @@ class Tokenizer:
 
     @property
     def end_tokens(self) -> list[int]:
-        """The end token that the tokenizer names, which a config may lack."""
-        token = self._tokenizer.token_to_id(self._named.get("eos_token", ""))
-        return [] if token is None else [token]
+        """The end tokens that the tokenizer knows, which a config may lack."""
+        ids = map(self._tokenizer.token_to_id, (self._named.get("eos_token", ""), *self._other_ends))
+        return list(dict.fromkeys(token for token in ids if token is not None))
 
     @cached_property
     def _control(self) -> ControlTokens:

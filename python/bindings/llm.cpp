@@ -76,22 +76,44 @@ struct GenerationHandle {
   const llm::GenerationStats& stats() const { return generation.stats(); }
 };
 
+llm::ModelOptions model_options(nb::handle quant, nb::handle precision, const std::optional<std::filesystem::path>& adapter,
+                                bool double_quant) {
+  return {.quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
+          .precision = parse_precision(expect<std::string>(precision, "precision", "a name")),
+          .adapter = adapter.value_or(""),
+          .double_quant = double_quant,
+          .note = warn};
+}
+
 ModelHandle load_model(const std::filesystem::path& folder, nb::handle quant, nb::handle precision,
                        nb::handle backend, nb::handle progress,
                        const std::optional<std::filesystem::path>& adapter, bool double_quant) {
   const Registry registry = backend.is_none()
                                 ? default_registry()
                                 : registry_for(expect<std::string>(backend, "backend", "a name"));
-  const llm::ModelOptions options{
-      .quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
-      .precision = parse_precision(expect<std::string>(precision, "precision", "a name")),
-      .registry = &registry,
-      .progress = progress_to(progress),
-      .adapter = adapter.value_or(""),
-      .double_quant = double_quant,
-      .note = warn};
+  llm::ModelOptions options = model_options(quant, precision, adapter, double_quant);
+  options.registry = &registry;
+  options.progress = progress_to(progress);
   const nb::gil_scoped_release released;
   return {llm::Model::load(folder, options)};
+}
+
+nb::dict describe_model(const std::filesystem::path& path, nb::handle quant, nb::handle precision,
+                        const std::optional<std::filesystem::path>& adapter, bool double_quant) {
+  const llm::ModelInfo info = llm::describe_model(path, model_options(quant, precision, adapter, double_quant));
+  nb::dict formats;
+  for (const auto& [name, bytes] : info.formats) formats[name.c_str()] = bytes;
+  nb::dict result;
+  result["architecture"] = info.architecture;
+  result["layers"] = info.layers;
+  result["vocab_size"] = info.vocab_size;
+  result["context_length"] = info.context_length;
+  result["formats"] = formats;
+  result["quant"] = to_string(info.quantization);
+  result["already_quantized"] = info.already_quantized;
+  result["weight_bytes"] = info.weight_bytes;
+  result["state_bytes_per_token"] = info.state_bytes_per_token();
+  return result;
 }
 
 void quantize_checkpoint(const std::filesystem::path& folder, const std::filesystem::path& out,
@@ -152,6 +174,9 @@ void bind_model(nb::module_& module) {
   module.def("load_model", load_model, "folder"_a, "quant"_a.none() = "nf4",
              "precision"_a.none() = "fast", "backend"_a = nb::none(), "progress"_a = nb::none(),
              "adapter"_a = nb::none(), "double_quant"_a = false);
+  module.def("describe_model", describe_model, "path"_a, "quant"_a.none(), "precision"_a.none(), "adapter"_a.none(), "double_quant"_a);
+  module.def("gguf_metadata", llm::gguf_metadata, "file"_a, "long_lists"_a);
+  module.def("check_gguf_architecture", llm::check_gguf_architecture, "architecture"_a, "source"_a);
   module.def("check_config", llm::check_config, "folder"_a);
   module.def("check_adapter_config", llm::check_adapter_config, "folder"_a);
   module.def("supported_architectures", llm::supported_architectures);

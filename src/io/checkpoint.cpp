@@ -15,29 +15,26 @@ bool is_listed(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-bool has_file_with(const fs::path& folder, std::initializer_list<std::string_view> extensions) {
+std::vector<fs::path> files_with(const fs::path& folder, std::initializer_list<std::string_view> extensions) {
+  std::vector<fs::path> files;
   std::error_code ignored;
   for (fs::directory_iterator entry(folder, ignored), end; entry != end; entry.increment(ignored)) {
     for (const std::string_view extension : extensions) {
-      if (equal_ignoring_case(entry->path().extension().string(), extension)) return true;
+      if (equal_ignoring_case(entry->path().extension().string(), extension)) files.push_back(entry->path());
     }
   }
-  return false;
+  return files;
 }
 
 }  // namespace
 
-Checkpoint::Checkpoint(fs::path folder, Parts parts) : folder_(std::move(folder)), parts_(parts) {
-  std::error_code ignored;
-  if (!fs::is_directory(folder_, ignored)) {
-    throw FileError(concat("model folder ", folder_.string(),
-                           is_listed(folder_) ? " is not a folder" : " does not exist"));
+Checkpoint::Checkpoint(fs::path path, Parts parts) : path_(std::move(path)), parts_(parts) {
+  if (!is_listed(path_)) throw FileError(concat("model folder ", path_.string(), " does not exist"));
+  if (std::error_code ignored; !fs::is_directory(path_, ignored)) {
+    open_gguf();
+    return;
   }
-  if (!is_listed(folder_ / "config.json")) weights_file();  // That says what the folder holds.
-  config_ = Json::read(folder_ / "config.json");
-  if (const fs::path file = folder_ / "generation_config.json"; is_listed(file)) {
-    generation_config_ = Json::read(file);
-  }
+  read_configs();
   if (parts == Parts::config_only) return;
   const fs::path weights = weights_file();
   if (weights.extension() == ".json") {
@@ -45,7 +42,25 @@ Checkpoint::Checkpoint(fs::path folder, Parts parts) : folder_(std::move(folder)
     return;
   }
   const auto file = std::make_shared<const SafetensorsFile>(weights);
-  for (const auto& entry : file->entries()) files_.emplace(entry.first, file);
+  for (const auto& entry : file->entries()) places_.emplace(entry.first, Place{file, entry.first});
+}
+
+void Checkpoint::open_gguf() {
+  gguf_ = std::make_shared<const GgufModel>(path_);
+  config_ = gguf_->config();
+  if (parts_ == Parts::config_only) return;
+  for (const auto& [name, place] : gguf_->tensors()) places_.emplace(name, Place{place.file, place.name});
+}
+
+void Checkpoint::read_configs() {
+  if (!is_listed(path_ / "config.json")) weights_file();  // That says what the folder holds.
+  const auto read_if_there = [&](const char* name) { return is_listed(path_ / name) ? Json::read(path_ / name) : Json(); };
+  config_ = Json::read(path_ / "config.json");
+  generation_config_ = read_if_there("generation_config.json");
+  // MLX writes the first key, and the first GPTQ and AWQ models have files of their own.
+  quantization_ = config_["quantization"].is_object() ? config_["quantization"] : config_["quantization_config"];
+  if (!quantization_) quantization_ = read_if_there("quantize_config.json");
+  if (!quantization_) quantization_ = read_if_there("quant_config.json");
 }
 
 fs::path Checkpoint::weights_file() const {
@@ -56,18 +71,20 @@ fs::path Checkpoint::weights_file() const {
         path.is_absolute() || *path.begin() == "..") {
       named.reject("a safetensors file or index within the folder");
     }
-    return folder_ / path;
+    return path_ / path;
   }
   for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
-    if (is_listed(folder_ / name)) return folder_ / name;
+    if (is_listed(path_ / name)) return path_ / name;
   }
+  // Those name their one file after its bits.
+  if (const auto files = files_with(path_, {".safetensors"}); quantization_ && files.size() == 1) return files.front();
   explain_missing_weights();
 }
 
 std::vector<std::string> Checkpoint::names() const {
   std::vector<std::string> result;
-  result.reserve(files_.size());
-  for (const auto& entry : files_) result.push_back(entry.first);
+  result.reserve(places_.size());
+  for (const auto& entry : places_) result.push_back(entry.first);
   return result;
 }
 
@@ -81,82 +98,83 @@ void Checkpoint::open_shards(const Json& index) {
       entry.reject("the name of a file in the same folder");
     }
     auto& shard = shards[name];
-    if (!shard) shard = std::make_shared<const SafetensorsFile>(folder_ / name);
+    if (!shard) shard = std::make_shared<const SafetensorsFile>(path_ / name);
     if (!shard->entries().contains(tensor_name)) entry.reject("a shard that holds this tensor");
-    files_.emplace(tensor_name, shard);
+    places_.emplace(tensor_name, Place{shard, tensor_name});
   }
 }
 
 void Checkpoint::explain_missing_weights() const {
-  if (is_listed(folder_ / "adapter_config.json")) {
-    throw FileError(concat(folder_.string(),
+  if (is_listed(path_ / "adapter_config.json")) {
+    throw FileError(concat(path_.string(),
                            " holds an adapter; name its base model, and give this "
                            "folder as the adapter"));
   }
-  // Its weights may have other names, or be pickled.
-  if (is_listed(folder_ / "quantize_config.json") || is_listed(folder_ / "quant_config.json")) {
-    throw Unsupported(concat(folder_.string(),
-                             " holds a GPTQ or AWQ model; use the original model, which "
-                             "anybit quantizes itself"));
-  }
-  if (has_file_with(folder_, {".gguf"})) {
+  if (const auto files = files_with(path_, {".gguf"}); !files.empty())
+    throw FileError(concat(path_.string(), " holds GGUF files; name one, such as ", files.front().string()));
+  if (!files_with(path_, {".bin", ".pt", ".pth", ".ckpt"}).empty()) {
     throw Unsupported(
-        concat(folder_.string(),
-               " holds a GGUF model; use the safetensors checkpoint that it was made from"));
-  }
-  if (has_file_with(folder_, {".bin", ".pt", ".pth", ".ckpt"})) {
-    throw Unsupported(
-        concat(folder_.string(),
+        concat(path_.string(),
                " holds only pickled weights, which can run code when read; "
                "load the model in transformers and call save_pretrained to get safetensors"));
   }
   throw FileError(
-      concat(folder_.string(), " has no model.safetensors and no model.safetensors.index.json"));
+      concat(path_.string(), " has no model.safetensors and no model.safetensors.index.json"));
 }
 
-const SafetensorsFile& Checkpoint::file_of(const std::string& name) const {
-  const auto found = files_.find(name);
-  if (found == files_.end())
-    throw FormatError(concat(folder_.string(), ": tensor ", name, " is missing"));
-  return *found->second;
+const Checkpoint::Place& Checkpoint::place_of(const std::string& name) const {
+  const auto found = places_.find(name);
+  if (found == places_.end())
+    throw FormatError(concat(path_.string(), ": tensor ", name, " is missing"));
+  return found->second;
 }
 
-Tensor Checkpoint::tensor(const std::string& name) const { return file_of(name).tensor(name); }
+const TensorFile::Entry& Checkpoint::entry(const std::string& name) const {
+  return place_of(name).file->entries().at(name_in_file(name));
+}
+
+Tensor Checkpoint::tensor(const std::string& name) const { return place_of(name).file->tensor(name_in_file(name)); }
+
+Tensor Checkpoint::bytes(const std::string& name) const { return place_of(name).file->bytes(name_in_file(name)); }
+
+void Checkpoint::expect_shape(const std::string& name, const Shape& shape) const {
+  if (entry(name).shape != shape) {
+    throw FormatError(concat(path_.string(), ": tensor ", name_in_file(name), " has shape ", entry(name).shape,
+                             ", but ", config_name(), " calls for ", shape));
+  }
+}
 
 TensorType Checkpoint::weights_type(const std::string& name, const Shape& shape) const {
-  const SafetensorsFile::Entry& entry = file_of(name).entries().at(name);
-  const DType dtype = entry.dtype ? *entry.dtype : tensor(name).dtype();  // That throws, by name.
-  if (entry.shape != shape) {
-    throw FormatError(concat(folder_.string(), ": tensor ", name, " has shape ", entry.shape,
-                             ", but config.json calls for ", shape));
-  }
+  const std::optional<DType>& known = entry(name).dtype;
+  const DType dtype = known ? *known : tensor(name).dtype();  // That throws, by name.
+  expect_shape(name, shape);
   if (!is_floating(dtype)) {
     throw FormatError(
-        concat(folder_.string(), ": tensor ", name, " is ", dtype, ", but must be floating point"));
+        concat(path_.string(), ": tensor ", name, " is ", dtype, ", but must be floating point"));
   }
   return {dtype, shape};
 }
 
 Tensor Checkpoint::weights(const std::string& name, const Shape& shape) const {
   weights_type(name, shape);
-  return tensor(name);
+  return gguf_ ? gguf_->vector(name) : tensor(name);
 }
 
 std::vector<FileStamp> Checkpoint::stamps() const {
-  std::map<const SafetensorsFile*, bool> seen;
+  std::map<const TensorFile*, bool> seen;
   std::vector<FileStamp> result;
-  for (const auto& entry : files_) {
-    if (seen.try_emplace(entry.second.get()).second) result.push_back(entry.second->stamp());
+  for (const auto& [name, place] : places_) {
+    if (seen.try_emplace(place.file.get()).second) result.push_back(place.file->stamp());
   }
   return result;
 }
 
 Digest Checkpoint::digest() const {
   Digest all;
-  std::map<const SafetensorsFile*, Digest> files;
-  for (const auto& [name, file] : files_) {
-    const auto [entry, is_new] = files.try_emplace(file.get());
-    if (is_new) entry->second = file->digest();
+  std::map<const TensorFile*, Digest> files;
+  for (const auto& [name, place] : places_) {
+    const auto [entry, is_new] = files.try_emplace(place.file.get());
+    if (is_new) entry->second = place.file->digest();
     all = all.then(Digest::of(name)).then(entry->second);
   }
   return all;

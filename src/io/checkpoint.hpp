@@ -5,50 +5,70 @@
 #include <memory>
 #include <string>
 
+#include "io/gguf/model.hpp"
 #include "io/json.hpp"
 #include "io/safetensors.hpp"
 
 namespace anybit::io {
 
-/// A Hugging Face model folder: config.json, and model.safetensors or shards with their index.
+/// A config and named tensors, in transformers' terms. It is a Hugging Face folder, with
+/// config.json and model.safetensors or shards with their index; or else a GGUF file.
 class Checkpoint {
  public:
-  /// With `config_only` it has no tensors, and their files need not be there.
+  /// With `config_only` it has no tensors, and a folder need not have their files.
   enum class Parts : bool { all, config_only };
 
   /// Checks every header, and reads no weights. Throws FileError, FormatError or Unsupported.
-  explicit Checkpoint(std::filesystem::path folder, Parts parts = Parts::all);
+  explicit Checkpoint(std::filesystem::path path, Parts parts = Parts::all);
 
-  const std::filesystem::path& folder() const { return folder_; }
+  const std::filesystem::path& path() const { return path_; }
+  /// Null for a folder.
+  const GgufModel* gguf() const { return gguf_.get(); }
   const Json& config() const { return config_; }
-  /// Absent if the folder has none.
+  /// What messages call it.
+  const char* config_name() const { return gguf_ ? "its metadata" : "config.json"; }
+  /// Each is absent if the folder has none.
   const Json& generation_config() const { return generation_config_; }
+  const Json& quantization() const { return quantization_; }
 
   Parts parts() const { return parts_; }
   std::vector<std::string> names() const;
-  bool has(const std::string& name) const { return files_.contains(name); }
-  /// A mapped view. Throws FormatError if there is no such tensor.
+  bool has(const std::string& name) const { return places_.contains(name); }
+  /// What its file calls it. This and the rest throw FormatError if there is no such tensor.
+  const std::string& name_in_file(const std::string& name) const { return place_of(name).name; }
+  const TensorFile::Entry& entry(const std::string& name) const;
+  /// A mapped view; and the same as flat u8, whatever its dtype.
   Tensor tensor(const std::string& name) const;
-  /// The same, for floating-point weights whose shape follows from the config.
+  Tensor bytes(const std::string& name) const;
+  /// For floating-point weights whose shape follows from the config.
   Tensor weights(const std::string& name, const Shape& shape) const;
-  /// Checks as that does, and reads nothing.
+  /// Each checks as that does, and reads nothing.
   TensorType weights_type(const std::string& name, const Shape& shape) const;
+  void expect_shape(const std::string& name, const Shape& shape) const;
   /// Of the contents of the files with weights.
   Digest digest() const;
   std::vector<FileStamp> stamps() const;
 
  private:
-  const SafetensorsFile& file_of(const std::string& name) const;
+  struct Place {
+    std::shared_ptr<const TensorFile> file;
+    std::string name;
+  };
+
+  const Place& place_of(const std::string& name) const;
+  void open_gguf();
+  void read_configs();
   std::filesystem::path weights_file() const;
   void open_shards(const Json& index);
   [[noreturn]] void explain_missing_weights() const;
 
-  std::filesystem::path folder_;
+  std::filesystem::path path_;
   Parts parts_;
+  std::shared_ptr<const GgufModel> gguf_;
   Json config_;
   Json generation_config_;
-  /// The file of each tensor.
-  std::map<std::string, std::shared_ptr<const SafetensorsFile>> files_;
+  Json quantization_;
+  std::map<std::string, Place> places_;
 };
 
 }  // namespace anybit::io

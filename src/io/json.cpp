@@ -175,7 +175,17 @@ std::string Json::patched(const std::string& patch) const {
   return changed.dump(2) + "\n";
 }
 
-std::string quoted(const std::string& text) { return nlohmann::json(text).dump(); }
+void Json::refuse_if_set() const {
+  if (is_set()) throw Unsupported(concat(describe(), ", which is not supported"));
+}
+
+void Json::refuse_unless_one_of(std::initializer_list<std::string_view> supported) const {
+  const auto matches = [&](std::string_view name) { return equal_ignoring_case(string(), name); };
+  if (*this && std::ranges::none_of(supported, matches))
+    throw Unsupported(concat(describe(), ", but the supported ones are: ", join(supported)));
+}
+
+std::string quoted(const std::string& text) { return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace); }
 
 std::vector<std::string> keys_in_file_order(const std::filesystem::path& file,
                                             const std::string& member) {

@@ -58,6 +58,9 @@ class Json {
   /// "file: key is value", to begin a message with.
   std::string describe() const;
   [[noreturn]] void reject(const std::string& needs) const;
+  /// For settings that ask for something which we lack. They throw Unsupported.
+  void refuse_if_set() const;
+  void refuse_unless_one_of(std::initializer_list<std::string_view> supported) const;
 
  private:
   struct Document;
@@ -68,7 +71,7 @@ class Json {
   std::string path_;
 };
 
-/// A JSON string.
+/// A JSON string. Bytes that make no character become U+FFFD.
 std::string quoted(const std::string& text);
 /// The keys of the file's object `member`. `Json::members` has them sorted.
 std::vector<std::string> keys_in_file_order(const std::filesystem::path& file,

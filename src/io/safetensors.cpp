@@ -4,7 +4,6 @@
 #include <cstring>
 #include <tuple>
 
-#include "anybit/core/parallel.hpp"
 #include "core/file.hpp"
 #include "core/text.hpp"
 #include "io/json.hpp"
@@ -73,17 +72,12 @@ void check_coverage(const std::map<std::string, SafetensorsFile::Entry>& entries
 
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
-    : source_(path.string()), file_(std::make_shared<MappedFile>(path)) {
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : TensorFile(path) {
   const std::span<const std::byte> bytes = file_->bytes();
   std::uint64_t header_size = 0;
   if (bytes.size() < sizeof(header_size)) {
     throw FormatError(
         concat(source_, ": the file is cut off: it has only ", bytes.size(), " bytes"));
-  }
-  if (std::memcmp(bytes.data(), "version ", sizeof(header_size)) == 0) {
-    throw FormatError(
-        concat(source_, ": this is a Git LFS pointer, not the weights; run `git lfs pull`"));
   }
   std::memcpy(&header_size, bytes.data(), sizeof(header_size));
   if (header_size > bytes.size() - sizeof(header_size)) {
@@ -106,29 +100,6 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
 
 std::string_view safetensors_name(DType dtype) {
   return std::ranges::find(kDTypes, dtype, &std::pair<std::string_view, DType>::second)->first;
-}
-
-Digest SafetensorsFile::digest() const {
-  constexpr std::int64_t kPiece = std::int64_t{4} << 20;
-  const std::int64_t size = std::ssize(file_->bytes());
-  std::vector<Digest> pieces(static_cast<std::size_t>(ceil_div(size, kPiece)));
-  parallel_for(std::ssize(pieces), 1, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) {
-      const Tensor piece = file_->tensor(static_cast<std::size_t>(i * kPiece),
-                                         {DType::u8, {std::min(kPiece, size - i * kPiece)}});
-      pieces[static_cast<std::size_t>(i)] = Digest::of({piece.raw(), piece.bytes()});
-    }
-  });
-  return Digest::of(bytes_of(pieces));
-}
-
-Tensor SafetensorsFile::tensor(const std::string& name) const {
-  const Entry& entry = entries_.at(name);
-  if (!entry.dtype) {
-    throw Unsupported(concat(source_, ": tensor ", name, " has dtype ", entry.dtype_name,
-                             ", which is not supported"));
-  }
-  return file_->tensor(data_offset_ + entry.begin, {*entry.dtype, entry.shape});
 }
 
 }  // namespace anybit::io

@@ -15,11 +15,7 @@ class Config : public io::Json {
     return (*this)[key].integer(1, std::int64_t{1} << 24, fallback);
   }
   std::int64_t layer_count(std::string_view key) const { return (*this)[key].integer(1, 4096); }
-  /// For a key that asks for something which we lack.
-  void refuse_if_set(std::string_view key) const {
-    if ((*this)[key].is_set())
-      throw Unsupported(concat((*this)[key].describe(), ", which is not supported"));
-  }
+  void refuse_if_set(std::string_view key) const { (*this)[key].refuse_if_set(); }
 };
 
 }  // namespace anybit::llm

@@ -1,40 +1,83 @@
 #include "llm/matrices.hpp"
 
+#include <numeric>
+
+#include "anybit/backends/platform.hpp"
 #include "core/text.hpp"
 #include "llm/quantization.hpp"
 
 namespace anybit::llm {
+namespace {
+
+Matrix plain_matrix(ValueId weight, const Shape& shape) { return {{.shape = shape}, {weight}, {}, true}; }
+
+/// For each input, its column of the matrix.
+Tensor columns_of_inputs(const Tensor& inputs) {
+  const std::span<const std::int32_t> of_columns = inputs.span<std::int32_t>();
+  std::vector<std::int32_t> columns(static_cast<std::size_t>(std::ranges::max(of_columns) + 1));
+  for (std::size_t column = 0; column < of_columns.size(); ++column) {
+    if (of_columns[column] >= 0) columns[static_cast<std::size_t>(of_columns[column])] = static_cast<std::int32_t>(column);
+  }
+  return Tensor::from(columns);
+}
+
+std::vector<ValueId> followed_by(std::vector<ValueId> first, const std::vector<ValueId>& rest) {
+  first.insert(first.end(), rest.begin(), rest.end());
+  return first;
+}
+
+}  // namespace
 
 // A checkpoint that is already quantized runs as it is stored, its plain layers too.
-Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& options,
-                   bool stored_quantized, ModelInfo& info)
+Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& options, io::Method method, ModelInfo& info)
     : weights_(weights),
       graph_(graph),
       info_(info),
-      quantization_(stored_quantized ? Quantization::none : options.quantization),
-      double_quant_(options.double_quant) {
-  info.quantization = quantization_;
+      quantization_(method == io::Method::none ? options.quantization : Quantization::none),
+      double_quant_(options.double_quant),
+      all_as_stored_(quantization_of(method).has_value()) {
+  info.quantization = quantization_of(method).value_or(quantization_);
+  info.already_quantized = all_as_stored_;
   info.precision = options.precision;
 }
 
 Matrix Matrices::quantized(const WeightFormat& format, const Shape& shape,
                            std::vector<ValueId> tensors) {
   info_.has_short_groups |= format.group == 32;
-  return {{format, shape, info_.precision}, std::move(tensors)};
+  // Floats have one precision, and under one name a tied head shares its packed form.
+  return {{format, shape, format.family == Family::floats ? Precision::exact : info_.precision}, std::move(tensors)};
 }
 
-Matrix Matrices::as_stored(const std::string& name, const io::QuantizedLayer& layer,
-                           const Shape& shape) {
-  std::vector<ValueId> tensors;
-  tensors.reserve(layer.tensors.size());
-  for (const Tensor& tensor : layer.tensors)
-    tensors.push_back(weights_.constant(tensor, concat(name, ", stored tensor ", tensors.size())));
+std::size_t Matrices::bytes_of(const std::vector<ValueId>& tensors) const {
+  std::size_t bytes = 0;
+  for (const ValueId tensor : tensors) bytes += tensor ? graph_.type(tensor).bytes() : 0;
+  return bytes;
+}
+
+void Matrices::count_stored(const std::string& module, const std::string& format, const std::vector<ValueId>& tensors) {
+  if (counted_modules_.insert(module).second) info_.formats[format] += bytes_of(tensors);
+}
+
+void Matrices::count_loaded(const Matrix& matrix) {
+  if (counted_codes_.insert(matrix.tensors.front().index).second) info_.weight_bytes += bytes_of(matrix.tensors);
+}
+
+std::optional<Matrix> Matrices::as_stored(const std::string& module, const Shape& shape) {
+  if (const auto known = stored_.find(module); known != stored_.end()) return known->second;
+  const std::optional<io::QuantizedLayer> layer = weights_.quantized(module, shape);
+  if (!layer) return std::nullopt;
   info_.already_quantized = true;
-  info_.quantization = quantization_of(layer.type);
-  const bool nested = tensors.size() > 2;
-  return quantized(
-      layer.type ? format_of(*layer.type, layer.blocksize, nested) : ops::int8_format(), shape,
-      tensors);
+  if (!all_as_stored_) info_.quantization = parse_quantization(layer->name);
+  Matrix matrix = quantized(layer->format, layer->shape, weights_.constants(*layer, module));
+  matrix.inputs = layer->inputs;
+  count_stored(module, layer->name, matrix.tensors);
+  return stored_[module] = matrix;
+}
+
+ValueId Matrices::plain_weights(const std::string& module, const Shape& shape, Role role) {
+  const ValueId weight = weights_.stored(module + ".weight", shape, role);
+  count_stored(module, concat(graph_.type(weight).dtype), {weight});
+  return weight;
 }
 
 Matrix Matrices::quantize(ValueId weight, const Shape& shape) {
@@ -54,54 +97,77 @@ Matrix Matrices::quantize(ValueId weight, const Shape& shape) {
 }
 
 Matrix Matrices::of_layer(const LinearLayer& layer, std::int64_t inputs) {
-  const std::string name = layer.name + ".weight";
   const Shape shape{layer.outputs, inputs};
   const Shape stored_shape = layer.transposed ? Shape{inputs, layer.outputs} : shape;
-  const auto stored = weights_.quantized(layer.name, shape);
-  const ValueId own = weights_.replacement(name, stored_shape);
-  if (stored && !own) return as_stored(layer.name, *stored, shape);
+  const ValueId own = weights_.replacement(layer.name + ".weight", stored_shape);
+  if (const std::optional<Matrix> stored = own ? std::nullopt : as_stored(layer.name, shape)) return *stored;
 
   const Role role = layer.transposed ? Role::transposed_linear : Role::linear;
-  ValueId weight = own ? own : weights_.stored(name, stored_shape, role);
+  ValueId weight = own ? own : plain_weights(layer.name, stored_shape, role);
   if (layer.transposed) weight = weights_.convert(ops::Transpose{}, weight)[0];
   // A layer that was trained in full is not quantized again.
-  if (own || quantization_ == Quantization::none) return {{.shape = shape}, {weight}};
+  if (own || quantization_ == Quantization::none) return plain_matrix(weight, shape);
   return quantize(weight, shape);
 }
 
-Matrix Matrices::of_head(const Embedding& table) {
-  if (weights_.quantized(kHead, table.shape))
-    return of_layer({kHead, table.shape[0]}, table.shape[1]);
-  return {{.shape = table.shape}, {weights_.table(table, kHead)}};
+Matrix Matrices::of_table(const Embedding& table, const std::string& module) {
+  const auto [own, source, trained] = weights_.table(table, module);
+  const std::optional<Matrix> stored = own ? std::nullopt : as_stored(source, table.shape);
+  if (stored && !trained) return *stored;
+  // Each call has a view of its own, so that the pages of a tied head leave memory once it is packed.
+  const ValueId weight = own ? own : stored ? graph_.constant(expand(*stored)) : plain_weights(source, table.shape, Role::plain);
+  return plain_matrix(trained ? weights_.with_rows(weight, *trained) : weight, table.shape);
 }
 
 Matrix Matrices::narrowed(const Matrix& head, HeadWidth width) {
-  if (info_.precision == Precision::exact || info_.quantization == Quantization::none ||
-      !head.is_floats()) {
+  if (info_.precision == Precision::exact || info_.quantization == Quantization::none || all_as_stored_ || !head.is_plain)
     return head;
-  }
   const ValueId weight = head.tensors[0];
   if (width == HeadWidth::eight_bits)
     return quantized(ops::int8_format(ops::kInt8Block), head.product.shape,
                      weights_.convert(ops::QuantizeBlockInt8{}, weight));
   if (graph_.type(weight).dtype != DType::f32) return head;
-  return {head.product, weights_.convert(ops::Cast{DType::f16}, weight)};
+  return plain_matrix(weights_.convert(ops::Cast{DType::f16}, weight)[0], head.product.shape);
 }
 
 ValueId Matrices::multiply(ValueId x, const Matrix& matrix, ValueId bias) {
-  if (matrix.is_floats()) return graph_.add(ops::Linear{}, {x, matrix.tensors[0], bias});
-  std::vector<ValueId> inputs{x, bias};
-  inputs.insert(inputs.end(), matrix.tensors.begin(), matrix.tensors.end());
-  return graph_.add(matrix.product, inputs);
+  count_loaded(matrix);
+  if (matrix.product.format.family == Family::floats) return graph_.add(ops::Linear{}, {x, matrix.tensors[0], bias});
+  if (matrix.inputs.defined()) {
+    ValueId& gathered = gathered_[{x.index, Digest::of(std::as_bytes(matrix.inputs.span<std::int32_t>()))}];
+    if (!gathered) gathered = graph_.add(ops::GatherColumns{}, {x, graph_.constant(matrix.inputs)});
+    x = gathered;
+  }
+  return graph_.add(matrix.product, followed_by({x, bias}, matrix.tensors));
 }
 
-Tensor Matrices::expand(const Matrix& matrix) const {
+ValueId Matrices::rows_of(const Matrix& matrix, ValueId ids) {
+  if (matrix.is_plain) return graph_.add(ops::Embedding{}, {matrix.tensors[0], ids});
+  count_loaded(matrix);
+  const ops::QuantizedMatmul& product = matrix.product;
+  const ValueId rows = graph_.add(ops::QuantizedEmbedding{product.format, product.shape, product.precision},
+                                  followed_by({ids}, matrix.tensors));
+  if (!matrix.inputs.defined()) return rows;
+  return graph_.add(ops::GatherColumns{}, {rows, graph_.constant(columns_of_inputs(matrix.inputs))});
+}
+
+Tensor Matrices::expand(const Matrix& matrix) {
   const WeightFormat& format = matrix.product.format;
-  ops::Op op = ops::Cast{DType::f32};
-  if (format.family == Family::bytes) op = ops::Int8VectorwiseDequant{};
-  if (const std::optional<Quant4> type = find_quant4(format))
-    op = ops::Dequantize4Bit{*type, format.group, matrix.product.shape};
-  return weights_.evaluate(op, matrix.tensors);
+  const Shape& shape = matrix.product.shape;
+  const auto evaluate = [&](const ops::Op& op) {
+    const auto count = static_cast<std::ptrdiff_t>(std::min(ops::input_names(op).size(), matrix.tensors.size()));
+    return weights_.evaluate(op, {matrix.tensors.begin(), matrix.tensors.begin() + count});
+  };
+  if (format.family == Family::floats) return evaluate(ops::Cast{DType::f32});
+  if (format == ops::int8_format()) return evaluate(ops::Int8VectorwiseDequant{});
+  if (const std::optional<Quant4> type = find_quant4(format)) return evaluate(ops::Dequantize4Bit{*type, format.group, shape});
+
+  std::vector<std::int32_t> all(static_cast<std::size_t>(shape[0]));
+  std::iota(all.begin(), all.end(), 0);
+  const Tensor rows = weights_.evaluate(ops::QuantizedEmbedding{format, shape},
+                                        followed_by({graph_.constant(Tensor::from(all))}, matrix.tensors));
+  if (!matrix.inputs.defined()) return rows;
+  return host_registry().run(ops::GatherColumns{}, std::array{rows, columns_of_inputs(matrix.inputs)})[0];
 }
 
 }  // namespace anybit::llm

@@ -23,29 +23,38 @@ struct Matrix {
   ops::QuantizedMatmul product;
   /// The codes, and the scales if there are any.
   std::vector<ValueId> tensors;
-
-  bool is_floats() const { return product.format.family == Family::floats; }
+  /// As in `io::QuantizedLayer`.
+  Tensor inputs;
+  /// It is a plain tensor, which ops other than products can read.
+  bool is_plain = false;
 };
 
 class Matrices {
  public:
   /// Sets what `info` says of quantization.
-  Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& options, bool stored_quantized,
-           ModelInfo& info);
+  Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& options, io::Method method, ModelInfo& info);
 
   Matrix of_layer(const LinearLayer& layer, std::int64_t inputs);
-  /// The output head as it was trained, and then as it is run.
-  Matrix of_head(const Embedding& table);
+  /// The matrix of `module`, which is the table's name or kHead, as it was trained.
+  Matrix of_table(const Embedding& table, const std::string& module);
+  /// The output head as it is run.
   Matrix narrowed(const Matrix& head, HeadWidth width);
 
   /// x · matrixᵀ + bias
   ValueId multiply(ValueId x, const Matrix& matrix, ValueId bias);
+  /// The rows that `ids` name, as f32.
+  ValueId rows_of(const Matrix& matrix, ValueId ids);
   /// Its values as f32, computed now.
-  Tensor expand(const Matrix& matrix) const;
+  Tensor expand(const Matrix& matrix);
 
  private:
   Matrix quantized(const WeightFormat& format, const Shape& shape, std::vector<ValueId> tensors);
-  Matrix as_stored(const std::string& name, const io::QuantizedLayer& layer, const Shape& shape);
+  /// The checkpoint's weights of a module, if they are not a plain tensor; and if they are.
+  std::optional<Matrix> as_stored(const std::string& module, const Shape& shape);
+  ValueId plain_weights(const std::string& module, const Shape& shape, Role role);
+  void count_stored(const std::string& module, const std::string& format, const std::vector<ValueId>& tensors);
+  void count_loaded(const Matrix& matrix);
+  std::size_t bytes_of(const std::vector<ValueId>& tensors) const;
   Matrix quantize(ValueId weight, const Shape& shape);
 
   Weights& weights_;
@@ -54,6 +63,14 @@ class Matrices {
   /// What plain layers are quantized to.
   Quantization quantization_;
   bool double_quant_;
+  /// Only bitsandbytes' formats, which we also make ourselves, get a narrow head.
+  bool all_as_stored_;
+  /// By module, so that a tied head is read once.
+  std::map<std::string, Matrix> stored_;
+  std::set<std::string> counted_modules_;
+  std::set<std::size_t> counted_codes_;
+  /// Layers that read one x in one order share the gathering, and can then be fused.
+  std::map<std::pair<std::size_t, Digest>, ValueId> gathered_;
 };
 
 }  // namespace anybit::llm

@@ -41,8 +41,8 @@ CacheKey make_cache_key(const ModelInfo& info, const Plan& plan, const io::Check
              plan.arithmetic(), info.has_short_groups ? "\nshort groups" : "");
   return {
       info.weights.then(Digest::of(how)),
-      static_cast<std::size_t>(2 * info.layers * info.kv.layout.width() * size_of(info.kv.dtype)),
-      concat(short_name(checkpoint.folder()), adapter.empty() ? "" : " + " + short_name(adapter),
+      info.state_bytes_per_token(),
+      concat(short_name(checkpoint.path()), adapter.empty() ? "" : " + " + short_name(adapter),
              " (", settings, ")")};
 }
 
@@ -57,6 +57,38 @@ Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
   return tokens;
 }
 
+/// A model as a graph. That only points into the mapped files, so every shape is checked before any
+/// weight is read.
+struct Unplanned {
+  io::Checkpoint checkpoint;
+  std::optional<io::Adapter> adapter;
+  ModelBuilder builder;
+
+  Unplanned(const std::filesystem::path& path, const ModelOptions& options, const Registry& registry)
+      : checkpoint(checked(path, options)),
+        adapter(options.adapter.empty() ? std::nullopt : std::optional<io::Adapter>(options.adapter)),
+        builder({checkpoint, adapter ? &*adapter : nullptr}, registry, options) {
+    build_architecture(builder);
+    if (adapter) adapter->check_all_used();
+    builder.weights().note_unused(options.note);
+    builder.info().end_tokens = read_end_tokens(checkpoint);
+  }
+
+  static std::filesystem::path checked(const std::filesystem::path& path, const ModelOptions& options) {
+    parse_quantization(to_string(options.quantization));  // Refuses those that cannot be asked for.
+    if (options.double_quant) layer_format(options.quantization, true);
+    check_config(path);
+    return path;
+  }
+};
+
+/// The same bytes are other weights under other settings, such as GPTQ's second convention.
+Digest digest_of_weights(const io::Checkpoint& checkpoint) {
+  const Digest files = checkpoint.digest();
+  const bool depends = checkpoint.quantization() && quantization_of(io::quantization_method(checkpoint));
+  return depends ? files.then(Digest::of(checkpoint.quantization().text())) : files;
+}
+
 }  // namespace
 
 void check_config(const std::filesystem::path& folder) {
@@ -65,29 +97,31 @@ void check_config(const std::filesystem::path& folder) {
   ModelBuilder builder({checkpoint, nullptr, &survey}, host_registry(), {Quantization::none});
   build_architecture(builder);
   // Last, since its advice, to use the original, holds only if that would load.
-  io::check_quantization_method(checkpoint.config());
+  io::quantization_method(checkpoint);
 }
 
 void check_adapter_config(const std::filesystem::path& folder) { io::read_adapter_config(folder); }
 
+ModelInfo describe_model(const std::filesystem::path& path, const ModelOptions& options) {
+  return Unplanned(path, options, host_registry()).builder.info();
+}
+
+std::string gguf_metadata(const std::filesystem::path& file, bool long_lists) {
+  const io::GgufModel model(file);
+  return long_lists ? model.first_part().all_metadata() : model.first_part().metadata().text();
+}
+
+void check_gguf_architecture(const std::string& architecture, const std::string& source) {
+  io::check_gguf_architecture(architecture, source);
+}
+
 std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
                                          const ModelOptions& options) {
   const Registry& registry = options.registry != nullptr ? *options.registry : default_registry();
-  if (options.double_quant) layer_format(options.quantization, true);  // Refuses it early.
-  check_config(folder);
-  const io::Checkpoint checkpoint(folder);
-  std::optional<io::Adapter> adapter;
-  if (!options.adapter.empty()) adapter.emplace(options.adapter);
-
-  // The graph only points into the mapped files, so every shape is checked before any weight is
-  // read.
-  ModelBuilder builder({checkpoint, adapter ? &*adapter : nullptr}, registry, options);
-  build_architecture(builder);
-  if (adapter) adapter->check_all_used();
-  builder.weights().note_unused(options.note);
+  Unplanned model(folder, options, registry);
+  auto& [checkpoint, adapter, builder] = model;
   ModelInfo& info = builder.info();
-  info.end_tokens = read_end_tokens(checkpoint);
-  const Digest base = checkpoint.digest();
+  const Digest base = digest_of_weights(checkpoint);
   builder.weights().set_fingerprints(base);
   auto plan = std::make_shared<const Plan>(builder.take_graph(), registry, options.progress);
   info.weights = adapter ? base.then(adapter->digest()) : base;

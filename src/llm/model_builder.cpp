@@ -10,7 +10,7 @@ ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& regi
     : config_(sources.checkpoint.config()),
       registry_(registry),
       weights_(sources, graph_, registry),
-      matrices_(weights_, graph_, options, bool(config_["quantization_config"]), info_) {
+      matrices_(weights_, graph_, options, sources.survey != nullptr ? io::Method::none : io::quantization_method(sources.checkpoint), info_) {
   const TensorType batch{DType::i32, {Model::kBatchTokens}};
   graph_.input("tokens", batch);
   graph_.input("positions", batch);
@@ -19,14 +19,14 @@ ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& regi
 }
 
 ValueId ModelBuilder::embedding(const Embedding& table, ValueId ids) {
-  const ValueId matrix = weights_.table(table, table.name);
-  const ValueId rows = add(ops::Embedding{}, {matrix, ids});
+  const Matrix matrix = matrices_.of_table(table, table.name);
+  const ValueId rows = matrices_.rows_of(matrix, ids);
   const std::optional<io::Lora> lora = weights_.lora(table.name, {table.shape[1], table.shape[0]});
   if (!lora) return rows;
   const ValueId a = weights_.convert(ops::Transpose{}, constant(lora->a))[0];
   const ValueId y = add_lora(graph_, rows, add(ops::Embedding{}, {a, ids}), *lora);
   if (!lora->magnitude.defined()) return y;
-  const Tensor floats = weights_.evaluate(ops::Cast{DType::f32}, {matrix});
+  const Tensor floats = matrices_.expand(matrix);
   const Tensor weight = registry_.run(ops::Transpose{}, {&floats, 1})[0];
   return add(ops::ScaleColumns{}, {y, constant(dora_factors(registry_, weight, *lora))});
 }
@@ -94,7 +94,7 @@ ValueId ModelBuilder::wanted_rows(ValueId x) {
 
 void ModelBuilder::head(ValueId x, const Embedding& table, HeadWidth width) {
   info_.vocab_size = table.shape[0];
-  graph_.output(product(x, matrices_.of_head(table), {}, kHead, table.shape, width));
+  graph_.output(product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, width));
 }
 
 }  // namespace anybit::llm

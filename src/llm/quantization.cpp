@@ -9,12 +9,18 @@ struct Row {
   Quantization quantization;
   std::string_view name;
   std::optional<Quant4> type;
+  io::Method method = io::Method::none;
 };
 
-/// In the order in which messages list them.
+/// First those that can be asked for, in the order in which messages list them.
+constexpr std::size_t kChoices = 4;
 constexpr std::array kRows{Row{Quantization::nf4, "nf4", Quant4::nf4},
                            Row{Quantization::fp4, "fp4", Quant4::fp4},
-                           Row{Quantization::int8, "int8"}, Row{Quantization::none, "none"}};
+                           Row{Quantization::int8, "int8"}, Row{Quantization::none, "none"},
+ Row{Quantization::gguf, "gguf", {}, io::Method::gguf}, Row{Quantization::gptq, "gptq", {}, io::Method::gptq},
+ Row{Quantization::awq, "awq", {}, io::Method::awq},
+ Row{Quantization::compressed_tensors, "compressed-tensors", {}, io::Method::compressed_tensors},
+ Row{Quantization::fp8, "fp8", {}, io::Method::fp8}, Row{Quantization::mlx, "mlx", {}, io::Method::mlx}};
 
 const Row& row_of(Quantization quantization) {
   return kRows.at(static_cast<std::size_t>(
@@ -26,8 +32,8 @@ const Row& row_of(Quantization quantization) {
 std::string_view to_string(Quantization quantization) { return row_of(quantization).name; }
 
 Quantization parse_quantization(std::string_view name) {
-  std::array<Quantization, kRows.size()> all{};
-  std::ranges::transform(kRows, all.begin(), &Row::quantization);
+  std::array<Quantization, kChoices> all{};
+  std::ranges::transform(std::span(kRows).first<kChoices>(), all.begin(), &Row::quantization);
   return parse_choice<Quantization>("quant", name, all);
 }
 
@@ -38,9 +44,9 @@ io::LayerFormat layer_format(Quantization quantization, bool double_quant) {
   return {row.type, double_quant};
 }
 
-Quantization quantization_of(std::optional<Quant4> type) {
-  const auto* found = std::ranges::find(kRows, type, &Row::type);
-  return kRows.at(static_cast<std::size_t>(found - kRows.begin())).quantization;
+std::optional<Quantization> quantization_of(io::Method method) {
+  const auto* found = std::ranges::find(kRows.begin() + kChoices, kRows.end(), method, &Row::method);
+  return found == kRows.end() ? std::nullopt : std::optional(found->quantization);
 }
 
 }  // namespace anybit::llm

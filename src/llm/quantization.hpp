@@ -3,14 +3,15 @@
 
 #include "anybit/llm/model.hpp"
 #include "anybit/ops/double_quant.hpp"
-#include "io/bitsandbytes.hpp"
+#include "io/quantized/bitsandbytes.hpp"
+#include "io/quantized/methods.hpp"
 
 namespace anybit::llm {
 
 /// For any but `none`. Throws InvalidArgument if it cannot be doubly quantized.
 io::LayerFormat layer_format(Quantization quantization, bool double_quant);
-/// Of a layer that is stored in this 4-bit type, or else in LLM.int8.
-Quantization quantization_of(std::optional<Quant4> type);
+/// None for bitsandbytes, whose layers tell.
+std::optional<Quantization> quantization_of(io::Method method);
 
 /// A matrix's stored tensors, from tensors or from a graph's values. `run(op, inputs)` gives an
 /// op's outputs, and `constant(tensor)` makes a `Value`.

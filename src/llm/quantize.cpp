@@ -91,9 +91,9 @@ void quantize_checkpoint(const fs::path& folder, const fs::path& out,
   const io::LayerFormat format = format_for(options);
   check_config(folder);
   const io::Checkpoint checkpoint(folder);
-  if (checkpoint.config()["quantization_config"]) {
-    throw Unsupported(concat(folder.string(),
-                             " is already quantized; it runs as it is, and another "
+  if (const io::Method method = io::quantization_method(checkpoint); method != io::Method::none) {
+    throw Unsupported(concat(folder.string(), method == io::Method::gguf ? " is GGUF" : " is already quantized",
+                             "; it runs as it is, and another "
                              "format has to be made from the original"));
   }
   Survey survey;

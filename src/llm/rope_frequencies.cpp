@@ -64,11 +64,15 @@ Tensor rope_frequencies(const io::Json& config, std::int64_t head_size, std::int
 
   // In float32, as in training: at position 100,000 the last bit of a frequency is visible.
   const float theta = positive(setting("rope_theta"), 10000);
+  // A GGUF file may have a number to divide each by.
+  const std::vector<io::Json> divisors = rope["rope_freqs"].items();
+  if (!divisors.empty() && std::ssize(divisors) != head_size / 2) rope["rope_freqs"].reject(concat(head_size / 2, " numbers"));
   std::vector<float> frequencies;
   for (std::int64_t i = 0; i < head_size; i += 2) {
     float frequency = 1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(head_size));
     if (is("linear")) frequency /= positive(rope["factor"]);
     if (is("llama3")) frequency = stretch_long_waves(frequency, rope, positive(trained, context));
+    if (!divisors.empty()) frequency /= positive(divisors[frequencies.size()]);
     frequencies.push_back(frequency);
   }
   return Tensor::from(frequencies);

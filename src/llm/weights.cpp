@@ -6,15 +6,15 @@
 namespace anybit::llm {
 
 void Weights::allow_missing_prefix(const std::string& prefix, const std::string& probe) {
-  if (sources_.checkpoint.has(probe)) missing_prefix_ = prefix;
+  if (io::has_layer(sources_.checkpoint, probe)) missing_prefix_ = prefix;
 }
 
 std::string Weights::stored_name(const std::string& name) const {
   return name.starts_with(missing_prefix_) ? name.substr(missing_prefix_.size()) : name;
 }
 
-bool Weights::is_stored(const std::string& name) const {
-  return sources_.checkpoint.has(stored_name(name));
+bool Weights::is_stored(const std::string& module) const {
+  return io::has_layer(sources_.checkpoint, stored_name(module));
 }
 
 std::optional<std::int64_t> Weights::replaced_vocab_size(const std::string& module) const {
@@ -38,7 +38,9 @@ ValueId Weights::replacement(const std::string& name, const Shape& shape,
   if (sources_.adapter == nullptr) return {};
   const std::optional<Tensor> own = sources_.adapter->replacement(name, shape, where);
   if (!own) return {};
-  asked_for_.insert(stored_name(name));
+  // What it replaces may be stored quantized, in tensors of any name within its module.
+  const bool is_matrix = shape.rank() == 2 && sources_.checkpoint.gguf() == nullptr;
+  asked_for_.insert(stored_name(is_matrix ? name.substr(0, name.rfind('.')) : name));
   return graph_.constant(*own);
 }
 
@@ -47,24 +49,21 @@ ValueId Weights::vector(const std::string& name, std::int64_t size) {
   return graph_.add(ops::Cast{DType::f32}, {own ? own : stored(name, {size})});
 }
 
-ValueId Weights::table(const Embedding& table, const std::string& module) {
+Weights::TableSource Weights::table(const Embedding& table, const std::string& module) {
   const std::string other = module == kHead ? table.name : kHead;
-  const std::string name = module + ".weight";
-  const std::string other_name = other + ".weight";
   // As in transformers, either of a tied pair may be stored, and if both are, they are not tied.
-  const bool tied = table.tied_to_head && !(is_stored(name) && is_stored(other_name));
-  const bool is_source = is_stored(name) || (module != kHead && !is_stored(other_name));
+  const bool tied = table.tied_to_head && !(is_stored(module) && is_stored(other));
+  const bool is_source = is_stored(module) || (module != kHead && !is_stored(other));
 
-  ValueId matrix = replacement(name, table.shape);
-  if (!matrix && table.tied_to_head && (tied || module != kHead))
-    matrix = replacement(other_name, table.shape, io::Adapter::Saved::in_place);
-  if (!matrix) matrix = stored(tied && !is_source ? other_name : name, table.shape);
-  if (sources_.adapter == nullptr) return matrix;
+  TableSource source{replacement(module + ".weight", table.shape), tied && !is_source ? other : module};
+  if (!source.replacement && table.tied_to_head && (tied || module != kHead))
+    source.replacement = replacement(other + ".weight", table.shape, io::Adapter::Saved::in_place);
+  if (sources_.adapter == nullptr) return source;
 
-  std::optional<io::TrainedRows> trained = sources_.adapter->trained_rows(module, table.shape);
-  if (!trained && table.tied_to_head && module == kHead)
-    trained = sources_.adapter->trained_rows(other, table.shape);
-  return trained ? with_rows(matrix, *trained) : matrix;
+  source.trained = sources_.adapter->trained_rows(module, table.shape);
+  if (!source.trained && table.tied_to_head && module == kHead)
+    source.trained = sources_.adapter->trained_rows(other, table.shape);
+  return source;
 }
 
 ValueId Weights::with_rows(ValueId matrix, const io::TrainedRows& trained) {
@@ -81,7 +80,7 @@ ValueId Weights::with_rows(ValueId matrix, const io::TrainedRows& trained) {
 
 std::optional<io::QuantizedLayer> Weights::quantized(const std::string& layer, const Shape& shape) {
   auto found = io::read_quantized(sources_.checkpoint, stored_name(layer), shape);
-  if (found) asked_for_.insert(stored_name(layer));
+  if (found) asked_for_.insert(stored_name(sources_.checkpoint.gguf() != nullptr ? layer + ".weight" : layer));
   return found;
 }
 
@@ -93,6 +92,27 @@ ValueId Weights::constant(Tensor tensor, std::string label) {
   const ValueId value = graph_.constant(std::move(tensor));
   labels_[value.index] = std::move(label);
   return value;
+}
+
+std::vector<ValueId> Weights::constants(const io::QuantizedLayer& layer, const std::string& label) {
+  // One reading gives all the tensors, and each is handed out once. The last to go frees the file's pages.
+  struct Pending {
+    std::function<MatrixInputs<Tensor>()> read;
+    decltype(in_order(read())) tensors;
+  };
+  const auto pending = std::make_shared<Pending>(Pending{layer.read});
+  std::vector<ValueId> values;
+  for (const std::optional<TensorType>& type : in_order(ops::storage_types(layer.format, layer.shape, layer.floats))) {
+    const std::size_t index = values.size();
+    values.emplace_back();
+    if (!type) continue;
+    values.back() = graph_.constant(*type, [pending, index] {
+      if (!pending->tensors[index].defined()) pending->tensors = in_order(pending->read());
+      return std::exchange(pending->tensors[index], Tensor());
+    });
+    labels_[values.back().index] = concat(label, ", stored tensor ", index);
+  }
+  return values;
 }
 
 void Weights::set_fingerprints(const Digest& checkpoint) {
@@ -118,7 +138,8 @@ Tensor Weights::evaluate(ValueId value) const {
       if (node.outputs[i] == value) return evaluate(node.op, node.inputs, i);
     }
   }
-  return graph_.info(value).constant;
+  const ir::Graph::ValueInfo& info = graph_.info(value);
+  return info.make ? info.make() : info.constant;
 }
 
 Tensor Weights::evaluate(const ops::Op& op, const std::vector<ValueId>& inputs,
@@ -133,7 +154,8 @@ void Weights::note_unused(const Note& note) const {
   std::vector<std::string> unused = sources_.checkpoint.names();
   std::erase_if(unused, [&](const std::string& name) {
     // Older versions of transformers saved these, which follow from the config.
-    for (const char* buffer : {".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"}) {
+    // The last two are for a KV cache in 8 bits.
+    for (const char* buffer : {".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".k_scale", ".v_scale"}) {
       if (name.ends_with(buffer)) return true;
     }
     for (std::size_t end = name.size(); end != 0 && end != std::string::npos;
@@ -142,12 +164,13 @@ void Weights::note_unused(const Note& note) const {
     }
     return false;
   });
-  if (unused.empty() || !note) return;
-  note(concat(sources_.checkpoint.folder().string(),
-              ": the model that config.json describes has no "
-              "place for tensor ",
-              unused.front(),
-              unused.size() > 1 ? concat(" and ", unused.size() - 1, " more") : ""));
+  if (unused.empty()) return;
+  const io::Checkpoint& checkpoint = sources_.checkpoint;
+  const std::string message =
+      concat(checkpoint.path().string(), ": the model that ", checkpoint.config_name(), " describes has no place for tensor ",
+             checkpoint.name_in_file(unused.front()), unused.size() > 1 ? concat(" and ", unused.size() - 1, " more") : "");
+  if (checkpoint.gguf() != nullptr) throw Unsupported(message);
+  if (note) note(message);
 }
 
 }  // namespace anybit::llm

@@ -9,8 +9,7 @@
 
 #include "anybit/llm/model.hpp"
 #include "io/adapter.hpp"
-#include "io/bitsandbytes.hpp"
-#include "io/checkpoint.hpp"
+#include "io/quantized/methods.hpp"
 
 namespace anybit::llm {
 
@@ -48,7 +47,7 @@ class Weights {
   Weights(const Sources& sources, ir::Graph& graph, const Registry& registry)
       : sources_(sources), graph_(graph), registry_(registry) {}
 
-  /// A model that was saved without its head has names without `prefix`. Its tensor `probe` tells.
+  /// A model that was saved without its head has names without `prefix`. Its module `probe` tells.
   void allow_missing_prefix(const std::string& prefix, const std::string& probe);
   /// What the checkpoint calls it.
   std::string stored_name(const std::string& name) const;
@@ -62,9 +61,17 @@ class Weights {
                       io::Adapter::Saved where = io::Adapter::Saved::anywhere);
   /// Either, as f32. For small tensors.
   ValueId vector(const std::string& name, std::int64_t size);
-  /// The matrix of `module`, which is the table's name or kHead. Each call gives a view of its own,
-  /// so that the pages of a tied head leave memory once it is packed.
-  ValueId table(const Embedding& table, const std::string& module);
+
+  /// Where the matrix of `module` is, which is the table's name or kHead.
+  struct TableSource {
+    /// The adapter's own version, if any; or else the module under which it is stored.
+    ValueId replacement;
+    std::string stored;
+    std::optional<io::TrainedRows> trained;
+  };
+  TableSource table(const Embedding& table, const std::string& module);
+  /// A matrix of floats, with these rows instead of its own.
+  ValueId with_rows(ValueId matrix, const io::TrainedRows& trained);
 
   /// For both, `shape` is [outputs, inputs].
   std::optional<io::QuantizedLayer> quantized(const std::string& layer, const Shape& shape);
@@ -72,6 +79,9 @@ class Weights {
 
   /// A constant that follows from the checkpoint alone. `label` tells it from all others that do.
   ValueId constant(Tensor tensor, std::string label);
+  /// The same for a layer's tensors, in the order of `MatrixInputs`. They are read when planning
+  /// comes to them.
+  std::vector<ValueId> constants(const io::QuantizedLayer& layer, const std::string& label);
   /// Once the model is built: lets plans share those without hashing them.
   void set_fingerprints(const Digest& checkpoint);
 
@@ -83,11 +93,11 @@ class Weights {
                   std::size_t output = 0) const;
 
   /// Once the model is built: names a tensor of the checkpoint that it has not asked for, if any.
+  /// In GGUF, where nothing is left over by chance, that is an error.
   void note_unused(const Note& note) const;
 
  private:
-  bool is_stored(const std::string& name) const;
-  ValueId with_rows(ValueId matrix, const io::TrainedRows& trained);
+  bool is_stored(const std::string& module) const;
 
   Sources sources_;
   ir::Graph& graph_;

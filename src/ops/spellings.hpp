@@ -31,8 +31,7 @@ std::array<T, QuantizedMatmul::inputs.size()> in_order(const QuantizedMatmul::In
 }
 
 inline StoredMatrix matrix_at(std::span<const Tensor> in, const MatrixInputs<std::size_t>& at) {
-  return {tensor_at(in, at.codes),       tensor_at(in, at.scales),        tensor_at(in, at.nested_scales),
-          tensor_at(in, at.nested_code), tensor_at(in, at.nested_offset), tensor_at(in, at.offsets)};
+  return transformed(at, [&](std::size_t i) -> const Tensor& { return tensor_at(in, i); });
 }
 
 /// The general form of a valid node, if it is a product in any spelling.

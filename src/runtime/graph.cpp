@@ -27,6 +27,10 @@ ValueId Graph::constant(Tensor tensor) {
   return define({Origin::constant, type, std::move(tensor), {}});
 }
 
+ValueId Graph::constant(const TensorType& type, std::function<Tensor()> make) {
+  return define({.origin = Origin::constant, .type = type, .make = std::move(make)});
+}
+
 void Graph::set_fingerprint(ValueId value, const Digest& fingerprint) {
   info(value);
   values_[value.index].fingerprint = fingerprint;
@@ -70,6 +74,11 @@ void Graph::output(ValueId value) {
 Tensor Graph::take_constant(ValueId value) {
   info(value);
   return std::exchange(values_[value.index].constant, Tensor());
+}
+
+std::function<Tensor()> Graph::take_maker(ValueId value) {
+  info(value);
+  return std::exchange(values_[value.index].make, nullptr);
 }
 
 }  // namespace anybit::ir

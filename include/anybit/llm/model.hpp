@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -12,8 +13,9 @@
 #pragma GCC visibility push(default)
 namespace anybit::llm {
 
-/// The format that a checkpoint's linear layers are quantized to while it loads.
-enum class Quantization : std::uint8_t { none, nf4, fp4, int8 };
+/// The format that a checkpoint's linear layers are quantized to while it loads. Those from `gguf`
+/// on cannot be asked for: they only say how a checkpoint is stored.
+enum class Quantization : std::uint8_t { none, nf4, fp4, int8, gguf, gptq, awq, compressed_tensors, fp8, mlx };
 
 std::string_view to_string(Quantization quantization);
 Quantization parse_quantization(std::string_view name);
@@ -27,7 +29,7 @@ using Note = std::function<void(const std::string&)>;
 struct ModelOptions {
   /// A checkpoint that is already quantized runs as it is stored, whatever this is.
   Quantization quantization = Quantization::nf4;
-  /// `fast` also keeps the KV cache in f16 and, unless `quantization` is none, narrows the head.
+  /// `fast` also keeps the KV cache in f16 and, with nf4, fp4 or int8, narrows the head.
   Precision precision = Precision::fast;
   /// The backends to run on; `default_registry()` if null.
   const Registry* registry = nullptr;
@@ -69,7 +71,24 @@ struct ModelInfo {
   std::int64_t planned_positions = 0;
   /// Some weights have blocks of 32, whose arithmetic has a revision of its own. Not API.
   bool has_short_groups = false;
+  /// The bytes of the checkpoint's matrices in each of its formats, such as "Q4_K" or "bf16".
+  std::map<std::string, std::size_t> formats;
+  /// What the matrices take in memory once they are loaded.
+  std::size_t weight_bytes = 0;
+
+  /// What each token of a sequence takes in the KV cache.
+  std::size_t state_bytes_per_token() const {
+    return static_cast<std::size_t>(2 * layers * kv.layout.width() * size_of(kv.dtype));
+  }
 };
+
+/// What `Model::load` would give, but for `weights` and `cache_key`, without reading the weights.
+ModelInfo describe_model(const std::filesystem::path& path, const ModelOptions& options = {});
+/// The metadata of a GGUF file, as a JSON object. Long lists, such as the vocabulary, are null
+/// unless they are asked for.
+std::string gguf_metadata(const std::filesystem::path& file, bool long_lists = true);
+/// Throws Unsupported unless GGUF models of this `general.architecture` load. Not API.
+void check_gguf_architecture(const std::string& architecture, const std::string& source);
 
 /// Each throws what `Model::load` would throw for the folder's config.json or adapter_config.json.
 /// They need no other file, so a model can be refused before its weights are downloaded.
@@ -83,7 +102,7 @@ class Model {
   /// The most tokens that go through the graph at once. Longer inputs are fed in batches.
   static constexpr std::int64_t kBatchTokens = 256;
 
-  /// Loads a Hugging Face folder. Throws FileError, FormatError, Unsupported or OutOfMemory.
+  /// Loads a Hugging Face folder, or a GGUF file. Throws FileError, FormatError, Unsupported or OutOfMemory.
   static std::shared_ptr<const Model> load(const std::filesystem::path& folder,
                                            const ModelOptions& options = {});
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -47,12 +48,15 @@ class Graph {
     Tensor constant;   ///< For a constant.
     std::string name;  ///< For an input.
     std::optional<Digest> fingerprint;
+    std::function<Tensor()> make;  ///< For a constant that is not there yet.
   };
 
   /// A tensor that each run supplies. Its first dimension may then be anything up to `largest`'s.
   ValueId input(std::string name, const TensorType& largest);
   /// A tensor that never changes. Planning runs the nodes that read only constants, once.
   ValueId constant(Tensor tensor);
+  /// The same for one that is made only when planning needs it, and may be freed right after. Not API.
+  ValueId constant(const TensorType& type, std::function<Tensor()> make);
 
   /// Plans share what they make of equal constants. A constant with a fingerprint, which must stand
   /// for its contents, need not be hashed for that.
@@ -75,6 +79,7 @@ class Graph {
   /// Hands a constant's data over, so that it can be freed before the graph is.
   /// Not API.
   Tensor take_constant(ValueId value);
+  std::function<Tensor()> take_maker(ValueId value);
   /// Hands the nodes over for rewriting. The values stay. Not API.
   std::vector<Node> take_nodes() { return std::exchange(nodes_, {}); }
 

@@ -6,9 +6,8 @@ import json
 import anybit
 from anybit.cli.cache_options import print_cache_notes
 from anybit.cli.explain import CopyMeter, format_explanation
-from anybit.cli.output import format_bytes
 from anybit.cli.process_memory import peak_resident_bytes
-from anybit.terminal import say, tell
+from anybit.terminal import format_bytes, say, tell
 
 _STOP_NOTES = {"max_tokens": "stopped at --max-tokens", "context_full": "the context is full"}
 

@@ -6,8 +6,8 @@ from datetime import datetime
 
 import anybit
 from anybit.cli.cache_options import add_folder_argument, cache_folder
-from anybit.cli.output import format_bytes, format_table
-from anybit.terminal import say, tell
+from anybit.cli.output import format_table
+from anybit.terminal import format_bytes, say, tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

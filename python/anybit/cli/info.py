@@ -1,4 +1,4 @@
-"""Show the backends, plug-ins, instruction sets, memory and bitsandbytes adapter."""
+"""Show what a model holds and needs; or the backends, plug-ins, memory and bitsandbytes adapter."""
 
 import argparse
 import json
@@ -9,14 +9,16 @@ from importlib.util import find_spec
 
 import anybit
 from _anybit_entry import is_disabled
-from anybit import bnb
-from anybit.cli.output import format_bytes, format_table
-from anybit.terminal import say
+from anybit import _core, bnb, hub
+from anybit.cli.model_options import add_model_arguments, source_options
+from anybit.cli.output import format_table
+from anybit.terminal import format_bytes, say
 
 _CAPABILITIES = ("tensor", "token", "cache", "portable_state")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, without_model="show this machine")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -55,7 +57,32 @@ def _print_adapter() -> None:
             )
 
 
+def _describe_model(args: argparse.Namespace) -> None:
+    """It reads the headers of the files, and no weights."""
+    path, adapter = hub.resolve_with_adapter(args.model, args.adapter, progress=True, **source_options(args))
+    report = _core.describe_model(path, args.quant or "nf4", args.precision, adapter, args.double_quant)
+    if args.json:
+        say(json.dumps({"path": str(path), **report}))
+        return
+    formats = sorted(report["formats"].items(), key=lambda item: -item[1])
+    per_token = report["state_bytes_per_token"]
+    how = "as it is stored" if report["already_quantized"] else f"as {report['quant']}"
+    rows = [
+        ["model", str(path)],
+        ["architecture", f"{report['architecture']}, {report['layers']} layers"],
+        ["vocabulary", f"{report['vocab_size']:,} tokens"],
+        ["context", f"{report['context_length']:,} tokens"],
+        ["holds", ", ".join(f"{name} ({format_bytes(size)})" for name, size in formats)],
+        ["memory", f"{format_bytes(report['weight_bytes'])} of weights, {how}"],
+        ["", f"+ {format_bytes(1000 * per_token)} for each 1,000 tokens of a conversation"],
+    ]
+    say(format_table(rows))
+
+
 def main(args: argparse.Namespace) -> int:
+    if args.model is not None:
+        _describe_model(args)
+        return 0
     backends = anybit.backends()
     default = next(backend for backend in backends if backend["default"])
     memory = {

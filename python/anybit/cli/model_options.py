@@ -38,7 +38,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, without_model: str | No
         "model",
         metavar="MODEL",
         nargs="?" if without_model else None,
-        help=f"a checkpoint's or an adapter's folder, or a hub id{default}",
+        help=f"a folder, a GGUF file, a hub id, or owner/repo:Q4_K_M for one GGUF file{default}",
     )
     group = parser.add_argument_group("model")
     group.add_argument(

@@ -1,4 +1,4 @@
-"""How the commands put things: notes, sizes and tables."""
+"""How the commands put things: notes and tables."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,6 @@ from anybit.terminal import tell
 
 def note(text: str) -> None:
     tell(f"anybit: note: {text}")
-
-
-def format_bytes(count: int) -> str:
-    if count < 1e6:
-        return f"{count / 1e3:.0f} kB"
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:

@@ -12,9 +12,8 @@ from anybit.cli.model_options import (
     set_threads,
     source_options,
 )
-from anybit.cli.output import format_bytes
 from anybit.files import expand
-from anybit.terminal import say, tell
+from anybit.terminal import format_bytes, say, tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

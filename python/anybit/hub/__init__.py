@@ -1,4 +1,4 @@
-"""From what the user calls a model to a folder on this machine."""
+"""From what the user calls a model to a folder or a GGUF file on this machine."""
 
 import os
 import re
@@ -7,11 +7,24 @@ from typing import Literal
 
 from anybit._core import Error, FileError, FormatError, InvalidArgument, Unsupported
 from anybit.files import expand, read_optional_json
+from anybit.hub import gguf_files
 from anybit.hub.repository import ADAPTER_CONFIG, Repository, is_adapter
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 Name = str | os.PathLike[str]
+
+
+def _local(path: Path, choice: str | None, kind: str) -> Path:
+    if kind == "adapter":
+        if path.is_file() and path.suffix.lower() == ".gguf":
+            raise Unsupported(f"{path} is GGUF; use the safetensors adapter that it was made from")
+        if path.is_file():
+            raise FileError(f"{path} is a file; give the adapter's folder, the one with {ADAPTER_CONFIG}")
+        return path
+    has_safetensors = any(path.glob("*.safetensors"))
+    sizes = gguf_files.sizes_in(path) if choice or not has_safetensors else {}
+    return path / gguf_files.choose(str(path), sizes, choice)[0] if choice or sizes else path
 
 
 def resolve(
@@ -23,7 +36,7 @@ def resolve(
     progress: bool = False,
     kind: Literal["model", "adapter"] = "model",
 ) -> Path:
-    """A folder as it is, or a hub id from the Hugging Face cache, downloaded first if need be.
+    """A folder or a GGUF file as it is, or a hub id from the Hugging Face cache, downloaded first if need be.
 
     A model may turn out to be an adapter.
     """
@@ -34,24 +47,25 @@ def resolve(
     inner = PurePosixPath(subfolder or "")
     if inner.is_absolute() or ".." in inner.parts:
         raise InvalidArgument(f"subfolder is {subfolder}, but must lie within the {kind}")
+    choice = None
+    if kind == "model" and not os.path.lexists(expand(name)) and re.fullmatch(r"[^:]+:[^:]+", name):
+        name, choice = name.split(":")
     path = expand(name)
-    if path.is_dir():
-        if revision is not None:
-            raise InvalidArgument(f"{path} is a folder, and only a hub id has revisions")
-        return path / inner
-    if path.is_file() and path.suffix.lower() == ".gguf":
-        raise Unsupported(f"{path} is GGUF; use the safetensors {kind} that it was made from")
     if path.exists():
-        config = ADAPTER_CONFIG if kind == "adapter" else "config.json"
-        raise FileError(f"{path} is a file; give the {kind}'s folder, the one with {config}")
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
-        raise FileError(f"{kind} folder {path} does not exist")
-    repository = Repository(name, revision, inner, only_adapter=kind == "adapter")
+        if revision is not None:
+            raise InvalidArgument(f"{path} is on this machine, and only a hub id has revisions")
+        return _local(path / inner, choice, kind)
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(name) or name.lower().endswith(".gguf"):
+        what = "file" if name.lower().endswith(".gguf") else "folder"
+        raise FileError(f"{kind} {what} {expand(model)} does not exist")
+    repository = Repository(name, revision, inner, only_adapter=kind == "adapter", choice=choice)
     try:
         return (not update and repository.cached()) or repository.download(progress=progress)
     except Error:
         raise
     except Exception as error:  # The hub client raises its HTTP library's errors as they are.
+        if kind == "model" and not update and (only := repository.cached_gguf()):
+            return only
         raise FileError(f"{kind} folder {name} does not exist, and {_explain(error)}") from error
 
 

@@ -4,15 +4,16 @@ import contextlib
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from anybit import _core
-from anybit._core import Unsupported
+from anybit._core import InvalidArgument, Unsupported
 from anybit.chat_template import ADDITIONAL, find_templates
 from anybit.files import read_optional_json
+from anybit.hub import gguf_files
 from anybit.terminal import tell
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -24,6 +25,8 @@ _TEMPLATE = "chat_template.jinja"
 # A repository need not have these, but the answers change if it does and they are left out.
 _TEXT_FILES = ("tokenizer_config.json", _TEMPLATE, "tokenizer.json")
 _OLDER_TEXT_FILES = ("special_tokens_map.json", "added_tokens.json")
+# The first GPTQ and AWQ models say in these how they are quantized.
+_SETTINGS = ("quantize_config.json", "quant_config.json")
 _LONGEST_WAIT = 60
 
 Result = TypeVar("Result")
@@ -49,10 +52,14 @@ def _patiently(request: Callable[[], Result]) -> Result:
     return request()
 
 
-def _weight_files(folder: Path, has: Callable[[str], bool]) -> list[str]:
+def _weight_files(folder: Path, files: Collection[str]) -> list[str]:
     """The one file, or an index and the shards that it names, if it is in the folder."""
     named = read_optional_json(folder / _CONFIG).get("transformers_weights")
-    first = str(named or (_SINGLE if has(_SINGLE) else _INDEX))
+    # Those models name their one file after its bits.
+    others = [name for name in files if re.fullmatch(r"[^/]+\.safetensors", name)]
+    if not {*_SETTINGS}.isdisjoint(files) and len(others) == 1 and _INDEX not in files:
+        named = named or others[0]
+    first = str(named or (_SINGLE if _SINGLE in files else _INDEX))
     shards = read_optional_json(folder / first).get("weight_map") if first.endswith(".json") else 0
     return [first, *sorted(set(map(str, shards.values() if isinstance(shards, dict) else [])))]
 
@@ -61,10 +68,6 @@ def _explain_listing(files: set[str]) -> str:
     """For a repository that lacks a config or safetensors weights."""
     suffixes = {Path(name).suffix.lower() for name in files if "/" not in name}
     inner = sorted(n.rpartition("/")[0] for n in files if re.search(r"/(adapter_)?config.json$", n))
-    if ".gguf" in suffixes:
-        return "holds a GGUF model; use the safetensors checkpoint that it was made from"
-    if files & {"quantize_config.json", "quant_config.json"}:
-        return "holds a GPTQ or AWQ model; use the original model, which anybit quantizes itself"
     if suffixes & {".bin", ".pt", ".pth", ".ckpt"} and files & {_CONFIG, ADAPTER_CONFIG}:
         return (
             "holds only pickled weights, which can run code when read; load it in transformers "
@@ -82,15 +85,22 @@ class Repository:
     subfolder: PurePosixPath
     #: Whether to take the adapter even if there is a whole model beside it.
     only_adapter: bool
+    #: Which of its GGUF files to take.
+    choice: str | None = None
 
-    def _list(self, revision: str | None, timeout: int) -> tuple[str, set[str]]:
-        """The commit, and the names of its files in the subfolder that are safe to show."""
+    def _info(self, revision: str | None, timeout: int, *, sizes: bool = False) -> tuple[Any, dict[str, int]]:
+        """What the hub says, and the files in the subfolder whose names are safe to show."""
         from huggingface_hub import model_info
 
-        info = _patiently(lambda: model_info(self.name, revision=revision, timeout=timeout))
-        paths = [PurePosixPath(file.rfilename) for file in info.siblings or []]
-        inside = [str(p.relative_to(self.subfolder)) for p in paths if self.subfolder in p.parents]
-        return str(info.sha), set(filter(str.isprintable, inside))
+        info = _patiently(lambda: model_info(self.name, revision=revision, timeout=timeout, files_metadata=sizes))
+        paths = {PurePosixPath(file.rfilename): file.size or 0 for file in info.siblings or []}
+        inside = {str(p.relative_to(self.subfolder)): size for p, size in paths.items() if self.subfolder in p.parents}
+        return info, {name: size for name, size in inside.items() if name.isprintable()}
+
+    def _list(self, revision: str | None, timeout: int) -> tuple[str, set[str]]:
+        """The commit, and those files' names."""
+        info, files = self._info(revision, timeout)
+        return str(info.sha), set(files)
 
     def _fetch(self, name: str, revision: str | None) -> Path:
         """One file at a time and on this thread, so that Ctrl-C works."""
@@ -142,8 +152,35 @@ class Repository:
                 stacklevel=1,
             )
 
+    def cached_gguf(self) -> Path | None:
+        """The chosen file; without a choice, the only one that the cache has."""
+        from huggingface_hub import constants
+
+        root = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
+        branch = root / "refs" / (self.revision or "main")
+        commit = branch.read_text() if branch.is_file() else self.revision
+        folder = root / "snapshots" / (commit or "") / self.subfolder
+        with contextlib.suppress(InvalidArgument):
+            files = gguf_files.choose(self.name, gguf_files.sizes_in(folder) if commit else {}, self.choice)
+            return folder / files[0] if gguf_files.is_whole(files) else None
+        return None
+
+    def _download_gguf(self, commit: str, *, progress: bool) -> Path:
+        info, sizes = self._info(commit, timeout=20, sizes=True)
+        files = gguf_files.choose(self.name, sizes, self.choice)
+        # The hub tells that of one file, which may be a vision tower's.
+        if (architecture := (info.gguf or {}).get("architecture")) not in (None, "clip"):
+            _core.check_gguf_architecture(str(architecture), self.name)
+        if progress and not isinstance(self._in_cache(files[0], commit), str):
+            tell(f"downloading {files[0]} from {self.name}")
+        paths = [self._fetch(name, commit) for name in files]
+        self._fetch(files[0], self.revision)  # Moves the cache's branch.
+        return paths[0]
+
     def cached(self) -> Path | None:
         """The cached copy if it has the config and the weights. It then needs no network."""
+        if self.choice:
+            return self.cached_gguf()
         configs = [self._in_cache(name, self.revision) for name in (_CONFIG, ADAPTER_CONFIG)]
         folder = next((Path(path).parent for path in configs if isinstance(path, str)), None)
         if folder is None:
@@ -156,7 +193,7 @@ class Repository:
         if self.only_adapter or is_adapter(has):
             needed = [ADAPTER_CONFIG, _ADAPTER_WEIGHTS]
         else:
-            needed = [_CONFIG, *_weight_files(folder, has)]
+            needed = [_CONFIG, *_weight_files(folder, [file.name for file in folder.iterdir()])]
             optional.append("generation_config.json")
         if not all(map(has, needed)):
             return None
@@ -166,17 +203,22 @@ class Repository:
     def download(self, *, progress: bool) -> Path:
         """What would not load is refused from its config, before gigabytes are fetched."""
         commit, listed = self._list(self.revision, timeout=20)
+        suffixes = {PurePosixPath(name).suffix.lower() for name in listed}
+        if self.choice or (".gguf" in suffixes and ".safetensors" not in suffixes and not self.only_adapter):
+            return self._download_gguf(commit, progress=progress)
         adapter = self.only_adapter or is_adapter(listed.__contains__)
         config = ADAPTER_CONFIG if adapter else _CONFIG
         if config not in listed:
             lacks = f"has no {config}" if adapter else _explain_listing(listed)
             raise Unsupported(f"{self.name} {lacks}")
         folder = self._fetch(config, commit).parent
+        for name in sorted(listed.intersection(_SETTINGS)):
+            self._fetch(name, commit)
         try:
             (_core.check_adapter_config if adapter else _core.check_config)(folder)
         except _core.Error as error:
             raise type(error)(str(error).replace(str(folder), self.name)) from None
-        first = _ADAPTER_WEIGHTS if adapter else _weight_files(folder, listed.__contains__)[0]
+        first = _ADAPTER_WEIGHTS if adapter else _weight_files(folder, listed)[0]
         if first not in listed:
             raise Unsupported(f"{self.name} {_explain_listing(listed)}")
 
@@ -185,7 +227,7 @@ class Repository:
         others = [] if adapter else ["generation_config.json", "LICENSE", "LICENSE.txt"]
         self._settle(folder, [*_TEXT_FILES, *_OLDER_TEXT_FILES, *others], listed)
         self._fetch(first, commit)
-        for name in [] if adapter else _weight_files(folder, listed.__contains__)[1:]:
+        for name in [] if adapter else _weight_files(folder, listed)[1:]:
             if name in listed:  # Otherwise loading says what is wrong with the index.
                 self._fetch(name, commit)
         # Only now does the cache's branch move, so an update that fails leaves the old version.

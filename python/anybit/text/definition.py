@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anybit._core import FileError, FormatError
+from anybit._core import Error, FileError, FormatError
 from anybit.files import read_optional_json
+from anybit.text import gguf
 
 #: The most characters of tokenizer.json.
 LONGEST_DEFINITION = 2**26
@@ -65,13 +66,6 @@ def _split_as_llama(content: Json, config: Json) -> None:
         return
     spaced = config.get("add_prefix_space") is not False
     scheme = "never" if not spaced else "always" if config.get("legacy") else "first"
-    decoders: list[Json] = [
-        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
-    if spaced:
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     content["normalizer"] = None
     content["pre_tokenizer"] = {
         "type": "Metaspace",
@@ -79,7 +73,7 @@ def _split_as_llama(content: Json, config: Json) -> None:
         "prepend_scheme": scheme,
         "split": False,
     }
-    content["decoder"] = {"type": "Sequence", "decoders": decoders}
+    content["decoder"] = gguf.sentencepiece_decoder(spaced=spaced)
     content["model"] |= {"fuse_unk": True, "byte_fallback": True}
 
 
@@ -132,16 +126,15 @@ def read_definition(folder: Path, adapter: Path | None) -> Definition:
     def find(name: str, base: Path = folder) -> Path:
         return adapter / name if adapter and (adapter / name).exists() else base / name
 
-    path = find("tokenizer.json")
-    if not path.exists():
+    path, config_path = find("tokenizer.json"), find("tokenizer_config.json")
+    in_gguf = folder.is_file() and not path.exists()
+    if not path.exists() and not in_gguf:
         raise FileError(
             f"{folder} has no tokenizer.json; load the tokenizer in transformers and call "
             "save_pretrained to get one"
         )
-    content = read_optional_json(path, LONGEST_DEFINITION)
-    config_path = find("tokenizer_config.json")
     config = read_optional_json(config_path)
-    kind = _class_name(config, read_optional_json(folder / "config.json"))
+    kind = "" if in_gguf else _class_name(config, read_optional_json(folder / "config.json"))
     token_map, ids = (
         {}
         if "added_tokens_decoder" in config
@@ -149,8 +142,10 @@ def read_definition(folder: Path, adapter: Path | None) -> Definition:
         for name in ("special_tokens_map.json", "added_tokens.json")
     )
     try:
-        return _merge(content, config, kind, token_map, ids)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise FormatError(
-            f"{path.parent}: the tokenizer's files are not valid: {error!r}"
-        ) from None
+        content, named = gguf.read_tokenizer(folder) if in_gguf else (read_optional_json(path, LONGEST_DEFINITION), {})
+        return _merge(content, named | config, kind, token_map, ids)
+    except Error:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        what = f"{folder}: the tokenizer's metadata is" if in_gguf else f"{path.parent}: the tokenizer's files are"
+        raise FormatError(f"{what} not valid: {error!r:.200}") from None

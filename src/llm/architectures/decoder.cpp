@@ -44,7 +44,7 @@ void build_decoder(ModelBuilder& b, const DecoderStyle& style) {
     config["num_attention_heads"].reject("such that the head size is even");
   const std::int64_t context = config.size("max_position_embeddings", style.default_context);
   b.set_context_length(context, scaled_context(config, context));
-  b.weights().allow_missing_prefix("model.", "embed_tokens.weight");
+  b.weights().allow_missing_prefix("model.", "embed_tokens");
 
   const Embedding tokens{"model.embed_tokens",
                          {b.vocab_size("model.embed_tokens"), width},

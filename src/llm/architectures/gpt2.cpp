@@ -25,7 +25,7 @@ void build_gpt2(ModelBuilder& b) {
   const bool scale_by_layer = config["scale_attn_by_inverse_layer_idx"].boolean(false);
   b.set_context_length(context);
 
-  b.weights().allow_missing_prefix("transformer.", "wte.weight");
+  b.weights().allow_missing_prefix("transformer.", "wte");
   const Embedding tokens{"transformer.wte",
                          {b.vocab_size("transformer.wte"), width},
                          config["tie_word_embeddings"].boolean(true)};

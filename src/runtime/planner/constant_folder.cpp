@@ -13,10 +13,11 @@ ConstantFolder::ConstantFolder(ir::Graph& graph, const std::vector<PlacedNode>& 
   for (std::size_t i = 0; i < values_.size(); ++i) {
     Entry& entry = values_[i];
     entry.data = graph.take_constant({i});
-    entry.constant = entry.data.defined();
-    entry.source_bytes = entry.constant ? entry.data.bytes() : 0;
+    entry.make = graph.take_maker({i});
+    entry.constant = entry.data.defined() || entry.make;
+    entry.source_bytes = entry.constant ? graph.type({i}).bytes() : 0;
     if (const std::optional<Digest>& known = graph.info({i}).fingerprint; known && entry.constant)
-      entry.fingerprint = fingerprint_of(entry.data, known);
+      entry.fingerprint = fingerprint_of(Tensor::without_data(graph.type({i})), known);
   }
   for (const PlacedNode& placed : nodes) {
     const ir::Node& node = placed.node;
@@ -62,6 +63,7 @@ std::vector<Tensor> ConstantFolder::take_inputs(const ir::Node& node) {
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!is_constant(node.inputs[i])) continue;
     Entry& entry = values_[node.inputs[i].index];
+    if (entry.make) entry.data = std::exchange(entry.make, nullptr)();
     if (!entry.data.defined()) {
       const ir::Node& producer = *entry.producer;
       std::vector<Tensor> outputs = registry_.run(producer.op, take_inputs(producer));

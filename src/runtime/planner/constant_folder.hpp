@@ -31,6 +31,7 @@ class ConstantFolder {
     std::size_t readers = 0;
     std::size_t source_bytes = 0;
     std::optional<Digest> fingerprint;
+    std::function<Tensor()> make;
     Tensor data;
   };
 

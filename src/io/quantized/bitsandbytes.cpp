@@ -1,8 +1,9 @@
-#include "io/bitsandbytes.hpp"
+#include "io/quantized/bitsandbytes.hpp"
 
 #include <cmath>
 #include <iomanip>
 
+#include "anybit/ops/int8.hpp"
 #include "core/elements.hpp"
 #include "core/file.hpp"
 #include "core/text.hpp"
@@ -48,7 +49,7 @@ class LayerReader {
       reject(".weight", stored, concat(packed.bytes(), " bytes"));
     const std::int64_t blocks = ceil_div(shape_.size(), blocksize);
     if (!state["nested_offset"])
-      return {type, blocksize, {stored.part(0, packed), floats(".weight.absmax", blocks)}};
+      return as_it_is(to_string(type), format_of(type, blocksize), {stored.part(0, packed), floats(".weight.absmax", blocks)});
 
     if (state["nested_blocksize"].number() != kNestedBlock)
       throw Unsupported(
@@ -56,12 +57,11 @@ class LayerReader {
     const Tensor absmax = checkpoint_.tensor(name_ + ".weight.absmax");
     if (absmax.dtype() != DType::u8 || absmax.size() != blocks)
       reject(".weight.absmax", absmax, concat(blocks, " of u8"));
-    return {type,
-            blocksize,
-            {stored.part(0, packed), absmax,
+    return as_it_is(to_string(type), format_of(type, blocksize, true),
+            {stored.part(0, packed), absmax.reshape({blocks}),
              floats(".weight.nested_absmax", ceil_div(blocks, kNestedBlock)),
              floats(".weight.nested_quant_map", 256),
-             Tensor::from(std::vector{static_cast<float>(state["nested_offset"].number())})}};
+             Tensor::from(std::vector{static_cast<float>(state["nested_offset"].number())})});
   }
 
   QuantizedLayer int8() const {
@@ -76,12 +76,16 @@ class LayerReader {
                                  "transformers and save it again"));
       }
     }
-    return {std::nullopt, 0, {codes, floats(".SCB", shape_[0])}};
+    return as_it_is("int8", ops::int8_format(), {codes, floats(".SCB", shape_[0])});
   }
 
  private:
+  QuantizedLayer as_it_is(std::string_view name, const WeightFormat& format, const MatrixInputs<Tensor>& tensors) const {
+    return {std::string(name), format, shape_, DType::f32, [tensors] { return tensors; }};
+  }
+
   std::string describe(const std::string& tensor) const {
-    return concat(checkpoint_.folder().string(), ": tensor ", tensor);
+    return concat(checkpoint_.path().string(), ": tensor ", tensor);
   }
 
   [[noreturn]] void reject(const char* suffix, const Tensor& tensor,
@@ -118,24 +122,7 @@ class LayerReader {
 
 }  // namespace
 
-void check_quantization_method(const Json& config) {
-  // MLX's converter writes the second key.
-  const Json stored =
-      config["quantization_config"] ? config["quantization_config"] : config["quantization"];
-  if (!stored) return;
-  const Json method = stored["quant_method"];
-  // The first versions of transformers to save these named no method.
-  if (method ? equal_ignoring_case(method.string(), "bitsandbytes")
-             : stored["load_in_4bit"] || stored["load_in_8bit"]) {
-    return;
-  }
-  throw Unsupported(
-      concat((method ? method : stored).describe(),
-             ", but of quantized checkpoints only those of bitsandbytes load; use the "
-             "original model, which anybit quantizes itself"));
-}
-
-std::optional<QuantizedLayer> read_quantized(const Checkpoint& checkpoint, const std::string& name,
+std::optional<QuantizedLayer> read_bitsandbytes(const Checkpoint& checkpoint, const std::string& name,
                                              const Shape& shape) {
   const LayerReader reader(checkpoint, name, shape);
   for (const Quant4 type : quant4_types()) {

@@ -7,23 +7,13 @@
 
 #include "anybit/ops/four_bit.hpp"
 #include "io/checkpoint.hpp"
+#include "io/quantized/layer.hpp"
 #include "io/safetensors_writer.hpp"
 
 namespace anybit::io {
 
-struct QuantizedLayer {
-  /// Not set for LLM.int8.
-  std::optional<Quant4> type;
-  std::int64_t blocksize = 0;
-  /// The weight inputs of Matmul4Bit, or of Matmul8Bit.
-  std::vector<Tensor> tensors;
-};
-
-/// Throws Unsupported, saying what to do, if the config names a method other than bitsandbytes.
-void check_quantization_method(const Json& config);
-
 /// The layer `name`, whose weight is `shape` [outputs, inputs]; nothing if it is not quantized.
-std::optional<QuantizedLayer> read_quantized(const Checkpoint& checkpoint, const std::string& name,
+std::optional<QuantizedLayer> read_bitsandbytes(const Checkpoint& checkpoint, const std::string& name,
                                              const Shape& shape);
 
 /// How layers are to be written.
@@ -39,7 +29,7 @@ struct LayerFormat {
   /// What `write` will write for a weight of this type.
   void declare(SafetensorsWriter::Types& types, const std::string& name,
                const TensorType& weight) const;
-  /// `tensors` are as in QuantizedLayer.
+  /// `tensors` are the weight inputs of Matmul4Bit, or of Matmul8Bit.
   void write(SafetensorsWriter& file, const std::string& name, const TensorType& weight,
              const std::vector<Tensor>& tensors) const;
 };

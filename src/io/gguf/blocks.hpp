@@ -1,0 +1,25 @@
+// GGUF's types of tensors. A row is a sequence of *blocks*, each with its codes and its scales.
+#pragma once
+
+#include <string_view>
+
+#include "io/quantized/layer.hpp"
+
+namespace anybit::io {
+
+struct GgufType {
+  std::uint32_t id;
+  std::string_view name;
+  /// Of one block. They are 0 for a type that we know only by its name.
+  std::int64_t weights = 0;
+  std::int64_t bytes = 0;
+  WeightFormat format;
+  /// As `ops::storage_types` takes it.
+  DType floats = DType::f16;
+  /// Reads the blocks from `begin` to `end`. Null for floats.
+  void (*read)(const std::uint8_t* begin, const std::uint8_t* end, RowOut out) = nullptr;
+};
+
+std::span<const GgufType> gguf_types();
+
+}  // namespace anybit::io

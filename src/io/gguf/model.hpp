@@ -1,0 +1,48 @@
+// A model in GGUF, told in transformers' terms: its config, its tensors' names, and their rows' order.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "io/gguf/file.hpp"
+#include "io/quantized/layer.hpp"
+
+namespace anybit::io {
+
+class GgufModel {
+ public:
+  /// `path` is the file, or any one of its parts.
+  explicit GgufModel(const std::filesystem::path& path);
+
+  struct Place {
+    std::shared_ptr<const GgufFile> file;
+    /// Its name there.
+    std::string name;
+  };
+  /// By transformers' names.
+  const std::map<std::string, Place>& tensors() const { return tensors_; }
+  const Json& config() const { return config_; }
+  /// It has the metadata.
+  const GgufFile& first_part() const { return *first_; }
+
+  /// One of `tensors()`, a matrix; or a vector of floats.
+  QuantizedLayer layer(const std::string& name) const;
+  Tensor vector(const std::string& name) const;
+
+ private:
+  std::string write_config(const std::string& architecture);
+  std::string rope_settings(const std::string& architecture);
+  /// The head size, if llama.cpp has put the tensor's rows in another order; otherwise 0.
+  std::int64_t interleaving(const std::string& name) const;
+
+  std::shared_ptr<const GgufFile> first_;
+  std::map<std::string, Place> tensors_;
+  Json config_;
+  std::int64_t interleaved_head_size_ = 0;
+};
+
+/// Throws Unsupported unless models of this `general.architecture` load.
+void check_gguf_architecture(const std::string& architecture, const std::string& source);
+
+}  // namespace anybit::io

@@ -1,0 +1,100 @@
+#include "io/quantized/layer.hpp"
+
+#include <algorithm>
+
+#include "anybit/core/parallel.hpp"
+#include "core/allocator.hpp"
+
+namespace anybit::io {
+namespace {
+
+/// One plane of a run: bits kFrom to kFrom + kWidth of each code.
+template <int kWidth, int kFrom>
+void write_plane(const std::uint8_t* __restrict codes, std::uint8_t* __restrict plane) {
+  constexpr std::uint32_t kMask = ((1U << kWidth) - 1) * 0x01010101;
+  for (int i = 0; i < CodePlanes::kRun * kWidth / 32; ++i, plane += 4) {
+    std::uint32_t word = 0;
+    for (int shift = 0; shift < 8; shift += kWidth, codes += 4)
+      word |= (load_unaligned<std::uint32_t>(codes) >> kFrom & kMask) << shift;
+    std::memcpy(plane, &word, sizeof(word));
+  }
+}
+
+template <int kBits>
+void write_planes(const std::uint8_t* codes, std::int64_t count, std::uint8_t* out) {
+  constexpr CodePlanes kPlanes(kBits);
+  for (; count > 0; count -= CodePlanes::kRun, codes += CodePlanes::kRun, out += kPlanes.run_bytes()) {
+    write_plane<kPlanes.low, 0>(codes, out);
+    if constexpr (kPlanes.high != 0)
+      write_plane<kPlanes.high, kPlanes.low>(codes, out + CodePlanes::kRun / 8 * kPlanes.low);
+  }
+}
+
+void write_nibbles(const std::uint8_t* __restrict codes, std::int64_t count, std::uint8_t* __restrict out) {
+  for (std::int64_t i = 0; i < count / 2; ++i)
+    out[i] = static_cast<std::uint8_t>(codes[2 * i] << 4 | codes[2 * i + 1]);
+}
+
+using WriteCodes = void (*)(const std::uint8_t* codes, std::int64_t count, std::uint8_t* out);
+
+/// Null if a byte for each code is the stored form already.
+WriteCodes code_writer(const WeightFormat& format) {
+  constexpr std::array<WriteCodes, 9> kByBits{nullptr, nullptr, write_planes<2>, write_planes<3>, write_planes<4>,
+                                              write_planes<5>, write_planes<6>, nullptr, write_planes<8>};
+  if (format.family == Family::affine) return kByBits.at(static_cast<std::size_t>(format.bits));
+  return format.family == Family::lookup ? write_nibbles : nullptr;
+}
+
+}  // namespace
+
+MatrixInputs<Tensor> rearrange(const QuantizedLayer& layer,
+                               FunctionRef<void(std::int64_t, std::span<const RowOut>)> read) {
+  const auto types = ops::storage_types(layer.format, layer.shape, layer.floats);
+  const auto result = transformed(types, [](const std::optional<TensorType>& type) {
+    return type ? allocate_tensor(*type, WhenFreed::release, nullptr) : Tensor();
+  });
+  const std::int64_t rows = layer.shape[0];
+  const std::int64_t columns = layer.shape[1];
+  const std::int64_t padded = ceil_div(columns, CodePlanes::kRun) * CodePlanes::kRun;
+  const WriteCodes write_codes = code_writer(layer.format);
+  const auto row_of = [&](std::int64_t row) {
+    return transformed(result, [&](const Tensor& tensor) {
+      return reinterpret_cast<std::uint8_t*>(tensor.raw()) + static_cast<std::int64_t>(tensor.bytes()) / rows * row;
+    });
+  };
+  parallel_for(ceil_div(rows, kReadTogether), 1, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<std::uint8_t> bytes(write_codes != nullptr ? static_cast<std::size_t>(kReadTogether * padded) : 0);
+    std::vector<RowOut> out;
+    for (std::int64_t first = begin * kReadTogether; first < std::min(end * kReadTogether, rows); first += kReadTogether) {
+      const std::int64_t count = std::min(kReadTogether, rows - first);
+      out.clear();
+      for (std::int64_t i = 0; i < count; ++i) {
+        out.push_back(row_of(first + i));
+        if (write_codes != nullptr) out.back().codes = bytes.data() + i * padded;
+      }
+      read(first, out);
+      for (std::int64_t i = 0; write_codes != nullptr && i < count; ++i)
+        write_codes(bytes.data() + i * padded, columns, row_of(first + i).codes);
+    }
+  });
+  return result;
+}
+
+void unpack_stream(const std::uint8_t* stream, int bits, std::span<std::uint8_t> codes) {
+  std::uint8_t* to = codes.data();
+  std::int64_t count = std::ssize(codes);
+  if (bits == 8) {
+    std::copy_n(stream, count, to);
+    return;
+  }
+  // Eight bytes are read at a time, so the last few codes go through a buffer.
+  for (; count * bits >= 64; count -= 8, stream += bits, to += 8) {
+    const std::uint64_t eight = spread_to_bytes(load_unaligned<std::uint64_t>(stream), bits);
+    std::memcpy(to, &eight, sizeof(eight));
+  }
+  std::uint64_t rest = 0;
+  std::memcpy(&rest, stream, static_cast<std::size_t>(ceil_div(count * bits, 8)));
+  for (; count > 0; --count, rest >>= bits) *to++ = static_cast<std::uint8_t>(rest & ((1U << bits) - 1));
+}
+
+}  // namespace anybit::io

@@ -1,0 +1,50 @@
+// A mapped file of named tensors. Each container is a subclass whose constructor reads the header.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "anybit/core/digest.hpp"
+#include "core/mapped_file.hpp"
+
+namespace anybit::io {
+
+inline constexpr std::size_t kMaxTensors = 200'000;
+
+class TensorFile {
+ public:
+  struct Entry {
+    /// As the file spells it. A dtype that we lack is an error only if that tensor is used.
+    std::string dtype_name;
+    std::optional<DType> dtype;
+    Shape shape;
+    /// From the start of the tensors' data.
+    std::size_t begin;
+    std::size_t end;
+  };
+
+  const std::string& source() const { return source_; }
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+  /// A read-only view of one of `entries()`.
+  Tensor tensor(const std::string& name) const;
+  /// The same as flat u8, whatever its dtype.
+  Tensor bytes(const std::string& name) const;
+  /// Of all its bytes. It reads them, but they do not stay in the resident set.
+  Digest digest() const;
+  const FileStamp& stamp() const { return file_->stamp(); }
+
+ protected:
+  /// Throws FileError, or FormatError for a placeholder of Git LFS.
+  explicit TensorFile(const std::filesystem::path& path);
+
+  std::string source_;
+  std::shared_ptr<MappedFile> file_;
+  std::size_t data_offset_ = 0;
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace anybit::io
