@@ -15,6 +15,7 @@ import models
 import peers
 import prefix
 import products
+import stored
 from anybit import _core
 
 SUITES = {
@@ -22,6 +23,7 @@ SUITES = {
     "long": models.long_comparisons,
     "own": models.own_comparisons,
     "sets": instruction_sets.comparisons,
+    "stored": stored.comparisons,
     "prefix": prefix.comparisons,
     "products": products.comparisons,
     "adapter": adapter.comparisons,

@@ -34,30 +34,47 @@ SMOLLM2_135M = Shape("SmolLM2-135M", 30, 576, 1536, 9, 3, 49152)
 LLAMA_1B = Shape("Llama-3.2-1B", 16, 2048, 8192, 32, 8, 128256)
 
 
-def seeded_weights(shape: Shape) -> Weights:
-    random = np.random.default_rng(0)
-
-    def matrix(rows: int, columns: int) -> NDArray[np.floating]:
-        return (0.02 * random.standard_normal((rows, columns), np.float32)).astype(np.float16)
-
+def tensor_shapes(shape: Shape) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     width, inner = shape.width, shape.inner
     kv_width = width // shape.heads * shape.kv_heads
-    ones = np.ones(width, np.float32)
-    yield "embed_tokens", "token_embd", matrix(shape.vocab, width)
-    yield "norm", "output_norm", ones
+    yield "embed_tokens", "token_embd", (shape.vocab, width)
+    yield "norm", "output_norm", (width,)
     for i in range(shape.layers):
-        for ours, theirs, tensor in [
-            ("input_layernorm", "attn_norm", ones),
-            ("self_attn.q_proj", "attn_q", matrix(width, width)),
-            ("self_attn.k_proj", "attn_k", matrix(kv_width, width)),
-            ("self_attn.v_proj", "attn_v", matrix(kv_width, width)),
-            ("self_attn.o_proj", "attn_output", matrix(width, width)),
-            ("post_attention_layernorm", "ffn_norm", ones),
-            ("mlp.gate_proj", "ffn_gate", matrix(inner, width)),
-            ("mlp.up_proj", "ffn_up", matrix(inner, width)),
-            ("mlp.down_proj", "ffn_down", matrix(width, inner)),
+        for ours, theirs, size in [
+            ("input_layernorm", "attn_norm", (width,)),
+            ("self_attn.q_proj", "attn_q", (width, width)),
+            ("self_attn.k_proj", "attn_k", (kv_width, width)),
+            ("self_attn.v_proj", "attn_v", (kv_width, width)),
+            ("self_attn.o_proj", "attn_output", (width, width)),
+            ("post_attention_layernorm", "ffn_norm", (width,)),
+            ("mlp.gate_proj", "ffn_gate", (inner, width)),
+            ("mlp.up_proj", "ffn_up", (inner, width)),
+            ("mlp.down_proj", "ffn_down", (width, inner)),
         ]:
-            yield f"layers.{i}.{ours}", f"blk.{i}.{theirs}", tensor
+            yield f"layers.{i}.{ours}", f"blk.{i}.{theirs}", size
+
+
+def seeded_weights(shape: Shape) -> Weights:
+    random = np.random.default_rng(0)
+    for ours, theirs, size in tensor_shapes(shape):
+        if len(size) == 1:
+            yield ours, theirs, np.ones(size, np.float32)
+        else:
+            yield ours, theirs, (0.02 * random.standard_normal(size, np.float32)).astype(np.float16)
+
+
+def config_of(shape: Shape) -> dict[str, object]:
+    return {
+        "model_type": "llama",
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.inner,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "vocab_size": shape.vocab,
+        "max_position_embeddings": CONTEXT,
+        "tie_word_embeddings": True,
+    }
 
 
 def checkpoint(shape: Shape, root: Path) -> Path:
@@ -67,22 +84,12 @@ def checkpoint(shape: Shape, root: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tensors = {f"model.{name}.weight": tensor for name, _, tensor in seeded_weights(shape)}
         save_file(tensors, folder / "model.safetensors")
-        config = {
-            "model_type": "llama",
-            "num_hidden_layers": shape.layers,
-            "hidden_size": shape.width,
-            "intermediate_size": shape.inner,
-            "num_attention_heads": shape.heads,
-            "num_key_value_heads": shape.kv_heads,
-            "vocab_size": shape.vocab,
-            "max_position_embeddings": CONTEXT,
-            "tie_word_embeddings": True,
-        }
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(config_of(shape)))
     return folder
 
 
-def _write_f16_gguf(shape: Shape, weights: Weights, path: Path) -> None:
+def write_gguf(shape: Shape, weights: Weights, path: Path, blocks: object = None) -> None:
+    """Matrices of bytes are of the type `blocks`."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(shape.layers)
     writer.add_context_length(CONTEXT)
@@ -95,7 +102,7 @@ def _write_f16_gguf(shape: Shape, weights: Weights, path: Path) -> None:
     writer.add_vocab_size(shape.vocab)
     writer.add_tokenizer_model("none")
     for _, name, tensor in weights:
-        writer.add_tensor(f"{name}.weight", tensor)
+        writer.add_tensor(f"{name}.weight", tensor, raw_dtype=blocks if tensor.ndim == 2 else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -109,7 +116,7 @@ def gguf_files(shape: Shape, weights: Weights, formats: list[str], root: Path) -
     source, unfinished = root / "f16.tmp", root / "quantized.tmp"
     missing = [name for name, path in paths.items() if not path.exists()]
     if missing:
-        _write_f16_gguf(shape, weights, source)
+        write_gguf(shape, weights, source)
     for name in missing:
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")

@@ -1,6 +1,6 @@
 # The tests that take minutes or gigabytes. Each C++ lane has a build folder of its own.
 
-FUZZERS ?= safetensors config quant_state adapter prefix_cache saved_session
+FUZZERS ?= safetensors config quant_state gguf quantized_layers adapter prefix_cache saved_session
 FUZZ_SECONDS ?= 20
 X86_CPUS ?= qemu64 Nehalem Haswell
 ARM_CPUS ?= cortex-a72 neoverse-n1 max
@@ -11,7 +11,7 @@ WITH_CLANG := CC=clang-$(LLVM) CXX=clang++-$(LLVM)
 # The best instruction set of most hosts, and the plainest.
 FEW_TARGETS := -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE3'
 
-LANES := test-slow test-installs test-portable test-emulated test-sanitizers test-threads fuzz coverage
+LANES := test-slow test-peers test-installs test-portable test-emulated test-sanitizers test-threads fuzz coverage
 .PHONY: test-all $(LANES) test-newest test-emulated-x86 test-emulated-arm configure-fuzz
 
 test-all: run test test-plugins $(LANES)
@@ -24,6 +24,9 @@ test-slow: .venv/test.stamp build
 	  test -d $$folder || $(BIN)/pip install --quiet --no-deps --target $$folder "bitsandbytes==$$version.*"; \
 	  PYTHONPATH=$$folder $(BIN)/pytest tests/adapter; \
 	done
+
+test-peers: .venv/test.stamp .venv/peers.stamp build
+	$(BIN)/pytest tests/peers
 
 test-installs: .venv/test.stamp build
 	$(BIN)/pytest tests/installs

@@ -18,6 +18,7 @@ jobs:
         targets:
           - run
           - test-slow
+          - test-peers
           - test-installs
           - test-portable test-threads
           - test-emulated

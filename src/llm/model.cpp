@@ -107,8 +107,8 @@ ModelInfo describe_model(const std::filesystem::path& path, const ModelOptions& 
 }
 
 std::string gguf_metadata(const std::filesystem::path& file, bool long_lists) {
-  const io::GgufModel model(file);
-  return long_lists ? model.first_part().all_metadata() : model.first_part().metadata().text();
+  const auto first = io::open_gguf_parts(file).front();
+  return long_lists ? first->all_metadata() : first->metadata().text();
 }
 
 void check_gguf_architecture(const std::string& architecture, const std::string& source) {

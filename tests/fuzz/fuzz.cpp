@@ -3,8 +3,8 @@
 #include <map>
 
 #include "core/file.hpp"
+#include "io/quantized_files.hpp"
 #include "io/safetensors.hpp"
-#include "llm/tiny_model.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -84,6 +84,35 @@ Target quant_state(const fs::path& folder) {
   return {{whole.substr(first, kSize)}, run};
 }
 
+/// The input is a header. The data that follows is enough for the seeds.
+Target gguf(const fs::path& folder) {
+  Target target;
+  for (const io::GgufType& type : io::gguf_types()) {
+    if (type.read != nullptr) target.seeds.push_back(tiny_gguf(type).header);
+  }
+  target.run = [path = folder / "fuzzed.gguf", data = harmless_bytes(450'000)](const std::string& input) {
+    write(path, input + data);
+    gguf_metadata(path);
+    load_and_run(path);
+  };
+  return target;
+}
+
+Target quantized_layers(const fs::path& /*folder*/) {
+  const auto run = [](const std::string& input) {
+    const TemporaryFolder folder;
+    // The library copies and prints with recursion.
+    if (std::ranges::count(input, '[') + std::ranges::count(input, '{') > 100) return;
+    try {
+      write_quantized_layer(folder, nlohmann::json::parse(input));
+    } catch (const nlohmann::json::exception&) {
+      return;
+    }
+    load_and_run(folder.path());
+  };
+  return {kQuantizedLayers, run};
+}
+
 Target adapter(const fs::path& folder) {
   const fs::path lora = folder / "lora";
   fs::create_directory(lora);
@@ -158,7 +187,7 @@ Target chosen;
 extern "C" int LLVMFuzzerInitialize(const int* count, char*** arguments) {
   const std::map<std::string, Target (*)(const fs::path&)> targets{
       {"--target=safetensors", safetensors},   {"--target=config", config},
-      {"--target=quant_state", quant_state},   {"--target=adapter", adapter},
+      {"--target=quant_state", quant_state},   {"--target=adapter", adapter}, {"--target=gguf", gguf}, {"--target=quantized_layers", quantized_layers},
       {"--target=prefix_cache", prefix_cache}, {"--target=saved_session", saved_session}};
   if (*count < 3 || !targets.contains((*arguments)[1])) {
     for (const auto& target : targets)

@@ -100,7 +100,7 @@ TEST_F(CheckpointTest, SaysWhatAFolderHoldsInstead) {
   folder_.write("pytorch_model.bin", "");
   EXPECT_THAT(open_folder, fails_with<Unsupported>("pickled"));
   folder_.write("model.GGUF", "");
-  EXPECT_THAT(open_folder, fails_with<Unsupported>("GGUF"));
+  EXPECT_THAT(open_folder, fails_with<FileError>("holds GGUF files; name one"));
 }
 
 }  // namespace

@@ -17,18 +17,28 @@ struct NamedTensors : std::map<std::string, Tensor> {
     return (*this)[name] = random_floats(shape, seed, shape.rank() == 1 ? 1 : 0.2F);
   }
 
-  std::string file() const {
-    nlohmann::json entries;
-    std::string data;
+  nlohmann::json entries() const {
+    nlohmann::json result;
+    std::size_t offset = 0;
     for (const auto& [name, tensor] : *this) {
-      entries[name] = {{"dtype", "F32"},
-                       {"shape", std::vector(tensor.shape().begin(), tensor.shape().end())},
-                       {"data_offsets", {data.size(), data.size() + tensor.bytes()}}};
-      data.append(reinterpret_cast<const char*>(tensor.raw()), tensor.bytes());
+      result[name] = {{"dtype", "F32"},
+                      {"shape", std::vector(tensor.shape().begin(), tensor.shape().end())},
+                      {"data_offsets", {offset, offset + tensor.bytes()}}};
+      offset += tensor.bytes();
     }
-    std::string header = entries.dump();
+    return result;
+  }
+
+  std::string data() const {
+    std::string bytes;
+    for (const auto& [name, tensor] : *this) bytes.append(reinterpret_cast<const char*>(tensor.raw()), tensor.bytes());
+    return bytes;
+  }
+
+  std::string file() const {
+    std::string header = entries().dump();
     header.resize(header.size() / 8 * 8 + 8, ' ');
-    return safetensors_bytes(header, data);
+    return safetensors_bytes(header, data());
   }
 };
 

@@ -59,7 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, X_Error_Code="RevisionNotFound" if known else "RepoNotFound")
         commit, files = hub.revisions[repo, revision]
         if not name:
-            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            info = {"id": repo, "sha": commit, "siblings": siblings}
             return self.answer(200, json.dumps(info).encode())
         if name not in files:
             return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)

@@ -6,6 +6,7 @@ import pytest
 
 from checkpoints import edit_json
 from command import anybit_command, anybit_json, assert_one_line_error, run
+from gguf_files import byte_level_vocabulary, write_gguf
 from mock_hub import MockHub
 from seeded import train
 
@@ -118,3 +119,29 @@ def test_weights_under_the_name_that_the_config_gives(hub, tiny):
     edit_json(tiny / "config.json", transformers_weights="other.safetensors")
     hub.publish("me/base", tiny)
     assert answer("me/base", **hub.environment) == wanted
+
+
+def test_one_gguf_file_of_several_is_fetched_alone(hub, tiny, tmp_path):
+    (folder := tmp_path / "files" / "F16").mkdir(parents=True)
+    vocabulary = byte_level_vocabulary(tiny, "gpt-2")
+    write_gguf(tiny, folder / "Tiny-F16.gguf", ["F16"], vocabulary, split_max_tensors=6)
+    for name in ("Q4_0", "UD-Q4_0", "BF16"):
+        write_gguf(tiny, folder.parent / f"Tiny-{name}.gguf", [name.removeprefix("UD-")], vocabulary)
+    (folder.parent / "mmproj-F16.gguf").touch()
+    (folder.parent / "config.json").write_text("{}")
+    hub.publish("me/tiny", folder.parent)
+
+    listing = anybit_command("run", "me/tiny", "Hi", **hub.environment)
+    assert_one_line_error(listing, "several", "me/tiny:NAME", " Q4_0 (", "UD-Q4_0 (", "BF16 (9", " kB)")
+    assert_one_line_error(anybit_command("run", "me/tiny:Q4", "Hi", **hub.environment), "has no Q4;")
+    assert hub.sent == []
+
+    wanted = answer(folder.parent / "Tiny-Q4_0.gguf")
+    assert answer("me/tiny:q4_0", **hub.environment) == wanted
+    assert hub.sent == ["Tiny-Q4_0.gguf"]
+    assert answer("me/tiny:Tiny-Q4_0.gguf", **hub.environment, HF_HUB_OFFLINE="1") == wanted
+    assert answer("me/tiny:F16", **hub.environment) == answer(folder)
+    assert hub.sent[1:] == [f"F16/Tiny-F16-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+    hub.publish("me/one", folder)
+    assert answer("me/one", **hub.environment) == answer("me/one", **hub.environment, HF_HUB_OFFLINE="1")

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <iomanip>
 
 #include "core/allocator.hpp"
 #include "core/text.hpp"
@@ -201,6 +202,27 @@ GgufFile::GgufFile(const std::filesystem::path& path) : TensorFile(path) {
     throw FormatError(concat(source_, ": the file is cut off: its tensors end at byte ", data_offset_ + covered,
                              ", but it has ", whole.bytes()));
   }
+}
+
+std::vector<std::shared_ptr<const GgufFile>> open_gguf_parts(const std::filesystem::path& path) {
+  const auto given = std::make_shared<const GgufFile>(path);
+  const std::int64_t count = given->metadata()["split.count"].integer(0, 65535, 0);
+  if (count <= 1) return {given};
+  const auto ending = [&](std::int64_t number) {
+    return concat("-", std::setfill('0'), std::setw(5), number + 1, "-of-", std::setw(5), count, ".gguf");
+  };
+  const std::string own = ending(given->metadata()["split.no"].integer(0, count - 1));
+  std::string stem = path.string();
+  if (!stem.ends_with(own)) {
+    throw FileError(concat(stem, " is one of ", count, " parts, which are found by their names; its own must end in ", own));
+  }
+  stem.resize(stem.size() - own.size());
+  std::vector<std::shared_ptr<const GgufFile>> parts;
+  for (std::int64_t number = 0; number < count; ++number) {
+    parts.push_back(std::make_shared<const GgufFile>(stem + ending(number)));
+    parts.back()->metadata()["split.no"].integer(number, number);
+  }
+  return parts;
 }
 
 std::string GgufFile::all_metadata() const {

@@ -24,4 +24,8 @@ class GgufFile : public TensorFile {
   Json metadata_;
 };
 
+/// The model that this file is, or is a part of. The first part has the metadata. Parts are called
+/// NAME-00001-of-00003.gguf, and so on.
+std::vector<std::shared_ptr<const GgufFile>> open_gguf_parts(const std::filesystem::path& path);
+
 }  // namespace anybit::io

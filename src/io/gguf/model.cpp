@@ -72,28 +72,6 @@ std::string renamed(std::string_view name, std::span<const Renamed> modules) {
   return result.append(name);
 }
 
-/// The parts of a split model are called NAME-00001-of-00003.gguf, and so on.
-std::vector<std::shared_ptr<const GgufFile>> open_parts(const std::filesystem::path& path) {
-  const auto given = std::make_shared<const GgufFile>(path);
-  const std::int64_t count = given->metadata()["split.count"].integer(0, 65535, 0);
-  if (count <= 1) return {given};
-  const auto ending = [&](std::int64_t number) {
-    return concat("-", std::setfill('0'), std::setw(5), number + 1, "-of-", std::setw(5), count, ".gguf");
-  };
-  const std::string own = ending(given->metadata()["split.no"].integer(0, count - 1));
-  std::string stem = path.string();
-  if (!stem.ends_with(own)) {
-    throw FileError(concat(stem, " is one of ", count, " parts, which are found by their names; its own must end in ", own));
-  }
-  stem.resize(stem.size() - own.size());
-  std::vector<std::shared_ptr<const GgufFile>> parts;
-  for (std::int64_t number = 0; number < count; ++number) {
-    parts.push_back(std::make_shared<const GgufFile>(stem + ending(number)));
-    parts.back()->metadata()["split.no"].integer(number, number);
-  }
-  return parts;
-}
-
 /// llama.cpp rotates neighbours in a head, where transformers rotates its two halves. So Llama's Q
 /// and K are stored with the halves of each head interleaved.
 std::int64_t stored_row(std::int64_t row, std::int64_t head_size) {
@@ -109,7 +87,7 @@ void check_gguf_architecture(const std::string& architecture, const std::string&
 }
 
 GgufModel::GgufModel(const std::filesystem::path& path) {
-  const std::vector<std::shared_ptr<const GgufFile>> parts = open_parts(path);
+  const std::vector<std::shared_ptr<const GgufFile>> parts = open_gguf_parts(path);
   first_ = parts.front();
   const Json& metadata = first_->metadata();
   if (const Json kind = metadata["general.type"]; kind.string("model") == "adapter")

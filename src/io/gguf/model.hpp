@@ -23,8 +23,6 @@ class GgufModel {
   /// By transformers' names.
   const std::map<std::string, Place>& tensors() const { return tensors_; }
   const Json& config() const { return config_; }
-  /// It has the metadata.
-  const GgufFile& first_part() const { return *first_; }
 
   /// One of `tensors()`, a matrix; or a vector of floats.
   QuantizedLayer layer(const std::string& name) const;

@@ -42,7 +42,7 @@ const MethodRow& find_method(const Json& settings) {
   }
   throw Unsupported(concat((settings["quant_method"] ? settings["quant_method"] : settings).describe(),
                            ", but the supported methods are: ", join(supported),
-                           "; use one of those, or the original model, which anybit quantizes itself"));
+                           "; use the original model, which anybit quantizes itself, or one in those formats"));
 }
 
 }  // namespace

@@ -18,44 +18,32 @@ namespace {
 template <int kBits>
 class AffineFormat : public FormatBase<OffsetRoute, 2 * kBits, true> {
  public:
-  static HWY_INLINE std::array<Shorts, kRoundSteps> decode(const Word* words, int round) {
-    const Ints a = quad<0>(words, round);
-    const Ints b = quad<1>(words, round);
-    const Ints c = quad<2>(words, round);
-    const Ints d = quad<3>(words, round);
-    return {even(a), odd(a), even(b), odd(b), even(c), odd(c), even(d), odd(d)};
+  static constexpr int kParts = 4;
+
+  static HWY_INLINE std::array<Shorts, 2> decode(const Word* words, int round, int quad) {
+    Ints bytes = field<kPlanes.low>(words, round, quad, 0);
+    if constexpr (kPlanes.high != 0)
+      bytes = hn::Or(bytes, field<kPlanes.high>(words + kPanel * 2 * kPlanes.low, round, quad, kPlanes.low));
+    return {hn::BitCast(di16, hn::And(bytes, splat_int(0xFF00FF))),
+            hn::BitCast(di16, hn::ShiftRight<8>(hn::BitCast(du16, bytes)))};
   }
 
  private:
   static constexpr CodePlanes kPlanes{kBits};
   static_assert(CodePlanes::kRun == kBrickDepth);
 
-  /// A quad's part in a plane of kWidth bits, at bit kTo of each byte.
-  template <int kQuad, int kWidth, int kTo>
-  static HWY_INLINE Ints field(const Word* plane, int round) {
+  /// A quad's part in a plane of kWidth bits, moved to bit `to` of each byte.
+  template <int kWidth>
+  static HWY_INLINE Ints field(const Word* plane, int round, int quad, int to) {
     constexpr int kQuadsPerWord = 8 / kWidth;
-    constexpr int kFrom = kQuad % kQuadsPerWord * kWidth;
-    Ints word = bits_of(hn::Load(df, plane + ((round * kWidth >> 1) + kQuad / kQuadsPerWord) * kPanel));
-    if constexpr (kWidth == 8) return word;
+    const std::ptrdiff_t first = kWidth == 1 ? round >> 1 : round * (kWidth / 2);
+    Ints word = bits_of(hn::Load(df, plane + (first + quad / kQuadsPerWord) * kPanel));
     if constexpr (kWidth == 1) word = hn::ShiftRightSame(word, 4 * (round & 1));
-    if constexpr (kFrom > kTo) word = hn::ShiftRight<kFrom - kTo>(word);
-    if constexpr (kFrom < kTo) word = hn::ShiftLeft<kTo - kFrom>(word);
-    return hn::And(word, hn::BitCast(di32, hn::Set(du8, ((1 << kWidth) - 1) << kTo)));
+    const int from = quad % kQuadsPerWord * kWidth;
+    if (from > to) word = hn::ShiftRightSame(word, from - to);
+    if (from < to) word = hn::ShiftLeftSame(word, to - from);
+    return hn::And(word, hn::BitCast(di32, hn::Set(du8, static_cast<std::uint8_t>(((1 << kWidth) - 1) << to))));
   }
-
-  template <int kQuad>
-  static HWY_INLINE Ints quad(const Word* words, int round) {
-    const Ints low = field<kQuad, kPlanes.low, 0>(words, round);
-    if constexpr (kPlanes.high == 0) {
-      return low;
-    } else {
-      const Word* high = words + kPanel * 2 * kPlanes.low;
-      return hn::Or(low, field<kQuad, kPlanes.high, kPlanes.low>(high, round));
-    }
-  }
-
-  static HWY_INLINE Shorts even(Ints bytes) { return hn::BitCast(di16, hn::And(bytes, splat_int(0xFF00FF))); }
-  static HWY_INLINE Shorts odd(Ints bytes) { return hn::BitCast(di16, hn::ShiftRight<8>(hn::BitCast(du16, bytes))); }
 };
 
 /// An expanded brick's codes, as the weights that they stand for.

@@ -79,10 +79,10 @@ concept WithOffsets = requires(const typename R::Chunk x) { x.sums; };
 inline constexpr int kRoundSteps = 8;
 
 /// A format whose codes are spread over several words. From the words of a vector of columns, it
-/// gives the operands of a whole round, here round 0.
+/// gives the operands of one part of a round, here part 0 of round 0.
 template <class F>
 concept DecodesRounds = requires(const F format, const Word* words) {
-  { format.decode(words, 0)[0] } -> std::convertible_to<typename F::Arithmetic::Operand>;
+  { format.decode(words, 0, 0)[0] } -> std::convertible_to<typename F::Arithmetic::Operand>;
 };
 
 /// Any other gives those of the steps that one part of one word covers, here part 0.
@@ -98,7 +98,7 @@ concept Format = Route<typename F::Arithmetic> && (DecodesWords<F> || DecodesRou
   /// A column's words in a brick.
   { F::kWords } -> std::convertible_to<int>;
   { F::kHasScales } -> std::convertible_to<bool>;
-  /// A word may be decoded in parts, so that no long chain of dependent steps holds up the others.
+  /// A word or a round may be decoded in parts, so that no long chain of dependent steps holds up the others.
   { F::kParts } -> std::convertible_to<int>;
   /// Up to this many rows, decoding a brick again for each tile is cheaper than expanding it.
   { F::kRowsInPlace } -> std::convertible_to<int>;
@@ -133,7 +133,7 @@ struct Scales {
 
   /// From the first row of one of the span's bricks on.
   Scales of_brick(std::int64_t brick) const {
-    const std::int64_t skipped = (brick % kSpanBricks * kBrickDepth >> shift) * kPanel;
+    const std::int64_t skipped = ((brick & (kSpanBricks - 1)) * kBrickDepth >> shift) * kPanel;
     return {scales + skipped, offsets + skipped, shift};
   }
   /// A brick has 2^cuts rows.

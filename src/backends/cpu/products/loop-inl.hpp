@@ -66,12 +66,12 @@ using BrickSource = FunctionRef<BrickRun(std::int64_t brick)>;
 template <Format F>
 struct Rounds {
   static constexpr int kCount = F::Arithmetic::kSteps / kRoundSteps;
-  static constexpr int kParts = DecodesRounds<F> ? 1 : F::kWords * F::kParts / kCount;
+  static constexpr int kParts = DecodesRounds<F> ? F::kParts : F::kWords * F::kParts / kCount;
   static constexpr int kPartSteps = kRoundSteps / kParts;
 
   static HWY_INLINE auto decode(const F& format, const Word* HWY_RESTRICT words, int round, int part, int v) {
     if constexpr (DecodesRounds<F>) {
-      return format.decode(words + v * kLanes, round);
+      return format.decode(words + v * kLanes, round, part);
     } else {
       const int word = round * (kParts / F::kParts) + part / F::kParts;
       return format.decode(hn::Load(df, words + word * kPanel + v * kLanes), part % F::kParts);
@@ -117,15 +117,16 @@ HWY_INLINE void multiply_round(const F& format, const Word* HWY_RESTRICT words,
 }
 
 /// totals[kRows][kPanel] += x[kRows] · one brick. The weights that share a row of scales are summed
-/// in registers; then that sum is scaled and added to the total.
+/// in registers; then that sum is scaled and added to the total. `cuts` is the scales'
+/// own, given apart so that the usual 0 can be a constant.
 template <int kRows, bool kPrefetch, Format F>
 HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, const Word* upcoming,
-                              const Scales& scales, const ChunkOf<F>* HWY_RESTRICT x,
+                              const Scales& scales, int cuts, const ChunkOf<F>* HWY_RESTRICT x,
                               Word* HWY_RESTRICT totals) {
   using R = typename F::Arithmetic;
   constexpr int kSums = kRows * kPanelVectors;
-  const int groups = 1 << scales.cuts();
-  const int rounds = Rounds<F>::kCount >> scales.cuts();
+  const int groups = 1 << cuts;
+  const int rounds = Rounds<F>::kCount >> cuts;
   HWY_UNROLL(1)
   for (int group = 0, round = 0; group < groups; ++group) {
     typename R::Sum sums[kRows][kPanelVectors];
@@ -159,8 +160,12 @@ HWY_NOINLINE void multiply_rows(const F& format, const Word* words, const Word* 
                                 const Scales& given, const ChunkOf<F>* x, std::int64_t rows,
                                 Word* totals) {
   const Scales scales = given;  // A copy cannot be changed by a store.
-  for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kPanel)
-    multiply_tile<kRows, kPrefetch>(format, words, upcoming, scales, x, totals);
+  const auto tiles = [&](int cuts) HWY_ATTR __attribute__((always_inline)) {
+    for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kPanel)
+      multiply_tile<kRows, kPrefetch>(format, words, upcoming, scales, cuts, x, totals);
+  };
+  constexpr bool kIsHot = kRows >= (kPrefetch ? 4 : F::Arithmetic::kTileRows);
+  kIsHot && scales.cuts() == 0 ? tiles(0) : tiles(scales.cuts());
   if constexpr (kRows > 1) {
     constexpr int kFewer = kRows - (kRows > 3 ? 2 : 1);
     if (rows > 0)
@@ -196,8 +201,11 @@ HWY_NOINLINE void multiply_run(const F& format, const Word* words, const Word* u
                                const Scales& given, const ChunkOf<F>* x, std::int64_t brick,
                                std::int64_t end, Word* totals) {
   const Scales scales = given;
-  for (; brick < end; ++brick, ++x, words += kBrickWords<F>, upcoming += kBrickWords<F>)
-    multiply_tile<1, true>(format, words, upcoming, scales.of_brick(brick), x, totals);
+  const auto bricks = [&](int cuts) HWY_ATTR __attribute__((always_inline)) {
+    for (; brick < end; ++brick, ++x, words += kBrickWords<F>, upcoming += kBrickWords<F>)
+      multiply_tile<1, true>(format, words, upcoming, scales.of_brick(brick), cuts, x, totals);
+  };
+  !F::kHasScales || (DecodesWords<F> && scales.cuts() == 0) ? bricks(0) : bricks(scales.cuts());
 }
 
 /// Several rows times one brick.

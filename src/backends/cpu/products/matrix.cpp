@@ -46,14 +46,15 @@ void Matrix::multiply(const Tensor& packed, const Task& task, const std::byte* p
   constexpr std::int64_t kAhead = 4096;
   const DType dtype = packed.dtype();
   const std::byte* panel = packed.raw() + task.panel * panel_bytes(dtype);
-  const std::int64_t stride = scales_.bytes(dtype, 0) + kSpanBricks * brick_bytes();
+  const std::int64_t whole = scales_.bytes(dtype, 0);
+  const std::int64_t stride = whole + kSpanBricks * brick_bytes();
   const std::byte* end = packed.raw() + packed.bytes();
   HWY_ALIGN float widened[SpanScales::kMostFloats];
   const auto source = [&](std::int64_t brick) HWY_ATTR {
     const std::int64_t span = brick / kSpanBricks;
     const std::int64_t skipped = brick % kSpanBricks;
     const std::byte* scales = panel + span * stride;
-    const std::byte* words = scales + scales_.bytes(dtype, span);
+    const std::byte* words = scales + (span < bricks_ / kSpanBricks ? whole : scales_.bytes(dtype, span));
     const bool followed = end - scales >= kAhead + stride;
     for (const std::byte* line = scales; followed && line < words; line += 64) prefetch_here(line + kAhead);
     words += skipped * brick_bytes();

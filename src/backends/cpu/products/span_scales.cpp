@@ -58,11 +58,16 @@ HWY_INLINE Ints bytes_at(const std::byte* table, std::int64_t i) {
 }
 
 HWY_INLINE void fill_from_floats(std::int64_t rows, const std::byte* table, DType dtype, float factor, float* out) {
-  visit_floating(dtype, [&]<class T>(T) HWY_ATTR {
+  const auto fill = [&]<class T>(const T* from) HWY_ATTR {
+    const Floats factors = splat(factor);
     fill_table(rows, out, [&](std::int64_t i, std::int64_t /*lane*/) HWY_ATTR {
-      return hn::Mul(load_floats(reinterpret_cast<const T*>(table) + i), splat(factor));
+      return hn::Mul(load_floats(from + i), factors);
     });
-  });
+  };
+  // A visitor would cost a call for each span.
+  if (dtype == DType::f16) return fill(reinterpret_cast<const Float16*>(table));
+  if (dtype == DType::bf16) return fill(reinterpret_cast<const BFloat16*>(table));
+  fill(reinterpret_cast<const float*>(table));
 }
 
 }  // namespace

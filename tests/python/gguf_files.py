@@ -1,0 +1,147 @@
+"""GGUF files of the models and tokenizers that tests have, written with the `gguf` package."""
+
+import io
+import json
+
+import gguf
+import numpy as np
+import sentencepiece
+from safetensors.torch import load_file
+
+from checkpoints import PROSE
+
+TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()
+TEXTS = [
+    "Hello, world! It's 12345678 o'clock; THEY'LL pay 3.14159²/camelCase.",
+    " Grüße,   déjà vu\n\n\tПривет, мир!\r\n日本語のテキスト 한국어 مرحبا",
+    "🦉 and 👩‍👩‍👧 e\u0301\u00a0",
+    *(f"a{' ' * count}b{' ' * count}" for count in (2, 3, 7, 16, 17, 40)),
+]
+
+
+def random_blocks(kind, shape, random):
+    """Any bytes are a block. These are some that give weights of an ordinary size."""
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    pool = random.integers(0, 256, (20_000, size), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(pool, kind)).max(axis=1)
+    pool = pool[(largest > 0.03) & (largest < 0.3)]
+    assert len(pool) > 50
+    return pool[random.integers(0, len(pool), (shape[0], shape[1] // weights))].reshape(shape[0], -1)
+
+
+def byte_level_vocabulary(folder, pre):
+    content = json.loads((folder / "tokenizer.json").read_text())
+    added = {token["content"]: token for token in content["added_tokens"]}
+    ids = content["model"]["vocab"] | {text: token["id"] for text, token in added.items()}
+    tokens = sorted(ids, key=ids.get)
+    return {
+        "model": "gpt2",
+        "pre": pre,
+        "tokens": tokens,
+        "token_type": [(3 if added[t]["special"] else 4) if t in added else 1 for t in tokens],
+        "merges": [m if isinstance(m, str) else " ".join(m) for m in content["model"]["merges"]] or ["a b"],
+    }
+
+
+def train_sentencepiece():
+    """With Llama 2's settings. Gives the trained model too."""
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PROSE.read_text().splitlines() + TEXTS[3:] * 20),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=1000,
+        byte_fallback=True,
+        split_digits=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    model = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    ids = range(model.vocab_size())
+    types = [2 if model.is_unknown(i) else 3 if model.is_control(i) else 6 if model.is_byte(i) else 1 for i in ids]
+    pieces = {"tokens": [model.id_to_piece(i) for i in ids], "scores": [model.get_score(i) for i in ids]}
+    return {"model": "llama", "token_type": types} | pieces, model
+
+
+def _settings(config):
+    gpt2 = config["model_type"] == "gpt2"
+    get = lambda ours, gpt2s: config[gpt2s if gpt2 else ours]  # noqa: E731
+    width = get("hidden_size", "n_embd")
+    settings = {
+        "block_count": get("num_hidden_layers", "n_layer"),
+        "context_length": get("max_position_embeddings", "n_positions"),
+        "embedding_length": width,
+        "feed_forward_length": 4 * width if gpt2 else config["intermediate_size"],
+        "attention.head_count": get("num_attention_heads", "n_head"),
+    }
+    if gpt2:
+        return settings | {"attention.layer_norm_epsilon": config["layer_norm_epsilon"]}
+    head_size = config.get("head_dim") or width // config["num_attention_heads"]
+    return settings | {
+        "attention.head_count_kv": config.get("num_key_value_heads", config["num_attention_heads"]),
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": config.get("rms_norm_eps", 1e-6),
+        "rope.dimension_count": head_size,
+        "rope.freq_base": float(config.get("rope_parameters", config).get("rope_theta", 1e4)),
+    }
+
+
+def write_gguf(folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(), **options):
+    """The matrices take `types` in turn. Those that the package cannot quantize get random blocks.
+
+    `vocabulary` has the keys under tokenizer.ggml, and `keys` and `tensors` any others.
+    """
+    config = json.loads((folder / "config.json").read_text())
+    name, settings = config["model_type"], _settings(config)
+    writer = gguf.GGUFWriter(path, name, **options)
+    metadata = {f"{name}.{key}": value for key, value in settings.items()}
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in (vocabulary or {}).items()}
+    for key, value in (metadata | dict(keys)).items():
+        if key == "general.alignment":
+            writer.add_custom_alignment(value)
+        elif type(value) is int:
+            writer.add_uint32(key, value)
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], settings["block_count"])
+    random = np.random.default_rng(0)
+    kinds = [gguf.GGMLQuantizationType[kind] for kind in types]
+    for key, tensor in sorted(load_file(folder / "model.safetensors").items()):
+        data = tensor.float().numpy()
+        if name == "gpt2" and ".c_" in key:
+            data = np.ascontiguousarray(data.T)
+        if name == "llama" and ("q_proj" in key or "k_proj" in key):
+            halves = data.reshape(-1, 2, settings["attention.key_length"] // 2, *data.shape[1:])
+            data = np.ascontiguousarray(halves.swapaxes(1, 2)).reshape(data.shape)
+        kind = None
+        if data.ndim == 2:
+            kinds.append(kind := kinds.pop(0))
+            try:
+                data = gguf.quantize(data, kind)
+            except NotImplementedError:
+                data = random_blocks(kind, data.shape, random)
+        writer.add_tensor(names.get_name(key, (".weight", ".bias")), data, raw_dtype=kind)
+    for key, data in dict(tensors).items():
+        writer.add_tensor(key, data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def dequantized_by_transformers(path, folder):
+    """It reads the config, the names and the order of the rows by itself."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+    plain = AutoModelForCausalLM.from_config(model.config, dtype=torch.float32)
+    plain.load_state_dict(model.state_dict())
+    plain.save_pretrained(folder)
+    return folder
