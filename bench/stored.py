@@ -43,7 +43,9 @@ def _write_gguf(name: str, path: Path) -> None:
             return np.ones(shape, np.float32)
         return np.resize(blocks, (shape[0], shape[1] // weights * size))
 
-    write_gguf(SHAPE, ((ours, theirs, tensor(s)) for ours, theirs, s in tensor_shapes(SHAPE)), path, kind)
+    write_gguf(
+        SHAPE, ((ours, theirs, tensor(s)) for ours, theirs, s in tensor_shapes(SHAPE)), path, kind
+    )
 
 
 def _words(rows: int, columns: int) -> torch.Tensor:
@@ -65,7 +67,11 @@ def _gptq(bits: int, n: int, k: int, *, shuffled: bool = False) -> Layer:
 
 
 def _awq(n: int, k: int) -> Layer:
-    return {"qweight": _words(k, n // 8), "qzeros": _words(k // 128, n // 8), "scales": _scales(k // 128, n, 4)}
+    return {
+        "qweight": _words(k, n // 8),
+        "qzeros": _words(k // 128, n // 8),
+        "scales": _scales(k // 128, n, 4),
+    }
 
 
 def _packed(bits: int, n: int, k: int) -> Layer:
@@ -115,7 +121,9 @@ def _writers() -> dict[str, Callable[[Path], None]]:
         **{f"MLX {bits}-bit": ("mlx", partial(_mlx, bits)) for bits in (2, 3, 4, 5, 6, 8)},
         "MLX MXFP4": ("mlx", _mlx_mxfp4),
     }
-    writers: dict[str, Callable[[Path], None]] = {name: partial(_write_gguf, name) for name in GGUF_TYPES.split()}
+    writers: dict[str, Callable[[Path], None]] = {
+        name: partial(_write_gguf, name) for name in GGUF_TYPES.split()
+    }
     return writers | {name: partial(_write_safetensors, *how) for name, how in layers.items()}
 
 

@@ -239,6 +239,7 @@ typedef struct anybit_model_options {
   const char* backend;   /* The one to start from. */
 } anybit_model_options;
 
+/* `folder` may also be a GGUF file. */
 int anybit_model_load(anybit_model** res, const char* folder, const anybit_model_options* options);
 /* Its sessions stay usable. */
 void anybit_model_free(anybit_model* model);

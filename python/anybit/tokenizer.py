@@ -60,7 +60,9 @@ class Tokenizer:
     @property
     def end_tokens(self) -> list[int]:
         """The end tokens that the tokenizer knows, which a config may lack."""
-        ids = map(self._tokenizer.token_to_id, (self._named.get("eos_token", ""), *self._other_ends))
+        ids = map(
+            self._tokenizer.token_to_id, (self._named.get("eos_token", ""), *self._other_ends)
+        )
         return list(dict.fromkeys(token for token in ids if token is not None))
 
     @cached_property

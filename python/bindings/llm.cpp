@@ -76,7 +76,8 @@ struct GenerationHandle {
   const llm::GenerationStats& stats() const { return generation.stats(); }
 };
 
-llm::ModelOptions model_options(nb::handle quant, nb::handle precision, const std::optional<std::filesystem::path>& adapter,
+llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
+                                const std::optional<std::filesystem::path>& adapter,
                                 bool double_quant) {
   return {.quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
           .precision = parse_precision(expect<std::string>(precision, "precision", "a name")),
@@ -100,7 +101,8 @@ ModelHandle load_model(const std::filesystem::path& folder, nb::handle quant, nb
 
 nb::dict describe_model(const std::filesystem::path& path, nb::handle quant, nb::handle precision,
                         const std::optional<std::filesystem::path>& adapter, bool double_quant) {
-  const llm::ModelInfo info = llm::describe_model(path, model_options(quant, precision, adapter, double_quant));
+  const llm::ModelInfo info =
+      llm::describe_model(path, model_options(quant, precision, adapter, double_quant));
   nb::dict formats;
   for (const auto& [name, bytes] : info.formats) formats[name.c_str()] = bytes;
   nb::dict result;
@@ -174,7 +176,8 @@ void bind_model(nb::module_& module) {
   module.def("load_model", load_model, "folder"_a, "quant"_a.none() = "nf4",
              "precision"_a.none() = "fast", "backend"_a = nb::none(), "progress"_a = nb::none(),
              "adapter"_a = nb::none(), "double_quant"_a = false);
-  module.def("describe_model", describe_model, "path"_a, "quant"_a.none(), "precision"_a.none(), "adapter"_a.none(), "double_quant"_a);
+  module.def("describe_model", describe_model, "path"_a, "quant"_a.none(), "precision"_a.none(),
+             "adapter"_a.none(), "double_quant"_a);
   module.def("gguf_metadata", llm::gguf_metadata, "file"_a, "long_lists"_a);
   module.def("check_gguf_architecture", llm::check_gguf_architecture, "architecture"_a, "source"_a);
   module.def("check_config", llm::check_config, "folder"_a);

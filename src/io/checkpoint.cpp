@@ -15,12 +15,14 @@ bool is_listed(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-std::vector<fs::path> files_with(const fs::path& folder, std::initializer_list<std::string_view> extensions) {
+std::vector<fs::path> files_with(const fs::path& folder,
+                                 std::initializer_list<std::string_view> extensions) {
   std::vector<fs::path> files;
   std::error_code ignored;
   for (fs::directory_iterator entry(folder, ignored), end; entry != end; entry.increment(ignored)) {
     for (const std::string_view extension : extensions) {
-      if (equal_ignoring_case(entry->path().extension().string(), extension)) files.push_back(entry->path());
+      if (equal_ignoring_case(entry->path().extension().string(), extension))
+        files.push_back(entry->path());
     }
   }
   return files;
@@ -29,7 +31,8 @@ std::vector<fs::path> files_with(const fs::path& folder, std::initializer_list<s
 }  // namespace
 
 Checkpoint::Checkpoint(fs::path path, Parts parts) : path_(std::move(path)), parts_(parts) {
-  if (!is_listed(path_)) throw FileError(concat("model folder ", path_.string(), " does not exist"));
+  if (!is_listed(path_))
+    throw FileError(concat("model folder ", path_.string(), " does not exist"));
   if (std::error_code ignored; !fs::is_directory(path_, ignored)) {
     open_gguf();
     return;
@@ -39,28 +42,43 @@ Checkpoint::Checkpoint(fs::path path, Parts parts) : path_(std::move(path)), par
   const fs::path weights = weights_file();
   if (weights.extension() == ".json") {
     open_shards(Json::read(weights));
-    return;
+  } else {
+    const auto file = std::make_shared<const SafetensorsFile>(weights);
+    for (const auto& entry : file->entries())
+      places_.emplace(entry.first, Place{file, entry.first});
   }
-  const auto file = std::make_shared<const SafetensorsFile>(weights);
-  for (const auto& entry : file->entries()) places_.emplace(entry.first, Place{file, entry.first});
+  // A plain model may have such a file lying about.
+  const auto is_packed = [](const auto& named) { return named.first.ends_with(".qweight"); };
+  if (const auto file = settings_file();
+      file && !quantization_ && std::ranges::any_of(places_, is_packed))
+    quantization_ = Json::read(*file);
 }
 
 void Checkpoint::open_gguf() {
   gguf_ = std::make_shared<const GgufModel>(path_);
   config_ = gguf_->config();
   if (parts_ == Parts::config_only) return;
-  for (const auto& [name, place] : gguf_->tensors()) places_.emplace(name, Place{place.file, place.name});
+  for (const auto& [name, place] : gguf_->tensors())
+    places_.emplace(name, Place{place.file, place.name});
 }
 
 void Checkpoint::read_configs() {
   if (!is_listed(path_ / "config.json")) weights_file();  // That says what the folder holds.
-  const auto read_if_there = [&](const char* name) { return is_listed(path_ / name) ? Json::read(path_ / name) : Json(); };
   config_ = Json::read(path_ / "config.json");
-  generation_config_ = read_if_there("generation_config.json");
-  // MLX writes the first key, and the first GPTQ and AWQ models have files of their own.
-  quantization_ = config_["quantization"].is_object() ? config_["quantization"] : config_["quantization_config"];
-  if (!quantization_) quantization_ = read_if_there("quantize_config.json");
-  if (!quantization_) quantization_ = read_if_there("quant_config.json");
+  if (const fs::path file = path_ / "generation_config.json"; is_listed(file))
+    generation_config_ = Json::read(file);
+  // MLX writes the first key, and the first versions of compressed-tensors the last.
+  quantization_ = config_["quantization"].is_object() ? config_["quantization"]
+                                                      : config_["quantization_config"];
+  if (!quantization_ && config_["compression_config"].is_object())
+    quantization_ = config_["compression_config"];
+}
+
+std::optional<fs::path> Checkpoint::settings_file() const {
+  for (const char* name : {"quantize_config.json", "quant_config.json"}) {
+    if (is_listed(path_ / name)) return path_ / name;
+  }
+  return std::nullopt;
 }
 
 fs::path Checkpoint::weights_file() const {
@@ -76,8 +94,10 @@ fs::path Checkpoint::weights_file() const {
   for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
     if (is_listed(path_ / name)) return path_ / name;
   }
-  // Those name their one file after its bits.
-  if (const auto files = files_with(path_, {".safetensors"}); quantization_ && files.size() == 1) return files.front();
+  // Older quantizers name their one file as they like.
+  if (const auto files = files_with(path_, {".safetensors"});
+      (quantization_ || settings_file()) && files.size() == 1)
+    return files.front();
   explain_missing_weights();
 }
 
@@ -111,7 +131,8 @@ void Checkpoint::explain_missing_weights() const {
                            "folder as the adapter"));
   }
   if (const auto files = files_with(path_, {".gguf"}); !files.empty())
-    throw FileError(concat(path_.string(), " holds GGUF files; name one, such as ", files.front().string()));
+    throw FileError(
+        concat(path_.string(), " holds GGUF files; name one, such as ", files.front().string()));
   if (!files_with(path_, {".bin", ".pt", ".pth", ".ckpt"}).empty()) {
     throw Unsupported(
         concat(path_.string(),
@@ -133,14 +154,18 @@ const TensorFile::Entry& Checkpoint::entry(const std::string& name) const {
   return place_of(name).file->entries().at(name_in_file(name));
 }
 
-Tensor Checkpoint::tensor(const std::string& name) const { return place_of(name).file->tensor(name_in_file(name)); }
+Tensor Checkpoint::tensor(const std::string& name) const {
+  return place_of(name).file->tensor(name_in_file(name));
+}
 
-Tensor Checkpoint::bytes(const std::string& name) const { return place_of(name).file->bytes(name_in_file(name)); }
+Tensor Checkpoint::bytes(const std::string& name) const {
+  return place_of(name).file->bytes(name_in_file(name));
+}
 
 void Checkpoint::expect_shape(const std::string& name, const Shape& shape) const {
   if (entry(name).shape != shape) {
-    throw FormatError(concat(path_.string(), ": tensor ", name_in_file(name), " has shape ", entry(name).shape,
-                             ", but ", config_name(), " calls for ", shape));
+    throw FormatError(concat(path_.string(), ": tensor ", name_in_file(name), " has shape ",
+                             entry(name).shape, ", but ", config_name(), " calls for ", shape));
   }
 }
 

@@ -58,6 +58,8 @@ class Checkpoint {
   const Place& place_of(const std::string& name) const;
   void open_gguf();
   void read_configs();
+  /// The first GPTQ and AWQ models say how they are quantized in a file of its own.
+  std::optional<std::filesystem::path> settings_file() const;
   std::filesystem::path weights_file() const;
   void open_shards(const Json& index);
   [[noreturn]] void explain_missing_weights() const;

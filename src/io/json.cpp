@@ -185,7 +185,9 @@ void Json::refuse_unless_one_of(std::initializer_list<std::string_view> supporte
     throw Unsupported(concat(describe(), ", but the supported ones are: ", join(supported)));
 }
 
-std::string quoted(const std::string& text) { return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace); }
+std::string quoted(const std::string& text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
 
 std::vector<std::string> keys_in_file_order(const std::filesystem::path& file,
                                             const std::string& member) {

@@ -8,7 +8,8 @@ namespace anybit::io {
 TensorFile::TensorFile(const std::filesystem::path& path)
     : source_(path.string()), file_(std::make_shared<MappedFile>(path)) {
   const std::span<const std::byte> bytes = file_->bytes();
-  if (std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size()).starts_with("version ")) {
+  if (std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size())
+          .starts_with("version ")) {
     throw FormatError(
         concat(source_, ": this is a Git LFS pointer, not the weights; run `git lfs pull`"));
   }
@@ -39,7 +40,8 @@ Tensor TensorFile::tensor(const std::string& name) const {
 
 Tensor TensorFile::bytes(const std::string& name) const {
   const Entry& entry = entries_.at(name);
-  return file_->tensor(data_offset_ + entry.begin, {DType::u8, {static_cast<std::int64_t>(entry.end - entry.begin)}});
+  return file_->tensor(data_offset_ + entry.begin,
+                       {DType::u8, {static_cast<std::int64_t>(entry.end - entry.begin)}});
 }
 
 }  // namespace anybit::io

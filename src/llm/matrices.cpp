@@ -9,14 +9,17 @@
 namespace anybit::llm {
 namespace {
 
-Matrix plain_matrix(ValueId weight, const Shape& shape) { return {{.shape = shape}, {weight}, {}, true}; }
+Matrix plain_matrix(ValueId weight, const Shape& shape) {
+  return {{.shape = shape}, {weight}, {}, true};
+}
 
 /// For each input, its column of the matrix.
 Tensor columns_of_inputs(const Tensor& inputs) {
   const std::span<const std::int32_t> of_columns = inputs.span<std::int32_t>();
   std::vector<std::int32_t> columns(static_cast<std::size_t>(std::ranges::max(of_columns) + 1));
   for (std::size_t column = 0; column < of_columns.size(); ++column) {
-    if (of_columns[column] >= 0) columns[static_cast<std::size_t>(of_columns[column])] = static_cast<std::int32_t>(column);
+    if (of_columns[column] >= 0)
+      columns[static_cast<std::size_t>(of_columns[column])] = static_cast<std::int32_t>(column);
   }
   return Tensor::from(columns);
 }
@@ -29,7 +32,8 @@ std::vector<ValueId> followed_by(std::vector<ValueId> first, const std::vector<V
 }  // namespace
 
 // A checkpoint that is already quantized runs as it is stored, its plain layers too.
-Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& options, io::Method method, ModelInfo& info)
+Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& options,
+                   io::Method method, ModelInfo& info)
     : weights_(weights),
       graph_(graph),
       info_(info),
@@ -45,7 +49,8 @@ Matrix Matrices::quantized(const WeightFormat& format, const Shape& shape,
                            std::vector<ValueId> tensors) {
   info_.has_short_groups |= format.group == 32;
   // Floats have one precision, and under one name a tied head shares its packed form.
-  return {{format, shape, format.family == Family::floats ? Precision::exact : info_.precision}, std::move(tensors)};
+  return {{format, shape, format.family == Family::floats ? Precision::exact : info_.precision},
+          std::move(tensors)};
 }
 
 std::size_t Matrices::bytes_of(const std::vector<ValueId>& tensors) const {
@@ -54,12 +59,14 @@ std::size_t Matrices::bytes_of(const std::vector<ValueId>& tensors) const {
   return bytes;
 }
 
-void Matrices::count_stored(const std::string& module, const std::string& format, const std::vector<ValueId>& tensors) {
+void Matrices::count_stored(const std::string& module, const std::string& format,
+                            const std::vector<ValueId>& tensors) {
   if (counted_modules_.insert(module).second) info_.formats[format] += bytes_of(tensors);
 }
 
 void Matrices::count_loaded(const Matrix& matrix) {
-  if (counted_codes_.insert(matrix.tensors.front().index).second) info_.weight_bytes += bytes_of(matrix.tensors);
+  if (counted_codes_.insert(matrix.tensors.front().index).second)
+    info_.weight_bytes += bytes_of(matrix.tensors);
 }
 
 std::optional<Matrix> Matrices::as_stored(const std::string& module, const Shape& shape) {
@@ -100,7 +107,8 @@ Matrix Matrices::of_layer(const LinearLayer& layer, std::int64_t inputs) {
   const Shape shape{layer.outputs, inputs};
   const Shape stored_shape = layer.transposed ? Shape{inputs, layer.outputs} : shape;
   const ValueId own = weights_.replacement(layer.name + ".weight", stored_shape);
-  if (const std::optional<Matrix> stored = own ? std::nullopt : as_stored(layer.name, shape)) return *stored;
+  if (const std::optional<Matrix> stored = own ? std::nullopt : as_stored(layer.name, shape))
+    return *stored;
 
   const Role role = layer.transposed ? Role::transposed_linear : Role::linear;
   ValueId weight = own ? own : plain_weights(layer.name, stored_shape, role);
@@ -114,13 +122,17 @@ Matrix Matrices::of_table(const Embedding& table, const std::string& module) {
   const auto [own, source, trained] = weights_.table(table, module);
   const std::optional<Matrix> stored = own ? std::nullopt : as_stored(source, table.shape);
   if (stored && !trained) return *stored;
-  // Each call has a view of its own, so that the pages of a tied head leave memory once it is packed.
-  const ValueId weight = own ? own : stored ? graph_.constant(expand(*stored)) : plain_weights(source, table.shape, Role::plain);
+  // Each call has a view of its own, so that the pages of a tied head leave memory once it is
+  // packed.
+  const ValueId weight = own      ? own
+                         : stored ? graph_.constant(expand(*stored))
+                                  : plain_weights(source, table.shape, Role::plain);
   return plain_matrix(trained ? weights_.with_rows(weight, *trained) : weight, table.shape);
 }
 
 Matrix Matrices::narrowed(const Matrix& head, HeadWidth width) {
-  if (info_.precision == Precision::exact || info_.quantization == Quantization::none || all_as_stored_ || !head.is_plain)
+  if (info_.precision == Precision::exact || info_.quantization == Quantization::none ||
+      all_as_stored_ || !head.is_plain)
     return head;
   const ValueId weight = head.tensors[0];
   if (width == HeadWidth::eight_bits)
@@ -132,9 +144,11 @@ Matrix Matrices::narrowed(const Matrix& head, HeadWidth width) {
 
 ValueId Matrices::multiply(ValueId x, const Matrix& matrix, ValueId bias) {
   count_loaded(matrix);
-  if (matrix.product.format.family == Family::floats) return graph_.add(ops::Linear{}, {x, matrix.tensors[0], bias});
+  if (matrix.product.format.family == Family::floats)
+    return graph_.add(ops::Linear{}, {x, matrix.tensors[0], bias});
   if (matrix.inputs.defined()) {
-    ValueId& gathered = gathered_[{x.index, Digest::of(std::as_bytes(matrix.inputs.span<std::int32_t>()))}];
+    ValueId& gathered =
+        gathered_[{x.index, Digest::of(std::as_bytes(matrix.inputs.span<std::int32_t>()))}];
     if (!gathered) gathered = graph_.add(ops::GatherColumns{}, {x, graph_.constant(matrix.inputs)});
     x = gathered;
   }
@@ -145,29 +159,35 @@ ValueId Matrices::rows_of(const Matrix& matrix, ValueId ids) {
   if (matrix.is_plain) return graph_.add(ops::Embedding{}, {matrix.tensors[0], ids});
   count_loaded(matrix);
   const ops::QuantizedMatmul& product = matrix.product;
-  const ValueId rows = graph_.add(ops::QuantizedEmbedding{product.format, product.shape, product.precision},
-                                  followed_by({ids}, matrix.tensors));
+  const ValueId rows =
+      graph_.add(ops::QuantizedEmbedding{product.format, product.shape, product.precision},
+                 followed_by({ids}, matrix.tensors));
   if (!matrix.inputs.defined()) return rows;
-  return graph_.add(ops::GatherColumns{}, {rows, graph_.constant(columns_of_inputs(matrix.inputs))});
+  return graph_.add(ops::GatherColumns{},
+                    {rows, graph_.constant(columns_of_inputs(matrix.inputs))});
 }
 
 Tensor Matrices::expand(const Matrix& matrix) {
   const WeightFormat& format = matrix.product.format;
   const Shape& shape = matrix.product.shape;
   const auto evaluate = [&](const ops::Op& op) {
-    const auto count = static_cast<std::ptrdiff_t>(std::min(ops::input_names(op).size(), matrix.tensors.size()));
+    const auto count =
+        static_cast<std::ptrdiff_t>(std::min(ops::input_names(op).size(), matrix.tensors.size()));
     return weights_.evaluate(op, {matrix.tensors.begin(), matrix.tensors.begin() + count});
   };
   if (format.family == Family::floats) return evaluate(ops::Cast{DType::f32});
   if (format == ops::int8_format()) return evaluate(ops::Int8VectorwiseDequant{});
-  if (const std::optional<Quant4> type = find_quant4(format)) return evaluate(ops::Dequantize4Bit{*type, format.group, shape});
+  if (const std::optional<Quant4> type = find_quant4(format))
+    return evaluate(ops::Dequantize4Bit{*type, format.group, shape});
 
   std::vector<std::int32_t> all(static_cast<std::size_t>(shape[0]));
   std::iota(all.begin(), all.end(), 0);
-  const Tensor rows = weights_.evaluate(ops::QuantizedEmbedding{format, shape},
-                                        followed_by({graph_.constant(Tensor::from(all))}, matrix.tensors));
+  const Tensor rows =
+      weights_.evaluate(ops::QuantizedEmbedding{format, shape},
+                        followed_by({graph_.constant(Tensor::from(all))}, matrix.tensors));
   if (!matrix.inputs.defined()) return rows;
-  return host_registry().run(ops::GatherColumns{}, std::array{rows, columns_of_inputs(matrix.inputs)})[0];
+  return host_registry().run(ops::GatherColumns{},
+                             std::array{rows, columns_of_inputs(matrix.inputs)})[0];
 }
 
 }  // namespace anybit::llm

@@ -32,7 +32,8 @@ struct Matrix {
 class Matrices {
  public:
   /// Sets what `info` says of quantization.
-  Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& options, io::Method method, ModelInfo& info);
+  Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& options, io::Method method,
+           ModelInfo& info);
 
   Matrix of_layer(const LinearLayer& layer, std::int64_t inputs);
   /// The matrix of `module`, which is the table's name or kHead, as it was trained.
@@ -52,7 +53,8 @@ class Matrices {
   /// The checkpoint's weights of a module, if they are not a plain tensor; and if they are.
   std::optional<Matrix> as_stored(const std::string& module, const Shape& shape);
   ValueId plain_weights(const std::string& module, const Shape& shape, Role role);
-  void count_stored(const std::string& module, const std::string& format, const std::vector<ValueId>& tensors);
+  void count_stored(const std::string& module, const std::string& format,
+                    const std::vector<ValueId>& tensors);
   void count_loaded(const Matrix& matrix);
   std::size_t bytes_of(const std::vector<ValueId>& tensors) const;
   Matrix quantize(ValueId weight, const Shape& shape);

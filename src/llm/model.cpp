@@ -39,11 +39,9 @@ CacheKey make_cache_key(const ModelInfo& info, const Plan& plan, const io::Check
   const std::string how =
       concat(kArithmeticRevision, "\n", settings, "\n", checkpoint.config().text(),
              plan.arithmetic(), info.has_short_groups ? "\nshort groups" : "");
-  return {
-      info.weights.then(Digest::of(how)),
-      info.state_bytes_per_token(),
-      concat(short_name(checkpoint.path()), adapter.empty() ? "" : " + " + short_name(adapter),
-             " (", settings, ")")};
+  return {info.weights.then(Digest::of(how)), info.state_bytes_per_token(),
+          concat(short_name(checkpoint.path()), adapter.empty() ? "" : " + " + short_name(adapter),
+                 " (", settings, ")")};
 }
 
 Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
@@ -64,9 +62,11 @@ struct Unplanned {
   std::optional<io::Adapter> adapter;
   ModelBuilder builder;
 
-  Unplanned(const std::filesystem::path& path, const ModelOptions& options, const Registry& registry)
+  Unplanned(const std::filesystem::path& path, const ModelOptions& options,
+            const Registry& registry)
       : checkpoint(checked(path, options)),
-        adapter(options.adapter.empty() ? std::nullopt : std::optional<io::Adapter>(options.adapter)),
+        adapter(options.adapter.empty() ? std::nullopt
+                                        : std::optional<io::Adapter>(options.adapter)),
         builder({checkpoint, adapter ? &*adapter : nullptr}, registry, options) {
     build_architecture(builder);
     if (adapter) adapter->check_all_used();
@@ -74,7 +74,8 @@ struct Unplanned {
     builder.info().end_tokens = read_end_tokens(checkpoint);
   }
 
-  static std::filesystem::path checked(const std::filesystem::path& path, const ModelOptions& options) {
+  static std::filesystem::path checked(const std::filesystem::path& path,
+                                       const ModelOptions& options) {
     parse_quantization(to_string(options.quantization));  // Refuses those that cannot be asked for.
     if (options.double_quant) layer_format(options.quantization, true);
     check_config(path);
@@ -85,7 +86,8 @@ struct Unplanned {
 /// The same bytes are other weights under other settings, such as GPTQ's second convention.
 Digest digest_of_weights(const io::Checkpoint& checkpoint) {
   const Digest files = checkpoint.digest();
-  const bool depends = checkpoint.quantization() && quantization_of(io::quantization_method(checkpoint));
+  const bool depends =
+      checkpoint.quantization() && quantization_of(io::quantization_method(checkpoint));
   return depends ? files.then(Digest::of(checkpoint.quantization().text())) : files;
 }
 

@@ -10,7 +10,10 @@ ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& regi
     : config_(sources.checkpoint.config()),
       registry_(registry),
       weights_(sources, graph_, registry),
-      matrices_(weights_, graph_, options, sources.survey != nullptr ? io::Method::none : io::quantization_method(sources.checkpoint), info_) {
+      matrices_(weights_, graph_, options,
+                sources.survey != nullptr ? io::Method::none
+                                          : io::quantization_method(sources.checkpoint),
+                info_) {
   const TensorType batch{DType::i32, {Model::kBatchTokens}};
   graph_.input("tokens", batch);
   graph_.input("positions", batch);

@@ -48,7 +48,8 @@ class ModelBuilder {
   }
   ValueId constant(Tensor tensor) { return graph_.constant(std::move(tensor)); }
 
-  /// A plain table is read straight from the mapped file, so only the rows that are used take up memory.
+  /// A plain table is read straight from the mapped file, so only the rows that are used take up
+  /// memory.
   ValueId embedding(const Embedding& table, ValueId ids);
   ValueId linear(ValueId x, const LinearLayer& layer);
   ValueId rms_norm(ValueId x, const std::string& name, float eps);

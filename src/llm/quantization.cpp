@@ -14,13 +14,17 @@ struct Row {
 
 /// First those that can be asked for, in the order in which messages list them.
 constexpr std::size_t kChoices = 4;
-constexpr std::array kRows{Row{Quantization::nf4, "nf4", Quant4::nf4},
-                           Row{Quantization::fp4, "fp4", Quant4::fp4},
-                           Row{Quantization::int8, "int8"}, Row{Quantization::none, "none"},
- Row{Quantization::gguf, "gguf", {}, io::Method::gguf}, Row{Quantization::gptq, "gptq", {}, io::Method::gptq},
- Row{Quantization::awq, "awq", {}, io::Method::awq},
- Row{Quantization::compressed_tensors, "compressed-tensors", {}, io::Method::compressed_tensors},
- Row{Quantization::fp8, "fp8", {}, io::Method::fp8}, Row{Quantization::mlx, "mlx", {}, io::Method::mlx}};
+constexpr std::array kRows{
+    Row{Quantization::nf4, "nf4", Quant4::nf4},
+    Row{Quantization::fp4, "fp4", Quant4::fp4},
+    Row{Quantization::int8, "int8"},
+    Row{Quantization::none, "none"},
+    Row{Quantization::gguf, "gguf", {}, io::Method::gguf},
+    Row{Quantization::gptq, "gptq", {}, io::Method::gptq},
+    Row{Quantization::awq, "awq", {}, io::Method::awq},
+    Row{Quantization::compressed_tensors, "compressed-tensors", {}, io::Method::compressed_tensors},
+    Row{Quantization::fp8, "fp8", {}, io::Method::fp8},
+    Row{Quantization::mlx, "mlx", {}, io::Method::mlx}};
 
 const Row& row_of(Quantization quantization) {
   return kRows.at(static_cast<std::size_t>(
@@ -45,7 +49,8 @@ io::LayerFormat layer_format(Quantization quantization, bool double_quant) {
 }
 
 std::optional<Quantization> quantization_of(io::Method method) {
-  const auto* found = std::ranges::find(kRows.begin() + kChoices, kRows.end(), method, &Row::method);
+  const auto* found =
+      std::ranges::find(kRows.begin() + kChoices, kRows.end(), method, &Row::method);
   return found == kRows.end() ? std::nullopt : std::optional(found->quantization);
 }
 

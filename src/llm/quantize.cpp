@@ -92,7 +92,8 @@ void quantize_checkpoint(const fs::path& folder, const fs::path& out,
   check_config(folder);
   const io::Checkpoint checkpoint(folder);
   if (const io::Method method = io::quantization_method(checkpoint); method != io::Method::none) {
-    throw Unsupported(concat(folder.string(), method == io::Method::gguf ? " is GGUF" : " is already quantized",
+    throw Unsupported(concat(folder.string(),
+                             method == io::Method::gguf ? " is GGUF" : " is already quantized",
                              "; it runs as it is, and another "
                              "format has to be made from the original"));
   }

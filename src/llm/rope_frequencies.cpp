@@ -66,7 +66,8 @@ Tensor rope_frequencies(const io::Json& config, std::int64_t head_size, std::int
   const float theta = positive(setting("rope_theta"), 10000);
   // A GGUF file may have a number to divide each by.
   const std::vector<io::Json> divisors = rope["rope_freqs"].items();
-  if (!divisors.empty() && std::ssize(divisors) != head_size / 2) rope["rope_freqs"].reject(concat(head_size / 2, " numbers"));
+  if (!divisors.empty() && std::ssize(divisors) != head_size / 2)
+    rope["rope_freqs"].reject(concat(head_size / 2, " numbers"));
   std::vector<float> frequencies;
   for (std::int64_t i = 0; i < head_size; i += 2) {
     float frequency = 1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(head_size));

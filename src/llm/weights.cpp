@@ -55,7 +55,8 @@ Weights::TableSource Weights::table(const Embedding& table, const std::string& m
   const bool tied = table.tied_to_head && !(is_stored(module) && is_stored(other));
   const bool is_source = is_stored(module) || (module != kHead && !is_stored(other));
 
-  TableSource source{replacement(module + ".weight", table.shape), tied && !is_source ? other : module};
+  TableSource source{replacement(module + ".weight", table.shape),
+                     tied && !is_source ? other : module};
   if (!source.replacement && table.tied_to_head && (tied || module != kHead))
     source.replacement = replacement(other + ".weight", table.shape, io::Adapter::Saved::in_place);
   if (sources_.adapter == nullptr) return source;
@@ -80,7 +81,9 @@ ValueId Weights::with_rows(ValueId matrix, const io::TrainedRows& trained) {
 
 std::optional<io::QuantizedLayer> Weights::quantized(const std::string& layer, const Shape& shape) {
   auto found = io::read_quantized(sources_.checkpoint, stored_name(layer), shape);
-  if (found) asked_for_.insert(stored_name(sources_.checkpoint.gguf() != nullptr ? layer + ".weight" : layer));
+  if (found)
+    asked_for_.insert(
+        stored_name(sources_.checkpoint.gguf() != nullptr ? layer + ".weight" : layer));
   return found;
 }
 
@@ -95,14 +98,16 @@ ValueId Weights::constant(Tensor tensor, std::string label) {
 }
 
 std::vector<ValueId> Weights::constants(const io::QuantizedLayer& layer, const std::string& label) {
-  // One reading gives all the tensors, and each is handed out once. The last to go frees the file's pages.
+  // One reading gives all the tensors, and each is handed out once. The last to go frees the file's
+  // pages.
   struct Pending {
     std::function<MatrixInputs<Tensor>()> read;
     decltype(in_order(read())) tensors;
   };
   const auto pending = std::make_shared<Pending>(Pending{layer.read});
   std::vector<ValueId> values;
-  for (const std::optional<TensorType>& type : in_order(ops::storage_types(layer.format, layer.shape, layer.floats))) {
+  for (const std::optional<TensorType>& type :
+       in_order(ops::storage_types(layer.format, layer.shape, layer.floats))) {
     const std::size_t index = values.size();
     values.emplace_back();
     if (!type) continue;
@@ -155,7 +160,8 @@ void Weights::note_unused(const Note& note) const {
   std::erase_if(unused, [&](const std::string& name) {
     // Older versions of transformers saved these, which follow from the config.
     // The last two are for a KV cache in 8 bits.
-    for (const char* buffer : {".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".k_scale", ".v_scale"}) {
+    for (const char* buffer :
+         {".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".k_scale", ".v_scale"}) {
       if (name.ends_with(buffer)) return true;
     }
     for (std::size_t end = name.size(); end != 0 && end != std::string::npos;
@@ -167,8 +173,9 @@ void Weights::note_unused(const Note& note) const {
   if (unused.empty()) return;
   const io::Checkpoint& checkpoint = sources_.checkpoint;
   const std::string message =
-      concat(checkpoint.path().string(), ": the model that ", checkpoint.config_name(), " describes has no place for tensor ",
-             checkpoint.name_in_file(unused.front()), unused.size() > 1 ? concat(" and ", unused.size() - 1, " more") : "");
+      concat(checkpoint.path().string(), ": the model that ", checkpoint.config_name(),
+             " describes has no place for tensor ", checkpoint.name_in_file(unused.front()),
+             unused.size() > 1 ? concat(" and ", unused.size() - 1, " more") : "");
   if (checkpoint.gguf() != nullptr) throw Unsupported(message);
   if (note) note(message);
 }

@@ -63,7 +63,12 @@ void check_4bit_storage(const Op& op, const typename Op::Types& in) {
       in.nested_absmax.given() || in.nested_code.given() || in.nested_offset.given();
   if (!nested) in.absmax.expect_flat(DType::f32, ceil_div(op.shape.size(), op.blocksize));
   ops::check_storage(format_of(op.type, op.blocksize, nested), op.shape,
-                     {in.packed, in.absmax, in.nested_absmax, in.nested_code, in.nested_offset, {"offsets", nullptr}});
+                     {in.packed,
+                      in.absmax,
+                      in.nested_absmax,
+                      in.nested_code,
+                      in.nested_offset,
+                      {"offsets", nullptr}});
 }
 
 }  // namespace

@@ -3,8 +3,7 @@
 namespace anybit::ops {
 namespace {
 
-constexpr ProductPositions kInLinear{
-    Linear::at.x, Linear::at.bias, only_codes(Linear::at.weight)};
+constexpr ProductPositions kInLinear{Linear::at.x, Linear::at.bias, only_codes(Linear::at.weight)};
 constexpr ProductPositions kIn4Bit{
     Matmul4Bit::at.x,
     Matmul4Bit::at.bias,

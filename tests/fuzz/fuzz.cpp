@@ -90,7 +90,8 @@ Target gguf(const fs::path& folder) {
   for (const io::GgufType& type : io::gguf_types()) {
     if (type.read != nullptr) target.seeds.push_back(tiny_gguf(type).header);
   }
-  target.run = [path = folder / "fuzzed.gguf", data = harmless_bytes(450'000)](const std::string& input) {
+  target.run = [path = folder / "fuzzed.gguf",
+                data = harmless_bytes(450'000)](const std::string& input) {
     write(path, input + data);
     gguf_metadata(path);
     load_and_run(path);
@@ -186,9 +187,14 @@ Target chosen;
 // NOLINTBEGIN(readability-identifier-naming): libFuzzer's names.
 extern "C" int LLVMFuzzerInitialize(const int* count, char*** arguments) {
   const std::map<std::string, Target (*)(const fs::path&)> targets{
-      {"--target=safetensors", safetensors},   {"--target=config", config},
-      {"--target=quant_state", quant_state},   {"--target=adapter", adapter}, {"--target=gguf", gguf}, {"--target=quantized_layers", quantized_layers},
-      {"--target=prefix_cache", prefix_cache}, {"--target=saved_session", saved_session}};
+      {"--target=safetensors", safetensors},
+      {"--target=config", config},
+      {"--target=quant_state", quant_state},
+      {"--target=adapter", adapter},
+      {"--target=gguf", gguf},
+      {"--target=quantized_layers", quantized_layers},
+      {"--target=prefix_cache", prefix_cache},
+      {"--target=saved_session", saved_session}};
   if (*count < 3 || !targets.contains((*arguments)[1])) {
     for (const auto& target : targets)
       std::fprintf(stderr, "usage: anybit_fuzz %s CORPUS_FOLDER\n", target.first.c_str());

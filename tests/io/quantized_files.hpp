@@ -10,7 +10,8 @@ namespace anybit::llm {
 /// Any two of these bytes are a small f16, and any one a moderate power of two or FP8.
 inline std::string harmless_bytes(std::int64_t count, bool powers = false) {
   std::string bytes;
-  for (std::int64_t i = 0; i < count; ++i) bytes += static_cast<char>((powers ? 0x78 : 0x18) + (i * i + i / 7) % 7);
+  for (std::int64_t i = 0; i < count; ++i)
+    bytes += static_cast<char>((powers ? 0x78 : 0x18) + (i * i + i / 7) % 7);
   return bytes;
 }
 
@@ -30,12 +31,14 @@ inline GgufBytes tiny_gguf(const io::GgufType& type) {
     file.header += value;
   };
   const std::map<std::string, std::uint32_t> sizes{
-      {"block_count", 1},          {"context_length", 64},         {"embedding_length", 256}, {"feed_forward_length", 256},
-      {"attention.head_count", 2}, {"attention.head_count_kv", 1}, {"attention.key_length", 128}};
+      {"block_count", 1},           {"context_length", 64},      {"embedding_length", 256},
+      {"feed_forward_length", 256}, {"attention.head_count", 2}, {"attention.head_count_kv", 1},
+      {"attention.key_length", 128}};
   const std::map<std::string, std::int64_t> rows{
-      {"token_embd", 9},       {"output_norm", 0},    {"blk.0.attn_norm", 0},     {"blk.0.attn_q", 256},
-      {"blk.0.attn_k", 128},   {"blk.0.attn_v", 128}, {"blk.0.attn_output", 256}, {"blk.0.ffn_norm", 0},
-      {"blk.0.ffn_gate", 256}, {"blk.0.ffn_up", 256}, {"blk.0.ffn_down", 256}};
+      {"token_embd", 9},          {"output_norm", 0},     {"blk.0.attn_norm", 0},
+      {"blk.0.attn_q", 256},      {"blk.0.attn_k", 128},  {"blk.0.attn_v", 128},
+      {"blk.0.attn_output", 256}, {"blk.0.ffn_norm", 0},  {"blk.0.ffn_gate", 256},
+      {"blk.0.ffn_up", 256},      {"blk.0.ffn_down", 256}};
   put(3, std::uint64_t{rows.size()}, std::uint64_t{sizes.size() + 3});
   text("general.architecture"), put(8), text("llama");
   text("tokenizer.ggml.tokens"), put(9, 8, std::uint64_t{2}), text("a"), text("\xFF");
@@ -45,7 +48,8 @@ inline GgufBytes tiny_gguf(const io::GgufType& type) {
     text(name + ".weight");
     count == 0 ? put(1, std::int64_t{256}, 1) : put(2, std::int64_t{256}, count, type.id);
     put(std::uint64_t{file.data.size()});
-    file.data += harmless_bytes(count == 0 ? 512 : count * 256 / type.weights * type.bytes, count != 0 && type.name == "MXFP4");
+    file.data += harmless_bytes(count == 0 ? 512 : count * 256 / type.weights * type.bytes,
+                                count != 0 && type.name == "MXFP4");
     file.data.resize((file.data.size() + 31) / 32 * 32);
   }
   file.header.resize((file.header.size() + 31) / 32 * 32);
@@ -74,25 +78,32 @@ inline const std::vector<std::string> kQuantizedLayers{
 
 /// A TinyModel in which that is the first layer's q_proj. Throws nlohmann's errors for another kind
 /// of description.
-inline void write_quantized_layer(const TemporaryFolder& folder, const nlohmann::json& description) {
+inline void write_quantized_layer(const TemporaryFolder& folder,
+                                  const nlohmann::json& description) {
   const std::string module = "model.layers.0.self_attn.q_proj.";
-  const TinyModel tiny([&](nlohmann::json& config, NamedTensors& weights) {
-    config["quantization_config"] = description.at("config");
-    weights.erase(module + "weight");
-    nlohmann::json entries = weights.entries();
-    std::string data = weights.data();
-    for (const auto& [name, type] : description.at("tensors").items()) {
-      const std::string dtype = type.at(0);
-      std::int64_t bytes = dtype.ends_with("32") ? 4 : dtype.ends_with("16") ? 2 : 1;
-      for (const std::uint16_t side : type.at(1)) bytes = std::min<std::int64_t>(bytes * side, 1 << 16);
-      std::string content = harmless_bytes(bytes, dtype == "U8");
-      for (std::size_t i = 0; name == "g_idx" && i < content.size(); ++i) content[i] = i % 12 == 0 ? 1 : 0;
-      entries[module + name] = {{"dtype", dtype}, {"shape", type.at(1)}, {"data_offsets", {data.size(), data.size() + content.size()}}};
-      data += content;
-    }
-    folder.write("config.json", config.dump());
-    folder.write("model.safetensors", safetensors_bytes(entries.dump(), data));
-  }, {.layers = 1});
+  const TinyModel tiny(
+      [&](nlohmann::json& config, NamedTensors& weights) {
+        config["quantization_config"] = description.at("config");
+        weights.erase(module + "weight");
+        nlohmann::json entries = weights.entries();
+        std::string data = weights.data();
+        for (const auto& [name, type] : description.at("tensors").items()) {
+          const std::string dtype = type.at(0);
+          std::int64_t bytes = dtype.ends_with("32") ? 4 : dtype.ends_with("16") ? 2 : 1;
+          for (const std::uint16_t side : type.at(1))
+            bytes = std::min<std::int64_t>(bytes * side, 1 << 16);
+          std::string content = harmless_bytes(bytes, dtype == "U8");
+          for (std::size_t i = 0; name == "g_idx" && i < content.size(); ++i)
+            content[i] = i % 12 == 0 ? 1 : 0;
+          entries[module + name] = {{"dtype", dtype},
+                                    {"shape", type.at(1)},
+                                    {"data_offsets", {data.size(), data.size() + content.size()}}};
+          data += content;
+        }
+        folder.write("config.json", config.dump());
+        folder.write("model.safetensors", safetensors_bytes(entries.dump(), data));
+      },
+      {.layers = 1});
 }
 
 }  // namespace anybit::llm

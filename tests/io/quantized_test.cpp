@@ -3,7 +3,8 @@
 namespace anybit::llm {
 namespace {
 
-/// On every instruction set, the logits are the reference's, and do not depend on how a prompt is cut.
+/// On every instruction set, the logits are the reference's, and do not depend on how a prompt is
+/// cut.
 void expect_runs_like_the_reference(const std::filesystem::path& path) {
   const Tokens prompt{1, 8, 3, 3, 0};
   const Registry reference = registry_for("reference");
@@ -34,7 +35,8 @@ TEST(Stored, EveryGgufTypeRuns) {
     SCOPED_TRACE(type.name);
     const auto [header, data] = tiny_gguf(type);
     folder.write("model.gguf", header + data);
-    EXPECT_TRUE(describe_model(folder.path() / "model.gguf").formats.contains(std::string(type.name)));
+    EXPECT_TRUE(
+        describe_model(folder.path() / "model.gguf").formats.contains(std::string(type.name)));
     expect_runs_like_the_reference(folder.path() / "model.gguf");
   }
 }
@@ -53,7 +55,8 @@ TEST(Stored, AGgufHeaderThatIsCutOffAnywhereIsRefused) {
   const std::string header = tiny_gguf(io::gguf_types().front()).header;
   for (std::size_t size = 0; size <= header.size(); ++size) {
     folder.write("model.gguf", header.substr(0, size));
-    EXPECT_THAT([&] { Model::load(folder.path() / "model.gguf"); }, fails_with<FormatError>("cut off"));
+    EXPECT_THAT([&] { Model::load(folder.path() / "model.gguf"); },
+                fails_with<FormatError>("cut off"));
   }
 }
 

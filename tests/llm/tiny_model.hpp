@@ -31,7 +31,8 @@ struct NamedTensors : std::map<std::string, Tensor> {
 
   std::string data() const {
     std::string bytes;
-    for (const auto& [name, tensor] : *this) bytes.append(reinterpret_cast<const char*>(tensor.raw()), tensor.bytes());
+    for (const auto& [name, tensor] : *this)
+      bytes.append(reinterpret_cast<const char*>(tensor.raw()), tensor.bytes());
     return bytes;
   }
 

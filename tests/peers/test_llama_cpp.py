@@ -12,7 +12,13 @@ import pytest
 import anybit
 from checkpoints import PROSE, SMOLLM, write_tiny_llama
 from command import anybit_json, run
-from gguf_files import TEXTS, byte_level_vocabulary, dequantized_by_transformers, train_sentencepiece, write_gguf
+from gguf_files import (
+    TEXTS,
+    byte_level_vocabulary,
+    dequantized_by_transformers,
+    train_sentencepiece,
+    write_gguf,
+)
 from oracle import load_oracle, oracle_logits, relative_error
 
 WINDOW = 512
@@ -40,12 +46,17 @@ def small(tmp_path_factory):
     return convert(SMOLLM, tmp_path_factory.mktemp("small") / "f16.gguf")
 
 
-@pytest.mark.parametrize("name", "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K_S Q4_K_M Q5_K_M Q6_K IQ4_NL IQ4_XS MXFP4 BF16".split())
+@pytest.mark.parametrize(
+    "name",
+    ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "BF16"],
+)
 def test_exact_matches_transformers(small, tmp_path, name):
     path = quantize(small, tmp_path / "model.gguf", name)
     model = anybit.load(path, precision="exact")
     tokens = model.tokenizer.encode(PROSE.read_text())[:100]
-    expected = oracle_logits(load_oracle(dequantized_by_transformers(path, tmp_path / "plain")), tokens)
+    expected = oracle_logits(
+        load_oracle(dequantized_by_transformers(path, tmp_path / "plain")), tokens
+    )
     error = relative_error(model.session().feed_all(tokens), expected)
     print(name, error, anybit_json("info", path)["formats"])
     assert error < 1e-4
@@ -54,9 +65,18 @@ def test_exact_matches_transformers(small, tmp_path, name):
 @pytest.mark.parametrize("pre", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", None])
 def test_tokens_are_llama_cpps(tmp_path, pre):
     folder = anybit.hub.resolve("openai-community/gpt2")  # It merges digits, so the patterns show.
-    vocabulary = byte_level_vocabulary(folder, pre) | {"bos_token_id": 50256} if pre else train_sentencepiece()[0]
-    path = write_gguf(write_tiny_llama(tmp_path / "tiny"), tmp_path / "model.gguf", vocabulary=vocabulary)
-    ours, theirs = anybit.Tokenizer(path), llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    vocabulary = (
+        byte_level_vocabulary(folder, pre) | {"bos_token_id": 50256}
+        if pre
+        else train_sentencepiece()[0]
+    )
+    path = write_gguf(
+        write_tiny_llama(tmp_path / "tiny"), tmp_path / "model.gguf", vocabulary=vocabulary
+    )
+    ours, theirs = (
+        anybit.Tokenizer(path),
+        llama_cpp.Llama(str(path), vocab_only=True, verbose=False),
+    )
     for text in [*TEXTS, PROSE.read_text(), "a<s> b<|endoftext|>c"]:
         assert ours.encode(text) == theirs.tokenize(text.encode(), special=True)
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from checkpoints import PROSE
 
-TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()
+TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
 TEXTS = [
     "Hello, world! It's 12345678 o'clock; THEY'LL pay 3.14159²/camelCase.",
     " Grüße,   déjà vu\n\n\tПривет, мир!\r\n日本語のテキスト 한국어 مرحبا",
@@ -27,7 +27,9 @@ def random_blocks(kind, shape, random):
         largest = np.abs(gguf.dequantize(pool, kind)).max(axis=1)
     pool = pool[(largest > 0.03) & (largest < 0.3)]
     assert len(pool) > 50
-    return pool[random.integers(0, len(pool), (shape[0], shape[1] // weights))].reshape(shape[0], -1)
+    return pool[random.integers(0, len(pool), (shape[0], shape[1] // weights))].reshape(
+        shape[0], -1
+    )
 
 
 def byte_level_vocabulary(folder, pre):
@@ -40,7 +42,8 @@ def byte_level_vocabulary(folder, pre):
         "pre": pre,
         "tokens": tokens,
         "token_type": [(3 if added[t]["special"] else 4) if t in added else 1 for t in tokens],
-        "merges": [m if isinstance(m, str) else " ".join(m) for m in content["model"]["merges"]] or ["a b"],
+        "merges": [m if isinstance(m, str) else " ".join(m) for m in content["model"]["merges"]]
+        or ["a b"],
     }
 
 
@@ -61,8 +64,14 @@ def train_sentencepiece():
     )
     model = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
     ids = range(model.vocab_size())
-    types = [2 if model.is_unknown(i) else 3 if model.is_control(i) else 6 if model.is_byte(i) else 1 for i in ids]
-    pieces = {"tokens": [model.id_to_piece(i) for i in ids], "scores": [model.get_score(i) for i in ids]}
+    types = [
+        2 if model.is_unknown(i) else 3 if model.is_control(i) else 6 if model.is_byte(i) else 1
+        for i in ids
+    ]
+    pieces = {
+        "tokens": [model.id_to_piece(i) for i in ids],
+        "scores": [model.get_score(i) for i in ids],
+    }
     return {"model": "llama", "token_type": types} | pieces, model
 
 
@@ -140,7 +149,9 @@ def dequantized_by_transformers(path, folder):
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        path.parent, gguf_file=path.name, dtype=torch.float32
+    )
     plain = AutoModelForCausalLM.from_config(model.config, dtype=torch.float32)
     plain.load_state_dict(model.state_dict())
     plain.save_pretrained(folder)

@@ -24,7 +24,11 @@ def save_base(folder, settings=WIDE):
 def check_quantized(base, stored, weights, scratch):
     """`weights` has those of the quantized modules. A quantizer may have rounded the others too."""
     model = load_oracle(base)
-    plain = {n: t for n, t in load_file(stored / "model.safetensors").items() if n.removesuffix(".weight") not in weights}
+    plain = {
+        n: t
+        for n, t in load_file(stored / "model.safetensors").items()
+        if n.removesuffix(".weight") not in weights
+    }
     assert weights
     model.load_state_dict(plain | {f"{n}.weight": t for n, t in weights.items()}, strict=False)
     model.save_pretrained(scratch / "plain")
@@ -52,7 +56,9 @@ def check_stored(path, dequantized, scratch):
         anybit.set_num_threads(threads)
     assert np.array_equal(np.concatenate(pieces), whole[40:])
 
-    check_adapter(path, dequantized, scratch / "adapter", target_modules="all-linear", use_dora=True)
+    check_adapter(
+        path, dequantized, scratch / "adapter", target_modules="all-linear", use_dora=True
+    )
 
 
 def check_adapter(path, dequantized, folder, **settings):

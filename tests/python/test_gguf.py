@@ -13,7 +13,14 @@ import anybit
 from checkpoints import GPT2 as REAL_GPT2
 from checkpoints import PROSE, byte_tokenizer
 from command import anybit_command, anybit_json, assert_one_line_error
-from gguf_files import TEXTS, TYPES, byte_level_vocabulary, dequantized_by_transformers, train_sentencepiece, write_gguf
+from gguf_files import (
+    TEXTS,
+    TYPES,
+    byte_level_vocabulary,
+    dequantized_by_transformers,
+    train_sentencepiece,
+    write_gguf,
+)
 from oracle import load_oracle, oracle_logits, relative_error
 from seeded import GPT2, LLAMA, TOKENS, logits, save_seeded
 from stored import check_adapter, check_stored
@@ -32,7 +39,13 @@ def base(tmp_path_factory):
 def tiny_gguf(tiny):
     def write(name="tiny.gguf", types=("Q8_0",), vocabulary=(), **options):
         stored = byte_level_vocabulary(tiny, "gpt-2") | dict(vocabulary)
-        return write_gguf(tiny, tiny.parent / name, types, {k: v for k, v in stored.items() if v is not None}, **options)
+        return write_gguf(
+            tiny,
+            tiny.parent / name,
+            types,
+            {k: v for k, v in stored.items() if v is not None},
+            **options,
+        )
 
     return write
 
@@ -54,7 +67,9 @@ def test_each_type(base, kind, tmp_path):
     ids=lambda settings: settings["model_type"],
 )
 def test_each_architecture_in_a_mix_of_types(settings, tmp_path):
-    path = write_gguf(save_seeded(tmp_path / "base", settings), tmp_path / "model.gguf", TYPES[::-1], VOCABULARY)
+    path = write_gguf(
+        save_seeded(tmp_path / "base", settings), tmp_path / "model.gguf", TYPES[::-1], VOCABULARY
+    )
     plain = dequantized_by_transformers(path, tmp_path / "plain")
     assert relative_error(logits(path), oracle_logits(load_oracle(plain), TOKENS)) < 1e-4
     check_adapter(path, plain, tmp_path / "adapter", target_modules="all-linear")
@@ -70,26 +85,41 @@ def test_each_architecture_in_a_mix_of_types(settings, tmp_path):
 )
 def test_adapters_on_quantized_tables(base, settings, tmp_path):
     path = write_gguf(base, tmp_path / "model.gguf", ["Q6_K", "Q4_K"], VOCABULARY)
-    check_adapter(path, dequantized_by_transformers(path, tmp_path / "plain"), tmp_path / "adapter", **settings)
+    check_adapter(
+        path,
+        dequantized_by_transformers(path, tmp_path / "plain"),
+        tmp_path / "adapter",
+        **settings,
+    )
 
 
 def test_biases_and_rope_scaling(tmp_path):
     def check(name, settings, **options):
         folder = save_seeded(tmp_path / name, LLAMA | settings)
         model = load_oracle(folder)
-        options = {key: value(model) if callable(value) else value for key, value in options.items()}
+        options = {
+            key: value(model) if callable(value) else value for key, value in options.items()
+        }
         path = write_gguf(folder, tmp_path / f"{name}.gguf", **options)
         assert relative_error(logits(path), oracle_logits(model, TOKENS)) < 1e-4
 
     def divisors(model):
         plain = 1e4 ** -(np.arange(8) / 8)
-        return {"rope_freqs.weight": (plain / model.model.rotary_emb.inv_freq.numpy()).astype(np.float32)}
+        return {
+            "rope_freqs.weight": (plain / model.model.rotary_emb.inv_freq.numpy()).astype(
+                np.float32
+            )
+        }
 
     check("biases", {"attention_bias": True, "mlp_bias": True})
     linear = {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 4.0}
     check("linear", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}, keys=linear)
     llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    check("llama3", {"rope_parameters": llama3 | {"original_max_position_embeddings": 32}}, tensors=divisors)
+    check(
+        "llama3",
+        {"rope_parameters": llama3 | {"original_max_position_embeddings": 32}},
+        tensors=divisors,
+    )
 
 
 def test_other_spellings_of_a_file_give_the_same(tiny_gguf, tmp_path):
@@ -131,6 +161,20 @@ def test_sentencepiece_tokens_are_the_originals(tiny, tmp_path):
         assert ours.decode(ours.encode(text)) == text
     assert ours.end_tokens == [theirs.eos_id()]
 
+    # As the converter writes a tokenizer that it has only as tokenizer.json.
+    flat = vocabulary | {"scores": [-1000.0] * len(vocabulary["tokens"])}
+    ours = anybit.Tokenizer(write_gguf(tiny, tmp_path / "flat.gguf", vocabulary=flat))
+    assert ours.encode(PROSE.read_text()) == theirs.encode(PROSE.read_text(), add_bos=True)
+
+
+def test_stray_files_do_not_change_what_a_folder_is(tiny, tiny_gguf):
+    wanted = logits(tiny, "nf4")
+    (tiny / "quantize_config.json").write_text('{"bits": 4, "desc_act": false}')
+    tiny_gguf(f"{tiny.name}/draft.gguf")
+    assert np.array_equal(logits(tiny, "nf4"), wanted)
+    with pytest.raises(anybit.FileError, match=r"folder llama3\.2:3b does not exist$"):
+        anybit.load("llama3.2:3b")
+
 
 def test_the_template_and_the_end_tokens_are_the_files(tiny, tiny_gguf):
     tokens = [*byte_level_vocabulary(tiny, "")["tokens"][:-3], "<|im_start|>", "<|eot_id|>", "</s>"]
@@ -149,7 +193,11 @@ def test_the_commands_take_it(tiny, tiny_gguf, tmp_path):
     wanted = anybit_json("run", tiny, *question, "--quant", "none", "--no-cache")
     cold, warm = (anybit_json("run", path, *question) for _ in range(2))
     assert cold["tokens"] == warm["tokens"] == wanted["tokens"]
-    assert (cold["quant"], cold["reused_prefix_len"], warm["reused_prefix_len"] > 0) == ("gguf", 0, True)
+    assert (cold["quant"], cold["reused_prefix_len"], warm["reused_prefix_len"] > 0) == (
+        "gguf",
+        0,
+        True,
+    )
 
     (text := tmp_path / "text").write_text(question[0])
     original = anybit_json("perplexity", tiny, text, "--quant", "none")["perplexity"]
@@ -162,7 +210,9 @@ def test_info_says_what_a_model_holds_and_needs(base, tmp_path):
     sizes = {}
     for tensor in gguf.GGUFReader(path).tensors:
         if len(tensor.shape) == 2:
-            sizes[tensor.tensor_type.name] = sizes.get(tensor.tensor_type.name, 0) + int(tensor.n_bytes)
+            sizes[tensor.tensor_type.name] = sizes.get(tensor.tensor_type.name, 0) + int(
+                tensor.n_bytes
+            )
     report = anybit_json("info", path)
     assert (report["architecture"], report["formats"]) == ("llama", sizes)
     assert report["state_bytes_per_token"] == 2 * 128 * 2
@@ -210,10 +260,17 @@ def test_a_cut_off_or_lying_file_gets_a_clear_error(tiny_gguf):
     tensor = whole.index(b"token_embd.weight") + 17
 
     def put(offset, layout, *values):
-        return whole[:offset] + struct.pack(layout, *values) + whole[offset + struct.calcsize(layout) :]
+        return (
+            whole[:offset]
+            + struct.pack(layout, *values)
+            + whole[offset + struct.calcsize(layout) :]
+        )
 
     damaged = [
-        *((whole[:size], "cut off") for size in (0, 3, 20, tokens + 40, tensor + 9, len(whole) - 40)),
+        *(
+            (whole[:size], "cut off")
+            for size in (0, 3, 20, tokens + 40, tensor + 9, len(whole) - 40)
+        ),
         (put(8, "<Q", 2**63), "tensors are over the limit"),
         (put(16, "<Q", 2**40), "keys are over the limit"),
         (put(24, "<Q", 2**64 - 1), "cut off or damaged"),
@@ -228,6 +285,7 @@ def test_a_cut_off_or_lying_file_gets_a_clear_error(tiny_gguf):
         (put(tensor + 20, "<I", 2), "does not begin where"),
         (put(tensor + 24, "<Q", 2**64 - 32), "over the limit"),
         (put(tensor + 24, "<Q", 32), "does not begin where|overlaps"),
+        (put(whole.index(b"rope.freq_base") + 18, "<f", math.nan), 'freq_base is "-?nan"'),
         (json.dumps({"model_type": "llama"}).encode(), "not GGUF"),
     ]
     for content, cause in damaged:

@@ -126,14 +126,20 @@ def test_one_gguf_file_of_several_is_fetched_alone(hub, tiny, tmp_path):
     vocabulary = byte_level_vocabulary(tiny, "gpt-2")
     write_gguf(tiny, folder / "Tiny-F16.gguf", ["F16"], vocabulary, split_max_tensors=6)
     for name in ("Q4_0", "UD-Q4_0", "BF16"):
-        write_gguf(tiny, folder.parent / f"Tiny-{name}.gguf", [name.removeprefix("UD-")], vocabulary)
+        write_gguf(
+            tiny, folder.parent / f"Tiny-{name}.gguf", [name.removeprefix("UD-")], vocabulary
+        )
     (folder.parent / "mmproj-F16.gguf").touch()
     (folder.parent / "config.json").write_text("{}")
     hub.publish("me/tiny", folder.parent)
 
     listing = anybit_command("run", "me/tiny", "Hi", **hub.environment)
-    assert_one_line_error(listing, "several", "me/tiny:NAME", " Q4_0 (", "UD-Q4_0 (", "BF16 (9", " kB)")
-    assert_one_line_error(anybit_command("run", "me/tiny:Q4", "Hi", **hub.environment), "has no Q4;")
+    assert_one_line_error(
+        listing, "several", "me/tiny:NAME", " Q4_0 (", "UD-Q4_0 (", "BF16 (9", " kB)"
+    )
+    assert_one_line_error(
+        anybit_command("run", "me/tiny:Q4", "Hi", **hub.environment), "has no Q4;"
+    )
     assert hub.sent == []
 
     wanted = answer(folder.parent / "Tiny-Q4_0.gguf")
@@ -143,5 +149,17 @@ def test_one_gguf_file_of_several_is_fetched_alone(hub, tiny, tmp_path):
     assert answer("me/tiny:F16", **hub.environment) == answer(folder)
     assert hub.sent[1:] == [f"F16/Tiny-F16-0000{part}-of-00002.gguf" for part in (1, 2)]
 
+    # A name that only contains the choice does not stand in for it, and a later version loses nothing.
+    write_gguf(tiny, folder.parent / "Tiny-Q8_0-Q4_1-imatrix.gguf", ["Q4_1"], vocabulary)
+    write_gguf(tiny, folder.parent / "Tiny-Q8_0.gguf", ["Q8_0"], vocabulary)
+    hub.publish("me/tiny", folder.parent)
+    for name in ("Q4_1", "Q8_0"):
+        assert [*anybit_json("info", f"hf.co/me/tiny:{name}", **hub.environment)["formats"]] == [
+            name
+        ]
+    assert answer("me/tiny:Q4_0", **hub.environment, HF_HUB_OFFLINE="1") == wanted
+
     hub.publish("me/one", folder)
-    assert answer("me/one", **hub.environment) == answer("me/one", **hub.environment, HF_HUB_OFFLINE="1")
+    assert answer("me/one", **hub.environment) == answer(
+        "me/one", **hub.environment, HF_HUB_OFFLINE="1"
+    )

@@ -38,7 +38,10 @@ def layers_in(folder, suffix):
     """By module, its tensors by their last names."""
     tensors = load_file(folder / "model.safetensors")
     modules = [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]
-    return {m: {n.removeprefix(f"{m}."): t for n, t in tensors.items() if n.startswith(f"{m}.")} for m in modules}
+    return {
+        m: {n.removeprefix(f"{m}."): t for n, t in tensors.items() if n.startswith(f"{m}.")}
+        for m in modules
+    }
 
 
 def auto_round(base, out, method, **settings):
@@ -49,7 +52,9 @@ def auto_round(base, out, method, **settings):
 
 @pytest.fixture(scope="module")
 def gptq(base, tmp_path_factory):
-    return auto_round(base, tmp_path_factory.mktemp("gptq"), "auto_gptq", bits=4, group_size=32, sym=False)
+    return auto_round(
+        base, tmp_path_factory.mktemp("gptq"), "auto_gptq", bits=4, group_size=32, sym=False
+    )
 
 
 def dequantize_gptq(layer, bits):
@@ -64,17 +69,27 @@ def dequantize_gptq(layer, bits):
 @pytest.mark.parametrize(("bits", "group", "sym"), [(4, 128, False), (8, -1, True), (4, 24, True)])
 def test_gptq(base, tmp_path, bits, group, sym):
     folder = auto_round(base, tmp_path / "gptq", "auto_gptq", bits=bits, group_size=group, sym=sym)
-    weights = {name: dequantize_gptq(layer, bits) for name, layer in layers_in(folder, ".qweight").items()}
+    weights = {
+        name: dequantize_gptq(layer, bits) for name, layer in layers_in(folder, ".qweight").items()
+    }
     check_quantized(base, folder, weights, tmp_path)
 
 
 def changed(folder, out, change=lambda name, tensor: tensor, **settings):
     """A copy of a checkpoint, with other tensors or other settings of its quantization."""
     out.mkdir()
-    tensors = {name: change(name, tensor) for name, tensor in load_file(folder / "model.safetensors").items()}
-    save_file({n: t.contiguous() for n, t in tensors.items() if t is not None}, out / "model.safetensors")
+    tensors = {
+        name: change(name, tensor)
+        for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    save_file(
+        {n: t.contiguous() for n, t in tensors.items() if t is not None}, out / "model.safetensors"
+    )
     config = json.loads((folder / "config.json").read_text())
-    edit_json(out / "config.json", **config | {"quantization_config": config["quantization_config"] | settings})
+    edit_json(
+        out / "config.json",
+        **config | {"quantization_config": config["quantization_config"] | settings},
+    )
     return out
 
 
@@ -83,14 +98,18 @@ def test_gptq_with_groups_in_any_order(base, gptq, tmp_path):
     torch.manual_seed(0)
     shuffle = lambda name, t: t[torch.randint(len(t), t.shape)] if name.endswith("g_idx") else t  # noqa: E731
     folder = changed(gptq, tmp_path / "shuffled", shuffle, desc_act=True)
-    weights = {name: dequantize_gptq(layer, 4) for name, layer in layers_in(folder, ".qweight").items()}
+    weights = {
+        name: dequantize_gptq(layer, 4) for name, layer in layers_in(folder, ".qweight").items()
+    }
     check_quantized(base, folder, weights, tmp_path)
 
 
 def test_gptq_in_other_spellings_is_the_same(gptq, tmp_path):
     wanted = logits(gptq)
     raised = lambda name, t: t + 0x11111111 if name.endswith("qzeros") else t  # noqa: E731
-    assert np.array_equal(logits(changed(gptq, tmp_path / "v2", raised, checkpoint_format="gptq_v2")), wanted)
+    assert np.array_equal(
+        logits(changed(gptq, tmp_path / "v2", raised, checkpoint_format="gptq_v2")), wanted
+    )
 
     old = changed(gptq, tmp_path / "old", lambda name, t: None if name.endswith("g_idx") else t)
     edit_json(old / "config.json", quantization_config=None)
@@ -106,7 +125,15 @@ def test_the_same_bytes_under_the_other_convention_are_other_weights(gptq, tmp_p
 
 
 def test_awq_with_a_layer_left_out(base, tmp_path):
-    folder = auto_round(base, tmp_path / "awq", "auto_awq", bits=4, group_size=64, sym=False, ignore_layers="down_proj")
+    folder = auto_round(
+        base,
+        tmp_path / "awq",
+        "auto_awq",
+        bits=4,
+        group_size=64,
+        sym=False,
+        ignore_layers="down_proj",
+    )
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
     assert "down_proj" in str(settings["modules_to_not_convert"])
     weights = {
@@ -114,12 +141,15 @@ def test_awq_with_a_layer_left_out(base, tmp_path):
         for name, layer in layers_in(folder, ".qweight").items()
     }
     check_quantized(base, folder, weights, tmp_path)
-    assert anybit_json("info", folder)["formats"].keys() == {"awq 4-bit", "f16"}
+    assert anybit_json("info", folder)["formats"].keys() - {"f16", "bf16"} == {"awq 4-bit"}
 
 
 def _extremes(weight, args):
     rows, columns = weight.shape
-    height, width = args.block_structure or (rows if args.strategy == "tensor" else 1, args.group_size or columns)
+    height, width = args.block_structure or (
+        rows if args.strategy == "tensor" else 1,
+        args.group_size or columns,
+    )
     pool = lambda x: torch.nn.functional.max_pool2d(x[None], (height, width), ceil_mode=True)[0]  # noqa: E731
     return -pool(-weight), pool(weight)
 
@@ -128,7 +158,10 @@ def compress(base, folder, weights, activations=None, targets=("Linear",)):
     """As llmcompressor does without calibration. Gives the weights that it stands for."""
     model = load_oracle(base)
     scheme = {"targets": list(targets), "weights": weights, "input_activations": activations}
-    apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head", "re:.*0.mlp.up_proj"]))
+    apply_quantization_config(
+        model,
+        QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head", "re:.*0.mlp.up_proj"]),
+    )
     dequantized = {}
     for name, module in model.named_modules():
         if hasattr(module, "weight_scale"):
@@ -149,8 +182,14 @@ INT8 = {"num_bits": 8, "strategy": "token", "dynamic": True}
 FP8 = {"num_bits": 8, "type": "float"}
 SCHEMES = {
     "int4": ({"num_bits": 4, "strategy": "group", "group_size": 64}, None, ("Linear", "Embedding")),
-    "int4-asymmetric": ({"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False},),
-    "int3-asymmetric": ({"num_bits": 3, "strategy": "group", "group_size": 8, "symmetric": False}, None, ("Linear", "Embedding")),
+    "int4-asymmetric": (
+        {"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False},
+    ),
+    "int3-asymmetric": (
+        {"num_bits": 3, "strategy": "group", "group_size": 8, "symmetric": False},
+        None,
+        ("Linear", "Embedding"),
+    ),
     "int8": ({"num_bits": 8, "strategy": "channel"},),
     "int8-asymmetric": ({"num_bits": 8, "strategy": "channel", "symmetric": False},),
     "w8a8": ({"num_bits": 8, "strategy": "channel"}, INT8),
@@ -158,7 +197,15 @@ SCHEMES = {
     "fp8-tensor": (FP8 | {"strategy": "tensor"}, FP8 | {"strategy": "tensor"}),
     "fp8-channel": (FP8 | {"strategy": "channel"}, INT8 | FP8),
     "fp8-block": (FP8 | {"strategy": "block", "block_structure": [128, 128]}, INT8 | FP8),
-    "mxfp4": ({"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8},),
+    "mxfp4": (
+        {
+            "num_bits": 4,
+            "type": "float",
+            "strategy": "group",
+            "group_size": 32,
+            "scale_dtype": torch.uint8,
+        },
+    ),
 }
 
 
@@ -174,11 +221,17 @@ def quantize_to_fp8(base, folder, **settings):
     tensors, weights = load_file(base / "model.safetensors"), {}
     for name in [name for name in tensors if "_proj" in name]:
         if len(stored := Fp8Quantize(owner).convert({name: tensors[name]})) == 2:
-            weights[name.removesuffix(".weight")] = Fp8Dequantize(owner)._dequantize_one(*stored.values(), torch.float32)
+            weights[name.removesuffix(".weight")] = Fp8Dequantize(owner)._dequantize_one(
+                *stored.values(), torch.float32
+            )
         tensors |= stored
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors")
-    edit_json(folder / "config.json", **json.loads((base / "config.json").read_text()), quantization_config=config.to_dict())
+    edit_json(
+        folder / "config.json",
+        **json.loads((base / "config.json").read_text()),
+        quantization_config=config.to_dict(),
+    )
     return weights
 
 
@@ -207,20 +260,36 @@ def mixed(path, _module):
 
 @pytest.mark.parametrize(
     ("bits", "group", "mode", "predicate"),
-    [*((bits, 64, "affine", None) for bits in (2, 3, 4, 5, 6, 8)), (3, 64, "affine", mixed), (4, 32, "mxfp4", None), (8, 32, "mxfp8", None)],
+    [
+        *((bits, 64, "affine", None) for bits in (2, 3, 4, 5, 6, 8)),
+        (3, 64, "affine", mixed),
+        (4, 32, "mxfp4", None),
+        (8, 32, "mxfp8", None),
+    ],
 )
 def test_mlx(tmp_path, bits, group, mode, predicate):
     base = save_base(tmp_path / "base", WIDE | {"tie_word_embeddings": bits % 2 == 0})
     model, config = mlx_lm.utils.load_model(base)
-    model, config = mlx_lm.utils.quantize_model(model, config, group, bits, mode, quant_predicate=predicate)
+    model, config = mlx_lm.utils.quantize_model(
+        model, config, group, bits, mode, quant_predicate=predicate
+    )
     folder = tmp_path / "stored"
     mlx_lm.utils.save_model(folder, model)
     mlx_lm.utils.save_config(config, folder / "config.json")
     weights = {}
     for name, layer in model.named_modules():
         if "scales" in layer:
-            tables = [layer[key].astype(mx.float32) for key in ("scales", "biases")] if mode == "affine" else [layer.scales]
-            options = {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode, "dtype": mx.float32}
+            tables = (
+                [layer[key].astype(mx.float32) for key in ("scales", "biases")]
+                if mode == "affine"
+                else [layer.scales]
+            )
+            options = {
+                "group_size": layer.group_size,
+                "bits": layer.bits,
+                "mode": layer.mode,
+                "dtype": mx.float32,
+            }
             weights[name] = torch.tensor(np.array(mx.dequantize(layer.weight, *tables, **options)))
     check_quantized(base, folder, weights, tmp_path)
 
@@ -233,8 +302,17 @@ def test_mlx(tmp_path, bits, group, mode, predicate):
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
         ({"quant_method": "hqq"}, "hqq.*supported methods.*original"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
-        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transform"),
-        ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
+        (
+            {"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}},
+            "transform",
+        ),
+        (
+            {
+                "quant_method": "compressed-tensors",
+                "sparsity_config": {"format": "sparse-24-bitmask"},
+            },
+            "sparse",
+        ),
         ({"quant_method": None, "desc_act": None, "damp_percent": None, "mode": "nvfp4"}, "nvfp4"),
     ],
 )
@@ -256,6 +334,8 @@ def test_what_we_lack_is_refused_by_name(gptq, tmp_path, settings, cause):
     ],
 )
 def test_tensors_that_do_not_fit_are_named(gptq, tmp_path, suffix, damage, cause):
-    folder = changed(gptq, tmp_path / "damaged", lambda n, t: damage(t) if n.endswith(f"q_proj.{suffix}") else t)
+    folder = changed(
+        gptq, tmp_path / "damaged", lambda n, t: damage(t) if n.endswith(f"q_proj.{suffix}") else t
+    )
     with pytest.raises(anybit.FormatError, match=cause):
         anybit.load(folder)

@@ -15,7 +15,18 @@ namespace anybit::llm {
 
 /// The format that a checkpoint's linear layers are quantized to while it loads. Those from `gguf`
 /// on cannot be asked for: they only say how a checkpoint is stored.
-enum class Quantization : std::uint8_t { none, nf4, fp4, int8, gguf, gptq, awq, compressed_tensors, fp8, mlx };
+enum class Quantization : std::uint8_t {
+  none,
+  nf4,
+  fp4,
+  int8,
+  gguf,
+  gptq,
+  awq,
+  compressed_tensors,
+  fp8,
+  mlx
+};
 
 std::string_view to_string(Quantization quantization);
 Quantization parse_quantization(std::string_view name);
@@ -102,7 +113,8 @@ class Model {
   /// The most tokens that go through the graph at once. Longer inputs are fed in batches.
   static constexpr std::int64_t kBatchTokens = 256;
 
-  /// Loads a Hugging Face folder, or a GGUF file. Throws FileError, FormatError, Unsupported or OutOfMemory.
+  /// Loads a Hugging Face folder, or a GGUF file. Throws FileError, FormatError, Unsupported or
+  /// OutOfMemory.
   static std::shared_ptr<const Model> load(const std::filesystem::path& folder,
                                            const ModelOptions& options = {});
 

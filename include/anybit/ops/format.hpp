@@ -91,8 +91,9 @@ constexpr std::array<std::remove_cvref_t<T>, 6> in_order(const MatrixInputs<T>& 
 /// With `function` applied to each member.
 template <class T, class Function>
 auto transformed(const MatrixInputs<T>& m, const Function& function) {
-  return MatrixInputs<decltype(function(m.codes))>{function(m.codes), function(m.scales), function(m.nested_scales),
-          function(m.nested_code), function(m.nested_offset), function(m.offsets)};
+  return MatrixInputs<decltype(function(m.codes))>{
+      function(m.codes),       function(m.scales),        function(m.nested_scales),
+      function(m.nested_code), function(m.nested_offset), function(m.offsets)};
 }
 
 /// Where the bits of `affine` codes are. A row is padded to whole runs of 64 codes. A run is a

@@ -26,14 +26,14 @@ struct NextToken {
   static OutputTypes infer(const Types& in);
 };
 
-using Op = std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm,
-                        Matmul, Linear, Transpose, Reshape, Slice, Embedding, RopeTable, Rope,
-                        Attention, Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockwise,
-                        DequantizeBlockwise, Int8VectorwiseQuant, Int8DoubleQuant,
-                        Int8VectorwiseDequant, Int8Matmul, Int8MmDequant, Int8ScaledMatmul,
-                        Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit, OptimizerStep,
-                        ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul, FusedLinear,
- QuantizedEmbedding, GatherColumns>;
+using Op =
+    std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm, Matmul,
+                 Linear, Transpose, Reshape, Slice, Embedding, RopeTable, Rope, Attention,
+                 Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockwise, DequantizeBlockwise,
+                 Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
+                 Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit,
+                 OptimizerStep, ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul,
+                 FusedLinear, QuantizedEmbedding, GatherColumns>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

@@ -55,7 +55,8 @@ class Graph {
   ValueId input(std::string name, const TensorType& largest);
   /// A tensor that never changes. Planning runs the nodes that read only constants, once.
   ValueId constant(Tensor tensor);
-  /// The same for one that is made only when planning needs it, and may be freed right after. Not API.
+  /// The same for one that is made only when planning needs it, and may be freed right after. Not
+  /// API.
   ValueId constant(const TensorType& type, std::function<Tensor()> make);
 
   /// Plans share what they make of equal constants. A constant with a fingerprint, which must stand

@@ -59,8 +59,12 @@ def _print_adapter() -> None:
 
 def _describe_model(args: argparse.Namespace) -> None:
     """It reads the headers of the files, and no weights."""
-    path, adapter = hub.resolve_with_adapter(args.model, args.adapter, progress=True, **source_options(args))
-    report = _core.describe_model(path, args.quant or "nf4", args.precision, adapter, args.double_quant)
+    path, adapter = hub.resolve_with_adapter(
+        args.model, args.adapter, progress=True, **source_options(args)
+    )
+    report = _core.describe_model(
+        path, args.quant or "nf4", args.precision, adapter, args.double_quant
+    )
     if args.json:
         say(json.dumps({"path": str(path), **report}))
         return

@@ -11,6 +11,8 @@ from anybit.hub import gguf_files
 from anybit.hub.repository import ADAPTER_CONFIG, Repository, is_adapter
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+# Ollama puts the host first.
+_HUB_FILE = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*):(.+)", re.ASCII)
 
 Name = str | os.PathLike[str]
 
@@ -20,10 +22,16 @@ def _local(path: Path, choice: str | None, kind: str) -> Path:
         if path.is_file() and path.suffix.lower() == ".gguf":
             raise Unsupported(f"{path} is GGUF; use the safetensors adapter that it was made from")
         if path.is_file():
-            raise FileError(f"{path} is a file; give the adapter's folder, the one with {ADAPTER_CONFIG}")
+            raise FileError(
+                f"{path} is a file; give the adapter's folder, the one with {ADAPTER_CONFIG}"
+            )
         return path
-    has_safetensors = any(path.glob("*.safetensors"))
-    sizes = gguf_files.sizes_in(path) if choice or not has_safetensors else {}
+    sizes = gguf_files.sizes_in(path)
+    if not choice and (path / "config.json").exists():  # Then only files that can be this model.
+        has_weights = any(path.glob("*.safetensors")) or any(path.glob("*/*.safetensors"))
+        sizes = {name: size for name, size in sizes.items() if "/" not in name and not has_weights}
+    elif not choice and (path / ADAPTER_CONFIG).exists():
+        sizes = {}
     return path / gguf_files.choose(str(path), sizes, choice)[0] if choice or sizes else path
 
 
@@ -48,15 +56,20 @@ def resolve(
     if inner.is_absolute() or ".." in inner.parts:
         raise InvalidArgument(f"subfolder is {subfolder}, but must lie within the {kind}")
     choice = None
-    if kind == "model" and not os.path.lexists(expand(name)) and re.fullmatch(r"[^:]+:[^:]+", name):
-        name, choice = name.split(":")
+    if kind == "model" and not os.path.lexists(expand(name)):
+        where, _, word = name.rpartition(":")
+        if word and where and expand(where).is_dir():
+            name, choice = where, word
+        elif found := _HUB_FILE.fullmatch(name):
+            name, choice = found.groups()
     path = expand(name)
     if path.exists():
         if revision is not None:
             raise InvalidArgument(f"{path} is on this machine, and only a hub id has revisions")
         return _local(path / inner, choice, kind)
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(name) or name.lower().endswith(".gguf"):
-        what = "file" if name.lower().endswith(".gguf") else "folder"
+    is_file = name.lower().endswith(".gguf")
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(name) or (is_file and not choice):
+        what = "file" if is_file else "folder"
         raise FileError(f"{kind} {what} {expand(model)} does not exist")
     repository = Repository(name, revision, inner, only_adapter=kind == "adapter", choice=choice)
     try:
@@ -64,9 +77,9 @@ def resolve(
     except Error:
         raise
     except Exception as error:  # The hub client raises its HTTP library's errors as they are.
-        if kind == "model" and not update and (only := repository.cached_gguf()):
+        if kind == "model" and not update and (only := repository.cached_gguf(offline=True)):
             return only
-        raise FileError(f"{kind} folder {name} does not exist, and {_explain(error)}") from error
+        raise FileError(f"{kind} folder {model} does not exist, and {_explain(error)}") from error
 
 
 def resolve_adapter(adapter: Name, *, update: bool = False, progress: bool = False) -> Path:
@@ -99,7 +112,7 @@ def resolve_with_adapter(
     if not base or not isinstance(base, str):
         raise FormatError(f"{model} is an adapter whose config names no base model; {advice}")
     try:
-        revision = None if expand(base).is_dir() else config.get("revision")
+        revision = None if expand(base).exists() else config.get("revision")
         return resolve(base, revision=revision, update=update, progress=progress), folder
     except (FileError, Unsupported) as error:
         raise type(error)(f"{model} is an adapter for {base}: {error}; or {advice}") from error

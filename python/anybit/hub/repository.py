@@ -1,6 +1,7 @@
 """A model or an adapter on the Hugging Face hub, and its copy in the hub's cache."""
 
 import contextlib
+import os
 import re
 import time
 import warnings
@@ -52,12 +53,17 @@ def _patiently(request: Callable[[], Result]) -> Result:
     return request()
 
 
+def _safetensors_in(files: Iterable[str]) -> list[str]:
+    return [name for name in files if re.fullmatch(r"[^/]+\.safetensors", name)]
+
+
 def _weight_files(folder: Path, files: Collection[str]) -> list[str]:
     """The one file, or an index and the shards that it names, if it is in the folder."""
-    named = read_optional_json(folder / _CONFIG).get("transformers_weights")
-    # Those models name their one file after its bits.
-    others = [name for name in files if re.fullmatch(r"[^/]+\.safetensors", name)]
-    if not {*_SETTINGS}.isdisjoint(files) and len(others) == 1 and _INDEX not in files:
+    config = read_optional_json(folder / _CONFIG)
+    named = config.get("transformers_weights")
+    # Older quantizers name their one file as they like.
+    quantized = {*_SETTINGS} & {*files} or config.keys() & {"quantization", "quantization_config"}
+    if quantized and len(others := _safetensors_in(files)) == 1 and _INDEX not in files:
         named = named or others[0]
     first = str(named or (_SINGLE if _SINGLE in files else _INDEX))
     shards = read_optional_json(folder / first).get("weight_map") if first.endswith(".json") else 0
@@ -88,13 +94,21 @@ class Repository:
     #: Which of its GGUF files to take.
     choice: str | None = None
 
-    def _info(self, revision: str | None, timeout: int, *, sizes: bool = False) -> tuple[Any, dict[str, int]]:
+    def _info(
+        self, revision: str | None, timeout: int, *, sizes: bool = False
+    ) -> tuple[Any, dict[str, int]]:
         """What the hub says, and the files in the subfolder whose names are safe to show."""
         from huggingface_hub import model_info
 
-        info = _patiently(lambda: model_info(self.name, revision=revision, timeout=timeout, files_metadata=sizes))
+        info = _patiently(
+            lambda: model_info(self.name, revision=revision, timeout=timeout, files_metadata=sizes)
+        )
         paths = {PurePosixPath(file.rfilename): file.size or 0 for file in info.siblings or []}
-        inside = {str(p.relative_to(self.subfolder)): size for p, size in paths.items() if self.subfolder in p.parents}
+        inside = {
+            str(p.relative_to(self.subfolder)): size
+            for p, size in paths.items()
+            if self.subfolder in p.parents
+        }
         return info, {name: size for name, size in inside.items() if name.isprintable()}
 
     def _list(self, revision: str | None, timeout: int) -> tuple[str, set[str]]:
@@ -152,17 +166,23 @@ class Repository:
                 stacklevel=1,
             )
 
-    def cached_gguf(self) -> Path | None:
-        """The chosen file; without a choice, the only one that the cache has."""
+    def cached_gguf(self, *, offline: bool = False) -> Path | None:
+        """The chosen file. If the hub does not answer, an older version of it will do."""
         from huggingface_hub import constants
 
         root = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
         branch = root / "refs" / (self.revision or "main")
         commit = branch.read_text() if branch.is_file() else self.revision
-        folder = root / "snapshots" / (commit or "") / self.subfolder
-        with contextlib.suppress(InvalidArgument):
-            files = gguf_files.choose(self.name, gguf_files.sizes_in(folder) if commit else {}, self.choice)
-            return folder / files[0] if gguf_files.is_whole(files) else None
+        snapshots = [root / "snapshots" / commit] if commit else []
+        if offline and self.revision is None:
+            snapshots += sorted(root.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+        for folder in (snapshot / self.subfolder for snapshot in snapshots):
+            with contextlib.suppress(InvalidArgument):
+                files = gguf_files.choose(
+                    self.name, gguf_files.sizes_in(folder), self.choice, complete=False
+                )
+                if gguf_files.is_whole(files):
+                    return folder / files[0]
         return None
 
     def _download_gguf(self, commit: str, *, progress: bool) -> Path:
@@ -203,8 +223,8 @@ class Repository:
     def download(self, *, progress: bool) -> Path:
         """What would not load is refused from its config, before gigabytes are fetched."""
         commit, listed = self._list(self.revision, timeout=20)
-        suffixes = {PurePosixPath(name).suffix.lower() for name in listed}
-        if self.choice or (".gguf" in suffixes and ".safetensors" not in suffixes and not self.only_adapter):
+        has_gguf = any(name.lower().endswith(".gguf") for name in listed)
+        if self.choice or (has_gguf and not _safetensors_in(listed) and not self.only_adapter):
             return self._download_gguf(commit, progress=progress)
         adapter = self.only_adapter or is_adapter(listed.__contains__)
         config = ADAPTER_CONFIG if adapter else _CONFIG

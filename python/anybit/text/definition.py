@@ -142,10 +142,18 @@ def read_definition(folder: Path, adapter: Path | None) -> Definition:
         for name in ("special_tokens_map.json", "added_tokens.json")
     )
     try:
-        content, named = gguf.read_tokenizer(folder) if in_gguf else (read_optional_json(path, LONGEST_DEFINITION), {})
+        content, named = (
+            gguf.read_tokenizer(folder)
+            if in_gguf
+            else (read_optional_json(path, LONGEST_DEFINITION), {})
+        )
         return _merge(content, named | config, kind, token_map, ids)
     except Error:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        what = f"{folder}: the tokenizer's metadata is" if in_gguf else f"{path.parent}: the tokenizer's files are"
+        what = (
+            f"{folder}: the tokenizer's metadata is"
+            if in_gguf
+            else f"{path.parent}: the tokenizer's files are"
+        )
         raise FormatError(f"{what} not valid: {error!r:.200}") from None

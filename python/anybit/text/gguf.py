@@ -1,7 +1,6 @@
 """The tokenizer in a GGUF file's metadata, as the `tokenizers` library's files would have it."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,6 +52,7 @@ _SPLITTINGS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
+    "falcon3": _LLAMA3,
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "tekken": _Splitting((_pattern(_BY_CASE, 1, "/"),), like_llama3=True),
@@ -87,13 +87,20 @@ def _byte_level(file: Path, stored: Json, ids: dict[str, int]) -> tuple[Json, bo
             f"{file}: tokenizer.ggml.pre is {name}, but the supported pre-tokenizers are: "
             + ", ".join(_SPLITTINGS)
         )
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    to_bytes = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in splitting.patterns
     ]
-    pairs = (merge.partition(" ")[::2] for merge in stored["merges"])
-    merges = [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+    # llama.cpp puts up with merges of tokens that do not exist, and the library does not.
+    merges = [
+        m for m in stored["merges"] if all(t in ids for t in (*m.split(" "), m.replace(" ", "")))
+    ]
     content = {
         "normalizer": {"type": "NFC"} if stored.get("normalizer.nfc") else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
@@ -106,7 +113,9 @@ def _byte_level(file: Path, stored: Json, ids: dict[str, int]) -> tuple[Json, bo
 def _sentencepiece(stored: Json, ids: dict[str, int], pieces: list[str]) -> tuple[Json, bool]:
     """It joins the two neighbours that make the piece of the best score, and of equals the leftmost.
     That is a merge for each way to cut a piece in two; of equals, the one that goes on growing."""
-    scores = [-math.inf if score is None else score for score in stored["scores"]]
+    scores = [float(score) for score in stored["scores"]]
+    if len({scores[ids[piece]] for piece in pieces}) == 1:
+        scores = [-i for i in ids.values()]  # The converter had none. The order tells the same.
     merges = [
         (piece[:cut], piece[cut:])
         for piece in pieces
@@ -128,7 +137,10 @@ def _sentencepiece(stored: Json, ids: dict[str, int], pieces: list[str]) -> tupl
 
 def _surrounding(before: list[str], after: list[str], ids: dict[str, int]) -> Json:
     text = {"Sequence": {"id": "A", "type_id": 0}}
-    start, end = ([{"SpecialToken": {"id": token, "type_id": 0}} for token in side] for side in (before, after))
+    start, end = (
+        [{"SpecialToken": {"id": token, "type_id": 0}} for token in side]
+        for side in (before, after)
+    )
     return {
         "type": "TemplateProcessing",
         "single": [*start, text, *end],

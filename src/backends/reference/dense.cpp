@@ -40,7 +40,8 @@ void run(const ops::GatherColumns& /*op*/, In<ops::GatherColumns> in, const Tens
   const std::int64_t bytes = size_of(in.x.dtype());
   std::fill_n(out.raw(), out.bytes(), std::byte{0});
   for (std::int64_t i = 0; i < out.size(); ++i) {
-    if (const std::int64_t column = ops::index_at(in.columns, i % count); column >= 0 && column < width)
+    if (const std::int64_t column = ops::index_at(in.columns, i % count);
+        column >= 0 && column < width)
       std::copy_n(in.x.raw() + (i / count * width + column) * bytes, bytes, out.raw() + i * bytes);
   }
 }

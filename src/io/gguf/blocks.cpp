@@ -44,7 +44,8 @@ void five_bits_of_32(Cursor& in, RowOut& out) {
   std::uint8_t* codes = out.codes;
   low_nibbles_of_32(in, out);
   for (int i = 0; i < 4; ++i, codes += 8) {
-    const std::uint64_t eight = load_unaligned<std::uint64_t>(codes) | spread_to_bytes(fifth_bits[i], 1) << 4;
+    const std::uint64_t eight =
+        load_unaligned<std::uint64_t>(codes) | spread_to_bytes(fifth_bits[i], 1) << 4;
     std::memcpy(codes, &eight, sizeof(eight));
   }
 }
@@ -146,7 +147,11 @@ constexpr WeightFormat k_blocks(std::int64_t bits, std::int64_t group, OffsetSto
 }
 
 constexpr WeightFormat non_linear(ScaleStorage scales) {
-  return {Family::lookup, 4, 32, scales, 1,
+  return {Family::lookup,
+          4,
+          32,
+          scales,
+          1,
           {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
 }
 

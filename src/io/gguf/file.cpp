@@ -18,14 +18,17 @@ class GgufHeader {
   GgufHeader(const Tensor& file, const std::string& source)
       : bytes_(reinterpret_cast<const char*>(file.raw()), file.bytes()), source_(source) {
     if (!bytes_.starts_with(std::string_view("GGUF").substr(0, bytes_.size()))) {
-      throw FormatError(concat(source, " is a file, but not GGUF; give a GGUF file, or the model's "
-                                       "folder, the one with config.json"));
+      throw FormatError(concat(source,
+                               " is a file, but not GGUF; give a GGUF file, or the model's "
+                               "folder, the one with config.json"));
     }
     take(4);
     const auto version = number<std::uint32_t>();
     if (version != 2 && version != 3) {
-      throw Unsupported(concat(source, ": the file is ", (version & 0xFFFF) == 0 && version != 0 ? "big-endian" : concat("of version ", version),
-                               ", but only little-endian GGUF 2 and 3 are supported"));
+      throw Unsupported(concat(
+          source, ": the file is ",
+          (version & 0xFFFF) == 0 && version != 0 ? "big-endian" : concat("of version ", version),
+          ", but only little-endian GGUF 2 and 3 are supported"));
     }
     tensors = count("tensors", kMaxTensors);
     keys_ = count("keys", kMaxTensors);
@@ -58,7 +61,8 @@ class GgufHeader {
     std::int64_t size = 1;
     for (auto dim = dims.rbegin(); dim != dims.rend(); ++dim) {  // The innermost is stored first.
       *dim = number<std::int64_t>();
-      if (*dim <= 0 || *dim > kLargestFile / size) fail(concat("a dimension of ", *dim, " is out of range"));
+      if (*dim <= 0 || *dim > kLargestFile / size)
+        fail(concat("a dimension of ", *dim, " is out of range"));
       size *= *dim;
     }
     const GgufType& type = type_of(number<std::uint32_t>());
@@ -66,8 +70,10 @@ class GgufHeader {
     if (shape.columns() % type.weights != 0)
       fail(concat("its rows of ", shape.columns(), " are no whole blocks of ", type.name));
     const std::size_t offset = count("bytes before it", kLargestFile);
-    return {name, {std::string(type.name), type.read == nullptr ? std::optional(type.floats) : std::nullopt,
-                   shape, offset, offset + static_cast<std::size_t>(size / type.weights * type.bytes)}};
+    return {
+        name,
+        {std::string(type.name), type.read == nullptr ? std::optional(type.floats) : std::nullopt,
+         shape, offset, offset + static_cast<std::size_t>(size / type.weights * type.bytes)}};
   }
 
  private:
@@ -75,15 +81,18 @@ class GgufHeader {
   static constexpr std::int64_t kLargestFile = std::int64_t{1} << 48;
 
   [[noreturn]] void fail(const std::string& what) const {
-    throw FormatError(concat(source_, ": the header is damaged, at ", reading_.substr(0, 200), ": ", what));
+    throw FormatError(
+        concat(source_, ": the header is damaged, at ", reading_.substr(0, 200), ": ", what));
   }
 
   std::string_view take(std::uint64_t size) {
     if (size > bytes_.size() - position_) {
-      throw FormatError(concat(source_, ": the file is cut off or damaged: ", reading_.substr(0, 200), " needs ", size,
-                               " bytes at byte ", position_, ", but the file has ", bytes_.size()));
+      throw FormatError(
+          concat(source_, ": the file is cut off or damaged: ", reading_.substr(0, 200), " needs ",
+                 size, " bytes at byte ", position_, ", but the file has ", bytes_.size()));
     }
-    if (position_ + size > kMaxGgufHeader) fail(concat("it is over the limit of ", kMaxGgufHeader, " bytes"));
+    if (position_ + size > kMaxGgufHeader)
+      fail(concat("it is over the limit of ", kMaxGgufHeader, " bytes"));
     return bytes_.substr(std::exchange(position_, position_ + size), size);
   }
 
@@ -105,9 +114,10 @@ class GgufHeader {
     for (const GgufType& type : gguf_types()) {
       if (type.weights != 0) supported.push_back(type.name);
     }
-    throw Unsupported(concat(source_, ": ", reading_.substr(0, 200), " is of type ",
-                             found != gguf_types().end() ? concat(found->name) : concat("number ", id),
-                             ", but the supported types are: ", join(supported)));
+    throw Unsupported(
+        concat(source_, ": ", reading_.substr(0, 200), " is of type ",
+               found != gguf_types().end() ? concat(found->name) : concat("number ", id),
+               ", but the supported types are: ", join(supported)));
   }
 
   template <class T>
@@ -117,13 +127,15 @@ class GgufHeader {
     if (json == nullptr) return;
     std::array<char, 32> digits{};
     const char* end = std::to_chars(digits.begin(), digits.end(), value).ptr;
-    json->append(std::isfinite(static_cast<double>(value)) ? std::string_view(digits.data(), end) : "null");
+    // JSON has no infinity and no NaN, so those become strings.
+    const char* quote = std::isfinite(static_cast<double>(value)) ? "" : "\"";
+    json->append(quote).append(std::string_view(digits.data(), end)).append(quote);
   }
 
   /// Without a `json`, it is skipped.
   void append_value(std::uint32_t type, std::string* json) {
     switch (type) {
-      // clang-format off
+        // clang-format off
       case 0: return append_number<std::uint8_t>(json);
       case 1: return append_number<std::int8_t>(json);
       case 2: return append_number<std::uint16_t>(json);
@@ -136,10 +148,12 @@ class GgufHeader {
       case 12: return append_number<double>(json);
       // clang-format on
       case 7:
-        if (const bool value = number<std::uint8_t>() != 0; json != nullptr) json->append(value ? "true" : "false");
+        if (const bool value = number<std::uint8_t>() != 0; json != nullptr)
+          json->append(value ? "true" : "false");
         return;
       case 8:
-        if (const std::string_view value = text(); json != nullptr) json->append(io::quoted(std::string(value)));
+        if (const std::string_view value = text(); json != nullptr)
+          json->append(io::quoted(std::string(value)));
         return;
       default:
         fail(concat("a value cannot be of type ", type));
@@ -149,7 +163,8 @@ class GgufHeader {
   void append_list(std::string& json, std::uint64_t longest) {
     const auto type = number<std::uint32_t>();
     const std::uint64_t items = count("items", kMaxGgufItems);
-    if ((items_ += items) > kMaxGgufItems) fail(concat("its lists are over the limit of ", kMaxGgufItems, " items"));
+    if ((items_ += items) > kMaxGgufItems)
+      fail(concat("its lists are over the limit of ", kMaxGgufItems, " items"));
     const bool kept = items <= longest;
     json += kept ? "[" : "null";
     for (std::uint64_t i = 0; i < items; ++i) {
@@ -169,7 +184,9 @@ class GgufHeader {
 };
 
 /// The pages that the header was read from leave memory with this view.
-Tensor whole_file(const MappedFile& file) { return file.tensor(0, {DType::u8, {std::ssize(file.bytes())}}); }
+Tensor whole_file(const MappedFile& file) {
+  return file.tensor(0, {DType::u8, {std::ssize(file.bytes())}});
+}
 
 }  // namespace
 
@@ -184,7 +201,8 @@ GgufFile::GgufFile(const std::filesystem::path& path) : TensorFile(path) {
   for (std::uint64_t i = 0; i < header.tensors; ++i) {
     const auto [entry, is_new] = entries_.insert(header.tensor());
     if (!is_new) reject(entry->first, " is listed twice");
-    if (!by_offset.emplace(entry->second.begin, entry->first).second) reject(entry->first, " overlaps another");
+    if (!by_offset.emplace(entry->second.begin, entry->first).second)
+      reject(entry->first, " overlaps another");
   }
 
   const Json stated = metadata_["general.alignment"];
@@ -195,12 +213,13 @@ GgufFile::GgufFile(const std::filesystem::path& path) : TensorFile(path) {
   for (const auto& [offset, name] : by_offset) {
     if (offset < covered) reject(name, " overlaps another");
     // A wrong type or dimension shows as a gap, if not as an overlap.
-    if (offset != round_up(covered, alignment)) reject(name, " does not begin where the one before it ends");
+    if (offset != round_up(covered, alignment))
+      reject(name, " does not begin where the one before it ends");
     covered = entries_.at(name).end;
   }
   if (covered != 0 && data_offset_ + covered > whole.bytes()) {
-    throw FormatError(concat(source_, ": the file is cut off: its tensors end at byte ", data_offset_ + covered,
-                             ", but it has ", whole.bytes()));
+    throw FormatError(concat(source_, ": the file is cut off: its tensors end at byte ",
+                             data_offset_ + covered, ", but it has ", whole.bytes()));
   }
 }
 
@@ -209,12 +228,14 @@ std::vector<std::shared_ptr<const GgufFile>> open_gguf_parts(const std::filesyst
   const std::int64_t count = given->metadata()["split.count"].integer(0, 65535, 0);
   if (count <= 1) return {given};
   const auto ending = [&](std::int64_t number) {
-    return concat("-", std::setfill('0'), std::setw(5), number + 1, "-of-", std::setw(5), count, ".gguf");
+    return concat("-", std::setfill('0'), std::setw(5), number + 1, "-of-", std::setw(5), count,
+                  ".gguf");
   };
   const std::string own = ending(given->metadata()["split.no"].integer(0, count - 1));
   std::string stem = path.string();
   if (!stem.ends_with(own)) {
-    throw FileError(concat(stem, " is one of ", count, " parts, which are found by their names; its own must end in ", own));
+    throw FileError(concat(stem, " is one of ", count,
+                           " parts, which are found by their names; its own must end in ", own));
   }
   stem.resize(stem.size() - own.size());
   std::vector<std::shared_ptr<const GgufFile>> parts;

@@ -10,7 +10,8 @@
 namespace anybit::io {
 namespace {
 
-/// A module's name in GGUF and in transformers. Those of a layer follow `blk.N.` and the layers' name.
+/// A module's name in GGUF and in transformers. Those of a layer follow `blk.N.` and the layers'
+/// name.
 struct Renamed {
   std::string_view gguf, ours;
 };
@@ -48,8 +49,9 @@ struct GgufArchitecture {
   std::string_view name;
   std::span<const Renamed> modules;
 };
-constexpr std::array kGgufArchitectures{GgufArchitecture{"llama", kDecoderNames}, GgufArchitecture{"qwen2", kDecoderNames},
-                                        GgufArchitecture{"qwen3", kDecoderNames}, GgufArchitecture{"gpt2", kGpt2Names}};
+constexpr std::array kGgufArchitectures{
+    GgufArchitecture{"llama", kDecoderNames}, GgufArchitecture{"qwen2", kDecoderNames},
+    GgufArchitecture{"qwen3", kDecoderNames}, GgufArchitecture{"gpt2", kGpt2Names}};
 
 const GgufArchitecture& find_gguf_architecture(const std::string& name, const std::string& source) {
   std::vector<std::string_view> supported;
@@ -58,7 +60,8 @@ const GgufArchitecture& find_gguf_architecture(const std::string& name, const st
     supported.push_back(architecture.name);
   }
   throw Unsupported(concat(source, ": general.architecture is ", io::quoted(name.substr(0, 60)),
-                           ", but the supported architectures in GGUF are: ", join(supported), "; run this model with llama.cpp"));
+                           ", but the supported architectures in GGUF are: ", join(supported),
+                           "; run this model with llama.cpp"));
 }
 
 /// Part by part, between the dots.
@@ -93,7 +96,8 @@ GgufModel::GgufModel(const std::filesystem::path& path) {
   if (const Json kind = metadata["general.type"]; kind.string("model") == "adapter")
     throw Unsupported(concat(kind.describe(), ", but adapters load only as PEFT saves them"));
   const std::string architecture = metadata["general.architecture"].string();
-  const std::span<const Renamed> modules = find_gguf_architecture(architecture, first_->source()).modules;
+  const std::span<const Renamed> modules =
+      find_gguf_architecture(architecture, first_->source()).modules;
   for (const auto& part : parts) {
     for (const auto& entry : part->entries()) {
       if (!tensors_.emplace(renamed(entry.first, modules), Place{part, entry.first}).second)
@@ -114,22 +118,30 @@ std::string GgufModel::write_config(const std::string& architecture) {
   const std::int64_t head_size = size("attention.key_length", width / heads);
   const std::int64_t inner = size("feed_forward_length");
   for (const auto& [name, usual] : std::initializer_list<std::pair<const char*, std::int64_t>>{
-           {"expert_count", 0}, {"attention.scale", 0}, {"rope.scaling.attn_factor", 1},
-           {"attention.value_length", head_size}, {"rope.dimension_count", head_size}}) {
+           {"expert_count", 0},
+           {"attention.scale", 0},
+           {"rope.scaling.attn_factor", 1},
+           {"attention.value_length", head_size},
+           {"rope.dimension_count", head_size}}) {
     if (key(name).number(usual) != static_cast<double>(usual))
       throw Unsupported(concat(key(name).describe(), ", but only ", usual, " is supported"));
   }
   if (architecture == "llama") interleaved_head_size_ = head_size;
 
-  const auto table = std::ranges::find(tensors_, "token_embd.weight", [](const auto& named) { return named.second.name; });
-  if (table == tensors_.end()) throw FormatError(concat(first_->source(), ": tensor token_embd.weight is missing"));
+  const auto table = std::ranges::find(tensors_, "token_embd.weight",
+                                       [](const auto& named) { return named.second.name; });
+  if (table == tensors_.end())
+    throw FormatError(concat(first_->source(), ": tensor token_embd.weight is missing"));
   std::vector<std::int64_t> end_tokens;
   for (const char* token : {"eos", "eot", "eom"}) {
-    if (const Json id = metadata[concat("tokenizer.ggml.", token, "_token_id")]; id && id.number() <= INT32_MAX)
+    if (const Json id = metadata[concat("tokenizer.ggml.", token, "_token_id")];
+        id && id.number() <= INT32_MAX)
       end_tokens.push_back(id.integer(INT32_MIN, INT32_MAX));
   }
-  const Json eps = key(architecture == "gpt2" ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon");
-  const std::int64_t window = architecture == "llama" ? key("attention.sliding_window").integer(0, 1 << 24, 0) : 0;
+  const Json eps = key(architecture == "gpt2" ? "attention.layer_norm_epsilon"
+                                              : "attention.layer_norm_rms_epsilon");
+  const std::int64_t window =
+      architecture == "llama" ? key("attention.sliding_window").integer(0, 1 << 24, 0) : 0;
 
   std::string json = "{" + rope_settings(architecture);
   const auto set = [&](const char* name, const auto&... value) {
@@ -155,7 +167,9 @@ std::string GgufModel::write_config(const std::string& architecture) {
 }
 
 std::string GgufModel::rope_settings(const std::string& architecture) {
-  const auto key = [&](const char* name) { return first_->metadata()[concat(architecture, ".rope.", name)]; };
+  const auto key = [&](const char* name) {
+    return first_->metadata()[concat(architecture, ".rope.", name)];
+  };
   const double factor = key("scaling.factor").number(key("scale_linear").number(0));
   std::string type = key("scaling.type").string("linear");
   if (type == "none" || (type == "linear" && factor == 0)) type = "default";
@@ -164,16 +178,19 @@ std::string GgufModel::rope_settings(const std::string& architecture) {
   if (tensors_.contains("rope_freqs.weight")) {
     const Tensor stored = vector("rope_freqs.weight");
     for (std::int64_t i = 0; i < std::min<std::int64_t>(stored.size(), 4096); ++i)
-      divisors.push_back(concat(std::setprecision(9), std::isfinite(load(stored, i)) ? load(stored, i) : 0));
+      divisors.push_back(
+          concat(std::setprecision(9), std::isfinite(load(stored, i)) ? load(stored, i) : 0));
     tensors_.erase("rope_freqs.weight");
   }
-  return concat(std::setprecision(17), R"("rope_parameters": {"rope_type": )", io::quoted(type), R"(, "factor": )", factor,
-                R"(, "rope_theta": )", key("freq_base").number(10000), R"(, "rope_freqs": [)", join(divisors), "]}");
+  return concat(std::setprecision(17), R"("rope_parameters": {"rope_type": )", io::quoted(type),
+                R"(, "factor": )", factor, R"(, "rope_theta": )", key("freq_base").number(10000),
+                R"(, "rope_freqs": [)", join(divisors), "]}");
 }
 
 std::int64_t GgufModel::interleaving(const std::string& name) const {
   const std::string& own = tensors_.at(name).name;
-  const bool rotated = own.find(".attn_q.") != std::string::npos || own.find(".attn_k.") != std::string::npos;
+  const bool rotated =
+      own.find(".attn_q.") != std::string::npos || own.find(".attn_k.") != std::string::npos;
   return rotated ? interleaved_head_size_ : 0;
 }
 
@@ -181,9 +198,12 @@ QuantizedLayer GgufModel::layer(const std::string& name) const {
   const Place& place = tensors_.at(name);
   const TensorFile::Entry& entry = place.file->entries().at(place.name);
   const GgufType& type = *std::ranges::find(gguf_types(), entry.dtype_name, &GgufType::name);
-  QuantizedLayer layer{entry.dtype_name, type.format, entry.shape.rank() == 1 ? Shape{entry.shape[0], 1} : entry.shape, type.floats};
+  QuantizedLayer layer{entry.dtype_name, type.format,
+                       entry.shape.rank() == 1 ? Shape{entry.shape[0], 1} : entry.shape,
+                       type.floats};
   layer.read = [layer, place, &type, head_size = interleaving(name)] {
-    if (type.read == nullptr && head_size == 0) return MatrixInputs<Tensor>{place.file->tensor(place.name).reshape(layer.shape)};
+    if (type.read == nullptr && head_size == 0)
+      return MatrixInputs<Tensor>{place.file->tensor(place.name).reshape(layer.shape)};
     const Tensor stored = place.file->bytes(place.name);
     const std::int64_t row_bytes = stored.size() / layer.shape[0];
     return rearrange(layer, [&](std::int64_t row, std::span<const RowOut> rows) {

@@ -1,4 +1,5 @@
-// A model in GGUF, told in transformers' terms: its config, its tensors' names, and their rows' order.
+// A model in GGUF, told in transformers' terms: its config, its tensors' names, and their rows'
+// order.
 #pragma once
 
 #include <map>

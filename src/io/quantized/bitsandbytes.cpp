@@ -49,7 +49,8 @@ class LayerReader {
       reject(".weight", stored, concat(packed.bytes(), " bytes"));
     const std::int64_t blocks = ceil_div(shape_.size(), blocksize);
     if (!state["nested_offset"])
-      return as_it_is(to_string(type), format_of(type, blocksize), {stored.part(0, packed), floats(".weight.absmax", blocks)});
+      return as_it_is(to_string(type), format_of(type, blocksize),
+                      {stored.part(0, packed), floats(".weight.absmax", blocks)});
 
     if (state["nested_blocksize"].number() != kNestedBlock)
       throw Unsupported(
@@ -57,11 +58,12 @@ class LayerReader {
     const Tensor absmax = checkpoint_.tensor(name_ + ".weight.absmax");
     if (absmax.dtype() != DType::u8 || absmax.size() != blocks)
       reject(".weight.absmax", absmax, concat(blocks, " of u8"));
-    return as_it_is(to_string(type), format_of(type, blocksize, true),
-            {stored.part(0, packed), absmax.reshape({blocks}),
-             floats(".weight.nested_absmax", ceil_div(blocks, kNestedBlock)),
-             floats(".weight.nested_quant_map", 256),
-             Tensor::from(std::vector{static_cast<float>(state["nested_offset"].number())})});
+    return as_it_is(
+        to_string(type), format_of(type, blocksize, true),
+        {stored.part(0, packed), absmax.reshape({blocks}),
+         floats(".weight.nested_absmax", ceil_div(blocks, kNestedBlock)),
+         floats(".weight.nested_quant_map", 256),
+         Tensor::from(std::vector{static_cast<float>(state["nested_offset"].number())})});
   }
 
   QuantizedLayer int8() const {
@@ -80,7 +82,8 @@ class LayerReader {
   }
 
  private:
-  QuantizedLayer as_it_is(std::string_view name, const WeightFormat& format, const MatrixInputs<Tensor>& tensors) const {
+  QuantizedLayer as_it_is(std::string_view name, const WeightFormat& format,
+                          const MatrixInputs<Tensor>& tensors) const {
     return {std::string(name), format, shape_, DType::f32, [tensors] { return tensors; }};
   }
 
@@ -122,8 +125,8 @@ class LayerReader {
 
 }  // namespace
 
-std::optional<QuantizedLayer> read_bitsandbytes(const Checkpoint& checkpoint, const std::string& name,
-                                             const Shape& shape) {
+std::optional<QuantizedLayer> read_bitsandbytes(const Checkpoint& checkpoint,
+                                                const std::string& name, const Shape& shape) {
   const LayerReader reader(checkpoint, name, shape);
   for (const Quant4 type : quant4_types()) {
     if (checkpoint.has(state_name(name, type))) return reader.four_bit(type);

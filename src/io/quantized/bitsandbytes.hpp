@@ -13,8 +13,8 @@
 namespace anybit::io {
 
 /// The layer `name`, whose weight is `shape` [outputs, inputs]; nothing if it is not quantized.
-std::optional<QuantizedLayer> read_bitsandbytes(const Checkpoint& checkpoint, const std::string& name,
-                                             const Shape& shape);
+std::optional<QuantizedLayer> read_bitsandbytes(const Checkpoint& checkpoint,
+                                                const std::string& name, const Shape& shape);
 
 /// How layers are to be written.
 struct LayerFormat {

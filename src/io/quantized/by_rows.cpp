@@ -9,17 +9,21 @@ namespace {
 constexpr std::initializer_list<int> kAffineBits{2, 3, 4, 5, 6, 8};
 
 /// `flipped` turns a signed byte into that plus 128.
-ReadCodes stream_reader(const LayerTensors& layer, const char* suffix, const StoredTensor& codes, int bits,
-                        std::uint8_t flipped = 0) {
-  if (codes.shape.rank() != 2 || codes.shape[0] != layer.rows()) layer.reject(suffix, "of a row for each output");
+ReadCodes stream_reader(const LayerTensors& layer, const char* suffix, const StoredTensor& codes,
+                        int bits, std::uint8_t flipped = 0) {
+  if (codes.shape.rank() != 2 || codes.shape[0] != layer.rows())
+    layer.reject(suffix, "of a row for each output");
   const std::int64_t row_bytes = codes.bytes.size() / layer.rows();
-  if (ceil_div(row_bytes, 4) != ceil_div(layer.columns() * bits, 32) || row_bytes * 8 < layer.columns() * bits)
+  if (ceil_div(row_bytes, 4) != ceil_div(layer.columns() * bits, 32) ||
+      row_bytes * 8 < layer.columns() * bits)
     layer.reject(suffix, concat("of ", bits, " bits for each weight"));
-  return [=, bytes = codes.bytes, columns = layer.columns()](std::int64_t first, std::int64_t count, std::uint8_t* out) {
+  return [=, bytes = codes.bytes, columns = layer.columns()](std::int64_t first, std::int64_t count,
+                                                             std::uint8_t* out) {
     for (std::int64_t row = 0; row < count; ++row) {
       const std::span to(out + row * columns, static_cast<std::size_t>(columns));
       unpack_stream(bytes_in(bytes) + (first + row) * row_bytes, bits, to);
-      if (flipped != 0) std::ranges::for_each(to, [flipped](std::uint8_t& code) { code ^= flipped; });
+      if (flipped != 0)
+        std::ranges::for_each(to, [flipped](std::uint8_t& code) { code ^= flipped; });
     }
   };
 }
@@ -50,18 +54,23 @@ std::vector<std::int64_t> stated_sizes(const Json& settings, bool of_inputs) {
 std::pair<GroupedLayer, Table> with_scales(const LayerTensors& layer, const char* suffix) {
   const StoredTensor scales = layer.get(suffix, {"F32", "F16", "BF16", "U8", "F8_E8M0"});
   const std::int64_t groups = scales.shape.rank() == 2 ? scales.shape[1] : 1;
-  const Table table{scales, {groups, groups, 1, layer.group_length(suffix, layer.rows(), scales.shape.size() / groups,
-                                                                  stated_sizes(layer.settings(), false))}};
+  const Table table{scales,
+                    {groups, groups, 1,
+                     layer.group_length(suffix, layer.rows(), scales.shape.size() / groups,
+                                        stated_sizes(layer.settings(), false))}};
   const DType dtype = scales.known_dtype.value_or(DType::u8);
-  return {{.format = {.scale_storage = is_floating(dtype) ? ScaleStorage::plain : ScaleStorage::powers},
-           .floats = dtype,
-           .scales = table_reader(scales, table.layout),
-           .groups = groups,
-           .group_of = layer.groups_of_columns(".weight_g_idx", suffix, groups, stated_sizes(layer.settings(), true))},
-          table};
+  return {
+      {.format = {.scale_storage = is_floating(dtype) ? ScaleStorage::plain : ScaleStorage::powers},
+       .floats = dtype,
+       .scales = table_reader(scales, table.layout),
+       .groups = groups,
+       .group_of = layer.groups_of_columns(".weight_g_idx", suffix, groups,
+                                           stated_sizes(layer.settings(), true))},
+      table};
 }
 
-void set_codes(GroupedLayer& layer, const char* method, Family family, int bits, OffsetStorage offsets = OffsetStorage::none) {
+void set_codes(GroupedLayer& layer, const char* method, Family family, int bits,
+               OffsetStorage offsets = OffsetStorage::none) {
   layer.name = family == Family::fp8 ? "fp8" : concat(method, bits, "-bit");
   layer.format.family = family;
   layer.format.bits = bits;
@@ -69,21 +78,25 @@ void set_codes(GroupedLayer& layer, const char* method, Family family, int bits,
 }
 
 void set_mxfp4(const LayerTensors& layer, const char* scales, GroupedLayer& result) {
-  if (result.format.scale_storage != ScaleStorage::powers || result.groups * kMxfp4.group != layer.columns() || layer.has(".weight_g_idx"))
+  if (result.format.scale_storage != ScaleStorage::powers ||
+      result.groups * kMxfp4.group != layer.columns() || layer.has(".weight_g_idx"))
     layer.reject(scales, "a byte for each 32 weights, as in MXFP4");
   result.name = "mxfp4";
   result.format = kMxfp4;
 }
 
-/// They are signed, like the codes: in bytes, or in a stream down each column with the sign flipped.
+/// They are signed, like the codes: in bytes, or in a stream down each column with the sign
+/// flipped.
 ReadGroups zero_point_reader(const LayerTensors& layer, const Table& scales, int bits) {
   constexpr const char* kName = ".weight_zero_point";
   const std::int64_t groups = scales.layout.groups;
   if (layer.get(kName, {"I8", "I32"}).dtype == "I8") {
     const StoredTensor zeros = layer.get(kName, {"I8"}, scales.tensor.shape);
-    return [read = table_reader(zeros, scales.layout), groups, bits](std::int64_t row, std::uint8_t* out) {
+    return [read = table_reader(zeros, scales.layout), groups, bits](std::int64_t row,
+                                                                     std::uint8_t* out) {
       read(row, out);
-      for (std::int64_t i = 0; i < groups; ++i) out[i] = static_cast<std::uint8_t>(out[i] + (1 << (bits - 1)));
+      for (std::int64_t i = 0; i < groups; ++i)
+        out[i] = static_cast<std::uint8_t>(out[i] + (1 << (bits - 1)));
     };
   }
   const std::int64_t words = ceil_div(layer.rows() * bits, 32);
@@ -91,7 +104,8 @@ ReadGroups zero_point_reader(const LayerTensors& layer, const Table& scales, int
   return [=](std::int64_t row, std::uint8_t* out) {
     const std::int64_t word = row * bits / 32;
     for (std::int64_t i = 0; i < groups; ++i) {
-      const std::uint64_t next = zeros.at<std::uint32_t>(std::min(word + 1, words - 1) * groups + i);
+      const std::uint64_t next =
+          zeros.at<std::uint32_t>(std::min(word + 1, words - 1) * groups + i);
       const std::uint64_t both = zeros.at<std::uint32_t>(word * groups + i) | next << 32;
       out[i] = static_cast<std::uint8_t>(both >> (row * bits % 32) & ((1U << bits) - 1));
     }
@@ -101,16 +115,18 @@ ReadGroups zero_point_reader(const LayerTensors& layer, const Table& scales, int
 /// Whether every scheme of the config has zero points, so that no layer may lack them.
 bool all_asymmetric(const Json& settings) {
   if (!settings["config_groups"].is_set()) return false;
-  return std::ranges::none_of(settings["config_groups"].members(),
-                              [](const auto& scheme) { return scheme.second["weights"]["symmetric"].boolean(true); });
+  return std::ranges::none_of(settings["config_groups"].members(), [](const auto& scheme) {
+    return scheme.second["weights"]["symmetric"].boolean(true);
+  });
 }
 
 }  // namespace
 
 void check_compressed_tensors(const Json& settings) {
   const auto check_format = [](const Json& format) {
-    format.refuse_unless_one_of({"pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
-                                 "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"});
+    format.refuse_unless_one_of({"pack-quantized", "int-quantized", "float-quantized",
+                                 "naive-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
+                                 "mixed-precision", "dense"});
   };
   check_format(settings["format"]);
   settings["sparsity_config"]["format"].refuse_unless_one_of({"dense"});
@@ -127,7 +143,8 @@ void check_compressed_tensors(const Json& settings) {
 
 void check_mlx(const Json& settings) {
   for (const auto& [key, value] : settings.members())
-    (value.is_object() ? value["mode"] : settings["mode"]).refuse_unless_one_of({"affine", "mxfp4", "mxfp8"});
+    (value.is_object() ? value["mode"] : settings["mode"])
+        .refuse_unless_one_of({"affine", "mxfp4", "mxfp8"});
 }
 
 std::optional<GroupedLayer> read_compressed_tensors(const LayerTensors& layer) {
@@ -137,10 +154,13 @@ std::optional<GroupedLayer> read_compressed_tensors(const LayerTensors& layer) {
   if (!packed && !layer.has(suffix)) return std::nullopt;
   auto [result, scales] = with_scales(layer, suffix);
   const char* name = packed ? ".weight_packed" : ".weight";
-  const StoredTensor codes = packed ? layer.get(name, {"I32", "U8"})
-                                    : layer.get(name, {"F8_E4M3", "I8"}, Shape{layer.rows(), layer.columns()});
+  const StoredTensor codes =
+      packed ? layer.get(name, {"I32", "U8"})
+             : layer.get(name, {"F8_E4M3", "I8"}, Shape{layer.rows(), layer.columns()});
   const bool asymmetric = layer.has(".weight_zero_point") || all_asymmetric(layer.settings());
-  const int bits = !packed ? 8 : codes.dtype == "U8" ? 4 : layer.bits_for(name, codes.shape.columns(), kAffineBits);
+  const int bits = !packed               ? 8
+                   : codes.dtype == "U8" ? 4
+                                         : layer.bits_for(name, codes.shape.columns(), kAffineBits);
   if (codes.dtype == "U8") {
     set_mxfp4(layer, suffix, result);
   } else if (codes.dtype == "F8_E4M3") {
@@ -153,7 +173,8 @@ std::optional<GroupedLayer> read_compressed_tensors(const LayerTensors& layer) {
   } else {
     set_codes(result, "symmetric ", Family::bytes, bits);
   }
-  result.codes = stream_reader(layer, name, codes, bits, codes.dtype == "I8" && asymmetric ? 0x80 : 0);
+  result.codes =
+      stream_reader(layer, name, codes, bits, codes.dtype == "I8" && asymmetric ? 0x80 : 0);
   return std::move(result);
 }
 
@@ -164,7 +185,8 @@ std::optional<GroupedLayer> read_mlx(const LayerTensors& layer) {
   const int bits = layer.bits_for(".weight", codes.shape.columns(), kAffineBits);
   if (result.format.scale_storage == ScaleStorage::plain) {
     set_codes(result, "mlx ", Family::affine, bits, OffsetStorage::plain);
-    result.offsets = table_reader(layer.get(".biases", {scales.tensor.dtype}, scales.tensor.shape), scales.layout);
+    result.offsets = table_reader(layer.get(".biases", {scales.tensor.dtype}, scales.tensor.shape),
+                                  scales.layout);
   } else if (bits == 8) {
     set_codes(result, "", Family::fp8, bits);
   } else {

@@ -16,7 +16,8 @@ namespace {
 /// Where in its word AWQ keeps each of eight outputs.
 constexpr std::array<std::size_t, 8> kAwqPlaces{0, 4, 1, 5, 2, 6, 3, 7};
 
-/// `write(first, count, words, stride)` gives some rows of codes as streams of 32-bit words. This unpacks them.
+/// `write(first, count, words, stride)` gives some rows of codes as streams of 32-bit words. This
+/// unpacks them.
 template <class Write>
 ReadCodes from_streams(std::int64_t columns, int bits, Write write) {
   return [=](std::int64_t first, std::int64_t count, std::uint8_t* codes) {
@@ -47,29 +48,38 @@ void transpose_nibbles(std::array<std::uint32_t, 8>& words) {
 }
 
 /// All but the codes. `too_low` is added to each word of zero points.
-GroupedLayer scales_and_zero_points(const LayerTensors& layer, const char* method, int bits, std::uint32_t too_low) {
+GroupedLayer scales_and_zero_points(const LayerTensors& layer, const char* method, int bits,
+                                    std::uint32_t too_low) {
   const StoredTensor scales = layer.get(".scales", {"F16", "BF16", "F32"});
-  if (scales.shape.rank() != 2 || scales.shape[1] != layer.rows()) layer.reject(".scales", "of a column for each output");
+  if (scales.shape.rank() != 2 || scales.shape[1] != layer.rows())
+    layer.reject(".scales", "of a column for each output");
   const std::int64_t groups = scales.shape[0];
   const std::int64_t words = ceil_div(layer.rows() * bits, 32);
   const StoredTensor zeros = layer.get(".qzeros", {"I32"}, Shape{groups, words});
 
   std::vector<std::int64_t> stated;
-  const auto add_stated = [&](const Json& size) { stated.push_back(size.integer(-1, INT32_MAX, -1)); };
+  const auto add_stated = [&](const Json& size) {
+    stated.push_back(size.integer(-1, INT32_MAX, -1));
+  };
   add_stated(layer.settings()["group_size"]);
   add_stated(layer.settings()["q_group_size"]);
   if (const Json dynamic = layer.settings()["dynamic"]) {
-    for (const auto& rule : dynamic.members()) add_stated(rule.second.is_object() ? rule.second["group_size"] : Json());
+    for (const auto& rule : dynamic.members())
+      add_stated(rule.second.is_object() ? rule.second["group_size"] : Json());
   }
-  const auto zero_points = [=, awq = method == std::string_view("awq")](std::int64_t row, std::uint8_t* out) {
+  const auto zero_points = [=, awq = method == std::string_view("awq")](std::int64_t row,
+                                                                        std::uint8_t* out) {
     const std::int64_t per_word = 32 / bits;
     const auto place = static_cast<std::size_t>(row % per_word);
     const std::size_t shift = (awq ? kAwqPlaces[place] : place) * static_cast<std::size_t>(bits);
     for (std::int64_t group = 0, at = row / per_word; group < groups; ++group, at += words)
-      out[group] = static_cast<std::uint8_t>((zeros.at<std::uint32_t>(at) + too_low) >> shift & ((1U << bits) - 1));
+      out[group] = static_cast<std::uint8_t>((zeros.at<std::uint32_t>(at) + too_low) >> shift &
+                                             ((1U << bits) - 1));
   };
   return {.name = concat(method, " ", bits, "-bit"),
-          .format = {.family = Family::affine, .bits = bits, .offset_storage = OffsetStorage::zero_points},
+          .format = {.family = Family::affine,
+                     .bits = bits,
+                     .offset_storage = OffsetStorage::zero_points},
           .floats = scales.known_dtype.value_or(DType::f32),
           .scales = table_reader(scales, {groups, 1, layer.rows()}),
           .offsets = zero_points,
@@ -97,20 +107,25 @@ void check_gptq(const Json& settings) {
 }
 
 void check_awq(const Json& settings) {
-  for (const char* key : {"version", "format", "checkpoint_format"}) settings[key].refuse_unless_one_of({"gemm"});
+  for (const char* key : {"version", "format", "checkpoint_format"})
+    settings[key].refuse_unless_one_of({"gemm"});
   refuse_bits_but(settings, {4});
 }
 
 std::optional<GroupedLayer> read_gptq(const LayerTensors& layer) {
   if (!layer.has(".qweight")) return std::nullopt;
   const StoredTensor codes = layer.get(".qweight", {"I32"});
-  if (codes.shape.rank() != 2 || codes.shape[1] != layer.rows()) layer.reject(".qweight", "of a column for each output");
+  if (codes.shape.rank() != 2 || codes.shape[1] != layer.rows())
+    layer.reject(".qweight", "of a column for each output");
   const int bits = layer.bits_for(".qweight", codes.shape[0], {2, 4, 8});
   // The first convention takes 1 off each zero point. GPTQModel does that to whole words, so a zero
   // point of 0 borrows from its neighbour; adding to whole words gives that back.
-  const bool second = equal_ignoring_case(checkpoint_format(layer.settings()).string("gptq"), "gptq_v2");
-  GroupedLayer result = scales_and_zero_points(layer, "gptq", bits, second ? 0 : UINT32_MAX / ((1U << bits) - 1));
-  result.codes = from_streams(layer.columns(), bits,
+  const bool second =
+      equal_ignoring_case(checkpoint_format(layer.settings()).string("gptq"), "gptq_v2");
+  GroupedLayer result =
+      scales_and_zero_points(layer, "gptq", bits, second ? 0 : UINT32_MAX / ((1U << bits) - 1));
+  result.codes = from_streams(
+      layer.columns(), bits,
       [codes](std::int64_t first, std::int64_t count, std::uint32_t* out, std::int64_t stride) {
         const std::int64_t outputs = codes.shape[1];
         for (std::int64_t word = 0; word < codes.shape[0]; ++word) {
@@ -124,10 +139,12 @@ std::optional<GroupedLayer> read_gptq(const LayerTensors& layer) {
 
 std::optional<GroupedLayer> read_awq(const LayerTensors& layer) {
   if (!layer.has(".qweight")) return std::nullopt;
-  const StoredTensor codes = layer.get(".qweight", {"I32"}, Shape{layer.columns(), layer.rows() / 8});
+  const StoredTensor codes =
+      layer.get(".qweight", {"I32"}, Shape{layer.columns(), layer.rows() / 8});
   if (layer.rows() % 8 != 0) layer.reject(".qweight", "of whole words for each input");
   GroupedLayer result = scales_and_zero_points(layer, "awq", 4, 0);
-  result.codes = from_streams(layer.columns(), 4,
+  result.codes = from_streams(
+      layer.columns(), 4,
       [codes](std::int64_t first, std::int64_t count, std::uint32_t* out, std::int64_t stride) {
         const std::int64_t inputs = codes.shape[0];
         const std::int64_t words = codes.shape[1];
@@ -137,7 +154,8 @@ std::optional<GroupedLayer> read_awq(const LayerTensors& layer) {
             std::array<std::uint32_t, 8> square{};
             for (std::int64_t i = 0; i < 8; ++i) {
               const std::int64_t word = std::min(input + i, inputs - 1) * words + (first + row) / 8;
-              square[static_cast<std::size_t>(i)] = load_unaligned<std::uint32_t>(stored + 4 * word);
+              square[static_cast<std::size_t>(i)] =
+                  load_unaligned<std::uint32_t>(stored + 4 * word);
             }
             transpose_nibbles(square);
             for (std::int64_t i = 0; i < 8; ++i)

@@ -21,37 +21,44 @@ std::int64_t cheapest_group(const std::vector<std::int64_t>& lengths, std::int64
 }
 
 /// out[i] = elements[places[i]], of `size` bytes each; zero for -1.
-void gather_elements(const std::uint8_t* elements, std::int64_t size, const std::vector<std::int32_t>& places,
-                     std::uint8_t* out) {
+void gather_elements(const std::uint8_t* elements, std::int64_t size,
+                     const std::vector<std::int32_t>& places, std::uint8_t* out) {
   const auto gather = [&]<class T>(T) {
     for (const std::int32_t place : places) {
-      const T element = place < 0 ? T{} : load_unaligned<T>(elements + place * std::int64_t{sizeof(T)});
+      const T element =
+          place < 0 ? T{} : load_unaligned<T>(elements + place * std::int64_t{sizeof(T)});
       std::memcpy(std::exchange(out, out + sizeof(T)), &element, sizeof(T));
     }
   };
-  size == 1 ? gather(std::uint8_t{}) : size == 2 ? gather(std::uint16_t{}) : gather(std::uint32_t{});
+  size == 1   ? gather(std::uint8_t{})
+  : size == 2 ? gather(std::uint16_t{})
+              : gather(std::uint32_t{});
 }
 
 /// Two codes of FP8 are NaN, which the family lacks.
 bool has_nan_code(const std::uint8_t* codes, std::int64_t count) {
   std::uint8_t largest = 0;
-  for (std::int64_t i = 0; i < count; ++i) largest = std::max(largest, static_cast<std::uint8_t>(codes[i] | 0x80));
+  for (std::int64_t i = 0; i < count; ++i)
+    largest = std::max(largest, static_cast<std::uint8_t>(codes[i] | 0x80));
   return largest == 0xFF;
 }
 
 struct Regrouping {
-  /// For each new column, the old one or -1; empty if nothing moves. For each new group, the old one.
+  /// For each new column, the old one or -1; empty if nothing moves. For each new group, the old
+  /// one.
   std::vector<std::int32_t> columns;
   std::vector<std::int32_t> groups;
 };
 
-MatrixInputs<Tensor> read_regrouped(const QuantizedLayer& layer, const GroupedLayer& stored, std::int64_t columns,
-                                    const Regrouping& from) {
+MatrixInputs<Tensor> read_regrouped(const QuantizedLayer& layer, const GroupedLayer& stored,
+                                    std::int64_t columns, const Regrouping& from) {
   const WeightFormat& format = layer.format;
-  const std::int64_t scale_size = format.scale_storage == ScaleStorage::plain ? size_of(layer.floats) : 1;
+  const std::int64_t scale_size =
+      format.scale_storage == ScaleStorage::plain ? size_of(layer.floats) : 1;
   const std::int64_t offset_size = format.offset_storage == OffsetStorage::plain ? scale_size : 1;
   return rearrange(layer, [&](std::int64_t row, std::span<const RowOut> rows) {
-    const auto codes = std::make_unique_for_overwrite<std::uint8_t[]>(rows.size() * static_cast<std::size_t>(columns));  // NOLINT(modernize-avoid-c-arrays)
+    const auto codes = std::make_unique_for_overwrite<std::uint8_t[]>(
+        rows.size() * static_cast<std::size_t>(columns));  // NOLINT(modernize-avoid-c-arrays)
     std::vector<std::uint8_t> table(static_cast<std::size_t>(stored.groups * scale_size));
     stored.codes(row, std::ssize(rows), codes.get());
     const std::uint8_t* next = codes.get();
@@ -60,7 +67,8 @@ MatrixInputs<Tensor> read_regrouped(const QuantizedLayer& layer, const GroupedLa
       gather_elements(next, 1, from.columns, out.codes);
       stored.scales(row, table.data());
       // All ones are a NaN, or infinite, in every type of scale.
-      if (format.family == Family::fp8 && has_nan_code(next, columns)) std::ranges::fill(table, 0xFF);
+      if (format.family == Family::fp8 && has_nan_code(next, columns))
+        std::ranges::fill(table, 0xFF);
       gather_elements(table.data(), scale_size, from.groups, out.scales);
       if (stored.offsets) {
         stored.offsets(row, table.data());
@@ -77,7 +85,8 @@ MatrixInputs<Tensor> read_regrouped(const QuantizedLayer& layer, const GroupedLa
 QuantizedLayer with_regular_groups(GroupedLayer layer, const Shape& shape) {
   std::vector<std::vector<std::int32_t>> members(static_cast<std::size_t>(layer.groups));
   for (std::size_t column = 0; column < layer.group_of.size(); ++column)
-    members[static_cast<std::size_t>(layer.group_of[column])].push_back(static_cast<std::int32_t>(column));
+    members[static_cast<std::size_t>(layer.group_of[column])].push_back(
+        static_cast<std::int32_t>(column));
   layer.group_of = std::vector<std::int32_t>();
   std::vector<std::int64_t> lengths(members.size());
   std::ranges::transform(members, lengths.begin(), std::ranges::ssize);
@@ -88,9 +97,11 @@ QuantizedLayer with_regular_groups(GroupedLayer layer, const Shape& shape) {
     if (members[old].empty()) continue;
     from.columns.resize(from.groups.size() * static_cast<std::size_t>(group), -1);
     from.columns.insert(from.columns.end(), members[old].begin(), members[old].end());
-    from.groups.resize(static_cast<std::size_t>(ceil_div(std::ssize(from.columns), group)), static_cast<std::int32_t>(old));
+    from.groups.resize(static_cast<std::size_t>(ceil_div(std::ssize(from.columns), group)),
+                       static_cast<std::int32_t>(old));
   }
-  QuantizedLayer result{layer.name, layer.format, {shape[0], std::ssize(from.columns)}, layer.floats};
+  QuantizedLayer result{
+      layer.name, layer.format, {shape[0], std::ssize(from.columns)}, layer.floats};
   if (result.shape == shape && std::ranges::is_sorted(from.columns)) {
     from.columns = std::vector<std::int32_t>();
   } else {
@@ -105,8 +116,10 @@ QuantizedLayer with_regular_groups(GroupedLayer layer, const Shape& shape) {
 StoredTensor LayerTensors::get(const char* suffix, std::initializer_list<std::string_view> dtypes,
                                const std::optional<Shape>& shape) const {
   const TensorFile::Entry& entry = checkpoint_.entry(name_ + suffix);
-  const auto* dtype = std::ranges::find_if(dtypes, [&](std::string_view name) { return equal_ignoring_case(name, entry.dtype_name); });
-  if (dtype == dtypes.end()) reject(suffix, concat(dtypes.size() > 1 ? "one of " : "", join(dtypes)));
+  const auto* dtype = std::ranges::find_if(
+      dtypes, [&](std::string_view name) { return equal_ignoring_case(name, entry.dtype_name); });
+  if (dtype == dtypes.end())
+    reject(suffix, concat(dtypes.size() > 1 ? "one of " : "", join(dtypes)));
   if (shape && entry.shape != *shape) reject(suffix, concat("of shape ", *shape));
   const Tensor bytes = checkpoint_.bytes(name_ + suffix);
   const std::int64_t size = entry.dtype ? size_of(*entry.dtype) : *dtype == "U32" ? 4 : 1;
@@ -117,13 +130,16 @@ StoredTensor LayerTensors::get(const char* suffix, std::initializer_list<std::st
 
 void LayerTensors::reject(const char* suffix, const std::string& needs) const {
   const TensorFile::Entry& entry = checkpoint_.entry(name_ + suffix);
-  throw FormatError(concat(checkpoint_.path().string(), ": tensor ", name_, suffix, " is ", entry.dtype_name, entry.shape,
-                           ", but for weights of ", shape_, " it must be ", needs));
+  throw FormatError(concat(checkpoint_.path().string(), ": tensor ", name_, suffix, " is ",
+                           entry.dtype_name, entry.shape, ", but for weights of ", shape_,
+                           " it must be ", needs));
 }
 
-int LayerTensors::bits_for(const char* suffix, std::int64_t words, std::initializer_list<int> choices) const {
+int LayerTensors::bits_for(const char* suffix, std::int64_t words,
+                           std::initializer_list<int> choices) const {
   const auto fits = [&](int bits) { return ceil_div(columns() * bits, 32) == words; };
-  if (std::ranges::count_if(choices, fits) != 1) reject(suffix, "codes of one of these numbers of bits: " + join(choices));
+  if (std::ranges::count_if(choices, fits) != 1)
+    reject(suffix, "codes of one of these numbers of bits: " + join(choices));
   return *std::ranges::find_if(choices, fits);
 }
 
@@ -135,19 +151,23 @@ std::int64_t LayerTensors::group_length(const char* suffix, std::int64_t length,
     if (size > 0 && ceil_div(length, size) == count) fitting.insert(size);
   }
   if (fitting.size() == 1) return *fitting.begin();
-  if (!fitting.empty() || length % count != 0) reject(suffix, "of a shape that fits just one size of group in the config");
+  if (!fitting.empty() || length % count != 0)
+    reject(suffix, "of a shape that fits just one size of group in the config");
   return length / count;
 }
 
-std::vector<std::int32_t> LayerTensors::groups_of_columns(const char* index, const char* scales, std::int64_t count,
-                                                          const std::vector<std::int64_t>& stated) const {
+std::vector<std::int32_t> LayerTensors::groups_of_columns(
+    const char* index, const char* scales, std::int64_t count,
+    const std::vector<std::int64_t>& stated) const {
   std::vector<std::int32_t> groups(static_cast<std::size_t>(columns()));
   if (has(index)) {
     const StoredTensor stored = get(index, {"I32", "I64"}, Shape{columns()});
     std::int64_t column = 0;
     for (std::int32_t& group : groups) {
-      const std::int64_t value = stored.dtype == "I32" ? stored.at<std::int32_t>(column++) : stored.at<std::int64_t>(column++);
-      if (value < 0 || value >= count) reject(index, concat("numbers from 0 to ", count - 1, ", not ", value));
+      const std::int64_t value = stored.dtype == "I32" ? stored.at<std::int32_t>(column++)
+                                                       : stored.at<std::int64_t>(column++);
+      if (value < 0 || value >= count)
+        reject(index, concat("numbers from 0 to ", count - 1, ", not ", value));
       group = static_cast<std::int32_t>(value);
     }
     return groups;
@@ -162,8 +182,10 @@ ReadGroups table_reader(const StoredTensor& table, const TableLayout& layout) {
   if (table.shape.size() > INT32_MAX) throw Unsupported("a table of scales has over 2^31 elements");
   for (std::size_t i = 0; i < places.size(); ++i)
     places[i] = static_cast<std::int32_t>(static_cast<std::int64_t>(i) * layout.group_stride);
-  return [bytes = table.bytes, size = table.bytes.size() / table.shape.size(), layout, places](std::int64_t row, std::uint8_t* out) {
-    gather_elements(bytes_in(bytes) + row / layout.rows_each * layout.row_stride * size, size, places, out);
+  return [bytes = table.bytes, size = table.bytes.size() / table.shape.size(), layout, places](
+             std::int64_t row, std::uint8_t* out) {
+    gather_elements(bytes_in(bytes) + row / layout.rows_each * layout.row_stride * size, size,
+                    places, out);
   };
 }
 

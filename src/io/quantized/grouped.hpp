@@ -65,12 +65,14 @@ class LayerTensors {
 
   /// The one of `choices` at which a row's codes fill `words` words of 32 bits.
   int bits_for(const char* suffix, std::int64_t words, std::initializer_list<int> choices) const;
-  /// How many of `length` share each of `count` scales. That need not follow from the two, since the
-  /// last group may be short; then it is the one that fits of the sizes that the config has `stated`.
+  /// How many of `length` share each of `count` scales. That need not follow from the two, since
+  /// the last group may be short; then it is the one that fits of the sizes that the config has
+  /// `stated`.
   std::int64_t group_length(const char* suffix, std::int64_t length, std::int64_t count,
                             const std::vector<std::int64_t>& stated) const;
   /// `GroupedLayer::group_of`: from the tensor `index` if there is one, and otherwise by that.
-  std::vector<std::int32_t> groups_of_columns(const char* index, const char* scales, std::int64_t count,
+  std::vector<std::int32_t> groups_of_columns(const char* index, const char* scales,
+                                              std::int64_t count,
                                               const std::vector<std::int64_t>& stated) const;
 
  private:
@@ -88,7 +90,8 @@ struct TableLayout {
 };
 ReadGroups table_reader(const StoredTensor& table, const TableLayout& layout);
 
-/// For each method: throws Unsupported for settings that we lack, and reads a layer if it is quantized.
+/// For each method: throws Unsupported for settings that we lack, and reads a layer if it is
+/// quantized.
 void check_gptq(const Json& settings);
 void check_awq(const Json& settings);
 void check_compressed_tensors(const Json& settings);

@@ -23,14 +23,16 @@ void write_plane(const std::uint8_t* __restrict codes, std::uint8_t* __restrict 
 template <int kBits>
 void write_planes(const std::uint8_t* codes, std::int64_t count, std::uint8_t* out) {
   constexpr CodePlanes kPlanes(kBits);
-  for (; count > 0; count -= CodePlanes::kRun, codes += CodePlanes::kRun, out += kPlanes.run_bytes()) {
+  for (; count > 0;
+       count -= CodePlanes::kRun, codes += CodePlanes::kRun, out += kPlanes.run_bytes()) {
     write_plane<kPlanes.low, 0>(codes, out);
     if constexpr (kPlanes.high != 0)
       write_plane<kPlanes.high, kPlanes.low>(codes, out + CodePlanes::kRun / 8 * kPlanes.low);
   }
 }
 
-void write_nibbles(const std::uint8_t* __restrict codes, std::int64_t count, std::uint8_t* __restrict out) {
+void write_nibbles(const std::uint8_t* __restrict codes, std::int64_t count,
+                   std::uint8_t* __restrict out) {
   for (std::int64_t i = 0; i < count / 2; ++i)
     out[i] = static_cast<std::uint8_t>(codes[2 * i] << 4 | codes[2 * i + 1]);
 }
@@ -39,8 +41,9 @@ using WriteCodes = void (*)(const std::uint8_t* codes, std::int64_t count, std::
 
 /// Null if a byte for each code is the stored form already.
 WriteCodes code_writer(const WeightFormat& format) {
-  constexpr std::array<WriteCodes, 9> kByBits{nullptr, nullptr, write_planes<2>, write_planes<3>, write_planes<4>,
-                                              write_planes<5>, write_planes<6>, nullptr, write_planes<8>};
+  constexpr std::array<WriteCodes, 9> kByBits{nullptr,         nullptr,         write_planes<2>,
+                                              write_planes<3>, write_planes<4>, write_planes<5>,
+                                              write_planes<6>, nullptr,         write_planes<8>};
   if (format.family == Family::affine) return kByBits.at(static_cast<std::size_t>(format.bits));
   return format.family == Family::lookup ? write_nibbles : nullptr;
 }
@@ -59,13 +62,16 @@ MatrixInputs<Tensor> rearrange(const QuantizedLayer& layer,
   const WriteCodes write_codes = code_writer(layer.format);
   const auto row_of = [&](std::int64_t row) {
     return transformed(result, [&](const Tensor& tensor) {
-      return reinterpret_cast<std::uint8_t*>(tensor.raw()) + static_cast<std::int64_t>(tensor.bytes()) / rows * row;
+      return reinterpret_cast<std::uint8_t*>(tensor.raw()) +
+             static_cast<std::int64_t>(tensor.bytes()) / rows * row;
     });
   };
   parallel_for(ceil_div(rows, kReadTogether), 1, [&](std::int64_t begin, std::int64_t end) {
-    std::vector<std::uint8_t> bytes(write_codes != nullptr ? static_cast<std::size_t>(kReadTogether * padded) : 0);
+    std::vector<std::uint8_t> bytes(
+        write_codes != nullptr ? static_cast<std::size_t>(kReadTogether * padded) : 0);
     std::vector<RowOut> out;
-    for (std::int64_t first = begin * kReadTogether; first < std::min(end * kReadTogether, rows); first += kReadTogether) {
+    for (std::int64_t first = begin * kReadTogether; first < std::min(end * kReadTogether, rows);
+         first += kReadTogether) {
       const std::int64_t count = std::min(kReadTogether, rows - first);
       out.clear();
       for (std::int64_t i = 0; i < count; ++i) {
@@ -94,7 +100,8 @@ void unpack_stream(const std::uint8_t* stream, int bits, std::span<std::uint8_t>
   }
   std::uint64_t rest = 0;
   std::memcpy(&rest, stream, static_cast<std::size_t>(ceil_div(count * bits, 8)));
-  for (; count > 0; --count, rest >>= bits) *to++ = static_cast<std::uint8_t>(rest & ((1U << bits) - 1));
+  for (; count > 0; --count, rest >>= bits)
+    *to++ = static_cast<std::uint8_t>(rest & ((1U << bits) - 1));
 }
 
 }  // namespace anybit::io

@@ -1,5 +1,5 @@
-// What the reader of every quantized format gives: a layer in one of the families of `WeightFormat`.
-// Getting there moves bits and never rounds, and waits until the layer is packed.
+// What the reader of every quantized format gives: a layer in one of the families of
+// `WeightFormat`. Getting there moves bits and never rounds, and waits until the layer is packed.
 #pragma once
 
 #include <cstring>
@@ -28,7 +28,8 @@ struct QuantizedLayer {
 
 /// E2M1, the 4-bit floats of MXFP4, in groups of 32 whose scales are powers of two.
 inline constexpr WeightFormat kMxfp4{
-    Family::lookup, 4, 32, ScaleStorage::powers, 2, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
+    Family::lookup,       4, 32,
+    ScaleStorage::powers, 2, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
 
 /// Where a reader writes one row of a matrix. Each code takes a byte, and the rest is as stored.
 using RowOut = MatrixInputs<std::uint8_t*>;
@@ -37,8 +38,9 @@ using RowOut = MatrixInputs<std::uint8_t*>;
 inline constexpr std::int64_t kReadTogether = 64;
 
 /// The layer's tensors. `read(first, rows)` fills in the rows from `first` on, on any thread.
-MatrixInputs<Tensor> rearrange(const QuantizedLayer& layer,
-                               FunctionRef<void(std::int64_t first, std::span<const RowOut> rows)> read);
+MatrixInputs<Tensor> rearrange(
+    const QuantizedLayer& layer,
+    FunctionRef<void(std::int64_t first, std::span<const RowOut> rows)> read);
 
 /// Eight fields of `bits` bits, from the low end of `fields`, as eight bytes.
 constexpr std::uint64_t spread_to_bytes(std::uint64_t fields, int bits) {

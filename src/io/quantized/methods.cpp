@@ -19,7 +19,8 @@ constexpr std::array kMethods{
     MethodRow{"bitsandbytes", Method::bitsandbytes},
     MethodRow{"gptq", Method::gptq, check_gptq, read_gptq},
     MethodRow{"awq", Method::awq, check_awq, read_awq},
-    MethodRow{"compressed-tensors", Method::compressed_tensors, check_compressed_tensors, read_compressed_tensors},
+    MethodRow{"compressed-tensors", Method::compressed_tensors, check_compressed_tensors,
+              read_compressed_tensors},
     MethodRow{"fp8", Method::fp8, nullptr, read_compressed_tensors},
     MethodRow{"fbgemm_fp8", Method::fp8, nullptr, read_compressed_tensors},
     MethodRow{"mlx", Method::mlx, check_mlx, read_mlx},
@@ -40,9 +41,10 @@ const MethodRow& find_method(const Json& settings) {
     if (equal_ignoring_case(stated_method(settings), row.name)) return row;
     supported.push_back(row.name);
   }
-  throw Unsupported(concat((settings["quant_method"] ? settings["quant_method"] : settings).describe(),
-                           ", but the supported methods are: ", join(supported),
-                           "; use the original model, which anybit quantizes itself, or one in those formats"));
+  throw Unsupported(
+      concat((settings["quant_method"] ? settings["quant_method"] : settings).describe(),
+             ", but the supported methods are: ", join(supported),
+             "; use the original model, which anybit quantizes itself, or one in those formats"));
 }
 
 }  // namespace
@@ -56,7 +58,8 @@ Method quantization_method(const Checkpoint& checkpoint) {
 }
 
 bool has_layer(const Checkpoint& checkpoint, const std::string& name) {
-  return checkpoint.has(name + ".weight") || checkpoint.has(name + ".qweight") || checkpoint.has(name + ".weight_packed");
+  return checkpoint.has(name + ".weight") || checkpoint.has(name + ".qweight") ||
+         checkpoint.has(name + ".weight_packed");
 }
 
 std::optional<QuantizedLayer> read_quantized(const Checkpoint& checkpoint, const std::string& name,
@@ -66,7 +69,8 @@ std::optional<QuantizedLayer> read_quantized(const Checkpoint& checkpoint, const
     checkpoint.expect_shape(name + ".weight", shape);
     return gguf->layer(name + ".weight");
   }
-  const auto read = checkpoint.quantization() ? find_method(checkpoint.quantization()).read : nullptr;
+  const auto read =
+      checkpoint.quantization() ? find_method(checkpoint.quantization()).read : nullptr;
   if (read == nullptr) return read_bitsandbytes(checkpoint, name, shape);
   std::optional<GroupedLayer> layer = read({checkpoint, name, shape});
   if (!layer) return std::nullopt;

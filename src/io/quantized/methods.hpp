@@ -8,7 +8,16 @@
 
 namespace anybit::io {
 
-enum class Method : std::uint8_t { none, bitsandbytes, gguf, gptq, awq, compressed_tensors, fp8, mlx };
+enum class Method : std::uint8_t {
+  none,
+  bitsandbytes,
+  gguf,
+  gptq,
+  awq,
+  compressed_tensors,
+  fp8,
+  mlx
+};
 
 /// Throws Unsupported, saying what to do, for any other, and for settings that we lack.
 Method quantization_method(const Checkpoint& checkpoint);

@@ -49,7 +49,8 @@ void add_dense_cases(Cases& cases) {
       cases.add({ops::Transpose{}, {x}});
       cases.add({ops::Reshape{{1, shape[1]}}, {x}});
       cases.add({ops::Slice{shape[1] / 3, (shape[1] + 1) / 2}, {x}});
-      cases.add({ops::GatherColumns{}, {x, cases.uniform(DType::i32, {shape[1] + 3}, -1, shape[1])}});
+      cases.add(
+          {ops::GatherColumns{}, {x, cases.uniform(DType::i32, {shape[1] + 3}, -1, shape[1])}});
     }
   }
 }

@@ -25,7 +25,8 @@ std::vector<WeightFormat> formats_to_try() {
     formats.push_back(wide);
   }
   for (const std::int64_t group : {0, 32, 128}) formats.push_back({Family::fp8, 8, group, {}, 256});
-  const auto affine = [&](std::int64_t bits, std::int64_t group, ScaleStorage scales, OffsetStorage offsets) {
+  const auto affine = [&](std::int64_t bits, std::int64_t group, ScaleStorage scales,
+                          OffsetStorage offsets) {
     formats.push_back({Family::affine, bits, group, scales, 1, {}, offsets});
   };
   affine(2, 16, ScaleStorage::two_level, OffsetStorage::shared);
@@ -55,7 +56,8 @@ struct Layer {
 std::vector<Tensor> random_matrix(Cases& cases, const WeightFormat& format, const Shape& shape) {
   const DType floats = cases.coin() ? DType::f32 : cases.pick(kFloatTypes);
   // About what makes a weight 1, so that no product leaves the range of f16.
-  const double size = std::ldexp(format.unit, -static_cast<int>(format.bits == 4 ? 2 : format.bits));
+  const double size =
+      std::ldexp(format.unit, -static_cast<int>(format.bits == 4 ? 2 : format.bits));
   const auto random = [&](const std::optional<TensorType>& type, double deviation) {
     if (!type) return Tensor();
     if (is_floating(type->dtype)) return cases.normal(type->dtype, type->shape, deviation);
@@ -70,7 +72,8 @@ std::vector<Tensor> random_matrix(Cases& cases, const WeightFormat& format, cons
                          random(types.nested_code, 0.3),
                          random(types.nested_offset, two_level ? 1.0 / 64 : 4 * size),
                          random(types.offsets, 1)};
-  if (format.scale_storage == ScaleStorage::powers) m.scales = cases.uniform(DType::u8, m.scales.shape(), 120, 129);
+  if (format.scale_storage == ScaleStorage::powers)
+    m.scales = cases.uniform(DType::u8, m.scales.shape(), 120, 129);
   // Scales in f32 that 16 bits would hold.
   if (m.scales.defined() && m.scales.dtype() == DType::f32 && cases.coin()) {
     const Tensor narrow = cases.compute(ops::Cast{cases.pick(kFloatTypes)}, {m.scales}).front();
@@ -132,7 +135,8 @@ void add_embedding(Cases& cases, const WeightFormat& format, Precision precision
   const std::int64_t depth = depth_for(format, cases.pick(std::array{30, 352}));
   const Layer layer = random_layer(cases, {format}, 70, depth);
   std::vector<Tensor> inputs = layer.inputs;
-  const Tensor ids = inputs.front() = cases.uniform(cases.coin() ? DType::i32 : DType::i64, {9}, 0, 69);
+  const Tensor ids = inputs.front() =
+      cases.uniform(cases.coin() ? DType::i32 : DType::i64, {9}, 0, 69);
   // What a product with a row of the identity may be off by.
   const auto slack = [=](std::size_t, std::int64_t i, double expected) {
     Tensor unit = Tensor::zeros(DType::f32, {1, depth});
@@ -168,8 +172,7 @@ void add_fused(Cases& cases, const std::vector<WeightFormat>& formats, const Pro
         op.gated ? size.width : size.width + 9 * static_cast<std::int64_t>(i);
     WeightFormat format = cases.pick(formats);
     while (depth_for(format, size.depth) != size.depth) format = cases.pick(formats);
-    const Layer layer =
-        random_layer(cases, {format, {}, any_precision(cases)}, width, size.depth);
+    const Layer layer = random_layer(cases, {format, {}, any_precision(cases)}, width, size.depth);
     op.layers[i] = layer.op;
     inputs.insert(inputs.end(), layer.inputs.begin(), layer.inputs.end());
     y.push_back(cases.compute(layer.op, inputs_of(layer, h)).front());
@@ -203,12 +206,13 @@ void add_product_cases(Cases& cases) {
       std::int64_t& columns = backward ? width : depth;
       columns = depth_for(format, columns);
       const Tensor x = cases.normal(cases.pick(kFloatTypes), {rows, depth});
-      add_product(cases, {format, {}, backward ? Precision::exact : any_precision(cases), backward}, x,
-                  width);
+      add_product(cases, {format, {}, backward ? Precision::exact : any_precision(cases), backward},
+                  x, width);
     }
     // A whole span of bricks and a part of one, for one row and for many.
     for (const Precision precision : {Precision::exact, Precision::fast}) {
-      add_product(cases, {format, {}, precision}, cases.normal(DType::f32, {14, depth_for(format, 352)}), 70);
+      add_product(cases, {format, {}, precision},
+                  cases.normal(DType::f32, {14, depth_for(format, 352)}), 70);
       add_embedding(cases, format, precision);
     }
     const Tensor hard = hard_blocks(cases, DType::f32);

@@ -54,17 +54,20 @@ void slice(const ops::Slice& op, In<ops::Slice> in, const Tensor& out) {
   });
 }
 
-void gather_columns(const ops::GatherColumns& /*op*/, In<ops::GatherColumns> in, const Tensor& out) {
+void gather_columns(const ops::GatherColumns& /*op*/, In<ops::GatherColumns> in,
+                    const Tensor& out) {
   const std::int64_t width = in.x.shape().columns();
   const std::span<const std::int32_t> columns = in.columns.span<std::int32_t>();
   visit_dtype(in.x.dtype(), [&]<class T>(T /*type*/) {
-    parallel_for(in.x.shape().rows(), grain_for(in.columns.size()), [&](std::int64_t begin, std::int64_t end) {
-      T* to = out.data<T>() + begin * in.columns.size();
-      for (std::int64_t row = begin; row < end; ++row) {
-        const T* x = in.x.data<T>() + row * width;
-        for (const std::int32_t column : columns) *to++ = column >= 0 && column < width ? x[column] : T{};
-      }
-    });
+    parallel_for(in.x.shape().rows(), grain_for(in.columns.size()),
+                 [&](std::int64_t begin, std::int64_t end) {
+                   T* to = out.data<T>() + begin * in.columns.size();
+                   for (std::int64_t row = begin; row < end; ++row) {
+                     const T* x = in.x.data<T>() + row * width;
+                     for (const std::int32_t column : columns)
+                       *to++ = column >= 0 && column < width ? x[column] : T{};
+                   }
+                 });
   });
 }
 

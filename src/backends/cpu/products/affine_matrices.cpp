@@ -1,4 +1,5 @@
-// The matrices of the family `affine`: unsigned codes in one or two planes, with scales and offsets.
+// The matrices of the family `affine`: unsigned codes in one or two planes, with scales and
+// offsets.
 #include <array>
 
 #include "backends/cpu/kernel_table.hpp"
@@ -23,7 +24,8 @@ class AffineFormat : public FormatBase<OffsetRoute, 2 * kBits, true> {
   static HWY_INLINE std::array<Shorts, 2> decode(const Word* words, int round, int quad) {
     Ints bytes = field<kPlanes.low>(words, round, quad, 0);
     if constexpr (kPlanes.high != 0)
-      bytes = hn::Or(bytes, field<kPlanes.high>(words + kPanel * 2 * kPlanes.low, round, quad, kPlanes.low));
+      bytes = hn::Or(
+          bytes, field<kPlanes.high>(words + kPanel * 2 * kPlanes.low, round, quad, kPlanes.low));
     return {hn::BitCast(di16, hn::And(bytes, splat_int(0xFF00FF))),
             hn::BitCast(di16, hn::ShiftRight<8>(hn::BitCast(du16, bytes)))};
   }
@@ -42,12 +44,15 @@ class AffineFormat : public FormatBase<OffsetRoute, 2 * kBits, true> {
     const int from = quad % kQuadsPerWord * kWidth;
     if (from > to) word = hn::ShiftRightSame(word, from - to);
     if (from < to) word = hn::ShiftLeftSame(word, to - from);
-    return hn::And(word, hn::BitCast(di32, hn::Set(du8, static_cast<std::uint8_t>(((1 << kWidth) - 1) << to))));
+    return hn::And(
+        word,
+        hn::BitCast(di32, hn::Set(du8, static_cast<std::uint8_t>(((1 << kWidth) - 1) << to))));
   }
 };
 
 /// An expanded brick's codes, as the weights that they stand for.
-HWY_NOINLINE void dequantize_brick(const Word* HWY_RESTRICT codes, const Scales& scales, Word* HWY_RESTRICT out) {
+HWY_NOINLINE void dequantize_brick(const Word* HWY_RESTRICT codes, const Scales& scales,
+                                   Word* HWY_RESTRICT out) {
   for (std::int64_t k = 0; k < kBrickDepth; k += 4, codes += 2 * kPanel, out += 4 * kPanel) {
     const std::int64_t row = (k >> scales.shift) * kPanel;
     ANYBIT_UNROLL(4)

@@ -1,4 +1,5 @@
-// The matrices of the families `bytes` and `fp8`. Their codes are widened before they are multiplied.
+// The matrices of the families `bytes` and `fp8`. Their codes are widened before they are
+// multiplied.
 
 #include "backends/cpu/kernel_table.hpp"
 
@@ -12,7 +13,8 @@ HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 
 std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op) {
-  if (op.format.family == Family::fp8) return make_matrix(op, Fp8Format(), op.format.unit * Fp8Format::kUnit);
+  if (op.format.family == Family::fp8)
+    return make_matrix(op, Fp8Format(), op.format.unit * Fp8Format::kUnit);
   if (op.precision == Precision::fast)
     return make_matrix(op, Int8Format<IntegerRoute>(), op.format.unit);
   return make_matrix(op, Int8Format<FloatRoute>(), op.format.unit);

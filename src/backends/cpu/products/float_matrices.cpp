@@ -85,7 +85,8 @@ class ByteReader {
 /// For the families that nobody trains through, the reference's formula will do.
 class AnyReader {
  public:
-  AnyReader(const ops::QuantizedMatmul& op, const StoredMatrix& in) : weights_(op.format, op.shape[1], in) {}
+  AnyReader(const ops::QuantizedMatmul& op, const StoredMatrix& in)
+      : weights_(op.format, op.shape[1], in) {}
   void read(std::int64_t row, std::int64_t column, std::int64_t count, float* out) const {
     for (std::int64_t i = 0; i < count; ++i) out[i] = static_cast<float>(weights_(row, column + i));
   }
@@ -118,14 +119,16 @@ void read_irregular(const ops::QuantizedMatmul& op, const LookupReader& reader, 
     if (count < kBrickDepth || row + kLanes > op.width()) std::memset(rows, 0, sizeof(rows));
     for (std::int64_t i = 0; i < std::min(kLanes, op.width() - row); ++i)
       reader.read(row + i, brick * kBrickDepth, count, rows[i]);
-    pack_words<DenseFormat<float>>(reinterpret_cast<const std::uint8_t*>(rows), sizeof(rows[0]), out + lane);
+    pack_words<DenseFormat<float>>(reinterpret_cast<const std::uint8_t*>(rows), sizeof(rows[0]),
+                                   out + lane);
   }
 }
 
 template <class Reader, auto kReadBrick = read_backward<Reader>>
 class DequantizingMatrix final : public Matrix {
  public:
-  explicit DequantizingMatrix(const ops::QuantizedMatmul& op) : Matrix(op, DenseFormat<float>(), {}, false), op_(op) {}
+  explicit DequantizingMatrix(const ops::QuantizedMatmul& op)
+      : Matrix(op, DenseFormat<float>(), {}, false), op_(op) {}
   Preparer preparer() const override { return preparer_of<FloatRoute>(); }
 
  protected:

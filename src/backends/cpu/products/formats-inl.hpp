@@ -78,7 +78,8 @@ struct Fp8Format : FormatBase<FloatRoute, kBrickDepth / 4, true> {
  private:
   static HWY_INLINE std::array<Floats, 2> of_high_bytes(Shorts pairs) {
     const Shorts kept = hn::BitCast(di16, hn::Set(du16, 0xBF80));
-    return DenseFormat<Float16>::decode(hn::BitCast(df, hn::And(hn::ShiftRight<1>(pairs), kept)), 0);
+    return DenseFormat<Float16>::decode(hn::BitCast(df, hn::And(hn::ShiftRight<1>(pairs), kept)),
+                                        0);
   }
 };
 

@@ -64,7 +64,8 @@ class PlacedMatrix {
   }
 
   Preparer preparer() const { return matrix_->preparer(); }
-  void multiply(const KernelArgs& args, const Task& task, const std::byte* prepared, Word* totals) const {
+  void multiply(const KernelArgs& args, const Task& task, const std::byte* prepared,
+                Word* totals) const {
     if (packed_) return matrix_->multiply(*packed_, task, prepared, totals);
     matrix_->multiply(ops::matrix_at(args.inputs, at_), task, prepared, totals);
   }
@@ -79,7 +80,8 @@ class PlacedMatrix {
 /// nothing beside a layer, works in any format, and shares the packed form with a tied head.
 class EmbeddingKernel final : public Kernel {
  public:
-  static std::unique_ptr<Kernel> make(const ops::QuantizedEmbedding& op, const KernelRequest& request) {
+  static std::unique_ptr<Kernel> make(const ops::QuantizedEmbedding& op,
+                                      const KernelRequest& request) {
     return std::make_unique<EmbeddingKernel>(op, request);
   }
 
@@ -110,7 +112,8 @@ class EmbeddingKernel final : public Kernel {
         const std::int64_t place = item % ids.size();
         const std::int64_t id = ops::index_at(ids, place);
         if (done.panel != id / kPanel || done.first_brick != brick) {
-          done = {.panel = id / kPanel, .rows = kBrickDepth, .bricks = brick + 1, .first_brick = brick};
+          done = {
+              .panel = id / kPanel, .rows = kBrickDepth, .bricks = brick + 1, .first_brick = brick};
           matrix_.multiply(args, done, identity_.data(), totals);
         }
         float* to = out.data<float>() + place * depth + brick * kBrickDepth;
@@ -137,7 +140,8 @@ class ProductKernel final : public Kernel {
       : op_(op), at_(at) {
     layers_.reserve(count);
     for (std::size_t i = 0; i < count; ++i) {
-      Layer& layer = layers_.emplace_back(Layer{{request, op.layers[i], at.layers[i].matrix, absorbed_}});
+      Layer& layer =
+          layers_.emplace_back(Layer{{request, op.layers[i], at.layers[i].matrix, absorbed_}});
       layer.preparer = layer.matrix.preparer();
       place_chunks(layer, request.type(at.x).shape);
       layer.panels = ceil_div(op.layers[i].width(), kPanel);

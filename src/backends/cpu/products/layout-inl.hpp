@@ -94,17 +94,20 @@ concept DecodesWords = requires(const F format, Floats words) {
 /// What a brick's words hold, and how they become a route's operands. It is the packed side of a
 /// `Family`. `FormatBase` has the usual answers.
 template <class F>
-concept Format = Route<typename F::Arithmetic> && (DecodesWords<F> || DecodesRounds<F>) && requires(Floats words) {
-  /// A column's words in a brick.
-  { F::kWords } -> std::convertible_to<int>;
-  { F::kHasScales } -> std::convertible_to<bool>;
-  /// A word or a round may be decoded in parts, so that no long chain of dependent steps holds up the others.
-  { F::kParts } -> std::convertible_to<int>;
-  /// Up to this many rows, decoding a brick again for each tile is cheaper than expanding it.
-  { F::kRowsInPlace } -> std::convertible_to<int>;
-  /// Applied to the words once, when they are packed.
-  { F::arrange(words) } -> std::same_as<Floats>;
-};
+concept Format = Route<typename F::Arithmetic> && (DecodesWords<F> || DecodesRounds<F>) &&
+                 requires(Floats words) {
+                   /// A column's words in a brick.
+                   { F::kWords } -> std::convertible_to<int>;
+                   { F::kHasScales } -> std::convertible_to<bool>;
+                   /// A word or a round may be decoded in parts, so that no long chain of dependent
+                   /// steps holds up the others.
+                   { F::kParts } -> std::convertible_to<int>;
+                   /// Up to this many rows, decoding a brick again for each tile is cheaper than
+                   /// expanding it.
+                   { F::kRowsInPlace } -> std::convertible_to<int>;
+                   /// Applied to the words once, when they are packed.
+                   { F::arrange(words) } -> std::same_as<Floats>;
+                 };
 
 template <Format F>
 using ChunkOf = typename F::Arithmetic::Chunk;

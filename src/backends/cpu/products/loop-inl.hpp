@@ -56,7 +56,9 @@ struct BrickRun {
   Scales scales = {};
 
   /// What to prefetch, whether or not anything is upcoming.
-  const Word* ahead() const { return upcoming != nullptr ? static_cast<const Word*>(upcoming) : words; }
+  const Word* ahead() const {
+    return upcoming != nullptr ? static_cast<const Word*>(upcoming) : words;
+  }
 };
 
 /// Gives the task's bricks from number `brick` on. They last until it is asked again.
@@ -69,7 +71,8 @@ struct Rounds {
   static constexpr int kParts = DecodesRounds<F> ? F::kParts : F::kWords * F::kParts / kCount;
   static constexpr int kPartSteps = kRoundSteps / kParts;
 
-  static HWY_INLINE auto decode(const F& format, const Word* HWY_RESTRICT words, int round, int part, int v) {
+  static HWY_INLINE auto decode(const F& format, const Word* HWY_RESTRICT words, int round,
+                                int part, int v) {
     if constexpr (DecodesRounds<F>) {
       return format.decode(words + v * kLanes, round, part);
     } else {
@@ -86,7 +89,8 @@ struct Rounds {
     constexpr int kShares = kParts * kPanelVectors;
     const int share = part * kPanelVectors + v;
     ANYBIT_UNROLL(4)
-    for (std::int64_t line = share * kLines / kShares; line < (share + 1) * kLines / kShares; ++line)
+    for (std::int64_t line = share * kLines / kShares; line < (share + 1) * kLines / kShares;
+         ++line)
       prefetch_here(upcoming + round * kRoundWords + line * kLine);
   }
 };
@@ -146,7 +150,8 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
       Word* to = totals + row * kPanel + v * kLanes;
       if constexpr (WithOffsets<R>) {
         const Floats offset = hn::Load(df, scales.offsets + place);
-        hn::Store(R::finish(sums[row][v], scale, x[row], hn::Load(df, to), offset, groups + group), df, to);
+        hn::Store(R::finish(sums[row][v], scale, x[row], hn::Load(df, to), offset, groups + group),
+                  df, to);
       } else {
         hn::Store(R::finish(sums[row][v], scale, x[row], hn::Load(df, to)), df, to);
       }
@@ -165,18 +170,17 @@ HWY_NOINLINE void multiply_rows(const F& format, const Word* words, const Word* 
       multiply_tile<kRows, kPrefetch>(format, words, upcoming, scales, cuts, x, totals);
   };
   constexpr bool kIsHot = kRows >= (kPrefetch ? 4 : F::Arithmetic::kTileRows);
-  kIsHot && scales.cuts() == 0 ? tiles(0) : tiles(scales.cuts());
+  kIsHot&& scales.cuts() == 0 ? tiles(0) : tiles(scales.cuts());
   if constexpr (kRows > 1) {
     constexpr int kFewer = kRows - (kRows > 3 ? 2 : 1);
-    if (rows > 0)
-      multiply_rows<kFewer, kPrefetch>(format, words, upcoming, given, x, rows, totals);
+    if (rows > 0) multiply_rows<kFewer, kPrefetch>(format, words, upcoming, given, x, rows, totals);
   }
 }
 
 /// Writes a brick's words in the format `Decoded`.
 template <Format F>
-HWY_NOINLINE void expand_brick(const F& format, const Word* HWY_RESTRICT words, const Word* upcoming,
-                             Word* HWY_RESTRICT out) {
+HWY_NOINLINE void expand_brick(const F& format, const Word* HWY_RESTRICT words,
+                               const Word* upcoming, Word* HWY_RESTRICT out) {
   HWY_UNROLL(1)
   for (int round = 0; round < Rounds<F>::kCount; ++round, out += kRoundSteps * kPanel) {
     ANYBIT_UNROLL(16)
@@ -211,10 +215,12 @@ HWY_NOINLINE void multiply_run(const F& format, const Word* words, const Word* u
 /// Several rows times one brick.
 template <Format F>
 HWY_INLINE void multiply_brick(const F& format, const Word* words, const Word* upcoming,
-                               const Scales& scales, const ChunkOf<F>* x, std::int64_t rows, Word* totals) {
+                               const Scales& scales, const ChunkOf<F>* x, std::int64_t rows,
+                               Word* totals) {
   using R = typename F::Arithmetic;
   if constexpr (F::kWords == R::kSteps) {  // There is nothing to decode.
-    for (std::int64_t i = 0; upcoming != words && i < kBrickWords<F>; i += 16) prefetch_here(upcoming + i);
+    for (std::int64_t i = 0; upcoming != words && i < kBrickWords<F>; i += 16)
+      prefetch_here(upcoming + i);
     multiply_rows<R::kTileRows, false>(Decoded<R>(), words, nullptr, scales, x, rows, totals);
   } else if (rows > F::kRowsInPlace) {
     HWY_ALIGN Word expanded[kBrickWords<Decoded<R>>];

@@ -49,17 +49,21 @@ class Matrix {
   Tensor pack(const StoredMatrix& stored) const;
 
   /// One task, from either form.
-  void multiply(const Tensor& packed, const Task& task, const std::byte* prepared, Word* totals) const;
-  void multiply(const StoredMatrix& stored, const Task& task, const std::byte* prepared, Word* totals) const;
+  void multiply(const Tensor& packed, const Task& task, const std::byte* prepared,
+                Word* totals) const;
+  void multiply(const StoredMatrix& stored, const Task& task, const std::byte* prepared,
+                Word* totals) const;
 
  protected:
   /// Writes the words of `count` bricks, at most kPackedTogether.
-  using Packer = FunctionRef<void(std::int64_t panel, std::int64_t brick, std::int64_t count, Word* out)>;
+  using Packer =
+      FunctionRef<void(std::int64_t panel, std::int64_t brick, std::int64_t count, Word* out)>;
 
   /// If it `keeps_words`, the stored codes are a matrix of the format's words, with a row for each
   /// column of the output.
   template <Format F>
-  Matrix(const ops::QuantizedMatmul& op, const F& /*format*/, const SpanScales& scales, bool keeps_words)
+  Matrix(const ops::QuantizedMatmul& op, const F& /*format*/, const SpanScales& scales,
+         bool keeps_words)
       : scales_(scales),
         width_(op.width()),
         bricks_(ceil_div(op.depth(), kBrickDepth)),
@@ -91,7 +95,8 @@ template <Format F>
 class MatrixOf : public Matrix {
  public:
   explicit MatrixOf(const ops::QuantizedMatmul& op, const F& format = {}, float unit = 1)
-      : Matrix(op, format, F::kHasScales ? SpanScales(op, unit) : SpanScales(), true), format_(format) {}
+      : Matrix(op, format, F::kHasScales ? SpanScales(op, unit) : SpanScales(), true),
+        format_(format) {}
 
   Preparer preparer() const override { return preparer_of<typename F::Arithmetic>(); }
 
@@ -111,7 +116,8 @@ class MatrixOf : public Matrix {
 };
 
 template <Format F>
-std::unique_ptr<Matrix> make_matrix(const ops::QuantizedMatmul& op, const F& format, float unit = 1) {
+std::unique_ptr<Matrix> make_matrix(const ops::QuantizedMatmul& op, const F& format,
+                                    float unit = 1) {
   return std::make_unique<MatrixOf<F>>(op, format, unit);
 }
 

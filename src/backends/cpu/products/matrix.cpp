@@ -33,9 +33,10 @@ Tensor Matrix::pack(const StoredMatrix& stored) const {
         out += count * brick_bytes();
       }
     };
-    parallel_for(panels, grain_for(bricks_ * words_ * kPanel), [&](std::int64_t begin, std::int64_t end) {
-      for (std::int64_t panel = begin; panel < end; ++panel) pack_panel(panel);
-    });
+    parallel_for(panels, grain_for(bricks_ * words_ * kPanel),
+                 [&](std::int64_t begin, std::int64_t end) {
+                   for (std::int64_t panel = begin; panel < end; ++panel) pack_panel(panel);
+                 });
   });
   return packed;
 }
@@ -54,9 +55,11 @@ void Matrix::multiply(const Tensor& packed, const Task& task, const std::byte* p
     const std::int64_t span = brick / kSpanBricks;
     const std::int64_t skipped = brick % kSpanBricks;
     const std::byte* scales = panel + span * stride;
-    const std::byte* words = scales + (span < bricks_ / kSpanBricks ? whole : scales_.bytes(dtype, span));
+    const std::byte* words =
+        scales + (span < bricks_ / kSpanBricks ? whole : scales_.bytes(dtype, span));
     const bool followed = end - scales >= kAhead + stride;
-    for (const std::byte* line = scales; followed && line < words; line += 64) prefetch_here(line + kAhead);
+    for (const std::byte* line = scales; followed && line < words; line += 64)
+      prefetch_here(line + kAhead);
     words += skipped * brick_bytes();
     return BrickRun{reinterpret_cast<const Word*>(words), followed ? words + kAhead : nullptr,
                     kSpanBricks - skipped, scales_.widen(scales, dtype, span, widened)};

@@ -31,7 +31,8 @@ HWY_INLINE hn::Vec<D> gather_blocks(D d, const std::uint8_t* from, std::int64_t 
 /// Calls `take(word, vector)` for the first kWords words of kLanes rows that are `stride` bytes
 /// apart. Each row is a lane of the vector.
 template <int kWords, class Take>
-HWY_INLINE void transpose_words(const std::uint8_t* first_row, std::int64_t stride, const Take& take) {
+HWY_INLINE void transpose_words(const std::uint8_t* first_row, std::int64_t stride,
+                                const Take& take) {
   const hn::ScalableTag<std::uint64_t> d64;
   for (int next = 0; next < kWords; next += 4) {
     const int word = std::min(next, kWords - 4);  // The last four may overlap those before.
@@ -72,7 +73,8 @@ struct StoredRows {
 
   /// The words of `bricks` bricks from `brick` on. What lies past an edge of the matrix is zero.
   template <Format F>
-  HWY_INLINE void pack(std::int64_t panel, std::int64_t brick, Word* out, std::int64_t bricks = 1) const {
+  HWY_INLINE void pack(std::int64_t panel, std::int64_t brick, Word* out,
+                       std::int64_t bricks = 1) const {
     constexpr std::int64_t kBytes = std::int64_t{4} * F::kWords;
     for (std::int64_t v = 0; v < kPanelVectors; ++v) {
       const std::int64_t row = panel * kPanel + v * kLanes;

@@ -142,15 +142,19 @@ struct OffsetRoute : IntegerRoute {
     IntegerRoute::prepare(x, chunk);
     for (std::ptrdiff_t i = 0; i < 4; ++i) {
       const std::int16_t* quarter = chunk.values + i * (kBrickDepth / 4);
-      chunk.sums[4 + i] = static_cast<float>(std::accumulate(quarter, quarter + kBrickDepth / 4, 0));
+      chunk.sums[4 + i] =
+          static_cast<float>(std::accumulate(quarter, quarter + kBrickDepth / 4, 0));
     }
-    for (std::ptrdiff_t i = 3; i > 0; --i) chunk.sums[i] = chunk.sums[2 * i] + chunk.sums[2 * i + 1];
+    for (std::ptrdiff_t i = 3; i > 0; --i)
+      chunk.sums[i] = chunk.sums[2 * i] + chunk.sums[2 * i + 1];
   }
 
   using IntegerRoute::finish;
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, Floats total, Floats offset, int which) {
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, Floats total,
+                                  Floats offset, int which) {
     const Floats shift = hn::Mul(offset, splat(x.sums[which]));
-    return hn::MulAdd(hn::MulAdd(hn::ConvertTo(df, sum.total()), scale, shift), splat(x.scale), total);
+    return hn::MulAdd(hn::MulAdd(hn::ConvertTo(df, sum.total()), scale, shift), splat(x.scale),
+                      total);
   }
 };
 

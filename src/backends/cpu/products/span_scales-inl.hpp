@@ -1,6 +1,6 @@
 // The scales that come before a span's bricks. Generation is bound by bytes, so they stay as narrow
-// as they were stored, and become floats only for the span at hand. They are up to four tables, each
-// with kPanel columns:
+// as they were stored, and become floats only for the span at hand. They are up to four tables,
+// each with kPanel columns:
 //
 //   scales          a row for each group
 //   offsets         the same, if any are stored
@@ -46,19 +46,24 @@ class SpanScales {
 
  private:
   std::int64_t rows(std::int64_t span) const {
-    const std::int64_t depth = std::clamp<std::int64_t>(padded_depth_ - span * kSpanDepth, 0, kSpanDepth);
- return (depth + (1 << shift_) - 1) >> shift_;
+    const std::int64_t depth =
+        std::clamp<std::int64_t>(padded_depth_ - span * kSpanDepth, 0, kSpanDepth);
+    return (depth + (1 << shift_) - 1) >> shift_;
   }
   std::int64_t offset_bytes(DType dtype) const {
     if (format_.offset_storage == OffsetStorage::plain) return size_of(dtype);
     return format_.offset_storage == OffsetStorage::zero_points ||
-                   format_.offset_storage == OffsetStorage::two_level ? 1 : 0;
+                   format_.offset_storage == OffsetStorage::two_level
+               ? 1
+               : 0;
   }
-  void pack_floats(const StoredMatrix& in, std::int64_t panel, std::int64_t span, float factor, float* out) const;
+  void pack_floats(const StoredMatrix& in, std::int64_t panel, std::int64_t span, float factor,
+                   float* out) const;
   template <class T, class Read>
   void pack_table(std::int64_t panel, std::int64_t span, T* out, const Read& read) const;
   void widen_scales(const std::byte* packed, DType dtype, std::int64_t rows, float* out) const;
-  void widen_offsets(const std::byte* packed, DType dtype, std::int64_t rows, const float* scales, float* out) const;
+  void widen_offsets(const std::byte* packed, DType dtype, std::int64_t rows, const float* scales,
+                     float* out) const;
 
   WeightFormat format_;
   std::int64_t width_ = 0;

@@ -57,7 +57,8 @@ HWY_INLINE Ints bytes_at(const std::byte* table, std::int64_t i) {
   return load_widened(reinterpret_cast<const T*>(table) + i);
 }
 
-HWY_INLINE void fill_from_floats(std::int64_t rows, const std::byte* table, DType dtype, float factor, float* out) {
+HWY_INLINE void fill_from_floats(std::int64_t rows, const std::byte* table, DType dtype,
+                                 float factor, float* out) {
   const auto fill = [&]<class T>(const T* from) HWY_ATTR {
     const Floats factors = splat(factor);
     fill_table(rows, out, [&](std::int64_t i, std::int64_t /*lane*/) HWY_ATTR {
@@ -98,7 +99,8 @@ DType SpanScales::narrowest_dtype_for(const StoredMatrix& in) const {
 }
 
 template <class T, class Read>
-HWY_INLINE void SpanScales::pack_table(std::int64_t panel, std::int64_t span, T* out, const Read& read) const {
+HWY_INLINE void SpanScales::pack_table(std::int64_t panel, std::int64_t span, T* out,
+                                       const Read& read) const {
   const GroupIndex group_of(format_, depth_);
   const std::int64_t columns = std::min(kPanel, width_ - panel * kPanel);
   const std::int64_t all = rows(span);
@@ -133,7 +135,8 @@ void SpanScales::pack_floats(const StoredMatrix& in, std::int64_t panel, std::in
     for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
       transpose_words<4>(first + lane * stride + row * std::int64_t{sizeof(float)}, stride,
                          [&](int i, Floats four) HWY_ATTR {
-                           hn::Store(hn::Mul(four, splat(factor)), df, out + (row + i) * kPanel + lane);
+                           hn::Store(hn::Mul(four, splat(factor)), df,
+                                     out + (row + i) * kPanel + lane);
                          });
     }
   }
@@ -146,7 +149,8 @@ void SpanScales::pack(const StoredMatrix& in, DType dtype, std::int64_t panel, s
   const auto copy_table = [&](const Tensor& stored, std::byte* to) HWY_ATTR {
     const auto copy = [&]<class T>(T) {
       const auto* from = reinterpret_cast<const T*>(stored.raw());
-      pack_table(panel, span, reinterpret_cast<T*>(to), [from](std::int64_t group) { return from[group]; });
+      pack_table(panel, span, reinterpret_cast<T*>(to),
+                 [from](std::int64_t group) { return from[group]; });
     };
     if (is_floating(stored.dtype())) return visit_floating(stored.dtype(), copy);
     copy(std::uint8_t{});
@@ -158,7 +162,8 @@ void SpanScales::pack(const StoredMatrix& in, DType dtype, std::int64_t panel, s
   } else {
     HWY_ALIGN float wide[kMostFloats];
     pack_floats(in, panel, span, 1, wide);
-    visit_floating(dtype, [&]<class T>(T) { convert_floats(wide, count, reinterpret_cast<T*>(out)); });
+    visit_floating(dtype,
+                   [&]<class T>(T) { convert_floats(wide, count, reinterpret_cast<T*>(out)); });
   }
   out += count * size_of(dtype);
   if (in.offsets.defined()) copy_table(in.offsets, out);
@@ -168,11 +173,13 @@ void SpanScales::pack(const StoredMatrix& in, DType dtype, std::int64_t panel, s
   auto* upper = reinterpret_cast<Float16*>(out);
   for (const Tensor* stored : {&in.nested_scales, &in.nested_offset}) {
     for (std::int64_t row = panel * kPanel; stored->defined() && row < (panel + 1) * kPanel; ++row)
-      *upper++ = row < width_ ? stored->data<Float16>()[row * (depth_ / kSpanDepth) + span] : Float16{};
+      *upper++ =
+          row < width_ ? stored->data<Float16>()[row * (depth_ / kSpanDepth) + span] : Float16{};
   }
 }
 
-HWY_INLINE void SpanScales::widen_scales(const std::byte* packed, DType dtype, std::int64_t rows, float* out) const {
+HWY_INLINE void SpanScales::widen_scales(const std::byte* packed, DType dtype, std::int64_t rows,
+                                         float* out) const {
   const std::byte* upper = packed + rows * kPanel * (1 + offset_bytes(dtype));
   const float factor = factor_;
   if (is_floating(dtype)) {
@@ -191,7 +198,7 @@ HWY_INLINE void SpanScales::widen_scales(const std::byte* packed, DType dtype, s
 }
 
 HWY_INLINE void SpanScales::widen_offsets(const std::byte* packed, DType dtype, std::int64_t rows,
-                               const float* scales, float* out) const {
+                                          const float* scales, float* out) const {
   const std::byte* table = packed + rows * kPanel * size_of(dtype);
   const std::byte* upper = table + (rows * offset_bytes(dtype) + 2) * kPanel;
   const auto from_zero_points = [&](const auto& negated) HWY_ATTR {
@@ -221,7 +228,8 @@ HWY_INLINE void SpanScales::widen_offsets(const std::byte* packed, DType dtype, 
   }
 }
 
-Scales SpanScales::widen(const std::byte* packed, DType dtype, std::int64_t span, float* buffer) const {
+Scales SpanScales::widen(const std::byte* packed, DType dtype, std::int64_t span,
+                         float* buffer) const {
   if (format_.family == Family::floats) return {};
   const float* scales = dtype == DType::f32 ? reinterpret_cast<const float*>(packed) : buffer;
   if (dtype != DType::f32) widen_scales(packed, dtype, rows(span), buffer);
