@@ -53,7 +53,7 @@ def _words(rows: int, columns: int) -> torch.Tensor:
 
 
 def _scales(rows: int, columns: int, bits: int) -> torch.Tensor:
-    return ((1 + torch.rand(rows, columns)) * 0.04 / 2**bits).half()
+    return torch.empty(rows, columns).uniform_(0.04 / 2**bits, 0.08 / 2**bits).half()
 
 
 def _gptq(bits: int, n: int, k: int, *, shuffled: bool = False) -> Layer:
@@ -96,7 +96,7 @@ def _mlx_mxfp4(n: int, k: int) -> Layer:
 
 
 def _write_safetensors(method: str, layer: Callable[[int, int], Layer], folder: Path) -> None:
-    tensors = {}
+    tensors: Layer = {}
     for name, _, shape in tensor_shapes(SHAPE):
         plain = torch.ones(shape) if len(shape) == 1 else 0.02 * torch.randn(SHAPE.vocab, shape[1])
         parts = layer(*shape) if name.endswith("_proj") else {"weight": plain.half()}

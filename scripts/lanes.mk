@@ -25,8 +25,10 @@ test-slow: .venv/test.stamp build
 	  PYTHONPATH=$$folder $(BIN)/pytest tests/adapter; \
 	done
 
-test-peers: .venv/test.stamp .venv/peers.stamp build
-	$(BIN)/pytest tests/peers
+# GPTQModel stays out of .venv, since PEFT behaves differently wherever it finds that.
+test-peers: .venv/test.stamp .venv/bench.stamp build
+	test -d build/gptqmodel || $(BIN)/pip install --quiet --prefix build/gptqmodel 'gptqmodel>=7.7,<8' optimum
+	PYTHONPATH=$$(echo $(CURDIR)/build/gptqmodel/lib/*/site-packages) $(BIN)/pytest tests/peers $(PYTEST_ARGS)
 
 test-installs: .venv/test.stamp build
 	$(BIN)/pytest tests/installs

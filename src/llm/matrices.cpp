@@ -182,7 +182,7 @@ Tensor Matrices::expand(const Matrix& matrix) {
 
   std::vector<std::int32_t> all(static_cast<std::size_t>(shape[0]));
   std::iota(all.begin(), all.end(), 0);
-  const Tensor rows =
+  Tensor rows =
       weights_.evaluate(ops::QuantizedEmbedding{format, shape},
                         followed_by({graph_.constant(Tensor::from(all))}, matrix.tensors));
   if (!matrix.inputs.defined()) return rows;

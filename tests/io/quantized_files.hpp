@@ -59,22 +59,28 @@ inline GgufBytes tiny_gguf(const io::GgufType& type) {
 /// For each method: its `quantization_config`, and the dtype and shape of each tensor of a layer of
 /// 64 × 64. These make an input of `write_quantized_layer`.
 inline const std::vector<std::string> kQuantizedLayers{
-    R"({"config": {"quant_method": "gptq", "group_size": 24}, "tensors": {"qweight": ["I32", [8, 64]],
-        "qzeros": ["I32", [3, 8]], "scales": ["F16", [3, 64]]}})",
-    R"({"config": {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}, "tensors": {"qweight": ["I32", [16, 64]],
-        "qzeros": ["I32", [2, 16]], "scales": ["F16", [2, 64]], "g_idx": ["I32", [64]]}})",
-    R"({"config": {"quant_method": "awq", "version": "gemm", "bits": 4}, "tensors": {"qweight": ["I32", [64, 8]],
-        "qzeros": ["I32", [2, 8]], "scales": ["F16", [2, 64]]}})",
+    R"({"config": {"quant_method": "gptq", "group_size": 24},
+        "tensors": {"qweight": ["I32", [8, 64]], "qzeros": ["I32", [3, 8]],
+        "scales": ["F16", [3, 64]]}})",
+    R"({"config": {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
+        "tensors": {"qweight": ["I32", [16, 64]], "qzeros": ["I32", [2, 16]],
+        "scales": ["F16", [2, 64]], "g_idx": ["I32", [64]]}})",
+    R"({"config": {"quant_method": "awq", "version": "gemm", "bits": 4},
+        "tensors": {"qweight": ["I32", [64, 8]], "qzeros": ["I32", [2, 8]],
+        "scales": ["F16", [2, 64]]}})",
     R"({"config": {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"symmetric": false}}}},
-        "tensors": {"weight_packed": ["I32", [64, 6]], "weight_scale": ["BF16", [64, 2]], "weight_zero_point": ["I32", [6, 2]]}})",
-    R"({"config": {"quant_method": "compressed-tensors"}, "tensors": {"weight": ["I8", [64, 64]],
-        "weight_scale": ["F32", [1]], "weight_zero_point": ["I8", [1]]}})",
-    R"({"config": {"quant_method": "fp8", "weight_block_size": [48, 48]}, "tensors": {"weight": ["F8_E4M3", [64, 64]],
+        "tensors": {"weight_packed": ["I32", [64, 6]],
+        "weight_scale": ["BF16", [64, 2]], "weight_zero_point": ["I32", [6, 2]]}})",
+    R"({"config": {"quant_method": "compressed-tensors"},
+        "tensors": {"weight": ["I8", [64, 64]], "weight_scale": ["F32", [1]],
+        "weight_zero_point": ["I8", [1]]}})",
+    R"({"config": {"quant_method": "fp8", "weight_block_size": [48, 48]},
+        "tensors": {"weight": ["F8_E4M3", [64, 64]],
         "weight_scale_inv": ["F16", [2, 2]]}})",
-    R"({"config": {"bits": 5, "group_size": 32}, "tensors": {"weight": ["U32", [64, 10]], "scales": ["F16", [64, 2]],
-        "biases": ["F16", [64, 2]]}})",
-    R"({"config": {"bits": 4, "group_size": 32, "mode": "mxfp4"}, "tensors": {"weight": ["U32", [64, 8]],
-        "scales": ["U8", [64, 2]]}})"};
+    R"({"config": {"bits": 5, "group_size": 32}, "tensors": {"weight": ["U32", [64, 10]],
+        "scales": ["F16", [64, 2]], "biases": ["F16", [64, 2]]}})",
+    R"({"config": {"bits": 4, "group_size": 32, "mode": "mxfp4"},
+        "tensors": {"weight": ["U32", [64, 8]], "scales": ["U8", [64, 2]]}})"};
 
 /// A TinyModel in which that is the first layer's q_proj. Throws nlohmann's errors for another kind
 /// of description.

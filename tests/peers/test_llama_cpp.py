@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 import sys
 
 import gguf
@@ -34,6 +35,7 @@ def convert(model, path):
 def quantize(source, path, name):
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}", 0)
+    options.pure = name == "Q2_K"  # Or the one matrix whose rows fit that gets Q3_K.
     if name == "MXFP4":  # It has no mix with that for a dense model.
         options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
         options.token_embedding_type = gguf.GGMLQuantizationType.MXFP4
@@ -48,7 +50,22 @@ def small(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "name",
-    ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "BF16"],
+    [
+        "Q8_0",
+        "Q4_0",
+        "Q4_1",
+        "Q5_0",
+        "Q5_1",
+        "Q2_K",
+        "Q3_K_S",
+        "Q4_K_M",
+        "Q5_K_M",
+        "Q6_K",
+        "IQ4_NL",
+        "IQ4_XS",
+        "MXFP4",
+        "BF16",
+    ],
 )
 def test_exact_matches_transformers(small, tmp_path, name):
     path = quantize(small, tmp_path / "model.gguf", name)
@@ -58,7 +75,8 @@ def test_exact_matches_transformers(small, tmp_path, name):
         load_oracle(dequantized_by_transformers(path, tmp_path / "plain")), tokens
     )
     error = relative_error(model.session().feed_all(tokens), expected)
-    print(name, error, anybit_json("info", path)["formats"])
+    print(name, error)
+    assert re.sub("_[SM]$", "", name) in anybit_json("info", path)["formats"]
     assert error < 1e-4
 
 

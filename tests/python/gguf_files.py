@@ -10,10 +10,27 @@ from safetensors.torch import load_file
 
 from checkpoints import PROSE
 
-TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
+TYPES = [
+    "F32",
+    "F16",
+    "BF16",
+    "Q8_0",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
+]
 TEXTS = [
     "Hello, world! It's 12345678 o'clock; THEY'LL pay 3.14159²/camelCase.",
-    " Grüße,   déjà vu\n\n\tПривет, мир!\r\n日本語のテキスト 한국어 مرحبا",
+    " Grüße,   déjà vu\n\n\tЖизнь, щи!\r\n日本語のテキスト 한국어 مرحبا",
     "🦉 and 👩‍👩‍👧 e\u0301\u00a0",
     *(f"a{' ' * count}b{' ' * count}" for count in (2, 3, 7, 16, 17, 40)),
 ]

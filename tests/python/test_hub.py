@@ -149,7 +149,7 @@ def test_one_gguf_file_of_several_is_fetched_alone(hub, tiny, tmp_path):
     assert answer("me/tiny:F16", **hub.environment) == answer(folder)
     assert hub.sent[1:] == [f"F16/Tiny-F16-0000{part}-of-00002.gguf" for part in (1, 2)]
 
-    # A name that only contains the choice does not stand in for it, and a later version loses nothing.
+    # A name that only contains the choice does not stand in for it. A new version loses nothing.
     write_gguf(tiny, folder.parent / "Tiny-Q8_0-Q4_1-imatrix.gguf", ["Q4_1"], vocabulary)
     write_gguf(tiny, folder.parent / "Tiny-Q8_0.gguf", ["Q8_0"], vocabulary)
     hub.publish("me/tiny", folder.parent)

@@ -94,7 +94,7 @@ def changed(folder, out, change=lambda name, tensor: tensor, **settings):
 
 
 def test_gptq_with_groups_in_any_order(base, gptq, tmp_path):
-    """tests/peers has files that GPTQModel wrote with `desc_act`. Here the groups differ in length too."""
+    """They differ in length too. tests/peers has files that GPTQModel wrote with `desc_act`."""
     torch.manual_seed(0)
     shuffle = lambda name, t: t[torch.randint(len(t), t.shape)] if name.endswith("g_idx") else t  # noqa: E731
     folder = changed(gptq, tmp_path / "shuffled", shuffle, desc_act=True)

@@ -44,9 +44,9 @@ def resolve(
     progress: bool = False,
     kind: Literal["model", "adapter"] = "model",
 ) -> Path:
-    """A folder or a GGUF file as it is, or a hub id from the Hugging Face cache, downloaded first if need be.
+    """A folder or a GGUF file as it is, or a hub id from the Hugging Face cache.
 
-    A model may turn out to be an adapter.
+    That is downloaded first if need be. A model may turn out to be an adapter.
     """
     if not isinstance(model, str | os.PathLike):
         raise InvalidArgument(f"{kind} is {model!r:.60}, but must be a folder or a hub id")

@@ -41,7 +41,7 @@ def is_whole(files: list[str]) -> bool:
 def choose(
     where: str, sizes: Mapping[str, int], choice: str | None, *, complete: bool = True
 ) -> list[str]:
-    """The files of the one model whose name has `choice` as a word, such as Q4_K_M, in any letter case.
+    """The files of the one model whose name has `choice` as a word, in any letter case.
 
     Unless the list is `complete`, a better match may be missing from it, so the name must end so.
     """

@@ -111,8 +111,10 @@ def _byte_level(file: Path, stored: Json, ids: dict[str, int]) -> tuple[Json, bo
 
 
 def _sentencepiece(stored: Json, ids: dict[str, int], pieces: list[str]) -> tuple[Json, bool]:
-    """It joins the two neighbours that make the piece of the best score, and of equals the leftmost.
-    That is a merge for each way to cut a piece in two; of equals, the one that goes on growing."""
+    """It joins the two neighbours that make the piece of the best score; of equals, the leftmost.
+
+    That is a merge for each way to cut a piece in two; of equals, the one that goes on growing.
+    """
     scores = [float(score) for score in stored["scores"]]
     if len({scores[ids[piece]] for piece in pieces}) == 1:
         scores = [-i for i in ids.values()]  # The converter had none. The order tells the same.
@@ -173,8 +175,8 @@ def read_tokenizer(file: Path) -> tuple[Json, Json]:
         usual = {"unknown": 0, "bos": 1, "eos": 2}
     named = {}
     for name, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
-        if (i := stored.get(f"{key}_token_id", usual.get(key))) in range(len(tokens)):
-            named[name] = tokens[i]
+        if 0 <= (place := stored.get(f"{key}_token_id", usual.get(key, -1))) < len(tokens):
+            named[name] = tokens[place]
     before = [named["bos"]] if stored.get("add_bos_token", starts) else []
     after = [named["eos"]] if stored.get("add_eos_token") else []
     content["post_processor"] = _surrounding(before, after, ids)

@@ -163,7 +163,8 @@ class GgufHeader {
   void append_list(std::string& json, std::uint64_t longest) {
     const auto type = number<std::uint32_t>();
     const std::uint64_t items = count("items", kMaxGgufItems);
-    if ((items_ += items) > kMaxGgufItems)
+    items_ += items;
+    if (items_ > kMaxGgufItems)
       fail(concat("its lists are over the limit of ", kMaxGgufItems, " items"));
     const bool kept = items <= longest;
     json += kept ? "[" : "null";

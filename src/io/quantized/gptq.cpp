@@ -19,7 +19,7 @@ constexpr std::array<std::size_t, 8> kAwqPlaces{0, 4, 1, 5, 2, 6, 3, 7};
 /// `write(first, count, words, stride)` gives some rows of codes as streams of 32-bit words. This
 /// unpacks them.
 template <class Write>
-ReadCodes from_streams(std::int64_t columns, int bits, Write write) {
+ReadCodes from_streams(std::int64_t columns, int bits, const Write& write) {
   return [=](std::int64_t first, std::int64_t count, std::uint8_t* codes) {
     // With one cache line more, rows do not evict each other.
     const std::int64_t stride = ceil_div(columns * bits, 32) + 16;
