@@ -96,8 +96,8 @@ inline void write_quantized_layer(const TemporaryFolder& folder,
         for (const auto& [name, type] : description.at("tensors").items()) {
           const std::string dtype = type.at(0);
           std::int64_t bytes = dtype.ends_with("32") ? 4 : dtype.ends_with("16") ? 2 : 1;
-          for (const std::uint16_t side : type.at(1))
-            bytes = std::min<std::int64_t>(bytes * side, 1 << 16);
+          for (const double side : type.at(1))
+            bytes = std::llround(std::clamp(static_cast<double>(bytes) * side, 0.0, 65536.0));
           std::string content = harmless_bytes(bytes, dtype == "U8");
           for (std::size_t i = 0; name == "g_idx" && i < content.size(); ++i)
             content[i] = i % 12 == 0 ? 1 : 0;

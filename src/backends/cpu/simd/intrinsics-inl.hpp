@@ -38,7 +38,7 @@ HWY_INLINE void keep_in_register([[maybe_unused]] V& v) {
 /// A prefetch that stays where it is written. GCC gathers its built-in ones into bursts, and
 /// drops the calls to a function that does nothing else.
 HWY_INLINE void prefetch_here(const void* address) {
-#if HWY_ARCH_X86
+#if HWY_ARCH_X86 && !HWY_COMPILER_CLANG
   asm volatile("prefetcht0 %a0" : : "p"(address));
 #else
   hwy::Prefetch(static_cast<const char*>(address));
