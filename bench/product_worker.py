@@ -26,14 +26,19 @@ def _matrix(rows: int, columns: int) -> Matrix:
     return RANDOM.standard_normal((rows, columns), np.float32)
 
 
-def _anybit(precision: str, threads: int, block: int = BLOCK) -> list[Product]:
+def _anybit(
+    precision: str, threads: int, block: int = BLOCK, dtype: str = "float32"
+) -> list[Product]:
     """With the weights packed once, as in a model, and as ONNX Runtime packs its own."""
     import anybit
 
     anybit.set_num_threads(threads)
     op = anybit._core.Op("matmul_4bit", shape=(SIDE, SIDE), precision=precision, blocksize=block)
     # Plans would share equal weights.
-    weights = (anybit.quantize_4bit(_matrix(SIDE, SIDE), blocksize=block) for _ in range(COPIES))
+    weights = (
+        anybit.quantize_4bit(_matrix(SIDE, SIDE).astype(dtype), blocksize=block)
+        for _ in range(COPIES)
+    )
     x = _matrix(256, SIDE)
     return [anybit._core.PlannedOp(op, [x, None, w.packed, w.absmax]) for w in weights]
 
@@ -97,6 +102,8 @@ def _mlx(_threads: int) -> list[Product]:
 ENGINES: dict[str, Callable[[int], list[Product]]] = {
     "fast": partial(_anybit, "fast"),
     "fast32": partial(_anybit, "fast", block=32),
+    "half": partial(_anybit, "fast", dtype="float16"),
+    "half32": partial(_anybit, "fast", block=32, dtype="float16"),
     "exact": partial(_anybit, "exact"),
     "dense": _dense,
     "torch": _torch,

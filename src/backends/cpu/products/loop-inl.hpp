@@ -120,6 +120,23 @@ HWY_INLINE void multiply_round(const F& format, const Word* HWY_RESTRICT words,
   }
 }
 
+/// The same for decoded words and more rows than vectors. It goes row by row, so that the registers
+/// hold a step's weights and not its elements of x: with those, AVX-512 runs out of them.
+template <int kRows, Format F, class Sums>
+HWY_INLINE void multiply_tall_round(const Word* HWY_RESTRICT words,
+                                    const ChunkOf<F>* HWY_RESTRICT x, int round, Sums& sums) {
+  ANYBIT_UNROLL(8)
+  for (int step = 0; step < kRoundSteps; ++step) {
+    ANYBIT_UNROLL(24)
+    for (int i = 0; i < kRows * kPanelVectors; ++i) {
+      const int row = i / kPanelVectors;
+      const int v = i % kPanelVectors;
+      sums[row][v] = F::Arithmetic::step(Rounds<F>::decode(F(), words, round, step, v)[0], x[row],
+                                         round * kRoundSteps + step, sums[row][v]);
+    }
+  }
+}
+
 /// totals[kRows][kPanel] += x[kRows] · one brick. The weights that share a row of scales are summed
 /// in registers; then that sum is scaled and added to the total. `cuts` is the scales'
 /// own, given apart so that the usual 0 can be a constant.
@@ -137,9 +154,16 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
     HWY_UNROLL(24)
     for (int i = 0; i < kSums; ++i) sums[i / kPanelVectors][i % kPanelVectors] = R::zero();
 
+    const int end = round + rounds;
+    if (round >= end) __builtin_unreachable();  // Spares a second way to `finish`.
     HWY_UNROLL(1)
-    for (const int end = round + rounds; round < end; ++round)
-      multiply_round<kRows, kPrefetch>(format, words, upcoming, x, round, sums);
+    for (; round < end; ++round) {
+      if constexpr (kLanes == 16 && kRows > kPanelVectors) {
+        multiply_tall_round<kRows, F>(words, x, round, sums);
+      } else {
+        multiply_round<kRows, kPrefetch>(format, words, upcoming, x, round, sums);
+      }
+    }
 
     HWY_UNROLL(24)
     for (int i = 0; i < kSums; ++i) {
