@@ -29,7 +29,8 @@ def _first_token(model: _core.Model, prompt: list[int], folder: Path | None) -> 
 
 
 def _compare(shape: Shape, rounds: int) -> Comparison:
-    model = _core.load_model(checkpoint(shape, WEIGHTS), backend="cpu")
+    options = _core.ModelOptions("nf4", "fast", None, False, None)
+    model = _core.load_model(checkpoint(shape, WEIGHTS), options, "cpu", None)
     prompt = [(i * 7919) % 40000 for i in range(PREFIX_TOKENS + NEW_TOKENS)]
     with tempfile.TemporaryDirectory(dir=WEIGHTS) as name:
         cache = anybit.PrefixCache(name, memory_bytes=0)

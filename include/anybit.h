@@ -61,7 +61,7 @@ enum anybit_dtype {
   ANYBIT_I32,
   ANYBIT_I64
 };
-enum anybit_precision { ANYBIT_EXACT, ANYBIT_FAST };
+enum anybit_precision { ANYBIT_EXACT, ANYBIT_FAST, ANYBIT_FASTEST };
 #define ANYBIT_MAX_RANK 8
 
 typedef struct anybit_tensor anybit_tensor;
@@ -234,7 +234,7 @@ typedef struct anybit_session anybit_session;
 /* NULL, for a field or for them all, means the default. */
 typedef struct anybit_model_options {
   const char* quant;     /* "nf4" by default; "fp4", "int8" or "none". */
-  const char* precision; /* "fast" by default, or "exact". */
+  const char* precision; /* "exact", "fast" or "fastest". By default "fast", but "fastest" for GGUF. */
   const char* adapter;   /* The folder of a LoRA adapter. */
   const char* backend;   /* The one to start from. */
 } anybit_model_options;

@@ -132,22 +132,23 @@ class Model:
     def placements(self) -> list[Placement]: ...
     def owns(self, session: Session, /) -> bool: ...
 
+class ModelOptions:
+    def __init__(
+        self,
+        quant: str,
+        precision: str | None,
+        adapter: str | os.PathLike[str] | None,
+        double_quant: bool,
+        kv_bits: int | None,
+    ) -> None: ...
+
 def load_model(
     folder: str | os.PathLike[str],
-    quant: str = "nf4",
-    precision: str = "fast",
-    backend: str | None = None,
-    progress: Callable[[int, int], None] | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-    double_quant: bool = False,
+    options: ModelOptions,
+    backend: str | None,
+    progress: Callable[[int, int], None] | None,
 ) -> Model: ...
-def describe_model(
-    path: str | os.PathLike[str],
-    quant: str,
-    precision: str,
-    adapter: str | os.PathLike[str] | None,
-    double_quant: bool,
-) -> dict[str, Any]: ...
+def describe_model(path: str | os.PathLike[str], options: ModelOptions) -> dict[str, Any]: ...
 def gguf_metadata(file: str | os.PathLike[str], long_lists: bool) -> str: ...
 def check_gguf_architecture(architecture: str, source: str) -> None: ...
 def check_config(folder: str | os.PathLike[str]) -> None: ...

@@ -7,5 +7,5 @@ StoredQuant = Literal[Quant4, "int8"]
 Quant = Literal[StoredQuant, "none"]
 #: What `Model.quant` is for a checkpoint that another tool than bitsandbytes has quantized.
 Container = Literal["gguf", "gptq", "awq", "compressed-tensors", "fp8", "mlx"]
-Precision = Literal["fast", "exact"]
+Precision = Literal["fastest", "fast", "exact"]
 StopReason = Literal["running", "end_token", "max_tokens", "context_full"]

@@ -230,7 +230,8 @@ def load(
     *,
     quant: Quant = "nf4",
     double_quant: bool = False,
-    precision: Precision = "fast",
+    precision: Precision | None = None,
+    kv_bits: int | None = None,
     backend: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     revision: str | None = None,
@@ -248,7 +249,8 @@ def load(
             checkpoint that is already quantized runs as it is stored.
         double_quant: For 4 bits, round the scales to 8 bits, as `bnb_4bit_use_double_quant` does.
             Set it for an adapter that was trained so.
-        precision: `fast` or `exact`.
+        precision: `exact`, `fast` or `fastest`. The default is `fast`, or `fastest` for GGUF.
+        kv_bits: 8 keeps keys and values in bytes, for half the memory of a long context.
         backend: The backend to start from; those ranked below it are its fallback.
         adapter: A PEFT LoRA adapter's folder or hub id. It runs beside the weights, unmerged.
         revision: A branch, tag or commit of `model` on the hub.
@@ -267,10 +269,6 @@ def load(
         model, adapter, revision=revision, subfolder=subfolder, update=update, progress=progress
     )
     prefixes = PrefixCache() if cache is True else cache or None
+    options = _core.ModelOptions(quant, precision, lora, bool(double_quant), kv_bits)
     with progress_bar("loading", enabled=progress) as report:
-        return Model(
-            _core.load_model(folder, quant, precision, backend, report, lora, bool(double_quant)),
-            folder,
-            prefixes,
-            lora,
-        )
+        return Model(_core.load_model(folder, options, backend, report), folder, prefixes, lora)

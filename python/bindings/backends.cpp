@@ -59,6 +59,7 @@ nb::dict limits() {
   result["read"] = measured.bytes_read;
   result["float"] = measured.float_multiply_adds;
   result["integer"] = measured.integer_multiply_adds;
+  result["byte"] = measured.byte_multiply_adds;
   return result;
 }
 

@@ -78,31 +78,31 @@ struct GenerationHandle {
 
 llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
                                 const std::optional<std::filesystem::path>& adapter,
-                                bool double_quant) {
-  return {.quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
-          .precision = parse_precision(expect<std::string>(precision, "precision", "a name")),
-          .adapter = adapter.value_or(""),
-          .double_quant = double_quant,
-          .note = warn};
+                                bool double_quant, nb::handle kv_bits) {
+  llm::ModelOptions options{
+      .quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
+      .adapter = adapter.value_or(""),
+      .double_quant = double_quant,
+      .note = warn,
+      .kv_bits = kv_bits.is_none() ? 0 : expect<int>(kv_bits, "kv_bits", "8 or None")};
+  if (!precision.is_none())
+    options.precision = parse_precision(expect<std::string>(precision, "precision", "a name"));
+  return options;
 }
 
-ModelHandle load_model(const std::filesystem::path& folder, nb::handle quant, nb::handle precision,
-                       nb::handle backend, nb::handle progress,
-                       const std::optional<std::filesystem::path>& adapter, bool double_quant) {
+ModelHandle load_model(const std::filesystem::path& folder, llm::ModelOptions options,
+                       nb::handle backend, nb::handle progress) {
   const Registry registry = backend.is_none()
                                 ? default_registry()
                                 : registry_for(expect<std::string>(backend, "backend", "a name"));
-  llm::ModelOptions options = model_options(quant, precision, adapter, double_quant);
   options.registry = &registry;
   options.progress = progress_to(progress);
   const nb::gil_scoped_release released;
   return {llm::Model::load(folder, options)};
 }
 
-nb::dict describe_model(const std::filesystem::path& path, nb::handle quant, nb::handle precision,
-                        const std::optional<std::filesystem::path>& adapter, bool double_quant) {
-  const llm::ModelInfo info =
-      llm::describe_model(path, model_options(quant, precision, adapter, double_quant));
+nb::dict describe_model(const std::filesystem::path& path, const llm::ModelOptions& options) {
+  const llm::ModelInfo info = llm::describe_model(path, options);
   nb::dict formats;
   for (const auto& [name, bytes] : info.formats) formats[name.c_str()] = bytes;
   nb::dict result;
@@ -173,11 +173,12 @@ void bind_model(nb::module_& module) {
            })
       .def_prop_ro("runtimes", runtimes)
       .def_prop_ro("placements", placements);
-  module.def("load_model", load_model, "folder"_a, "quant"_a.none() = "nf4",
-             "precision"_a.none() = "fast", "backend"_a = nb::none(), "progress"_a = nb::none(),
-             "adapter"_a = nb::none(), "double_quant"_a = false);
-  module.def("describe_model", describe_model, "path"_a, "quant"_a.none(), "precision"_a.none(),
-             "adapter"_a.none(), "double_quant"_a);
+  nb::class_<llm::ModelOptions>(module, "ModelOptions", "How a model is to be loaded.")
+      .def(nb::new_(&model_options), "quant"_a.none(), "precision"_a.none(), "adapter"_a.none(),
+           "double_quant"_a, "kv_bits"_a.none());
+  module.def("load_model", load_model, "folder"_a, "options"_a, "backend"_a.none(),
+             "progress"_a.none());
+  module.def("describe_model", describe_model, "path"_a, "options"_a);
   module.def("gguf_metadata", llm::gguf_metadata, "file"_a, "long_lists"_a);
   module.def("check_gguf_architecture", llm::check_gguf_architecture, "architecture"_a, "source"_a);
   module.def("check_config", llm::check_config, "folder"_a);

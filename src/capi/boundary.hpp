@@ -39,7 +39,7 @@ Enum to_enum(int value, Enum last, const char* name) {
 }
 
 inline DType to_dtype(int value) { return to_enum(value, DType::i64, "dtype"); }
-inline Precision to_precision(int value) { return to_enum(value, Precision::fast, "precision"); }
+inline Precision to_precision(int value) { return to_enum(value, Precision::fastest, "precision"); }
 Shape to_shape(const std::int64_t* dims, std::size_t rank);
 
 /// Hands tensors to the caller, all or none. An undefined one becomes NULL.

@@ -42,7 +42,8 @@ Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& optio
       all_as_stored_(quantization_of(method).has_value()) {
   info.quantization = quantization_of(method).value_or(quantization_);
   info.already_quantized = all_as_stored_;
-  info.precision = options.precision;
+  info.precision =
+      options.precision.value_or(method == io::Method::gguf ? Precision::fastest : Precision::fast);
 }
 
 Matrix Matrices::quantized(const WeightFormat& format, const Shape& shape,

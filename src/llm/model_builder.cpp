@@ -14,6 +14,10 @@ ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& regi
                 sources.survey != nullptr ? io::Method::none
                                           : io::quantization_method(sources.checkpoint),
                 info_) {
+  if (options.kv_bits != 0 && options.kv_bits != 8)
+    throw InvalidArgument(concat("kv_bits is ", options.kv_bits, ", but must be 8, or left out"));
+  const DType floats = info_.precision == Precision::exact ? DType::f32 : DType::f16;
+  info_.kv.dtype = options.kv_bits == 8 ? DType::i8 : floats;
   const TensorType batch{DType::i32, {Model::kBatchTokens}};
   graph_.input("tokens", batch);
   graph_.input("positions", batch);
@@ -80,14 +84,16 @@ ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::str
 
 ValueId ModelBuilder::attention(const ops::Attention& op, const std::array<ValueId, 3>& qkv,
                                 std::int64_t head_size) {
-  const DType dtype = info_.precision == Precision::fast ? DType::f16 : DType::f32;
-  const ops::KvLayout layout{width_of(qkv[1]) / head_size, head_size};
+  const DType dtype = info_.kv.dtype;
+  const bool in_bytes = dtype == DType::i8;
+  const ops::KvLayout layout{width_of(qkv[1]) / head_size,
+                             head_size + (in_bytes ? ops::Attention8Bit::kScaleBytes : 0)};
   const std::int64_t pages = ops::KvLayout::pages_for(info_.planned_positions);
-  info_.kv = {dtype, layout};
+  info_.kv.layout = layout;
   ++info_.layers;
   const ValueId keys = graph_.input("key_cache", {dtype, layout.keys(pages)});
   const ValueId values = graph_.input("value_cache", {dtype, layout.values(pages)});
-  return add(op, {qkv[0], qkv[1], qkv[2], keys, values, graph_.inputs()[GraphInputs::kStart]});
+  return add(in_bytes ? ops::Op(ops::Attention8Bit{op}) : op, {qkv[0], qkv[1], qkv[2], keys, values, graph_.inputs()[GraphInputs::kStart]});
 }
 
 ValueId ModelBuilder::wanted_rows(ValueId x) {

@@ -5,6 +5,30 @@
 #include "core/text.hpp"
 
 namespace anybit::ops {
+namespace {
+
+OutputTypes infer_attention(const Attention& op, const Attention::Types& in, DType cache,
+                            std::int64_t scale_bytes) {
+  if (op.scale && !std::isfinite(*op.scale)) reject("scale", concat(*op.scale), "finite");
+  if (op.window < 0) reject("window", concat(op.window), "positive, or 0 for none");
+  const auto& [dtype, q] = in.q.floating().of_rank(2, 2).type();
+  const Shape& keys = in.key_cache.of_rank(4, 4).shape();
+  const KvLayout layout = KvLayout::of_keys(keys);
+  const std::int64_t width = layout.kv_heads * (layout.head_size - scale_bytes);
+  if (keys != layout.keys(keys[0]) || width <= 0) {
+    in.key_cache.reject(concat("[pages, kv_heads, head_size", scale_bytes == 0 ? "" : " + 1", ", ",
+                               kPageTokens, "]"));
+  }
+  if (q[1] == 0 || q[1] % width != 0)
+    in.q.reject(concat("a multiple of ", width, " wide to match key_cache"));
+  in.k.expect({dtype, {q[0], width}});
+  in.v.expect(in.k.type());
+  in.value_cache.expect({cache, layout.values(keys[0])});
+  in.start.expect_flat(DType::i32, 1);
+  return in.q.type();
+}
+
+}  // namespace
 
 OutputTypes RopeTable::infer(const Types& in) {
   const Shape& positions = in.positions.of_dtype({DType::i32}).of_rank(1, 1).shape();
@@ -22,20 +46,11 @@ OutputTypes Rope::infer(const Types& in) {
 }
 
 OutputTypes Attention::infer(const Types& in) const {
-  if (scale && !std::isfinite(*scale)) reject("scale", concat(*scale), "finite");
-  if (window < 0) reject("window", concat(window), "positive, or 0 for none");
-  const auto& [dtype, q] = in.q.floating().of_rank(2, 2).type();
-  const Shape& keys = in.key_cache.of_rank(4, 4).shape();
-  const KvLayout layout = KvLayout::of_keys(keys);
-  if (keys != layout.keys(keys[0]) || layout.width() == 0)
-    in.key_cache.reject(concat("[pages, kv_heads, head_size, ", kPageTokens, "]"));
-  if (q[1] == 0 || q[1] % layout.width() != 0)
-    in.q.reject(concat("a multiple of ", layout.width(), " wide to match key_cache"));
-  in.k.expect({dtype, {q[0], layout.width()}});
-  in.v.expect(in.k.type());
-  in.value_cache.expect({in.key_cache.floating().dtype(), layout.values(keys[0])});
-  in.start.expect_flat(DType::i32, 1);
-  return in.q.type();
+  return infer_attention(*this, in, in.key_cache.floating().dtype(), 0);
+}
+
+OutputTypes Attention8Bit::infer(const Types& in) const {
+  return infer_attention(*this, in, in.key_cache.of_dtype({DType::i8}).dtype(), kScaleBytes);
 }
 
 void Attention::check_values(std::span<const Tensor> in) {

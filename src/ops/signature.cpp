@@ -7,11 +7,12 @@
 namespace anybit {
 
 std::string_view to_string(Precision precision) {
+  if (precision == Precision::fastest) return "fastest";
   return precision == Precision::exact ? "exact" : "fast";
 }
 
 Precision parse_precision(std::string_view name) {
-  return parse_choice<Precision>("precision", name, {Precision::exact, Precision::fast});
+  return parse_choice<Precision>("precision", name, {Precision::exact, Precision::fast, Precision::fastest});
 }
 
 namespace ops {

@@ -28,6 +28,8 @@ struct CpuLimits {
   double float_multiply_adds;
   /// Of 16-bit integers, which `fast` uses.
   double integer_multiply_adds;
+  /// Of bytes, which `fastest` uses; or the same, where it does not.
+  double byte_multiply_adds = 0;
 };
 
 /// Takes about a second, and 512 MiB.

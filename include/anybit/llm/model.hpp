@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -37,11 +38,24 @@ std::vector<std::string> supported_architectures();
 /// Told of what is odd in a checkpoint but does not stop it from loading, a line at a time.
 using Note = std::function<void(const std::string&)>;
 
+/// A `Precision` that knows whether it was chosen. One that was not is `fast`, but GGUF files then
+/// run at `fastest`.
+class ModelPrecision {
+ public:
+  ModelPrecision() = default;
+  ModelPrecision(Precision chosen) : chosen_(chosen) {}
+  operator Precision() const { return value_or(Precision::fast); }
+  Precision value_or(Precision usual) const { return chosen_.value_or(usual); }
+
+ private:
+  std::optional<Precision> chosen_;
+};
+
 struct ModelOptions {
   /// A checkpoint that is already quantized runs as it is stored, whatever this is.
   Quantization quantization = Quantization::nf4;
-  /// `fast` also keeps the KV cache in f16 and, with nf4, fp4 or int8, narrows the head.
-  Precision precision = Precision::fast;
+  /// All but `exact` also keep the KV cache in f16 and, with nf4, fp4 or int8, narrow the head.
+  ModelPrecision precision;
   /// The backends to run on; `default_registry()` if null.
   const Registry* registry = nullptr;
   /// Told how many bytes of the checkpoint have been read.
@@ -51,6 +65,8 @@ struct ModelOptions {
   /// For 4 bits: rounds the scales to 8 bits too, as bitsandbytes' double quantization does.
   bool double_quant = false;
   Note note;
+  /// 8 keeps the KV cache in bytes. With 0, the precision decides.
+  int kv_bits = 0;
 };
 
 struct ModelInfo {

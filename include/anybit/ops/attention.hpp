@@ -1,5 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
 #include "anybit/ops/kv_layout.hpp"
 #include "anybit/ops/signature.hpp"
 
@@ -47,8 +51,10 @@ struct Attention {
   /// The sizes of a valid node.
   struct Extents {
     std::int64_t tokens, heads, kv_heads, head_size;
+    /// The elements that follow a key or a value in the cache.
+    std::int64_t scale_bytes = 0;
 
-    KvLayout layout() const { return {kv_heads, head_size}; }
+    KvLayout layout() const { return {kv_heads, head_size + scale_bytes}; }
     std::int64_t page_offset(std::int64_t kv_head, std::int64_t position) const {
       return layout().page_offset(kv_head, position);
     }
@@ -59,14 +65,36 @@ struct Attention {
       return layout().value_index(kv_head, position, i);
     }
   };
-  static Extents extents(const Shape& q, const Shape& key_cache) {
+  static Extents extents(const Shape& q, const Shape& key_cache, std::int64_t scale_bytes = 0) {
     const KvLayout layout = KvLayout::of_keys(key_cache);
-    return {q[0], q[1] / layout.head_size, layout.kv_heads, layout.head_size};
+    const std::int64_t head_size = layout.head_size - scale_bytes;
+    return {q[0], q[1] / head_size, layout.kv_heads, head_size, scale_bytes};
   }
   float scale_for(std::int64_t head_size) const;
   /// The oldest position that a query at `position` sees.
   std::int64_t first_visible(std::int64_t position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;
+  }
+};
+
+/// The same over caches of i8, in which each key and each value has one element more: a byte for
+/// its scale. It is stored as the nearest whole multiples of that scale, ties to even.
+struct Attention8Bit : Attention {
+  static constexpr std::string_view name = "attention_8bit";
+  static constexpr std::int64_t kScaleBytes = 1;
+  OutputTypes infer(const Types& in) const;
+
+  /// The byte is a float of 5 bits of exponent and 3 of mantissa, from 2^-22 up. The last is NaN.
+  static constexpr std::int32_t kFirstScale = (127 - 22) << 3;
+  static constexpr int kScaleShift = 20;
+  static float scale_of(std::uint8_t byte) {
+    return byte == 255 ? NAN : std::bit_cast<float>((kFirstScale + byte) << kScaleShift);
+  }
+  /// The least that is absmax / 127 or more.
+  static std::uint8_t byte_for(float absmax) {
+    const std::int64_t bits = std::bit_cast<std::uint32_t>(absmax / 127);
+    return static_cast<std::uint8_t>(
+        std::clamp<std::int64_t>(ceil_div(bits, std::int64_t{1} << kScaleShift) - kFirstScale, 0, 255));
   }
 };
 

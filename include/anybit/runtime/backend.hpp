@@ -68,6 +68,8 @@ class Kernel {
   virtual std::size_t scratch_bytes() const { return 0; }
   /// Whether the kernel made its own form of this constant input, so the original can be freed.
   virtual bool absorbed(std::size_t /*input*/) const { return false; }
+  /// Whatever decides its bits besides the node and `Backend::arithmetic`.
+  virtual std::string arithmetic() const { return {}; }
 };
 
 /// What a backend is told about a node when it prepares it.

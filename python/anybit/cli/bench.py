@@ -17,7 +17,9 @@ _LIMITS = {
     "read": ("memory read", "GB/s"),
     "float": ("float32 multiply-adds", "G/s"),
     "integer": ("16-bit multiply-adds", "G/s"),
+    "byte": ("8-bit multiply-adds", "G/s"),
 }
+_LIMIT_OF = {"exact": "float", "fast": "integer", "fastest": "byte"}
 _SIDE = 4096
 
 
@@ -63,7 +65,7 @@ def _time_products(precision: anybit.Precision) -> Iterator[Result]:
     one, many = seconds(1), seconds(256)
     stored = weights[0].packed.nbytes + weights[0].absmax.nbytes
     yield Result(f"{name}, 1 row", 1000 * one, "ms", "read", stored / one)
-    limit = "integer" if precision == "fast" else "float"
+    limit = _LIMIT_OF[precision]
     yield Result(f"{name}, 256 rows", 1000 * many, "ms", limit, 256 * _SIDE**2 / many)
 
 
@@ -80,7 +82,7 @@ def _time_model(args: argparse.Namespace) -> Iterator[Result]:
         session.feed(tokens)
 
     speed = length / _seconds(lambda: feed(prompt, 0))
-    limit = "integer" if model.precision == "fast" and model.quant != "none" else "float"
+    limit = "float" if model.quant == "none" else _LIMIT_OF[model.precision]
     yield Result(f"prompt of {length}", speed, "tokens/s", limit, speed * model.weights_per_token)
     speed = 1 / _seconds(lambda: feed(prompt[:1], length - 1))
     yield Result("generation", speed, "tokens/s", "read", speed * weight_bytes)
@@ -90,7 +92,8 @@ def main(args: argparse.Namespace) -> int:
     set_threads(args)
     if args.model is None and (args.quant not in (None, "nf4") or args.adapter or args.backend):
         raise anybit.InvalidArgument("--quant, --adapter and --backend need a MODEL")
-    results = list(_time_products(args.precision) if args.model is None else _time_model(args))
+    precision = args.precision or "fast"
+    results = list(_time_products(precision) if args.model is None else _time_model(args))
     limits = _core.measure_cpu_limits()
     if args.json:
         shares = [r._asdict() | {"share": r.rate / limits[r.limit]} for r in results]

@@ -62,9 +62,10 @@ def _describe_model(args: argparse.Namespace) -> None:
     path, adapter = hub.resolve_with_adapter(
         args.model, args.adapter, progress=True, **source_options(args)
     )
-    report = _core.describe_model(
-        path, args.quant or "nf4", args.precision, adapter, args.double_quant
+    options = _core.ModelOptions(
+        args.quant or "nf4", args.precision, adapter, args.double_quant, args.kv_bits
     )
+    report = _core.describe_model(path, options)
     if args.json:
         say(json.dumps({"path": str(path), **report}))
         return

@@ -57,8 +57,14 @@ def add_model_arguments(parser: argparse.ArgumentParser, without_model: str | No
         "--precision",
         type=str.lower,
         choices=get_args(anybit.Precision),
-        default="fast",
-        help="fast rounds activations to 16-bit integers (default: fast)",
+        help="fast rounds activations to 16 bits, and fastest to 8 "
+        "(default: fast, or fastest for a GGUF file)",
+    )
+    group.add_argument(
+        "--kv-bits",
+        type=int,
+        choices=[8],
+        help="keep keys and values in bytes, for half the memory of a long context",
     )
     group.add_argument("--backend", help="a tensor backend that `anybit info` lists")
     add_source_arguments(group)
@@ -78,6 +84,7 @@ def load_model(args: argparse.Namespace, cache: anybit.PrefixCache | None = None
         quant=args.quant or "nf4",
         double_quant=args.double_quant,
         precision=args.precision,
+        kv_bits=args.kv_bits,
         backend=args.backend,
         adapter=args.adapter,
         cache=cache or False,

@@ -21,6 +21,14 @@ using ops::Out;
 /// One bit of Highway's target mask.
 using Target = std::int64_t;
 
+/// Instructions that only some of a target's CPUs have.
+struct Extensions {
+  /// Four products of bytes, added to 32 bits: VNNI in either width, or Arm's dot product.
+  bool dot_products = false;
+  /// Arm's i8mm, which does that for two rows at once.
+  bool matrix_products = false;
+};
+
 /// Below about this many simple operations, handing work to another thread costs more than it
 /// saves.
 inline constexpr std::int64_t kGrain = 8192;
@@ -36,11 +44,21 @@ class KernelTable {
     bool (*supports)(const ir::Node&, InputTypes) = nullptr;
   };
 
+  explicit KernelTable(Extensions extensions) : extensions_(extensions) {}
+
   /// A kernel with something to prepare.
   template <class Op>
   Entry& add(std::unique_ptr<Kernel> (*prepare)(const Op&, const KernelRequest&)) {
     return entries_[ops::Op(Op{}).index()] = {[prepare](const KernelRequest& request) {
              return prepare(std::get<Op>(request.node.op), request);
+           }};
+  }
+
+  /// One that also picks among the extensions.
+  template <class Op>
+  Entry& add(std::unique_ptr<Kernel> (*prepare)(const Op&, const KernelRequest&, Extensions)) {
+    return entries_[ops::Op(Op{}).index()] = {[prepare, given = extensions_](const KernelRequest& request) {
+             return prepare(std::get<Op>(request.node.op), request, given);
            }};
   }
 
@@ -69,6 +87,7 @@ class KernelTable {
     void (*function_)(const Op&, In<Op>, Out<Op>);
   };
 
+  Extensions extensions_;
   std::array<Entry, std::variant_size_v<ops::Op>> entries_;
 };
 
@@ -87,8 +106,15 @@ void add_movement(KernelTable& table);
 /// A cast from or to an integer dtype.
 void cast_integers(const Tensor& x, const Tensor& out);
 
+/// A target, with the extensions that its kernels may use.
+struct InstructionSet {
+  std::string name;
+  Target target;
+  Extensions extensions;
+};
+
 /// The one of this name; for none, ANYBIT_CPU_TARGET or else the best. Throws InvalidArgument.
-Target find_target(std::string_view name);
+InstructionSet find_instruction_set(std::string_view name);
 /// Where `target` is in the tables that HWY_EXPORT makes.
 std::size_t dispatch_index(Target target);
 

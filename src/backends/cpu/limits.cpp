@@ -67,7 +67,7 @@ HWY_INLINE std::int32_t repeat(Sum start, const Step& step) {
 
 }  // namespace
 
-CpuLimits measure_limits() {
+CpuLimits measure_limits([[maybe_unused]] Extensions extensions) {
   // Far more than any cache holds.
   const std::int64_t share = (std::int64_t{1} << 27) / get_num_threads() / 1024 * 1024;
   const Tensor data = Tensor::empty(DType::i32, {get_num_threads(), share});
@@ -86,8 +86,24 @@ CpuLimits measure_limits() {
     });
   };
   constexpr double kProducts = kRounds * kChains * kLanes;
-  return {best_rate(4.0 * static_cast<double>(share), read), best_rate(kProducts, floats),
-          best_rate(2 * kProducts, integers)};
+  CpuLimits limits{best_rate(4.0 * static_cast<double>(share), read), best_rate(kProducts, floats),
+                   best_rate(2 * kProducts, integers)};
+  limits.byte_multiply_adds = limits.integer_multiply_adds;
+#if ANYBIT_BYTE_PRODUCTS
+  const auto bytes = [&](std::int64_t thread) HWY_ATTR {
+    const Ints x = splat_int(static_cast<std::int32_t>(thread + 3));
+#if ANYBIT_SHORT_SUMS
+    if (!extensions.dot_products) {
+      return repeat(hn::BitCast(di16, x), [x](Shorts sum) HWY_ATTR {
+        return hn::Add(sum, multiply_byte_pairs(hn::BitCast(di32, sum), x));
+      });
+    }
+#endif
+    return repeat(x, [x](Ints sum) HWY_ATTR { return multiply_add_quads(sum, x, sum); });
+  };
+  if (ANYBIT_SHORT_SUMS || extensions.dot_products) limits.byte_multiply_adds = best_rate(4 * kProducts, bytes);
+#endif
+  return limits;
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE
@@ -100,7 +116,8 @@ HWY_EXPORT(measure_limits);
 }
 
 CpuLimits measure_cpu_limits() {
-  return cpu::HWY_DISPATCH_TABLE(measure_limits)[cpu::dispatch_index(cpu::find_target({}))]();
+  const cpu::InstructionSet set = cpu::find_instruction_set({});
+  return cpu::HWY_DISPATCH_TABLE(measure_limits)[cpu::dispatch_index(set.target)](set.extensions);
 }
 }  // namespace anybit
 #endif

@@ -34,21 +34,53 @@ void run(const ops::Rope& /*op*/, In<ops::Rope> in, const Tensor& out) {
   }
 }
 
-void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) {
+namespace {
+
+/// The keys or the values, in floats or in bytes.
+struct Cache {
+  using Bytes = ops::Attention8Bit;
+  const Tensor& pages;
+  const ops::Attention::Extents& size;
+  decltype(&ops::Attention::Extents::key_index) index_of;
+
+  double read(std::int64_t head, std::int64_t position, std::int64_t i) const {
+    const double element = load(pages, (size.*index_of)(head, position, i));
+    if (size.scale_bytes == 0) return element;
+    const std::int8_t byte = pages.data<std::int8_t>()[(size.*index_of)(head, position, size.head_size)];
+    return element * Bytes::scale_of(static_cast<std::uint8_t>(byte));
+  }
+
+  /// From x[first] on.
+  void write(std::int64_t head, std::int64_t position, const Tensor& x, std::int64_t first) const {
+    const std::int64_t d = size.head_size;
+    const auto at = [&](std::int64_t i) { return (size.*index_of)(head, position, i); };
+    if (size.scale_bytes == 0) {
+      for (std::int64_t i = 0; i < d; ++i) store(pages, at(i), load(x, first + i));
+      return;
+    }
+    double absmax = 0;
+    for (std::int64_t i = 0; i < d; ++i) absmax = max_or_nan(absmax, std::fabs(load(x, first + i)));
+    const std::uint8_t byte = Bytes::byte_for(static_cast<float>(absmax));
+    pages.data<std::int8_t>()[at(d)] = static_cast<std::int8_t>(byte);
+    for (std::int64_t i = 0; i < d; ++i) {
+      const float steps = static_cast<float>(load(x, first + i)) / Bytes::scale_of(byte);
+      store(pages, at(i), std::isnan(steps) ? 0 : std::nearbyint(steps));
+    }
+  }
+};
+
+void attend(const ops::Attention& op, In<ops::Attention> in, std::int64_t scale_bytes, const Tensor& out) {
   const Tensor& q = in.q;
-  const Tensor& keys = in.key_cache;
-  const Tensor& values = in.value_cache;
   const std::int64_t start = *in.start.data<std::int32_t>();
-  const ops::Attention::Extents size = ops::Attention::extents(q.shape(), keys.shape());
+  const auto size = ops::Attention::extents(q.shape(), in.key_cache.shape(), scale_bytes);
+  const Cache keys{in.key_cache, size, &ops::Attention::Extents::key_index};
+  const Cache values{in.value_cache, size, &ops::Attention::Extents::value_index};
   const std::int64_t d = size.head_size;
 
   for (std::int64_t t = 0; t < size.tokens; ++t) {
     for (std::int64_t head = 0; head < size.kv_heads; ++head) {
-      for (std::int64_t i = 0; i < d; ++i) {
-        const std::int64_t source = (t * size.kv_heads + head) * d + i;
-        store(keys, size.key_index(head, start + t, i), load(in.k, source));
-        store(values, size.value_index(head, start + t, i), load(in.v, source));
-      }
+      keys.write(head, start + t, in.k, (t * size.kv_heads + head) * d);
+      values.write(head, start + t, in.v, (t * size.kv_heads + head) * d);
     }
   }
 
@@ -63,7 +95,7 @@ void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) {
     for (std::int64_t p = first; p <= position; ++p) {
       double dot = 0;
       for (std::int64_t i = 0; i < d; ++i) {
-        dot += load(q, query * d + i) * load(keys, size.key_index(kv_head, p, i));
+        dot += load(q, query * d + i) * keys.read(kv_head, p, i);
       }
       largest = max_or_nan(largest, weights.emplace_back(dot * op.scale_for(d)));
     }
@@ -74,11 +106,19 @@ void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) {
       double sum = 0;
       std::int64_t p = first;
       for (const double weight : weights) {
-        sum += weight * load(values, size.value_index(kv_head, p++, i));
+        sum += weight * values.read(kv_head, p++, i);
       }
       store(out, query * d + i, sum / total);
     }
   }
+}
+
+}  // namespace
+
+void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) { attend(op, in, 0, out); }
+
+void run(const ops::Attention8Bit& op, In<ops::Attention> in, const Tensor& out) {
+  attend(op, in, ops::Attention8Bit::kScaleBytes, out);
 }
 
 }  // namespace anybit::reference

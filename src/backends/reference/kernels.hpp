@@ -35,6 +35,7 @@ void run(const ops::Embedding& op, In<ops::Embedding> in, const Tensor& out);
 void run(const ops::RopeTable& op, In<ops::RopeTable> in, const Tensor& out);
 void run(const ops::Rope& op, In<ops::Rope> in, const Tensor& out);
 void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out);
+void run(const ops::Attention8Bit& op, In<ops::Attention> in, const Tensor& out);
 
 void run(const ops::Quantize4Bit& op, In<ops::Quantize4Bit> in, Out<ops::Quantize4Bit> out);
 void run(const ops::Dequantize4Bit& op, In<ops::Dequantize4Bit> in, const Tensor& out);

@@ -8,6 +8,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/products/affine_matrices.cpp"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/products/byte_routes-inl.hpp"
 #include "backends/cpu/products/matrix-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,18 +17,22 @@ namespace {
 
 /// A brick's words are a run of `CodePlanes`. A round is 16 codes: four *quads*, each of which is
 /// put together as the four bytes of a word.
-template <int kBits>
-class AffineFormat : public FormatBase<OffsetRoute, 2 * kBits, true> {
+template <int kBits, Route R = OffsetRoute>
+class AffineFormat : public FormatBase<R, 2 * kBits, true> {
  public:
   static constexpr int kParts = 4;
 
-  static HWY_INLINE std::array<Shorts, 2> decode(const Word* words, int round, int quad) {
+  static HWY_INLINE auto decode(const Word* words, int round, int quad) {
     Ints bytes = field<kPlanes.low>(words, round, quad, 0);
     if constexpr (kPlanes.high != 0)
       bytes = hn::Or(
           bytes, field<kPlanes.high>(words + kPanel * 2 * kPlanes.low, round, quad, kPlanes.low));
-    return {hn::BitCast(di16, hn::And(bytes, splat_int(0xFF00FF))),
-            hn::BitCast(di16, hn::ShiftRight<8>(hn::BitCast(du16, bytes)))};
+    if constexpr (std::is_same_v<R, OffsetRoute>) {
+      return std::array<Shorts, 2>{hn::BitCast(di16, hn::And(bytes, splat_int(0xFF00FF))),
+                                   hn::BitCast(di16, hn::ShiftRight<8>(hn::BitCast(du16, bytes)))};
+    } else {
+      return std::array<Ints, 1>{bytes};
+    }
   }
 
  private:
@@ -52,13 +57,13 @@ class AffineFormat : public FormatBase<OffsetRoute, 2 * kBits, true> {
 
 /// An expanded brick's codes, as the weights that they stand for.
 HWY_NOINLINE void dequantize_brick(const Word* HWY_RESTRICT codes, const Scales& scales,
-                                   Word* HWY_RESTRICT out) {
+                                   int centre, Word* HWY_RESTRICT out) {
   for (std::int64_t k = 0; k < kBrickDepth; k += 4, codes += 2 * kPanel, out += 4 * kPanel) {
     const std::int64_t row = (k >> scales.shift) * kPanel;
     ANYBIT_UNROLL(4)
     for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
       const Floats scale = hn::Load(df, scales.scales + row + lane);
-      const Floats offset = hn::Load(df, scales.offsets + row + lane);
+      const Floats offset = scales.offsets != nullptr ? hn::Load(df, scales.offsets + row + lane) : hn::Mul(scale, splat(static_cast<float>(-centre)));
       const auto store = [&](Ints code, std::int64_t i) HWY_ATTR {
         hn::Store(hn::MulAdd(hn::ConvertTo(df, code), scale, offset), df, out + i * kPanel + lane);
       };
@@ -90,7 +95,7 @@ class ExactAffine final : public MatrixOf<AffineFormat<kBits>> {
       if (brick >= first + run.count) run = source(first = brick);
       const std::int64_t skipped = (brick - first) * kBrickWords<AffineFormat<kBits>>;
       expand_brick(AffineFormat<kBits>(), run.words + skipped, run.ahead() + skipped, codes);
-      dequantize_brick(codes, run.scales.of_brick(brick), weights);
+      dequantize_brick(codes, run.scales.of_brick(brick), 1 << (kBits - 1), weights);
       return BrickRun{weights, nullptr};
     };
     multiply_panel(DenseFormat<float>(), dequantized, task, prepared, totals);
@@ -98,18 +103,33 @@ class ExactAffine final : public MatrixOf<AffineFormat<kBits>> {
 };
 
 template <int kBits, int... kMore>
-std::unique_ptr<Matrix> matrix_of_bits(const ops::QuantizedMatmul& op) {
+std::unique_ptr<Matrix> matrix_of_bits(const ops::QuantizedMatmul& op, [[maybe_unused]] Extensions extensions) {
   if constexpr (sizeof...(kMore) > 0) {
-    if (op.format.bits != kBits) return matrix_of_bits<kMore...>(op);
+    if (op.format.bits != kBits) return matrix_of_bits<kMore...>(op, extensions);
   }
   if (op.precision == Precision::exact) return std::make_unique<ExactAffine<kBits>>(op);
+#if ANYBIT_BYTE_PRODUCTS
+  if (op.precision == Precision::fastest && extensions.dot_products) {
+    if constexpr (kBits < 8) {
+      return make_matrix(op, AffineFormat<kBits, ByteRoute>());
+    } else {
+      return make_matrix(op, ByteCodes<ByteRoute, kByteOffset == 0>(), 1, kByteOffset - 128);
+    }
+  }
+#endif
+#if ANYBIT_SHORT_SUMS
+  if constexpr (kBits < 8) {
+    if (op.precision == Precision::fastest && ShortSumRoute::holds(grouping_of(op)))
+      return make_matrix(op, AffineFormat<kBits, ShortSumRoute>());
+  }
+#endif
   return make_matrix(op, AffineFormat<kBits>());
 }
 
 }  // namespace
 
-std::unique_ptr<Matrix> affine_matrix(const ops::QuantizedMatmul& op) {
-  return matrix_of_bits<2, 3, 4, 5, 6, 8>(op);
+std::unique_ptr<Matrix> affine_matrix(const ops::QuantizedMatmul& op, Extensions extensions) {
+  return matrix_of_bits<2, 3, 4, 5, 6, 8>(op, extensions);
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

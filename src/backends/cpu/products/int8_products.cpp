@@ -3,6 +3,7 @@
 // and would be wrong.
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
@@ -11,6 +12,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/products/int8_products.cpp"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/products/byte_routes-inl.hpp"
 #include "backends/cpu/products/loop-inl.hpp"
 #include "backends/cpu/products/packing-inl.hpp"
 
@@ -21,13 +23,26 @@ namespace {
 /// Takes the totals of a task, which are as yet unscaled.
 using Sink = FunctionRef<void(const Task& task, Word* totals)>;
 
-#if ANYBIT_VNNI || ANYBIT_NEON
-struct ByteFormat : Decoded<ByteRoute> {
-  static HWY_INLINE Floats arrange(Floats words) {
-    return hn::BitCast(df, hn::Xor(hn::BitCast(du8, words), hn::Set(du8, kByteOffset)));
+#if ANYBIT_BYTE_PRODUCTS
+/// ByteRoute for codes on both sides, as CodesRoute is in 16 bits.
+struct ByteCodesRoute : ByteRoute {
+  static HWY_INLINE void prepare(const std::int8_t* x, const Grouping& /*grouping*/, Chunk& chunk) {
+    std::memcpy(chunk.values, x, kBrickDepth);
+    chunk.groups[0].start = times(-kByteOffset, std::accumulate(x, x + kBrickDepth, 0));
+  }
+  static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Chunk& /*x*/, int /*group*/,
+                                  Floats total) {
+    return hn::BitCast(df, hn::Add(sum, bits_of(total)));
   }
 };
+static_assert(sizeof(ByteRoute::Chunk) <= sizeof(IntegerRoute::Chunk));
 #endif
+
+/// What a kernel is given besides its tensors.
+struct Means {
+  std::byte* scratch;
+  Extensions extensions;
+};
 
 template <Format F>
 void multiply_codes(const Tensor& a, const Tensor& b, Sink sink, std::byte* scratch) {
@@ -36,7 +51,7 @@ void multiply_codes(const Tensor& a, const Tensor& b, Sink sink, std::byte* scra
   const auto prepare = [&](std::int64_t first_row, std::int64_t rows) {
     prepare_rows(rows, depth, [&](std::int64_t row, std::int64_t first, std::int64_t stride) {
       prepare_chunks<typename F::Arithmetic>(a.data<std::int8_t>() + (first_row + row) * depth,
-                                             depth, reinterpret_cast<ChunkOf<F>*>(scratch) + first,
+                                             depth, {}, reinterpret_cast<ChunkOf<F>*>(scratch) + first,
                                              stride);
     });
   };
@@ -72,16 +87,14 @@ std::int32_t dot(const std::int8_t* a, const std::int8_t* b, std::int64_t depth)
 
 /// With totals that are exact 32-bit integers. Their order of summing does not matter, so a single
 /// row can read the weights as the one stream that they are.
-void multiply_exactly(const Tensor& a, const Tensor& b, Sink sink, std::byte* scratch) {
+void multiply_exactly(const Tensor& a, const Tensor& b, Sink sink, Means means) {
   if (a.shape().rows() != 1) {
-#if ANYBIT_VNNI
-    return multiply_codes<ByteFormat>(a, b, sink, scratch);
-#else
-#if ANYBIT_NEON
-    if (has_byte_products()) return multiply_codes<ByteFormat>(a, b, sink, scratch);
+#if ANYBIT_BYTE_PRODUCTS
+    using Bytewise = ByteCodes<ByteCodesRoute, kByteOffset != 0, false>;
+    if (means.extensions.dot_products) return multiply_codes<Bytewise>(a, b, sink, means.scratch);
 #endif
-    return multiply_codes<Int8Format<CodesRoute, false>>(a, b, sink, scratch);
-#endif
+    if constexpr (!ANYBIT_VNNI)
+      return multiply_codes<Int8Format<CodesRoute, false>>(a, b, sink, means.scratch);
   }
   const std::int64_t width = b.shape()[0];
   const std::int64_t depth = b.shape()[1];
@@ -99,7 +112,7 @@ void multiply_exactly(const Tensor& a, const Tensor& b, Sink sink, std::byte* sc
   parallel_for(ceil_div(width, kPanel), grain_for(depth * kPanel / 8), panels);
 }
 
-void int8_matmul(In<ops::Int8Matmul> in, const Tensor& out, std::byte* scratch) {
+void int8_matmul(In<ops::Int8Matmul> in, const Tensor& out, Means means) {
   const std::int64_t width = out.shape().columns();
   const auto sink = [&](const Task& task, const Word* totals) {
     const std::int64_t column = task.panel * kPanel;
@@ -109,7 +122,7 @@ void int8_matmul(In<ops::Int8Matmul> in, const Tensor& out, std::byte* scratch) 
                   totals + i * kPanel, bytes);
     }
   };
-  multiply_exactly(in.a, in.b, sink, scratch);
+  multiply_exactly(in.a, in.b, sink, means);
 }
 
 /// totals += x[:, outlier columns] · b[:, outlier columns]ᵀ
@@ -137,7 +150,7 @@ void add_outliers(In<ops::Int8MixedMatmul> in, const Task& task, Word* totals) {
 }
 
 /// Without x, there are no outliers.
-void int8_mixed_matmul(In<ops::Int8MixedMatmul> in, const Tensor& out, std::byte* scratch) {
+void int8_mixed_matmul(In<ops::Int8MixedMatmul> in, const Tensor& out, Means means) {
   const bool in_integers = in.a.shape().columns() < (1 << 17);  // Longer sums are kept in floats.
   const auto sink = [&](const Task& task, Word* totals) HWY_ATTR {
     const float* a_absmax = in.a_absmax.data<float>() + task.first_row;
@@ -158,30 +171,31 @@ void int8_mixed_matmul(In<ops::Int8MixedMatmul> in, const Tensor& out, std::byte
     add_bias(task, in.bias, totals);
     store_totals(task, totals, Tensor(), out);
   };
-  if (in_integers) return multiply_exactly(in.a, in.b, sink, scratch);
-  multiply_codes<Int8Format<IntegerRoute, false>>(in.a, in.b, sink, scratch);
+  if (in_integers) return multiply_exactly(in.a, in.b, sink, means);
+  multiply_codes<Int8Format<IntegerRoute, false>>(in.a, in.b, sink, means.scratch);
 }
 
-void int8_scaled_matmul(In<ops::Int8ScaledMatmul> in, const Tensor& out, std::byte* scratch) {
+void int8_scaled_matmul(In<ops::Int8ScaledMatmul> in, const Tensor& out, Means means) {
   int8_mixed_matmul({in.a, in.bias, in.b, in.b_absmax, in.a_absmax, Tensor(), Tensor()}, out,
-                    scratch);
+                    means);
 }
 
 template <class Op, auto kFunction>
 class CodesKernel final : public Kernel {
  public:
-  static std::unique_ptr<Kernel> make(const Op& /*op*/, const KernelRequest& request) {
-    return std::make_unique<CodesKernel>(request.type(Op::at.a).shape);
+  static std::unique_ptr<Kernel> make(const Op& /*op*/, const KernelRequest& request, Extensions extensions) {
+    return std::make_unique<CodesKernel>(request.type(Op::at.a).shape, extensions);
   }
-  explicit CodesKernel(const Shape& a)
-      : scratch_bytes_(prepared_bytes(a, sizeof(IntegerRoute::Chunk))) {}
+  CodesKernel(const Shape& a, Extensions extensions)
+      : scratch_bytes_(prepared_bytes(a, sizeof(IntegerRoute::Chunk))), extensions_(extensions) {}
   std::size_t scratch_bytes() const override { return scratch_bytes_; }
   void run(const KernelArgs& args) const override {
-    kFunction(ops::named_inputs<Op>(args.inputs), args.outputs.front(), args.scratch);
+    kFunction(ops::named_inputs<Op>(args.inputs), args.outputs.front(), {args.scratch, extensions_});
   }
 
  private:
   std::size_t scratch_bytes_;
+  Extensions extensions_;
 };
 
 }  // namespace

@@ -2,9 +2,7 @@
 // x in one round of tasks, with a norm as it prepares x and the rest as it stores the totals.
 #include <algorithm>
 #include <array>
-#include <bitset>
 #include <numeric>
-#include <typeinfo>
 
 #include "backends/cpu/kernel_table.hpp"
 #include "core/wired.hpp"
@@ -15,7 +13,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/products/kernel.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/products/matrix-inl.hpp"
+#include "backends/cpu/products/placed_matrix-inl.hpp"
 #include "backends/cpu/simd/math-inl.hpp"
 #include "backends/cpu/simd/norm-inl.hpp"
 
@@ -28,65 +26,17 @@ using Positions = Fused::Inputs<std::size_t>;
 using ops::kNoInput;
 using ops::tensor_at;
 
-std::unique_ptr<Matrix> matrix_for(const ops::QuantizedMatmul& op, DType codes) {
-  const WeightFormat& format = op.format;
-  if (op.backward) return dequantizing_matrix(op, codes);
-  if (format.family == Family::floats) return float_matrix(op, codes);
-  if (format.family == Family::affine) return affine_matrix(op);
-  if (format.family != Family::lookup) return byte_matrix(op);
-  const bool regular = op.depth() % std::min(format.group, kBrickDepth) == 0;
-  return regular ? lookup_matrix(op) : dequantizing_matrix(op, codes);
-}
-
-using Absorbed = std::bitset<Fused::inputs.size()>;
-
-/// A matrix at these inputs of a node. If they are constants, it is packed once, in the weight
-/// store, and the kernel absorbs them.
-class PlacedMatrix {
- public:
-  PlacedMatrix(const KernelRequest& request, const ops::QuantizedMatmul& op,
-               const MatrixInputs<std::size_t>& at, Absorbed& absorbed)
-      : matrix_(matrix_for(op, request.type(at.codes).dtype)), at_(at) {
-    const Matrix& matrix = *matrix_;
-    if (request.constants.empty() || !matrix.packs_in_advance()) return;
-    std::vector<std::size_t> given;
-    for (const std::size_t input : in_order(at)) {
-      if (input >= request.inputs.size() || !request.inputs[input]) continue;
-      if (request.constant(input) == nullptr) return;
-      given.push_back(input);
-    }
-    // The class's name covers the format and the instruction set.
-    const Digest form = Digest::of(typeid(matrix).name()).then(fingerprint_of(op));
-    packed_ = request.shared_form(form, given, [&] {
-      return as_weights(matrix.pack(ops::matrix_at(request.constants, at)));
-    });
-    for (const std::size_t input : given) absorbed[input] = true;
-  }
-
-  Preparer preparer() const { return matrix_->preparer(); }
-  void multiply(const KernelArgs& args, const Task& task, const std::byte* prepared,
-                Word* totals) const {
-    if (packed_) return matrix_->multiply(*packed_, task, prepared, totals);
-    matrix_->multiply(ops::matrix_at(args.inputs, at_), task, prepared, totals);
-  }
-
- private:
-  std::unique_ptr<Matrix> matrix_;
-  MatrixInputs<std::size_t> at_;
-  std::shared_ptr<const Tensor> packed_;
-};
-
 /// Rows of a matrix are its product with the identity, taken one brick at a time. That is next to
 /// nothing beside a layer, works in any format, and shares the packed form with a tied head.
 class EmbeddingKernel final : public Kernel {
  public:
   static std::unique_ptr<Kernel> make(const ops::QuantizedEmbedding& op,
-                                      const KernelRequest& request) {
-    return std::make_unique<EmbeddingKernel>(op, request);
+                                      const KernelRequest& request, Extensions extensions) {
+    return std::make_unique<EmbeddingKernel>(op, request, extensions);
   }
 
-  EmbeddingKernel(const ops::QuantizedEmbedding& op, const KernelRequest& request)
-      : matrix_(request, {op.format, op.shape, op.precision}, kAt.matrix, absorbed_) {
+  EmbeddingKernel(const ops::QuantizedEmbedding& op, const KernelRequest& request, Extensions extensions)
+      : matrix_(request, extensions, {op.format, op.shape, op.precision}, kAt.matrix, absorbed_) {
     const Preparer preparer = matrix_.preparer();
     identity_.resize(kBrickDepth * preparer.chunk_bytes);
     for (std::size_t i = 0; i < kBrickDepth; ++i) {
@@ -98,6 +48,7 @@ class EmbeddingKernel final : public Kernel {
   }
 
   bool absorbed(std::size_t input) const override { return absorbed_[input]; }
+  std::string arithmetic() const override { return matrix_.arithmetic(); }
 
   void run(const KernelArgs& args) const override {
     const Tensor& ids = args.inputs[kAt.ids];
@@ -135,13 +86,13 @@ class EmbeddingKernel final : public Kernel {
 class ProductKernel final : public Kernel {
  public:
   /// The node has the inputs of `op` at these positions, and the first `count` of its layers.
-  ProductKernel(const KernelRequest& request, const Fused& op, const Positions& at,
+  ProductKernel(const KernelRequest& request, Extensions extensions, const Fused& op, const Positions& at,
                 std::size_t count)
       : op_(op), at_(at) {
     layers_.reserve(count);
     for (std::size_t i = 0; i < count; ++i) {
       Layer& layer =
-          layers_.emplace_back(Layer{{request, op.layers[i], at.layers[i].matrix, absorbed_}});
+          layers_.emplace_back(Layer{{request, extensions, op.layers[i], at.layers[i].matrix, absorbed_}});
       layer.preparer = layer.matrix.preparer();
       place_chunks(layer, request.type(at.x).shape);
       layer.panels = ceil_div(op.layers[i].width(), kPanel);
@@ -151,6 +102,11 @@ class ProductKernel final : public Kernel {
 
   std::size_t scratch_bytes() const override { return scratch_bytes_; }
   bool absorbed(std::size_t input) const override { return absorbed_[input]; }
+  std::string arithmetic() const override {
+    std::string all;
+    for (const Layer& layer : layers_) all += layer.matrix.arithmetic();
+    return all;
+  }
 
   void run(const KernelArgs& args) const override {
     const Tensor& x = args.inputs[at_.x];
@@ -176,7 +132,7 @@ class ProductKernel final : public Kernel {
 
   void place_chunks(Layer& layer, const Shape& x) {
     const Layer& first = *std::find_if(layers_.begin(), layers_.end(), [&](const Layer& other) {
-      return other.preparer.prepare == layer.preparer.prepare;
+      return other.preparer == layer.preparer;
     });
     layer.prepares = &first == &layer;
     layer.chunks = layer.prepares ? scratch_bytes_ : first.chunks;
@@ -251,10 +207,10 @@ class ProductKernel final : public Kernel {
   std::size_t scratch_bytes_ = 0;
 };
 
-std::unique_ptr<Kernel> one_layer(const KernelRequest& request, const ops::QuantizedMatmul& op,
+std::unique_ptr<Kernel> one_layer(const KernelRequest& request, Extensions extensions, const ops::QuantizedMatmul& op,
                                   const ops::ProductPositions& at) {
   const Positions positions{at.x, kNoInput, kNoInput, kNoInput, {{{at.bias, at.matrix}}}};
-  return std::make_unique<ProductKernel>(request, Fused{.layers = {op}}, positions, 1);
+  return std::make_unique<ProductKernel>(request, extensions, Fused{.layers = {op}}, positions, 1);
 }
 
 /// Whether 16-bit integers hold this row at least as well as bf16 arithmetic would. They do unless
@@ -288,11 +244,11 @@ class SingleBf16Row final : public Kernel {
            request.constant(at.matrix.codes) == nullptr;
   }
 
-  SingleBf16Row(const KernelRequest& request, const ops::QuantizedMatmul& op,
+  SingleBf16Row(const KernelRequest& request, Extensions extensions, const ops::QuantizedMatmul& op,
                 const ops::ProductPositions& at)
       : x_(at.x),
-        integers_(one_layer(request, {op.format, op.shape, Precision::fast}, at)),
-        floats_(one_layer(request, op, at)) {}
+        integers_(one_layer(request, extensions, {op.format, op.shape, Precision::fast}, at)),
+        floats_(one_layer(request, extensions, op, at)) {}
 
   std::size_t scratch_bytes() const override {
     return std::max(integers_->scratch_bytes(), floats_->scratch_bytes());
@@ -335,25 +291,25 @@ class DotKernel final : public Kernel {
 };
 
 template <class Spelling>
-std::unique_ptr<Kernel> product(const Spelling& spelling, const KernelRequest& request) {
+std::unique_ptr<Kernel> product(const Spelling& spelling, const KernelRequest& request, Extensions extensions) {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is one of the spellings.
   const auto [op, at] = *ops::as_general_product(spelling, request.inputs);
   if (SingleBf16Row::applies(request, op, at))
-    return std::make_unique<SingleBf16Row>(request, op, at);
-  return one_layer(request, op, at);
+    return std::make_unique<SingleBf16Row>(request, extensions, op, at);
+  return one_layer(request, extensions, op, at);
 }
 
-std::unique_ptr<Kernel> fused_linear(const Fused& op, const KernelRequest& request) {
+std::unique_ptr<Kernel> fused_linear(const Fused& op, const KernelRequest& request, Extensions extensions) {
   const std::size_t count = Fused::count_layers(ops::named_types<Fused>(request.inputs));
-  return std::make_unique<ProductKernel>(request, op, Fused::at, count);
+  return std::make_unique<ProductKernel>(request, extensions, op, Fused::at, count);
 }
 
 /// a · b is the backward product with the weights b.
-std::unique_ptr<Kernel> matmul(const ops::Matmul& /*op*/, const KernelRequest& request) {
+std::unique_ptr<Kernel> matmul(const ops::Matmul& /*op*/, const KernelRequest& request, Extensions extensions) {
   constexpr auto kAt = ops::Matmul::at;
   const Shape& b = request.type(kAt.b).shape;
   if (b.rank() == 1) return std::make_unique<DotKernel>();
-  return one_layer(request, {.shape = b, .backward = true},
+  return one_layer(request, extensions, {.shape = b, .backward = true},
                    {kAt.a, kNoInput, ops::only_codes(kAt.b)});
 }
 

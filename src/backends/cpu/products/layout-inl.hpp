@@ -51,11 +51,25 @@ inline constexpr std::int64_t kPanel = kPanelVectors * kLanes;
 /// Words are only ever moved as vectors or through memcpy, whatever they hold.
 using Word = float;
 
+/// What a route may need to know of the weights when it prepares x for them.
+struct Grouping {
+  /// A chunk is 2^cuts groups, each of which meets one row of scales.
+  int cuts = 0;
+  /// A decoded weight is so much larger than the number that it stands for.
+  int bias = 0;
+  /// Half the range of the decoded weights.
+  int centre = 0;
+
+  bool operator==(const Grouping& other) const = default;
+  std::int64_t depth() const { return kBrickDepth >> cuts; }
+};
+inline constexpr int kMostGroups = 4;
+
 /// The arithmetic: what x is turned into, and which instruction multiplies it with the weights.
 template <class R>
 concept Route = requires(typename R::Operand weights, typename R::Sum sum,
                          const typename R::Chunk x, Floats floats) {
-  /// `Chunk` is 64 elements of x, in the form that `R::prepare(elements, chunk)` gives them.
+  /// `Chunk` is 64 elements of x, as `R::prepare(elements, grouping, chunk)` gives them.
   requires std::is_trivially_copyable_v<typename R::Chunk>;
   /// How many multiply-add instructions cover a chunk.
   { R::kSteps } -> std::convertible_to<int>;
@@ -63,20 +77,28 @@ concept Route = requires(typename R::Operand weights, typename R::Sum sum,
   { R::kTileRows } -> std::convertible_to<int>;
   /// Reads a word that already holds weights as `step` takes them.
   { R::operand(floats) } -> std::same_as<typename R::Operand>;
-  { R::zero() } -> std::same_as<typename R::Sum>;
+  /// What the sum of one of the chunk's groups begins with, here group 0.
+  { R::start(x, 0) } -> std::same_as<typename R::Sum>;
   /// sum + weights · the elements of x that belong to this step, here step 0.
   { R::step(weights, x, 0, sum) } -> std::same_as<typename R::Sum>;
-  /// finish(sum, the weights' scale, x, total): the total with one group's sum added.
-  { R::finish(sum, floats, x, floats) } -> std::same_as<Floats>;
+  /// finish(sum, the weights' scale, x, group, total): the total with the group's sum added.
+  { R::finish(sum, floats, x, 0, floats) } -> std::same_as<Floats>;
 };
 
-/// A route for weights with offsets. Its `finish` also takes the offset, and which of the chunk's
-/// sums of x goes with it.
+/// A route for weights that may have offsets: a second `finish` takes one after the scale.
 template <class R>
-concept WithOffsets = requires(const typename R::Chunk x) { x.sums; };
+concept WithOffsets = requires(typename R::Sum sum, const typename R::Chunk x, Floats floats) {
+  R::finish(sum, floats, floats, x, 0, floats);
+};
 
-/// The loop over a brick is unrolled by so many steps, which are called a round.
-inline constexpr int kRoundSteps = 8;
+/// A route whose chunks depend on the `Grouping`. Others can share theirs with any weights.
+template <class R>
+concept WithGroups = requires(const typename R::Chunk x) { x.groups; };
+
+/// The loop over a brick is unrolled by so many steps, which are called a round. No group is
+/// shorter.
+template <Route R>
+inline constexpr int kRoundSteps = std::min(8, R::kSteps / kMostGroups);
 
 /// A format whose codes are spread over several words. From the words of a vector of columns, it
 /// gives the operands of one part of a round, here part 0 of round 0.
@@ -130,14 +152,14 @@ alignas(64) inline constexpr std::array<float, kPanel> kOnes = [] {
 /// The scales of a span, and its offsets if it has any, as rows of kPanel floats.
 struct Scales {
   const float* scales = kOnes.data();
-  const float* offsets = kOnes.data();
+  const float* offsets = nullptr;
   /// A row serves 2^shift weights of each column.
   int shift = std::countr_zero(std::uint64_t{kSpanDepth});
 
   /// From the first row of one of the span's bricks on.
   Scales of_brick(std::int64_t brick) const {
     const std::int64_t skipped = ((brick & (kSpanBricks - 1)) * kBrickDepth >> shift) * kPanel;
-    return {scales + skipped, offsets + skipped, shift};
+    return {scales + skipped, offsets == nullptr ? nullptr : offsets + skipped, shift};
   }
   /// A brick has 2^cuts rows.
   int cuts() const { return std::max(0, std::countr_zero(std::uint64_t{kBrickDepth}) - shift); }

@@ -15,26 +15,32 @@ HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 namespace {
 
-/// With the largest power of two that keeps the codebook within the route's limit. A codebook of
-/// small whole numbers thus loses nothing.
+/// With the codebook scaled to ±limit, for F to round it. That is by a power of two, so that a
+/// codebook of small whole numbers loses nothing. Bytes have no range to spare for any other.
 template <Format F>
-std::unique_ptr<Matrix> integer_matrix(const ops::QuantizedMatmul& op) {
+std::unique_ptr<Matrix> integer_matrix(const ops::QuantizedMatmul& op, float limit, int added = 0) {
+  Codebook entries = op.format.codebook;
   float largest = 0x1p-20F;
-  for (const float entry : op.format.codebook) largest = std::max(largest, std::fabs(entry));
-  const float factor = std::ldexp(1.0F, std::ilogb(IntegerRoute::kWeightLimit / largest));
-  Codebook scaled = op.format.codebook;
-  for (float& entry : scaled) entry *= factor;
-  return make_matrix(op, F(scaled), op.format.unit * factor);
+  for (const float entry : entries) largest = std::max(largest, std::fabs(entry));
+  float factor = std::ldexp(1.0F, std::ilogb(limit / largest));
+  const auto is_rounded = [&](float entry) { return std::rint(entry * factor) != entry * factor; };
+  if (limit < 128 && std::ranges::any_of(entries, is_rounded)) factor = limit / largest;
+  for (float& entry : entries) entry *= factor;
+  return make_matrix(op, F(entries), op.format.unit * factor, added);
 }
 
 }  // namespace
 
-std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op) {
-  if (op.precision == Precision::fast) {
-#if ANYBIT_NEON
-    if (has_byte_products()) return integer_matrix<SplitNibbles>(op);
+std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op, [[maybe_unused]] Extensions extensions) {
+#if ANYBIT_BYTE_PRODUCTS
+  if (op.precision == Precision::fastest && extensions.dot_products)
+    return integer_matrix<ByteNibbles>(op, ByteRoute::kLimit, kByteOffset);
 #endif
-    return integer_matrix<FastNibbles>(op);
+  if (op.precision != Precision::exact) {
+#if ANYBIT_NEON
+    if (extensions.dot_products) return integer_matrix<SplitNibbles>(op, IntegerRoute::kWeightLimit);
+#endif
+    return integer_matrix<FastNibbles>(op, IntegerRoute::kWeightLimit);
   }
 #if ANYBIT_VNNI
   if (op.bf16_codebook && has_bf16_products())

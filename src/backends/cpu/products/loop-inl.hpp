@@ -67,9 +67,10 @@ using BrickSource = FunctionRef<BrickRun(std::int64_t brick)>;
 /// A round is decoded in parts, each for one vector of columns at a time.
 template <Format F>
 struct Rounds {
-  static constexpr int kCount = F::Arithmetic::kSteps / kRoundSteps;
+  static constexpr int kSteps = kRoundSteps<typename F::Arithmetic>;
+  static constexpr int kCount = F::Arithmetic::kSteps / kSteps;
   static constexpr int kParts = DecodesRounds<F> ? F::kParts : F::kWords * F::kParts / kCount;
-  static constexpr int kPartSteps = kRoundSteps / kParts;
+  static constexpr int kPartSteps = kSteps / kParts;
 
   static HWY_INLINE auto decode(const F& format, const Word* HWY_RESTRICT words, int round,
                                 int part, int v) {
@@ -103,7 +104,7 @@ HWY_INLINE void multiply_round(const F& format, const Word* HWY_RESTRICT words,
   using R = typename F::Arithmetic;
   ANYBIT_UNROLL(8)
   for (int part = 0; part < Rounds<F>::kParts; ++part) {
-    const int first_step = round * kRoundSteps + part * Rounds<F>::kPartSteps;
+    const int first_step = round * Rounds<F>::kSteps + part * Rounds<F>::kPartSteps;
     ANYBIT_UNROLL(4)
     for (int v = 0; v < kPanelVectors; ++v) {
       if constexpr (kPrefetch) Rounds<F>::prefetch(upcoming, round, part, v);
@@ -126,13 +127,13 @@ template <int kRows, Format F, class Sums>
 HWY_INLINE void multiply_tall_round(const Word* HWY_RESTRICT words,
                                     const ChunkOf<F>* HWY_RESTRICT x, int round, Sums& sums) {
   ANYBIT_UNROLL(8)
-  for (int step = 0; step < kRoundSteps; ++step) {
+  for (int step = 0; step < Rounds<F>::kSteps; ++step) {
     ANYBIT_UNROLL(24)
     for (int i = 0; i < kRows * kPanelVectors; ++i) {
       const int row = i / kPanelVectors;
       const int v = i % kPanelVectors;
       sums[row][v] = F::Arithmetic::step(Rounds<F>::decode(F(), words, round, step, v)[0], x[row],
-                                         round * kRoundSteps + step, sums[row][v]);
+                                         round * Rounds<F>::kSteps + step, sums[row][v]);
     }
   }
 }
@@ -152,7 +153,8 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
   for (int group = 0, round = 0; group < groups; ++group) {
     typename R::Sum sums[kRows][kPanelVectors];
     HWY_UNROLL(24)
-    for (int i = 0; i < kSums; ++i) sums[i / kPanelVectors][i % kPanelVectors] = R::zero();
+    for (int i = 0; i < kSums; ++i) 
+      sums[i / kPanelVectors][i % kPanelVectors] = R::start(x[i / kPanelVectors], group);
 
     const int end = round + rounds;
     if (round >= end) __builtin_unreachable();  // Spares a second way to `finish`.
@@ -165,21 +167,25 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
       }
     }
 
-    HWY_UNROLL(24)
-    for (int i = 0; i < kSums; ++i) {
-      const int row = i / kPanelVectors;
-      const int v = i % kPanelVectors;
-      const std::int64_t place = group * kPanel + v * kLanes;
-      const Floats scale = hn::Load(df, scales.scales + place);
-      Word* to = totals + row * kPanel + v * kLanes;
-      if constexpr (WithOffsets<R>) {
-        const Floats offset = hn::Load(df, scales.offsets + place);
-        hn::Store(R::finish(sums[row][v], scale, x[row], hn::Load(df, to), offset, groups + group),
+    const auto finish = [&](auto... offsets) HWY_ATTR __attribute__((always_inline)) {
+      HWY_UNROLL(24)
+      for (int i = 0; i < kSums; ++i) {
+        const int row = i / kPanelVectors;
+        const int v = i % kPanelVectors;
+        const std::int64_t place = group * kPanel + v * kLanes;
+        Word* to = totals + row * kPanel + v * kLanes;
+        hn::Store(R::finish(sums[row][v], hn::Load(df, scales.scales + place),
+                            hn::Load(df, offsets + place)..., x[row], group, hn::Load(df, to)),
                   df, to);
-      } else {
-        hn::Store(R::finish(sums[row][v], scale, x[row], hn::Load(df, to)), df, to);
+      }
+    };
+    if constexpr (WithOffsets<R>) {
+      if (scales.offsets != nullptr) {
+        finish(scales.offsets);
+        continue;
       }
     }
+    finish();
   }
 }
 
@@ -194,7 +200,11 @@ HWY_NOINLINE void multiply_rows(const F& format, const Word* words, const Word* 
       multiply_tile<kRows, kPrefetch>(format, words, upcoming, scales, cuts, x, totals);
   };
   constexpr bool kIsHot = kRows >= (kPrefetch ? 4 : F::Arithmetic::kTileRows);
-  kIsHot&& scales.cuts() == 0 ? tiles(0) : tiles(scales.cuts());
+  if (kIsHot && scales.cuts() == 0) {
+    tiles(0);
+  } else {
+    tiles(scales.cuts());
+  }
   if constexpr (kRows > 1) {
     constexpr int kFewer = kRows - (kRows > 3 ? 2 : 1);
     if (rows > 0) multiply_rows<kFewer, kPrefetch>(format, words, upcoming, given, x, rows, totals);
@@ -206,7 +216,7 @@ template <Format F>
 HWY_NOINLINE void expand_brick(const F& format, const Word* HWY_RESTRICT words,
                                const Word* upcoming, Word* HWY_RESTRICT out) {
   HWY_UNROLL(1)
-  for (int round = 0; round < Rounds<F>::kCount; ++round, out += kRoundSteps * kPanel) {
+  for (int round = 0; round < Rounds<F>::kCount; ++round, out += Rounds<F>::kSteps * kPanel) {
     ANYBIT_UNROLL(16)
     for (int i = 0; i < Rounds<F>::kParts * kPanelVectors; ++i) {
       const int part = i / kPanelVectors;
@@ -302,12 +312,12 @@ HWY_NOINLINE inline void prepare_rows(
 
 /// Turns `count` elements of a row into chunks that are `stride` apart. The last is padded.
 template <Route R, class T>
-HWY_NOINLINE void prepare_chunks(const T* x, std::int64_t count, typename R::Chunk* out,
-                                 std::int64_t stride) {
+HWY_NOINLINE void prepare_chunks(const T* x, std::int64_t count, Grouping grouping,
+                                 typename R::Chunk* out, std::int64_t stride) {
   for (; count > 0; count -= kBrickDepth, x += kBrickDepth, out += stride) {
     T padded[kBrickDepth];
     if (count < kBrickDepth) std::fill(std::copy_n(x, count, padded), padded + kBrickDepth, T{});
-    R::prepare(count < kBrickDepth ? padded : x, *out);
+    R::prepare(count < kBrickDepth ? padded : x, grouping, *out);
   }
 }
 

@@ -17,26 +17,39 @@
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 
-/// What a route does to floating-point x. Matrices with the same one can share the chunks.
+/// What a route does to floating-point x. Matrices with equal ones can share the chunks.
 struct Preparer {
   std::size_t chunk_bytes;
+  Grouping grouping;
+  void (*function)(const std::byte*, DType, std::int64_t, Grouping, std::byte*, std::int64_t);
+
+  bool operator==(const Preparer& other) const = default;
   /// As `prepare_chunks`, from elements of `dtype`.
-  void (*prepare)(const std::byte* x, DType dtype, std::int64_t count, std::byte* out,
-                  std::int64_t stride);
+  void prepare(const std::byte* x, DType dtype, std::int64_t count, std::byte* out,
+               std::int64_t stride) const {
+    function(x, dtype, count, grouping, out, stride);
+  }
 };
 
 template <Route R>
-void prepare_floats(const std::byte* x, DType dtype, std::int64_t count, std::byte* out,
-                    std::int64_t stride) {
+void prepare_floats(const std::byte* x, DType dtype, std::int64_t count, Grouping grouping,
+                    std::byte* out, std::int64_t stride) {
   visit_floating(dtype, [&]<class T>(T) {
-    prepare_chunks<R>(reinterpret_cast<const T*>(x), count,
+    prepare_chunks<R>(reinterpret_cast<const T*>(x), count, grouping,
                       reinterpret_cast<typename R::Chunk*>(out), stride);
   });
 }
 
 template <Route R>
-Preparer preparer_of() {
-  return {sizeof(typename R::Chunk), prepare_floats<R>};
+Preparer preparer_of(const Grouping& grouping = {}) {
+  return {sizeof(typename R::Chunk), WithGroups<R> ? grouping : Grouping{}, prepare_floats<R>};
+}
+
+/// For a product whose decoded weights are `added` more than its codes.
+inline Grouping grouping_of(const ops::QuantizedMatmul& op, int added = 0) {
+  const int centre = 1 << op.format.bits >> 1;
+  const bool centred = op.format.offset_storage == OffsetStorage::middle;
+  return {Scales{.shift = SpanScales::shift_of(op)}.cuts(), added + (centred ? centre : 0), centre};
 }
 
 class Matrix {
@@ -45,6 +58,7 @@ class Matrix {
   virtual Preparer preparer() const = 0;
   /// False where packing widens the weights, which would cost memory.
   bool packs_in_advance() const { return keeps_words_; }
+  bool multiplies_bytes() const { return multiplies_bytes_; }
   /// Its dtype is that of the packed scales.
   Tensor pack(const StoredMatrix& stored) const;
 
@@ -69,7 +83,8 @@ class Matrix {
         bricks_(ceil_div(op.depth(), kBrickDepth)),
         words_(F::kWords),
         together_(kPackedTogether<F>),
-        keeps_words_(keeps_words) {}
+        keeps_words_(keeps_words),
+        multiplies_bytes_(F::Arithmetic::kSteps == kBrickDepth / 4) {}
 
   virtual void with_packer(const StoredMatrix& stored, FunctionRef<void(Packer)> use) const = 0;
   virtual void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
@@ -87,18 +102,21 @@ class Matrix {
   std::int64_t words_;
   std::int64_t together_;
   bool keeps_words_;
+  bool multiplies_bytes_;
 };
 
 /// Weights that stay as narrow as they are stored until they are in a register. There a decoded
-/// weight of `unit` stands for its scale, if the format has scales.
+/// weight of `unit` stands for its scale, if the format has scales, after `added` is taken off.
 template <Format F>
 class MatrixOf : public Matrix {
  public:
-  explicit MatrixOf(const ops::QuantizedMatmul& op, const F& format = {}, float unit = 1)
+  explicit MatrixOf(const ops::QuantizedMatmul& op, const F& format = {}, float unit = 1,
+                    int added = 0)
       : Matrix(op, format, F::kHasScales ? SpanScales(op, unit) : SpanScales(), true),
-        format_(format) {}
+        format_(format),
+        grouping_(grouping_of(op, added)) {}
 
-  Preparer preparer() const override { return preparer_of<typename F::Arithmetic>(); }
+  Preparer preparer() const override { return preparer_of<typename F::Arithmetic>(grouping_); }
 
  protected:
   void with_packer(const StoredMatrix& stored, FunctionRef<void(Packer)> use) const override {
@@ -113,21 +131,22 @@ class MatrixOf : public Matrix {
 
  private:
   F format_;
+  Grouping grouping_;
 };
 
 template <Format F>
 std::unique_ptr<Matrix> make_matrix(const ops::QuantizedMatmul& op, const F& format,
-                                    float unit = 1) {
-  return std::make_unique<MatrixOf<F>>(op, format, unit);
+                                    float unit = 1, int added = 0) {
+  return std::make_unique<MatrixOf<F>>(op, format, unit, added);
 }
 
 /// One function for each family, in a file of its name. They take only forward products, and
 /// `lookup_matrix` only those in which no row of scales would lie across two groups. `byte_matrix`
-/// is for `fp8` too.
+/// is for `fp8` too. Where bytes would be no faster than 16 bits, `fastest` takes the route of `fast`.
 std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype);
-std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op);
-std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op);
-std::unique_ptr<Matrix> affine_matrix(const ops::QuantizedMatmul& op);
+std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
+std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
+std::unique_ptr<Matrix> affine_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
 /// Any other product: each brick is dequantized to f32 first.
 std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op, DType codes);
 

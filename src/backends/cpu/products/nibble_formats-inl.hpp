@@ -9,7 +9,7 @@
 #include <array>
 #include <cmath>
 
-#include "backends/cpu/products/formats-inl.hpp"
+#include "backends/cpu/products/byte_routes-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
@@ -128,8 +128,41 @@ struct FastNibbles : ShortNibbles<IntegerRoute> {
       : ShortNibbles(short_codebook(values, [](float value) { return std::lrint(value); })) {}
 };
 
+#if ANYBIT_BYTE_PRODUCTS
+/// As bytes: `fastest`. The values must be within ByteRoute::kLimit.
+class ByteNibbles : public FormatBase<ByteRoute, kBrickDepth / 8, true> {
+ public:
+  explicit ByteNibbles(const Codebook& values) {
+    for (std::size_t i = 0; i < table_.size(); ++i)
+      table_[i] = static_cast<std::uint8_t>(std::lrint(values[i]) + kByteOffset);
+  }
+
+  /// The first four codes in the low nibbles, and the others in the high ones.
+  static HWY_INLINE Floats arrange(Floats words) {
+    alignas(16) static constexpr std::array<std::uint8_t, 16> kOrder{0, 2,  1, 3,  4,  6,  5,  7,
+                                                                     8, 10, 9, 11, 12, 14, 13, 15};
+    // Each half of a word now has codes 1, 0, 5, 4 from its low end, and must get 0, 4, 1, 5.
+    const auto v = hn::BitCast(du16, shuffle_bytes(hn::BitCast(du8, words), kOrder));
+    const auto only = [](auto bits, std::uint16_t mask)
+                          HWY_ATTR { return hn::And(bits, hn::Set(du16, mask)); };
+    const auto low = hn::Or(only(hn::ShiftRight<4>(v), 0xF), only(hn::ShiftRight<8>(v), 0xF0));
+    const auto high = hn::Or(only(hn::ShiftLeft<8>(v), 0xF00), only(hn::ShiftLeft<4>(v), 0xF000));
+    return hn::BitCast(df, hn::Or(low, high));
+  }
+  HWY_INLINE std::array<Ints, 2> decode(Floats words, int /*part*/) const {
+    const Bytes table = hn::LoadDup128(du8, table_.data());
+    const Bytes bytes = hn::BitCast(du8, words);
+    return {hn::BitCast(di32, hn::TableLookupBytes(table, low_nibbles(bytes))),
+            hn::BitCast(di32, hn::TableLookupBytes(table, high_nibbles(bytes)))};
+  }
+
+ private:
+  alignas(16) std::array<std::uint8_t, 16> table_{};
+};
+#endif
+
 #if ANYBIT_NEON
-/// The same integers, as their low and high bytes.
+/// The integers of `fast`, as their low and high bytes.
 class SplitNibbles : public FormatBase<SplitRoute, kBrickDepth / 8, true> {
  public:
   explicit SplitNibbles(const Codebook& values)

@@ -1,4 +1,4 @@
-// The routes: the kinds of arithmetic that products have. layout-inl.hpp has the concept.
+// The routes in floats and in 16 bits. layout-inl.hpp has the concept.
 #if defined(ANYBIT_CPU_PRODUCTS_ROUTES_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef ANYBIT_CPU_PRODUCTS_ROUTES_INL
 #undef ANYBIT_CPU_PRODUCTS_ROUTES_INL
@@ -30,16 +30,16 @@ struct FloatRoute {
   };
 
   template <class T>
-  static HWY_INLINE void prepare(const T* x, Chunk& chunk) {
+  static HWY_INLINE void prepare(const T* x, const Grouping& /*grouping*/, Chunk& chunk) {
     convert_floats(x, kBrickDepth, chunk.values);
   }
 
   static HWY_INLINE Operand operand(Floats word) { return word; }
-  static HWY_INLINE Sum zero() { return hn::Zero(df); }
+  static HWY_INLINE Sum start(const Chunk& /*x*/, int /*group*/) { return hn::Zero(df); }
   static HWY_INLINE Sum step(Operand w, const Chunk& x, int i, Sum sum) {
     return accumulate(w, splat(x.values[i]), sum);
   }
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& /*x*/, Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& /*x*/, int /*group*/, Floats total) {
     return hn::MulAdd(sum, scale, total);
   }
 };
@@ -71,7 +71,7 @@ struct IntegerRoute {
   };
 
   template <class T>
-  static HWY_INLINE void prepare(const T* x, Chunk& chunk) {
+  static HWY_INLINE void prepare(const T* x, const Grouping& /*grouping*/, Chunk& chunk) {
     // The floor keeps the inverse finite. An infinity or a NaN makes the scale NaN, and with it
     // every output of this row.
     const float absmax = std::max(absmax_of(x, kBrickDepth), 0x1p-110F);
@@ -99,7 +99,7 @@ struct IntegerRoute {
   }
 
   /// Codes are taken as they are. The caller sets the scale, if they have one.
-  static HWY_INLINE void prepare(const std::int8_t* x, Chunk& chunk) {
+  static HWY_INLINE void prepare(const std::int8_t* x, const Grouping& /*grouping*/, Chunk& chunk) {
     for (std::int64_t i = 0; i < kBrickDepth; i += 4 * kLanes) {
       const Shorts pairs = hn::BitCast(di16, hn::LoadU(hn::ScalableTag<std::int8_t>(), x + i));
       const Ints even = hn::BitCast(di32, hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)));
@@ -112,7 +112,7 @@ struct IntegerRoute {
   }
 
   static HWY_INLINE Operand operand(Floats word) { return hn::BitCast(di16, word); }
-  static HWY_INLINE Sum zero() { return {}; }
+  static HWY_INLINE Sum start(const Chunk& /*x*/, int /*group*/) { return {}; }
   static HWY_INLINE Shorts pair(const Chunk& x, int i) {
     std::int32_t both = 0;
     std::memcpy(&both, x.values + std::ptrdiff_t{2} * i, sizeof(both));
@@ -122,7 +122,7 @@ struct IntegerRoute {
     sum.add(w, pair(x, i));
     return sum;
   }
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/, Floats total) {
     return add_scaled(sum.total(), scale, x, total);
   }
   static HWY_INLINE Floats add_scaled(Ints sum, Floats scale, const Chunk& x, Floats total) {
@@ -130,29 +130,32 @@ struct IntegerRoute {
   }
 };
 
-/// The same for weights code · scale + offset: an offset is multiplied with its group's sum of x.
+/// The same for unsigned codes. Their bias, or an offset, is multiplied with the group's sum of x.
 struct OffsetRoute : IntegerRoute {
   struct Chunk : IntegerRoute::Chunk {
-    /// Of the values. Number 1 is of all, 2 and 3 are of the halves, and 4 to 7 of the quarters.
-    float sums[8];
+    struct {
+      std::int32_t start;
+      float sum;
+    } groups[kMostGroups];
   };
 
   template <class T>
-  static HWY_INLINE void prepare(const T* x, Chunk& chunk) {
-    IntegerRoute::prepare(x, chunk);
-    for (std::ptrdiff_t i = 0; i < 4; ++i) {
-      const std::int16_t* quarter = chunk.values + i * (kBrickDepth / 4);
-      chunk.sums[4 + i] =
-          static_cast<float>(std::accumulate(quarter, quarter + kBrickDepth / 4, 0));
+  static HWY_INLINE void prepare(const T* x, const Grouping& grouping, Chunk& chunk) {
+    IntegerRoute::prepare(x, grouping, chunk);
+    for (int group = 0; group < 1 << grouping.cuts; ++group) {
+      const std::int16_t* values = chunk.values + group * grouping.depth();
+      const int sum = std::accumulate(values, values + grouping.depth(), 0);
+      chunk.groups[group] = {-grouping.bias * sum, static_cast<float>(sum)};
     }
-    for (std::ptrdiff_t i = 3; i > 0; --i)
-      chunk.sums[i] = chunk.sums[2 * i] + chunk.sums[2 * i + 1];
   }
 
+  static HWY_INLINE Sum start(const Chunk& x, int group) {
+    return Sum(x.groups[group].start);
+  }
   using IntegerRoute::finish;
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, Floats total,
-                                  Floats offset, int which) {
-    const Floats shift = hn::Mul(offset, splat(x.sums[which]));
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, Floats offset, const Chunk& x, int group,
+                                  Floats total) {
+    const Floats shift = hn::Mul(offset, splat(x.groups[group].sum));
     return hn::MulAdd(hn::MulAdd(hn::ConvertTo(df, sum.total()), scale, shift), splat(x.scale),
                       total);
   }
@@ -160,45 +163,10 @@ struct OffsetRoute : IntegerRoute {
 
 /// IntegerRoute for codes on both sides: the totals are integers too, and exact.
 struct CodesRoute : IntegerRoute {
-  static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Chunk& /*x*/, Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Chunk& /*x*/, int /*group*/, Floats total) {
     return hn::BitCast(df, hn::Add(sum.total(), bits_of(total)));
   }
 };
-
-#if ANYBIT_VNNI || ANYBIT_NEON
-/// Codes on both sides, four per step. The weights come with kByteOffset added, and
-/// kByteOffset · Σx is taken off again.
-struct ByteRoute {
-  using Operand = Ints;
-  using Sum = Ints;
-  static constexpr int kSteps = kBrickDepth / 4;
-  static constexpr int kTileRows = 6;
-
-  struct Chunk {
-    std::int32_t quads[kSteps];
-    std::int32_t excess;
-  };
-
-  static HWY_INLINE void prepare(const std::int8_t* x, Chunk& chunk) {
-    std::memcpy(chunk.quads, x, kBrickDepth);
-    Ints excess = hn::Zero(di32);
-    for (int i = 0; kByteOffset != 0 && i < kSteps; i += kLanes) {
-      excess = multiply_add_quads(hn::BitCast(di32, hn::Set(du8, kByteOffset)),
-                                  hn::LoadU(di32, chunk.quads + i), excess);
-    }
-    chunk.excess = hn::GetLane(hn::SumOfLanes(di32, excess));
-  }
-
-  static HWY_INLINE Operand operand(Floats word) { return bits_of(word); }
-  static HWY_INLINE Sum zero() { return hn::Zero(di32); }
-  static HWY_INLINE Sum step(Operand w, const Chunk& x, int i, Sum sum) {
-    return multiply_add_quads(w, splat_int(x.quads[i]), sum);
-  }
-  static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Chunk& x, Floats total) {
-    return hn::BitCast(df, hn::Add(hn::Sub(sum, splat_int(x.excess)), bits_of(total)));
-  }
-};
-#endif
 
 #if ANYBIT_NEON
 /// The sums of IntegerRoute from byte products. A 16-bit number is 256 · high + low, both signed,
@@ -220,10 +188,10 @@ struct SplitRoute : IntegerRoute {
 
   /// Eight elements become four words: the low bytes of the even and of the odd, then the high.
   template <class T>
-  static HWY_INLINE void prepare(const T* x, Chunk& chunk) {
+  static HWY_INLINE void prepare(const T* x, const Grouping& grouping, Chunk& chunk) {
     alignas(16) static constexpr std::array<std::uint8_t, 16> kOrder{0, 2, 8, 10, 4, 6, 12, 14,
                                                                      1, 3, 9, 11, 5, 7, 13, 15};
-    IntegerRoute::prepare(x, chunk);
+    IntegerRoute::prepare(x, grouping, chunk);
     const Shorts sign = hn::Set(di16, 128);
     for (std::int16_t* at = chunk.values; at != std::end(chunk.values); at += 2 * kLanes) {
       const Bytes halves = hn::BitCast(du8, hn::Xor(hn::Add(hn::LoadU(di16, at), sign), sign));
@@ -232,7 +200,7 @@ struct SplitRoute : IntegerRoute {
   }
 
   static HWY_INLINE Operand operand(Floats word) { return bits_of(word); }
-  static HWY_INLINE Sum zero() { return {}; }
+  static HWY_INLINE Sum start(const Chunk& /*x*/, int /*group*/) { return {}; }
   static HWY_INLINE Sum step(Operand w, const Chunk& x, int i, Sum sum) {
     const int word = (i & -4) | (i >> 1 & 1);
     const Ints low = hn::BitCast(di32, pair(x, word));
@@ -241,7 +209,7 @@ struct SplitRoute : IntegerRoute {
     sum.by_256s[(i & 1) + 1] = multiply_add_quads(w, high, sum.by_256s[(i & 1) + 1]);
     return sum;
   }
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/, Floats total) {
     const Ints upper = hn::Add(hn::ShiftLeft<8>(sum.by_256s[2]), sum.by_256s[1]);
     return add_scaled(hn::Add(hn::ShiftLeft<8>(upper), sum.by_256s[0]), scale, x, total);
   }
@@ -255,7 +223,7 @@ struct Bf16Route : IntegerRoute {
   using Sum = Floats;
 
   template <class T>
-  static HWY_INLINE void prepare(const T* x, Chunk& chunk) {
+  static HWY_INLINE void prepare(const T* x, const Grouping& /*grouping*/, Chunk& chunk) {
     // A chunk of tiny values is raised by a power of two, out of the subnormal range.
     chunk.scale = absmax_of(x, kBrickDepth) < 0x1p-64F ? 0x1p-64F : 1;
     const Floats raise = splat(1 / chunk.scale);
@@ -264,11 +232,11 @@ struct Bf16Route : IntegerRoute {
     });
   }
 
-  static HWY_INLINE Sum zero() { return hn::Zero(df); }
+  static HWY_INLINE Sum start(const Chunk& /*x*/, int /*group*/) { return hn::Zero(df); }
   static HWY_INLINE Sum step(Operand w, const Chunk& x, int i, Sum sum) {
     return multiply_add_bf16_pairs(w, pair(x, i), sum);
   }
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/, Floats total) {
     return hn::MulAdd(hn::Mul(sum, splat(x.scale)), scale, total);
   }
 };

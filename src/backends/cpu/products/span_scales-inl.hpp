@@ -30,6 +30,12 @@ class SpanScales {
   /// A decoded weight of `unit` stands for its stored scale.
   SpanScales(const ops::QuantizedMatmul& op, float unit);
 
+  /// As in `Scales`: the most weights that never lie in two groups, or in two spans.
+  static int shift_of(const ops::QuantizedMatmul& op) {
+    const std::int64_t flattened = op.format.family == Family::lookup ? op.depth() : 0;
+    return std::countr_zero(static_cast<std::uint64_t>(kSpanDepth | op.format.group | flattened));
+  }
+
   /// What the scales are packed as. The other members take it as `dtype`.
   DType dtype_for(const StoredMatrix& in) const;
   /// The same, or 16 bits if they hold each f32 exactly, as they do the absmax of 16-bit weights.
@@ -70,7 +76,6 @@ class SpanScales {
   std::int64_t depth_ = 0;
   std::int64_t padded_depth_ = 0;
   std::int64_t upper_level_bytes_ = 0;
-  /// As in `Scales`.
   int shift_ = Scales().shift;
   float factor_ = 1;
 };

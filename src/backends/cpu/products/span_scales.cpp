@@ -80,9 +80,7 @@ SpanScales::SpanScales(const ops::QuantizedMatmul& op, float unit)
       padded_depth_(ceil_div(depth_, kBrickDepth) * kBrickDepth),
       upper_level_bytes_((format_.scale_storage == ScaleStorage::two_level ? 2 : 0) +
                          (format_.has_two_level_offsets() ? 2 : 0)),
-      // The most weights that never lie in two groups, or in two spans.
-      shift_(std::countr_zero(static_cast<std::uint64_t>(
-          kSpanDepth | format_.group | (format_.family == Family::lookup ? depth_ : 0)))),
+      shift_(shift_of(op)),
       factor_(1 / unit) {}
 
 DType SpanScales::dtype_for(const StoredMatrix& in) const {
@@ -201,19 +199,14 @@ HWY_INLINE void SpanScales::widen_offsets(const std::byte* packed, DType dtype, 
                                           const float* scales, float* out) const {
   const std::byte* table = packed + rows * kPanel * size_of(dtype);
   const std::byte* upper = table + (rows * offset_bytes(dtype) + 2) * kPanel;
-  const auto from_zero_points = [&](const auto& negated) HWY_ATTR {
-    fill_table(rows, out, [&](std::int64_t i, std::int64_t /*lane*/) HWY_ATTR {
-      return hn::Mul(hn::Load(df, scales + i), negated(i));
-    });
-  };
-  const Floats middle = splat(static_cast<float>(-(1 << (format_.bits - 1))));
   switch (format_.offset_storage) {
     case OffsetStorage::none:
     case OffsetStorage::middle:
-      return from_zero_points([&](std::int64_t /*i*/) HWY_ATTR { return middle; });
+      return;
     case OffsetStorage::zero_points:
-      return from_zero_points([&](std::int64_t i) HWY_ATTR {
-        return hn::Neg(hn::ConvertTo(df, bytes_at<std::uint8_t>(table, i)));
+      return fill_table(rows, out, [&](std::int64_t i, std::int64_t /*lane*/) HWY_ATTR {
+        const Floats zero_point = hn::ConvertTo(df, bytes_at<std::uint8_t>(table, i));
+        return hn::Mul(hn::Load(df, scales + i), hn::Neg(zero_point));
       });
     case OffsetStorage::plain:
       return fill_from_floats(rows, table, dtype, 1, out);
@@ -233,8 +226,11 @@ Scales SpanScales::widen(const std::byte* packed, DType dtype, std::int64_t span
   if (format_.family == Family::floats) return {};
   const float* scales = dtype == DType::f32 ? reinterpret_cast<const float*>(packed) : buffer;
   if (dtype != DType::f32) widen_scales(packed, dtype, rows(span), buffer);
+  // The middle is a bias, which the route takes off.
+  if (format_.family != Family::affine || format_.offset_storage == OffsetStorage::middle)
+    return {scales, nullptr, shift_};
   float* offsets = buffer + kMostFloats / 2;
-  if (format_.family == Family::affine) widen_offsets(packed, dtype, rows(span), scales, offsets);
+  widen_offsets(packed, dtype, rows(span), scales, offsets);
   return {scales, offsets, shift_};
 }
 

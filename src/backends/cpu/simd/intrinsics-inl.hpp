@@ -8,20 +8,20 @@
 
 #include <array>
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
-
 #include "backends/cpu/simd/vectors-inl.hpp"
 
-// AVX-512 looks up 16 floats or 32 shorts in one instruction. With VNNI it also multiplies bytes
-// without saturating, and some of those CPUs multiply bf16. Most Arm CPUs multiply bytes too.
+// AVX-512 looks up 16 floats or 32 shorts in one instruction. Its later CPUs all have VNNI, and some
+// of those multiply bf16. Whether others multiply bytes is known only at run time: see `Extensions`.
 #undef ANYBIT_WIDE_LOOKUPS
 #undef ANYBIT_VNNI
 #undef ANYBIT_NEON
+#undef ANYBIT_SHORT_SUMS
+#undef ANYBIT_BYTE_PRODUCTS
 #define ANYBIT_WIDE_LOOKUPS (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
 #define ANYBIT_VNNI (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL)
 #define ANYBIT_NEON (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_EMU128)
+#define ANYBIT_SHORT_SUMS (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !ANYBIT_VNNI)
+#define ANYBIT_BYTE_PRODUCTS (ANYBIT_VNNI || ANYBIT_SHORT_SUMS || ANYBIT_NEON)
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
@@ -43,6 +43,12 @@ HWY_INLINE void prefetch_here(const void* address) {
 #else
   hwy::Prefetch(static_cast<const char*>(address));
 #endif
+}
+
+/// The same for an address that may lie outside any array.
+HWY_INLINE void prefetch_after(const void* address, std::uintptr_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  prefetch_here(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(address) + bytes));
 }
 
 /// sum + a · b, in the register of `sum`. GCC would rather overwrite a factor, and with all 16
@@ -80,12 +86,15 @@ struct PairSums {
   Ints second;
   // An implicit constructor would not be compiled for this instruction set.
   HWY_INLINE PairSums() : first(hn::Zero(di32)), second(hn::Zero(di32)) {}
+  HWY_INLINE explicit PairSums(std::int32_t start)
+      : first(hn::OddEven(hn::Zero(di32), splat_int(start))), second(first) {}
   HWY_INLINE void add(Shorts a, Shorts b) {
     first = hn::ReorderWidenMulAccumulate(di32, a, b, first, second);
   }
   HWY_INLINE Ints total() const { return hn::RearrangeToOddPlusEven(first, second); }
 #else
   HWY_INLINE PairSums() : first(hn::Zero(di32)) {}
+  HWY_INLINE explicit PairSums(std::int32_t start) : first(splat_int(start)) {}
   HWY_INLINE void add(Shorts a, Shorts b) { first = multiply_add_pairs(a, b, first); }
   HWY_INLINE Ints total() const { return first; }
 #endif
@@ -107,16 +116,33 @@ HWY_INLINE Shorts look_up_nibble(const std::array<std::int16_t, 32>& table, Floa
 }
 #endif
 
-#if ANYBIT_VNNI
+#if ANYBIT_SHORT_SUMS
+/// a[2i] · b[2i] + a[2i + 1] · b[2i + 1], for bytes of a below 128 and signed ones of b.
+HWY_INLINE Shorts multiply_byte_pairs(Ints a, Ints b) {
+#if ANYBIT_WIDE_LOOKUPS
+  return {_mm512_maddubs_epi16(a.raw, b.raw)};
+#else
+  return {_mm256_maddubs_epi16(a.raw, b.raw)};
+#endif
+}
+#endif
+
+#if ANYBIT_VNNI || ANYBIT_SHORT_SUMS
 /// What `multiply_add_quads` wants added to the signed bytes of its first operand.
-inline constexpr std::uint8_t kByteOffset = 128;
+inline constexpr int kByteOffset = 128;
 
 /// sum[i] + the products of four unsigned bytes of a with four signed bytes of b.
 HWY_INLINE Ints multiply_add_quads(Ints a, Ints b, Ints sum) {
+#if ANYBIT_WIDE_LOOKUPS
   asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+#else
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+#endif
   return sum;
 }
+#endif
 
+#if ANYBIT_VNNI
 inline bool has_bf16_products() { return __builtin_cpu_supports("avx512bf16") != 0; }
 
 /// As `multiply_add_pairs`, for bf16. Subnormal numbers count as zero.
@@ -132,17 +158,7 @@ asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,
     ".endr");
 #endif
 
-/// The dot product extension.
-inline bool has_byte_products() {
-#if defined(__ARM_FEATURE_DOTPROD)
-  return true;
-#elif defined(HWCAP_ASIMDDP)
-  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#else
-  return false;
-#endif
-}
-inline constexpr std::uint8_t kByteOffset = 0;
+inline constexpr int kByteOffset = 0;
 
 /// sum[i] + the products of four signed bytes of a with four of b.
 HWY_INLINE Ints multiply_add_quads(Ints a, Ints b, Ints sum) {

@@ -1,0 +1,172 @@
+// The routes of `fastest`, which multiply bytes, four in a step. Each group of x is rounded to ±127
+// with a scale of its own. A group's sum is an exact integer, so these routes all give the same bits.
+#if defined(ANYBIT_CPU_PRODUCTS_BYTE_ROUTES_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef ANYBIT_CPU_PRODUCTS_BYTE_ROUTES_INL
+#undef ANYBIT_CPU_PRODUCTS_BYTE_ROUTES_INL
+#else
+#define ANYBIT_CPU_PRODUCTS_BYTE_ROUTES_INL
+#endif
+
+#include <cmath>
+#include <cstring>
+
+#include "backends/cpu/products/formats-inl.hpp"
+
+#if ANYBIT_BYTE_PRODUCTS
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+
+/// For CPUs with `Extensions::dot_products`: one instruction adds four products to 32 bits.
+struct ByteRoute {
+  using Operand = Ints;
+  using Sum = Ints;
+  static constexpr int kSteps = kBrickDepth / 4;
+  static constexpr int kTileRows = kHas32Registers ? 6 : 3;
+  static constexpr float kLimit = 127;
+
+  struct Group {
+    /// Takes the weights' bias off again, at no cost in the loop.
+    std::uint32_t start;
+    float scale;
+    /// Of the values, for the weights' offsets.
+    float sum;
+    /// For ShortSumRoute.
+    std::uint32_t rest;
+  };
+  struct Chunk {
+    std::int8_t values[kBrickDepth];
+    Group groups[kMostGroups];
+  };
+
+  template <class T>
+  static HWY_INLINE void prepare(const T* x, const Grouping& grouping, Chunk& chunk) {
+    round_groups(x, grouping, chunk, [&](Ints sums, Group& group) HWY_ATTR {
+      const std::int32_t sum = hn::GetLane(hn::SumOfLanes(di32, sums));
+      group.start = times(-grouping.bias, sum);
+      group.sum = static_cast<float>(sum);
+    });
+  }
+
+  static HWY_INLINE Operand operand(Floats word) { return bits_of(word); }
+  static HWY_INLINE Ints quad(const Chunk& x, int i) {
+    std::int32_t four = 0;
+    std::memcpy(&four, x.values + std::ptrdiff_t{4} * i, sizeof(four));
+    return splat_int(four);
+  }
+  static HWY_INLINE Sum start(const Chunk& x, int group) {
+    return hn::BitCast(di32, hn::Set(du32, x.groups[group].start));
+  }
+  static HWY_INLINE Sum step(Operand w, const Chunk& x, int i, Sum sum) {
+    return multiply_add_quads(w, quad(x, i), sum);
+  }
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int group, Floats total) {
+    return hn::MulAdd(hn::Mul(hn::ConvertTo(df, sum), scale), splat(x.groups[group].scale), total);
+  }
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, Floats offset, const Chunk& x, int group,
+                                  Floats total) {
+    const Floats shift = hn::Mul(offset, splat(x.groups[group].sum));
+    return hn::MulAdd(hn::MulAdd(hn::ConvertTo(df, sum), scale, shift),
+                      splat(x.groups[group].scale), total);
+  }
+
+ protected:
+  /// It wraps around, since a group with a NaN has any sum.
+  static std::uint32_t times(std::int32_t a, std::int32_t b) {
+    return static_cast<std::uint32_t>(a) * static_cast<std::uint32_t>(b);
+  }
+
+  /// Writes the values and the scales. `complete(sums, group)` gets the values summed lane by lane.
+  template <class T, class Complete>
+  static HWY_INLINE void round_groups(const T* x, const Grouping& grouping, Chunk& chunk,
+                                      const Complete& complete) {
+    const std::int64_t depth = grouping.depth();
+    Group* group = chunk.groups;
+    for (std::int64_t first = 0; first < kBrickDepth; first += depth, ++group) {
+      Ints largest = bits_of(splat(0x1p-110F));  // Keeps the inverse finite.
+      for (std::int64_t i = first; i < first + depth; i += kLanes)
+        largest = hn::Max(largest, magnitude_bits(load_floats(x + i)));
+      // An infinity or a NaN makes the scale NaN, and with it every output of this row.
+      const float absmax = largest_magnitude(largest);
+      group->scale = std::isfinite(absmax) ? absmax * (1 / kLimit) : NAN;
+      const Floats inverse = splat(kLimit / absmax);
+      Ints sums = hn::Zero(di32);
+      for (std::int64_t i = first; i < first + depth; i += kLanes) {
+        // Adding 1.5 · 2^23 rounds to an integer, which is then the low part of the bits.
+        const Floats whole = splat(0x1.8p23F);
+        const Ints rounded =
+            hn::Sub(bits_of(hn::MulAdd(load_floats(x + i), inverse, whole)), bits_of(whole));
+        FullVector().store_bytes(rounded, chunk.values + i);
+        sums = hn::Add(sums, rounded);
+      }
+      complete(sums, *group);
+    }
+  }
+};
+
+/// Words of four 8-bit codes. With kFlip, their top bits are turned over, which makes signed codes
+/// unsigned or the reverse.
+template <Route R, bool kFlip, bool kScaled = true>
+struct ByteCodes : Decoded<R> {
+  static constexpr bool kHasScales = kScaled;
+  static HWY_INLINE Floats arrange(Floats words) {
+    return kFlip ? hn::BitCast(df, hn::Xor(hn::BitCast(du8, words), hn::Set(du8, 128))) : words;
+  }
+};
+
+#if ANYBIT_SHORT_SUMS
+/// For x86 without VNNI, whose instruction adds two products to 16 bits. The two halves of a lane
+/// are summed apart, and only a whole group's sum is widened. They may wrap around on the way: with
+/// the weights' centre taken off at the start, they end within range.
+struct ShortSumRoute : ByteRoute {
+  using Sum = Shorts;
+  static constexpr int kTileRows = kHas32Registers ? 6 : 2;
+
+  /// Whether half a group's products of centred codes with ±127 stay below 2^15.
+  static bool holds(const Grouping& grouping) { return grouping.depth() * grouping.centre <= 512; }
+
+  template <class T>
+  static HWY_INLINE void prepare(const T* x, const Grouping& grouping, Chunk& chunk) {
+    round_groups(x, grouping, chunk, [&](Ints sums, Group& group) HWY_ATTR {
+      // Of every four elements, the last two go to the upper half.
+      const auto upper = hn::TestBit(hn::Iota(di32, 0), splat_int(2));
+      const std::int32_t both = hn::GetLane(
+          hn::SumOfLanes(di32, hn::IfThenElse(upper, hn::ShiftLeft<16>(sums), sums)));
+      const std::int32_t low = static_cast<std::int16_t>(both);
+      const std::int32_t high = (both >> 16) + (low < 0 ? 1 : 0);
+      group.start = times(-grouping.centre, high) << 16 | (times(-grouping.centre, low) & 0xFFFF);
+      group.rest = times(grouping.centre, low + high);
+      group.sum = static_cast<float>(low + high);
+    });
+  }
+
+  static HWY_INLINE Sum start(const Chunk& x, int group) {
+    return hn::BitCast(di16, ByteRoute::start(x, group));
+  }
+  static HWY_INLINE Sum step(Operand w, const Chunk& x, int i, Sum sum) {
+    sum = hn::Add(sum, multiply_byte_pairs(w, quad(x, i)));
+    keep_in_register(sum);  // Or the compiler regroups the sums until it runs out of registers.
+    return sum;
+  }
+  /// Codes without offsets have their centre as their bias.
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int group, Floats total) {
+    return ByteRoute::finish(widen(sum, hn::Zero(di32)), scale, x, group, total);
+  }
+  /// The others have none, so the centre comes back.
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, Floats offset, const Chunk& x, int group,
+                                  Floats total) {
+    const Ints rest = hn::BitCast(di32, hn::Set(du32, x.groups[group].rest));
+    return ByteRoute::finish(widen(sum, rest), scale, offset, x, group, total);
+  }
+
+ private:
+  static HWY_INLINE Ints widen(Sum sum, Ints more) {
+    return multiply_add_pairs(sum, hn::Set(di16, 1), more);
+  }
+};
+#endif
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#endif
