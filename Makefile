@@ -71,8 +71,9 @@ format: .venv/lint.stamp
 	scripts/system-packages.sh lint
 	scripts/lint.sh --format
 
+# BENCH takes the options of bench/run.py, such as --short.
 bench: .venv/bench.stamp .venv/plugins.stamp .venv/test.stamp build
-	$(BIN)/python bench/run.py
+	$(BIN)/python bench/run.py $(BENCH)
 
 # One build serves the C++ tests and Python: the module is built into python/anybit, which .venv
 # imports in place.

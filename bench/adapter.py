@@ -6,6 +6,7 @@ from itertools import groupby
 
 import anybit
 from comparison import Comparison
+from settings import Settings
 from worker import Worker
 
 # The name, the work as adapter_worker.py knows it, the target on AVX2, and the rounds. On other
@@ -30,10 +31,10 @@ WORK = [
 ]
 
 
-def comparisons(threads: int) -> Iterator[Comparison]:
+def comparisons(settings: Settings) -> Iterator[Comparison]:
     def start(disable: str) -> Worker:
         env = os.environ | {"ANYBIT_DISABLE": disable, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        return Worker("adapter_worker.py", threads, env=env)
+        return Worker("adapter_worker.py", settings.threads, env=env)
 
     # Fresh processes for each kind of work: what an earlier one freed changes the cost of the large
     # temporaries of bitsandbytes severalfold.
@@ -44,5 +45,5 @@ def comparisons(threads: int) -> Iterator[Comparison]:
                     (ours.ask(work), stock.ask(work.removesuffix(" accelerated")))
                     for _ in range(rounds)
                 ]
-                goal = target if anybit.cpu_targets()[0] == "AVX2" else 1
+                goal = target if anybit.cpu_targets()[0].startswith("AVX2") else 1
                 yield Comparison.of_pairs(name, "bitsandbytes", "ms", samples, goal)

@@ -1,8 +1,11 @@
 """One engine with one model, in a process of its own, so that its memory is its own too.
 
-Usage: engine_worker.py ENGINE MODEL THREADS CONTEXT, where ENGINE is `llama.cpp` or one of anybit's
-quantizations. Each input line, `PROMPT_TOKENS NEW_TOKENS` or `score TOKEN...`, is answered with a
-line of JSON.
+Usage: engine_worker.py ENGINE MODEL THREADS CONTEXT, where ENGINE is `llama.cpp`, or the options of
+`anybit.load` as JSON. Each input line is answered with a line of JSON:
+
+    PROMPT_TOKENS NEW_TOKENS    the speed of both, and the peak memory
+    rows COUNT                  the milliseconds of a step that gives so many tokens' logits
+    logits FILE TOKEN...        null, once the logits after each token are in this .npy file
 """
 
 import ctypes
@@ -19,16 +22,16 @@ class Engine(Protocol):
     def feed(self, tokens: list[int]) -> None:
         """Compute the logits after the last token."""
 
-    def score(self, tokens: list[int]) -> list[float]:
-        """The log probability of each token but the first."""
+    def feed_all(self, tokens: list[int]) -> Any:
+        """The logits after each token, as an array."""
 
 
 class Anybit:
-    def __init__(self, path: str, threads: int, quant: Any) -> None:
+    def __init__(self, path: str, threads: int, options: dict[str, Any]) -> None:
         import anybit
 
         anybit.set_num_threads(threads)
-        self._session = anybit.load(path, quant=quant, backend="cpu").session()
+        self._session = anybit.load(path, backend="cpu", **options).session()
 
     def reset(self) -> None:
         self._session.rewind(0)
@@ -36,8 +39,8 @@ class Anybit:
     def feed(self, tokens: list[int]) -> None:
         self._session.feed(tokens)
 
-    def score(self, tokens: list[int]) -> list[float]:
-        return self._session.score(tokens)
+    def feed_all(self, tokens: list[int]) -> Any:
+        return self._session.feed_all(tokens)
 
 
 class LlamaCpp:
@@ -67,7 +70,7 @@ class LlamaCpp:
             raise RuntimeError("llama_decode failed")
         self._api.llama_get_logits(self._context)
 
-    def score(self, tokens: list[int]) -> list[float]:
+    def feed_all(self, tokens: list[int]) -> Any:
         import numpy as np
 
         array = (ctypes.c_int32 * len(tokens))(*tokens)
@@ -76,11 +79,7 @@ class LlamaCpp:
         if self._api.llama_decode(self._context, batch):
             raise RuntimeError("llama_decode failed")
         shape = (len(tokens), self._vocab)
-        logits = np.ctypeslib.as_array(self._api.llama_get_logits(self._context), shape)
-        return [
-            float(row[token] - np.log(np.exp(row.astype(np.float64)).sum()))
-            for row, token in zip(logits, tokens[1:], strict=False)
-        ]
+        return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), shape)
 
 
 def measure(engine: Engine, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
@@ -100,19 +99,35 @@ def measure(engine: Engine, prompt_tokens: int, new_tokens: int) -> dict[str, fl
     }
 
 
+def time_step(engine: Engine, rows: int, steps: int = 4) -> float:
+    start = time.perf_counter()
+    for _ in range(steps):
+        engine.reset()
+        engine.feed_all(list(range(rows)))
+    return 1000 * (time.perf_counter() - start) / steps
+
+
+def answer(engine: Engine, words: list[str]) -> object:
+    if words[0] == "rows":
+        return time_step(engine, int(words[1]))
+    if words[0] != "logits":
+        return measure(engine, *map(int, words))
+    import numpy as np
+
+    engine.reset()
+    np.save(words[1], engine.feed_all([int(word) for word in words[2:]]))
+    return None
+
+
 def main() -> None:
     name, path, threads, context = sys.argv[1:]
     engine: Engine = (
         LlamaCpp(path, int(threads), int(context))
         if name == "llama.cpp"
-        else Anybit(path, int(threads), name)
+        else Anybit(path, int(threads), json.loads(name))
     )
-    for words in map(str.split, sys.stdin):
-        if words[0] == "score":
-            engine.reset()
-            print(json.dumps(engine.score([int(word) for word in words[1:]])), flush=True)
-        else:
-            print(json.dumps(measure(engine, *map(int, words))), flush=True)
+    for line in sys.stdin:
+        print(json.dumps(answer(engine, line.split())), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,88 +1,88 @@
-"""Whole models: anybit in NF4 beside llama.cpp."""
+"""Whole models: anybit beside llama.cpp and its forks, on the very same GGUF files."""
 
-import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 import anybit
 from comparison import Comparison
-from shapes import LLAMA_1B, SMOLLM2_135M, Shape, Weights, checkpoint, gguf_files, seeded_weights
-from worker import Worker
+from engines import Engine, Engines, LlamaBench, MemoryRead, Samples, measure
+from settings import Settings
+from shapes import LLAMA_1B, SMOLLM2_135M, Shape, checkpoint, gguf_files, seeded_weights
 
 WEIGHTS = Path(__file__).parents[1] / "build/bench-models"
-FORMATS = ["Q4_0", "IQ4_NL", "Q4_K_M"]
-Samples = dict[str, list[float]]
+FORMATS = ["Q4_0", "IQ4_NL", "Q4_K_M", "Q8_0"]
 
 
-class Engine(NamedTuple):
-    #: What engine_worker.py takes as ENGINE and MODEL.
-    kind: str
-    model: Path
-    #: For anybit. By default it is the best.
-    instruction_set: str | None = None
+def seeded_files(shape: Shape, formats: list[str]) -> dict[str, Path]:
+    return gguf_files(shape, seeded_weights(shape), formats, WEIGHTS)
 
 
-Engines = dict[str, Engine]
+def _peers(settings: Settings, file: Path) -> Engines:
+    further = {name: LlamaBench(command, file) for name, command in settings.llama_benches.items()}
+    return {"llama.cpp": Engine("llama.cpp", file), **further}
 
 
-def measure(
-    engines: Engines, threads: int, tokens: tuple[int, int], rounds: int
-) -> dict[str, Samples]:
-    """By the engines' names. `tokens` are the prompt's and the new."""
-    samples: dict[str, Samples] = {name: {} for name in engines}
-    with ExitStack() as stack:
-        workers = {}
-        for name, (kind, model, target) in engines.items():
-            env = None if target is None else os.environ | {"ANYBIT_CPU_TARGET": target}
-            workers[name] = stack.enter_context(
-                Worker("engine_worker.py", kind, model, threads, sum(tokens), env=env)
-            )
-            workers[name].ask(16, 4)  # Waits for the load, and warms up.
-        for _ in range(rounds):
-            for name, worker in workers.items():
-                for work, value in worker.ask(*tokens).items():
-                    samples[name].setdefault(work, []).append(value)
-    return samples
-
-
-def llama_cpp_engines(shape: Shape, formats: list[str], weights: Weights) -> Engines:
-    files = gguf_files(shape, weights, formats, WEIGHTS)
-    return {f"llama.cpp {name}": Engine("llama.cpp", path) for name, path in files.items()}
-
-
-def _seeded(shape: Shape) -> Engines:
-    peers = llama_cpp_engines(shape, FORMATS, seeded_weights(shape))
-    return {"anybit": Engine("nf4", checkpoint(shape, WEIGHTS)), **peers}
-
-
-def _beside_best(samples: dict[str, Samples], work: str, name: str, target: float) -> Comparison:
+def _beside_best(
+    ours: Samples, peers: dict[str, Samples], work: str, name: str, target: float
+) -> Comparison:
     pick, unit = (min, "MB") if work == "memory" else (max, "tokens/s")
-    _, best = pick((median(samples[peer][work]), peer) for peer in samples if peer != "anybit")
-    ours, theirs = samples["anybit"][work], samples[best][work]
-    return Comparison(name, best, unit, ours, theirs, target)
+    _, best = pick((median(theirs[work]), peer) for peer, theirs in peers.items() if work in theirs)
+    return Comparison(name, best, unit, ours[work], peers[best][work], target)
 
 
-def comparisons(threads: int) -> Iterator[Comparison]:
+def _on_file(settings: Settings, shape: Shape, kind: str, file: Path) -> Iterator[Comparison]:
+    engines: Engines = {"anybit": Engine.anybit(file), "read": MemoryRead(file)}
+    if kind == "Q4_0":
+        engines["nf4"] = Engine.anybit(checkpoint(shape, WEIGHTS))
+    engines |= _peers(settings, file)
+    peers = measure(engines, settings.threads, (256, 32), rounds=3 if settings.short else 7)
+    ours, read, nf4 = peers.pop("anybit"), peers.pop("read"), peers.pop("nf4", None)
+
+    name = f"{shape.name} {kind}"
+    in_16_bits = kind == "IQ4_NL" and anybit.cpu_targets()[0] in ("AVX2", "AVX3")
+    yield _beside_best(ours, peers, "prefill", f"prefill of 256, {name}", 1.15 if in_16_bits else 1.4)
+    yield _beside_best(ours, peers, "decode", f"decode, {name}", 1.15)
+    if shape is LLAMA_1B:  # A cache may hold much of the other.
+        yield _beside_best(ours, {"the memory's read": read}, "decode", f"decode, {name}", 0.85)
+        yield _beside_best(ours, peers, "memory", f"peak memory, {name}", 1)
+    if nf4:
+        yield _beside_best(nf4, peers, "prefill", f"prefill of 256, NF4 beside {name}", 1)
+        yield _beside_best(nf4, peers, "decode", f"decode, NF4 beside {name}", 1.1)
+
+
+def comparisons(settings: Settings) -> Iterator[Comparison]:
     for shape in (SMOLLM2_135M, LLAMA_1B):
-        samples = measure(_seeded(shape), threads, (256, 64), rounds=9)
-        yield _beside_best(samples, "decode", f"decode, {shape.name}", 1.25)
-        yield _beside_best(samples, "prefill", f"prefill of 256, {shape.name}", 1.3)
-        if shape is LLAMA_1B:
-            yield _beside_best(samples, "memory", f"peak memory, {shape.name}", 1)
+        formats = ["Q4_0", "Q8_0"] if settings.short and shape is LLAMA_1B else FORMATS
+        for kind, file in seeded_files(shape, formats).items():
+            yield from _on_file(settings, shape, kind, file)
 
 
-def long_comparisons(threads: int) -> Iterator[Comparison]:
+def long_comparisons(settings: Settings) -> Iterator[Comparison]:
     for shape in (SMOLLM2_135M, LLAMA_1B):
-        samples = measure(_seeded(shape), threads, (4000, 32), rounds=3)
-        yield _beside_best(samples, "decode", f"decode at 4,000, {shape.name}", 1.1)
-        yield _beside_best(samples, "prefill", f"prefill of 4,000, {shape.name}", 1.1)
+        file = seeded_files(shape, ["Q4_0"])["Q4_0"]
+        engines: Engines = {"anybit": Engine.anybit(file), "bytes": Engine.anybit(file, kv_bits=8)}
+        peers = measure(engines | _peers(settings, file), settings.threads, (4000, 32), rounds=3)
+        ours, in_bytes = peers.pop("anybit"), peers.pop("bytes")
+        for work, label in (("prefill", "prefill of 4,000"), ("decode", "decode at 4,000")):
+            name = f"{label}, {shape.name} Q4_0"
+            yield _beside_best(ours, peers, work, name, 1.3)
+            yield _beside_best(in_bytes, {"a KV cache in f16": ours}, work, f"{name}, 8-bit KV", 0.9)
 
 
-def own_comparisons(_threads: int) -> Iterator[Comparison]:
+def row_comparisons(settings: Settings) -> Iterator[Comparison]:
+    """A step with a few tokens beside a step with one. Twice the time is a ratio of 0.5."""
+    models = seeded_files(LLAMA_1B, FORMATS[: 1 if settings.short else 3])
+    for kind, model in (models | {"NF4": checkpoint(LLAMA_1B, WEIGHTS)}).items():
+        with Engine.anybit(model).worker(settings.threads, 0) as worker:
+            for rows, target in {2: 0.5, 4: 0.5, 8: 0.5, 16: 0.25}.items():
+                times = [(worker.ask("rows", rows), worker.ask("rows", 1)) for _ in range(8)][1:]
+                name = f"{rows} rows, {LLAMA_1B.name} {kind}"
+                yield Comparison.of_pairs(name, "1 row", "ms", times, target)
+
+
+def own_comparisons(_settings: Settings) -> Iterator[Comparison]:
     """Those that have no peer: two threads beside one, and loading beside a limit."""
     folder = checkpoint(LLAMA_1B, WEIGHTS)
     stored = WEIGHTS / f"{LLAMA_1B.name}-nf4"
@@ -96,10 +96,7 @@ def own_comparisons(_threads: int) -> Iterator[Comparison]:
 
     seconds = [(load(), 2.0) for _ in range(6)][1:]
     yield Comparison.of_pairs(f"loading in NF4, {LLAMA_1B.name}", "a limit", "s", seconds, 1)
-    with (
-        Worker("engine_worker.py", "nf4", stored, 2, 0) as two,
-        Worker("engine_worker.py", "nf4", stored, 1, 0) as one,
-    ):
+    with Engine.anybit(stored).worker(2, 0) as two, Engine.anybit(stored).worker(1, 0) as one:
         speeds = [(two.ask(256, 1)["prefill"], one.ask(256, 1)["prefill"]) for _ in range(6)][1:]
     yield Comparison.of_pairs(
         f"prefill on 2 threads, {LLAMA_1B.name}", "1 thread", "tokens/s", speeds, 1.8

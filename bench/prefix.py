@@ -8,6 +8,7 @@ from pathlib import Path
 import anybit
 from anybit import _core
 from comparison import Comparison
+from settings import Settings
 from models import WEIGHTS
 from shapes import LLAMA_1B, SMOLLM2_135M, Shape, checkpoint
 
@@ -43,6 +44,6 @@ def _compare(shape: Shape, rounds: int) -> Comparison:
     return Comparison.of_pairs(label, "cold", "ms", samples, 20)
 
 
-def comparisons(_threads: int) -> Iterator[Comparison]:
+def comparisons(_settings: Settings) -> Iterator[Comparison]:
     yield _compare(SMOLLM2_135M, rounds=7)
     yield _compare(LLAMA_1B, rounds=3)

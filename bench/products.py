@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from comparison import Comparison
+from settings import Settings
 from worker import Worker
 
 # The name; our engine and the peer's, as product_worker.py knows them; the peer; targets by rows.
@@ -17,11 +18,11 @@ WORK: list[tuple[str, str, str, str, dict[int, float]]] = [
 ROUNDS = 15
 
 
-def comparisons(threads: int) -> Iterator[Comparison]:
+def comparisons(settings: Settings) -> Iterator[Comparison]:
     for name, our_engine, their_engine, peer, targets in WORK:
         with (
-            Worker("product_worker.py", our_engine, threads) as ours,
-            Worker("product_worker.py", their_engine, threads) as theirs,
+            Worker("product_worker.py", our_engine, settings.threads) as ours,
+            Worker("product_worker.py", their_engine, settings.threads) as theirs,
         ):
             for rows, target in targets.items():
                 samples = [(ours.ask(rows), theirs.ask(rows)) for _ in range(ROUNDS + 1)][1:]

@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import shlex
+import shutil
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -17,10 +19,12 @@ import prefix
 import products
 import stored
 from anybit import _core
+from settings import Settings
 
 SUITES = {
     "models": models.comparisons,
     "long": models.long_comparisons,
+    "rows": models.row_comparisons,
     "own": models.own_comparisons,
     "sets": instruction_sets.comparisons,
     "stored": stored.comparisons,
@@ -28,7 +32,15 @@ SUITES = {
     "products": products.comparisons,
     "adapter": adapter.comparisons,
 }
+SHORT_SUITES = ["models", "rows", "sets"]
 REPORT = Path(__file__).parents[1] / "build/bench.json"
+
+
+def _named_command(text: str) -> tuple[str, str]:
+    name, _, command = text.partition("=")
+    if not command or not shutil.which(shlex.split(command)[0]):
+        raise argparse.ArgumentTypeError(f"must be NAME=COMMAND, with a program that exists: {text}")
+    return name, command
 
 
 def main() -> None:
@@ -37,7 +49,17 @@ def main() -> None:
         "--suite", action="append", choices=[*SUITES, "formats"], help="default: all"
     )
     parser.add_argument("--threads", type=int, default=anybit.get_num_threads())
+    parser.add_argument(
+        "--llama-bench",
+        action="append",
+        type=_named_command,
+        default=[],
+        metavar="NAME=COMMAND",
+        help="a further peer, such as 'ik_llama.cpp=/opt/ik/bin/llama-bench -rtr 1'; repeatable",
+    )
+    parser.add_argument("--short", action="store_true", help="the main figures, in under 10 minutes")
     args = parser.parse_args()
+    settings = Settings(args.threads, dict(args.llama_bench), args.short)
     os.environ["ANYBIT_TENSOR_BACKEND"] = "cpu"
     anybit.set_num_threads(args.threads)
     limits = _core.measure_cpu_limits()
@@ -45,8 +67,9 @@ def main() -> None:
     machine = {
         "cpu": peers.cpu_field("model name|CPU part"),
         "limits": f"{limits['read'] / 1e9:.1f} GB/s read; "
-        f"{limits['float'] / 1e9:.0f} G float32 and "
-        f"{limits['integer'] / 1e9:.0f} G 16-bit multiply-adds a second",
+        f"{limits['float'] / 1e9:.0f} G float32, "
+        f"{limits['integer'] / 1e9:.0f} G 16-bit and "
+        f"{limits['byte'] / 1e9:.0f} G 8-bit multiply-adds a second",
         "anybit": f"{anybit.__version__}, {_core.host_runtime()}",
         "bitsandbytes": f"{version('bitsandbytes')}, on torch {version('torch')}",
         "llama.cpp": peers.describe_llama_cpp(),
@@ -57,12 +80,12 @@ def main() -> None:
         print(f"{key}: {value}")
     results = []
     table = []
-    for suite in args.suite or [*SUITES, "formats"]:
+    for suite in args.suite or (SHORT_SUITES if args.short else [*SUITES, "formats"]):
         if suite == "formats":
-            table = formats.table(args.threads)
+            table = formats.table(settings)
             print(*table, sep="\n", flush=True)
             continue
-        for comparison in SUITES[suite](args.threads):
+        for comparison in SUITES[suite](settings):
             print(comparison, flush=True)
             results.append(asdict(comparison) | {"ratio": comparison.ratio, "suite": suite})
     rows = [asdict(row) for row in table]

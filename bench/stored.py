@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 
 import anybit
 from comparison import Comparison
+from settings import Settings
 from models import WEIGHTS
 from shapes import LLAMA_1B, checkpoint, config_of, tensor_shapes, write_gguf
 
@@ -141,7 +142,7 @@ class _Reader:
         return self._bytes * tokens / (time.perf_counter() - start) / 1e9
 
 
-def comparisons(_threads: int) -> Iterator[Comparison]:
+def comparisons(_settings: Settings) -> Iterator[Comparison]:
     in_nf4 = WEIGHTS / f"{SHAPE.name}-nf4"
     if not in_nf4.exists():
         anybit.quantize(checkpoint(SHAPE, WEIGHTS), in_nf4)

@@ -7,10 +7,13 @@
 #include <array>
 #include <fstream>
 #include <limits>
+#include <map>
+#include <numeric>
 #include <string>
 #include <thread>
 
 #include "anybit/core/shape.hpp"
+#include "core/text.hpp"
 
 namespace anybit::host {
 namespace {
@@ -42,12 +45,31 @@ void tighten(CgroupLimits& limits, const fs::path& folder) {
   }
 }
 
-int affinity_cpus() {
+std::vector<int> allowed_cpus() {
+  std::vector<int> cpus;
 #ifdef __linux__
-  cpu_set_t mask;
-  if (sched_getaffinity(0, sizeof(mask), &mask) == 0) return CPU_COUNT(&mask);
+  if (cpu_set_t mask; sched_getaffinity(0, sizeof(mask), &mask) == 0) {
+    for (std::size_t cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+      if (CPU_ISSET(cpu, &mask)) cpus.push_back(static_cast<int>(cpu));
+    }
+    return cpus;
+  }
 #endif
-  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+  cpus.resize(std::max(1U, std::thread::hardware_concurrency()));
+  std::iota(cpus.begin(), cpus.end(), 0);
+  return cpus;
+}
+
+/// A file such as "0-3,8". A missing one has none.
+std::vector<int> read_list(const fs::path& file) {
+  std::vector<int> numbers;
+  std::ifstream in(file);
+  for (int first = 0; in >> first; in.ignore()) {
+    int last = first;
+    if (in.peek() == '-') in.ignore() >> last;
+    while (first <= last) numbers.push_back(first++);
+  }
+  return numbers;
 }
 
 const CgroupLimits& own_limits() {
@@ -72,9 +94,61 @@ CgroupLimits cgroup_limits(const fs::path& root) {
   return limits;
 }
 
-int usable_cpus() {
-  const int allowed = affinity_cpus();
-  return std::min(allowed, own_limits().cpus.value_or(allowed));
+std::vector<Core> cores_of(std::span<const int> cpus, const fs::path& root) {
+  const fs::path system = root / "sys/devices/system";
+  std::map<int, int> node_of;
+  for (const int node : read_list(system / "node/online")) {
+    for (const int cpu : read_list(system / concat("node/node", node, "/cpulist"))) node_of[cpu] = node;
+  }
+  // Intel lists its efficiency cores. Arm gives each a capacity, which is 1024 for the fastest.
+  const std::vector<int> atoms = read_list(root / "sys/devices/cpu_atom/cpus");
+  std::map<std::tuple<bool, int, int>, Core> by_rank;
+  for (const int cpu : cpus) {
+    const fs::path folder = system / concat("cpu/cpu", cpu);
+    const std::vector<int> siblings = read_list(folder / "topology/thread_siblings_list");
+    const std::int64_t capacity = read_numbers(folder / "cpu_capacity")[0];
+    const bool is_slow = std::ranges::count(atoms, cpu) != 0 || (capacity > 0 && capacity < 700);
+    const std::tuple rank{is_slow, node_of[cpu], siblings.empty() ? cpu : siblings.front()};
+    by_rank.try_emplace(rank, Core{is_slow, node_of[cpu]}).first->second.cpus.push_back(cpu);
+  }
+  std::vector<Core> cores;
+  cores.reserve(by_rank.size());
+  for (const auto& [rank, core] : by_rank) cores.push_back(core);
+  return cores;
+}
+
+std::vector<Core> usable_cores() { return cores_of(allowed_cpus()); }
+
+int threads_for(std::span<const Core> cores) {
+  std::size_t cpus = 0;
+  for (const Core& core : cores) cpus += core.cpus.size();
+  return static_cast<int>(std::max(cores.size(), std::min<std::size_t>(cpus, 4)));
+}
+
+int useful_threads() {
+  const int threads = threads_for(usable_cores());
+  return std::min(threads, own_limits().cpus.value_or(threads));
+}
+
+std::vector<int> cpus_for(int index, int threads, std::span<const Core> cores) {
+  const Core& own = cores[static_cast<std::size_t>(index) % cores.size()];
+  const auto is_alike = [&](const Core& core) {
+    return core.is_slow == own.is_slow && core.numa_node == own.numa_node;
+  };
+  std::vector<int> cpus;
+  if (threads < std::ssize(cores) || std::ranges::all_of(cores, is_alike)) return cpus;
+  for (const Core& core : cores) {
+    if (is_alike(core)) cpus.insert(cpus.end(), core.cpus.begin(), core.cpus.end());
+  }
+  return cpus;
+}
+
+void keep_thread_on([[maybe_unused]] std::span<const int> cpus) {
+#ifdef __linux__
+  cpu_set_t mask{};
+  for (const int cpu : cpus) CPU_SET(static_cast<std::size_t>(cpu), &mask);
+  if (!cpus.empty()) sched_setaffinity(0, sizeof(mask), &mask);
+#endif
 }
 
 std::size_t usable_memory() {

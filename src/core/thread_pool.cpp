@@ -8,14 +8,11 @@
 #include <system_error>
 #include <thread>
 
+#include "anybit/core/parallel.hpp"
+#include "core/host.hpp"
+
 namespace anybit {
 namespace {
-
-constexpr std::uint64_t kOpen = 1U << 15;
-constexpr std::uint64_t kInside = kOpen - 1;
-
-std::uint64_t job_of(std::uint64_t state) { return state >> 32; }
-int threads_of(std::uint64_t state) { return static_cast<int>((state >> 16) & 0xFFFF); }
 
 // Longer than the gap between two ops or two tokens, and far shorter than a time slice.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
@@ -42,8 +39,7 @@ void ThreadPool::run(int threads, FunctionRef<void(int)> work) {
   if (workers_ < threads - 1) start_workers(threads - 1);
 
   work_ = &work;
-  const std::uint64_t job = job_of(state_.load(std::memory_order_relaxed)) + 1;
-  state_ = job << 32 | static_cast<std::uint64_t>(threads) << 16 | kOpen;
+  gate_.open(threads);
   if (first_sleeper_ < threads) {
     const std::lock_guard lock(mutex_);
     first_sleeper_ = INT32_MAX;
@@ -52,8 +48,10 @@ void ThreadPool::run(int threads, FunctionRef<void(int)> work) {
 
   work(0);
 
-  state_ &= ~kOpen;
-  while (!spin_briefly([&] { return (state_ & kInside) == 0; })) {
+  gate_.close();
+  for (int worker = 1; worker < threads; ++worker) {
+    while (!spin_briefly([&] { return !gate_.is_inside(worker); })) {
+    }
   }
   busy_.store(false, std::memory_order_release);
 }
@@ -66,22 +64,28 @@ void ThreadPool::start_workers(int count) {
   for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGPROF}) sigdelset(&blocked, fault);
   pthread_sigmask(SIG_SETMASK, &blocked, &previous);
   try {
-    for (; workers_ < count; ++workers_)
-      std::thread(&ThreadPool::serve, this, workers_ + 1).detach();
+    const std::vector<host::Core> cores = host::usable_cores();
+    for (; workers_ < count; ++workers_) {
+      const int index = workers_ + 1;
+      std::thread([this, index, cpus = host::cpus_for(index, get_num_threads(), cores)] {
+        host::keep_thread_on(cpus);
+        serve(index);
+      }).detach();
+    }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer threads do the same job.
   }
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
 }
 
-std::uint64_t ThreadPool::wait_for_job(int index, std::uint64_t last_job) {
-  std::uint64_t state = 0;
+std::int64_t ThreadPool::wait_for_job(int index, std::int64_t last_notice) {
+  std::int64_t notice = 0;
   const auto wanted = [&] {
-    state = state_;
-    return job_of(state) != last_job && index < threads_of(state);
+    notice = gate_.notice();
+    return notice != last_notice && Gate<>::invites(notice, index);
   };
   const auto give_up = std::chrono::steady_clock::now() + kSpinTime;
   do {
-    if (spin_briefly(wanted)) return state;
+    if (spin_briefly(wanted)) return notice;
   } while (std::chrono::steady_clock::now() < give_up);
 
   // We announce ourselves and then look for a job; the caller posts a job and then looks for
@@ -91,20 +95,13 @@ std::uint64_t ThreadPool::wait_for_job(int index, std::uint64_t last_job) {
     first_sleeper_ = std::min(first_sleeper_.load(), index);
     return wanted();
   });
-  return state;
+  return notice;
 }
 
 void ThreadPool::serve(int index) {
-  for (std::uint64_t job = 0;;) {
-    std::uint64_t state = wait_for_job(index, job);
-    job = job_of(state);
-    while (job_of(state) == job && (state & kOpen) != 0) {
-      if (state_.compare_exchange_weak(state, state + 1)) {
-        (*work_)(index);
-        --state_;
-        break;
-      }
-    }
+  for (std::int64_t notice = 0;;) {
+    notice = wait_for_job(index, notice);
+    gate_.join(notice, index, [&] { (*work_)(index); });
   }
 }
 

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "anybit/core/function_ref.hpp"
+#include "core/teamwork.hpp"
 
 namespace anybit {
 
@@ -22,12 +23,10 @@ class ThreadPool {
  private:
   void start_workers(int count);
   void serve(int index);
-  std::uint64_t wait_for_job(int index, std::uint64_t last_job);
+  std::int64_t wait_for_job(int index, std::int64_t last_notice);
 
-  // The job's serial number above bit 32, its thread count above bit 16, an open flag, and below
-  // that the number of workers inside it.
-  alignas(64) std::atomic<std::uint64_t> state_{0};
-  const FunctionRef<void(int)>* work_ = nullptr;
+  Gate<> gate_;
+  alignas(64) const FunctionRef<void(int)>* work_ = nullptr;
 
   alignas(64) std::atomic<bool> busy_{false};
   int workers_ = 0;  // Guarded by busy_.

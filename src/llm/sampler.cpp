@@ -3,12 +3,40 @@
 #include <algorithm>
 #include <cmath>
 
+#include "anybit/core/parallel.hpp"
 #include "core/text.hpp"
 
 namespace anybit::llm {
 namespace {
 
-/// The first of the largest logits.
+/// Tokens in a part. Sums are taken part by part, so they do not depend on the threads.
+constexpr std::size_t kPartTokens = 2048;
+
+constexpr auto kLikelier = [](const auto& a, const auto& b) {
+  return a.weight != b.weight ? a.weight > b.weight : a.token < b.token;
+};
+
+template <class Items>
+double total_weight(const Items& items) {
+  double total = 0;
+  for (const auto& item : items) total += item.weight;
+  return total;
+}
+
+/// The item in which `rest` runs out, which is left with what remains for that item.
+template <class Items>
+const auto& item_at(const Items& items, double& rest) {
+  const auto* last = &items.front();
+  for (const auto& item : items) {
+    if (item.weight == 0) continue;
+    last = &item;
+    if (rest < item.weight) break;
+    rest -= item.weight;
+  }
+  return *last;
+}
+
+/// The first of the largest logits, or a NaN.
 std::size_t likeliest(std::span<const float> logits) {
   constexpr std::size_t kRun = 64;
   std::size_t best = 0;
@@ -42,61 +70,88 @@ Sampler::Sampler(const SamplingOptions& options) : options_(options), random_(op
   }
 }
 
-double Sampler::total_weight() const {
-  double total = 0;
-  for (const Candidate& candidate : candidates_) total += candidate.weight;
-  return total;
+std::size_t Sampler::find_likeliest(std::span<const float> logits) {
+  parts_.resize((logits.size() + kPartTokens - 1) / kPartTokens);
+  parallel_for(std::ssize(parts_), 4, [&](std::int64_t begin, std::int64_t end) {
+    for (auto i = static_cast<std::size_t>(begin); i < static_cast<std::size_t>(end); ++i) {
+      const std::size_t first = i * kPartTokens;
+      const std::size_t count = std::min(kPartTokens, logits.size() - first);
+      parts_[i] = {first, first + count, first + likeliest(logits.subspan(first, count))};
+    }
+  });
+  std::size_t best = parts_.front().best;
+  for (const Part& part : parts_) {
+    if (std::isnan(logits[part.best])) return part.best;
+    if (logits[part.best] > logits[best]) best = part.best;
+  }
+  return best;
 }
 
-void Sampler::keep_likeliest() {
-  const auto likelier = [](const Candidate& a, const Candidate& b) {
-    return a.weight != b.weight ? a.weight > b.weight : a.token < b.token;
-  };
-  if (options_.top_k > 0 && options_.top_k < std::ssize(candidates_)) {
-    std::partial_sort(candidates_.begin(), candidates_.begin() + options_.top_k, candidates_.end(),
-                      likelier);
-    candidates_.resize(static_cast<std::size_t>(options_.top_k));
+void Sampler::weigh(std::span<const float> logits, float largest, Part& part) {
+  const auto top_k = static_cast<std::size_t>(options_.top_k);
+  // Tokens this light add up to less than what top_p cuts off, since the likeliest alone weighs 1.
+  const double light = top_k > 0 ? 0 : (1 - double{options_.top_p}) / static_cast<double>(logits.size());
+  Candidate* const kept = &candidates_[part.first];
+  std::size_t count = 0;
+  double total = 0;
+  for (std::size_t i = part.first; i < part.end; ++i) {
+    const float weight = std::exp((logits[i] - largest) / options_.temperature);
+    total += weight;
+    if (weight > 0 && weight >= light) kept[count++] = {weight, static_cast<std::int32_t>(i)};
   }
-  if (options_.top_p == 1) return;
+  if (top_k > 0 && top_k < count) {
+    std::partial_sort(kept, kept + top_k, kept + count, kLikelier);
+    count = top_k;
+  }
+  part.kept_end = part.first + count;
+  part.weight = total;
+}
 
-  // Tokens this light add up to less than what is cut off anyway, so they need no sorting.
-  const double total = total_weight();
-  const double light =
-      total * (1 - double{options_.top_p}) / static_cast<double>(candidates_.size());
-  std::erase_if(candidates_, [&](const Candidate& candidate) {
-    return candidate.weight < std::min(light, 1.0);
-  });
-  std::sort(candidates_.begin(), candidates_.end(), likelier);
-  std::size_t kept = 0;
-  for (double sum = 0; kept < candidates_.size() && sum < options_.top_p * total; ++kept) {
-    sum += candidates_[kept].weight;
+std::span<const Sampler::Candidate> Sampler::keep_likeliest(double total) {
+  std::size_t count = 0;
+  for (const Part& part : parts_) {
+    for (std::size_t i = part.first; i < part.kept_end; ++i) candidates_[count++] = candidates_[i];
   }
-  candidates_.resize(kept);
+  std::span<Candidate> kept(candidates_.data(), count);
+  if (options_.top_k > 0 && options_.top_k < std::ssize(kept)) {
+    std::ranges::partial_sort(kept, kept.begin() + options_.top_k, kLikelier);
+    kept = kept.first(static_cast<std::size_t>(options_.top_k));
+  }
+  if (options_.top_p == 1) return kept;
+
+  if (options_.top_k > 0) total = total_weight(kept);
+  // With the true total, more tokens are too light to need sorting.
+  const double light = std::min(total * (1 - double{options_.top_p}) / static_cast<double>(candidates_.size()), 1.0);
+  const auto others = std::ranges::partition(kept, [&](const Candidate& one) { return one.weight >= light; });
+  kept = kept.first(kept.size() - others.size());
+  std::ranges::sort(kept, kLikelier);
+  count = 0;
+  for (double sum = 0; count < kept.size() && sum < options_.top_p * total; ++count) sum += kept[count].weight;
+  return kept.first(count);
 }
 
 std::int32_t Sampler::sample(std::span<const float> logits) {
   if (logits.empty()) throw InvalidArgument("sample: there are no logits");
-  const std::size_t best = likeliest(logits);
+  const std::size_t best = find_likeliest(logits);
   if (!std::isfinite(logits[best])) {
     throw Error(concat("the model gave a logit of ", logits[best],
                        "; its weights are damaged, or it overflows and needs exact precision"));
   }
   if (options_.temperature == 0) return static_cast<std::int32_t>(best);
 
-  candidates_.clear();
-  for (std::size_t i = 0; i < logits.size(); ++i) {
-    const float weight = std::exp((logits[i] - logits[best]) / options_.temperature);
-    if (weight > 0) candidates_.push_back({weight, static_cast<std::int32_t>(i)});
-  }
-  keep_likeliest();
+  candidates_.resize(logits.size());
+  parallel_for(std::ssize(parts_), 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) weigh(logits, logits[best], parts_[static_cast<std::size_t>(i)]);
+  });
 
   // Not std::uniform_real_distribution, whose results differ between standard libraries.
-  double rest = static_cast<double>(random_() >> 11) * 0x1p-53 * total_weight();
-  for (const Candidate& candidate : candidates_) {
-    rest -= candidate.weight;
-    if (rest < 0) return candidate.token;
+  double rest = static_cast<double>(random_() >> 11) * 0x1p-53;
+  if (options_.top_k == 0 && options_.top_p == 1) {
+    const Part& part = item_at(parts_, rest *= total_weight(parts_));
+    return item_at(std::span(candidates_).subspan(part.first, part.kept_end - part.first), rest).token;
   }
-  return candidates_.back().token;
+  const std::span<const Candidate> kept = keep_likeliest(total_weight(parts_));
+  return item_at(kept, rest *= total_weight(kept)).token;
 }
 
 }  // namespace anybit::llm

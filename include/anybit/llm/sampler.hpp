@@ -34,11 +34,22 @@ class Sampler {
     std::int32_t token;
   };
 
-  void keep_likeliest();
-  double total_weight() const;
+  /// A run of the vocabulary, which one thread goes through.
+  struct Part {
+    std::size_t first, end;
+    std::size_t best;
+    /// Its candidates lie from `first` to here. The weight is that of all its tokens.
+    std::size_t kept_end;
+    double weight;
+  };
+
+  std::size_t find_likeliest(std::span<const float> logits);
+  void weigh(std::span<const float> logits, float largest, Part& part);
+  std::span<const Candidate> keep_likeliest(double total);
 
   SamplingOptions options_;
   std::mt19937_64 random_;
+  std::vector<Part> parts_;
   std::vector<Candidate> candidates_;
 };
 

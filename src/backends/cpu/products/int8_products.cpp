@@ -48,9 +48,9 @@ template <Format F>
 void multiply_codes(const Tensor& a, const Tensor& b, Sink sink, std::byte* scratch) {
   const std::int64_t depth = a.shape().columns();
   const StoredRows weights(b, b.shape()[0]);
-  const auto prepare = [&](std::int64_t first_row, std::int64_t rows) {
-    prepare_rows(rows, depth, [&](std::int64_t row, std::int64_t first, std::int64_t stride) {
-      prepare_chunks<typename F::Arithmetic>(a.data<std::int8_t>() + (first_row + row) * depth,
+  const auto prepare = [&](const Slabs& slabs) {
+    prepare_rows(slabs, depth, [&](std::int64_t row, std::int64_t first, std::int64_t stride) {
+      prepare_chunks<typename F::Arithmetic>(a.data<std::int8_t>() + row * depth,
                                              depth, {}, reinterpret_cast<ChunkOf<F>*>(scratch) + first,
                                              stride);
     });

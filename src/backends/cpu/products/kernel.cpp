@@ -116,7 +116,7 @@ class ProductKernel final : public Kernel {
       throw Unsupported("graph: the weights of a product must have the shape that was planned");
     share_out(
         x.shape(), panels_,
-        [&](std::int64_t first, std::int64_t rows) { prepare(args, first, rows); },
+        [&](const Slabs& slabs) { prepare(args, slabs); },
         [&](const Task& task, Word* totals) { work(args, task, totals); });
   }
 
@@ -140,10 +140,10 @@ class ProductKernel final : public Kernel {
   }
 
   /// The first step: turns rows of x, after their norm, into each route's chunks.
-  void prepare(const KernelArgs& args, std::int64_t first_row, std::int64_t rows) const {
+  void prepare(const KernelArgs& args, const Slabs& slabs) const {
     const Tensor& x = args.inputs[at_.x];
     const std::int64_t depth = x.shape().columns();
-    prepare_rows(rows, depth, [&](std::int64_t row, std::int64_t first, std::int64_t stride) {
+    prepare_rows(slabs, depth, [&](std::int64_t row, std::int64_t first, std::int64_t stride) {
       const auto write = [&](const std::byte* elements, std::int64_t k, std::int64_t count) {
         const auto chunk = static_cast<std::size_t>(first + k / kBrickDepth * stride);
         for (const Layer& layer : layers_) {
@@ -151,7 +151,7 @@ class ProductKernel final : public Kernel {
           if (layer.prepares) layer.preparer.prepare(elements, x.dtype(), count, to, stride);
         }
       };
-      const std::byte* elements = x.raw() + (first_row + row) * depth * size_of(x.dtype());
+      const std::byte* elements = x.raw() + row * depth * size_of(x.dtype());
       if (op_.norm == Norm::none) return write(elements, 0, depth);
 
       const auto* floats = reinterpret_cast<const float*>(elements);

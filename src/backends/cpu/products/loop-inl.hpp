@@ -27,7 +27,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 
-/// Rows per task: 32 KiB of totals.
+/// The most rows of a task: 32 KiB of totals.
 inline constexpr std::int64_t kSlabRows = 8192 / kPanel;
 /// Rows of x that are prepared at a time, which bounds the scratch memory.
 inline constexpr std::int64_t kPreparedRows = 512;
@@ -296,16 +296,31 @@ inline std::size_t prepared_bytes(const Shape& x, std::size_t chunk_bytes) {
   return static_cast<std::size_t>(chunks) * chunk_bytes;
 }
 
-/// Calls `body(row, first, stride)` for each of `rows` rows, on all threads. The row's chunks are
-/// number `first`, `first + stride`, and so on: they are laid out as [slab][brick][row].
+/// The rows of x that are prepared together, and how they are cut.
+struct Slabs {
+  std::int64_t first_row;
+  std::int64_t rows;
+  std::int64_t slab_rows = kSlabRows;
+
+  std::int64_t count() const { return ceil_div(rows, slab_rows); }
+  /// Each slab decodes the weights again. So they get thinner for an even load only while that is
+  /// cheap, and beyond that only for threads that would have no task at all.
+  void cut_for(std::int64_t panels, std::int64_t threads) {
+    while (slab_rows > 16 && count() * panels < 4 * threads) slab_rows /= 2;
+    while (slab_rows > 4 && count() * panels < threads) slab_rows /= 2;
+  }
+};
+
+/// Calls `body(row, first, stride)` for each row, on all threads. The row's chunks are number
+/// `first`, `first + stride`, and so on: they are laid out as [slab][brick][row].
 HWY_NOINLINE inline void prepare_rows(
-    std::int64_t rows, std::int64_t depth,
+    const Slabs& slabs, std::int64_t depth,
     FunctionRef<void(std::int64_t row, std::int64_t first, std::int64_t stride)> body) {
   const std::int64_t bricks = ceil_div(depth, kBrickDepth);
-  parallel_for(rows, 2 * grain_for(2 * depth), [&](std::int64_t begin, std::int64_t end) {
+  parallel_for(slabs.rows, 2 * grain_for(2 * depth), [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t row = begin; row < end; ++row) {
-      const std::int64_t slab = row / kSlabRows * kSlabRows;
-      body(row, slab * bricks + (row - slab), std::min(kSlabRows, rows - slab));
+      const std::int64_t slab = row / slabs.slab_rows * slabs.slab_rows;
+      body(slabs.first_row + row, slab * bricks + (row - slab), std::min(slabs.slab_rows, slabs.rows - slab));
     }
   });
 }
@@ -321,25 +336,27 @@ HWY_NOINLINE void prepare_chunks(const T* x, std::int64_t count, Grouping groupi
   }
 }
 
-/// Runs x[rows, depth] times `panels` panels. `prepare(first_row, rows)` writes the chunks, and
+/// Runs x[rows, depth] times `panels` panels. `prepare(slabs)` writes the chunks, and
 /// `work(task, totals)` does a task, with room for [kSlabRows][kPanel] totals.
 HWY_NOINLINE inline void share_out(const Shape& x, std::int64_t panels,
-                                   FunctionRef<void(std::int64_t, std::int64_t)> prepare,
+                                   FunctionRef<void(const Slabs&)> prepare,
                                    FunctionRef<void(const Task&, Word*)> work) {
   const std::int64_t bricks = ceil_div(x.columns(), kBrickDepth);
   for (std::int64_t first = 0; first < x.rows(); first += kPreparedRows) {
     const std::int64_t rows = std::min(kPreparedRows, x.rows() - first);
-    prepare(first, rows);
+    Slabs slabs{first, rows};
+    slabs.cut_for(panels, get_num_threads());
+    prepare(slabs);
     const auto tasks = [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
       HWY_ALIGN Word totals[kSlabRows * kPanel];
       for (std::int64_t task = begin; task < end; ++task) {
-        const std::int64_t slab = task / panels * kSlabRows;
-        work({task % panels, first + slab, std::min(kSlabRows, rows - slab), bricks, slab * bricks},
+        const std::int64_t slab = task / panels * slabs.slab_rows;
+        work({task % panels, first + slab, std::min(slabs.slab_rows, rows - slab), bricks, slab * bricks},
              totals);
       }
     };
-    const std::int64_t cost = rows * bricks * kBrickDepth * kPanel / 4;
-    parallel_for(ceil_div(rows, kSlabRows) * panels, grain_for(cost), tasks);
+    const std::int64_t cost = std::min(rows, slabs.slab_rows) * bricks * kBrickDepth * kPanel / 4;
+    parallel_for(slabs.count() * panels, grain_for(cost), tasks);
   }
 }
 
