@@ -21,7 +21,8 @@ struct ByteRoute {
   using Operand = Ints;
   using Sum = Ints;
   static constexpr int kSteps = kBrickDepth / 4;
-  static constexpr int kTileRows = kHas32Registers ? 4 : 3;
+  /// Groups are short, so on x86 it pays to leave registers for the totals.
+  static constexpr int kTileRows = ANYBIT_NEON ? 6 : 3;
   static constexpr float kLimit = 127;
 
   struct Group {
@@ -119,7 +120,7 @@ struct ByteCodes : Decoded<R> {
 /// the weights' centre taken off at the start, they end within range.
 struct ShortSumRoute : ByteRoute {
   using Sum = Shorts;
-  static constexpr int kTileRows = kHas32Registers ? 4 : 2;
+  static constexpr int kTileRows = kHas32Registers ? 3 : 2;
 
   /// Whether half a group's products of centred codes with ±127 stay below 2^15.
   static bool holds(const Grouping& grouping) { return grouping.depth() * grouping.centre <= 512; }

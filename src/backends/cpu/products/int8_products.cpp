@@ -26,6 +26,8 @@ using Sink = FunctionRef<void(const Task& task, Word* totals)>;
 #if ANYBIT_BYTE_PRODUCTS
 /// ByteRoute for codes on both sides, as CodesRoute is in 16 bits.
 struct ByteCodesRoute : ByteRoute {
+  static constexpr int kTileRows = kHas32Registers ? 6 : 3;
+
   static HWY_INLINE void prepare(const std::int8_t* x, const Grouping& /*grouping*/, Chunk& chunk) {
     std::memcpy(chunk.values, x, kBrickDepth);
     chunk.groups[0].start = times(-kByteOffset, std::accumulate(x, x + kBrickDepth, 0));

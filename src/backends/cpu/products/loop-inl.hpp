@@ -149,6 +149,11 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
   constexpr int kSums = kRows * kPanelVectors;
   const int groups = 1 << cuts;
   const int rounds = Rounds<F>::kCount >> cuts;
+  // Where there is room, the totals stay in registers from one group to the next.
+  constexpr bool kKeeps = WithGroups<R> && kSums <= (kHas32Registers ? 12 : 4);
+  Floats kept[kKeeps ? kSums : 1];
+  HWY_UNROLL(12)
+  for (int i = 0; kKeeps && i < kSums; ++i) kept[i] = hn::Load(df, totals + i * kLanes);
   HWY_UNROLL(1)
   for (int group = 0, round = 0; group < groups; ++group) {
     typename R::Sum sums[kRows][kPanelVectors];
@@ -173,10 +178,14 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
         const int row = i / kPanelVectors;
         const int v = i % kPanelVectors;
         const std::int64_t place = group * kPanel + v * kLanes;
-        Word* to = totals + row * kPanel + v * kLanes;
-        hn::Store(R::finish(sums[row][v], hn::Load(df, scales.scales + place),
-                            hn::Load(df, offsets + place)..., x[row], group, hn::Load(df, to)),
-                  df, to);
+        const Floats total = R::finish(sums[row][v], hn::Load(df, scales.scales + place),
+                                       hn::Load(df, offsets + place)..., x[row], group,
+                                       kKeeps ? kept[i] : hn::Load(df, totals + i * kLanes));
+        if constexpr (kKeeps) {
+          kept[i] = total;
+        } else {
+          hn::Store(total, df, totals + i * kLanes);
+        }
       }
     };
     if constexpr (WithOffsets<R>) {
@@ -187,6 +196,8 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
     }
     finish();
   }
+  HWY_UNROLL(12)
+  for (int i = 0; kKeeps && i < kSums; ++i) hn::Store(kept[i], df, totals + i * kLanes);
 }
 
 /// Any number of rows times one brick: full tiles, then ever smaller ones.

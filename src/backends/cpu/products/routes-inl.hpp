@@ -59,7 +59,7 @@ struct IntegerRoute {
   using Operand = Shorts;
   using Sum = PairSums;
   static constexpr int kSteps = kBrickDepth / 2;
-  static constexpr int kTileRows = (kLanes == 16 ? 4 : kHas32Registers ? 6 : 2) / Sum::kRegisters;
+  static constexpr int kTileRows = (kHas32Registers ? 6 : 2) / Sum::kRegisters;
   static constexpr float kActivationLimit = 16383;
   static constexpr float kWeightLimit = 2048;
 
