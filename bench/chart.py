@@ -15,7 +15,9 @@ def _x(ratio: float) -> float:
 
 def main() -> None:
     rows = json.loads((Path(__file__).parents[1] / "build/bench.json").read_text())["comparisons"]
-    rows = [row for row in rows if row["suite"] not in ("rows", "sets", "stored")]  # They have no peer.
+    rows = [
+        row for row in rows if row["suite"] not in ("rows", "sets", "stored")
+    ]  # They have no peer.
     height = ROW * (len(rows) + 3)
     print(
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {LEFT + WIDTH + 50} {height}" '

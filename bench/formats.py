@@ -91,7 +91,9 @@ def table(settings: Settings) -> list[Row]:
         rope_theta=config["rope_theta"],
         eps=config["rms_norm_eps"],
     )
-    engines = {quant: Engine.anybit(folder, quant=quant) for quant in ("none", "int8", "nf4", "fp4")}
+    engines = {
+        quant: Engine.anybit(folder, quant=quant) for quant in ("none", "int8", "nf4", "fp4")
+    }
     engines["nf4, fastest"] = Engine.anybit(folder, precision="fastest")
     engines["none, 8-bit KV"] = Engine.anybit(folder, quant="none", kv_bits=8)
     for kind, file in gguf_files(shape, _real_weights(shape, folder), FORMATS, WEIGHTS).items():

@@ -42,7 +42,9 @@ def _on_file(settings: Settings, shape: Shape, kind: str, file: Path) -> Iterato
 
     name = f"{shape.name} {kind}"
     in_16_bits = kind == "IQ4_NL" and anybit.cpu_targets()[0] in ("AVX2", "AVX3")
-    yield _beside_best(ours, peers, "prefill", f"prefill of 256, {name}", 1.15 if in_16_bits else 1.4)
+    yield _beside_best(
+        ours, peers, "prefill", f"prefill of 256, {name}", 1.15 if in_16_bits else 1.4
+    )
     yield _beside_best(ours, peers, "decode", f"decode, {name}", 1.15)
     if shape is LLAMA_1B:  # A cache may hold much of the other.
         yield _beside_best(ours, {"the memory's read": read}, "decode", f"decode, {name}", 0.85)
@@ -68,7 +70,9 @@ def long_comparisons(settings: Settings) -> Iterator[Comparison]:
         for work, label in (("prefill", "prefill of 4,000"), ("decode", "decode at 4,000")):
             name = f"{label}, {shape.name} Q4_0"
             yield _beside_best(ours, peers, work, name, 1.3)
-            yield _beside_best(in_bytes, {"a KV cache in f16": ours}, work, f"{name}, 8-bit KV", 0.9)
+            yield _beside_best(
+                in_bytes, {"a KV cache in f16": ours}, work, f"{name}, 8-bit KV", 0.9
+            )
 
 
 def row_comparisons(settings: Settings) -> Iterator[Comparison]:

@@ -8,8 +8,8 @@ from pathlib import Path
 import anybit
 from anybit import _core
 from comparison import Comparison
-from settings import Settings
 from models import WEIGHTS
+from settings import Settings
 from shapes import LLAMA_1B, SMOLLM2_135M, Shape, checkpoint
 
 PREFIX_TOKENS = 2000

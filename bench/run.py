@@ -39,7 +39,9 @@ REPORT = Path(__file__).parents[1] / "build/bench.json"
 def _named_command(text: str) -> tuple[str, str]:
     name, _, command = text.partition("=")
     if not command or not shutil.which(shlex.split(command)[0]):
-        raise argparse.ArgumentTypeError(f"must be NAME=COMMAND, with a program that exists: {text}")
+        raise argparse.ArgumentTypeError(
+            f"must be NAME=COMMAND, with a program that exists: {text}"
+        )
     return name, command
 
 
@@ -57,7 +59,9 @@ def main() -> None:
         metavar="NAME=COMMAND",
         help="a further peer, such as 'ik_llama.cpp=/opt/ik/bin/llama-bench -rtr 1'; repeatable",
     )
-    parser.add_argument("--short", action="store_true", help="the main figures, in under 10 minutes")
+    parser.add_argument(
+        "--short", action="store_true", help="the main figures, in under 10 minutes"
+    )
     args = parser.parse_args()
     settings = Settings(args.threads, dict(args.llama_bench), args.short)
     os.environ["ANYBIT_TENSOR_BACKEND"] = "cpu"

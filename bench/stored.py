@@ -18,8 +18,8 @@ from safetensors.torch import save_file
 
 import anybit
 from comparison import Comparison
-from settings import Settings
 from models import WEIGHTS
+from settings import Settings
 from shapes import LLAMA_1B, checkpoint, config_of, tensor_shapes, write_gguf
 
 #: With next to no head, which most formats leave as it is.

@@ -233,10 +233,11 @@ typedef struct anybit_session anybit_session;
 
 /* NULL, for a field or for them all, means the default. */
 typedef struct anybit_model_options {
-  const char* quant;     /* "nf4" by default; "fp4", "int8" or "none". */
-  const char* precision; /* "exact", "fast" or "fastest". By default "fast", but "fastest" for GGUF. */
-  const char* adapter;   /* The folder of a LoRA adapter. */
-  const char* backend;   /* The one to start from. */
+  const char* quant; /* "nf4" by default; "fp4", "int8" or "none". */
+  const char*
+      precision; /* "exact", "fast" or "fastest". By default "fast", but "fastest" for GGUF. */
+  const char* adapter; /* The folder of a LoRA adapter. */
+  const char* backend; /* The one to start from. */
 } anybit_model_options;
 
 /* `folder` may also be a GGUF file. */

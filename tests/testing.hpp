@@ -93,10 +93,13 @@ class ForkJoins final : public Scheduler {
   int threads() const override { return threads_; }
   void run(int threads, FunctionRef<void(int)> work) override {
     ++count;
+    most_threads = std::max(most_threads, threads);
     run_on_own_pool(threads, work);
   }
 
   int count = 0;
+  /// A job asks for no more threads than it has tasks.
+  int most_threads = 0;
 
  private:
   int threads_;

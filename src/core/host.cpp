@@ -98,7 +98,8 @@ std::vector<Core> cores_of(std::span<const int> cpus, const fs::path& root) {
   const fs::path system = root / "sys/devices/system";
   std::map<int, int> node_of;
   for (const int node : read_list(system / "node/online")) {
-    for (const int cpu : read_list(system / concat("node/node", node, "/cpulist"))) node_of[cpu] = node;
+    for (const int cpu : read_list(system / concat("node/node", node, "/cpulist")))
+      node_of[cpu] = node;
   }
   // Intel lists its efficiency cores. Arm gives each a capacity, which is 1024 for the fastest.
   const std::vector<int> atoms = read_list(root / "sys/devices/cpu_atom/cpus");

@@ -19,10 +19,16 @@ inline constexpr int kMaxThreads = 1024;
 
 struct SharedMemory {
   using Order = atomics::Order;
-  static std::int64_t load(const std::int64_t& word, Order order) { return atomics::load(&word, order); }
-  static void store(std::int64_t& word, std::int64_t value, Order order) { atomics::store(&word, value, order); }
+  static std::int64_t load(const std::int64_t& word, Order order) {
+    return atomics::load(&word, order);
+  }
+  static void store(std::int64_t& word, std::int64_t value, Order order) {
+    atomics::store(&word, value, order);
+  }
   /// Both return what was there.
-  static std::int64_t add(std::int64_t& word, std::int64_t value) { return atomics::add(&word, value, Order::relaxed); }
+  static std::int64_t add(std::int64_t& word, std::int64_t value) {
+    return atomics::add(&word, value, Order::relaxed);
+  }
   static std::int64_t replace(std::int64_t& word, std::int64_t expected, std::int64_t value) {
     const auto [seen, replaced] = atomics::compare_and_swap(&word, expected, value, Order::relaxed);
     return seen;

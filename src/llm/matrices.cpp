@@ -24,6 +24,15 @@ Tensor columns_of_inputs(const Tensor& inputs) {
   return Tensor::from(columns);
 }
 
+/// A head of 8 bits errs less than activations of 8 bits would, and no later layer averages that
+/// out: on SmolLM2 it was a third of all that `fastest` added to the KL divergence.
+Matrix as_table(const Embedding& table, Matrix matrix) {
+  Precision& precision = matrix.product.precision;
+  if (matrix.product.format.bits == 8 || table.head_needs_16_bits)
+    precision = std::min(precision, Precision::fast);
+  return matrix;
+}
+
 std::vector<ValueId> followed_by(std::vector<ValueId> first, const std::vector<ValueId>& rest) {
   first.insert(first.end(), rest.begin(), rest.end());
   return first;
@@ -122,7 +131,7 @@ Matrix Matrices::of_layer(const LinearLayer& layer, std::int64_t inputs) {
 Matrix Matrices::of_table(const Embedding& table, const std::string& module) {
   const auto [own, source, trained] = weights_.table(table, module);
   const std::optional<Matrix> stored = own ? std::nullopt : as_stored(source, table.shape);
-  if (stored && !trained) return *stored;
+  if (stored && !trained) return as_table(table, *stored);
   // Each call has a view of its own, so that the pages of a tied head leave memory once it is
   // packed.
   const ValueId weight = own      ? own
@@ -131,14 +140,14 @@ Matrix Matrices::of_table(const Embedding& table, const std::string& module) {
   return plain_matrix(trained ? weights_.with_rows(weight, *trained) : weight, table.shape);
 }
 
-Matrix Matrices::narrowed(const Matrix& head, HeadWidth width) {
+Matrix Matrices::narrowed(const Matrix& head, const Embedding& table) {
   if (info_.precision == Precision::exact || info_.quantization == Quantization::none ||
       all_as_stored_ || !head.is_plain)
     return head;
   const ValueId weight = head.tensors[0];
-  if (width == HeadWidth::eight_bits)
-    return quantized(ops::int8_format(ops::kInt8Block), head.product.shape,
-                     weights_.convert(ops::QuantizeBlockInt8{}, weight));
+  if (!table.head_needs_16_bits)
+    return as_table(table, quantized(ops::int8_format(ops::kInt8Block), head.product.shape,
+                                     weights_.convert(ops::QuantizeBlockInt8{}, weight)));
   if (graph_.type(weight).dtype != DType::f32) return head;
   return plain_matrix(weights_.convert(ops::Cast{DType::f16}, weight)[0], head.product.shape);
 }

@@ -15,9 +15,6 @@ struct LinearLayer {
   bool transposed = false;
 };
 
-/// How far `fast` may narrow the output head.
-enum class HeadWidth : std::uint8_t { eight_bits, sixteen_bits };
-
 /// Weights [outputs, inputs] in the graph.
 struct Matrix {
   ops::QuantizedMatmul product;
@@ -39,7 +36,7 @@ class Matrices {
   /// The matrix of `module`, which is the table's name or kHead, as it was trained.
   Matrix of_table(const Embedding& table, const std::string& module);
   /// The output head as it is run.
-  Matrix narrowed(const Matrix& head, HeadWidth width);
+  Matrix narrowed(const Matrix& head, const Embedding& table);
 
   /// x · matrixᵀ + bias
   ValueId multiply(ValueId x, const Matrix& matrix, ValueId bias);

@@ -34,9 +34,9 @@ CacheKey make_cache_key(const ModelInfo& info, const Plan& plan, const io::Check
                         const ModelOptions& options) {
   const std::filesystem::path& adapter = options.adapter;
   const bool rounds_scales = options.double_quant && !info.already_quantized;
-  const std::string settings = concat(to_string(info.quantization), rounds_scales ? " double" : "",
-                                      ", ", to_string(info.precision),
- options.kv_bits == 8 ? ", 8-bit KV" : "");
+  const std::string settings =
+      concat(to_string(info.quantization), rounds_scales ? " double" : "", ", ",
+             to_string(info.precision), options.kv_bits == 8 ? ", 8-bit KV" : "");
   const std::string how =
       concat(kArithmeticRevision, "\n", settings, "\n", checkpoint.config().text(),
              plan.arithmetic(), info.has_short_groups ? "\nshort groups" : "");

@@ -39,12 +39,12 @@ ValueId ModelBuilder::embedding(const Embedding& table, ValueId ids) {
 }
 
 ValueId ModelBuilder::product(ValueId x, Matrix matrix, ValueId bias, const std::string& module,
-                              const Shape& shape, std::optional<HeadWidth> width) {
+                              const Shape& shape, const Embedding* head_of) {
   const std::optional<io::Lora> lora = weights_.lora(module, shape);
   ValueId factors;
   if (lora && lora->magnitude.defined())
     factors = constant(dora_factors(registry_, matrices_.expand(matrix), *lora));
-  if (width) matrix = matrices_.narrowed(matrix, *width);
+  if (head_of != nullptr) matrix = matrices_.narrowed(matrix, *head_of);
 
   // DoRA scales everything but the layer's own bias.
   ValueId y = matrices_.multiply(x, matrix, factors ? ValueId{} : bias);
@@ -93,7 +93,8 @@ ValueId ModelBuilder::attention(const ops::Attention& op, const std::array<Value
   ++info_.layers;
   const ValueId keys = graph_.input("key_cache", {dtype, layout.keys(pages)});
   const ValueId values = graph_.input("value_cache", {dtype, layout.values(pages)});
-  return add(in_bytes ? ops::Op(ops::Attention8Bit{op}) : op, {qkv[0], qkv[1], qkv[2], keys, values, graph_.inputs()[GraphInputs::kStart]});
+  return add(in_bytes ? ops::Op(ops::Attention8Bit{op}) : op,
+             {qkv[0], qkv[1], qkv[2], keys, values, graph_.inputs()[GraphInputs::kStart]});
 }
 
 ValueId ModelBuilder::wanted_rows(ValueId x) {
@@ -101,9 +102,9 @@ ValueId ModelBuilder::wanted_rows(ValueId x) {
   return add(ops::Embedding{}, {x, graph_.inputs()[GraphInputs::kWantedRows]});
 }
 
-void ModelBuilder::head(ValueId x, const Embedding& table, HeadWidth width) {
+void ModelBuilder::head(ValueId x, const Embedding& table) {
   info_.vocab_size = table.shape[0];
-  graph_.output(product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, width));
+  graph_.output(product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, &table));
 }
 
 }  // namespace anybit::llm

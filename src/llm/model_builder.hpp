@@ -62,16 +62,16 @@ class ModelBuilder {
   /// The rows of x whose logits are wanted. After the last attention no other row matters.
   ValueId wanted_rows(ValueId x);
   /// Ends the graph. `table` is the embedding of the tokens.
-  void head(ValueId x, const Embedding& table, HeadWidth width);
+  void head(ValueId x, const Embedding& table);
 
   ModelInfo& info() { return info_; }
   ir::Graph take_graph() { return std::move(graph_); }
 
  private:
   std::int64_t width_of(ValueId x) const { return graph_.type(x).shape.columns(); }
-  /// x · matrixᵀ + bias, and what the adapter does to `module`. With a `width`, it is the head.
+  /// x · matrixᵀ + bias, and what the adapter does to `module`. It may be a table's head.
   ValueId product(ValueId x, Matrix matrix, ValueId bias, const std::string& module,
-                  const Shape& shape, std::optional<HeadWidth> width = {});
+                  const Shape& shape, const Embedding* head_of = nullptr);
 
   Config config_;
   const Registry& registry_;

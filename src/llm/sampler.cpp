@@ -90,7 +90,8 @@ std::size_t Sampler::find_likeliest(std::span<const float> logits) {
 void Sampler::weigh(std::span<const float> logits, float largest, Part& part) {
   const auto top_k = static_cast<std::size_t>(options_.top_k);
   // Tokens this light add up to less than what top_p cuts off, since the likeliest alone weighs 1.
-  const double light = top_k > 0 ? 0 : (1 - double{options_.top_p}) / static_cast<double>(logits.size());
+  const double light =
+      top_k > 0 ? 0 : (1 - double{options_.top_p}) / static_cast<double>(logits.size());
   Candidate* const kept = &candidates_[part.first];
   std::size_t count = 0;
   double total = 0;
@@ -121,12 +122,15 @@ std::span<const Sampler::Candidate> Sampler::keep_likeliest(double total) {
 
   if (options_.top_k > 0) total = total_weight(kept);
   // With the true total, more tokens are too light to need sorting.
-  const double light = std::min(total * (1 - double{options_.top_p}) / static_cast<double>(candidates_.size()), 1.0);
-  const auto others = std::ranges::partition(kept, [&](const Candidate& one) { return one.weight >= light; });
+  const double light =
+      std::min(total * (1 - double{options_.top_p}) / static_cast<double>(candidates_.size()), 1.0);
+  const auto others =
+      std::ranges::partition(kept, [&](const Candidate& one) { return one.weight >= light; });
   kept = kept.first(kept.size() - others.size());
   std::ranges::sort(kept, kLikelier);
   count = 0;
-  for (double sum = 0; count < kept.size() && sum < options_.top_p * total; ++count) sum += kept[count].weight;
+  for (double sum = 0; count < kept.size() && sum < options_.top_p * total; ++count)
+    sum += kept[count].weight;
   return kept.first(count);
 }
 
@@ -141,14 +145,16 @@ std::int32_t Sampler::sample(std::span<const float> logits) {
 
   candidates_.resize(logits.size());
   parallel_for(std::ssize(parts_), 1, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) weigh(logits, logits[best], parts_[static_cast<std::size_t>(i)]);
+    for (std::int64_t i = begin; i < end; ++i)
+      weigh(logits, logits[best], parts_[static_cast<std::size_t>(i)]);
   });
 
   // Not std::uniform_real_distribution, whose results differ between standard libraries.
   double rest = static_cast<double>(random_() >> 11) * 0x1p-53;
   if (options_.top_k == 0 && options_.top_p == 1) {
     const Part& part = item_at(parts_, rest *= total_weight(parts_));
-    return item_at(std::span(candidates_).subspan(part.first, part.kept_end - part.first), rest).token;
+    return item_at(std::span(candidates_).subspan(part.first, part.kept_end - part.first), rest)
+        .token;
   }
   const std::span<const Candidate> kept = keep_likeliest(total_weight(parts_));
   return item_at(kept, rest *= total_weight(kept)).token;

@@ -31,6 +31,8 @@ struct Embedding {
   Shape shape;
   /// The output head is this table, unless the checkpoint has one of its own.
   bool tied_to_head = false;
+  /// The head's input has outliers, so neither it nor the head may be rounded to 8 bits.
+  bool head_needs_16_bits = false;
 };
 
 inline constexpr const char* kHead = "lm_head";

@@ -12,7 +12,8 @@ std::string_view to_string(Precision precision) {
 }
 
 Precision parse_precision(std::string_view name) {
-  return parse_choice<Precision>("precision", name, {Precision::exact, Precision::fast, Precision::fastest});
+  return parse_choice<Precision>("precision", name,
+                                 {Precision::exact, Precision::fast, Precision::fastest});
 }
 
 namespace ops {

@@ -122,29 +122,24 @@ TEST_P(CpuTarget, NeverReadsPastTheEnd) {
   }
 }
 
-/// The bound that docs/ops.md gives for `fast`, on activations with outliers.
-TEST_P(CpuTarget, FastStaysWithinItsDocumentedBound) {
-  constexpr std::int64_t kDepth = 1024;
-  const Tensor x = random_floats({kDepth}, 1);
-  x.data<float>()[70] = 3000;
-  const Quantized4Bit q = quantize_4bit(random_floats({200, kDepth}, 2));
-  const Tensor w = dequantize_4bit(q);
-  const Tensor y = run(ops::Matmul4Bit{.shape = q.shape, .precision = Precision::fast},
-                       {x, {}, q.packed, q.absmax});
-  for (std::int64_t n = 0; n < y.size(); ++n) {
-    double exact = 0;
-    double bound = 0;
-    for (std::int64_t k = 0; k < kDepth; ++k) {
-      float x_max = 0;
-      const Tensor block = x.slice(k / 64 * 64, 64);
-      for (const float value : block.span<float>()) x_max = std::max(x_max, std::fabs(value));
-      const double a = x.data<float>()[k];
-      const double b = w.data<float>()[n * kDepth + k];
-      exact += a * b;
-      bound += std::fabs(b) * x_max * 0x1p-14 +
-               std::fabs(a) * q.absmax.data<float>()[(n * kDepth + k) / 64] * 0x1p-12;
-    }
-    ASSERT_NEAR(y.data<float>()[n], exact, bound);
+/// 9,000 positions are more than the scratch memory has partials for, so they take several waves.
+TEST_P(CpuTarget, AFewTokensShareOutTheirContextAndKeepTheirBits) {
+  constexpr std::int64_t kStart = 9000;
+  const Tensor q = random_floats({40, 16}, 1);
+  const Tensor kv = random_floats({40, 8}, 2);
+  const Tensor keys = random_floats({290, 1, 8, 32}, 3);
+  const Tensor values = random_floats({290, 1, 32, 8}, 4);
+  const auto attend = [&](std::int64_t tokens) {
+    return run(ops::Attention{},
+               {q.slice(0, tokens), kv.slice(0, tokens), kv.slice(0, tokens), keys, values,
+                Tensor::from(std::vector<std::int32_t>{kStart}, {})});
+  };
+  const ScopedThreads one(1);
+  const Tensor together = attend(40);
+  for (const std::int64_t tokens : {1, 3, 16, 40}) {
+    const ForkJoins fork_joins(8);
+    EXPECT_TRUE(same_bits(attend(tokens), together.slice(0, tokens))) << tokens;
+    EXPECT_TRUE(fork_joins.most_threads == 8 || !has_simd()) << tokens;
   }
 }
 

@@ -7,15 +7,18 @@
 namespace anybit::llm {
 namespace {
 
-/// How often each token is drawn when the probabilities are 0.1, 0.4, 0, 0.3 and 0.2.
-std::vector<double> frequencies(const SamplingOptions& options) {
-  constexpr int kDraws = 40000;
-  const std::array logits{std::log(0.1F), std::log(0.4F), -INFINITY, std::log(0.3F),
-                          std::log(0.2F)};
+/// How often each of five tokens is drawn when their probabilities are 0.1, 0.4, 0, 0.3 and 0.2.
+/// They are `apart` in the vocabulary, with impossible ones between.
+std::vector<double> frequencies(const SamplingOptions& options, std::size_t apart = 1) {
+  const int draws = apart == 1 ? 40000 : 2000;
+  std::vector<float> logits(5 * apart, -INFINITY);
+  std::size_t token = 0;
+  for (const float probability : {0.1F, 0.4F, 0.0F, 0.3F, 0.2F})
+    logits[apart * token++] = std::log(probability);
   Sampler sampler(options);
-  std::vector<double> counts(logits.size());
-  for (int i = 0; i < kDraws; ++i)
-    counts.at(static_cast<std::size_t>(sampler.sample(logits))) += 1.0 / kDraws;
+  std::vector<double> counts(5);
+  for (int i = 0; i < draws; ++i)
+    counts.at(static_cast<std::size_t>(sampler.sample(logits)) / apart) += 1.0 / draws;
   return counts;
 }
 
@@ -29,6 +32,16 @@ TEST(Sampler, DrawsFromTheRightDistribution) {
   EXPECT_THAT(frequencies({1, 0, 0.75}), about({0, 4. / 9, 0, 3. / 9, 2. / 9}));
   EXPECT_THAT(frequencies({1, 3, 0.75}), about({0, 4. / 7, 0, 3. / 7, 0}));
   EXPECT_THAT(frequencies({1, 0, 1e-9F}), about({0, 1, 0, 0, 0}));
+}
+
+TEST(Sampler, DoesSoAcrossThePartsThatThreadsTake) {
+  const auto near = [](const std::vector<double>& expected) {
+    return Pointwise(DoubleNear(0.04), expected);
+  };
+  EXPECT_THAT(frequencies({}, 1100), near({0, 1, 0, 0, 0}));
+  EXPECT_THAT(frequencies({1}, 1100), near({0.1, 0.4, 0, 0.3, 0.2}));
+  EXPECT_THAT(frequencies({1, 0, 0.75}, 1100), near({0, 4. / 9, 0, 3. / 9, 2. / 9}));
+  EXPECT_THAT(frequencies({1, 3, 0.75}, 1100), near({0, 4. / 7, 0, 3. / 7, 0}));
 }
 
 TEST(Sampler, RefusesBadOptionsAndNan) {

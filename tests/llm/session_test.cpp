@@ -21,6 +21,7 @@ TEST_P(SessionOnTarget, LogitsHaveTheSameBitsHoweverTheWorkIsCut) {
   const Tokens prompt = TinyModel::prompt(530);
   for (const ModelOptions& options :
        {ModelOptions{Quantization::nf4, Precision::fast, &registry},
+        ModelOptions{.precision = Precision::fastest, .registry = &registry, .kv_bits = 8},
         ModelOptions{Quantization::nf4, Precision::exact, &registry},
         ModelOptions{Quantization::none, Precision::exact, &registry}}) {
     const auto model = tiny.load(options);

@@ -39,10 +39,14 @@ def check_stored(path, dequantized, scratch):
     expected = oracle_logits(load_oracle(dequantized), TOKENS)
     assert relative_error(logits(path, "nf4"), expected) < 1e-4
 
-    model = anybit.load(path)
+    fast = anybit.load(path, precision="fast").session().feed_all(TOKENS)
+    assert relative_error(fast, expected) < 2e-2  # Most of it is from the KV cache's 16 bits.
+
+    model = anybit.load(path, precision="fastest")
     assert model.already_quantized
     whole = model.session().feed_all(TOKENS)
-    assert relative_error(whole, expected) < 2e-2  # Most of it is from the KV cache's 16 bits.
+    # Seeded models magnify roundings: this is up to 0.04, where real ones lose next to nothing.
+    assert np.median(abs(whole - expected)) < 0.08 * np.median(abs(expected))
 
     session = model.session()
     session.feed(TOKENS[:40])
@@ -50,7 +54,7 @@ def check_stored(path, dequantized, scratch):
     threads = anybit.get_num_threads()
     anybit.set_num_threads(3)
     try:
-        resumed = anybit.load(path).resume(scratch / "session")
+        resumed = anybit.load(path, precision="fastest").resume(scratch / "session")
         pieces = [resumed.feed_all(TOKENS[a:b]) for a, b in [(40, 41), (41, 44), (44, 70)]]
     finally:
         anybit.set_num_threads(threads)

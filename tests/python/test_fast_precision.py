@@ -1,4 +1,4 @@
-"""`fast` on whole models, against transformers with each of its documented roundings put in."""
+"""`fast` and the 8-bit KV cache on whole models, against transformers with their roundings."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import anybit
 from oracle import load_oracle, oracle_logits, relative_error
-from seeded import GPT2, LLAMA, TOKENS, save_seeded
+from seeded import GPT2, LLAMA, TOKENS, logits, save_seeded
 
 
 def round_runs(x, limit):
@@ -72,3 +72,50 @@ def test_fast_rounds_what_it_says_and_nothing_else(tmp_path, settings, quant):
     # A last bit can tip a rounding the other way, so the two never agree as closely as at `exact`.
     assert relative_error(fast, expected) < 2e-3
     assert abs(fast - expected).mean() < abs(exact - expected).mean() / 2
+
+
+def attend_in_bytes(module, query, key, value, *args, **options):
+    scales = torch.tensor([(1 + i % 8 / 8) * 2.0 ** (i // 8 - 22) for i in range(255)])
+
+    def rounded(x):
+        step = scales[torch.searchsorted(scales, x.abs().amax(-1, keepdim=True).contiguous() / 127)]
+        return (x / step).round() * step
+
+    return sdpa_attention_forward(module, query, rounded(key), rounded(value), *args, **options)
+
+
+def test_a_cache_of_bytes_rounds_each_key_and_value(tmp_path):
+    save_seeded(tmp_path, LLAMA)
+    oracle = load_oracle(tmp_path)
+    AttentionInterface.register("byte_cache", attend_in_bytes)
+    oracle.set_attn_implementation("byte_cache")
+    expected = oracle_logits(oracle, TOKENS)
+    in_bytes, in_floats = (logits(tmp_path, kv_bits=bits) for bits in (8, None))
+    assert abs(in_bytes - expected).mean() < abs(in_floats - expected).mean() / 10
+
+
+def test_a_cache_of_bytes_is_saved_and_shared_apart_from_others(tiny, tmp_path):
+    prompt = [i % 200 for i in range(70)]
+    cache = anybit.PrefixCache(tmp_path / "cache", memory_bytes=0)
+    model, plain = (anybit.load(tiny, kv_bits=bits, cache=cache) for bits in (8, None))
+    runs = [
+        each.generate("A prompt to cache. " * 4, raw=True, max_tokens=4)
+        for each in (plain, model, model)
+    ]
+    texts = [run.finish() for run in runs]
+    assert [run.reused_prefix_len > 0 for run in runs] == [False, False, True]
+    assert texts[1] == texts[2]
+
+    session = model.session()
+    session.feed(prompt)
+    session.save(tmp_path / "saved")
+    expected = session.feed([5]).tobytes()
+    assert model.resume(tmp_path / "saved").feed([5]).tobytes() == expected
+    recomputed = plain.resume(tmp_path / "saved").feed([5])
+    assert recomputed.tobytes() == plain.session().feed([*prompt, 5]).tobytes()
+
+
+@pytest.mark.parametrize("bits", [4, "8", 2**40])
+def test_other_kv_bits_are_refused(tiny, bits):
+    with pytest.raises(anybit.InvalidArgument, match=r"kv_bits is .*, but must be 8"):
+        anybit.load(tiny, kv_bits=bits)

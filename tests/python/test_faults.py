@@ -83,8 +83,9 @@ def test_an_argument_of_the_wrong_type_is_named(tiny, call, named):
 
 def test_the_typed_choices_are_those_that_work(tiny):
     hints = get_type_hints(anybit.load)
-    for name, count in (("quant", 4), ("precision", 2)):
-        choices = get_args(hints[name])
+    assert hints["precision"] == anybit.Precision | None
+    for name, hint, count in (("quant", hints["quant"], 4), ("precision", anybit.Precision, 3)):
+        choices = get_args(hint)
         assert len(choices) == count
         assert [getattr(anybit.load(tiny, **{name: x}), name) for x in choices] == list(choices)
     assert {"Message", "StopReason"} < set(anybit.__all__)

@@ -167,6 +167,14 @@ def test_sentencepiece_tokens_are_the_originals(tiny, tmp_path):
     assert ours.encode(PROSE.read_text()) == theirs.encode(PROSE.read_text(), add_bos=True)
 
 
+def test_the_default_precision_is_fastest_for_gguf_alone(tiny, tiny_gguf):
+    file = tiny_gguf()
+    assert [anybit.load(model).precision for model in (file, tiny)] == ["fastest", "fast"]
+    assert anybit.load(file, precision="fast").precision == "fast"
+    report = anybit_json("run", file, "hi", "--raw", "--max-tokens", 2, "--kv-bits", 8)
+    assert report["precision"] == "fastest"
+
+
 def test_stray_files_do_not_change_what_a_folder_is(tiny, tiny_gguf):
     wanted = logits(tiny, "nf4")
     (tiny / "quantize_config.json").write_text('{"bits": 4, "desc_act": false}')

@@ -31,12 +31,14 @@ def test_exact_matches_transformers(real_checkpoint, quant):
     assert len(generation.tokens) == 32
 
 
-def test_fast_keeps_the_perplexity_of_exact(real_checkpoint):
+def test_fast_and_fastest_keep_the_perplexity_of_exact(real_checkpoint):
     fast = anybit.load(real_checkpoint, precision="fast").perplexity(TEXT)
     exact = anybit.load(real_checkpoint, precision="exact").perplexity(TEXT)
-    print(fast, exact)
+    fastest = anybit.load(real_checkpoint, precision="fastest", kv_bits=8).perplexity(TEXT)
+    print(fastest, fast, exact)
     assert fast.tokens >= 4000
     assert fast.perplexity == pytest.approx(exact.perplexity, rel=0.005)
+    assert fastest.perplexity == pytest.approx(exact.perplexity, rel=0.01)
 
 
 def test_perplexity_matches_transformers(smollm):
@@ -51,7 +53,7 @@ def test_perplexity_matches_transformers(smollm):
     assert result.tokens == len(tokens) - 1
 
 
-@pytest.mark.parametrize("precision", ["fast", "exact"])
+@pytest.mark.parametrize("precision", ["fastest", "fast", "exact"])
 def test_logits_do_not_depend_on_threads_or_batches(real_checkpoint, precision):
     model = anybit.load(real_checkpoint, precision=precision)
     tokens = model.tokenizer.encode(TEXT)[:270]

@@ -93,8 +93,8 @@ struct Attention8Bit : Attention {
   /// The least that is absmax / 127 or more.
   static std::uint8_t byte_for(float absmax) {
     const std::int64_t bits = std::bit_cast<std::uint32_t>(absmax / 127);
-    return static_cast<std::uint8_t>(
-        std::clamp<std::int64_t>(ceil_div(bits, std::int64_t{1} << kScaleShift) - kFirstScale, 0, 255));
+    return static_cast<std::uint8_t>(std::clamp<std::int64_t>(
+        ceil_div(bits, std::int64_t{1} << kScaleShift) - kFirstScale, 0, 255));
   }
 };
 

@@ -29,8 +29,8 @@
 namespace anybit {
 
 enum class Precision : std::uint8_t {
-  exact,  ///< Errs no more than ordinary float arithmetic in the output dtype.
-  fast,   ///< May round activations and codebooks to integers; docs/ops.md gives the bound.
+  exact,    ///< Errs no more than ordinary float arithmetic in the output dtype.
+  fast,     ///< May round activations and codebooks to integers; docs/ops.md gives the bound.
   fastest,  ///< May round both to 8 bits, with a wider bound.
 };
 

@@ -24,8 +24,7 @@ class CpuBackend final : public Backend {
 
   std::string runtime() const override {
     const int threads = get_num_threads();
-    return concat("cpu (", set_.name, ", ", threads,
-                  threads == 1 ? " thread)" : " threads)");
+    return concat("cpu (", set_.name, ", ", threads, threads == 1 ? " thread)" : " threads)");
   }
 
   /// The few kernels whose bits depend on an extension say so themselves.

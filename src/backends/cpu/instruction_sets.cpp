@@ -44,9 +44,8 @@ void add_sets(Target target, std::vector<InstructionSet>& sets) {
 
 void add_sets(Target target, std::vector<InstructionSet>& sets) {
   Extensions extensions;
-#if defined(HWCAP_ASIMDDP) && defined(HWCAP2_I8MM)
-  extensions = {(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0,
-                (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0};
+#if defined(HWCAP_ASIMDDP)
+  extensions.dot_products = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #elif defined(__ARM_FEATURE_DOTPROD)
   extensions.dot_products = true;
 #endif

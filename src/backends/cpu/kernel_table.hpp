@@ -25,8 +25,6 @@ using Target = std::int64_t;
 struct Extensions {
   /// Four products of bytes, added to 32 bits: VNNI in either width, or Arm's dot product.
   bool dot_products = false;
-  /// Arm's i8mm, which does that for two rows at once.
-  bool matrix_products = false;
 };
 
 /// Below about this many simple operations, handing work to another thread costs more than it
@@ -57,9 +55,10 @@ class KernelTable {
   /// One that also picks among the extensions.
   template <class Op>
   Entry& add(std::unique_ptr<Kernel> (*prepare)(const Op&, const KernelRequest&, Extensions)) {
-    return entries_[ops::Op(Op{}).index()] = {[prepare, given = extensions_](const KernelRequest& request) {
-             return prepare(std::get<Op>(request.node.op), request, given);
-           }};
+    return entries_[ops::Op(Op{}).index()] = {
+               [prepare, given = extensions_](const KernelRequest& request) {
+                 return prepare(std::get<Op>(request.node.op), request, given);
+               }};
   }
 
   /// A kernel that is just a function.

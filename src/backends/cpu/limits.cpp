@@ -101,7 +101,8 @@ CpuLimits measure_limits([[maybe_unused]] Extensions extensions) {
 #endif
     return repeat(x, [x](Ints sum) HWY_ATTR { return multiply_add_quads(sum, x, sum); });
   };
-  if (ANYBIT_SHORT_SUMS || extensions.dot_products) limits.byte_multiply_adds = best_rate(4 * kProducts, bytes);
+  if (ANYBIT_SHORT_SUMS || extensions.dot_products)
+    limits.byte_multiply_adds = best_rate(4 * kProducts, bytes);
 #endif
   return limits;
 }

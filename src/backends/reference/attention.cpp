@@ -46,7 +46,8 @@ struct Cache {
   double read(std::int64_t head, std::int64_t position, std::int64_t i) const {
     const double element = load(pages, (size.*index_of)(head, position, i));
     if (size.scale_bytes == 0) return element;
-    const std::int8_t byte = pages.data<std::int8_t>()[(size.*index_of)(head, position, size.head_size)];
+    const std::int8_t byte =
+        pages.data<std::int8_t>()[(size.*index_of)(head, position, size.head_size)];
     return element * Bytes::scale_of(static_cast<std::uint8_t>(byte));
   }
 
@@ -69,7 +70,8 @@ struct Cache {
   }
 };
 
-void attend(const ops::Attention& op, In<ops::Attention> in, std::int64_t scale_bytes, const Tensor& out) {
+void attend(const ops::Attention& op, In<ops::Attention> in, std::int64_t scale_bytes,
+            const Tensor& out) {
   const Tensor& q = in.q;
   const std::int64_t start = *in.start.data<std::int32_t>();
   const auto size = ops::Attention::extents(q.shape(), in.key_cache.shape(), scale_bytes);
@@ -115,7 +117,9 @@ void attend(const ops::Attention& op, In<ops::Attention> in, std::int64_t scale_
 
 }  // namespace
 
-void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) { attend(op, in, 0, out); }
+void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) {
+  attend(op, in, 0, out);
+}
 
 void run(const ops::Attention8Bit& op, In<ops::Attention> in, const Tensor& out) {
   attend(op, in, ops::Attention8Bit::kScaleBytes, out);

@@ -84,7 +84,7 @@ void build_decoder(ModelBuilder& b, const DecoderStyle& style) {
     h = b.add(ops::Mul{}, {gate, b.linear(h, {layer + "mlp.up_proj", inner, style.mlp_bias})});
     x = b.add(ops::Add{}, {x, b.linear(h, {layer + "mlp.down_proj", width, style.mlp_bias})});
   }
-  b.head(b.rms_norm(x, "model.norm", eps), tokens, HeadWidth::eight_bits);
+  b.head(b.rms_norm(x, "model.norm", eps), tokens);
 }
 
 }  // namespace anybit::llm

@@ -26,9 +26,12 @@ void build_gpt2(ModelBuilder& b) {
   b.set_context_length(context);
 
   b.weights().allow_missing_prefix("transformer.", "wte");
+  // A few elements of GPT-2's last hidden state are in the hundreds, and they multiply the head's
+  // rounding errors: eight bits cost it about 1% of perplexity.
   const Embedding tokens{"transformer.wte",
                          {b.vocab_size("transformer.wte"), width},
-                         config["tie_word_embeddings"].boolean(true)};
+                         config["tie_word_embeddings"].boolean(true),
+                         /*head_needs_16_bits=*/true};
   ValueId x =
       b.add(ops::Add{}, {b.embedding(tokens, b.tokens()),
                          b.embedding({"transformer.wpe", {context, width}}, b.positions())});
@@ -55,9 +58,7 @@ void build_gpt2(ModelBuilder& b) {
     h = b.activation(h, config["activation_function"], "gelu_new");
     x = b.add(ops::Add{}, {x, linear(h, "mlp.c_proj", width)});
   }
-  // A few elements of GPT-2's last hidden state are in the hundreds, and they multiply the head's
-  // rounding errors: eight bits cost it about 1% of perplexity.
-  b.head(b.layer_norm(x, "transformer.ln_f", eps), tokens, HeadWidth::sixteen_bits);
+  b.head(b.layer_norm(x, "transformer.ln_f", eps), tokens);
 }
 
 }  // namespace anybit::llm

@@ -10,20 +10,34 @@ struct AttentionShape {
   std::int64_t start, tokens, heads, kv_heads, head_size, window;
 };
 
+Tensor random_cache(Cases& cases, DType dtype, const Shape& shape) {
+  return dtype == DType::i8 ? cases.uniform(dtype, shape, -127, 127) : cases.normal(dtype, shape);
+}
+
 Case attention_case(Cases& cases, DType dtype, DType cache_dtype, const AttentionShape& s) {
-  const ops::KvLayout size{s.kv_heads, s.head_size};
+  const bool in_bytes = cache_dtype == DType::i8;
+  const ops::KvLayout size{s.kv_heads,
+                           s.head_size + (in_bytes ? ops::Attention8Bit::kScaleBytes : 0)};
   const std::int64_t pages = ops::KvLayout::pages_for(s.start + s.tokens);
-  const Tensor keys = cases.normal(cache_dtype, size.keys(pages));
-  const Tensor values = cases.normal(cache_dtype, size.values(pages));
-  // What lies past the context is never to be used.
-  for (std::int64_t position = s.start; position < pages * ops::kPageTokens; ++position) {
-    for (std::int64_t i = 0; i < s.kv_heads * s.head_size; ++i) {
-      store(keys, size.key_index(i / s.head_size, position, i % s.head_size), NAN);
-      store(values, size.value_index(i / s.head_size, position, i % s.head_size), NAN);
+  const Tensor keys = random_cache(cases, cache_dtype, size.keys(pages));
+  const Tensor values = random_cache(cases, cache_dtype, size.values(pages));
+  const auto set = [&](std::int64_t head, std::int64_t position, std::int64_t i, double value) {
+    store(keys, size.key_index(head, position, i), value);
+    store(values, size.value_index(head, position, i), value);
+  };
+  for (std::int64_t head = 0; head < s.kv_heads; ++head) {
+    for (std::int64_t position = 0; position < pages * ops::kPageTokens; ++position) {
+      // What lies past the context is never to be used. As a scale's byte, -1 is NaN too.
+      const bool past = position >= s.start;
+      if (in_bytes)
+        set(head, position, s.head_size, past ? -1 : cases.pick(std::array{115, 122, 127}));
+      for (std::int64_t i = 0; past && !in_bytes && i < s.head_size; ++i)
+        set(head, position, i, NAN);
     }
   }
+  const ops::Attention op{cases.coin() ? std::nullopt : std::optional(0.1F), s.window};
   const Shape kv{s.tokens, s.kv_heads * s.head_size};
-  return {ops::Attention{cases.coin() ? std::nullopt : std::optional(0.1F), s.window},
+  return {in_bytes ? ops::Op(ops::Attention8Bit{op}) : op,
           {cases.normal(dtype, {s.tokens, s.heads * s.head_size}), cases.normal(dtype, kv),
            cases.normal(dtype, kv), keys, values,
            Cases::values(DType::i32, {static_cast<double>(s.start)})},
@@ -50,7 +64,7 @@ void add_rope_cases(Cases& cases) {
 
 void add_attention_cases(Cases& cases) {
   add_rope_cases(cases);
-  constexpr std::array<AttentionShape, 13> kShapes{{{0, 0, 2, 1, 8, 0},
+  constexpr std::array<AttentionShape, 15> kShapes{{{0, 0, 2, 1, 8, 0},
                                                     {0, 1, 1, 1, 1, 0},
                                                     {0, 7, 2, 2, 5, 0},
                                                     {31, 2, 4, 2, 16, 0},
@@ -62,8 +76,10 @@ void add_attention_cases(Cases& cases) {
                                                     {0, 40, 2, 1, 32, 3},
                                                     {500, 30, 1, 1, 32, 250},
                                                     {530, 1, 4, 2, 32, 100},
-                                                    {254, 9, 1, 1, 6, 1}}};
-  for (const DType cache_dtype : kFloatTypes) {
+                                                    {254, 9, 1, 1, 6, 1},
+                                                    {500, 5, 2, 1, 96, 0},
+                                                    {700, 40, 1, 1, 4, 0}}};
+  for (const DType cache_dtype : {DType::f32, DType::f16, DType::bf16, DType::i8}) {
     for (const AttentionShape& shape : kShapes)
       cases.add(attention_case(cases, cases.pick(kFloatTypes), cache_dtype, shape));
     // A NaN in the last token must not reach the tokens before it.

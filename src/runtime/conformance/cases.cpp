@@ -77,9 +77,11 @@ Slack product_slack(const Tensor& x, const Tensor& weight, Precision precision,
         w_max = std::max(w_max, b);
       }
       // A chunk's largest weight stands in for its block's absmax, with a margin for large blocks.
-      rounded += x_max * w_sum * 0x1p-14 + w_max * x_sum * 0x1p-11;
+      rounded += precision == Precision::fastest
+                     ? x_max * w_sum / 254 + w_max * x_sum / 127
+                     : x_max * w_sum * 0x1p-14 + w_max * x_sum * 0x1p-11;
     }
-    return error_per_term * terms + (precision == Precision::fast ? rounded : 0);
+    return error_per_term * terms + (precision == Precision::exact ? 0 : rounded);
   };
 }
 

@@ -82,6 +82,9 @@ void add_four_bit_cases(Cases& cases) {
     const Tensor hard = hard_blocks(cases, dtype);
     add_4bit_product(cases, hard, 9, {.precision = Precision::exact});
     add_4bit_product(cases, hard, 9, {.precision = Precision::fast});
+    // In f16, an error within its bound can decide whether these overflow.
+    if (hard.dtype() != DType::f16)
+      add_4bit_product(cases, hard, 9, {.precision = Precision::fastest});
     for (std::int64_t row = 0; row < hard.shape()[0]; ++row)
       add_4bit_product(cases, hard.slice(row, 1), 9, {});
     add_4bit_product(cases, cases.normal(dtype, {576}), 200, {});

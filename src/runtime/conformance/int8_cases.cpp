@@ -60,6 +60,8 @@ void add_int8_cases(Cases& cases) {
     const Tensor hard = hard_blocks(cases, dtype);
     cases.add({ops::QuantizeBlockInt8{}, {hard}});
     add_weight_only(cases, hard, 9, {Precision::fast});
+    // In f16, an error within its bound can decide whether these overflow.
+    if (hard.dtype() != DType::f16) add_weight_only(cases, hard, 9, {Precision::fastest});
     for (const float threshold : {0.0F, 2e4F}) add_pipeline(cases, hard, 9, threshold);
   }
   // The largest codes, in the longest sums that are allowed.

@@ -120,7 +120,7 @@ std::vector<Tensor> inputs_of(const Layer& layer, const Tensor& x) {
   return inputs;
 }
 
-Precision any_precision(Cases& cases) { return cases.coin() ? Precision::exact : Precision::fast; }
+constexpr std::array kPrecisions{Precision::exact, Precision::fast, Precision::fastest};
 
 void add_product(Cases& cases, const ops::QuantizedMatmul& op, const Tensor& x,
                  std::int64_t width) {
@@ -172,7 +172,8 @@ void add_fused(Cases& cases, const std::vector<WeightFormat>& formats, const Pro
         op.gated ? size.width : size.width + 9 * static_cast<std::int64_t>(i);
     WeightFormat format = cases.pick(formats);
     while (depth_for(format, size.depth) != size.depth) format = cases.pick(formats);
-    const Layer layer = random_layer(cases, {format, {}, any_precision(cases)}, width, size.depth);
+    const Layer layer =
+        random_layer(cases, {format, {}, cases.pick(kPrecisions)}, width, size.depth);
     op.layers[i] = layer.op;
     inputs.insert(inputs.end(), layer.inputs.begin(), layer.inputs.end());
     y.push_back(cases.compute(layer.op, inputs_of(layer, h)).front());
@@ -206,18 +207,20 @@ void add_product_cases(Cases& cases) {
       std::int64_t& columns = backward ? width : depth;
       columns = depth_for(format, columns);
       const Tensor x = cases.normal(cases.pick(kFloatTypes), {rows, depth});
-      add_product(cases, {format, {}, backward ? Precision::exact : any_precision(cases), backward},
-                  x, width);
+      add_product(cases,
+                  {format, {}, backward ? Precision::exact : cases.pick(kPrecisions), backward}, x,
+                  width);
     }
     // A whole span of bricks and a part of one, for one row and for many.
-    for (const Precision precision : {Precision::exact, Precision::fast}) {
+    for (const Precision precision : kPrecisions) {
       add_product(cases, {format, {}, precision},
                   cases.normal(DType::f32, {14, depth_for(format, 352)}), 70);
       add_embedding(cases, format, precision);
     }
     const Tensor hard = hard_blocks(cases, DType::f32);
-    if (depth_for(format, hard.shape().columns()) == hard.shape().columns())
-      add_product(cases, {format, {}, Precision::fast}, hard, 9);
+    if (depth_for(format, hard.shape().columns()) != hard.shape().columns()) continue;
+    for (const Precision precision : {Precision::fast, Precision::fastest})
+      add_product(cases, {format, {}, precision}, hard, 9);
   }
   for (const ProductShape& size : kProductShapes) {
     for (const std::size_t count : {1U, 2U, 2U, 3U}) add_fused(cases, formats, size, count);

@@ -40,22 +40,25 @@ class Call {
         in_(in),
         out_(out),
         scratch_(scratch),
-        size_(ops::Attention::extents(in.q.shape(), in.key_cache.shape(), kInBytes ? InBytes::kScaleBytes : 0)),
+        size_(ops::Attention::extents(in.q.shape(), in.key_cache.shape(),
+                                      kInBytes ? InBytes::kScaleBytes : 0)),
         d_(size_.head_size),
         sharing_(size_.heads / size_.kv_heads),
         start_(*in.start.data<std::int32_t>()),
         keys_(in.key_cache.data<T>()),
         values_(in.value_cache.data<T>()),
         blocks_(ceil_div(size_.tokens * sharing_, kBlockRows)),
- page_(size_.page_offset(0, kPageTokens)) {}
+        page_(size_.page_offset(0, kPageTokens)) {}
 
   void run() const {
-    parallel_for(size_.kv_heads * size_.tokens, kPageTokens, [&](std::int64_t begin, std::int64_t end) {
-      for (std::int64_t i = begin; i < end; ++i) append(i / size_.tokens, i % size_.tokens);
-    });
+    parallel_for(size_.kv_heads * size_.tokens, kPageTokens,
+                 [&](std::int64_t begin, std::int64_t end) {
+                   for (std::int64_t i = begin; i < end; ++i)
+                     append(i / size_.tokens, i % size_.tokens);
+                 });
     if (size_.tokens == 0) return;
     const bool few = size_.kv_heads * blocks_ < 4 * std::int64_t{get_num_threads()};
-    few && stretches().size() > 1 && wave() > 0 ? split_stretches() : split_queries();
+    few&& stretches().size() > 1 && wave() > 0 ? split_stretches() : split_queries();
   }
 
  private:
@@ -82,8 +85,15 @@ class Call {
   Range stretches() const {
     return {op_.first_visible(start_) / kStretch, ceil_div(start_ + size_.tokens, kStretch)};
   }
-  /// How far ahead of its use the cache is fetched: two pages.
-  std::uintptr_t ahead() const { return static_cast<std::uintptr_t>(2 * page_) * sizeof(T); }
+  /// In bytes, for prefetching: while a stretch's keys are read its values are fetched, and while
+  /// those are read, the next stretch's keys.
+  std::uintptr_t from_keys_to_values() const {
+    return reinterpret_cast<std::uintptr_t>(values_) - reinterpret_cast<std::uintptr_t>(keys_);
+  }
+  std::uintptr_t from_values_to_keys() const {
+    return static_cast<std::uintptr_t>(kStretch / kPageTokens * page_) * sizeof(T) -
+           from_keys_to_values();
+  }
 
   /// One key or value as the cache holds it.
   void narrow(const Tensor& x, std::int64_t first, T* out) const {
@@ -107,22 +117,26 @@ class Call {
     T key[kMaxHeadSize + InBytes::kScaleBytes];
     narrow(in_.k, source, key);
     T* column = keys_ + size_.key_index(head, start_ + token, 0);
-    for (std::int64_t i = 0, count = size_.layout().head_size; i < count; ++i) column[i * kPageTokens] = key[i];
+    for (std::int64_t i = 0, count = size_.layout().head_size; i < count; ++i)
+      column[i * kPageTokens] = key[i];
     narrow(in_.v, source, values_ + size_.value_index(head, start_ + token, 0));
   }
 
   /// Multiplies the rows' scores or weights with the scales of a cache in bytes. `first_byte` gives
   /// a page's first, and the others are `stride` apart.
   template <class FirstByte>
-  void apply_scales(Range range, std::int64_t stride, std::int64_t rows, float* scores, const FirstByte& first_byte) const {
+  void apply_scales(Range range, std::int64_t stride, std::int64_t rows, float* scores,
+                    const FirstByte& first_byte) const {
     for (std::int64_t page = range.begin & -kPageTokens; page < range.end; page += kPageTokens) {
       const auto* stored = reinterpret_cast<const std::uint8_t*>(first_byte(page));
       std::uint8_t bytes[kPageTokens];
       for (std::int64_t i = 0; i < kPageTokens; ++i) bytes[i] = stored[i * stride];
       for (std::int64_t i = 0; i < kPageTokens; i += kLanes) {
         const Ints byte = load_widened(bytes + i);
-        const Ints bits = hn::ShiftLeft<InBytes::kScaleShift>(hn::Add(byte, splat_int(InBytes::kFirstScale)));
-        const Floats scale = hn::BitCast(df, hn::IfThenElse(hn::Eq(byte, splat_int(255)), bits_of(splat(NAN)), bits));
+        const Ints bits =
+            hn::ShiftLeft<InBytes::kScaleShift>(hn::Add(byte, splat_int(InBytes::kFirstScale)));
+        const Floats scale = hn::BitCast(
+            df, hn::IfThenElse(hn::Eq(byte, splat_int(255)), bits_of(splat(NAN)), bits));
         for (std::int64_t at = page + i; at < rows * kStretch; at += kStretch)
           hn::Store(hn::Mul(hn::Load(df, scores + at), scale), df, scores + at);
       }
@@ -130,16 +144,22 @@ class Call {
   }
 
   /// The scores of whole pages, or pairs of pages if a page is one strip, that cover `range`.
-  void score(const Block& tile, const float* queries, std::int64_t base, Range range, float* scores) const {
+  void score(const Block& tile, const float* queries, std::int64_t base, Range range,
+             float* scores) const {
     constexpr std::int64_t kStep = kStrips * kStrip;
     static_assert(kStrips == 1 || kStrip == kPageTokens);
-    for (std::int64_t i = range.begin & -std::max(kStep, kPageTokens); i < ceil_div(range.end, kPageTokens) * kPageTokens; i += kStep) {
+    for (std::int64_t i = range.begin & -std::max(kStep, kPageTokens);
+         i < ceil_div(range.end, kPageTokens) * kPageTokens; i += kStep) {
       const std::int64_t second = i + kStrip < range.end ? 1 : 0;
-      strips_product<T>(tile.rows)({queries, d_}, {keys_ + size_.key_index(tile.kv_head, base + i, 0), kPageTokens, second * page_}, d_, ahead(), false,
-                                   {scores + i, kStretch, second * kStrip});
+      strips_product<T>(tile.rows)(
+          {queries, d_},
+          {keys_ + size_.key_index(tile.kv_head, base + i, 0), kPageTokens, second * page_}, d_,
+          from_keys_to_values(), false, {scores + i, kStretch, second * kStrip});
     }
     if constexpr (kInBytes) {
-      apply_scales(range, 1, tile.rows, scores, [&](std::int64_t i) { return keys_ + size_.key_index(tile.kv_head, base + i, d_); });
+      apply_scales(range, 1, tile.rows, scores, [&](std::int64_t i) {
+        return keys_ + size_.key_index(tile.kv_head, base + i, d_);
+      });
     }
   }
 
@@ -166,8 +186,9 @@ class Call {
                   std::int64_t rows, float* partials) const {
     for (std::int64_t i = range.begin; i < range.end;) {
       const std::int64_t next = std::min(range.end, (i / kPageTokens + 1) * kPageTokens);
-      multiply_add<T>(rows, {weights + i, kStretch}, {values_ + size_.value_index(kv_head, base + i, 0), size_.layout().head_size}, d_,
-               next - i, ahead(), {partials, partial_size()});
+      multiply_add<T>(rows, {weights + i, kStretch},
+                      {values_ + size_.value_index(kv_head, base + i, 0), size_.layout().head_size},
+                      d_, next - i, from_values_to_keys(), {partials, partial_size()});
       i = next;
     }
   }
@@ -188,10 +209,13 @@ class Call {
     if (any.empty()) return;
     score(tile, queries, base, any, scores);
     for (std::int64_t r = 0; r < tile.rows; ++r) {
-      if (!visible[r].empty()) weigh(scores + r * kStretch, visible[r], partials + r * partial_size() + d_);
+      if (!visible[r].empty())
+        weigh(scores + r * kStretch, visible[r], partials + r * partial_size() + d_);
     }
     if constexpr (kInBytes) {
-      apply_scales(any, size_.layout().head_size, tile.rows, scores, [&](std::int64_t i) { return values_ + size_.value_index(tile.kv_head, base + i, d_); });
+      apply_scales(any, size_.layout().head_size, tile.rows, scores, [&](std::int64_t i) {
+        return values_ + size_.value_index(tile.kv_head, base + i, d_);
+      });
     }
     // What all rows see is done together, and the rest row by row, in order of position. A value
     // that a row must not see is never multiplied, not even by zero: it might be a NaN.
@@ -210,7 +234,9 @@ class Call {
     return {block.kv_head, block.first + row, std::min<std::int64_t>(kQueryRows, block.rows - row)};
   }
 
-  std::int64_t grain() const { return grain_for(size_.tokens * std::min(start_ + size_.tokens, kStretch) * d_); }
+  std::int64_t grain() const {
+    return grain_for(size_.tokens * std::min(start_ + size_.tokens, kStretch) * d_);
+  }
 
   /// Many tokens: a task is a block of queries, which reuses each stretch while it is in cache.
   void split_queries() const {
@@ -275,7 +301,8 @@ class Call {
             attend(tile_of(rows, r), queries + r * d_, (part.begin + set) * kStretch,
                    partials_of(1 + set, rows) + r * partial_size());
           }
-          if (atomics::add(finished + task / part.size(), 1, atomics::Order::acq_rel) == part.size() - 1)
+          if (atomics::add(finished + task / part.size(), 1, atomics::Order::acq_rel) ==
+              part.size() - 1)
             merge_wave(rows, part);
         }
       });
@@ -293,7 +320,7 @@ class Call {
   T* keys_;
   T* values_;
   std::int64_t blocks_;  ///< Blocks of queries per kv head.
-  std::int64_t page_;  ///< The elements of a page.
+  std::int64_t page_;    ///< The elements of a page.
 };
 
 class AttentionKernel final : public Kernel {
@@ -318,7 +345,9 @@ class AttentionKernel final : public Kernel {
   void run(const KernelArgs& args) const override {
     const auto in = ops::named_inputs<ops::Attention>(args.inputs);
     const auto call = [&]<class T>(T) {
-      Call<T>(op_, in, args.outputs.front(), {reinterpret_cast<float*>(args.scratch), scratch_floats_}).run();
+      Call<T>(op_, in, args.outputs.front(),
+              {reinterpret_cast<float*>(args.scratch), scratch_floats_})
+          .run();
     };
     if (in.key_cache.dtype() == DType::i8) return call(std::int8_t{});
     visit_floating(in.key_cache.dtype(), call);
@@ -335,7 +364,8 @@ std::unique_ptr<Kernel> attention(const Op& op, const KernelRequest& request) {
 }
 
 bool head_fits(const ir::Node& /*node*/, InputTypes inputs) {
-  return AttentionKernel::extents_of(ops::named_types<ops::Attention>(inputs)).head_size <= kMaxHeadSize;
+  return AttentionKernel::extents_of(ops::named_types<ops::Attention>(inputs)).head_size <=
+         kMaxHeadSize;
 }
 
 }  // namespace

@@ -32,7 +32,9 @@ struct Strips {
   std::int64_t stride;
   std::int64_t gap = 0;
 
-  T* vector(std::int64_t row, int v) const { return data + row * stride + v / 2 * gap + v % 2 * kLanes; }
+  T* vector(std::int64_t row, int v) const {
+    return data + row * stride + v / 2 * gap + v % 2 * kLanes;
+  }
 };
 
 template <class Part, class T>
@@ -46,13 +48,15 @@ HWY_INLINE Floats load_cached(Part part, const T* from) {
 
 /// c[r] (+)= Σⱼ a[r][j] · b[j], for kRows rows. It prefetches what lies `ahead` bytes after b.
 template <int kRows, class T>
-HWY_NOINLINE void multiply_strips(const Strips<const float>& a, const Strips<const T>& given, std::int64_t count,
-                                  std::uintptr_t ahead, bool add, const Strips<float>& c) {
+HWY_NOINLINE void multiply_strips(const Strips<const float>& a, const Strips<const T>& given,
+                                  std::int64_t count, std::uintptr_t ahead, bool add,
+                                  const Strips<float>& c) {
   constexpr int kVectors = 2 * kStrips;
   Floats sums[kRows][kVectors];
   ANYBIT_UNROLL(24)
   for (int i = 0; i < kRows * kVectors; ++i)
-    sums[i / kVectors][i % kVectors] = add ? load_floats(c.vector(i / kVectors, i % kVectors)) : hn::Zero(df);
+    sums[i / kVectors][i % kVectors] =
+        add ? load_floats(c.vector(i / kVectors, i % kVectors)) : hn::Zero(df);
   Strips<const T> b = given;
   for (std::int64_t j = 0; j < count; ++j, b.data += b.stride) {
     Floats cached[kVectors];
@@ -84,19 +88,22 @@ HWY_INLINE auto strips_product(std::int64_t rows) {
 
 /// c += a · b, for rows of any width.
 template <class T>
-void multiply_add(std::int64_t rows, const Strips<const float>& a, const Strips<const T>& b, std::int64_t width,
-                  std::int64_t count, std::uintptr_t ahead, const Strips<float>& c) {
+void multiply_add(std::int64_t rows, const Strips<const float>& a, const Strips<const T>& b,
+                  std::int64_t width, std::int64_t count, std::uintptr_t ahead,
+                  const Strips<float>& c) {
   std::int64_t done = 0;
   while (done + kStrip <= width) {
     const std::int64_t gap = done + kStrips * kStrip <= width ? (kStrips - 1) * kStrip : 0;
-    strips_product<T>(rows)(a, {b.data + done, b.stride, gap}, count, ahead, true, {c.data + done, c.stride, gap});
+    strips_product<T>(rows)(a, {b.data + done, b.stride, gap}, count, ahead, true,
+                            {c.data + done, c.stride, gap});
     done += gap + kStrip;
   }
   for (std::int64_t r = 0; done < width && r < rows; ++r) {
     for_each_vector(done, width, [&](std::int64_t i, auto part) HWY_ATTR {
       Floats sum = part.load(c.data + r * c.stride + i);
       for (std::int64_t j = 0; j < count; ++j)
-        sum = hn::MulAdd(splat(a.data[r * a.stride + j]), load_cached(part, b.data + j * b.stride + i), sum);
+        sum = hn::MulAdd(splat(a.data[r * a.stride + j]),
+                         load_cached(part, b.data + j * b.stride + i), sum);
       part.store(sum, c.data + r * c.stride + i);
     });
   }

@@ -56,14 +56,16 @@ class AffineFormat : public FormatBase<R, 2 * kBits, true> {
 };
 
 /// An expanded brick's codes, as the weights that they stand for.
-HWY_NOINLINE void dequantize_brick(const Word* HWY_RESTRICT codes, const Scales& scales,
-                                   int centre, Word* HWY_RESTRICT out) {
+HWY_NOINLINE void dequantize_brick(const Word* HWY_RESTRICT codes, const Scales& scales, int centre,
+                                   Word* HWY_RESTRICT out) {
   for (std::int64_t k = 0; k < kBrickDepth; k += 4, codes += 2 * kPanel, out += 4 * kPanel) {
     const std::int64_t row = (k >> scales.shift) * kPanel;
     ANYBIT_UNROLL(4)
     for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
       const Floats scale = hn::Load(df, scales.scales + row + lane);
-      const Floats offset = scales.offsets != nullptr ? hn::Load(df, scales.offsets + row + lane) : hn::Mul(scale, splat(static_cast<float>(-centre)));
+      const Floats offset = scales.offsets != nullptr
+                                ? hn::Load(df, scales.offsets + row + lane)
+                                : hn::Mul(scale, splat(static_cast<float>(-centre)));
       const auto store = [&](Ints code, std::int64_t i) HWY_ATTR {
         hn::Store(hn::MulAdd(hn::ConvertTo(df, code), scale, offset), df, out + i * kPanel + lane);
       };
@@ -103,7 +105,8 @@ class ExactAffine final : public MatrixOf<AffineFormat<kBits>> {
 };
 
 template <int kBits, int... kMore>
-std::unique_ptr<Matrix> matrix_of_bits(const ops::QuantizedMatmul& op, [[maybe_unused]] Extensions extensions) {
+std::unique_ptr<Matrix> matrix_of_bits(const ops::QuantizedMatmul& op,
+                                       [[maybe_unused]] Extensions extensions) {
   if constexpr (sizeof...(kMore) > 0) {
     if (op.format.bits != kBits) return matrix_of_bits<kMore...>(op, extensions);
   }

@@ -12,7 +12,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 
-std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op, [[maybe_unused]] Extensions extensions) {
+std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op,
+                                    [[maybe_unused]] Extensions extensions) {
   if (op.format.family == Family::fp8)
     return make_matrix(op, Fp8Format(), op.format.unit * Fp8Format::kUnit);
 #if ANYBIT_BYTE_PRODUCTS

@@ -1,5 +1,6 @@
 // The routes of `fastest`, which multiply bytes, four in a step. Each group of x is rounded to ±127
-// with a scale of its own. A group's sum is an exact integer, so these routes all give the same bits.
+// with a scale of its own. A group's sum is an exact integer, so these routes all give the same
+// bits.
 #if defined(ANYBIT_CPU_PRODUCTS_BYTE_ROUTES_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef ANYBIT_CPU_PRODUCTS_BYTE_ROUTES_INL
 #undef ANYBIT_CPU_PRODUCTS_BYTE_ROUTES_INL
@@ -114,6 +115,61 @@ struct ByteCodes : Decoded<R> {
   }
 };
 
+#if ANYBIT_NEON
+/// A byte route with Arm's i8mm, which multiplies two rows with two columns, eight deep. It has
+/// never been timed. While a group is summed, two rows' vectors of sums are these:
+///
+///   row 0, column 0 │ 0, 1 │ 1, 0 │ 1, 1          0, 2 │ 0, 3 │ 1, 2 │ 1, 3
+template <Route R>
+struct InPairs : R {
+  /// Puts each column's words of two steps side by side.
+  static HWY_INLINE void pair_steps(const Word* words, Word* out) {
+    for (std::int64_t step = 0; step < R::kSteps; step += 2) {
+      for (std::int64_t i = step * kPanel; i < (step + 1) * kPanel; i += kLanes) {
+        const Floats first = hn::Load(df, words + i);
+        const Floats second = hn::Load(df, words + i + kPanel);
+        hn::Store(hn::InterleaveLower(df, first, second), df, out + i);
+        hn::Store(hn::InterleaveUpper(df, first, second), df, out + i + kPanel);
+      }
+    }
+  }
+
+  /// From a vector for each row to the form above, and back.
+  template <int kRows>
+  static HWY_INLINE void swap_halves(Ints (&sums)[kRows][kPanelVectors]) {
+    ANYBIT_UNROLL(12)
+    for (int i = 0; i < kRows / 2 * kPanelVectors; ++i) {
+      Ints& upper = sums[i / kPanelVectors * 2][i % kPanelVectors];
+      Ints& lower = sums[i / kPanelVectors * 2 + 1][i % kPanelVectors];
+      const Ints left = hn::ConcatLowerLower(di32, lower, upper);
+      lower = hn::ConcatUpperUpper(di32, lower, upper);
+      upper = left;
+    }
+  }
+
+  template <int kRows>
+  static HWY_INLINE void multiply_round(const Word* words, const typename R::Chunk* x, int round,
+                                        Ints (&sums)[kRows][kPanelVectors]) {
+    const hn::ScalableTag<std::int8_t> d;
+    const hn::Half<decltype(d)> half;
+    ANYBIT_UNROLL(2)
+    for (std::ptrdiff_t step = round * kRoundSteps<R>; step < (round + 1) * kRoundSteps<R>;
+         step += 2) {
+      ANYBIT_UNROLL(24)
+      for (int i = 0; i < kRows * kPanelVectors; ++i) {
+        const int row = i % kRows;
+        const int v = i / kRows;
+        const auto both = hn::Combine(d, hn::LoadU(half, x[row | 1].values + 4 * step),
+                                      hn::LoadU(half, x[row & -2].values + 4 * step));
+        const Floats columns = hn::Load(df, words + (step + row % 2) * kPanel + v * kLanes);
+        sums[row][v] =
+            multiply_add_matrices(hn::BitCast(di32, both), bits_of(columns), sums[row][v]);
+      }
+    }
+  }
+};
+#endif
+
 #if ANYBIT_SHORT_SUMS
 /// For x86 without VNNI, whose instruction adds two products to 16 bits. The two halves of a lane
 /// are summed apart, and only a whole group's sum is widened. They may wrap around on the way: with
@@ -130,8 +186,8 @@ struct ShortSumRoute : ByteRoute {
     round_groups(x, grouping, chunk, [&](Ints sums, Group& group) HWY_ATTR {
       // Of every four elements, the last two go to the upper half.
       const auto upper = hn::TestBit(hn::Iota(di32, 0), splat_int(2));
-      const std::int32_t both = hn::GetLane(
-          hn::SumOfLanes(di32, hn::IfThenElse(upper, hn::ShiftLeft<16>(sums), sums)));
+      const std::int32_t both =
+          hn::GetLane(hn::SumOfLanes(di32, hn::IfThenElse(upper, hn::ShiftLeft<16>(sums), sums)));
       const std::int32_t low = static_cast<std::int16_t>(both);
       const std::int32_t high = (both >> 16) + (low < 0 ? 1 : 0);
       group.start = times(-grouping.centre, high) << 16 | (times(-grouping.centre, low) & 0xFFFF);

@@ -52,8 +52,8 @@ void multiply_codes(const Tensor& a, const Tensor& b, Sink sink, std::byte* scra
   const StoredRows weights(b, b.shape()[0]);
   const auto prepare = [&](const Slabs& slabs) {
     prepare_rows(slabs, depth, [&](std::int64_t row, std::int64_t first, std::int64_t stride) {
-      prepare_chunks<typename F::Arithmetic>(a.data<std::int8_t>() + row * depth,
-                                             depth, {}, reinterpret_cast<ChunkOf<F>*>(scratch) + first,
+      prepare_chunks<typename F::Arithmetic>(a.data<std::int8_t>() + row * depth, depth, {},
+                                             reinterpret_cast<ChunkOf<F>*>(scratch) + first,
                                              stride);
     });
   };
@@ -185,14 +185,16 @@ void int8_scaled_matmul(In<ops::Int8ScaledMatmul> in, const Tensor& out, Means m
 template <class Op, auto kFunction>
 class CodesKernel final : public Kernel {
  public:
-  static std::unique_ptr<Kernel> make(const Op& /*op*/, const KernelRequest& request, Extensions extensions) {
+  static std::unique_ptr<Kernel> make(const Op& /*op*/, const KernelRequest& request,
+                                      Extensions extensions) {
     return std::make_unique<CodesKernel>(request.type(Op::at.a).shape, extensions);
   }
   CodesKernel(const Shape& a, Extensions extensions)
       : scratch_bytes_(prepared_bytes(a, sizeof(IntegerRoute::Chunk))), extensions_(extensions) {}
   std::size_t scratch_bytes() const override { return scratch_bytes_; }
   void run(const KernelArgs& args) const override {
-    kFunction(ops::named_inputs<Op>(args.inputs), args.outputs.front(), {args.scratch, extensions_});
+    kFunction(ops::named_inputs<Op>(args.inputs), args.outputs.front(),
+              {args.scratch, extensions_});
   }
 
  private:

@@ -35,7 +35,8 @@ class EmbeddingKernel final : public Kernel {
     return std::make_unique<EmbeddingKernel>(op, request, extensions);
   }
 
-  EmbeddingKernel(const ops::QuantizedEmbedding& op, const KernelRequest& request, Extensions extensions)
+  EmbeddingKernel(const ops::QuantizedEmbedding& op, const KernelRequest& request,
+                  Extensions extensions)
       : matrix_(request, extensions, {op.format, op.shape, op.precision}, kAt.matrix, absorbed_) {
     const Preparer preparer = matrix_.preparer();
     identity_.resize(kBrickDepth * preparer.chunk_bytes);
@@ -86,13 +87,13 @@ class EmbeddingKernel final : public Kernel {
 class ProductKernel final : public Kernel {
  public:
   /// The node has the inputs of `op` at these positions, and the first `count` of its layers.
-  ProductKernel(const KernelRequest& request, Extensions extensions, const Fused& op, const Positions& at,
-                std::size_t count)
+  ProductKernel(const KernelRequest& request, Extensions extensions, const Fused& op,
+                const Positions& at, std::size_t count)
       : op_(op), at_(at) {
     layers_.reserve(count);
     for (std::size_t i = 0; i < count; ++i) {
-      Layer& layer =
-          layers_.emplace_back(Layer{{request, extensions, op.layers[i], at.layers[i].matrix, absorbed_}});
+      Layer& layer = layers_.emplace_back(
+          Layer{{request, extensions, op.layers[i], at.layers[i].matrix, absorbed_}});
       layer.preparer = layer.matrix.preparer();
       place_chunks(layer, request.type(at.x).shape);
       layer.panels = ceil_div(op.layers[i].width(), kPanel);
@@ -115,8 +116,7 @@ class ProductKernel final : public Kernel {
         args.outputs.front().shape().columns() != op_.layers.front().width())
       throw Unsupported("graph: the weights of a product must have the shape that was planned");
     share_out(
-        x.shape(), panels_,
-        [&](const Slabs& slabs) { prepare(args, slabs); },
+        x.shape(), panels_, [&](const Slabs& slabs) { prepare(args, slabs); },
         [&](const Task& task, Word* totals) { work(args, task, totals); });
   }
 
@@ -207,8 +207,8 @@ class ProductKernel final : public Kernel {
   std::size_t scratch_bytes_ = 0;
 };
 
-std::unique_ptr<Kernel> one_layer(const KernelRequest& request, Extensions extensions, const ops::QuantizedMatmul& op,
-                                  const ops::ProductPositions& at) {
+std::unique_ptr<Kernel> one_layer(const KernelRequest& request, Extensions extensions,
+                                  const ops::QuantizedMatmul& op, const ops::ProductPositions& at) {
   const Positions positions{at.x, kNoInput, kNoInput, kNoInput, {{{at.bias, at.matrix}}}};
   return std::make_unique<ProductKernel>(request, extensions, Fused{.layers = {op}}, positions, 1);
 }
@@ -291,7 +291,8 @@ class DotKernel final : public Kernel {
 };
 
 template <class Spelling>
-std::unique_ptr<Kernel> product(const Spelling& spelling, const KernelRequest& request, Extensions extensions) {
+std::unique_ptr<Kernel> product(const Spelling& spelling, const KernelRequest& request,
+                                Extensions extensions) {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is one of the spellings.
   const auto [op, at] = *ops::as_general_product(spelling, request.inputs);
   if (SingleBf16Row::applies(request, op, at))
@@ -299,13 +300,15 @@ std::unique_ptr<Kernel> product(const Spelling& spelling, const KernelRequest& r
   return one_layer(request, extensions, op, at);
 }
 
-std::unique_ptr<Kernel> fused_linear(const Fused& op, const KernelRequest& request, Extensions extensions) {
+std::unique_ptr<Kernel> fused_linear(const Fused& op, const KernelRequest& request,
+                                     Extensions extensions) {
   const std::size_t count = Fused::count_layers(ops::named_types<Fused>(request.inputs));
   return std::make_unique<ProductKernel>(request, extensions, op, Fused::at, count);
 }
 
 /// a · b is the backward product with the weights b.
-std::unique_ptr<Kernel> matmul(const ops::Matmul& /*op*/, const KernelRequest& request, Extensions extensions) {
+std::unique_ptr<Kernel> matmul(const ops::Matmul& /*op*/, const KernelRequest& request,
+                               Extensions extensions) {
   constexpr auto kAt = ops::Matmul::at;
   const Shape& b = request.type(kAt.b).shape;
   if (b.rank() == 1) return std::make_unique<DotKernel>();

@@ -95,6 +95,9 @@ concept WithOffsets = requires(typename R::Sum sum, const typename R::Chunk x, F
 template <class R>
 concept WithGroups = requires(const typename R::Chunk x) { x.groups; };
 
+template <Route R>
+inline constexpr bool kMultipliesBytes = R::kSteps == kBrickDepth / 4;
+
 /// The loop over a brick is unrolled by so many steps, which are called a round. No group is
 /// shorter.
 template <Route R>

@@ -31,14 +31,16 @@ std::unique_ptr<Matrix> integer_matrix(const ops::QuantizedMatmul& op, float lim
 
 }  // namespace
 
-std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op, [[maybe_unused]] Extensions extensions) {
+std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op,
+                                      [[maybe_unused]] Extensions extensions) {
 #if ANYBIT_BYTE_PRODUCTS
   if (op.precision == Precision::fastest && extensions.dot_products)
     return integer_matrix<ByteNibbles>(op, ByteRoute::kLimit, kByteOffset);
 #endif
   if (op.precision != Precision::exact) {
 #if ANYBIT_NEON
-    if (extensions.dot_products) return integer_matrix<SplitNibbles>(op, IntegerRoute::kWeightLimit);
+    if (extensions.dot_products)
+      return integer_matrix<SplitNibbles>(op, IntegerRoute::kWeightLimit);
 #endif
     return integer_matrix<FastNibbles>(op, IntegerRoute::kWeightLimit);
   }

@@ -22,7 +22,7 @@
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
-#include "backends/cpu/products/formats-inl.hpp"
+#include "backends/cpu/products/byte_routes-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
@@ -147,6 +147,7 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
                               Word* HWY_RESTRICT totals) {
   using R = typename F::Arithmetic;
   constexpr int kSums = kRows * kPanelVectors;
+  constexpr bool kInPairs = kRows % 2 == 0 && requires { &R::pair_steps; };
   const int groups = 1 << cuts;
   const int rounds = Rounds<F>::kCount >> cuts;
   // Where there is room, the totals stay in registers from one group to the next.
@@ -158,19 +159,23 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
   for (int group = 0, round = 0; group < groups; ++group) {
     typename R::Sum sums[kRows][kPanelVectors];
     HWY_UNROLL(24)
-    for (int i = 0; i < kSums; ++i) 
+    for (int i = 0; i < kSums; ++i)
       sums[i / kPanelVectors][i % kPanelVectors] = R::start(x[i / kPanelVectors], group);
 
+    if constexpr (kInPairs) R::swap_halves(sums);
     const int end = round + rounds;
     if (round >= end) __builtin_unreachable();  // Spares a second way to `finish`.
     HWY_UNROLL(1)
     for (; round < end; ++round) {
-      if constexpr (kLanes == 16 && kRows > kPanelVectors) {
+      if constexpr (kInPairs) {
+        R::multiply_round(words, x, round, sums);
+      } else if constexpr (kLanes == 16 && kRows > kPanelVectors) {
         multiply_tall_round<kRows, F>(words, x, round, sums);
       } else {
         multiply_round<kRows, kPrefetch>(format, words, upcoming, x, round, sums);
       }
     }
+    if constexpr (kInPairs) R::swap_halves(sums);
 
     const auto finish = [&](auto... offsets) HWY_ATTR __attribute__((always_inline)) {
       HWY_UNROLL(24)
@@ -257,6 +262,26 @@ HWY_NOINLINE void multiply_run(const F& format, const Word* words, const Word* u
   !F::kHasScales || (DecodesWords<F> && scales.cuts() == 0) ? bricks(0) : bricks(scales.cuts());
 }
 
+/// Several rows times one brick that is decoded.
+template <Route R>
+HWY_INLINE void multiply_decoded(const Word* words, const Scales& scales,
+                                 const typename R::Chunk* x, std::int64_t rows, Word* totals) {
+  std::int64_t done = 0;
+#if ANYBIT_NEON
+  if constexpr (kMultipliesBytes<R>) {
+    if (rows >= 4 && has_matrix_products()) {
+      HWY_ALIGN Word paired[kBrickWords<Decoded<R>>];
+      InPairs<R>::pair_steps(words, paired);
+      done = rows & -2;
+      multiply_rows<R::kTileRows, false>(Decoded<InPairs<R>>(), paired, nullptr, scales, x, done,
+                                         totals);
+    }
+  }
+#endif
+  multiply_rows<R::kTileRows, false>(Decoded<R>(), words, nullptr, scales, x + done, rows - done,
+                                     totals + done * kPanel);
+}
+
 /// Several rows times one brick.
 template <Format F>
 HWY_INLINE void multiply_brick(const F& format, const Word* words, const Word* upcoming,
@@ -266,11 +291,11 @@ HWY_INLINE void multiply_brick(const F& format, const Word* words, const Word* u
   if constexpr (F::kWords == R::kSteps) {  // There is nothing to decode.
     for (std::int64_t i = 0; upcoming != words && i < kBrickWords<F>; i += 16)
       prefetch_here(upcoming + i);
-    multiply_rows<R::kTileRows, false>(Decoded<R>(), words, nullptr, scales, x, rows, totals);
+    multiply_decoded<R>(words, scales, x, rows, totals);
   } else if (rows > F::kRowsInPlace) {
     HWY_ALIGN Word expanded[kBrickWords<Decoded<R>>];
     expand_brick(format, words, upcoming, expanded);
-    multiply_rows<R::kTileRows, false>(Decoded<R>(), expanded, nullptr, scales, x, rows, totals);
+    multiply_decoded<R>(expanded, scales, x, rows, totals);
   } else if constexpr (F::kRowsInPlace > 1) {
     multiply_rows<4, true>(format, words, upcoming, scales, x, rows, totals);
   }
@@ -331,7 +356,8 @@ HWY_NOINLINE inline void prepare_rows(
   parallel_for(slabs.rows, 2 * grain_for(2 * depth), [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t row = begin; row < end; ++row) {
       const std::int64_t slab = row / slabs.slab_rows * slabs.slab_rows;
-      body(slabs.first_row + row, slab * bricks + (row - slab), std::min(slabs.slab_rows, slabs.rows - slab));
+      body(slabs.first_row + row, slab * bricks + (row - slab),
+           std::min(slabs.slab_rows, slabs.rows - slab));
     }
   });
 }
@@ -362,7 +388,8 @@ HWY_NOINLINE inline void share_out(const Shape& x, std::int64_t panels,
       HWY_ALIGN Word totals[kSlabRows * kPanel];
       for (std::int64_t task = begin; task < end; ++task) {
         const std::int64_t slab = task / panels * slabs.slab_rows;
-        work({task % panels, first + slab, std::min(slabs.slab_rows, rows - slab), bricks, slab * bricks},
+        work({task % panels, first + slab, std::min(slabs.slab_rows, rows - slab), bricks,
+              slab * bricks},
              totals);
       }
     };

@@ -84,7 +84,7 @@ class Matrix {
         words_(F::kWords),
         together_(kPackedTogether<F>),
         keeps_words_(keeps_words),
-        multiplies_bytes_(F::Arithmetic::kSteps == kBrickDepth / 4) {}
+        multiplies_bytes_(kMultipliesBytes<typename F::Arithmetic>) {}
 
   virtual void with_packer(const StoredMatrix& stored, FunctionRef<void(Packer)> use) const = 0;
   virtual void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
@@ -135,14 +135,15 @@ class MatrixOf : public Matrix {
 };
 
 template <Format F>
-std::unique_ptr<Matrix> make_matrix(const ops::QuantizedMatmul& op, const F& format,
-                                    float unit = 1, int added = 0) {
+std::unique_ptr<Matrix> make_matrix(const ops::QuantizedMatmul& op, const F& format, float unit = 1,
+                                    int added = 0) {
   return std::make_unique<MatrixOf<F>>(op, format, unit, added);
 }
 
 /// One function for each family, in a file of its name. They take only forward products, and
 /// `lookup_matrix` only those in which no row of scales would lie across two groups. `byte_matrix`
-/// is for `fp8` too. Where bytes would be no faster than 16 bits, `fastest` takes the route of `fast`.
+/// is for `fp8` too. Where bytes would be no faster than 16 bits, `fastest` takes the route of
+/// `fast`.
 std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype);
 std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
 std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op, Extensions extensions);

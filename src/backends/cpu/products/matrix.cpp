@@ -44,7 +44,7 @@ Tensor Matrix::pack(const StoredMatrix& stored) const {
 void Matrix::multiply(const Tensor& packed, const Task& task, const std::byte* prepared,
                       Word* totals) const {
   /// How far ahead of the arithmetic the weights are fetched.
-  constexpr std::int64_t kAhead = 4096;
+  constexpr std::int64_t kAhead = std::max<std::int64_t>(4096, 128 * kPanel);
   const DType dtype = packed.dtype();
   const std::byte* panel = packed.raw() + task.panel * panel_bytes(dtype);
   const std::int64_t whole = scales_.bytes(dtype, 0);

@@ -17,7 +17,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 
-inline std::unique_ptr<Matrix> matrix_for(const ops::QuantizedMatmul& op, DType codes, Extensions extensions) {
+inline std::unique_ptr<Matrix> matrix_for(const ops::QuantizedMatmul& op, DType codes,
+                                          Extensions extensions) {
   const WeightFormat& format = op.format;
   if (op.backward) return dequantizing_matrix(op, codes);
   if (format.family == Family::floats) return float_matrix(op, codes);
@@ -53,7 +54,7 @@ class PlacedMatrix {
   }
 
   Preparer preparer() const { return matrix_->preparer(); }
-  /// At `fastest`, that depends on the extensions.
+  /// Whether `fastest` multiplies bytes depends on the extensions.
   std::string arithmetic() const { return matrix_->multiplies_bytes() ? " bytes" : ""; }
   void multiply(const KernelArgs& args, const Task& task, const std::byte* prepared,
                 Word* totals) const {

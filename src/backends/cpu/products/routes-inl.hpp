@@ -39,7 +39,8 @@ struct FloatRoute {
   static HWY_INLINE Sum step(Operand w, const Chunk& x, int i, Sum sum) {
     return accumulate(w, splat(x.values[i]), sum);
   }
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& /*x*/, int /*group*/, Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& /*x*/, int /*group*/,
+                                  Floats total) {
     return hn::MulAdd(sum, scale, total);
   }
 };
@@ -122,7 +123,8 @@ struct IntegerRoute {
     sum.add(w, pair(x, i));
     return sum;
   }
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/, Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/,
+                                  Floats total) {
     return add_scaled(sum.total(), scale, x, total);
   }
   static HWY_INLINE Floats add_scaled(Ints sum, Floats scale, const Chunk& x, Floats total) {
@@ -149,9 +151,7 @@ struct OffsetRoute : IntegerRoute {
     }
   }
 
-  static HWY_INLINE Sum start(const Chunk& x, int group) {
-    return Sum(x.groups[group].start);
-  }
+  static HWY_INLINE Sum start(const Chunk& x, int group) { return Sum(x.groups[group].start); }
   using IntegerRoute::finish;
   static HWY_INLINE Floats finish(Sum sum, Floats scale, Floats offset, const Chunk& x, int group,
                                   Floats total) {
@@ -163,7 +163,8 @@ struct OffsetRoute : IntegerRoute {
 
 /// IntegerRoute for codes on both sides: the totals are integers too, and exact.
 struct CodesRoute : IntegerRoute {
-  static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Chunk& /*x*/, int /*group*/, Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats /*scale*/, const Chunk& /*x*/, int /*group*/,
+                                  Floats total) {
     return hn::BitCast(df, hn::Add(sum.total(), bits_of(total)));
   }
 };
@@ -209,7 +210,8 @@ struct SplitRoute : IntegerRoute {
     sum.by_256s[(i & 1) + 1] = multiply_add_quads(w, high, sum.by_256s[(i & 1) + 1]);
     return sum;
   }
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/, Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/,
+                                  Floats total) {
     const Ints upper = hn::Add(hn::ShiftLeft<8>(sum.by_256s[2]), sum.by_256s[1]);
     return add_scaled(hn::Add(hn::ShiftLeft<8>(upper), sum.by_256s[0]), scale, x, total);
   }
@@ -236,7 +238,8 @@ struct Bf16Route : IntegerRoute {
   static HWY_INLINE Sum step(Operand w, const Chunk& x, int i, Sum sum) {
     return multiply_add_bf16_pairs(w, pair(x, i), sum);
   }
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/, Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/,
+                                  Floats total) {
     return hn::MulAdd(hn::Mul(sum, splat(x.scale)), scale, total);
   }
 };

@@ -39,16 +39,17 @@ HWY_INLINE void fill_table(std::int64_t rows, float* HWY_RESTRICT out, const Val
   }
 }
 
-/// A table of whole numbers, times a row of f16 and `factor`. The first product is exact.
+/// A table of whole numbers, times a row of f16 and `factor`.
 template <class Number>
 HWY_INLINE void fill_two_levels(std::int64_t rows, const std::byte* upper_level, float factor,
                                 float* out, const Number& number) {
   Floats upper[kPanelVectors];
   ANYBIT_UNROLL(4)
   for (std::int64_t v = 0; v < kPanelVectors; ++v)
-    upper[v] = load_floats(reinterpret_cast<const Float16*>(upper_level) + v * kLanes);
+    upper[v] = hn::Mul(load_floats(reinterpret_cast<const Float16*>(upper_level) + v * kLanes),
+                       splat(factor));
   fill_table(rows, out, [&](std::int64_t i, std::int64_t lane) HWY_ATTR {
-    return hn::Mul(hn::Mul(hn::ConvertTo(df, number(i)), upper[lane / kLanes]), splat(factor));
+    return hn::Mul(hn::ConvertTo(df, number(i)), upper[lane / kLanes]);
   });
 }
 

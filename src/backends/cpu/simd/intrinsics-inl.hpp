@@ -8,10 +8,15 @@
 
 #include <array>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "backends/cpu/simd/vectors-inl.hpp"
 
-// AVX-512 looks up 16 floats or 32 shorts in one instruction. Its later CPUs all have VNNI, and some
-// of those multiply bf16. Whether others multiply bytes is known only at run time: see `Extensions`.
+// AVX-512 looks up 16 floats or 32 shorts in one instruction. Its later CPUs all have VNNI, and
+// some of those multiply bf16. Whether others multiply bytes is known only at run time: see
+// `Extensions`.
 #undef ANYBIT_WIDE_LOOKUPS
 #undef ANYBIT_VNNI
 #undef ANYBIT_NEON
@@ -151,7 +156,7 @@ HWY_INLINE Floats multiply_add_bf16_pairs(Shorts a, Shorts b, Floats sum) {
   return sum;
 }
 #elif ANYBIT_NEON
-#if !defined(__ARM_FEATURE_DOTPROD)
+#if !defined(__ARM_FEATURE_MATMUL_INT8)
 // Each register's number, under its name.
 asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
     ".set .Lv\\n, \\n\n"
@@ -167,6 +172,30 @@ HWY_INLINE Ints multiply_add_quads(Ints a, Ints b, Ints sum) {
 #else
   // The same by its encoding, since the assembler refuses what the baseline lacks.
   asm(".inst 0x4e809400 | .L%0 | (.L%1 << 5) | (.L%2 << 16)"
+      : "+w"(sum.raw)
+      : "w"(a.raw), "w"(b.raw));
+#endif
+  return sum;
+}
+
+/// The extension i8mm.
+inline bool has_matrix_products() {
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  return true;
+#elif defined(HWCAP2_I8MM)
+  static const bool has = (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+  return has;
+#else
+  return false;
+#endif
+}
+
+/// sum[2i + j] + the products of the eight signed bytes in half i of a with those in half j of b.
+HWY_INLINE Ints multiply_add_matrices(Ints a, Ints b, Ints sum) {
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  asm("smmla %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(b.raw));
+#else
+  asm(".inst 0x4e80a400 | .L%0 | (.L%1 << 5) | (.L%2 << 16)"
       : "+w"(sum.raw)
       : "w"(a.raw), "w"(b.raw));
 #endif
