@@ -1,4 +1,4 @@
-// The ops on 4-bit and 8-bit data. Their products compute in float32 under either precision.
+// The ops on 4-bit and 8-bit data. Their products compute in float32 at any precision.
 #include <algorithm>
 #include <bit>
 #include <cmath>

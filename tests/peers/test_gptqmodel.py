@@ -9,7 +9,8 @@ from stored import check_quantized, save_base
 
 @pytest.mark.parametrize("convention", ["gptq", "gptq_v2"])
 @pytest.mark.parametrize(("bits", "group"), [(4, 32), (8, 128)])
-def test_desc_act(tmp_path, convention, bits, group):
+def test_desc_act(tmp_path, monkeypatch, convention, bits, group):
+    monkeypatch.chdir(tmp_path)  # It writes logs.
     base, folder = save_base(tmp_path / "base"), tmp_path / "stored"
     order = {"desc_act": True, "act_group_aware": False}
     config = QuantizeConfig(

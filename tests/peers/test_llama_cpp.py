@@ -1,4 +1,4 @@
-"""Files that llama.cpp quantized from SmolLM2, and the tokens and the perplexity that it gets."""
+"""Files that llama.cpp quantized from SmolLM2, and the tokens and the quality that it gets."""
 
 import ctypes
 import math
@@ -9,6 +9,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import pytest
+import torch
 
 import anybit
 from checkpoints import PROSE, SMOLLM, write_tiny_llama
@@ -78,6 +79,23 @@ def test_exact_matches_transformers(small, tmp_path, name):
     print(name, error)
     assert re.sub("_[SM]$", "", name) in anybit_json("info", path)["formats"]
     assert error < 1e-4
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "IQ4_NL", "Q4_K_M", "Q8_0"])
+def test_fastest_is_as_close_to_the_original_as_llama_cpp(small, tmp_path, name):
+    path = quantize(small, tmp_path / "model.gguf", name)
+    model = anybit.load(path, precision="fastest")
+    tokens = model.tokenizer.encode(PROSE.read_text())[: 4 * WINDOW]
+    peer = llama_cpp.Llama(str(path), n_ctx=len(tokens), logits_all=True, verbose=False)
+    peer.eval(tokens)
+    original = oracle_logits(load_oracle(anybit.hub.resolve(SMOLLM)), tokens)
+    wanted, *others = (
+        torch.as_tensor(logits).log_softmax(1)
+        for logits in (original, model.session().feed_all(tokens), peer.scores[: len(tokens)])
+    )
+    ours, theirs = ((wanted.exp() * (wanted - given)).sum(1).mean().item() for given in others)
+    print(name, ours, theirs)
+    assert ours < 1.05 * theirs
 
 
 @pytest.mark.parametrize("pre", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", None])

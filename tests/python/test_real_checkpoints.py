@@ -6,7 +6,8 @@ import torch
 from transformers import AutoTokenizer
 
 import anybit
-from checkpoints import PROSE
+from checkpoints import GPT2, PROSE
+from gguf_files import write_gguf
 from oracle import load_oracle, oracle_logits, relative_error
 
 TEXT = PROSE.read_text()
@@ -88,3 +89,21 @@ def test_loading_never_holds_the_whole_checkpoint(real_checkpoint):
         anybit.get_peak_memory() - before
         < 0.85 * (real_checkpoint / "model.safetensors").stat().st_size
     )
+
+
+def test_gpt2s_outliers_survive_fastest_with_a_quantized_head(tmp_path):
+    """With activations of 8 bits for the head too, the divergence is several times as large."""
+    folder = anybit.hub.resolve(GPT2)
+    oracle = load_oracle(folder)
+    oracle.save_pretrained(tmp_path)
+    path = write_gguf(tmp_path, tmp_path / "model.gguf", ["Q5_0"])
+    tokens = anybit.Tokenizer(folder).encode(TEXT)[:200]
+    exact, fastest = (
+        torch.from_numpy(
+            anybit.load(path, precision=precision).session().feed_all(tokens)
+        ).log_softmax(1)
+        for precision in ("exact", "fastest")
+    )
+    divergence = (exact.exp() * (exact - fastest)).sum(1).mean().item()
+    print(divergence)
+    assert divergence < 0.003

@@ -8,7 +8,8 @@
 namespace anybit {
 
 /// How many threads an op uses, the caller's included. Until it is set: ANYBIT_NUM_THREADS, else
-/// the CPUs that the affinity mask and the cgroup quota allow.
+/// the cores that the affinity mask and the cgroup quota allow. Hyperthreads count up to four in
+/// all.
 int get_num_threads();
 /// 0 restores the default. No result depends on the count, but an f32 sum of `scatter_reduce`.
 void set_num_threads(int threads);

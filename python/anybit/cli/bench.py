@@ -92,7 +92,7 @@ def main(args: argparse.Namespace) -> int:
     set_threads(args)
     if args.model is None and (args.quant not in (None, "nf4") or args.adapter or args.backend):
         raise anybit.InvalidArgument("--quant, --adapter and --backend need a MODEL")
-    precision = args.precision or "fast"
+    precision: anybit.Precision = args.precision or "fast"
     results = list(_time_products(precision) if args.model is None else _time_model(args))
     limits = _core.measure_cpu_limits()
     if args.json:

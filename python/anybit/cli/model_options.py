@@ -15,7 +15,7 @@ def _thread_count(text: str) -> int:
 
 def add_threads_argument(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--threads", type=_thread_count, metavar="N", help="default: the CPUs that we may use"
+        "--threads", type=_thread_count, metavar="N", help="default: one for each core"
     )
 
 

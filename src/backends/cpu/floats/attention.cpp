@@ -58,7 +58,8 @@ class Call {
                  });
     if (size_.tokens == 0) return;
     const bool few = size_.kv_heads * blocks_ < 4 * std::int64_t{get_num_threads()};
-    few&& stretches().size() > 1 && wave() > 0 ? split_stretches() : split_queries();
+    if (few && stretches().size() > 1 && wave() > 1) return split_stretches();
+    split_queries();
   }
 
  private:
@@ -81,7 +82,7 @@ class Call {
   }
   std::int64_t partial_size() const { return d_ + kPartialExtra; }
 
-  /// The numbers of those that any query sees.
+  /// The numbers of the stretches that any query sees.
   Range stretches() const {
     return {op_.first_visible(start_) / kStretch, ceil_div(start_ + size_.tokens, kStretch)};
   }

@@ -1,5 +1,5 @@
 // How a matrix product x · Wᵀ is cut up, and the two concepts that its loop is written in. Start
-// here; loop-inl.hpp has the loop.
+// here; tasks-inl.hpp shares the work out, and loop-inl.hpp has the loop.
 //
 // W is cut into *panels* of kPanel columns of the output, and a panel into *bricks* that are 64
 // deep. A row of x is cut into *chunks* of 64 to match.
