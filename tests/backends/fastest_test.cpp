@@ -41,7 +41,7 @@ std::vector<WeightFormat> whole_formats() {
 /// x, no bias, and a matrix whose first rows are all ones and all zeros in their bits.
 std::vector<Tensor> inputs_for(const WeightFormat& format, const Tensor& x) {
   std::vector<Tensor> inputs{x, {}};
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (const auto& type : in_order(ops::storage_types(format, {kWidth, kDepth}, DType::f32))) {
     inputs.push_back(!type ? Tensor()
                      : type->dtype == DType::f32
@@ -59,7 +59,7 @@ std::vector<Tensor> inputs_for(const WeightFormat& format, const Tensor& x) {
 /// also where 16 bits stand in for bytes, since 16383 is 127 · 129.
 TEST_P(Fastest, SumsOfBytesAreExactEvenAtTheirLargest) {
   const Tensor x = Tensor::empty(DType::f32, {9, kDepth});
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   for (std::int64_t i = 0; i < x.size(); ++i) {
     const int any = i % 16 == 5 ? -127 : static_cast<int>(random() % 255) - 127;
     const std::array whole{127, -127, i % 4 < 2 ? 127 : -127, any};

@@ -32,6 +32,8 @@ const std::vector<Recorded> kRecorded{
     {"SSE4 fastest", "f14e427e814df0ed", "f46bf7d280d6620c"},
     {"SSSE3 fastest", "702d8bda863270b2", "f46bf7d280d6620c"},
     {"EMU128 fastest", "2c463bc0541bc729", "653c41401b958684"},
+    {"NEON fastest", "cef7e1b8575314b9", "a3b92f089621428d"},
+    {"NEON fastest", "2025f83a580375ee", "6f3c31ac9feda19a"},
 };
 
 /// Weights that do not depend on the standard library's distributions.

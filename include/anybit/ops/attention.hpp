@@ -82,6 +82,8 @@ struct Attention {
 struct Attention8Bit : Attention {
   static constexpr std::string_view name = "attention_8bit";
   static constexpr std::int64_t kScaleBytes = 1;
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): ops are never called through a
+  // base.
   OutputTypes infer(const Types& in) const;
 
   /// The byte is a float of 5 bits of exponent and 3 of mantissa, from 2^-22 up. The last is NaN.
