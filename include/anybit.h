@@ -240,9 +240,18 @@ typedef struct anybit_model_options {
   const char* backend; /* The one to start from. */
 } anybit_model_options;
 
+/* A LoRA adapter that an engine's requests can ask for. */
+typedef struct anybit_named_adapter {
+  const char* name;
+  const char* folder;
+} anybit_named_adapter;
+
 /* `folder` may also be a GGUF file. */
 int anybit_model_load(anybit_model** res, const char* folder, const anybit_model_options* options);
-/* Its sessions stay usable. */
+int anybit_model_load_with_adapters(anybit_model** res, const char* folder,
+                                    const anybit_model_options* options,
+                                    const anybit_named_adapter* adapters, size_t count);
+/* Its sessions and engines stay usable. */
 void anybit_model_free(anybit_model* model);
 int anybit_model_vocab_size(int64_t* res, const anybit_model* model);
 int anybit_model_context_length(int64_t* res, const anybit_model* model);
@@ -273,7 +282,9 @@ enum anybit_stop_reason {
   ANYBIT_STOP_ON_TOKEN, /* The callback said so. */
   ANYBIT_STOP_END_TOKEN,
   ANYBIT_STOP_MAX_TOKENS,
-  ANYBIT_STOP_CONTEXT_FULL
+  ANYBIT_STOP_CONTEXT_FULL,
+  ANYBIT_STOP_CANCELLED,
+  ANYBIT_STOP_ERROR
 };
 
 /* Continues `prompt`, reusing what the session holds of it. `on_token` gets each new token, and
@@ -281,6 +292,77 @@ enum anybit_stop_reason {
 int anybit_generate(int* stop_reason, anybit_session* session, const int32_t* prompt, size_t count,
                     const anybit_generate_options* options,
                     bool (*on_token)(int32_t token, void* user), void* user);
+
+/* An engine continues many prompts at once, and each gets the answer that it would get alone.
+ * anybit/llm/engine.hpp and request.hpp explain the fields. One thread at a time may step it; any
+ * may call the rest, also meanwhile. */
+typedef struct anybit_engine anybit_engine;
+
+/* Zero, for a field or for them all, means the default. */
+typedef struct anybit_engine_options {
+  int64_t parallel;
+  size_t memory;
+  int64_t prompt_piece;
+  const char* cache_folder; /* Of a prefix cache on disk; none by default. */
+  bool no_ngrams;
+  const anybit_model* draft;
+} anybit_engine_options;
+
+/* The same holds here. */
+typedef struct anybit_request {
+  const int32_t* prompt;
+  size_t prompt_count;
+  anybit_generate_options generate;
+  bool only_prompt; /* Generates nothing. */
+  float min_p;
+  float repetition_penalty;
+  float presence_penalty;
+  float frequency_penalty;
+  const int32_t* biased_tokens;
+  const float* biases;
+  size_t bias_count;
+  bool logprobs;
+  int alternatives;
+  bool score_prompt;
+  const char* adapter;
+  /* Clears bit i % 32 of allowed[i / 32] if token i may not follow the answer. */
+  void (*filter)(const int32_t* answer, size_t count, uint32_t* allowed, void* user);
+  void* user;
+} anybit_request;
+
+typedef struct anybit_alternative {
+  int32_t token;
+  double logprob;
+} anybit_alternative;
+
+typedef struct anybit_scored_token {
+  int32_t token;
+  double logprob;
+  const anybit_alternative* alternatives;
+  size_t alternative_count;
+} anybit_scored_token;
+
+typedef struct anybit_update {
+  uint64_t id;
+  const anybit_scored_token* prompt;
+  size_t prompt_count;
+  const anybit_scored_token* tokens;
+  size_t token_count;
+  int64_t reused_prefix_len;
+  int stop_reason;   /* 0 until the last update. */
+  const char* error; /* With ANYBIT_STOP_ERROR. */
+} anybit_update;
+
+int anybit_engine_new(anybit_engine** res, const anybit_model* model,
+                      const anybit_engine_options* options);
+void anybit_engine_free(anybit_engine* engine);
+int anybit_engine_submit(uint64_t* id, anybit_engine* engine, const anybit_request* request);
+int anybit_engine_cancel(anybit_engine* engine, uint64_t id);
+/* Whether every request has had its last update. */
+int anybit_engine_idle(bool* res, const anybit_engine* engine);
+/* One pass through the model. An update is valid during the call that gets it. */
+int anybit_engine_step(anybit_engine* engine,
+                       void (*on_update)(const anybit_update* update, void* user), void* user);
 
 /* NOLINTEND(readability-identifier-naming, performance-enum-size) */
 #pragma GCC visibility pop

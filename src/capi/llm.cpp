@@ -1,37 +1,19 @@
-#include "capi/boundary.hpp"
+#include "capi/llm.hpp"
 
 using namespace anybit;
 using namespace anybit::capi;
-
-struct anybit_model {
-  std::shared_ptr<const llm::Model> model;
-};
 
 struct anybit_session {
   llm::Session session;
 };
 
-namespace {
-
-std::span<const std::int32_t> to_tokens(const std::int32_t* tokens, std::size_t count) {
-  return {count == 0 ? nullptr : &required(tokens, "tokens"), count};
-}
-
-static_assert(static_cast<int>(llm::StopReason::end_token) == ANYBIT_STOP_END_TOKEN &&
-              static_cast<int>(llm::StopReason::context_full) == ANYBIT_STOP_CONTEXT_FULL);
-
-llm::GenerateOptions to_options(const anybit_generate_options& given) {
-  llm::GenerateOptions options{
-      .sampling = {given.temperature, given.top_k, given.top_p == 0 ? 1 : given.top_p, given.seed}};
-  if (given.max_tokens != 0) options.max_tokens = given.max_tokens;
-  if (given.end_tokens != nullptr)
-    options.end_tokens.emplace(given.end_tokens, given.end_tokens + given.end_token_count);
-  return options;
-}
-
-}  // namespace
-
 int anybit_model_load(anybit_model** res, const char* folder, const anybit_model_options* options) {
+  return anybit_model_load_with_adapters(res, folder, options, nullptr, 0);
+}
+
+int anybit_model_load_with_adapters(anybit_model** res, const char* folder,
+                                    const anybit_model_options* options,
+                                    const anybit_named_adapter* adapters, size_t count) {
   return give(res, [&] {
     const anybit_model_options given = options != nullptr ? *options : anybit_model_options{};
     const Registry registry =
@@ -40,6 +22,8 @@ int anybit_model_load(anybit_model** res, const char* folder, const anybit_model
     if (given.quant != nullptr) chosen.quantization = llm::parse_quantization(given.quant);
     if (given.precision != nullptr) chosen.precision = parse_precision(given.precision);
     if (given.adapter != nullptr) chosen.adapter = given.adapter;
+    for (const anybit_named_adapter& each : to_span(adapters, count, "adapters"))
+      chosen.adapters[&required(each.name, "name")] = &required(each.folder, "folder");
     return new anybit_model{llm::Model::load(&required(folder, "folder"), chosen)};
   });
 }

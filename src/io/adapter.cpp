@@ -213,11 +213,11 @@ bool Adapter::is_spare_copy(const std::string& key) const {
   return false;
 }
 
-void Adapter::check_all_used() const {
+void Adapter::check_all_used(std::string_view explanation) const {
   for (const auto& entry : file_.entries()) {
     if (used_.contains(entry.first) || is_spare_copy(entry.first)) continue;
     throw Unsupported(concat(folder_.string(), ": the model has no place for tensor ", entry.first,
-                             "; the adapter is for another model, or is more than plain LoRA"));
+                             "; ", explanation));
   }
 }
 

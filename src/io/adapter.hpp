@@ -52,7 +52,7 @@ class Adapter {
   std::optional<std::int64_t> replacement_rows(const std::string& name) const;
 
   /// Throws Unsupported if the model has not asked for one of the tensors.
-  void check_all_used() const;
+  void check_all_used(std::string_view explanation) const;
   /// Of the tensors, and of the numbers from the config that were given out with them.
   Digest digest() const { return file_.digest().then(Digest::of(settings_)); }
   const FileStamp& stamp() const { return file_.stamp(); }

@@ -6,7 +6,7 @@
 
 #include "anybit/core/parallel.hpp"
 #include "core/allocator.hpp"
-#include "llm/model_builder.hpp"
+#include "llm/batch.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -21,53 +21,53 @@ Tensor resized(const Tensor& old, std::int64_t pages) {
   return result;
 }
 
-constexpr auto kPage = static_cast<std::size_t>(ops::kPageTokens);
-
 enum class Direction : bool { out_of_pages, into_pages };
 
-/// Copies positions [first, end) between a layer's keys or values and their part of a segment.
-template <Direction kDirection>
-void exchange(const Tensor& pages, ops::KvLayout::Lines form, std::byte* part,
-              const PrefixCache::Segment& segment, std::size_t first, std::size_t end) {
-  const auto first_page = static_cast<std::int64_t>(first / kPage);
-  const Tensor there =
-      pages.slice(first_page, static_cast<std::int64_t>((end - 1) / kPage) + 1 - first_page);
-  const Tensor here = there.to(nullptr);
-  const auto lines = static_cast<std::size_t>(form.count);
-  const auto unit = static_cast<std::size_t>(size_of(pages.dtype()) * form.elements);
-  std::byte* page = here.raw();
-  for (std::size_t from = first, to = 0; from < end; from = to, page += lines * kPage * unit) {
-    to = std::min(end, from / kPage * kPage + kPage);
-    for (std::size_t line = 0; line < lines; ++line) {
-      std::byte* paged = page + (line * kPage + from % kPage) * unit;
-      std::byte* flat = part + (line * segment.count + from - segment.first) * unit;
-      if (kDirection == Direction::into_pages) std::swap(paged, flat);
-      std::memcpy(flat, paged, (to - from) * unit);
+/// Positions [first, end) of a sequence, and the segment that they are copied to or from.
+struct Exchange {
+  Direction direction;
+  const PrefixCache::Segment& segment;
+  std::size_t first, end;
+  PageList pages;
+
+  /// For a layer's keys or values, and their part of the segment.
+  void with(const Tensor& cache, ops::KvLayout::Lines form, std::byte* part) const {
+    const auto lines = static_cast<std::size_t>(form.count);
+    const auto unit = static_cast<std::size_t>(size_of(cache.dtype()) * form.elements);
+    for (std::size_t from = first, to = 0; from < end; from = to) {
+      to = std::min(end, from / kPageTokens * kPageTokens + kPageTokens);
+      const Tensor there = cache.slice(page_at(pages, from / kPageTokens), 1);
+      const Tensor here = there.to(nullptr);
+      for (std::size_t line = 0; line < lines; ++line) {
+        std::byte* paged = here.raw() + (line * kPageTokens + from % kPageTokens) * unit;
+        std::byte* flat = part + (line * segment.count + from - segment.first) * unit;
+        if (direction == Direction::into_pages) std::swap(paged, flat);
+        std::memcpy(flat, paged, (to - from) * unit);
+      }
+      if (direction == Direction::into_pages && cache.device() != nullptr) copy(here, there);
     }
   }
-  if (kDirection == Direction::into_pages && pages.device() != nullptr) copy(here, there);
-}
 
-template <Direction kDirection>
-void exchange_all(std::span<const Tensor> tensors, const PrefixCache::Segment& segment,
-                  std::size_t first, std::size_t end) {
-  if (first >= end) return;
-  const auto layout = ops::KvLayout::of_keys(tensors.front().shape());
-  const std::size_t part_bytes = segment.bytes.size() / tensors.size();
-  parallel_for(std::ssize(tensors), 1, [&](std::int64_t begin, std::int64_t last) {
-    for (auto i = static_cast<std::size_t>(begin); i < static_cast<std::size_t>(last); ++i)
-      exchange<kDirection>(tensors[i], i % 2 == 0 ? layout.key_lines() : layout.value_lines(),
-                           &segment.bytes[i * part_bytes], segment, first, end);
-  });
-}
+  void with_all(std::span<const Tensor> tensors) const {
+    if (first >= end) return;
+    parallel_for(std::ssize(tensors), 1, [&](std::int64_t begin, std::int64_t last) {
+      std::byte* part = segment.bytes.data();
+      for (std::size_t i = 0; std::cmp_less(i, last); ++i) {
+        const auto layout = ops::KvLayout::of_keys(tensors[i / 2 * 2].shape());
+        if (std::cmp_greater_equal(i, begin))
+          with(tensors[i], i % 2 == 0 ? layout.key_lines() : layout.value_lines(), part);
+        part += segment.count * LayerState{tensors[i].dtype(), layout}.bytes_per_token();
+      }
+    });
+  }
+};
 
 }  // namespace
 
 KvCache::KvCache(const Model& model)
     : max_pages_(ops::KvLayout::pages_for(model.info().planned_positions)) {
-  const auto& [dtype, layout] = model.info().kv;
-  for (std::int64_t layer = 0; layer < model.info().layers; ++layer) {
-    Device* device = model.plan()->input_device(GraphInputs::kCount + tensors_.size());
+  for (const auto& [dtype, layout] : model.info().state) {
+    Device* device = model.plan()->input_device(kBatchInputs + tensors_.size());
     tensors_.push_back(Tensor::empty({dtype, layout.keys(0)}, device));
     tensors_.push_back(Tensor::empty({dtype, layout.values(0)}, device));
   }
@@ -77,7 +77,10 @@ void KvCache::reserve(std::int64_t tokens) {
   const std::int64_t needed = ops::KvLayout::pages_for(tokens);
   if (needed <= pages_) return;
   // Growing by a share keeps the copying linear in all; a small share keeps the slack small.
-  const std::int64_t pages = std::min(needed + std::max<std::int64_t>(needed / 8, 4), max_pages_);
+  grow_to(std::min(needed + std::max<std::int64_t>(needed / 8, 4), max_pages_));
+}
+
+void KvCache::grow_to(std::int64_t pages) {
   // Layer by layer, so that only one exists twice, and a failure leaves each layer consistent.
   for (std::size_t i = 0; i < tensors_.size(); i += 2) {
     Tensor keys = resized(tensors_[i], pages);
@@ -87,12 +90,22 @@ void KvCache::reserve(std::int64_t tokens) {
   pages_ = pages;
 }
 
-void KvCache::read(const PrefixCache::Segment& to) const {
-  exchange_all<Direction::out_of_pages>(tensors_, to, to.first, to.first + to.count);
+void KvCache::read(const PrefixCache::Segment& to, PageList pages) const {
+  Exchange{Direction::out_of_pages, to, to.first, to.first + to.count, pages}.with_all(tensors_);
 }
 
-void KvCache::write(const PrefixCache::Segment& from, std::size_t first, std::size_t end) {
-  exchange_all<Direction::into_pages>(tensors_, from, first, end);
+void KvCache::write(const PrefixCache::Segment& from, std::size_t first, std::size_t end,
+                    PageList pages) {
+  Exchange{Direction::into_pages, from, first, end, pages}.with_all(tensors_);
+}
+
+void KvCache::store(PrefixCache& prefixes, const ModelInfo& info, const CacheKey& key,
+                    std::span<const std::int32_t> tokens, PageList pages) const {
+  prefixes.store(key, tokens, [&](const PrefixCache::Segment& segment) {
+    if (info.overwritten && info.overwritten())
+      throw FileError("the model's files have been overwritten since it was loaded");
+    read(segment, pages);
+  });
 }
 
 KvCache KvCache::clone(std::int64_t tokens) const {

@@ -1,8 +1,10 @@
 #include "llm/lora.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/elements.hpp"
+#include "core/text.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -34,6 +36,31 @@ Tensor dora_factors(const Registry& registry, const Tensor& weight, const io::Lo
     store(factors, row, load(lora.magnitude, row) / std::sqrt(squares));
   }
   return factors;
+}
+
+LoraStack stack_loras(const Registry& registry, std::span<const std::optional<io::Lora>> loras,
+                      const Shape& shape, FunctionRef<Tensor()> weight) {
+  const std::int64_t count = std::ssize(loras);
+  std::int64_t most = 0;
+  for (const auto& lora : loras) most = std::max(most, lora ? lora->a.shape()[0] : 0);
+  LoraStack stack{Tensor::zeros(DType::f32, {count, most, shape[1]}),
+                  Tensor::zeros(DType::f32, {count, shape[0], most})};
+  for (std::int64_t j = 0; j < count; ++j) {
+    const std::optional<io::Lora>& lora = loras[static_cast<std::size_t>(j)];
+    if (!lora) continue;
+    if (lora->bias.defined()) throw Unsupported(concat("lora_bias is set, but ", kOnlyLinearLayers));
+    const std::int64_t rank = lora->a.shape()[0];
+    copy(scaled(lora->a, 1), stack.a.slice(j, 1).reshape({most, shape[1]}).slice(0, rank));
+    for (std::int64_t i = 0; i < lora->b.size(); ++i)
+      store(stack.b, (j * shape[0] + i / rank) * most + i % rank, load(lora->b, i) * lora->scale);
+    if (!lora->magnitude.defined()) continue;
+    if (!stack.factors.defined()) {
+      stack.factors = Tensor::empty(DType::f32, {1 + count, shape[0]});
+      std::ranges::fill(stack.factors.span<float>(), 1.0F);
+    }
+    copy(dora_factors(registry, weight(), *lora), stack.factors.slice(1 + j, 1).reshape({shape[0]}));
+  }
+  return stack;
 }
 
 }  // namespace anybit::llm

@@ -13,4 +13,19 @@ ir::ValueId add_lora(ir::Graph& graph, ir::ValueId y, ir::ValueId narrow, const 
 /// weight + scale · b · a. `weight` is f32[outputs, inputs].
 Tensor dora_factors(const Registry& registry, const Tensor& weight, const io::Lora& lora);
 
+/// Several adapters' changes to one module, as `ops::AddLora` takes them. Lesser ranks are padded
+/// with zeros, which changes no bit.
+struct LoraStack {
+  Tensor a, b;
+  /// If any is a DoRA, f32[1 + adapters, outputs]. The first row is for no adapter.
+  Tensor factors;
+};
+/// `weight` gives the module's, as `dora_factors` takes it.
+LoraStack stack_loras(const Registry& registry, std::span<const std::optional<io::Lora>> loras,
+                      const Shape& shape, FunctionRef<Tensor()> weight);
+
+inline constexpr const char* kOnlyLinearLayers =
+    "an adapter that is chosen by name can only add low-rank matrices to this model's linear "
+    "layers. One that does more can be the model's own adapter";
+
 }  // namespace anybit::llm

@@ -6,6 +6,7 @@
 #include "anybit/core/memory.hpp"
 #include "core/text.hpp"
 #include "llm/architectures/architectures.hpp"
+#include "llm/lora.hpp"
 #include "llm/quantization.hpp"
 
 namespace anybit::llm {
@@ -61,6 +62,7 @@ Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
 struct Unplanned {
   io::Checkpoint checkpoint;
   std::optional<io::Adapter> adapter;
+  std::vector<io::Adapter> by_request;
   ModelBuilder builder;
 
   Unplanned(const std::filesystem::path& path, const ModelOptions& options,
@@ -68,17 +70,29 @@ struct Unplanned {
       : checkpoint(checked(path, options)),
         adapter(options.adapter.empty() ? std::nullopt
                                         : std::optional<io::Adapter>(options.adapter)),
-        builder({checkpoint, adapter ? &*adapter : nullptr}, registry, options) {
+        by_request(open_all(options.adapters)),
+        builder({checkpoint, adapter ? &*adapter : nullptr, nullptr, by_request}, registry, options) {
     build_architecture(builder);
-    if (adapter) adapter->check_all_used();
+    if (adapter) adapter->check_all_used("the adapter is for another model, or is more than plain LoRA");
+    for (const io::Adapter& each : by_request) each.check_all_used(kOnlyLinearLayers);
     builder.weights().note_unused(options.note);
     builder.info().end_tokens = read_end_tokens(checkpoint);
+  }
+
+  static std::vector<io::Adapter> open_all(const decltype(ModelOptions::adapters)& folders) {
+    std::vector<io::Adapter> opened;
+    opened.reserve(folders.size());
+    for (const auto& [name, folder] : folders) opened.emplace_back(folder);
+    return opened;
   }
 
   static std::filesystem::path checked(const std::filesystem::path& path,
                                        const ModelOptions& options) {
     parse_quantization(to_string(options.quantization));  // Refuses those that cannot be asked for.
     if (options.double_quant) layer_format(options.quantization, true);
+    if (!options.adapters.empty() && !options.adapter.empty())
+      throw InvalidArgument("a model has either one adapter of its own, or adapters by name");
+    if (options.adapters.contains("")) throw InvalidArgument("an adapter's name is empty");
     check_config(path);
     return path;
   }
@@ -122,7 +136,7 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
                                          const ModelOptions& options) {
   const Registry& registry = options.registry != nullptr ? *options.registry : default_registry();
   Unplanned model(folder, options, registry);
-  auto& [checkpoint, adapter, builder] = model;
+  auto& [checkpoint, adapter, by_request, builder] = model;
   ModelInfo& info = builder.info();
   const Digest base = digest_of_weights(checkpoint);
   builder.weights().set_fingerprints(base);
@@ -131,6 +145,13 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
   info.cache_key = make_cache_key(info, *plan, checkpoint, options);
   std::vector<FileStamp> stamps = checkpoint.stamps();
   if (adapter) stamps.push_back(adapter->stamp());
+  for (const auto& [name, unused] : options.adapters) {
+    const io::Adapter& each = by_request[info.adapters.size()];
+    stamps.push_back(each.stamp());
+    info.adapters[name] = {info.cache_key.digest.then(each.digest()),
+                           info.cache_key.bytes_per_token,
+                           concat(info.cache_key.label, " + ", name)};
+  }
   info.overwritten = [stamps] { return std::ranges::any_of(stamps, &FileStamp::overwritten); };
   // The plan must go then: the weight store would give its weights to a copy of the old file.
   if (info.overwritten())

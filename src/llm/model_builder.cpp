@@ -1,7 +1,6 @@
 #include "llm/model_builder.hpp"
 
 #include "core/text.hpp"
-#include "llm/lora.hpp"
 
 namespace anybit::llm {
 
@@ -17,12 +16,18 @@ ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& regi
   if (options.kv_bits != 0 && options.kv_bits != 8)
     throw InvalidArgument(concat("kv_bits is ", options.kv_bits, ", but must be 8, or left out"));
   const DType floats = info_.precision == Precision::exact ? DType::f32 : DType::f16;
-  info_.kv.dtype = options.kv_bits == 8 ? DType::i8 : floats;
-  const TensorType batch{DType::i32, {Model::kBatchTokens}};
-  graph_.input("tokens", batch);
-  graph_.input("positions", batch);
-  graph_.input("start", {DType::i32, {1}});
-  graph_.input("wanted_rows", batch);
+  state_dtype_ = options.kv_bits == 8 ? DType::i8 : floats;
+}
+
+void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned) {
+  info_.context_length = tokens;
+  info_.planned_positions = std::max(tokens, planned);
+  const TensorType rows{DType::i32, {Model::kBatchTokens}};
+  const Shape table{Model::kBatchSequences, ops::KvLayout::pages_for(info_.planned_positions)};
+  inputs_ = {graph_.input("tokens", rows),      graph_.input("positions", rows),
+             graph_.input("sequences", rows),   graph_.input("adapters", rows),
+             graph_.input("wanted_rows", rows), graph_.input("wanted_adapters", rows),
+             graph_.input("page_table", {DType::i32, table})};
 }
 
 ValueId ModelBuilder::embedding(const Embedding& table, ValueId ids) {
@@ -44,12 +49,28 @@ ValueId ModelBuilder::product(ValueId x, Matrix matrix, ValueId bias, const std:
   ValueId factors;
   if (lora && lora->magnitude.defined())
     factors = constant(dora_factors(registry_, matrices_.expand(matrix), *lora));
+  std::optional<LoraStack> stack;
+  if (const auto loras = weights_.loras(module, shape); !loras.empty())
+    stack = stack_loras(registry_, loras, shape, [&] { return matrices_.expand(matrix); });
   if (head_of != nullptr) matrix = matrices_.narrowed(matrix, *head_of);
+  if (stack) return product_by_request(x, matrix, bias, *stack);
 
   // DoRA scales everything but the layer's own bias.
   ValueId y = matrices_.multiply(x, matrix, factors ? ValueId{} : bias);
   if (lora) y = add_lora(graph_, y, add(ops::Linear{}, {x, constant(lora->a)}), *lora);
   return factors ? add(ops::ScaleColumns{}, {y, factors, bias}) : y;
+}
+
+ValueId ModelBuilder::product_by_request(ValueId x, const Matrix& matrix, ValueId bias,
+                                         const LoraStack& stack) {
+  const ValueId adapters = only_wanted_rows_ ? inputs_.wanted_adapters : inputs_.adapters;
+  const bool has_dora = stack.factors.defined();
+  ValueId y = matrices_.multiply(x, matrix, has_dora ? ValueId{} : bias);
+  y = add(ops::AddLora{}, {y, x, adapters, constant(stack.a), constant(stack.b)});
+  if (!has_dora) return y;
+  y = add(ops::Mul{}, {y, add(ops::Embedding{}, {constant(stack.factors), adapters})});
+  const Tensor ones = stack.factors.slice(0, 1).reshape({width_of(y)});
+  return bias ? add(ops::ScaleColumns{}, {y, constant(ones), bias}) : y;
 }
 
 ValueId ModelBuilder::linear(ValueId x, const LinearLayer& layer) {
@@ -84,22 +105,20 @@ ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::str
 
 ValueId ModelBuilder::attention(const ops::Attention& op, const std::array<ValueId, 3>& qkv,
                                 std::int64_t head_size) {
-  const DType dtype = info_.kv.dtype;
-  const bool in_bytes = dtype == DType::i8;
   const ops::KvLayout layout{width_of(qkv[1]) / head_size,
-                             head_size + (in_bytes ? ops::Attention8Bit::kScaleBytes : 0)};
-  const std::int64_t pages = ops::KvLayout::pages_for(info_.planned_positions);
-  info_.kv.layout = layout;
+                             head_size + ops::KvBytes::extra_in(state_dtype_)};
+  info_.state.push_back({state_dtype_, layout});
   ++info_.layers;
-  const ValueId keys = graph_.input("key_cache", {dtype, layout.keys(pages)});
-  const ValueId values = graph_.input("value_cache", {dtype, layout.values(pages)});
-  return add(in_bytes ? ops::Op(ops::Attention8Bit{op}) : op,
-             {qkv[0], qkv[1], qkv[2], keys, values, graph_.inputs()[GraphInputs::kStart]});
+  const ValueId keys = graph_.input("key_cache", {state_dtype_, layout.keys(kMostPages)});
+  const ValueId values = graph_.input("value_cache", {state_dtype_, layout.values(kMostPages)});
+  return add(ops::PagedAttention{op.scale, op.window},
+             {qkv[0], qkv[1], qkv[2], keys, values, inputs_.positions, inputs_.sequences,
+              inputs_.page_table});
 }
 
 ValueId ModelBuilder::wanted_rows(ValueId x) {
   only_wanted_rows_ = true;
-  return add(ops::Embedding{}, {x, graph_.inputs()[GraphInputs::kWantedRows]});
+  return add(ops::Embedding{}, {x, inputs_.wanted_rows});
 }
 
 void ModelBuilder::head(ValueId x, const Embedding& table) {

@@ -7,20 +7,12 @@
 #include <vector>
 
 #include "anybit/llm/model.hpp"
+#include "llm/batch.hpp"
 #include "llm/config.hpp"
+#include "llm/lora.hpp"
 #include "llm/matrices.hpp"
 
 namespace anybit::llm {
-
-/// The graph's first inputs, all i32. Each layer's keys and values follow. Its one output holds
-/// the logits of the wanted rows.
-struct GraphInputs {
-  static constexpr std::size_t kTokens = 0;
-  static constexpr std::size_t kPositions = 1;
-  static constexpr std::size_t kStart = 2;
-  static constexpr std::size_t kWantedRows = 3;
-  static constexpr std::size_t kCount = 4;
-};
 
 class ModelBuilder {
  public:
@@ -36,13 +28,10 @@ class ModelBuilder {
     return weights_.replaced_vocab_size(table).value_or(config_.size("vocab_size"));
   }
   /// Call before anything is built. `planned` leaves room for saved sessions that are longer.
-  void set_context_length(std::int64_t tokens, std::int64_t planned = 0) {
-    info_.context_length = tokens;
-    info_.planned_positions = std::max(tokens, planned);
-  }
+  void set_context_length(std::int64_t tokens, std::int64_t planned = 0);
 
-  ValueId tokens() const { return graph_.inputs()[GraphInputs::kTokens]; }
-  ValueId positions() const { return graph_.inputs()[GraphInputs::kPositions]; }
+  ValueId tokens() const { return inputs_.tokens; }
+  ValueId positions() const { return inputs_.positions; }
   ValueId add(const ops::Op& op, std::vector<ValueId> inputs) {
     return graph_.add(op, std::move(inputs));
   }
@@ -72,6 +61,8 @@ class ModelBuilder {
   /// x · matrixᵀ + bias, and what the adapter does to `module`. It may be a table's head.
   ValueId product(ValueId x, Matrix matrix, ValueId bias, const std::string& module,
                   const Shape& shape, const Embedding* head_of = nullptr);
+  /// The same where each row has an adapter of its own.
+  ValueId product_by_request(ValueId x, const Matrix& matrix, ValueId bias, const LoraStack& stack);
 
   Config config_;
   const Registry& registry_;
@@ -79,6 +70,8 @@ class ModelBuilder {
   ir::Graph graph_;
   Weights weights_;
   Matrices matrices_;
+  BatchInputs<ValueId> inputs_;
+  DType state_dtype_;
   bool only_wanted_rows_ = false;
 };
 

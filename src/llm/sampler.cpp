@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "anybit/core/parallel.hpp"
 #include "core/text.hpp"
+#include "llm/logits.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -58,16 +60,26 @@ std::size_t likeliest(std::span<const float> logits) {
 }  // namespace
 
 Sampler::Sampler(const SamplingOptions& options) : options_(options), random_(options.seed) {
-  if (!std::isfinite(options.temperature) || options.temperature < 0) {
-    throw InvalidArgument(
-        concat("temperature is ", options.temperature, ", but must be 0 or more"));
-  }
-  if (options.top_k < 0)
-    throw InvalidArgument(concat("top_k is ", options.top_k, ", but must be 0 or more"));
-  if (std::isnan(options.top_p) || options.top_p <= 0 || options.top_p > 1) {
-    throw InvalidArgument(
-        concat("top_p is ", options.top_p, ", but must be above 0 and at most 1"));
-  }
+  const auto require = [](bool holds, const char* name, auto value, const char* needs) {
+    if (!holds) throw InvalidArgument(concat(name, " is ", value, ", but must be ", needs));
+  };
+  const auto within = [](float value, float least, float most) {
+    return value >= least && value <= most;
+  };
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  const SamplingOptions& o = options;
+  require(within(o.temperature, 0, kLargest), "temperature", o.temperature, "0 or more");
+  require(o.top_k >= 0, "top_k", o.top_k, "0 or more");
+  require(o.top_p > 0 && o.top_p <= 1, "top_p", o.top_p, "above 0 and at most 1");
+  require(within(o.min_p, 0, 1), "min_p", o.min_p, "from 0 to 1");
+  require(within(o.repetition_penalty, 0.01F, 100), "repetition_penalty", o.repetition_penalty,
+          "from 0.01 to 100");
+  require(within(o.presence_penalty, -100, 100), "presence_penalty", o.presence_penalty,
+          "from -100 to 100");
+  require(within(o.frequency_penalty, -100, 100), "frequency_penalty", o.frequency_penalty,
+          "from -100 to 100");
+  for (const auto& [token, bias] : o.logit_bias)
+    require(bias <= 1e6F, "a logit_bias", bias, "at most a million");
 }
 
 std::size_t Sampler::find_likeliest(std::span<const float> logits) {
@@ -90,8 +102,8 @@ std::size_t Sampler::find_likeliest(std::span<const float> logits) {
 void Sampler::weigh(std::span<const float> logits, float largest, Part& part) {
   const auto top_k = static_cast<std::size_t>(options_.top_k);
   // Tokens this light add up to less than what top_p cuts off, since the likeliest alone weighs 1.
-  const double light =
-      top_k > 0 ? 0 : (1 - double{options_.top_p}) / static_cast<double>(logits.size());
+  const double cut_off = (1 - double{options_.top_p}) / static_cast<double>(logits.size());
+  const double light = top_k > 0 ? 0 : std::max(cut_off, double{options_.min_p});
   Candidate* const kept = &candidates_[part.first];
   std::size_t count = 0;
   double total = 0;
@@ -108,7 +120,7 @@ void Sampler::weigh(std::span<const float> logits, float largest, Part& part) {
   part.weight = total;
 }
 
-std::span<const Sampler::Candidate> Sampler::keep_likeliest(double total) {
+std::span<Sampler::Candidate> Sampler::keep_likeliest(double total) {
   std::size_t count = 0;
   for (const Part& part : parts_) {
     for (std::size_t i = part.first; i < part.kept_end; ++i) candidates_[count++] = candidates_[i];
@@ -134,9 +146,12 @@ std::span<const Sampler::Candidate> Sampler::keep_likeliest(double total) {
   return kept.first(count);
 }
 
-std::int32_t Sampler::sample(std::span<const float> logits) {
+std::int32_t Sampler::sample(std::span<const float> logits, const SamplingContext& context) {
   if (logits.empty()) throw InvalidArgument("sample: there are no logits");
+  logits = adjust_logits(logits, options_, context, adjusted_);
   const std::size_t best = find_likeliest(logits);
+  if (logits[best] == -HUGE_VALF && logits.data() == adjusted_.data())
+    throw InvalidArgument("the grammar and logit_bias allow no token");
   if (!std::isfinite(logits[best])) {
     throw Error(concat("the model gave a logit of ", logits[best],
                        "; its weights are damaged, or it overflows and needs exact precision"));
@@ -151,12 +166,14 @@ std::int32_t Sampler::sample(std::span<const float> logits) {
 
   // Not std::uniform_real_distribution, whose results differ between standard libraries.
   double rest = static_cast<double>(random_() >> 11) * 0x1p-53;
-  if (options_.top_k == 0 && options_.top_p == 1) {
+  if (options_.top_k == 0 && options_.top_p == 1 && options_.min_p == 0) {
     const Part& part = item_at(parts_, rest *= total_weight(parts_));
     return item_at(std::span(candidates_).subspan(part.first, part.kept_end - part.first), rest)
         .token;
   }
-  const std::span<const Candidate> kept = keep_likeliest(total_weight(parts_));
+  std::span<Candidate> kept = keep_likeliest(total_weight(parts_));
+  const auto too_light = [&](const Candidate& one) { return one.weight < options_.min_p; };
+  kept = kept.first(kept.size() - std::ranges::remove_if(kept, too_light).size());
   return item_at(kept, rest *= total_weight(kept)).token;
 }
 

@@ -1,15 +1,14 @@
 #include "anybit/llm/session.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 #include <utility>
 
 #include "anybit/core/parallel.hpp"
 #include "core/file.hpp"
 #include "core/mapped_file.hpp"
 #include "core/text.hpp"
-#include "llm/model_builder.hpp"
+#include "llm/batch.hpp"
+#include "llm/logits.hpp"
 #include "llm/state_format.hpp"
 
 namespace anybit::llm {
@@ -22,22 +21,6 @@ std::span<const std::int32_t> batch_at(std::span<const std::int32_t> tokens, std
   return tokens.subspan(first, std::min(most, tokens.size() - first));
 }
 
-double log_probability(std::span<const float> logits, std::int32_t token) {
-  const float largest = *std::max_element(logits.begin(), logits.end());
-  double sum = 0;
-  for (const float logit : logits) sum += std::exp(logit - largest);
-  return double{logits[static_cast<std::size_t>(token)]} - largest - std::log(sum);
-}
-
-void check_vocabulary(std::span<const std::int32_t> tokens, const ModelInfo& info) {
-  for (const std::int32_t token : tokens) {
-    if (token < 0 || token >= info.vocab_size) {
-      throw InvalidArgument(
-          concat("token ", token, " is not in the model's vocabulary of ", info.vocab_size));
-    }
-  }
-}
-
 }  // namespace
 
 Session::Session(const std::shared_ptr<const Model>& model)
@@ -47,24 +30,17 @@ Session::Session(std::shared_ptr<const Model> model, Tokens tokens, std::shared_
     : model_(std::move(model)),
       tokens_(std::move(tokens)),
       cache_(std::move(cache)),
-      executor_(model_->plan()),
-      logits_(Tensor::empty(DType::f32, {model_->info().vocab_size})),
-      counting_(Tensor::empty(DType::i32, {model_->info().planned_positions})),
-      inputs_(GraphInputs::kCount + cache_->tensors().size()) {
-  const std::span<std::int32_t> numbers = counting_.span<std::int32_t>();
-  std::iota(numbers.begin(), numbers.end(), 0);
-  tokens_.reserve(numbers.size());
+      runner_(std::make_unique<BatchRunner>(*model_, 1)),
+      logits_(Tensor::empty(DType::f32, {model_->info().vocab_size})) {
+  tokens_.reserve(static_cast<std::size_t>(model_->info().planned_positions));
 }
 
+Session::Session(Session&&) noexcept = default;
+Session& Session::operator=(Session&&) noexcept = default;
+Session::~Session() = default;
+
 void Session::check(std::span<const std::int32_t> tokens, std::size_t after) const {
-  const ModelInfo& info = model_->info();
-  if (tokens.empty()) throw InvalidArgument("the prompt is empty");
-  if (std::cmp_greater(after + tokens.size(), info.context_length)) {
-    throw InvalidArgument(concat("the prompt has ", after + tokens.size(),
-                                 " tokens, but the model's context length is ",
-                                 info.context_length));
-  }
-  check_vocabulary(tokens, info);
+  check_tokens(model_->info(), tokens, after, model_->info().context_length);
 }
 
 void Session::make_room(std::span<const std::int32_t> tokens) {
@@ -73,17 +49,8 @@ void Session::make_room(std::span<const std::int32_t> tokens) {
 }
 
 void Session::run(std::span<const std::int32_t> batch, const Tensor& logits) {
-  const std::int64_t count = std::ssize(batch);
-  const std::int64_t wanted = logits.shape()[0];
-  inputs_[GraphInputs::kTokens] = Tensor::borrow(batch.data(), {DType::i32, {count}});
-  inputs_[GraphInputs::kPositions] = counting_.slice(std::ssize(tokens_), count);
-  inputs_[GraphInputs::kStart] = counting_.slice(std::ssize(tokens_), 1);
-  inputs_[GraphInputs::kWantedRows] = counting_.slice(count - wanted, wanted);
-  // Views that own nothing, or the cache's old pages would stay alive while it grows.
-  std::transform(cache_->tensors().begin(), cache_->tensors().end(),
-                 inputs_.begin() + GraphInputs::kCount,
-                 [](const Tensor& pages) { return pages.unowned(); });
-  executor_.run(inputs_, {&logits, 1});
+  const Piece piece{batch, tokens_.size(), static_cast<std::size_t>(logits.shape()[0])};
+  runner_->run({&piece, 1}, *cache_, logits);
   // One by one, since the batch may be a part of tokens_ itself. The capacity is reserved.
   for (const std::int32_t token : batch) tokens_.push_back(token);
 }
@@ -126,7 +93,7 @@ std::vector<double> Session::score(std::span<const std::int32_t> tokens, const P
     parallel_for(rows, 1, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t row = begin; row < end; ++row) {
         const std::size_t index = done + static_cast<std::size_t>(row);
-        scores[index] = log_probability(logits.slice(row, 1).span<float>(), tokens[index + 1]);
+        scores[index] = score_token(logits.slice(row, 1).span<float>(), tokens[index + 1], 0).logprob;
       }
     });
     done += batch.size();
@@ -169,11 +136,7 @@ void Session::restore(PrefixCache& prefixes, std::span<const std::int32_t> promp
 }
 
 void Session::store(PrefixCache& prefixes) const {
-  prefixes.store(model_->info().cache_key, tokens_, [&](const PrefixCache::Segment& segment) {
-    if (const auto& overwritten = model_->info().overwritten; overwritten && overwritten())
-      throw FileError("the model's files have been overwritten since it was loaded");
-    cache_->read(segment);
-  });
+  cache_->store(prefixes, model_->info(), model_->info().cache_key, tokens_);
 }
 
 void Session::save(const std::filesystem::path& file) const {
@@ -189,7 +152,8 @@ Session Session::resume(const std::shared_ptr<const Model>& model,
   if (state.cache)
     return {model, std::move(state.tokens), std::make_shared<KvCache>(std::move(*state.cache))};
   Session session(model);
-  check_vocabulary(state.tokens, model->info());
+  if (!state.tokens.empty())
+    check_tokens(model->info(), state.tokens, 0, model->info().planned_positions);
   session.cache_->reserve(std::ssize(state.tokens));
   session.run_all(state.tokens, progress);
   return session;

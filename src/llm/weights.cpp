@@ -91,6 +91,14 @@ std::optional<io::Lora> Weights::lora(const std::string& module, const Shape& sh
   return sources_.adapter != nullptr ? sources_.adapter->lora(module, shape) : std::nullopt;
 }
 
+std::vector<std::optional<io::Lora>> Weights::loras(const std::string& module,
+                                                    const Shape& shape) const {
+  std::vector<std::optional<io::Lora>> all;
+  for (io::Adapter& adapter : sources_.by_request) all.push_back(adapter.lora(module, shape));
+  if (std::ranges::none_of(all, [](const auto& lora) { return lora.has_value(); })) all.clear();
+  return all;
+}
+
 ValueId Weights::constant(Tensor tensor, std::string label) {
   const ValueId value = graph_.constant(std::move(tensor));
   labels_[value.index] = std::move(label);

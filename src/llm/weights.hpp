@@ -44,6 +44,8 @@ class Weights {
     io::Adapter* adapter = nullptr;
     /// With one, no weights are read: they are listed there, and become inputs of the graph.
     Survey* survey = nullptr;
+    /// The adapters that each row picks one of.
+    std::span<io::Adapter> by_request = {};
   };
 
   Weights(const Sources& sources, ir::Graph& graph, const Registry& registry)
@@ -75,9 +77,11 @@ class Weights {
   /// A matrix of floats, with these rows instead of its own.
   ValueId with_rows(ValueId matrix, const io::TrainedRows& trained);
 
-  /// For both, `shape` is [outputs, inputs].
+  /// For all three, `shape` is [outputs, inputs].
   std::optional<io::QuantizedLayer> quantized(const std::string& layer, const Shape& shape);
   std::optional<io::Lora> lora(const std::string& module, const Shape& shape) const;
+  /// That of each adapter by request; an empty list if none changes the module.
+  std::vector<std::optional<io::Lora>> loras(const std::string& module, const Shape& shape) const;
 
   /// A constant that follows from the checkpoint alone. `label` tells it from all others that do.
   ValueId constant(Tensor tensor, std::string label);

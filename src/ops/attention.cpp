@@ -7,8 +7,11 @@
 namespace anybit::ops {
 namespace {
 
-OutputTypes infer_attention(const Attention& op, const Attention::Types& in, DType cache,
-                            std::int64_t scale_bytes) {
+/// What both ops ask of the inputs that they have in common.
+template <class Types>
+TensorType infer_attention(const Attention& op, const Types& in) {
+  const DType cache = in.key_cache.dtype();
+  const std::int64_t scale_bytes = KvBytes::extra_in(cache);
   if (op.scale && !std::isfinite(*op.scale)) reject("scale", concat(*op.scale), "finite");
   if (op.window < 0) reject("window", concat(op.window), "positive, or 0 for none");
   const auto& [dtype, q] = in.q.floating().of_rank(2, 2).type();
@@ -24,7 +27,6 @@ OutputTypes infer_attention(const Attention& op, const Attention::Types& in, DTy
   in.k.expect({dtype, {q[0], width}});
   in.v.expect(in.k.type());
   in.value_cache.expect({cache, layout.values(keys[0])});
-  in.start.expect_flat(DType::i32, 1);
   return in.q.type();
 }
 
@@ -46,11 +48,54 @@ OutputTypes Rope::infer(const Types& in) {
 }
 
 OutputTypes Attention::infer(const Types& in) const {
-  return infer_attention(*this, in, in.key_cache.floating().dtype(), 0);
+  in.key_cache.floating();
+  const TensorType out = infer_attention(*this, in);
+  in.start.expect_flat(DType::i32, 1);
+  return out;
 }
 
-OutputTypes Attention8Bit::infer(const Types& in) const {
-  return infer_attention(*this, in, in.key_cache.of_dtype({DType::i8}).dtype(), kScaleBytes);
+OutputTypes PagedAttention::infer(const Types& in) const {
+  in.key_cache.of_dtype({DType::f32, DType::f16, DType::bf16, DType::i8});
+  const TensorType out = infer_attention(plain(), in);
+  in.positions.expect({DType::i32, {out.shape[0]}});
+  in.sequences.expect(in.positions.type());
+  in.page_table.of_dtype({DType::i32}).of_rank(2, 2);
+  return out;
+}
+
+void PagedAttention::for_each_sequence(const Inputs<const Tensor&>& in,
+                                       FunctionRef<void(const Rows&)> visit) {
+  const std::int32_t* sequences = in.sequences.data<std::int32_t>();
+  const std::int64_t all = in.sequences.size();
+  for (std::int64_t first = 0, end = 0; first < all; first = end) {
+    while (end < all && sequences[end] == sequences[first]) ++end;
+    visit({first, end - first, in.positions.data<std::int32_t>()[first],
+           in.page_table.data<std::int32_t>() + sequences[first] * in.page_table.shape()[1]});
+  }
+}
+
+void PagedAttention::check_values(std::span<const Tensor> in) {
+  const auto refuse = [](const char* input, std::int64_t value, const auto&... rule) {
+    throw InvalidArgument(concat(name, ": ", input, " holds ", value, ", but ", rule...));
+  };
+  const Shape& table = in[at.page_table].shape();
+  const auto sequences = in[at.sequences].span<std::int32_t>();
+  const auto positions = in[at.positions].span<std::int32_t>();
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    if (sequences[i] < (i == 0 ? 0 : sequences[i - 1]) || sequences[i] >= table[0])
+      refuse("sequences", sequences[i], "must ascend within the table's ", table[0], " rows");
+    if (positions[i] < 0 || positions[i] >= table[1] * kPageTokens)
+      refuse("positions", positions[i], "a sequence has ", table[1], " pages");
+    if (i > 0 && sequences[i] == sequences[i - 1] && positions[i] - 1 != positions[i - 1])
+      refuse("positions", positions[i], "those of a sequence must be consecutive");
+  }
+  const std::int64_t pages = in[at.key_cache].shape()[0];
+  for_each_sequence(named_inputs<PagedAttention>(in), [&](const Rows& rows) {
+    for (std::int64_t p = 0; p < KvLayout::pages_for(rows.start + rows.count); ++p) {
+      if (rows.pages[p] < 0 || rows.pages[p] >= pages)
+        refuse("page_table", rows.pages[p], "the caches have ", pages, " pages");
+    }
+  });
 }
 
 void Attention::check_values(std::span<const Tensor> in) {

@@ -29,6 +29,23 @@ OutputTypes Linear::infer(const Types& in) {
   return infer_product(in.x, in.bias, weight[1], weight[0]);
 }
 
+OutputTypes AddLora::infer(const Types& in) {
+  const Shape& y = in.y.of_dtype({DType::f32}).of_rank(2, 2).shape();
+  const Shape& a = in.a.of_dtype({DType::f32}).of_rank(3, 3).shape();
+  in.x.expect({DType::f32, {y[0], a[2]}});
+  in.adapters.expect({DType::i32, {y[0]}});
+  in.b.expect({DType::f32, {a[0], y[1], a[1]}});
+  return in.y.type();
+}
+
+void AddLora::check_values(std::span<const Tensor> in) {
+  const std::int64_t count = in[at.a].shape()[0];
+  for (const std::int32_t adapter : in[at.adapters].span<std::int32_t>()) {
+    if (adapter < 0 || adapter > count)
+      throw InvalidArgument(concat(name, ": adapters holds ", adapter, ", but there are ", count));
+  }
+}
+
 OutputTypes Transpose::infer(const Types& in) {
   const TensorType& x = in.x.of_rank(2, 2).type();
   return TensorType{x.dtype, {x.shape[1], x.shape[0]}};

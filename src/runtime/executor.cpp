@@ -42,7 +42,7 @@ Executor::Executor(std::shared_ptr<const Plan> plan) : plan_(std::move(plan)) {
   for (const SlotMap::Slot& slot : plan_->map_->slots) views_.push_back(slot.constant.unowned());
   std::size_t most_edges = 0;
   for (const Plan::Step& step : plan_->steps_) {
-    most_edges = std::max(most_edges, step.node.inputs.size() + step.node.outputs.size());
+    most_edges = std::max(most_edges, 2 * step.node.inputs.size() + step.node.outputs.size());
   }
   step_types_.resize(most_edges);
   step_tensors_.resize(most_edges);
@@ -124,11 +124,13 @@ void Executor::run_steps() {
     const Plan::Step& step = plan_->steps_[i];
     const SlotMap::StepSlots& used = plan_->map_->steps[i];
     for (const auto [from, to] : used.before) copy(views_[from], views_[to]);
-    const std::span<const Tensor> inputs = gather(used.checked, 0);
-    ops::check_values(step.node.op, inputs);
-    if (used.checked != used.inputs) gather(used.inputs, 0);
-    step.kernel->run(
-        kernel_args(inputs, gather(used.outputs, inputs.size()), scratch_[used.arena]));
+    const std::span<const Tensor> checked = gather(used.checked, 0);
+    ops::check_values(step.node.op, checked);
+    const std::size_t count = checked.size();
+    KernelArgs args = kernel_args(used.checked == used.inputs ? checked : gather(used.inputs, count),
+                                  gather(used.outputs, 2 * count), scratch_[used.arena]);
+    args.inspected = checked;
+    step.kernel->run(args);
     for (const auto [from, to] : used.after) copy(views_[from], views_[to]);
   }
 }

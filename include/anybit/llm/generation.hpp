@@ -3,9 +3,8 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string_view>
 
-#include "anybit/llm/sampler.hpp"
+#include "anybit/llm/request.hpp"
 #include "anybit/llm/session.hpp"
 
 #pragma GCC visibility push(default)
@@ -21,21 +20,10 @@ struct GenerateOptions {
   /// Where the prompt is looked up. It is stored there once the first token is out, and the whole
   /// text when it ends.
   std::shared_ptr<PrefixCache> cache;
-};
-
-enum class StopReason : std::uint8_t { running, end_token, max_tokens, context_full };
-
-std::string_view to_string(StopReason reason);
-
-struct GenerationStats {
-  std::int64_t prompt_tokens = 0;
-  /// Those of the prompt that did not have to be computed.
-  std::int64_t reused_prefix_len = 0;
-  double prefill_seconds = 0;
-  /// Forward passes of one token, and their time with sampling included.
-  std::int64_t decode_steps = 0;
-  double decode_seconds = 0;
-  StopReason stop_reason = StopReason::running;
+  /// These two are as in `Request`.
+  TokenFilter filter = {};
+  std::optional<int> logprobs = {};
+  SpeculationOptions speculation = {};
 };
 
 /// Continues a prompt token by token:
@@ -51,17 +39,15 @@ class Generation {
 
   /// The next token, or nothing once the text has ended. An end token is not given out.
   std::optional<std::int32_t> next();
+  /// The same, with what `logprobs` asks for.
+  std::optional<ScoredToken> next_scored();
   const GenerationStats& stats() const { return stats_; }
 
  private:
-  Session& session_;
-  std::shared_ptr<PrefixCache> cache_;
-  Sampler sampler_;
-  Tokens end_tokens_;
-  std::int64_t tokens_left_;
-  Tensor logits_;
-  /// Given out, but fed only when another is asked for.
-  std::optional<std::int32_t> last_;
+  struct State;
+  void advance();
+
+  std::shared_ptr<State> state_;
   GenerationStats stats_;
 };
 

@@ -67,6 +67,20 @@ struct ModelOptions {
   Note note;
   /// 8 keeps the KV cache in bytes. With 0, the precision decides.
   int kv_bits = 0;
+  /// The folders of LoRA adapters that an `Engine`'s requests can ask for, by their names. They may
+  /// change linear layers only, and cannot be combined with `adapter`.
+  std::map<std::string, std::filesystem::path> adapters;
+};
+
+/// What one layer keeps of a sequence: all its keys and values. Not API.
+struct LayerState {
+  DType dtype;
+  ops::KvLayout layout;
+
+  /// Of the keys, and as many of the values.
+  std::size_t bytes_per_token() const {
+    return static_cast<std::size_t>(layout.width() * size_of(dtype));
+  }
 };
 
 struct ModelInfo {
@@ -76,11 +90,8 @@ struct ModelInfo {
   std::int64_t vocab_size = 0;
   std::int64_t context_length = 0;
   std::int64_t layers = 0;
-  /// Each layer's part of the KV cache. Not API.
-  struct {
-    DType dtype = DType::f32;
-    ops::KvLayout layout;
-  } kv;
+  /// By layer. Not API.
+  std::vector<LayerState> state;
   /// From config.json and generation_config.json.
   Tokens end_tokens;
   /// The weights of the linear layers that every token of a prompt goes through.
@@ -102,10 +113,14 @@ struct ModelInfo {
   std::map<std::string, std::size_t> formats;
   /// What the matrices take in memory once they are loaded.
   std::size_t weight_bytes = 0;
+  /// The names of `ModelOptions::adapters`, with the key of each one's state.
+  std::map<std::string, CacheKey> adapters;
 
   /// What each token of a sequence takes in the KV cache.
   std::size_t state_bytes_per_token() const {
-    return static_cast<std::size_t>(2 * layers * kv.layout.width() * size_of(kv.dtype));
+    std::size_t bytes = 0;
+    for (const LayerState& layer : state) bytes += 2 * layer.bytes_per_token();
+    return bytes;
   }
 };
 
@@ -128,6 +143,8 @@ class Model {
  public:
   /// The most tokens that go through the graph at once. Longer inputs are fed in batches.
   static constexpr std::int64_t kBatchTokens = 256;
+  /// The most sequences that they belong to.
+  static constexpr std::int64_t kBatchSequences = 64;
 
   /// Loads a Hugging Face folder, or a GGUF file. Throws FileError, FormatError, Unsupported or
   /// OutOfMemory.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <random>
 #include <span>
 #include <vector>
@@ -8,7 +9,8 @@
 #pragma GCC visibility push(default)
 namespace anybit::llm {
 
-/// Applied in this order, as in `transformers`.
+/// The bias and the penalties come first. Then, as in `transformers`: the temperature, top_k, top_p
+/// and min_p.
 struct SamplingOptions {
   /// 0 always takes the likeliest token.
   float temperature = 0;
@@ -17,6 +19,24 @@ struct SamplingOptions {
   /// Keeps the fewest likeliest tokens whose probabilities add up to p.
   float top_p = 1;
   std::uint64_t seed = 0;
+  /// Keeps the tokens that are at least this share as likely as the likeliest.
+  float min_p = 0;
+  /// Divides the positive logits of the tokens in the prompt and the answer, and multiplies their
+  /// negative ones.
+  float repetition_penalty = 1;
+  /// Taken from the logit of a token in the answer: once, and once for each time that it is there.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  /// By token, what is added to its logit. Minus infinity forbids it.
+  std::map<std::int32_t, float> logit_bias = {};
+};
+
+/// What a choice depends on besides the logits.
+struct SamplingContext {
+  std::span<const std::int32_t> prompt = {};
+  std::span<const std::int32_t> answer = {};
+  /// Bit i % 32 of word i / 32 allows token i. If it is empty, all are allowed.
+  std::span<const std::uint32_t> allowed = {};
 };
 
 /// Picks tokens from logits. The same seed and logits give the same tokens.
@@ -25,8 +45,8 @@ class Sampler {
   /// Throws InvalidArgument.
   explicit Sampler(const SamplingOptions& options);
 
-  /// Throws Error if a logit is NaN or +infinity.
-  std::int32_t sample(std::span<const float> logits);
+  /// Throws Error if a logit is NaN or +infinity, or no token is allowed.
+  std::int32_t sample(std::span<const float> logits, const SamplingContext& context = {});
 
  private:
   struct Candidate {
@@ -45,10 +65,11 @@ class Sampler {
 
   std::size_t find_likeliest(std::span<const float> logits);
   void weigh(std::span<const float> logits, float largest, Part& part);
-  std::span<const Candidate> keep_likeliest(double total);
+  std::span<Candidate> keep_likeliest(double total);
 
   SamplingOptions options_;
   std::mt19937_64 random_;
+  std::vector<float> adjusted_;
   std::vector<Part> parts_;
   std::vector<Candidate> candidates_;
 };

@@ -9,6 +9,10 @@
 #include "anybit/llm/kv_cache.hpp"
 #include "anybit/llm/model.hpp"
 
+namespace anybit::llm {
+class BatchRunner;
+}
+
 #pragma GCC visibility push(default)
 namespace anybit::llm {
 
@@ -21,9 +25,9 @@ namespace anybit::llm {
 class Session {
  public:
   explicit Session(const std::shared_ptr<const Model>& model);
-  Session(Session&&) = default;
-  Session& operator=(Session&&) = default;
-  ~Session() = default;
+  Session(Session&&) noexcept;
+  Session& operator=(Session&&) noexcept;
+  ~Session();
 
   /// Appends tokens and gives the logits after the last, f32[vocab]. The next call overwrites them.
   const Tensor& feed(std::span<const std::int32_t> tokens, const Progress& progress = {});
@@ -71,11 +75,8 @@ class Session {
   std::shared_ptr<const Model> model_;
   Tokens tokens_;
   std::shared_ptr<KvCache> cache_;
-  Executor executor_;
+  std::unique_ptr<BatchRunner> runner_;
   Tensor logits_;
-  /// 0, 1, 2, ...: positions and row numbers are slices of it.
-  Tensor counting_;
-  std::vector<Tensor> inputs_;
 };
 
 }  // namespace anybit::llm

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <algorithm>
-#include <bit>
-#include <cmath>
-
+#include "anybit/core/function_ref.hpp"
 #include "anybit/ops/kv_layout.hpp"
 #include "anybit/ops/signature.hpp"
 
@@ -77,27 +74,44 @@ struct Attention {
   }
 };
 
-/// The same over caches of i8, in which each key and each value has one element more: a byte for
-/// its scale. It is stored as the nearest whole multiples of that scale, ties to even.
-struct Attention8Bit : Attention {
-  static constexpr std::string_view name = "attention_8bit";
-  static constexpr std::int64_t kScaleBytes = 1;
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): ops are never called through a
-  // base.
-  OutputTypes infer(const Types& in) const;
+/// `Attention` for rows of several sequences, whose pages lie anywhere in the caches. Row i is
+/// position positions[i] of sequence s = sequences[i], and page p of that sequence is page
+/// page_table[s, p] of the caches; all three are i32. Sequences ascend, and the positions of one
+/// are consecutive. They may share the pages that none of them writes to.
+///
+/// The caches may also be of i8; see `KvBytes`.
+struct PagedAttention {
+  static constexpr std::string_view name = "paged_attention";
+  ANYBIT_INPUTS(q, k, v, key_cache, value_cache, positions, sequences, page_table);
+  static constexpr std::array by_rows{at.q, at.k, at.v, at.positions, at.sequences};
+  static constexpr std::array updates{at.key_cache, at.value_cache};
+  static constexpr std::array inspects{at.positions, at.sequences, at.page_table};
+  std::optional<float> scale;
+  std::int64_t window = 0;
+  ANYBIT_ATTRIBUTES(scale, window);
 
-  /// The byte is a float of 5 bits of exponent and 3 of mantissa, from 2^-22 up. The last is NaN.
-  static constexpr std::int32_t kFirstScale = (127 - 22) << 3;
-  static constexpr int kScaleShift = 20;
-  static float scale_of(std::uint8_t byte) {
-    return byte == 255 ? NAN : std::bit_cast<float>((kFirstScale + byte) << kScaleShift);
-  }
-  /// The least that is absmax / 127 or more.
-  static std::uint8_t byte_for(float absmax) {
-    const std::int64_t bits = std::bit_cast<std::uint32_t>(absmax / 127);
-    return static_cast<std::uint8_t>(std::clamp<std::int64_t>(
-        ceil_div(bits, std::int64_t{1} << kScaleShift) - kFirstScale, 0, 255));
-  }
+  OutputTypes infer(const Types& in) const;
+  static void check_values(std::span<const Tensor> in);
+  /// What it does for each sequence.
+  Attention plain() const { return {scale, window}; }
+
+  /// The rows of one sequence.
+  struct Rows {
+    std::int64_t first, count;
+    /// The position of the first.
+    std::int64_t start;
+    /// The sequence's row of the page table; null stands for 0, 1, 2, ...
+    const std::int32_t* pages;
+
+    /// Where a position is in the caches.
+    std::int64_t place_of(std::int64_t position) const {
+      if (pages == nullptr) return position;
+      return pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+    }
+  };
+  /// Goes through the sequences of a valid node, whose inputs that it inspects are on the host.
+  static void for_each_sequence(const Inputs<const Tensor&>& in,
+                                FunctionRef<void(const Rows&)> visit);
 };
 
 }  // namespace anybit::ops

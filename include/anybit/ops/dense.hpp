@@ -23,6 +23,17 @@ struct Linear {
   static OutputTypes infer(const Types& in);
 };
 
+/// y[t, n] + x[t, k] · a[j]ᵀ · b[j]ᵀ, in f32, where each row picks one of the low-rank adapters
+/// a[count, rank, k] and b[count, n, rank]: j is adapters[i] - 1. A row whose adapter is 0 stays y.
+struct AddLora {
+  static constexpr std::string_view name = "add_lora";
+  ANYBIT_INPUTS(y, x, adapters, a, b);
+  static constexpr std::array by_rows{at.y, at.x, at.adapters};
+  static constexpr std::array inspects{at.adapters};
+  static OutputTypes infer(const Types& in);
+  static void check_values(std::span<const Tensor> in);
+};
+
 /// [m, n] → [n, m], of any dtype.
 struct Transpose {
   static constexpr std::string_view name = "transpose";

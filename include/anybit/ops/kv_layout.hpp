@@ -7,6 +7,10 @@
 // Keys are transposed so that both products of attention run along contiguous memory.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
 #include "anybit/core/shape.hpp"
 
 #pragma GCC visibility push(default)
@@ -46,6 +50,27 @@ struct KvLayout {
   };
   Lines key_lines() const { return {width(), 1}; }
   Lines value_lines() const { return {kv_heads, head_size}; }
+};
+
+/// In caches of i8, each key and each value has one element more: a byte for its scale. It is
+/// stored as the nearest whole multiples of that scale, ties to even.
+struct KvBytes {
+  static constexpr std::int64_t kScaleBytes = 1;
+  /// The elements that follow a key or a value in a cache of this dtype.
+  static std::int64_t extra_in(DType cache) { return cache == DType::i8 ? kScaleBytes : 0; }
+
+  /// The byte is a float of 5 bits of exponent and 3 of mantissa, from 2^-22 up. The last is NaN.
+  static constexpr std::int32_t kFirstScale = (127 - 22) << 3;
+  static constexpr int kScaleShift = 20;
+  static float scale_of(std::uint8_t byte) {
+    return byte == 255 ? NAN : std::bit_cast<float>((kFirstScale + byte) << kScaleShift);
+  }
+  /// The least that is absmax / 127 or more.
+  static std::uint8_t byte_for(float absmax) {
+    const std::int64_t bits = std::bit_cast<std::uint32_t>(absmax / 127);
+    return static_cast<std::uint8_t>(std::clamp<std::int64_t>(
+        ceil_div(bits, std::int64_t{1} << kScaleShift) - kFirstScale, 0, 255));
+  }
 };
 
 }  // namespace anybit::ops

@@ -33,7 +33,7 @@ using Op =
                  Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
                  Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit,
                  OptimizerStep, ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul,
-                 FusedLinear, QuantizedEmbedding, GatherColumns, Attention8Bit>;
+                 FusedLinear, QuantizedEmbedding, GatherColumns, PagedAttention, AddLora>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

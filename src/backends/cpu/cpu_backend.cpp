@@ -17,6 +17,7 @@ class CpuBackend final : public Backend {
                            add_attention, add_four_bit, add_blockwise, add_int8, add_optimizer}) {
       add(kernels_, set.target);
     }
+    add_lora(kernels_);
   }
 
   std::string name() const override { return "cpu"; }

@@ -69,6 +69,7 @@ class KernelTable {
            }};
   }
 
+  Entry& operator[](const ops::Op& op) { return entries_[op.index()]; }
   const Entry& operator[](const ops::Op& op) const { return entries_[op.index()]; }
 
  private:
@@ -101,6 +102,8 @@ void add_int8(KernelTable& table, Target target);
 void add_optimizer(KernelTable& table, Target target);
 /// Ops that only move data, and are the same on every instruction set.
 void add_movement(KernelTable& table);
+/// It is made of kernels that the table has by then.
+void add_lora(KernelTable& table);
 
 /// A cast from or to an integer dtype.
 void cast_integers(const Tensor& x, const Tensor& out);

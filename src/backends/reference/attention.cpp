@@ -38,7 +38,7 @@ namespace {
 
 /// The keys or the values, in floats or in bytes.
 struct Cache {
-  using Bytes = ops::Attention8Bit;
+  using Bytes = ops::KvBytes;
   const Tensor& pages;
   const ops::Attention::Extents& size;
   decltype(&ops::Attention::Extents::key_index) index_of;
@@ -70,25 +70,29 @@ struct Cache {
   }
 };
 
-void attend(const ops::Attention& op, In<ops::Attention> in, std::int64_t scale_bytes,
+/// `in` is the inputs of either op.
+void attend(const ops::Attention& op, const auto& in, const ops::PagedAttention::Rows& rows,
             const Tensor& out) {
   const Tensor& q = in.q;
-  const std::int64_t start = *in.start.data<std::int32_t>();
-  const auto size = ops::Attention::extents(q.shape(), in.key_cache.shape(), scale_bytes);
+  const auto size = ops::Attention::extents(q.shape(), in.key_cache.shape(),
+                                            ops::KvBytes::extra_in(in.key_cache.dtype()));
   const Cache keys{in.key_cache, size, &ops::Attention::Extents::key_index};
   const Cache values{in.value_cache, size, &ops::Attention::Extents::value_index};
   const std::int64_t d = size.head_size;
+  const std::int64_t end = rows.first + rows.count;
+  const auto position_of = [&](std::int64_t t) { return rows.start + t - rows.first; };
 
-  for (std::int64_t t = 0; t < size.tokens; ++t) {
+  for (std::int64_t t = rows.first; t < end; ++t) {
+    const std::int64_t place = rows.place_of(position_of(t));
     for (std::int64_t head = 0; head < size.kv_heads; ++head) {
-      keys.write(head, start + t, in.k, (t * size.kv_heads + head) * d);
-      values.write(head, start + t, in.v, (t * size.kv_heads + head) * d);
+      keys.write(head, place, in.k, (t * size.kv_heads + head) * d);
+      values.write(head, place, in.v, (t * size.kv_heads + head) * d);
     }
   }
 
   // One query at a time, so only one row of the score matrix ever exists.
-  for (std::int64_t query = 0; query < size.tokens * size.heads; ++query) {
-    const std::int64_t position = start + query / size.heads;
+  for (std::int64_t query = rows.first * size.heads; query < end * size.heads; ++query) {
+    const std::int64_t position = position_of(query / size.heads);
     const std::int64_t kv_head = query % size.heads / (size.heads / size.kv_heads);
     const std::int64_t first = op.first_visible(position);
 
@@ -97,7 +101,7 @@ void attend(const ops::Attention& op, In<ops::Attention> in, std::int64_t scale_
     for (std::int64_t p = first; p <= position; ++p) {
       double dot = 0;
       for (std::int64_t i = 0; i < d; ++i) {
-        dot += load(q, query * d + i) * keys.read(kv_head, p, i);
+        dot += load(q, query * d + i) * keys.read(kv_head, rows.place_of(p), i);
       }
       largest = max_or_nan(largest, weights.emplace_back(dot * op.scale_for(d)));
     }
@@ -108,7 +112,7 @@ void attend(const ops::Attention& op, In<ops::Attention> in, std::int64_t scale_
       double sum = 0;
       std::int64_t p = first;
       for (const double weight : weights) {
-        sum += weight * values.read(kv_head, p++, i);
+        sum += weight * values.read(kv_head, rows.place_of(p++), i);
       }
       store(out, query * d + i, sum / total);
     }
@@ -118,11 +122,12 @@ void attend(const ops::Attention& op, In<ops::Attention> in, std::int64_t scale_
 }  // namespace
 
 void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) {
-  attend(op, in, 0, out);
+  attend(op, in, {0, in.q.shape()[0], *in.start.data<std::int32_t>(), nullptr}, out);
 }
 
-void run(const ops::Attention8Bit& op, In<ops::Attention> in, const Tensor& out) {
-  attend(op, in, ops::Attention8Bit::kScaleBytes, out);
+void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor& out) {
+  ops::PagedAttention::for_each_sequence(
+      in, [&](const ops::PagedAttention::Rows& rows) { attend(op.plain(), in, rows, out); });
 }
 
 }  // namespace anybit::reference

@@ -26,6 +26,7 @@ void run(const ops::LayerNorm& op, In<ops::LayerNorm> in, const Tensor& out);
 void run(const ops::ScaleColumns& op, In<ops::ScaleColumns> in, const Tensor& out);
 
 void run(const ops::Matmul& op, In<ops::Matmul> in, const Tensor& out);
+void run(const ops::AddLora& op, In<ops::AddLora> in, const Tensor& out);
 void run(const ops::Transpose& op, In<ops::Transpose> in, const Tensor& out);
 void run(const ops::Reshape& op, In<ops::Reshape> in, const Tensor& out);
 void run(const ops::Slice& op, In<ops::Slice> in, const Tensor& out);
@@ -35,7 +36,7 @@ void run(const ops::Embedding& op, In<ops::Embedding> in, const Tensor& out);
 void run(const ops::RopeTable& op, In<ops::RopeTable> in, const Tensor& out);
 void run(const ops::Rope& op, In<ops::Rope> in, const Tensor& out);
 void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out);
-void run(const ops::Attention8Bit& op, In<ops::Attention> in, const Tensor& out);
+void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor& out);
 
 void run(const ops::Quantize4Bit& op, In<ops::Quantize4Bit> in, Out<ops::Quantize4Bit> out);
 void run(const ops::Dequantize4Bit& op, In<ops::Dequantize4Bit> in, const Tensor& out);

@@ -10,38 +10,95 @@ struct AttentionShape {
   std::int64_t start, tokens, heads, kv_heads, head_size, window;
 };
 
-Tensor random_cache(Cases& cases, DType dtype, const Shape& shape) {
-  return dtype == DType::i8 ? cases.uniform(dtype, shape, -127, 127) : cases.normal(dtype, shape);
-}
+/// Random keys and values, and a way to mark those that are never to be used.
+struct Caches {
+  Caches(Cases& cases, DType dtype, const AttentionShape& s, std::int64_t pages)
+      : size{s.kv_heads, s.head_size + ops::KvBytes::extra_in(dtype)} {
+    const bool in_bytes = dtype == DType::i8;
+    const auto random = [&](const Shape& shape) {
+      return in_bytes ? cases.uniform(dtype, shape, -127, 127) : cases.normal(dtype, shape);
+    };
+    keys = random(size.keys(pages));
+    values = random(size.values(pages));
+    for (std::int64_t place = 0; in_bytes && place < pages * ops::kPageTokens; ++place)
+      set(place, s.head_size, cases.pick(std::array{115, 122, 127}));
+  }
 
-Case attention_case(Cases& cases, DType dtype, DType cache_dtype, const AttentionShape& s) {
-  const bool in_bytes = cache_dtype == DType::i8;
-  const ops::KvLayout size{s.kv_heads,
-                           s.head_size + (in_bytes ? ops::Attention8Bit::kScaleBytes : 0)};
-  const std::int64_t pages = ops::KvLayout::pages_for(s.start + s.tokens);
-  const Tensor keys = random_cache(cases, cache_dtype, size.keys(pages));
-  const Tensor values = random_cache(cases, cache_dtype, size.values(pages));
-  const auto set = [&](std::int64_t head, std::int64_t position, std::int64_t i, double value) {
-    store(keys, size.key_index(head, position, i), value);
-    store(values, size.value_index(head, position, i), value);
-  };
-  for (std::int64_t head = 0; head < s.kv_heads; ++head) {
-    for (std::int64_t position = 0; position < pages * ops::kPageTokens; ++position) {
-      // What lies past the context is never to be used. As a scale's byte, -1 is NaN too.
-      const bool past = position >= s.start;
-      if (in_bytes)
-        set(head, position, s.head_size, past ? -1 : cases.pick(std::array{115, 122, 127}));
-      for (std::int64_t i = 0; past && !in_bytes && i < s.head_size; ++i)
-        set(head, position, i, NAN);
+  /// The elements from `first` on.
+  void set(std::int64_t place, std::int64_t first, double value) const {
+    for (std::int64_t head = 0; head < size.kv_heads; ++head) {
+      for (std::int64_t i = first; i < size.head_size; ++i) {
+        store(keys, size.key_index(head, place, i), value);
+        store(values, size.value_index(head, place, i), value);
+      }
     }
   }
-  const ops::Attention op{cases.coin() ? std::nullopt : std::optional(0.1F), s.window};
+  /// As a scale's byte, -1 is NaN too.
+  void spoil(std::int64_t place) const { set(place, 0, keys.dtype() == DType::i8 ? -1 : NAN); }
+
+  ops::KvLayout size;
+  Tensor keys, values;
+};
+
+/// The inputs that both ops have.
+Case attention_case(Cases& cases, const ops::Op& op, DType dtype, const AttentionShape& s,
+                    const Caches& caches) {
   const Shape kv{s.tokens, s.kv_heads * s.head_size};
-  return {in_bytes ? ops::Op(ops::Attention8Bit{op}) : op,
+  return {op,
           {cases.normal(dtype, {s.tokens, s.heads * s.head_size}), cases.normal(dtype, kv),
-           cases.normal(dtype, kv), keys, values,
-           Cases::values(DType::i32, {static_cast<double>(s.start)})},
+           cases.normal(dtype, kv), caches.keys, caches.values},
           [](std::size_t result, std::int64_t, double) { return result == 0 ? 64 * kEpsilon : 0; }};
+}
+
+std::optional<float> any_scale(Cases& cases) {
+  return cases.coin() ? std::nullopt : std::optional(0.1F);
+}
+
+Case plain_case(Cases& cases, DType dtype, DType cache_dtype, AttentionShape s) {
+  const std::int64_t pages = ops::KvLayout::pages_for(s.start + s.tokens);
+  const Caches caches(cases, cache_dtype, s, pages);
+  for (std::int64_t place = s.start; place < pages * ops::kPageTokens; ++place) caches.spoil(place);
+  Case result = attention_case(cases, ops::Attention{any_scale(cases), s.window}, dtype, s, caches);
+  result.inputs.push_back(Cases::values(DType::i32, {static_cast<double>(s.start)}));
+  return result;
+}
+
+/// The shape's sequence, and then up to nine of a token or two, which share its first page if that
+/// is full. Pages are handed out backwards, and the table's unused entries name none.
+Case paged_case(Cases& cases, DType dtype, DType cache_dtype, AttentionShape s) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> starts_and_counts{{s.start, s.tokens}};
+  for (int others = cases.pick(std::array{0, 1, 9}); others > 0; --others)
+    starts_and_counts.emplace_back(cases.pick(std::array{0, 32, 63}), cases.coin() ? 1 : 2);
+  const std::int64_t own = ops::KvLayout::pages_for(s.start + s.tokens);
+  const std::int64_t columns = std::max<std::int64_t>(own, 3);
+  std::int64_t unused = own + 3 * (std::ssize(starts_and_counts) - 1);
+  const Caches caches(cases, cache_dtype, s, unused);
+
+  std::vector<std::int32_t> positions;
+  std::vector<std::int32_t> sequences;
+  std::vector<std::int32_t> table;
+  for (const auto& [start, count] : starts_and_counts) {
+    const auto sequence = static_cast<std::int32_t>(std::ssize(table) / columns);
+    const bool shares = sequence > 0 && std::min(start, s.start) >= ops::kPageTokens;
+    for (std::int64_t page = 0; page < columns; ++page) {
+      const std::int64_t first = page * ops::kPageTokens;
+      const std::int64_t id = first >= start + count ? -1 : shares && page == 0 ? table[0] : --unused;
+      table.push_back(static_cast<std::int32_t>(id));
+      for (std::int64_t i = std::max(start, first); id >= 0 && i < first + ops::kPageTokens; ++i)
+        caches.spoil(id * ops::kPageTokens + i - first);
+    }
+    for (std::int64_t i = 0; i < count; ++i) {
+      positions.push_back(static_cast<std::int32_t>(start + i));
+      sequences.push_back(sequence);
+    }
+  }
+  s.tokens = std::ssize(positions);
+  Case result =
+      attention_case(cases, ops::PagedAttention{any_scale(cases), s.window}, dtype, s, caches);
+  result.inputs.insert(result.inputs.end(),
+                       {Tensor::from(positions), Tensor::from(sequences),
+                        Tensor::from(table, {std::ssize(starts_and_counts), columns})});
+  return result;
 }
 
 void add_rope_cases(Cases& cases) {
@@ -80,13 +137,16 @@ void add_attention_cases(Cases& cases) {
                                                     {500, 5, 2, 1, 96, 0},
                                                     {700, 40, 1, 1, 4, 0}}};
   for (const DType cache_dtype : {DType::f32, DType::f16, DType::bf16, DType::i8}) {
-    for (const AttentionShape& shape : kShapes)
-      cases.add(attention_case(cases, cases.pick(kFloatTypes), cache_dtype, shape));
-    // A NaN in the last token must not reach the tokens before it.
-    const Case poisoned = attention_case(cases, DType::f32, cache_dtype, {2, 4, 2, 1, 32, 0});
-    const Tensor& v = poisoned.inputs[ops::Attention::at.v];
-    store(v, v.size() - 1, NAN);
-    cases.add(poisoned);
+    for (const auto make : {paged_case, plain_case}) {
+      if (make == plain_case && cache_dtype == DType::i8) continue;
+      for (const AttentionShape& shape : kShapes)
+        cases.add(make(cases, cases.pick(kFloatTypes), cache_dtype, shape));
+      // A NaN in the last token must not reach the tokens before it.
+      const Case poisoned = make(cases, DType::f32, cache_dtype, {2, 4, 2, 1, 32, 0});
+      const Tensor& v = poisoned.inputs[ops::Attention::at.v];
+      store(v, v.size() - 1, NAN);
+      cases.add(poisoned);
+    }
   }
 }
 

@@ -31,9 +31,26 @@ void add_products(Cases& cases, DType dtype) {
   }
 }
 
+void add_lora_cases(Cases& cases) {
+  for (const auto [rows, width, depth] : kProductShapes) {
+    const std::int64_t count = cases.pick(std::array{1, 3});
+    const std::int64_t rank = cases.pick(std::array{1, 8, 70});
+    const auto floats = [&](const Shape& shape, std::int64_t terms) {
+      return cases.normal(DType::f32, shape, 1 / std::sqrt(static_cast<double>(terms + 1)));
+    };
+    cases.add({ops::AddLora{},
+               {floats({rows, width}, 0), floats({rows, depth}, 0),
+                cases.uniform(DType::i32, {rows}, 0, count), floats({count, rank, depth}, depth),
+                floats({count, width, rank}, rank)},
+               // The sizes of a product's terms add up to about the root of their number.
+               within(0, 4 * kProductError * (std::sqrt(depth) + std::sqrt(rank)))});
+  }
+}
+
 }  // namespace
 
 void add_dense_cases(Cases& cases) {
+  add_lora_cases(cases);
   for (const DType dtype : kFloatTypes) {
     add_products(cases, dtype);
     for (const Shape& ids : {Shape{0}, Shape{}, Shape{1}, Shape{2, 3}, Shape{700}}) {

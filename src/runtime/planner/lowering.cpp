@@ -73,13 +73,28 @@ class Placer {
       return;
     }
     PlacedNode& placed = nodes.emplace_back(PlacedNode{node, nullptr, {}, folded, stands_for});
-    placed.backend = registry_.select(node, graph_.input_types(node), &placed.declined);
+    choose_backend(placed);
     for (const ValueId output : node.outputs) constant_[output.index] = folded;
   }
 
   std::vector<PlacedNode> nodes;
 
  private:
+  void choose_backend(PlacedNode& placed) const {
+    const auto types = graph_.input_types(placed.node);
+    placed.backend = registry_.select(placed.node, types, &placed.declined);
+    std::size_t asked = 0;
+    for (const Registry::Entry& entry : registry_.entries()) {
+      if (entry.use != Registry::Use::always) continue;
+      placed.by_sequence = runs_by_sequence(*entry.backend, placed.node, types);
+      if (placed.by_sequence || entry.backend == placed.backend) {
+        placed.backend = entry.backend;
+        return placed.declined.resize(asked);
+      }
+      ++asked;
+    }
+  }
+
   bool folds(const ir::Node& node) {
     constant_.resize(graph_.value_count());
     // An output of the graph has to be written on every run.

@@ -24,12 +24,19 @@ struct PlacedNode {
   bool folded = false;
   /// The ops that it was rewritten from, if any.
   std::vector<std::string> stands_for;
+  /// See `runs_by_sequence`.
+  bool by_sequence = false;
 };
 
 /// Whether the backend has a kernel of its own for this valid node.
 inline bool runs_itself(const Backend& backend, const ir::Node& node, InputTypes inputs) {
   return backend.supports(node, inputs) && !backend.delegates(node, inputs);
 }
+
+/// Whether the node is a `PagedAttention` that the backend can run only as an `Attention` for each
+/// sequence. How many those are differs from run to run, so a kernel does this lowering.
+bool runs_by_sequence(const Backend& backend, const ir::Node& node, InputTypes inputs);
+std::unique_ptr<Kernel> prepare_by_sequence(const Backend& backend, const KernelRequest& request);
 
 /// Takes the nodes out of the graph, and gives each a backend, lowering it if need be.
 std::vector<PlacedNode> place_nodes(ir::Graph& graph, const Registry& registry);

@@ -29,37 +29,64 @@ constexpr std::int64_t kMaxHeadSize = 256;
 constexpr std::int64_t kFewTokens = 16;
 constexpr std::int64_t kWave = 32;
 using ops::kPageTokens;
-using InBytes = ops::Attention8Bit;
+using InBytes = ops::KvBytes;
+using Rows = ops::PagedAttention::Rows;
 
-/// One call of the op, on a cache of T. The queries of a kv head are numbered token by token.
+/// What both ops have in common.
+struct Operands {
+  ops::Attention op;
+  const Tensor &q, &k, &v, &key_cache, &value_cache, &out;
+  std::span<float> scratch;
+};
+
+ops::Attention::Extents extents_of(const Shape& q, const TensorType& keys) {
+  return ops::Attention::extents(q, keys.shape, InBytes::extra_in(keys.dtype));
+}
+
+/// The rows of one sequence, on a cache of T. The queries of a kv head are numbered token by token.
 template <class T>
 class Call {
  public:
-  Call(const ops::Attention& op, In<ops::Attention> in, const Tensor& out, std::span<float> scratch)
-      : op_(op),
-        in_(in),
-        out_(out),
-        scratch_(scratch),
-        size_(ops::Attention::extents(in.q.shape(), in.key_cache.shape(),
-                                      kInBytes ? InBytes::kScaleBytes : 0)),
+  Call(const Operands& in, const Rows& rows)
+      : in_(in),
+        rows_(rows),
+        size_(extents_of(in.q.shape().with(0, rows.count), in.key_cache.type())),
         d_(size_.head_size),
         sharing_(size_.heads / size_.kv_heads),
-        start_(*in.start.data<std::int32_t>()),
         keys_(in.key_cache.data<T>()),
         values_(in.value_cache.data<T>()),
-        blocks_(ceil_div(size_.tokens * sharing_, kBlockRows)),
-        page_(size_.page_offset(0, kPageTokens)) {}
+        blocks_(ceil_div(size_.tokens * sharing_, kBlockRows)) {}
 
-  void run() const {
-    parallel_for(size_.kv_heads * size_.tokens, kPageTokens,
-                 [&](std::int64_t begin, std::int64_t end) {
-                   for (std::int64_t i = begin; i < end; ++i)
-                     append(i / size_.tokens, i % size_.tokens);
-                 });
-    if (size_.tokens == 0) return;
-    const bool few = size_.kv_heads * blocks_ < 4 * std::int64_t{get_num_threads()};
-    if (few && stretches().size() > 1 && wave() > 1) return split_stretches();
-    split_queries();
+  /// First the keys and values go into the cache, a head of a token at a time.
+  std::int64_t appends() const { return size_.kv_heads * size_.tokens; }
+  void append(std::int64_t index) const { append_head(index / size_.tokens, index % size_.tokens); }
+
+  /// Then come the blocks of queries. One reuses each stretch while that is in the CPU's cache.
+  std::int64_t blocks() const { return size_.kv_heads * blocks_; }
+  void attend_block(std::int64_t index) const {
+    float queries[kBlockRows * kMaxHeadSize];
+    float totals[kBlockRows * (kMaxHeadSize + kPartialExtra)];
+    float partials[kQueryRows * (kMaxHeadSize + kPartialExtra)];
+    const Block rows = block(index);
+    load_queries(rows, queries);
+    for (std::int64_t r = 0; r < rows.rows; ++r) clear_partial(totals + r * partial_size(), d_);
+    for (std::int64_t base = in_.op.first_visible(position(rows.first)) & -kStretch;
+         base <= position(rows.first + rows.rows - 1); base += kStretch) {
+      for (std::int64_t r = 0; r < rows.rows; ++r) {
+        if (r % kQueryRows == 0) attend(tile_of(rows, r), queries + r * d_, base, partials);
+        merge_partial(partials + r % kQueryRows * partial_size(), d_, totals + r * partial_size());
+      }
+    }
+    for (std::int64_t r = 0; r < rows.rows; ++r)
+      finish(rows.kv_head, rows.first + r, totals + r * partial_size());
+  }
+
+  /// All blocks, where they are too few to keep the threads busy.
+  void attend_few() const {
+    if (size_.tokens > 0 && stretches().size() > 1 && wave() > 1) return split_stretches();
+    parallel_for(blocks(), grain(), [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t index = begin; index < end; ++index) attend_block(index);
+    });
   }
 
  private:
@@ -75,25 +102,33 @@ class Call {
     const std::int64_t first = index % blocks_ * kBlockRows;
     return {index / blocks_, first, std::min(kBlockRows, size_.tokens * sharing_ - first)};
   }
-  std::int64_t position(std::int64_t query) const { return start_ + query / sharing_; }
+  std::int64_t position(std::int64_t query) const { return rows_.start + query / sharing_; }
   /// Where a query is in q and in the output.
   std::int64_t offset(std::int64_t kv_head, std::int64_t query) const {
-    return (query / sharing_ * size_.heads + kv_head * sharing_ + query % sharing_) * d_;
+    const std::int64_t row = rows_.first + query / sharing_;
+    return (row * size_.heads + kv_head * sharing_ + query % sharing_) * d_;
+  }
+  T* key_at(std::int64_t kv_head, std::int64_t position, std::int64_t i = 0) const {
+    return keys_ + size_.key_index(kv_head, rows_.place_of(position), i);
+  }
+  T* value_at(std::int64_t kv_head, std::int64_t position, std::int64_t i = 0) const {
+    return values_ + size_.value_index(kv_head, rows_.place_of(position), i);
   }
   std::int64_t partial_size() const { return d_ + kPartialExtra; }
 
   /// The numbers of the stretches that any query sees.
   Range stretches() const {
-    return {op_.first_visible(start_) / kStretch, ceil_div(start_ + size_.tokens, kStretch)};
+    return {in_.op.first_visible(rows_.start) / kStretch, ceil_div(rows_.start + size_.tokens, kStretch)};
   }
   /// In bytes, for prefetching: while a stretch's keys are read its values are fetched, and while
   /// those are read, the next stretch's keys.
-  std::uintptr_t from_keys_to_values() const {
-    return reinterpret_cast<std::uintptr_t>(values_) - reinterpret_cast<std::uintptr_t>(keys_);
+  static std::uintptr_t distance(const T* from, const T* to) {
+    return reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from);
   }
-  std::uintptr_t from_values_to_keys() const {
-    return static_cast<std::uintptr_t>(kStretch / kPageTokens * page_) * sizeof(T) -
-           from_keys_to_values();
+  std::uintptr_t to_next_keys(std::int64_t kv_head, std::int64_t position) const {
+    const std::int64_t page = position & -kPageTokens;
+    if (page + kStretch >= rows_.start + size_.tokens) return 0;
+    return distance(value_at(kv_head, page), key_at(kv_head, page + kStretch));
   }
 
   /// One key or value as the cache holds it.
@@ -113,14 +148,14 @@ class Call {
     }
   }
 
-  void append(std::int64_t head, std::int64_t token) const {
-    const std::int64_t source = (token * size_.kv_heads + head) * d_;
+  void append_head(std::int64_t head, std::int64_t token) const {
+    const std::int64_t source = ((rows_.first + token) * size_.kv_heads + head) * d_;
     T key[kMaxHeadSize + InBytes::kScaleBytes];
     narrow(in_.k, source, key);
-    T* column = keys_ + size_.key_index(head, start_ + token, 0);
+    T* column = key_at(head, rows_.start + token);
     for (std::int64_t i = 0, count = size_.layout().head_size; i < count; ++i)
       column[i * kPageTokens] = key[i];
-    narrow(in_.v, source, values_ + size_.value_index(head, start_ + token, 0));
+    narrow(in_.v, source, value_at(head, rows_.start + token));
   }
 
   /// Multiplies the rows' scores or weights with the scales of a cache in bytes. `first_byte` gives
@@ -151,16 +186,15 @@ class Call {
     static_assert(kStrips == 1 || kStrip == kPageTokens);
     for (std::int64_t i = range.begin & -std::max(kStep, kPageTokens);
          i < ceil_div(range.end, kPageTokens) * kPageTokens; i += kStep) {
-      const std::int64_t second = i + kStrip < range.end ? 1 : 0;
+      const std::int64_t second = kStrips > 1 && i + kStrip < range.end ? kStrip : 0;
+      const T* keys = key_at(tile.kv_head, base + i);
       strips_product<T>(tile.rows)(
-          {queries, d_},
-          {keys_ + size_.key_index(tile.kv_head, base + i, 0), kPageTokens, second * page_}, d_,
-          from_keys_to_values(), false, {scores + i, kStretch, second * kStrip});
+          {queries, d_}, {keys, kPageTokens, key_at(tile.kv_head, base + i + second) - keys}, d_,
+          distance(keys_, values_), false, {scores + i, kStretch, second});
     }
     if constexpr (kInBytes) {
-      apply_scales(range, 1, tile.rows, scores, [&](std::int64_t i) {
-        return keys_ + size_.key_index(tile.kv_head, base + i, d_);
-      });
+      apply_scales(range, 1, tile.rows, scores,
+                   [&](std::int64_t i) { return key_at(tile.kv_head, base + i, d_); });
     }
   }
 
@@ -168,7 +202,7 @@ class Call {
     for (std::int64_t r = 0; r < block.rows; ++r) {
       read_floats(in_.q, offset(block.kv_head, block.first + r), d_, queries + r * d_);
     }
-    const Floats scale = splat(op_.scale_for(d_));
+    const Floats scale = splat(in_.op.scale_for(d_));
     for_each_vector(0, block.rows * d_, [&](std::int64_t i, auto part) HWY_ATTR {
       part.store(hn::Mul(part.load(queries + i), scale), queries + i);
     });
@@ -179,7 +213,7 @@ class Call {
     for_each_vector(0, d_, [&](std::int64_t i, auto part) HWY_ATTR {
       part.store(hn::Div(part.load(total + i), sum), total + i);
     });
-    write_floats(total, d_, out_, offset(kv_head, query));
+    write_floats(total, d_, in_.out, offset(kv_head, query));
   }
 
   /// Adds the weighted values of `range`, which counts from `base`, page by page.
@@ -188,8 +222,8 @@ class Call {
     for (std::int64_t i = range.begin; i < range.end;) {
       const std::int64_t next = std::min(range.end, (i / kPageTokens + 1) * kPageTokens);
       multiply_add<T>(rows, {weights + i, kStretch},
-                      {values_ + size_.value_index(kv_head, base + i, 0), size_.layout().head_size},
-                      d_, next - i, from_values_to_keys(), {partials, partial_size()});
+                      {value_at(kv_head, base + i), size_.layout().head_size},
+                      d_, next - i, to_next_keys(kv_head, base + i), {partials, partial_size()});
       i = next;
     }
   }
@@ -199,7 +233,7 @@ class Call {
     Range visible[kQueryRows] = {};
     for (std::int64_t r = 0; r < tile.rows; ++r) {
       const std::int64_t own = position(tile.first + r);
-      visible[r] = {std::max<std::int64_t>(op_.first_visible(own) - base, 0),
+      visible[r] = {std::max<std::int64_t>(in_.op.first_visible(own) - base, 0),
                     std::min(own + 1 - base, kStretch)};
       clear_partial(partials + r * partial_size(), d_);
     }
@@ -215,7 +249,7 @@ class Call {
     }
     if constexpr (kInBytes) {
       apply_scales(any, size_.layout().head_size, tile.rows, scores, [&](std::int64_t i) {
-        return values_ + size_.value_index(tile.kv_head, base + i, d_);
+        return value_at(tile.kv_head, base + i, d_);
       });
     }
     // What all rows see is done together, and the rest row by row, in order of position. A value
@@ -236,41 +270,16 @@ class Call {
   }
 
   std::int64_t grain() const {
-    return grain_for(size_.tokens * std::min(start_ + size_.tokens, kStretch) * d_);
-  }
-
-  /// Many tokens: a task is a block of queries, which reuses each stretch while it is in cache.
-  void split_queries() const {
-    parallel_for(size_.kv_heads * blocks_, grain(), [&](std::int64_t begin, std::int64_t end) {
-      float queries[kBlockRows * kMaxHeadSize];
-      float totals[kBlockRows * (kMaxHeadSize + kPartialExtra)];
-      float partials[kQueryRows * (kMaxHeadSize + kPartialExtra)];
-      for (std::int64_t task = begin; task < end; ++task) {
-        const Block rows = block(task);
-        load_queries(rows, queries);
-        for (std::int64_t r = 0; r < rows.rows; ++r) clear_partial(totals + r * partial_size(), d_);
-        for (std::int64_t base = op_.first_visible(position(rows.first)) & -kStretch;
-             base <= position(rows.first + rows.rows - 1); base += kStretch) {
-          for (std::int64_t r = 0; r < rows.rows; ++r) {
-            if (r % kQueryRows == 0) attend(tile_of(rows, r), queries + r * d_, base, partials);
-            merge_partial(partials + r % kQueryRows * partial_size(), d_,
-                          totals + r * partial_size());
-          }
-        }
-        for (std::int64_t r = 0; r < rows.rows; ++r) {
-          finish(rows.kv_head, rows.first + r, totals + r * partial_size());
-        }
-      }
-    });
+    return grain_for(size_.tokens * std::min(rows_.start + size_.tokens, kStretch) * d_);
   }
 
   /// The scratch memory is a count of finished tasks for each block, and then sets of partials: one
   /// of totals, and one for each stretch of a *wave*.
   std::int64_t queries() const { return size_.tokens * size_.heads; }
-  std::int64_t wave() const { return (std::ssize(scratch_) / queries() - 1) / partial_size() - 1; }
+  std::int64_t wave() const { return (std::ssize(in_.scratch) / queries() - 1) / partial_size() - 1; }
   float* partials_of(std::int64_t set, const Block& rows) const {
     const std::int64_t query = rows.kv_head * size_.tokens * sharing_ + rows.first;
-    return scratch_.data() + queries() + (set * queries() + query) * partial_size();
+    return in_.scratch.data() + queries() + (set * queries() + query) * partial_size();
   }
 
   /// Adds a wave's partials to a block's totals.
@@ -287,12 +296,11 @@ class Call {
   /// Few tokens have too few queries to share out, so a task is a block of them and one stretch.
   /// Whoever finishes a block's last task merges its partials, which saves a second round of tasks.
   void split_stretches() const {
-    const std::int64_t blocks = size_.kv_heads * blocks_;
-    auto* finished = reinterpret_cast<std::int32_t*>(scratch_.data());
+    auto* finished = reinterpret_cast<std::int32_t*>(in_.scratch.data());
     for (Range part{0, stretches().begin}; part.end < stretches().end;) {
       part = {part.end, std::min(part.end + wave(), stretches().end)};
-      std::fill_n(finished, blocks, 0);
-      parallel_for(blocks * part.size(), grain(), [&](std::int64_t begin, std::int64_t end) {
+      std::fill_n(finished, blocks(), 0);
+      parallel_for(blocks() * part.size(), grain(), [&](std::int64_t begin, std::int64_t end) {
         float queries[kBlockRows * kMaxHeadSize];
         for (std::int64_t task = begin; task < end; ++task) {
           const Block rows = block(task / part.size());
@@ -310,25 +318,61 @@ class Call {
     }
   }
 
-  const ops::Attention& op_;
-  In<ops::Attention> in_;
-  const Tensor& out_;
-  std::span<float> scratch_;
+  const Operands& in_;
+  Rows rows_;
   ops::Attention::Extents size_;
   std::int64_t d_;
   std::int64_t sharing_;  ///< Query heads per kv head.
-  std::int64_t start_;
   T* keys_;
   T* values_;
   std::int64_t blocks_;  ///< Blocks of queries per kv head.
-  std::int64_t page_;    ///< The elements of a page.
 };
 
+using EachSequence = FunctionRef<void(FunctionRef<void(const Rows&)>)>;
+
+/// Each step's tasks are numbered through all sequences, so it is one fork-join however many there
+/// are.
+template <class T>
+void attend_all(const Operands& in, EachSequence each_sequence) {
+  using Count = std::int64_t (Call<T>::*)() const;
+  using Task = void (Call<T>::*)(std::int64_t) const;
+  const auto total = [&](Count count) {
+    std::int64_t sum = 0;
+    each_sequence([&](const Rows& rows) { sum += (Call<T>(in, rows).*count)(); });
+    return sum;
+  };
+  const auto share_out = [&](Count count, std::int64_t grain, Task task) {
+    parallel_for(total(count), grain, [&](std::int64_t begin, std::int64_t end) {
+      std::int64_t first = 0;
+      each_sequence([&](const Rows& rows) {
+        if (first >= end) return;
+        const Call<T> call(in, rows);
+        const std::int64_t next = first + (call.*count)();
+        for (std::int64_t i = std::max(begin, first); i < std::min(end, next); ++i)
+          (call.*task)(i - first);
+        first = next;
+      });
+    });
+  };
+  share_out(&Call<T>::appends, kPageTokens, &Call<T>::append);
+  if (total(&Call<T>::blocks) >= 4 * std::int64_t{get_num_threads()})
+    return share_out(&Call<T>::blocks, 1, &Call<T>::attend_block);
+  each_sequence([&](const Rows& rows) { Call<T>(in, rows).attend_few(); });
+}
+
+template <class Op>
 class AttentionKernel final : public Kernel {
  public:
-  AttentionKernel(const ops::Attention& op, const KernelRequest& request) : op_(op) {
-    const auto in = ops::named_types<ops::Attention>(request.inputs);
-    const auto size = extents_of(in);
+  static std::unique_ptr<Kernel> make(const Op& op, const KernelRequest& request) {
+    return std::make_unique<AttentionKernel>(op, ops::named_types<Op>(request.inputs));
+  }
+  static bool head_fits(const ir::Node& /*node*/, InputTypes inputs) {
+    const auto in = ops::named_types<Op>(inputs);
+    return extents_of(in.q.shape(), in.key_cache.type()).head_size <= kMaxHeadSize;
+  }
+
+  AttentionKernel(const Op& op, const typename Op::Types& in) : op_{op.scale, op.window} {
+    const auto size = extents_of(in.q.shape(), in.key_cache.type());
     const std::int64_t stretches =
         ceil_div(ops::KvLayout::capacity(in.key_cache.shape()), kStretch);
     const std::int64_t sets = 1 + std::min(stretches, kWave);
@@ -336,20 +380,20 @@ class AttentionKernel final : public Kernel {
                                                (1 + sets * (size.head_size + kPartialExtra)));
   }
 
-  static ops::Attention::Extents extents_of(const ops::Attention::Types& in) {
-    return ops::Attention::extents(in.q.shape(), in.key_cache.shape(),
-                                   in.key_cache.dtype() == DType::i8 ? InBytes::kScaleBytes : 0);
-  }
-
   std::size_t scratch_bytes() const override { return scratch_floats_ * sizeof(float); }
 
   void run(const KernelArgs& args) const override {
-    const auto in = ops::named_inputs<ops::Attention>(args.inputs);
-    const auto call = [&]<class T>(T) {
-      Call<T>(op_, in, args.outputs.front(),
-              {reinterpret_cast<float*>(args.scratch), scratch_floats_})
-          .run();
+    const auto in = ops::named_inputs<Op>(args.inputs);
+    const std::span scratch(reinterpret_cast<float*>(args.scratch), scratch_floats_);
+    const Operands operands{op_, in.q, in.k, in.v, in.key_cache, in.value_cache, args.outputs[0], scratch};
+    const auto each_sequence = [&](FunctionRef<void(const Rows&)> visit) {
+      if constexpr (std::is_same_v<Op, ops::PagedAttention>) {
+        Op::for_each_sequence(in, visit);
+      } else {
+        visit({0, in.q.shape()[0], *in.start.template data<std::int32_t>(), nullptr});
+      }
     };
+    const auto call = [&]<class T>(T) { attend_all<T>(operands, each_sequence); };
     if (in.key_cache.dtype() == DType::i8) return call(std::int8_t{});
     visit_floating(in.key_cache.dtype(), call);
   }
@@ -359,21 +403,13 @@ class AttentionKernel final : public Kernel {
   std::size_t scratch_floats_ = 0;
 };
 
-template <class Op>
-std::unique_ptr<Kernel> attention(const Op& op, const KernelRequest& request) {
-  return std::make_unique<AttentionKernel>(op, request);
-}
-
-bool head_fits(const ir::Node& /*node*/, InputTypes inputs) {
-  return AttentionKernel::extents_of(ops::named_types<ops::Attention>(inputs)).head_size <=
-         kMaxHeadSize;
-}
-
 }  // namespace
 
 void add_attention(KernelTable& table) {
-  table.add(attention<ops::Attention>).supports = head_fits;
-  table.add(attention<InBytes>).supports = head_fits;
+  using Plain = AttentionKernel<ops::Attention>;
+  using Paged = AttentionKernel<ops::PagedAttention>;
+  table.add(Plain::make).supports = Plain::head_fits;
+  table.add(Paged::make).supports = Paged::head_fits;
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

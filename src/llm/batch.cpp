@@ -1,0 +1,68 @@
+#include "llm/batch.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/text.hpp"
+
+namespace anybit::llm {
+
+void check_tokens(const ModelInfo& info, std::span<const std::int32_t> tokens, std::size_t after,
+                  std::int64_t context) {
+  if (tokens.empty()) throw InvalidArgument("the prompt is empty");
+  if (std::cmp_greater(after + tokens.size(), context)) {
+    throw InvalidArgument(concat("the prompt has ", after + tokens.size(), " tokens, but ",
+                                 context < info.context_length
+                                     ? "the memory budget limits the context length to "
+                                     : "the model's context length is ",
+                                 context));
+  }
+  for (const std::int32_t token : tokens) {
+    if (token < 0 || token >= info.vocab_size) {
+      throw InvalidArgument(
+          concat("token ", token, " is not in the model's vocabulary of ", info.vocab_size));
+    }
+  }
+}
+
+BatchRunner::BatchRunner(const Model& model, std::int64_t most_pieces)
+    : executor_(model.plan()), inputs_(kBatchInputs + 2 * model.info().state.size()) {
+  const auto rows = [] { return Tensor::empty(DType::i32, {Model::kBatchTokens}); };
+  const Shape table{most_pieces, ops::KvLayout::pages_for(model.info().planned_positions)};
+  buffers_ = {rows(), rows(), rows(), rows(), rows(), rows(), Tensor::zeros(DType::i32, table)};
+}
+
+void BatchRunner::run(std::span<const Piece> pieces, const KvCache& cache, const Tensor& logits) {
+  const auto set = [](const Tensor& buffer, std::int64_t index, auto value) {
+    buffer.data<std::int32_t>()[index] = static_cast<std::int32_t>(value);
+  };
+  const BatchInputs<Tensor>& all = buffers_;
+  std::int64_t sequence = 0;
+  std::int64_t row = 0;
+  std::int64_t wanted = 0;
+  for (const Piece& piece : pieces) {
+    for (std::size_t i = 0; i < piece.tokens.size(); ++i, ++row) {
+      set(all.tokens, row, piece.tokens[i]);
+      set(all.positions, row, piece.start + i);
+      set(all.sequences, row, sequence);
+      set(all.adapters, row, piece.adapter);
+      if (piece.tokens.size() - i > piece.wanted) continue;
+      set(all.wanted_rows, wanted, row);
+      set(all.wanted_adapters, wanted++, piece.adapter);
+    }
+    const std::int64_t table_row = sequence++ * all.page_table.shape()[1];
+    for (std::size_t page = 0; page * kPageTokens < piece.start + piece.tokens.size(); ++page)
+      set(all.page_table, table_row + static_cast<std::int64_t>(page), page_at(piece.pages, page));
+  }
+  const std::array<Tensor, kBatchInputs> used{
+      all.tokens.slice(0, row),         all.positions.slice(0, row),
+      all.sequences.slice(0, row),      all.adapters.slice(0, row),
+      all.wanted_rows.slice(0, wanted), all.wanted_adapters.slice(0, wanted),
+      all.page_table.slice(0, sequence)};
+  // Views that own nothing, or the cache's old pages would stay alive while it grows.
+  std::ranges::transform(cache.tensors(), std::ranges::copy(used, inputs_.begin()).out,
+                         &Tensor::unowned);
+  executor_.run(inputs_, {&logits, 1});
+}
+
+}  // namespace anybit::llm

@@ -1,0 +1,64 @@
+// Guesses that a text goes on as it did the last time that it ended like this.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <span>
+
+namespace anybit::llm {
+
+/// It also learns how often it is right. That costs nothing, since it needs no pass through the
+/// model: each new token shows whether it would have been.
+class NGrams {
+ public:
+  /// `text` is that of the last call, and more.
+  void follow(std::span<const std::int32_t> text) {
+    if (text.size() > seen_ + kLongest) {
+      seen_ = text.size() - 1;
+      matched_ = 0;
+    }
+    while (seen_ < text.size()) {
+      if (matched_ > 0) {
+        float& chance = chances_[kind(matched_)];
+        chance += ((text[source_] == text[seen_] ? 1.0F : 0.0F) - chance) / 8;
+      }
+      find(text.first(++seen_));
+    }
+  }
+
+  bool has_guess() const { return matched_ > 0; }
+  /// Where in the text the guesses begin.
+  std::size_t source() const { return source_; }
+  /// That guess number `index` is right, if those before it are.
+  float chance(std::size_t index) const { return chances_[kind(matched_ + index)]; }
+
+ private:
+  static constexpr std::size_t kLongest = 16;
+
+  /// Matches of 1, 2 to 3, 4 to 7, 8 to 15 and 16 tokens.
+  static std::size_t kind(std::size_t matched) {
+    return static_cast<std::size_t>(std::bit_width(std::min(matched, kLongest))) - 1;
+  }
+
+  /// The longest earlier match of the text's end; of several, the latest.
+  void find(std::span<const std::int32_t> text) {
+    matched_ = 0;
+    for (std::size_t end = text.size() - 1; end > matched_ && matched_ < kLongest; --end) {
+      std::size_t length = 0;
+      while (length < std::min(end, kLongest) &&
+             text[end - 1 - length] == text[text.size() - 1 - length])
+        ++length;
+      if (length > matched_) source_ = end;
+      matched_ = std::max(matched_, length);
+    }
+  }
+
+  std::size_t seen_ = 0;
+  std::size_t source_ = 0;
+  std::size_t matched_ = 0;
+  std::array<float, 5> chances_{0.15F, 0.3F, 0.6F, 0.8F, 0.9F};
+};
+
+}  // namespace anybit::llm

@@ -1,0 +1,104 @@
+#include "llm/engine/sequence.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "anybit/core/parallel.hpp"
+#include "core/text.hpp"
+#include "llm/batch.hpp"
+#include "llm/logits.hpp"
+
+namespace anybit::llm {
+
+std::string_view to_string(StopReason reason) {
+  constexpr std::array kNames{"running",      "end_token", "max_tokens",
+                              "context_full", "cancelled", "error"};
+  return kNames.at(static_cast<std::size_t>(reason));
+}
+
+Sequence::Sequence(Request request, const ModelInfo& info, std::int64_t context)
+    : tokens_(std::move(request.prompt)),
+      prompt_length_(tokens_.size()),
+      length_(prompt_length_),
+      scored_(request.score_prompt ? 0 : prompt_length_),
+      context_(static_cast<std::size_t>(context)),
+      max_tokens_(static_cast<std::size_t>(request.max_tokens)),
+      vocab_size_(info.vocab_size),
+      sampler_(request.sampling),
+      end_tokens_(request.end_tokens.value_or(info.end_tokens)),
+      filter_(std::move(request.filter)),
+      logprobs_(request.logprobs) {
+  if (request.max_tokens < 0)
+    throw InvalidArgument(concat("max_tokens is ", request.max_tokens, ", but must be 0 or more"));
+  if (const int count = logprobs_.value_or(0); count < 0 || count > Request::kMostAlternatives) {
+    throw InvalidArgument(
+        concat("logprobs is ", count, ", but must be from 0 to ", Request::kMostAlternatives));
+  }
+  check_logit_bias(request.sampling, info.vocab_size);
+  check_tokens(info, tokens_, 0, context);
+  stats_.prompt_tokens = std::ssize(tokens_);
+}
+
+std::size_t Sequence::room_for_guesses() const {
+  return has_answer() ? std::min(max_tokens_ - answer_length() - 1, context_ - length_) : 0;
+}
+
+void Sequence::score_prompt(const Tensor& rows) {
+  const std::size_t before = news_.prompt.size();
+  news_.prompt.resize(before + static_cast<std::size_t>(rows.shape()[0]));
+  parallel_for(rows.shape()[0], 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t row = begin; row < end; ++row) {
+      const auto i = static_cast<std::size_t>(row);
+      news_.prompt[before + i] = score_token(rows.slice(row, 1).span<float>(),
+                                             tokens_[scored_ + i + 1], logprobs_.value_or(0));
+    }
+  });
+  scored_ += news_.prompt.size() - before;
+  if (std::ranges::any_of(news_.prompt, [](const auto& one) { return std::isnan(one.logprob); }))
+    throw Error("the model gave a logit that is not finite; its weights are damaged");
+}
+
+bool Sequence::pick(std::span<const float> logits) {
+  const auto stop = [&](StopReason reason) {
+    stats_.stop_reason = reason;
+    return false;
+  };
+  if (max_tokens_ == 0) return stop(StopReason::max_tokens);
+  const auto answer = tokens().subspan(prompt_length_, answer_length());
+  if (filter_) {
+    allowed_.assign(static_cast<std::size_t>(ceil_div(vocab_size_, 32)), ~0U);
+    filter_(answer, allowed_);
+  }
+  const std::int32_t token =
+      sampler_.sample(logits, {tokens().first(prompt_length_), answer, allowed_});
+  stats_.decode_steps += has_answer() ? 1 : 0;
+  if (std::ranges::count(end_tokens_, token) != 0) return stop(StopReason::end_token);
+
+  news_.tokens.push_back(logprobs_ ? score_token(logits, token, *logprobs_) : ScoredToken{token});
+  const bool guessed = length_ < tokens_.size() && tokens_[length_] == token;
+  if (!guessed) {
+    drop_guesses();
+    tokens_.push_back(token);
+  }
+  ++length_;
+  stats_.guessed_right += guessed ? 1 : 0;
+  if (answer_length() == max_tokens_) return stop(StopReason::max_tokens);
+  return length_ > context_ ? stop(StopReason::context_full) : guessed;
+}
+
+std::size_t Sequence::take(const Tensor& logits, std::size_t end) {
+  const std::int64_t count = logits.size() / vocab_size_;
+  const Tensor rows = logits.reshape({count, vocab_size_});
+  const std::size_t first = end - static_cast<std::size_t>(count);
+  const auto of_prompt = static_cast<std::int64_t>(std::clamp(length_ - 1, first, end) - first);
+  if (of_prompt > 0) score_prompt(rows.slice(0, of_prompt));
+  stats_.guessed += static_cast<std::int64_t>(tokens_.size() - length_);
+  for (std::int64_t row = of_prompt; row < count; ++row) {
+    if (pick(rows.slice(row, 1).span<float>())) continue;
+    drop_guesses();
+    return first + static_cast<std::size_t>(row) + 1;
+  }
+  return end;
+}
+
+}  // namespace anybit::llm

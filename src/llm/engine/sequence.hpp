@@ -1,0 +1,81 @@
+// One request's text as it grows. It says which logits it needs and makes tokens of them, and knows
+// nothing of batches or pages. That is why its answer cannot depend on those.
+//
+//   tokens()   [ prompt | answer | guesses ]
+//              └─── length() ───┘
+#pragma once
+
+#include <chrono>
+#include <utility>
+
+#include "anybit/llm/request.hpp"
+#include "llm/engine/ngrams.hpp"
+
+namespace anybit::llm {
+
+class Stopwatch {
+ public:
+  double seconds() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+class Sequence {
+ public:
+  struct News {
+    std::vector<ScoredToken> prompt, tokens;
+  };
+
+  /// Throws InvalidArgument.
+  Sequence(Request request, const ModelInfo& info, std::int64_t context);
+
+  std::span<const std::int32_t> tokens() const { return tokens_; }
+  std::size_t length() const { return length_; }
+  bool has_answer() const { return length_ > prompt_length_; }
+  /// The first position whose logits are still needed. All before it may come from a cache.
+  std::size_t first_wanted() const { return scored_ + 1 < prompt_length_ ? scored_ : length_ - 1; }
+
+  /// How many guesses could become a part of the answer.
+  std::size_t room_for_guesses() const;
+  void guess(std::int32_t token) { tokens_.push_back(token); }
+  void drop_guesses() { tokens_.resize(length_); }
+  NGrams& ngrams() { return ngrams_; }
+
+  /// Takes the logits of the last positions before `end`, from `first_wanted` on. It picks tokens
+  /// as if there were no guesses, for as long as they agree. Gives how many positions were computed
+  /// from the right tokens.
+  std::size_t take(const Tensor& logits, std::size_t end);
+  /// What that has added since the last call.
+  News take_news() { return std::exchange(news_, {}); }
+
+  GenerationStats& stats() { return stats_; }
+  bool stopped() const { return stats_.stop_reason != StopReason::running; }
+
+ private:
+  void score_prompt(const Tensor& rows);
+  /// Gives whether the token is the next guess.
+  bool pick(std::span<const float> logits);
+  std::size_t answer_length() const { return length_ - prompt_length_; }
+
+  Tokens tokens_;
+  std::size_t prompt_length_;
+  std::size_t length_;
+  /// The positions of the prompt whose logits have been used, or are not wanted.
+  std::size_t scored_;
+  std::size_t context_;
+  std::size_t max_tokens_;
+  std::int64_t vocab_size_;
+  Sampler sampler_;
+  Tokens end_tokens_;
+  TokenFilter filter_;
+  std::vector<std::uint32_t> allowed_;
+  std::optional<int> logprobs_;
+  NGrams ngrams_;
+  News news_;
+  GenerationStats stats_;
+};
+
+}  // namespace anybit::llm
