@@ -21,11 +21,11 @@ def _first_token(model: _core.Model, prompt: list[int], folder: Path | None) -> 
     anybit.clear_cache()
     start = time.perf_counter()
     cache = anybit.PrefixCache(folder, memory_bytes=0) if folder else None
-    generation = _core.Generation(anybit.Session(model), prompt, 1, end_tokens=[], cache=cache)
-    generation.next()
+    request = _core.Request(prompt, max_tokens=1, end_tokens=[])
+    stats = _core.Generation(anybit.Session(model), request, cache=cache).next().stats
     elapsed = time.perf_counter() - start
-    if generation.reused_prefix_len != (PREFIX_TOKENS if folder else 0):
-        raise RuntimeError(f"{generation.reused_prefix_len} tokens were reused")
+    if stats.reused_prefix_len != (PREFIX_TOKENS if folder else 0):
+        raise RuntimeError(f"{stats.reused_prefix_len} tokens were reused")
     return 1000 * elapsed
 
 
@@ -35,7 +35,8 @@ def _compare(shape: Shape, rounds: int) -> Comparison:
     prompt = [(i * 7919) % 40000 for i in range(PREFIX_TOKENS + NEW_TOKENS)]
     with tempfile.TemporaryDirectory(dir=WEIGHTS) as name:
         cache = anybit.PrefixCache(name, memory_bytes=0)
-        _core.Generation(anybit.Session(model), prompt[:PREFIX_TOKENS], 0, cache=cache).next()
+        prefix = _core.Request(prompt[:PREFIX_TOKENS], max_tokens=0)
+        _core.Generation(anybit.Session(model), prefix, cache=cache).next()
         samples = [
             (_first_token(model, prompt, Path(name)), _first_token(model, prompt, None))
             for _ in range(rounds)

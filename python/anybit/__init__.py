@@ -36,7 +36,8 @@ from anybit._core import (
 )
 from anybit.chat_template import Message
 from anybit.choices import Precision, Quant, StopReason
-from anybit.generation import Generation
+from anybit.engine import Engine, EngineGeneration
+from anybit.generation import Generation, ScoredToken
 from anybit.model import Model, Perplexity, load
 from anybit.ops.basic import (
     add,
@@ -81,10 +82,13 @@ from anybit.ops.int8 import (
     matmul_8bit_backward,
 )
 from anybit.ops.optimizer import OptimizerState, make_optimizer_state, optimizer_step
+from anybit.options import Options
 from anybit.quantizing import quantize
 from anybit.tokenizer import Tokenizer
 
 __all__ = [
+    "Engine",
+    "EngineGeneration",
     "Error",
     "FileError",
     "FormatError",
@@ -93,6 +97,7 @@ __all__ = [
     "Message",
     "Model",
     "OptimizerState",
+    "Options",
     "OutOfMemory",
     "Perplexity",
     "Precision",
@@ -101,6 +106,7 @@ __all__ = [
     "Quantized4Bit",
     "QuantizedBlockwise",
     "QuantizedInt8",
+    "ScoredToken",
     "Session",
     "StopReason",
     "Tokenizer",

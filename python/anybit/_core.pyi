@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, final, type_check_only
 
@@ -140,6 +140,7 @@ class ModelOptions:
         adapter: str | os.PathLike[str] | None,
         double_quant: bool,
         kv_bits: int | None,
+        adapters: Mapping[str, Path] = ...,
     ) -> None: ...
 
 def load_model(
@@ -201,30 +202,54 @@ class Session:
 def resume_session(model: Model, file: str | os.PathLike[str]) -> Session: ...
 
 @final
+class Request:
+    def __init__(self, prompt: Sequence[int], **options: Any) -> None: ...
+
+@final
+class GenerationStats:
+    reused_prefix_len: int
+    prefill_seconds: float
+    decode_steps: int
+    decode_seconds: float
+    guessed: int
+    guessed_right: int
+    stop_reason: StopReason
+
+@final
+class Update:
+    id: int
+    stats: GenerationStats
+    prompt: list[tuple[int, float, list[tuple[int, float]]]]
+    tokens: list[tuple[int, float, list[tuple[int, float]]]]
+    def raise_error(self) -> None: ...
+
+@final
 class Generation:
+    stats: GenerationStats
     def __init__(
         self,
         session: Session,
-        prompt: Sequence[int],
-        max_tokens: int,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int = 0,
-        end_tokens: Sequence[int] | None = None,
+        request: Request,
         progress: Callable[[int, int], None] | None = None,
         cache: PrefixCache | None = None,
+        ngrams: bool = False,
+        draft: Model | None = None,
     ) -> None: ...
-    def next(self) -> int | None: ...
-    @property
-    def prompt_tokens(self) -> int: ...
-    @property
-    def reused_prefix_len(self) -> int: ...
-    @property
-    def prefill_seconds(self) -> float: ...
-    @property
-    def decode_steps(self) -> int: ...
-    @property
-    def decode_seconds(self) -> float: ...
-    @property
-    def stop_reason(self) -> StopReason: ...
+    def next(self) -> Update: ...
+
+@final
+class Engine:
+    stats: dict[str, int]
+    context_length: int
+    def __init__(
+        self,
+        model: Model,
+        parallel: int,
+        memory: int,
+        cache: PrefixCache | None,
+        ngrams: bool,
+        draft: Model | None,
+    ) -> None: ...
+    def submit(self, request: Request, /) -> int: ...
+    def cancel(self, request: int, /) -> None: ...
+    def step(self) -> list[Update]: ...

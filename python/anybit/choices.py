@@ -8,4 +8,6 @@ Quant = Literal[StoredQuant, "none"]
 #: What `Model.quant` is for a checkpoint that another tool than bitsandbytes has quantized.
 Container = Literal["gguf", "gptq", "awq", "compressed-tensors", "fp8", "mlx"]
 Precision = Literal["fastest", "fast", "exact"]
-StopReason = Literal["running", "end_token", "max_tokens", "context_full"]
+StopReason = Literal[
+    "running", "end_token", "max_tokens", "context_full", "stop_string", "cancelled", "error"
+]

@@ -22,12 +22,12 @@ def expand(name: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def _decoding(file: Path | None) -> Iterator[TextIO]:
+def decoding(file: Path | None, errors: str = "strict") -> Iterator[TextIO]:
     """UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and line ends become LF."""
     try:
         with open(file or standard_input().fileno(), "rb", closefd=bool(file)) as data:
             utf16 = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            yield io.TextIOWrapper(data, "utf-16" if utf16 else "utf-8-sig")
+            yield io.TextIOWrapper(data, "utf-16" if utf16 else "utf-8-sig", errors)
     except FileError:
         raise
     except OSError as error:
@@ -60,14 +60,14 @@ def standard_input() -> TextIO:
 
 def read_text(file: Path | None, limit: int = LONGEST_TEXT) -> str:
     """None is standard input. No more is read than it takes to pass the limit."""
-    with _decoding(file) as stream:
+    with decoding(file) as stream:
         pieces = iter(lambda: stream.read(2**20), "")
         return _checked("".join(islice(pieces, limit // 2**20 + 1)), file, limit)
 
 
 def read_lines(file: Path | None) -> Iterator[str]:
     """As they come, since the writer may be waiting for an answer."""
-    with _decoding(file) as stream:
+    with decoding(file) as stream:
         while line := stream.readline(LONGEST_TEXT + 1):
             yield _checked(line, file, LONGEST_TEXT)
 

@@ -1,9 +1,9 @@
 """A language model that takes and gives text."""
 
 import math
-import numbers
 import os
-import random
+import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,14 +12,15 @@ from typing import Any
 
 from anybit import _core, hub
 from anybit._core import InvalidArgument, PrefixCache, Session
-from anybit.chat_template import Message
 from anybit.choices import Precision, Quant
+from anybit.engine import Engine, EngineGeneration
 from anybit.files import expand
-from anybit.generation import Generation
+from anybit.generation import Generation, SessionGeneration
+from anybit.options import DEFAULT_MAX_TOKENS, Options, read_sampling_defaults
 from anybit.progress import progress_bar
-from anybit.tokenizer import TextStream, Tokenizer
+from anybit.request import Prompt, prepare, whole
+from anybit.tokenizer import Tokenizer
 
-DEFAULT_MAX_TOKENS = 256
 DEFAULT_WINDOW = 1024
 
 
@@ -32,12 +33,8 @@ class Perplexity:
     tokens: int
 
 
-def _whole(name: str, value: int, bits: int) -> int:
-    if not isinstance(value, numbers.Integral) or not 0 <= value < 2**bits:
-        raise InvalidArgument(
-            f"{name} is {value!r:.60}, but must be a whole number from 0 to 2^{bits} - 1"
-        )
-    return int(value)
+class _Cancelled(Exception):
+    pass
 
 
 class Model:
@@ -49,9 +46,14 @@ class Model:
         folder: Path,
         cache: PrefixCache | None = None,
         adapter: Path | None = None,
+        adapters: Mapping[str, Path] | None = None,
     ) -> None:
         self._core = core
+        self._tokenizers: dict[str, Tokenizer] = {}
+        self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
         self.adapter = adapter
+        #: The adapters that a request can ask for, by name.
+        self.adapters = dict(adapters or {})
         self.cache = cache
         #: For GGUF, the file.
         self.folder = folder
@@ -79,6 +81,24 @@ class Model:
         """Read on first use, so a folder without one still works on token ids."""
         return Tokenizer(self.folder, self.adapter)
 
+    def tokenizer_for(self, adapter: str | None) -> Tokenizer:
+        """An adapter may bring a chat template of its own."""
+        if adapter is None:
+            return self.tokenizer
+        if not isinstance(adapter, str) or adapter not in self.adapters:
+            raise InvalidArgument(f"the model was loaded with no adapter named {adapter!r:.60}")
+        if adapter not in self._tokenizers:
+            folder = self.adapters[adapter]
+            own = any(folder.glob("token*.json")) or any(folder.glob("*.jinja"))
+            self._tokenizers[adapter] = Tokenizer(self.folder, folder) if own else self.tokenizer
+        return self._tokenizers[adapter]
+
+    @cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The options that generation_config.json recommends. If it is silent, they sample at a
+        temperature of 1."""
+        return read_sampling_defaults(self.folder)
+
     def session(self) -> Session:
         """An empty sequence, for working on token ids and logits."""
         return Session(self._core)
@@ -90,35 +110,20 @@ class Model:
         """
         return _core.resume_session(self._core, expand(file))
 
-    def _encode(
-        self, prompt: str | Sequence[Message], system: str | None, raw: bool, **chat: Any
-    ) -> tuple[list[int], TextStream]:
-        """`chat` is the options of `Tokenizer.encode_chat`."""
-        if not isinstance(prompt, Sequence):
-            raise InvalidArgument(f"prompt is {prompt!r:.60}, but must be text or messages")
-        if not prompt or (isinstance(prompt, str) and prompt.isspace()):
-            raise InvalidArgument("the prompt is empty")
-        shaped = any(value for name, value in chat.items() if name != "parse_special")
-        plain = isinstance(prompt, str) and system is None and not shaped
-        if raw and not plain:
-            raise InvalidArgument(
-                "a raw prompt is plain text, with no system prompt, messages or template"
-            )
-        tokenizer = self.tokenizer
-        if isinstance(prompt, str):
-            if plain and (raw or not tokenizer.has_chat_template):
-                tokens = tokenizer.encode(prompt, context_length=self.context_length)
-                return tokens, TextStream(tokenizer, context=tokens)
-            prompt = [{"role": "user", "content": prompt}]
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        tokens = tokenizer.encode_chat(
-            [*opening, *prompt], context_length=self.context_length, **chat
-        )
-        return tokens, TextStream(tokenizer, tokens if chat["continue_final_message"] else ())
+    def _draft(self, draft: "Model | None") -> _core.Model | None:
+        if draft is None:
+            return None
+        if not isinstance(draft, Model):
+            raise InvalidArgument(f"draft is {draft!r:.60}, but must be a model from `load`")
+        sample = "The draft's 12 guesses:\n  né, 世界"
+        ours, theirs = (m.tokenizer.encode(sample, add_special_tokens=False) for m in (self, draft))
+        if ours != theirs:
+            raise InvalidArgument("the draft model has another tokenizer than the model")
+        return draft._core
 
     def generate(
         self,
-        prompt: str | Sequence[Message],
+        prompt: Prompt,
         *,
         system: str | None = None,
         raw: bool = False,
@@ -133,60 +138,95 @@ class Model:
         seed: int | None = None,
         session: Session | None = None,
         progress: bool = False,
+        speculate: bool | None = None,
+        draft: "Model | None" = None,
+        cancel: threading.Event | None = None,
+        **more: Any,
     ) -> Generation:
         """Compute the prompt, and return an iterator that streams the text after it.
 
+        `Options` explains the arguments up to `seed`, and has more: `stop`, `schema`, `logprobs`...
+
         Args:
-            prompt: Text, or messages such as `{"role": "user", "content": "Hi"}`. Text becomes a
-                user's message if the model has a chat template.
-            system: A system prompt to put first.
-            raw: Continue the text as it is, with no chat template.
-            template: Which chat template, if the model has several. By default it is the one
-                named `default`, or `tool_use` if there are tools.
-            template_args: Variables for the template, such as `tools` or `enable_thinking`.
-            continue_final_message: Go on with the last message, and do not start a new one.
-            parse_special: Let a special token's spelling in a message, such as `<|im_end|>`,
-                become that token. Otherwise it is text. In a raw prompt it always does.
-            max_tokens: Stop after this many tokens at the latest; None is no limit.
-            temperature: 0 always takes the likeliest token. That is the default, unless `top_k`
-                or `top_p` is given; then it is 1.
-            top_k: Sample from this many likeliest tokens; 0 or None is all.
-            top_p: Sample from the likeliest tokens that add up to this probability; None is 1.
-            seed: Makes sampling repeatable. A random one by default.
+            prompt: Text, messages such as `{"role": "user", "content": "Hi"}`, or token ids. Text
+                becomes a user's message if the model has a chat template.
             session: Generate in this session, and reuse what it holds of the prompt.
             progress: Show a bar on a terminal while a long prompt is computed.
+            speculate: Guess that text repeats, and check several tokens in one pass. It changes
+                only the speed. By default it is on unless there is a `session`, which it would
+                move ahead of the text that has been read.
+            draft: A smaller model with the same tokenizer, which guesses too.
+            cancel: Once this is set, the generation ends, also while the prompt is computed.
         """
         if session is not None and not (isinstance(session, Session) and self._core.owns(session)):
             raise InvalidArgument("the session belongs to another model")
-        tokens, stream = self._encode(
-            prompt,
-            system,
-            raw,
+        options = Options(
+            system=system,
+            raw=raw,
             template=template,
             template_args=template_args,
             continue_final_message=continue_final_message,
             parse_special=parse_special,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            **more,
         )
-        max_tokens = self.context_length if max_tokens is None else max_tokens
-        top_k, top_p = top_k or 0, 1.0 if top_p is None else top_p
-        if temperature is None:
-            temperature = 0.0 if top_k == 0 and top_p == 1 else 1.0
-        if seed is None:
-            seed = random.SystemRandom().getrandbits(32)
+        ngrams = session is None if speculate is None else bool(speculate)
+        if options.adapter is not None or options.score_prompt:
+            if session or cancel:
+                raise InvalidArgument(
+                    "adapter and score_prompt run in an engine, which takes no session or cancel; "
+                    "call `close` to stop it"
+                )
+            return Engine(self, speculate=ngrams, draft=draft).submit(prompt, **vars(options))
+        (request,) = prepare(self, prompt, options, self.context_length)
+        guesser = self._draft(draft)
         with progress_bar("reading the prompt", enabled=progress, delay=0.5) as report:
-            generation = _core.Generation(
-                session or self.session(),
-                tokens,
-                _whole("max_tokens", max_tokens, 63),
-                temperature,
-                _whole("top_k", top_k, 63),
-                top_p,
-                _whole("seed", seed, 64),
-                self._core.end_tokens + self.tokenizer.end_tokens,
-                report,
-                self.cache,
-            )
-        return Generation(generation, stream, seed)
+
+            def check(done: int, total: int) -> None:
+                if cancel and cancel.is_set():
+                    raise _Cancelled
+                if report:
+                    report(done, total)
+
+            try:
+                core = _core.Generation(
+                    session or self.session(), request.core, check, self.cache, ngrams, guesser
+                )
+            except _Cancelled:
+                core = None
+        return SessionGeneration(request, core, cancel)
+
+    def _engine(self) -> Engine:
+        """One for all callers, which lives for as long as it has work."""
+        engine = next(iter(self._engines), None) or Engine(self)
+        self._engines.add(engine)
+        return engine
+
+    def generate_many(
+        self, prompts: Sequence[Prompt], *, n: int = 1, **options: Any
+    ) -> Sequence[Generation]:
+        """Finished answers, `n` to each prompt, in order. `Options` has the options.
+
+        They are computed together, and each is what `generate` would give. The seeds of one
+        prompt's answers count up from `seed`.
+        """
+        generations = self._engine().submit_many(prompts, n=n, **options)
+        try:
+            for generation in generations:
+                generation.finish()
+        finally:
+            for generation in generations:
+                generation.close()
+        return generations
+
+    def generate_async(self, prompt: Prompt, **options: Any) -> EngineGeneration:
+        """Start an answer for `async for` or `finish_async`. Those that overlap are computed
+        together. `Options` has the options."""
+        return self._engine().submit(prompt, **options)
 
     def perplexity(
         self, text: str, *, window: int | None = None, progress: bool = False
@@ -198,7 +238,7 @@ class Model:
         """
         if window is None:
             window = min(DEFAULT_WINDOW, self.context_length)
-        if not 2 <= _whole("window", window, 63) <= self.context_length:
+        if not 2 <= whole("window", window, 63) <= self.context_length:
             raise InvalidArgument(
                 f"window is {window}, but must be from 2 to the context length, "
                 f"{self.context_length}"
@@ -234,6 +274,7 @@ def load(
     kv_bits: int | None = None,
     backend: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     update: bool = False,
@@ -253,6 +294,7 @@ def load(
         kv_bits: 8 keeps keys and values in bytes, for half the memory of a long context.
         backend: The backend to start from; those ranked below it are its fallback.
         adapter: A PEFT LoRA adapter's folder or hub id. It runs beside the weights, unmerged.
+        adapters: Several, by name, of which each request may choose one.
         revision: A branch, tag or commit of `model` on the hub.
         subfolder: Where in `model` its files are.
         update: Ask the hub for a newer version than the one that was downloaded.
@@ -265,10 +307,17 @@ def load(
         raise InvalidArgument(
             f"backend is {backend!a}, but must be a tensor backend of `anybit info`"
         )
+    if not isinstance(adapters, Mapping | None):
+        raise InvalidArgument(f"adapters is {adapters!r:.60}, but must be a dict of folders")
+    named = {
+        str(name): hub.resolve_adapter(path, update=update, progress=progress)
+        for name, path in (adapters or {}).items()
+    }
     folder, lora = hub.resolve_with_adapter(
         model, adapter, revision=revision, subfolder=subfolder, update=update, progress=progress
     )
     prefixes = PrefixCache() if cache is True else cache or None
-    options = _core.ModelOptions(quant, precision, lora, bool(double_quant), kv_bits)
+    options = _core.ModelOptions(quant, precision, lora, bool(double_quant), kv_bits, named)
     with progress_bar("loading", enabled=progress) as report:
-        return Model(_core.load_model(folder, options, backend, report), folder, prefixes, lora)
+        core = _core.load_model(folder, options, backend, report)
+    return Model(core, folder, prefixes, lora, named)

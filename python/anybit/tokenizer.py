@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import groupby
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from anybit import chat_template
-from anybit._core import FormatError, InvalidArgument
+from anybit._core import FormatError, InvalidArgument, Unsupported
 from anybit.chat_template import Message, TooLong
 from anybit.text import gguf
 from anybit.text.control_tokens import ControlTokens
@@ -52,10 +53,47 @@ class Tokenizer:
         self._has_byte_tokens = "ByteFallback" in str(definition.content.get("decoder"))
         own = chat_template.find_templates(adapter) if adapter else {}
         self._templates = own or chat_template.find_templates(folder)
+        self._for_grammars: dict[tuple[int, ...], Any] = {}
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._templates)
+
+    @property
+    def chat_templates(self) -> Mapping[str, str]:
+        """Their sources, by name; the usual one is `default`."""
+        return self._templates
+
+    def token_id(self, spelling: str) -> int | None:
+        token = self._tokenizer.token_to_id(spelling)
+        return None if token is None else int(token)
+
+    def for_grammars(self, end_tokens: tuple[int, ...]) -> Any:
+        """The vocabulary as llguidance takes it."""
+        if end_tokens not in self._for_grammars:
+            import llguidance
+
+            text = json.dumps(self._read().content | {"truncation": None, "padding": None})
+            try:
+                made = llguidance.LLTokenizer(text, eos_token=list(end_tokens) or 0)
+            except ValueError as error:
+                raise Unsupported(f"the bytes of this tokenizer are unknown: {error}") from None
+            self._for_grammars[end_tokens] = made
+        return self._for_grammars[end_tokens]
+
+    @property
+    def _vocabulary(self) -> Any:
+        return next(iter(self._for_grammars.values()), None) or self.for_grammars(())
+
+    def is_control(self, token: int) -> bool:
+        """Whether a grammar must name this token by its id, and cannot spell it."""
+        return bool(self._vocabulary.is_special_token(token))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for, which may be a part of a character. For a special token it is
+        its spelling."""
+        vocabulary = self._vocabulary
+        return bytes(vocabulary.decode_bytes([token])) if 0 <= token < vocabulary.vocab_size else b""
 
     @property
     def end_tokens(self) -> list[int]:
@@ -95,7 +133,7 @@ class Tokenizer:
     ) -> list[int]:
         """A conversation, up to where the assistant's next turn begins.
 
-        `Model.generate` explains the options, and `encode` the last.
+        `anybit.Options` explains the options, and `encode` the last.
         """
         given, arguments = chat_template.as_plain_data([messages, template_args or {}])
         if (
@@ -127,8 +165,8 @@ class Tokenizer:
         ids = {self._tokenizer.token_to_id(f"<0x{byte:02X}>"): byte for byte in range(256)}
         return {token: byte for token, byte in ids.items() if token is not None}
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text, without special tokens. Bytes that make no character become U+FFFD."""
+    def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
+        """The text, by default without special tokens. Stray bytes become U+FFFD."""
         # The library gives up on a whole run of byte tokens if one is stray, so it gets valid runs.
         mended: list[int] = []
         for are_bytes, run in groupby(tokens, self._bytes.__contains__):
@@ -137,7 +175,7 @@ class Tokenizer:
                 mended += (self._tokenizer.token_to_id(f"<0x{byte:02X}>") or 0 for byte in valid)
             else:
                 mended += run
-        return str(self._tokenizer.decode(mended, skip_special_tokens=True))
+        return str(self._tokenizer.decode(mended, skip_special_tokens=not keep_special))
 
 
 class TextStream:
@@ -147,8 +185,11 @@ class TextStream:
     together with the piece before it.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), keep_special: Sequence[str] = ()
+    ) -> None:
         self._decode = tokenizer.decode
+        self._kept = {tokenizer.token_id(spelling): spelling for spelling in keep_special}
         tails = (list(context[-length:]) for length in range(1, 9))
         self._context = next((tail for tail in tails if self._is_whole(self._decode(tail))), [])
         self._pending: list[int] = []
@@ -162,6 +203,8 @@ class TextStream:
 
     def add(self, token: int) -> str:
         """The text that this token completes, which may be none."""
+        if token in self._kept:
+            return self.finish() + self._kept[token]
         self._pending.append(token)
         text = self._pending_text()
         if not text or text.endswith(_INCOMPLETE):

@@ -1,5 +1,8 @@
 // Models and sessions, on token ids. The text around them is anybit/model.py.
+#include "llm.hpp"
+
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -7,25 +10,13 @@
 #include <nanobind/stl/vector.h>
 
 #include <map>
-#include <mutex>
 
-#include "anybit/anybit.hpp"
 #include "arrays.hpp"
-#include "bindings.hpp"
 
 namespace anybit::python {
 namespace {
 
 using namespace nb::literals;
-
-/// Long jobs run without the GIL, so this is also where Ctrl-C gets its turn.
-Progress progress_to(nb::handle callback) {
-  return [callback](std::size_t done, std::size_t total) {
-    const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (!callback.is_none()) callback(done, total);
-  };
-}
 
 void warn(const std::string& note) {
   const nb::gil_scoped_acquire gil;
@@ -36,55 +27,17 @@ Tokens expect_tokens(nb::handle tokens) {
   return expect<Tokens>(tokens, "tokens", "a list of token ids");
 }
 
-struct ModelHandle {
-  std::shared_ptr<const llm::Model> model;
-  const llm::ModelInfo& info() const { return model->info(); }
-};
-
-/// Without the GIL, nothing else would keep two threads out of one session.
-struct SessionHandle {
-  explicit SessionHandle(const ModelHandle& model) : session(model.model) {}
-  explicit SessionHandle(llm::Session resumed) : session(std::move(resumed)) {}
-
-  template <class Work>
-  auto with_lock(const Work& work) {
-    const nb::gil_scoped_release released;
-    const std::unique_lock lock(mutex, std::try_to_lock);
-    if (!lock)
-      throw InvalidArgument("the session is in use; give each thread a session of its own");
-    return work(session);
-  }
-
-  /// For work that changes the tokens, and so ends any generation in this session.
-  template <class Work>
-  auto change(const Work& work) {
-    return with_lock([&](llm::Session& locked) {
-      ++changes;
-      return work(locked);
-    });
-  }
-
-  llm::Session session;
-  std::mutex mutex;
-  std::uint64_t changes = 0;
-};
-
-struct GenerationHandle {
-  SessionHandle* session;
-  std::uint64_t started_at;
-  llm::Generation generation;
-  const llm::GenerationStats& stats() const { return generation.stats(); }
-};
-
 llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
                                 const std::optional<std::filesystem::path>& adapter,
-                                bool double_quant, nb::handle kv_bits) {
+                                bool double_quant, nb::handle kv_bits,
+ const std::map<std::string, std::filesystem::path>& adapters) {
   llm::ModelOptions options{
       .quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
       .adapter = adapter.value_or(""),
       .double_quant = double_quant,
       .note = warn,
-      .kv_bits = kv_bits.is_none() ? 0 : expect<int>(kv_bits, "kv_bits", "8 or None")};
+      .kv_bits = kv_bits.is_none() ? 0 : expect<int>(kv_bits, "kv_bits", "8 or None"),
+ .adapters = adapters};
   if (!precision.is_none())
     options.precision = parse_precision(expect<std::string>(precision, "precision", "a name"));
   return options;
@@ -175,7 +128,7 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("placements", placements);
   nb::class_<llm::ModelOptions>(module, "ModelOptions", "How a model is to be loaded.")
       .def(nb::new_(&model_options), "quant"_a.none(), "precision"_a.none(), "adapter"_a.none(),
-           "double_quant"_a, "kv_bits"_a.none());
+           "double_quant"_a, "kv_bits"_a.none(), "adapters"_a = nb::dict());
   module.def("load_model", load_model, "folder"_a, "options"_a, "backend"_a.none(),
              "progress"_a.none());
   module.def("describe_model", describe_model, "path"_a, "options"_a);
@@ -239,54 +192,11 @@ void bind_session(nb::module_& module) {
       "model"_a, "file"_a, ReleaseGil(), nb::rv_policy::take_ownership);
 }
 
-void start_generation(GenerationHandle* self, SessionHandle& session, const Tokens& prompt,
-                      std::int64_t max_tokens, nb::handle temperature, std::int64_t top_k,
-                      nb::handle top_p, std::uint64_t seed, const std::optional<Tokens>& end_tokens,
-                      nb::handle progress, const std::shared_ptr<PrefixCache>& cache) {
-  const llm::GenerateOptions options{max_tokens,
-                                     {expect<float>(temperature, "temperature", "a number"), top_k,
-                                      expect<float>(top_p, "top_p", "a number"), seed},
-                                     end_tokens,
-                                     progress_to(progress),
-                                     cache};
-  session.change([&](llm::Session& s) {
-    new (self) GenerationHandle{&session, session.changes, {s, prompt, options}};
-  });
-}
-
-void bind_generation(nb::module_& module) {
-  using Self = const GenerationHandle&;
-  nb::class_<GenerationHandle>(module, "Generation")
-      .def("__init__", start_generation, "session"_a, "prompt"_a, "max_tokens"_a,
-           "temperature"_a = 0.0, "top_k"_a = 0, "top_p"_a = 1.0, "seed"_a = 0,
-           "end_tokens"_a = nb::none(), "progress"_a = nb::none(), "cache"_a = nb::none(),
-           nb::keep_alive<1, 2>())
-      .def("next",
-           [](GenerationHandle& self) {
-             return self.session->with_lock([&](llm::Session&) {
-               if (self.session->changes != self.started_at &&
-                   self.stats().stop_reason == llm::StopReason::running) {
-                 throw InvalidArgument(
-                     "this generation cannot go on: its session has since been used for something "
-                     "else");
-               }
-               return self.generation.next();
-             });
-           })
-      .def_prop_ro("prompt_tokens", [](Self self) { return self.stats().prompt_tokens; })
-      .def_prop_ro("reused_prefix_len", [](Self self) { return self.stats().reused_prefix_len; })
-      .def_prop_ro("prefill_seconds", [](Self self) { return self.stats().prefill_seconds; })
-      .def_prop_ro("decode_steps", [](Self self) { return self.stats().decode_steps; })
-      .def_prop_ro("decode_seconds", [](Self self) { return self.stats().decode_seconds; })
-      .def_prop_ro("stop_reason", [](Self self) { return to_string(self.stats().stop_reason); });
-}
-
 }  // namespace
 
 void bind_llm(nb::module_& module) {
   bind_model(module);
   bind_session(module);
-  bind_generation(module);
 }
 
 }  // namespace anybit::python

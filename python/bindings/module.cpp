@@ -53,4 +53,5 @@ NB_MODULE(_core, module) {
   bind_ops(module);
   bind_prefix_cache(module);
   bind_llm(module);
+  bind_requests(module);
 }

@@ -64,7 +64,11 @@ def show_answer(
     meter.end_phase("output")
     print_cache_notes(model)
     if args.json:
-        extra = {"placements": model.placements, "copied": meter.phases} if args.explain else {}
+        extra: dict[str, object] = {}
+        if args.explain:
+            extra |= {"placements": model.placements, "copied": meter.phases}
+        if args.logprobs is not None:
+            extra["logprobs"] = [scored._asdict() for scored in generation.logprobs]
         say(json.dumps(_report(model, generation) | extra))
         return
     if args.explain:

@@ -9,7 +9,7 @@ from anybit.cli.output import note
 from anybit.files import expand
 
 
-def _size(text: str) -> int:
+def size_argument(text: str) -> int:
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(i?)b?", text.strip().lower())
     if not found:
         raise argparse.ArgumentTypeError(f"must be a size such as 500MB or 2GB, not {text}")
@@ -33,7 +33,7 @@ def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("prefix cache")
     add_folder_argument(group)
     group.add_argument(
-        "--cache-size", type=_size, default="2GB", metavar="SIZE", help="default: %(default)s"
+        "--cache-size", type=size_argument, default="2GB", metavar="SIZE", help="default: %(default)s"
     )
     group.add_argument("--no-cache", action="store_true", help="neither read nor write it")
 

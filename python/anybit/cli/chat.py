@@ -1,23 +1,33 @@
-"""Talk with a model, a line at a time. Each turn computes only what is new."""
+"""Talk with a model. Each turn computes only what is new."""
 
 import argparse
 import contextlib
 import os
-from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
 
 import anybit
-from anybit.chat_template import Message, TooLong
+from anybit.chat_template import TooLong
 from anybit.cli import documents
 from anybit.cli.answers import show_answer
 from anybit.cli.cache_options import add_cache_arguments, open_cache
+from anybit.cli.conversation import read_messages, without_oldest, write_messages
 from anybit.cli.explain import CopyMeter
-from anybit.cli.generation_options import add_generation_arguments, start, template_options
-from anybit.cli.model_options import add_model_arguments, load_model
+from anybit.cli.generation_options import add_generation_arguments, generation_options
+from anybit.cli.line_editor import LineEditor
+from anybit.cli.model_options import add_model_arguments, load_model, speculation_options
 from anybit.cli.output import note
-from anybit.files import read_lines, standard_input
-from anybit.terminal import say, tell
+from anybit.files import expand, read_lines, standard_input
+from anybit.terminal import tell
 
-_HELP = "/reset starts a new conversation; /quit or Ctrl-D leaves."
+_HINT = "/reset starts a new conversation; /help lists the commands; /quit or Ctrl-D leaves."
+_HELP = """\
+/file PATH   put this file's text before the next message
+/save PATH   write the conversation to a file
+/load PATH   go on with the conversation in a file
+/reset       start a new conversation
+/quit        leave; so does Ctrl-D
+Alt-Enter begins a new line. Ctrl-C stops an answer, and keeps what there is of it."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,87 +37,129 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cache_arguments(parser)
 
 
-def _typed_lines() -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 - gives `input` line editing.
-    tell(_HELP)
-    while True:
-        try:
-            if not os.isatty(1):
-                tell("> ", end="")
-            say(end="")  # `input` needs standard output.
-            yield input("> " if os.isatty(1) else "")
-        except EOFError:
-            tell()
-            return
-
-
 def _turn_to_terminal() -> None:
     """Once standard input has been read as a file, the messages are typed."""
     with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:  # noqa: PTH123
         os.dup2(terminal.fileno(), 0)
 
 
-class _Conversation:
-    def __init__(self, model: anybit.Model, args: argparse.Namespace, meter: CopyMeter) -> None:
-        self._meter = meter
-        self._model = model
+class _Chat:
+    def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
-        self._session = model.session()
-        self.messages: list[Message] = []
-
-    def answer(self, text: str) -> bool:
-        """False if the message does not fit the context. It is then left out."""
-        model, args = self._model, self._args
-        messages = [*self.messages, {"role": "user", "content": text}]
-        opening = [] if args.system is None else [{"role": "system", "content": args.system}]
-        try:
-            tokens = model.tokenizer.encode_chat(
-                [*opening, *messages], context_length=model.context_length, **template_options(args)
+        self._documents = documents.read_documents(args.file)
+        self._meter = CopyMeter()
+        self._model = load_model(args, open_cache(args))
+        self._options = generation_options(self._model, args) | speculation_options(args)
+        self._options |= {"system": None, "session": self._model.session()}
+        self._meter.end_phase("loading")
+        if not self._model.tokenizer.has_chat_template:
+            raise anybit.InvalidArgument(
+                "the model has no chat template; use `anybit run` for plain text"
             )
-            if len(tokens) >= model.context_length:
-                raise TooLong(
-                    f"with this message the conversation has {len(tokens)} tokens, and the model "
-                    f"takes {model.context_length}, answer included"
-                )
-        except TooLong as reason:
-            note(f"the context is full: {reason}. The message was not sent. {_HELP}")
-            return False
+        self.editor: LineEditor | None = None
+        self._reset()
 
-        generation = start(model, messages, args, self._session)
-        show_answer(model, generation, args, self._meter)
+    def _reset(self) -> None:
+        system = self._args.system
+        self._messages: list[dict[str, Any]] = []
+        if system is not None:
+            self._messages.append({"role": "system", "content": system})
+        self._attached = list(self._documents)
+
+    def _start(self, message: dict[str, str]) -> anybit.Generation | None:
+        history, agreed = self._messages, False
+        while True:
+            try:
+                generation = self._model.generate([*history, message], **self._options)
+            except TooLong as reason:
+                fewer = without_oldest(history)
+                if self.editor and fewer != history and not agreed:
+                    agreed = self.editor.agrees("The context is full. Drop the oldest turns?")
+                if fewer == history or not agreed:
+                    note(f"the context is full: {reason}. The message was not sent. {_HINT}")
+                    return None
+                history = fewer
+            else:
+                self._messages = history
+                return generation
+
+    def answer(self, text: str | None) -> bool:
+        """False if the message was not sent."""
+        message = {"role": "user", "content": documents.join([*self._attached, *filter(None, [text])])}
+        generation = None
+        try:
+            if generation := self._start(message):
+                show_answer(self._model, generation, self._args, self._meter)
+        except KeyboardInterrupt:
+            if not self.editor:
+                raise
+            generation = generation if generation and generation.text else None
+            note("stopped; " + ("the answer so far stays" if generation else "it was not sent"))
+        if generation is None:
+            return False
         if generation.stop_reason == "context_full":
-            note(f"the context is full, so the answer is cut off. {_HELP}")
-        self.messages = [*messages, {"role": "assistant", "content": generation.text}]
+            note(f"the context is full, so the answer is cut off. {_HINT}")
+        self._messages += [message, {"role": "assistant", "content": generation.text}]
+        self._attached = []
+        return True
+
+    def _obey(self, command: str, path: str) -> None:
+        if command == "/help":
+            tell(_HELP)
+        elif command == "/reset":
+            self._reset()
+        elif not path:
+            raise anybit.InvalidArgument(f"{command} needs a file's name")
+        elif command == "/file":
+            self._attached += documents.read_documents([expand(path)])
+            note(f"{path} goes before the next message")
+        elif command == "/save":
+            write_messages(expand(path), self._messages)
+            note(f"{len(self._messages)} messages were saved")
+        else:
+            self._messages = read_messages(expand(path))
+            note(f"{len(self._messages)} messages were loaded")
+
+    def take(self, text: str) -> bool:
+        """A message or a command. False if it failed."""
+        command, _, path = text.partition(" ")
+        command, path = command.lower(), path.strip().strip("'\"")
+        with_file = command in ("/file", "/save", "/load") and "\n" not in text
+        if not with_file and text.lower() not in ("/help", "/reset"):
+            return not text or self.answer(text)
+        try:
+            self._obey(command, path)
+        except anybit.Error as error:
+            note(str(error))
+            return False
         return True
 
 
+def _leaves(text: str) -> bool:
+    return text.strip().lower() in ("/quit", "/exit")
+
+
+def _converse(chat: _Chat) -> None:
+    chat.editor = editor = LineEditor()
+    tell(_HINT)
+    while (text := editor.read()) is not None and not _leaves(text):
+        try:
+            if not chat.take(text.strip()):
+                tell("(Up brings back what you typed)")
+        except anybit.InvalidArgument as error:  # Such as a template's refusal of a loaded file.
+            note(str(error))
+
+
 def main(args: argparse.Namespace) -> int:
-    attached = documents.read_documents(args.file)
-    meter = CopyMeter()
-    model = load_model(args, open_cache(args))
-    meter.end_phase("loading")
-    if not model.tokenizer.has_chat_template:
-        raise anybit.InvalidArgument(
-            "the model has no chat template; use `anybit run` for plain text"
-        )
-    conversation = _Conversation(model, args, meter)
+    chat = _Chat(args)
     if None in args.file:
         _turn_to_terminal()
         if not standard_input().isatty():  # No message can follow.
-            return 0 if conversation.answer(documents.join(attached)) else 1
-    typed, all_answered = standard_input().isatty(), True
-    for line in map(str.strip, _typed_lines() if typed else read_lines(None)):
-        if line.lower() in ("/quit", "/exit"):
-            break
-        if line.lower() == "/reset":
-            conversation.messages = []
-        elif line:
-            try:
-                texts = [line] if conversation.messages else [*attached, line]
-                all_answered &= conversation.answer(documents.join(texts))
-            except KeyboardInterrupt:
-                if not typed:
-                    raise
-                note("stopped; this turn is left out of the conversation")
-    return 0 if typed or all_answered else 1
+            return 0 if chat.answer(None) else 1
+    if standard_input().isatty():
+        _converse(chat)
+        return 0
+    all_taken = True
+    for line in takewhile(lambda line: not _leaves(line), read_lines(None)):
+        all_taken &= chat.take(line.strip())
+    return 0 if all_taken else 1

@@ -1,22 +1,41 @@
 """The options of the commands that generate text."""
 
 import argparse
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import anybit
-from anybit.chat_template import Message
+from anybit.cli.model_options import add_speculation_arguments
 from anybit.files import expand, parse_object, read_text
-from anybit.model import DEFAULT_MAX_TOKENS
+from anybit.options import DEFAULT_MAX_TOKENS
+
+T = TypeVar("T")
+#: The options of `anybit.Options` that have a flag of the same name.
+_SAME = """system raw template template_args parse_special max_tokens stop temperature top_k top_p
+    min_p repetition_penalty presence_penalty frequency_penalty seed logprobs schema regex choices
+    grammar""".split()  # noqa: SIM905
+
+
+def _reported(read: Callable[[str], T]) -> Callable[[str], T]:
+    def argument(text: str) -> T:
+        try:
+            return read(text)
+        except anybit.Error as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return argument
+
+
+def _text_file(name: str) -> str:
+    return read_text(expand(name))
+
+
+def _json_file(name: str) -> dict[str, Any]:
+    return parse_object(_text_file(name), name)
 
 
 def _template_args(text: str) -> dict[str, Any]:
-    try:
-        if text.startswith("@"):
-            return parse_object(read_text(expand(text[1:])), text[1:])
-        return parse_object(text, "the text")
-    except anybit.Error as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    return _json_file(text[1:]) if text.startswith("@") else parse_object(text, "the text")
 
 
 def _add_template_arguments(parser: argparse.ArgumentParser, *, once: bool) -> None:
@@ -33,7 +52,7 @@ def _add_template_arguments(parser: argparse.ArgumentParser, *, once: bool) -> N
     group.add_argument("--template", metavar="NAME", help="which one, if the model has several")
     group.add_argument(
         "--template-args",
-        type=_template_args,
+        type=_reported(_template_args),
         metavar="JSON",
         help='its variables, such as {"enable_thinking": false}; or @FILE to read them',
     )
@@ -41,6 +60,20 @@ def _add_template_arguments(parser: argparse.ArgumentParser, *, once: bool) -> N
         "--parse-special",
         action="store_true",
         help="read a special token's spelling in a message as that token, and not as text",
+    )
+
+
+def _add_form_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the answer's form").add_mutually_exclusive_group()
+    group.add_argument(
+        "--schema", type=_reported(_json_file), metavar="FILE", help="JSON that fits this schema"
+    )
+    group.add_argument("--regex", metavar="PATTERN", help="text that matches this")
+    group.add_argument(
+        "--choice", dest="choices", action="append", metavar="TEXT", help="repeat for each choice"
+    )
+    group.add_argument(
+        "--grammar", type=_reported(_text_file), metavar="FILE", help="in Lark or GBNF"
     )
 
 
@@ -59,44 +92,36 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, once: bool) -> 
         "--temperature",
         type=float,
         metavar="T",
-        help="0 is greedy (default: 0, or 1 with --top-k or --top-p)",
+        help="0 is greedy (default: 0, or 1 with --top-k, --top-p or --min-p)",
     )
-    group.add_argument("--top-k", type=int, default=0, metavar="K", help="keep the K likeliest")
-    group.add_argument(
-        "--top-p", type=float, default=1.0, metavar="P", help="keep the likeliest that add up to P"
-    )
+    group.add_argument("--top-k", type=int, metavar="K", help="keep the K likeliest")
+    for flag, meaning in {
+        "--top-p": "keep the likeliest that add up to X",
+        "--min-p": "keep those that are X times as likely as the likeliest",
+        "--repetition-penalty": "above 1, against the tokens of the prompt and the answer",
+        "--presence-penalty": "against the tokens of the answer",
+        "--frequency-penalty": "the same, for each time that they are there",
+    }.items():
+        group.add_argument(flag, type=float, metavar="X", help=meaning)
     group.add_argument("--seed", type=int, metavar="N", help="for sampling (default: random)")
+    group.add_argument(
+        "--model-defaults", action="store_true", help="sample as generation_config.json says"
+    )
+    group.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
+    )
+    group.add_argument(
+        "--logprobs", type=int, metavar="N", help="in --json, with N alternatives to each token"
+    )
+    _add_form_arguments(parser)
+    add_speculation_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print each answer as one JSON object")
     parser.add_argument(
         "--explain", action="store_true", help="show which backend ran what, and the bytes copied"
     )
 
 
-def template_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {
-        "template": args.template,
-        "template_args": args.template_args,
-        "continue_final_message": args.begun is not None,
-        "parse_special": args.parse_special,
-    }
-
-
-def start(
-    model: anybit.Model,
-    prompt: str | Sequence[Message],
-    args: argparse.Namespace,
-    session: anybit.Session | None = None,
-) -> anybit.Generation:
-    return model.generate(
-        prompt,
-        system=args.system,
-        raw=args.raw,
-        max_tokens=args.max_tokens,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        seed=args.seed,
-        session=session,
-        progress=True,
-        **template_options(args),
-    )
+def generation_options(model: anybit.Model, args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name) for name in _SAME if getattr(args, name) is not None}
+    defaults = model.sampling_defaults if args.model_defaults else {}
+    return defaults | given | {"continue_final_message": args.begun is not None, "progress": True}

@@ -1,21 +1,27 @@
 """The options of every command that loads a model."""
 
 import argparse
+from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
 import anybit
 from anybit.cli.output import note
 
 
-def _thread_count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= 1024):
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 1024, not {text}")
-    return int(text)
+def between(least: int, most: int) -> Callable[[str], int]:
+    def whole(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(
+                f"must be a whole number from {least} to {most}, not {text}"
+            )
+        return int(text)
+
+    return whole
 
 
 def add_threads_argument(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--threads", type=_thread_count, metavar="N", help="default: one for each core"
+        "--threads", type=between(1, 1024), metavar="N", help="default: one for each core"
     )
 
 
@@ -31,8 +37,11 @@ def source_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"revision": args.revision, "subfolder": args.subfolder, "update": args.update}
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, without_model: str | None = None) -> None:
-    """With `without_model`, which says what is used then, MODEL is optional."""
+def add_model_arguments(
+    parser: argparse.ArgumentParser, without_model: str | None = None, *, adapters: bool = False
+) -> None:
+    """With `without_model`, which says what is used then, MODEL is optional. With `adapters`, there
+    may be several, by name."""
     default = f" (default: {without_model})" if without_model else ""
     parser.add_argument(
         "model",
@@ -52,7 +61,18 @@ def add_model_arguments(parser: argparse.ArgumentParser, without_model: str | No
         action="store_true",
         help="round the scales of 4-bit weights to 8 bits, for an adapter that was trained so",
     )
-    group.add_argument("--adapter", help="a LoRA adapter's folder, or a hub id")
+    if adapters:
+        group.add_argument(
+            "--adapter",
+            dest="adapters",
+            action="append",
+            default=[],
+            metavar="[NAME=]PATH",
+            help="a LoRA adapter for the requests whose model is NAME; may be repeated. "
+            "Without a name it is for all requests",
+        )
+    else:
+        group.add_argument("--adapter", help="a LoRA adapter's folder, or a hub id")
     group.add_argument(
         "--precision",
         type=str.lower,
@@ -77,7 +97,27 @@ def set_threads(args: argparse.Namespace) -> None:
     anybit.get_num_threads()  # Refuses a bad ANYBIT_NUM_THREADS before any download.
 
 
-def load_model(args: argparse.Namespace, cache: anybit.PrefixCache | None = None) -> anybit.Model:
+def add_speculation_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("speculation, which changes only the speed")
+    group.add_argument("--draft", metavar="MODEL", help="a smaller model that guesses tokens")
+    group.add_argument(
+        "--no-speculation", action="store_true", help="do not guess that text repeats"
+    )
+
+
+def speculation_options(args: argparse.Namespace) -> dict[str, Any]:
+    """It loads the draft model."""
+    draft = None
+    if args.draft is not None:
+        draft = anybit.load(args.draft, backend=args.backend, cache=False, progress=True)
+    return {"speculate": not args.no_speculation, "draft": draft}
+
+
+def load_model(
+    args: argparse.Namespace,
+    cache: anybit.PrefixCache | None = None,
+    adapters: Mapping[str, str] | None = None,
+) -> anybit.Model:
     set_threads(args)
     model = anybit.load(
         args.model,
@@ -87,6 +127,7 @@ def load_model(args: argparse.Namespace, cache: anybit.PrefixCache | None = None
         kv_bits=args.kv_bits,
         backend=args.backend,
         adapter=args.adapter,
+        adapters=adapters,
         cache=cache or False,
         progress=True,
         **source_options(args),

@@ -7,8 +7,8 @@ from anybit.cli import documents
 from anybit.cli.answers import show_answer
 from anybit.cli.cache_options import add_cache_arguments, open_cache
 from anybit.cli.explain import CopyMeter
-from anybit.cli.generation_options import add_generation_arguments, start
-from anybit.cli.model_options import add_model_arguments, load_model
+from anybit.cli.generation_options import add_generation_arguments, generation_options
+from anybit.cli.model_options import add_model_arguments, load_model, speculation_options
 from anybit.files import read_text
 
 
@@ -41,8 +41,10 @@ def main(args: argparse.Namespace) -> int:
     prompt = _read_prompt(args)
     meter = CopyMeter()
     model = load_model(args, open_cache(args))
+    options = generation_options(model, args) | speculation_options(args)
     meter.end_phase("loading")
     begun = [{"role": "user", "content": prompt}, {"role": "assistant", "content": args.begun}]
-    show_answer(model, start(model, prompt if args.begun is None else begun, args), args, meter)
+    generation = model.generate(prompt if args.begun is None else begun, **options)
+    show_answer(model, generation, args, meter)
     documents.note_unread_input()
     return 0

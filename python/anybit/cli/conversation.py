@@ -1,0 +1,44 @@
+"""The messages of a chat, and the file that keeps them."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import anybit
+from anybit.files import parse_object, read_text
+
+
+def read_messages(file: Path) -> list[dict[str, Any]]:
+    """The file is `{"messages": [...]}`, as in a request to the server or a training set."""
+    messages = parse_object(read_text(file), str(file)).get("messages")
+    if not isinstance(messages, list) or not all(
+        isinstance(one, dict) and all(isinstance(one.get(k), str) for k in ("role", "content"))
+        for one in messages
+    ):
+        raise anybit.FormatError(f"{file} has no messages, each with a role and a content")
+    return messages
+
+
+def write_messages(file: Path, messages: list[dict[str, Any]]) -> None:
+    """It replaces nothing but another conversation, and that only once this one is written."""
+    if file.exists():
+        try:
+            read_messages(file)
+        except anybit.FormatError:
+            raise anybit.FileError(f"{file} exists, and is no saved conversation") from None
+    try:
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+            draft = Path(folder, file.name)
+            draft.write_text(json.dumps({"messages": messages}, indent=1) + "\n")
+            draft.replace(file)
+    except OSError as error:
+        raise anybit.FileError(f"cannot write {file}: {error.strerror}") from None
+
+
+def without_oldest(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Without the older half of the turns, which leaves room for several more. A system prompt
+    stays."""
+    starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
+    kept = [*starts, len(messages)][(len(starts) + 1) // 2]
+    return [m for i, m in enumerate(messages) if i >= kept or m["role"] == "system"]

@@ -1,0 +1,65 @@
+"""The options of the commands that answer many requests."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+import anybit
+from anybit.cli.cache_options import add_cache_arguments, open_cache, size_argument
+from anybit.cli.model_options import (
+    add_model_arguments,
+    add_speculation_arguments,
+    between,
+    load_model,
+    speculation_options,
+)
+from anybit.engine import DEFAULT_PARALLEL
+from anybit.files import expand
+
+if TYPE_CHECKING:
+    from anybit.server.service import Service
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, adapters=True)
+    group = parser.add_argument_group("engine")
+    group.add_argument(
+        "--parallel",
+        type=between(1, 64),
+        default=DEFAULT_PARALLEL,
+        metavar="N",
+        help="answers that are computed at once (default: %(default)s)",
+    )
+    group.add_argument(
+        "--memory",
+        type=size_argument,
+        metavar="SIZE",
+        help="for the keys and values of all answers (default: half of what is left)",
+    )
+    add_speculation_arguments(parser)
+    add_cache_arguments(parser)
+
+
+def _adapters(args: argparse.Namespace) -> dict[str, str]:
+    """One without a name has the empty name."""
+    named: dict[str, str] = {}
+    for given in args.adapters:
+        unnamed = "=" not in given or expand(given).exists()
+        name, path = ("", given) if unnamed else given.split("=", 1)
+        if name in (*named, args.model):
+            raise anybit.InvalidArgument(f"--adapter {given}: each needs a name of its own")
+        named[name] = path
+    if "" in named and len(named) > 1:
+        raise anybit.InvalidArgument("with several adapters, each needs a name: NAME=PATH")
+    return named
+
+
+def start_service(args: argparse.Namespace, queue: int) -> "Service":
+    from anybit.server.service import Service
+
+    adapters = _adapters(args)
+    args.adapter = adapters.pop("", None)
+    model = load_model(args, open_cache(args), adapters)
+    engine = anybit.Engine(
+        model, parallel=args.parallel, memory=args.memory, **speculation_options(args)
+    )
+    return Service(engine, args.model, queue)

@@ -1,0 +1,158 @@
+"""What a wire protocol's request must be able to do, and the fields that they all share."""
+
+import asyncio
+import json
+import secrets
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field
+
+from anybit._core import InvalidArgument
+from anybit.server.errors import Refusal
+from anybit.server.parts import Part
+from anybit.server.service import Ask, Reply
+from anybit.server.tools import Json
+
+T = TypeVar("T")
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+
+
+def _refuse_if_set(value: Any) -> Any:
+    if value:
+        raise ValueError("anybit does not support this")
+    return value
+
+
+#: A field that would change the answer, and so must not be ignored.
+Unsupported = Annotated[Any, AfterValidator(_refuse_if_set)]
+
+
+class Fields(BaseModel):
+    """Those that are not listed are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Text(Fields):
+    """Text is the only content. So no request can name a file or a URL to open."""
+
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+
+def joined(content: str | Sequence[Text] | None, between: str = "") -> str:
+    return content if isinstance(content, str) else between.join(p.text for p in content or ())
+
+
+def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    """As chat templates take it, with the arguments as an object."""
+    try:
+        arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError as error:
+        raise InvalidArgument(f"the arguments of {name} are not valid JSON: {error}") from None
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def _also(name: str, *others: str) -> Any:
+    """A field that other servers know by other names."""
+    return Field(None, validation_alias=AliasChoices(name, *others))
+
+
+class Call(Fields):
+    """A request's body."""
+
+    #: Whether each event of a stream is named after its type. Otherwise `[DONE]` ends the stream.
+    names_events: ClassVar[bool] = False
+
+    model: str | None = None
+    stream: bool | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = _also(
+        "repetition_penalty", "repeat_penalty"
+    )
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: str | list[str] | None = _also("stop", "stop_sequences")
+    json_schema: Json | None = _also("json_schema", "schema", "guided_json")
+    regex: str | None = _also("regex", "guided_regex")
+    choices: list[str] | None = _also("choices", "guided_choice")
+    grammar: str | None = _also("grammar", "guided_grammar")
+    chat_template_kwargs: Json | None = None
+
+    def options(self, *, thinking: bool | None = None, **own: Any) -> Json:
+        """Those of `anybit.Options` that this request sets."""
+        same = ("temperature", "top_p", "min_p", "logit_bias", "regex", "choices", "grammar")
+        penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+        switch = {} if thinking is None else {"enable_thinking": thinking}
+        options = {name: getattr(self, name) for name in (*same, *penalties)} | {
+            "top_k": self.top_k and max(self.top_k, 0),
+            "seed": self.seed and self.seed % 2**64,
+            "stop": self.stop or None,
+            "schema": self.json_schema,
+            "template_args": switch | (self.chat_template_kwargs or {}) or None,
+        }
+        return {k: v for k, v in (*options.items(), *own.items()) if v is not None}
+
+    @abstractmethod
+    def ask(self) -> Ask: ...
+
+    @abstractmethod
+    def whole(self, model: str, replies: Sequence[Reply]) -> Json:
+        """The answer, once the replies have finished."""
+
+    @abstractmethod
+    def events(self, model: str, replies: Sequence[Reply]) -> AsyncIterator[Json]:
+        """The answer as a stream."""
+
+    def error_event(self, refusal: Refusal) -> Json:
+        return refusal.for_openai()
+
+
+async def blocks(reply: Reply) -> AsyncIterator[tuple[Literal["start", "delta", "stop"], int, Part]]:
+    """For each of `reply.parts` with its index: its start, its pieces, and at its stop the whole."""
+    index, kind = -1, None
+    async for parts, _ in reply.steps():
+        for part in parts:
+            if part.kind != kind or kind == "call":
+                if kind:
+                    yield "stop", index, reply.parts[index]
+                index, kind = index + 1, part.kind
+                yield "start", index, part
+            yield "delta", index, part
+    if kind:
+        yield "stop", index, reply.parts[index]
+
+
+async def interleave(streams: Sequence[AsyncIterator[T]]) -> AsyncIterator[T]:
+    """The items of all, as they come."""
+    if len(streams) == 1:
+        async for item in streams[0]:
+            yield item
+        return
+    waiting = {asyncio.ensure_future(anext(stream)): stream for stream in streams}
+    try:
+        while waiting:
+            done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                stream = waiting.pop(task)
+                if not isinstance(task.exception(), StopAsyncIteration):
+                    yield task.result()
+                    waiting[asyncio.ensure_future(anext(stream))] = stream
+    finally:
+        for task in waiting:
+            if not task.cancel():
+                task.exception()  # Or asyncio would report it.

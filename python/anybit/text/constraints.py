@@ -1,0 +1,119 @@
+"""Holds an answer to a schema, a pattern, a list or a grammar, by saying which tokens may follow."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from anybit._core import InvalidArgument, Unsupported
+from anybit.options import Options
+from anybit.tokenizer import Tokenizer
+
+#: The most characters of any of the four.
+LONGEST = 200_000
+THINK, END_THINK = "<think>", "</think>"
+#: JSON as `json.dumps` spaces it. Given a free hand, a small model writes blanks without end.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def laid_out(schema: Mapping[str, Any]) -> dict[str, Any]:
+    return {"x-guidance": JSON_LAYOUT, **schema}
+
+
+def prompt_tail(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
+    """It shows whether the chat template has begun or ended the model's reasoning."""
+    return tokenizer.decode(prompt[-12:], keep_special=True).rstrip()
+
+
+def _grammar(kind: str, value: Any) -> str:
+    import llguidance
+
+    if kind == "schema":
+        if not isinstance(value, Mapping):
+            raise ValueError("it must be a JSON object")
+        form, text = "json_schema", json.dumps(laid_out(value), allow_nan=False)
+    elif kind == "choices":
+        if isinstance(value, str) or not value or not all(isinstance(one, str) for one in value):
+            raise ValueError("it must be a list of strings, and not empty")
+        form, text = "lark", "start: " + " | ".join(json.dumps(one) for one in value)
+    elif isinstance(value, str):
+        form, text = kind, value
+    else:
+        raise ValueError("it must be a string")
+    if len(text) > LONGEST:
+        raise ValueError(f"it has {len(text):,} characters, and the limit is {LONGEST:,}")
+    return llguidance.grammar_from(form, text)  # type: ignore[arg-type]
+
+
+def _check(matcher: Any, kind: str) -> None:
+    if matcher.is_error():
+        reason = " ".join(matcher.get_error().split())
+        raise InvalidArgument(f"the {kind} cannot be used: {reason:.400}")
+
+
+class _Filter:
+    """Given the answer's last token, it returns a bit for each token that may follow."""
+
+    def __init__(self, matcher: Any, kind: str, reasoning: "_Reasoning | None") -> None:
+        self._matcher = matcher.deep_copy()
+        self._kind = kind
+        self._reasoning = reasoning
+        self._thinks = reasoning is not None and reasoning.begun
+
+    def __call__(self, last: int | None) -> bytes:
+        reasoning = self._reasoning
+        if reasoning and (self._thinks or last == reasoning.start):
+            self._thinks = last != reasoning.end
+            if self._thinks:
+                return reasoning.free
+            reasoning = self._reasoning = None
+        elif last is not None:
+            reasoning = self._reasoning = None
+            self._matcher.consume_token(last)
+        mask = bytearray(self._matcher.compute_bitmask())
+        _check(self._matcher, self._kind)
+        if reasoning:
+            mask[reasoning.start // 8] |= 1 << reasoning.start % 8
+        return bytes(mask)
+
+
+class _Reasoning:
+    def __init__(self, start: int, end: int, begun: bool, size: int, ends: Sequence[int]) -> None:
+        self.start, self.end, self.begun = start, end, begun
+        #: All tokens but those that would end the text before its answer.
+        self.free = ((1 << size) - 1 - sum(1 << t for t in ends)).to_bytes(size // 8 + 1, "little")
+
+
+def compile_filter(
+    tokenizer: Tokenizer, options: Options, prompt: Sequence[int], size: int, ends: Sequence[int]
+) -> Callable[[], _Filter] | None:
+    """What makes a filter for each answer, if the options ask for one. The model has `size` tokens,
+    of which `ends` end a text."""
+    kinds = [k for k in ("schema", "regex", "choices", "grammar") if getattr(options, k) is not None]
+    if not kinds:
+        return None
+    if len(kinds) > 1:
+        raise InvalidArgument(f"an answer can be held to one thing only, not {' and '.join(kinds)}")
+    ends = [token for token in ends if 0 <= token < size]
+    if not ends:
+        raise Unsupported(f"the model has no end token, so it cannot be held to a {kinds[0]}")
+    import llguidance
+
+    kind = "list of choices" if kinds == ["choices"] else kinds[0]
+    try:
+        grammar = _grammar(kinds[0], getattr(options, kinds[0]))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidArgument(f"the {kind} cannot be used: {error!s:.400}") from None
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    vocabulary = tokenizer.for_grammars(tuple(ends))
+    matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # A grammar that allows nothing shows here.
+    _check(matcher, kind)
+
+    start, end = tokenizer.token_id(THINK), tokenizer.token_id(END_THINK)
+    reasoning = None
+    if options.think_first and start is not None and end is not None:
+        tail = prompt_tail(tokenizer, prompt)
+        if not tail.endswith(END_THINK):  # With that, a template switches reasoning off.
+            reasoning = _Reasoning(start, end, tail.endswith(THINK), size, ends)
+    return partial(_Filter, matcher, kind, reasoning)
