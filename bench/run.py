@@ -17,6 +17,7 @@ import models
 import peers
 import prefix
 import products
+import serving
 import stored
 from anybit import _core
 from settings import Settings
@@ -25,6 +26,7 @@ SUITES = {
     "models": models.comparisons,
     "long": models.long_comparisons,
     "rows": models.row_comparisons,
+    "serving": serving.comparisons,
     "own": models.own_comparisons,
     "sets": instruction_sets.comparisons,
     "stored": stored.comparisons,
@@ -60,10 +62,18 @@ def main() -> None:
         help="a further peer, such as 'ik_llama.cpp=/opt/ik/bin/llama-bench -rtr 1'; repeatable",
     )
     parser.add_argument(
+        "--batched-bench",
+        action="append",
+        type=_named_command,
+        default=[],
+        metavar="NAME=COMMAND",
+        help="the same for llama-batched-bench, without which many streams are not timed",
+    )
+    parser.add_argument(
         "--short", action="store_true", help="the main figures, in under 10 minutes"
     )
     args = parser.parse_args()
-    settings = Settings(args.threads, dict(args.llama_bench), args.short)
+    settings = Settings(args.threads, dict(args.llama_bench), dict(args.batched_bench), args.short)
     os.environ["ANYBIT_TENSOR_BACKEND"] = "cpu"
     anybit.set_num_threads(args.threads)
     limits = _core.measure_cpu_limits()

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Settings:
     threads: int
-    #: Commands that run further peers, by the peers' names.
+    #: The `llama-bench` and `llama-batched-bench` commands of further peers, by the peers' names.
     llama_benches: dict[str, str]
+    batched_benches: dict[str, str]
     #: Fewer files and fewer rounds.
     short: bool

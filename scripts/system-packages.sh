@@ -60,6 +60,7 @@ for job in "$@"; do
     need pkg-config pkgconf-pkg-config command -v pkg-config
     need dpkg-dev dpkg-dev command -v dpkg-shlibdeps
     need file file command -v file
+    need chromium chromium
     need rpm rpm-build command -v rpmbuild
     ;;
   plugins)

@@ -182,3 +182,44 @@ const char* check_model(const char* folder, const char* file, int32_t kept[4]) {
   anybit_session_free(session);
   return NULL;
 }
+
+static void only_odd(const int32_t* answer, size_t count, uint32_t* allowed, void* user) {
+  (void)answer, (void)count, (void)user;
+  for (int word = 0; word < 4; ++word) allowed[word] &= 0xAAAAAAAAU;
+}
+
+/* Keeps the count of the first request's tokens, those tokens, and the second's stop reason. */
+static void keep_update(const anybit_update* update, void* user) {
+  int32_t* kept = user;
+  if (update->id == 2) kept[4] = update->stop_reason;
+  for (size_t i = 0; update->id == 1 && i < update->token_count; ++i) {
+    if (update->tokens[i].logprob <= update->tokens[i].alternatives[0].logprob)
+      kept[++kept[0]] = update->tokens[i].token;
+  }
+}
+
+const char* check_engine(const char* folder, int32_t* kept) {
+  anybit_model* model = NULL;
+  anybit_engine* engine = NULL;
+  uint64_t id = 0;
+  anybit_request request = {.prompt = (const int32_t[]){7, 8, 11},
+                            .prompt_count = 3,
+                            .generate = {.max_tokens = 3},
+                            .logprobs = true,
+                            .alternatives = 1,
+                            .filter = only_odd};
+  RUN(anybit_model_load_with_adapters(&model, folder, NULL, NULL, 0));
+  RUN(anybit_engine_new(&engine, model, NULL));
+  anybit_model_free(model);
+  RUN(anybit_engine_submit(&id, engine, &request));
+  RUN(anybit_engine_submit(&id, engine, &request));
+  RUN(anybit_engine_cancel(engine, id));
+  request.adapter = "missing";
+  CHECK(anybit_engine_submit(&id, engine, &request) == ANYBIT_INVALID_ARGUMENT);
+  for (bool idle = false; !idle;) {
+    RUN(anybit_engine_step(engine, keep_update, kept));
+    RUN(anybit_engine_idle(&idle, engine));
+  }
+  anybit_engine_free(engine);
+  return NULL;
+}

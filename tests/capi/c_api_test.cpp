@@ -10,6 +10,7 @@ const char* check_blockwise_formats();
 const char* check_int8();
 const char* check_scatter_and_plugins();
 const char* check_model(const char* folder, const char* file, std::int32_t* kept);
+const char* check_engine(const char* folder, std::int32_t* kept);
 }
 
 #include "testing.hpp"
@@ -35,6 +36,21 @@ TEST(CApi, GeneratesWhatCppDoes) {
   llm::Generation generation(session, Tokens{7, 8, 11});
   EXPECT_EQ(kept, (Tokens{3, generation.next().value_or(-1), generation.next().value_or(-1),
                           generation.next().value_or(-1)}));
+}
+
+TEST(CApi, RunsAnEngine) {
+  const llm::TinyModel tiny;
+  Tokens kept(5);
+  EXPECT_STREQ(check_engine(tiny.path().c_str(), kept.data()), nullptr) << anybit_last_error();
+  llm::Session session(tiny.load());
+  Tokens expected{3};
+  for (Tokens next{7, 8, 11}; expected.size() < 4; next = {expected.back()}) {
+    std::vector<float> logits = values_of(session.feed(next));
+    for (std::size_t even = 0; even < logits.size(); even += 2) logits[even] = -1e9F;
+    expected.push_back(static_cast<std::int32_t>(std::ranges::max_element(logits) - logits.begin()));
+  }
+  expected.push_back(ANYBIT_STOP_CANCELLED);
+  EXPECT_EQ(kept, expected);
 }
 
 TEST(CApi, EachThreadHasItsOwnLastError) {

@@ -2,9 +2,11 @@ import codecs
 import json
 import os
 import pty
+import select
 import subprocess
 
 from command import ANYBIT, anybit_command, anybit_json, assert_one_line_error
+from scripted import write_scripted
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}assistant:"
 
@@ -63,3 +65,78 @@ def test_on_a_terminal(tiny):
 
 def test_needs_a_chat_template(tiny):
     assert_one_line_error(anybit_command("chat", tiny, stdin=b"Hi"), "no chat template")
+
+
+def test_files_and_saved_conversations(tiny, tmp_path):
+    (tiny / "chat_template.jinja").write_text(TEMPLATE)
+    letter, saved = tmp_path / "a letter.txt", tmp_path / "chat.json"
+    letter.write_text("Dear Ada")
+
+    def chat(lines, *options):
+        return anybit_command("chat", tiny, "--json", "--max-tokens", 4, *options, stdin=lines.encode())
+
+    first = chat(f"/help\n/file {letter}\nWho?\n/save {saved}\nAnd?", "--system", "Be brief")
+    assert b"/load PATH" in first.stderr
+    messages = json.loads(saved.read_text())["messages"]
+    assert [message["content"] for message in messages[:2]] == ["Be brief", "Dear Ada\n\nWho?"]
+    assert turns(chat(f"/load {saved}\nAnd?"))[0]["tokens"] == turns(first)[1]["tokens"]
+    failed = chat(f"/save {letter}\n/load {letter}\n/file\nHi")
+    assert (failed.returncode, len(turns(failed)), letter.read_text()) == (1, 1, "Dear Ada")
+    assert len(failed.stderr.splitlines()) == 3
+
+
+class Terminal:
+    """`anybit chat` with a person at the keys."""
+
+    def __init__(self, *args):
+        self._pid, self._keys = pty.fork()
+        if self._pid == 0:
+            os.execve(ANYBIT, [ANYBIT, "chat", *map(str, args)], os.environ | {"TERM": "xterm"})
+        self._shown = b""
+
+    def wait_for(self, text):
+        while text.encode() not in self._shown:
+            assert select.select([self._keys], [], [], 60)[0], self._shown
+            self._shown += os.read(self._keys, 65536)
+        self._shown = self._shown.partition(text.encode())[2]
+
+    def press(self, keys):
+        os.write(self._keys, keys.encode())
+
+    def type(self, keys):
+        self.wait_for("\x1b[?2004h")  # The editor asks the terminal to mark what is pasted.
+        self.press(keys)
+
+    def saved(self, file):
+        self.type(f"/save {file}\r")
+        self.type("\x04")
+        assert os.waitpid(self._pid, 0)[1] == 0
+        os.close(self._keys)
+        return [message["content"] for message in json.loads(file.read_text())["messages"]]
+
+
+def test_a_pasted_document_is_one_message_and_ctrl_c_loses_nothing(tmp_path):
+    model = write_scripted(tmp_path / "m", {"1": ["yes"], "2": ["on ", "and "]})
+    terminal = Terminal(model, "--max-tokens", 99_000, "--regex", "yes|(on and )+\\.")
+    document = "\n\n".join(f"Paragraph {i}" for i in range(28)) + " 1"
+    terminal.type(f"\x1b[200~{document}\x1b[201~\r")
+    terminal.type("typed 1\x03")
+    terminal.type("")
+    terminal.wait_for(">")
+    terminal.press("\x1b[A\r")
+    terminal.type("2\r")
+    terminal.wait_for("on and on")
+    terminal.press("\x03")
+    *whole, cut_off = terminal.saved(tmp_path / "chat.json")
+    assert whole == [document, "yes", "typed 1", "yes", "2"]
+    assert cut_off.startswith("on and on")
+
+
+def test_a_full_context_offers_to_drop_the_oldest_turns(tiny, tmp_path):
+    (tiny / "chat_template.jinja").write_text(TEMPLATE)
+    terminal = Terminal(tiny, "--max-tokens", 1, "--system", "S")
+    for letter in "abc":
+        terminal.type(letter * 60 + "\r")
+    terminal.type("y\r")
+    kept = terminal.saved(tmp_path / "chat.json")
+    assert (kept[0], kept[1::2]) == ("S", ["b" * 60, "c" * 60])

@@ -1,0 +1,234 @@
+// The oracle is a `Generation` in a session of its own, with the adapter loaded as the only one.
+#include <random>
+#include <thread>
+
+#include "llm/tiny_model.hpp"
+
+namespace anybit::llm {
+namespace {
+
+struct Answer {
+  std::vector<ScoredToken> prompt, tokens;
+  GenerationStats stats;
+};
+
+/// Steps until it is idle, and calls `between` before each step.
+std::map<RequestId, Answer> drain(
+    Engine& engine, const std::function<void(const std::map<RequestId, Answer>&)>& between = {}) {
+  std::map<RequestId, Answer> answers;
+  do {
+    if (between) between(answers);
+    for (const Update& update : engine.step()) {
+      Answer& answer = answers[update.id];
+      EXPECT_EQ(answer.stats.stop_reason, StopReason::running) << "an update after the last";
+      answer.prompt.insert(answer.prompt.end(), update.prompt.begin(), update.prompt.end());
+      answer.tokens.insert(answer.tokens.end(), update.tokens.begin(), update.tokens.end());
+      answer.stats = update.stats;
+    }
+  } while (!engine.idle());
+  return answers;
+}
+
+std::vector<ScoredToken> alone(const std::shared_ptr<const Model>& model, const Request& request) {
+  Session session(model);
+  Generation generation(session, request.prompt,
+                        {request.max_tokens, request.sampling, request.end_tokens, {}, {},
+                         request.filter, request.logprobs});
+  std::vector<ScoredToken> tokens;
+  while (const auto token = generation.next_scored()) tokens.push_back(*token);
+  return tokens;
+}
+
+class Engines : public testing::Test {
+ protected:
+  Engines() {
+    for (const std::string name : {"a", "b"}) {
+      NamedTensors tensors;
+      const std::int64_t rank = name == "a" ? 4 : 3;
+      const auto add = [&](const std::string& module, std::int64_t in, std::int64_t out) {
+        tensors.add("base_model.model." + module + ".lora_A.weight", {rank, in});
+        tensors.add("base_model.model." + module + ".lora_B.weight", {out, rank});
+      };
+      add("model.layers.0.self_attn.v_proj", 64, 32);
+      add(name == "a" ? "model.layers.1.mlp.down_proj" : "model.layers.0.mlp.down_proj", 192, 64);
+      const nlohmann::json config{{"peft_type", "LORA"}, {"r", rank}, {"lora_alpha", 8}};
+      folders[name].write("adapter_config.json", config.dump());
+      folders[name].write("adapter_model.safetensors", tensors.file());
+    }
+  }
+
+  std::shared_ptr<const Model> with_adapters(ModelOptions options = {}) {
+    for (const auto& [name, folder] : folders) options.adapters[name] = folder.path();
+    return tiny.load(options);
+  }
+
+  static std::size_t pages(const Model& model, std::size_t count) {
+    return count * 64 * model.info().state_bytes_per_token();
+  }
+
+  TinyModel tiny;
+  std::map<std::string, TemporaryFolder> folders;
+};
+
+Request seeded_request(unsigned seed) {
+  std::mt19937 random(seed);
+  const auto below = [&](unsigned end) { return static_cast<std::int32_t>(random() % end); };
+  Request request{TinyModel::prompt(static_cast<std::size_t>(below(3) == 0 ? below(200) : 0))};
+  for (int i = below(40); i >= 0; --i) request.prompt.push_back(7 + below(6));
+  request.max_tokens = below(50);
+  request.sampling = {.temperature = 0.5F * static_cast<float>(below(3)),
+                      .top_k = below(2) * std::int64_t{20},
+                      .seed = seed,
+                      .min_p = 0.02F * static_cast<float>(below(2)),
+                      .frequency_penalty = 0.1F * static_cast<float>(below(2))};
+  request.logprobs = below(4);
+  request.adapter = std::array{"", "a", "b"}.at(static_cast<std::size_t>(below(3)));
+  if (below(3) == 0) {
+    request.filter = [](std::span<const std::int32_t> answer, std::span<std::uint32_t> allowed) {
+      std::ranges::fill(allowed, 0);
+      allowed[0] = answer.size() % 2 == 0 ? 0x0180 : 0x1e00;
+    };
+  }
+  return request;
+}
+
+TEST_F(Engines, GiveEachRequestInACrowdTheBitsThatItGetsAlone) {
+  for (const auto& [precision, kv_bits] : {std::pair{Precision::fast, 0}, {Precision::fastest, 8}}) {
+    ModelOptions options{.precision = precision, .kv_bits = kv_bits};
+    const auto model = with_adapters(options);
+    std::map<std::string, std::shared_ptr<const Model>> oracles{{"", tiny.load(options)}};
+    for (const auto& [name, folder] : folders) {
+      options.adapter = folder.path();
+      oracles[name] = tiny.load(options);
+    }
+    std::vector<std::vector<ScoredToken>> expected{{}};
+    constexpr unsigned kRequests = 60;
+    for (unsigned id = 1; id <= kRequests; ++id)
+      expected.push_back(alone(oracles[seeded_request(id).adapter], seeded_request(id)));
+
+    const auto draft = tiny.load({.quantization = Quantization::fp4});
+    const std::vector<EngineOptions> settings{
+        {.parallel = 16, .speculation = {}},
+        {.parallel = 64, .prompt_piece = 7, .speculation = {true, draft, false}},
+        {.parallel = 16,
+         .memory = pages(*model, 9),
+         .cache = std::make_shared<PrefixCache>(),
+         .speculation = {true, {}, false}}};
+    for (const EngineOptions& setting : settings) {
+      Engine engine(model, setting);
+      for (unsigned id = 1; id <= kRequests; ++id) engine.submit(seeded_request(id));
+      const auto answers = drain(engine, [&](const auto& so_far) {
+        for (const auto& [id, answer] : so_far) {
+          if (id % 7 == 0 && answer.tokens.size() > 3) engine.cancel(id);
+        }
+      });
+      ASSERT_EQ(answers.size(), kRequests);
+      std::int64_t guessed_right = 0;
+      for (const auto& [id, answer] : answers) {
+        std::vector<ScoredToken> wanted = expected[id];
+        if (answer.stats.stop_reason == StopReason::cancelled) wanted.resize(answer.tokens.size());
+        EXPECT_TRUE(answer.tokens == wanted) << "request " << id;
+        guessed_right += answer.stats.guessed_right;
+      }
+      EXPECT_EQ(guessed_right > 0, setting.speculation.ngrams);
+      EXPECT_EQ(engine.stats().set_aside > 0, setting.memory != 0);
+      EXPECT_EQ(engine.stats().held_bytes, 0);
+    }
+  }
+}
+
+TEST_F(Engines, SharePrefixPagesButNotBetweenAdapters) {
+  Engine engine(with_adapters());
+  for (const char* adapter : {"a", "a", "b", ""})
+    engine.submit({.prompt = TinyModel::prompt(200), .max_tokens = 3, .adapter = adapter});
+  std::vector<std::int64_t> reused;
+  for (const auto& [id, answer] : drain(engine)) reused.push_back(answer.stats.reused_prefix_len);
+  EXPECT_THAT(reused, testing::ElementsAre(0, 192, 0, 0));
+}
+
+TEST_F(Engines, KeepTheirCacheOnDisk) {
+  const TemporaryFolder folder;
+  const auto run = [&] {
+    const PrefixCacheOptions on_disk{.folder = folder.path()};
+    Engine engine(with_adapters(), {.cache = std::make_shared<PrefixCache>(on_disk)});
+    engine.submit({.prompt = TinyModel::prompt(150), .max_tokens = 9, .logprobs = 2, .adapter = "b"});
+    return drain(engine).at(1);
+  };
+  const Answer cold = run();
+  const Answer warm = run();
+  EXPECT_EQ(warm.stats.reused_prefix_len, 149);
+  EXPECT_TRUE(warm.tokens == cold.tokens);
+}
+
+TEST_F(Engines, ReadALongPromptWithoutStallingAStream) {
+  Engine engine(tiny.load(), {.prompt_piece = 50, .speculation = {}});
+  engine.submit({.prompt = {7}, .max_tokens = 99, .end_tokens = Tokens{}});
+  engine.step();
+  const RequestId slow = engine.submit({.prompt = TinyModel::prompt(600)});
+  for (int step = 0; step < 11; ++step) {
+    const std::vector<Update> updates = engine.step();
+    ASSERT_EQ(updates.size(), 1);
+    EXPECT_EQ(updates[0].tokens.size(), 1);
+  }
+  engine.cancel(slow);
+  EXPECT_EQ(engine.step().at(0).stats.stop_reason, StopReason::cancelled);
+  EXPECT_EQ(engine.stats().held_bytes, pages(*tiny.load(), 1));
+}
+
+TEST_F(Engines, ScoreAPromptAsASessionDoes) {
+  const auto model = tiny.load();
+  Engine engine(model);
+  for (int twice = 0; twice < 2; ++twice)
+    engine.submit({.prompt = TinyModel::prompt(300), .max_tokens = 0, .score_prompt = true});
+  const auto expected = Session(model).score(TinyModel::prompt(300));
+  for (const auto& [id, answer] : drain(engine)) {
+    ASSERT_EQ(answer.prompt.size(), expected.size());
+    for (std::size_t i = 0; i < expected.size(); ++i)
+      EXPECT_EQ(answer.prompt[i].logprob, expected[i]);
+  }
+}
+
+TEST_F(Engines, EndAFailingRequestAndNoOther) {
+  const auto model = tiny.load();
+  Engine engine(model);
+  const Request good{.prompt = {7, 8}, .max_tokens = 9, .logprobs = 1};
+  engine.submit({.prompt = {7}, .filter = [](auto, auto) { throw std::runtime_error("no"); }});
+  engine.submit({.prompt = {7}, .filter = [](auto, auto mask) { std::ranges::fill(mask, 0); }});
+  engine.submit(good);
+  const auto answers = drain(engine);
+  EXPECT_EQ(answers.at(1).stats.stop_reason, StopReason::error);
+  EXPECT_EQ(answers.at(2).stats.stop_reason, StopReason::error);
+  EXPECT_TRUE(answers.at(3).tokens == alone(model, good));
+}
+
+TEST_F(Engines, RefuseWhatTheyCannotServe) {
+  const auto model = tiny.load();
+  Engine engine(model, {.memory = pages(*model, 2)});
+  EXPECT_THAT([&] { engine.submit({TinyModel::prompt(129)}); },
+              fails_with<InvalidArgument>("memory budget limits the context length to 128"));
+  EXPECT_THAT([&] { engine.submit({.prompt = {7}, .adapter = "a"}); },
+              fails_with<InvalidArgument>("no adapter named a"));
+  EXPECT_THAT([&] { Engine(model, {.memory = 5}); }, fails_with<InvalidArgument>("budget"));
+  EXPECT_THAT([&] { Engine(model, {.parallel = 65}); }, fails_with<InvalidArgument>("parallel"));
+  engine.submit({.prompt = TinyModel::prompt(120), .end_tokens = Tokens{}});
+  EXPECT_EQ(drain(engine).at(1).stats.stop_reason, StopReason::context_full);
+}
+
+TEST_F(Engines, TakeRequestsFromOtherThreadsDuringAStep) {
+  Engine engine(tiny.load());
+  constexpr int kRequests = 40;
+  const std::jthread client([&] {
+    for (int i = 0; i < kRequests; ++i) {
+      const RequestId id = engine.submit({.prompt = {7, 8}, .max_tokens = 5});
+      if (i % 2 == 0) engine.cancel(id);
+    }
+  });
+  for (int ended = 0; ended < kRequests;) {
+    for (const Update& update : engine.step())
+      ended += update.stats.stop_reason != StopReason::running ? 1 : 0;
+  }
+  EXPECT_TRUE(engine.idle());
+}
+
+}  // namespace
+}  // namespace anybit::llm
