@@ -63,7 +63,7 @@ class Engines : public testing::Test {
   }
 
   static std::size_t pages(const Model& model, std::size_t count) {
-    return count * 64 * model.info().state_bytes_per_token();
+    return count * kPageTokens * model.info().state_bytes_per_token();
   }
 
   TinyModel tiny;
@@ -111,7 +111,7 @@ TEST_F(Engines, GiveEachRequestInACrowdTheBitsThatItGetsAlone) {
         {.parallel = 16, .speculation = {}},
         {.parallel = 64, .prompt_piece = 7, .speculation = {true, draft, false}},
         {.parallel = 16,
-         .memory = pages(*model, 9),
+         .memory = pages(*model, 14),
          .cache = std::make_shared<PrefixCache>(),
          .speculation = {true, {}, false}}};
     for (const EngineOptions& setting : settings) {
@@ -203,7 +203,7 @@ TEST_F(Engines, EndAFailingRequestAndNoOther) {
 
 TEST_F(Engines, RefuseWhatTheyCannotServe) {
   const auto model = tiny.load();
-  Engine engine(model, {.memory = pages(*model, 2)});
+  Engine engine(model, {.memory = pages(*model, 4)});
   EXPECT_THAT([&] { engine.submit({TinyModel::prompt(129)}); },
               fails_with<InvalidArgument>("memory budget limits the context length to 128"));
   EXPECT_THAT([&] { engine.submit({.prompt = {7}, .adapter = "a"}); },

@@ -1,6 +1,7 @@
 """Many requests at once. The oracle is each alone, with its adapter loaded as the only one."""
 
 import asyncio
+import json
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import anybit
-from checkpoints import PROSE, edit_json
+from checkpoints import PROSE, ROOT, edit_json
 from command import run
 from seeded import train
 
@@ -129,3 +130,11 @@ def test_a_failure_reaches_its_own_reader_alone(tiny):
 def test_a_program_may_end_in_the_middle_of_an_answer(smollm):
     program = "import anybit, sys; next(anybit.load(sys.argv[1]).generate_async('Hi', regex='a{999}'))"
     assert run(sys.executable, "-c", program + "; print('done')", smollm) == "done\n"
+
+
+@pytest.mark.slow
+def test_the_example_goes_from_an_adapter_to_labels(tmp_path):
+    lines = run(sys.executable, ROOT / "examples/triage.py", tmp_path).splitlines()
+    before, after = (list(map(json.loads, some)) for some in (lines[-6:-3], lines[-3:]))
+    assert [label["team"] for label in after] == ["billing", "bugs", "shipping"]
+    assert max(label["confidence"] for label in before) < min(x["confidence"] for x in after)
