@@ -33,8 +33,8 @@ def test_the_example_runs_the_default_model_through_fallback(example, smollm):
     assert len(result["tokens"]) == 12
     by_op = {place["op"]: place for place in result["placements"]}
     assert (by_op["rms_norm"]["backend"], by_op["rms_norm"]["nodes"]) == ("example", 61)
-    assert by_op["attention"]["backend"] == "cpu"
-    assert by_op["attention"]["declined"] == ["example: it has only rms_norm"]
+    assert by_op["paged_attention"]["backend"] == "cpu"
+    assert by_op["paged_attention"]["declined"] == ["example: it has only rms_norm"]
     assert result["copied"]["output"] == {"to_device": 0, "to_host": 0}
 
 

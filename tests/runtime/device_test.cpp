@@ -92,7 +92,8 @@ TEST(Device, WeightsAndTheKvCacheStayThere) {
   EXPECT_TRUE(same_bits(logits, expected));
 
   for (const bool except : {false, true}) {
-    const auto part = std::make_shared<DeviceBackend>("gpu", Ops{"attention", "silu"}, except);
+    const Ops ops = except ? Ops{"attention", "paged_attention", "silu"} : Ops{"attention", "silu"};
+    const auto part = std::make_shared<DeviceBackend>("gpu", ops, except);
     llm::Session session = session_on(before_reference({part}));
     EXPECT_EQ(session.cache().tensors()[0].owner(), except ? "cpu" : "gpu");
     EXPECT_TRUE(same_bits(session.feed({&token, 1}), expected));
