@@ -59,7 +59,7 @@ def _streams(settings: Settings) -> Iterator[Comparison]:
                 ours.append(_our_streams(model, streams))
                 for name, command in peers.items():
                     theirs[name].append(_their_streams(command, file, settings.threads, streams))
-            best = max(theirs, key=lambda name: median(theirs[name]))  # noqa: B023
+            best = max(theirs, key=lambda name: median(theirs[name]))
             name = f"{streams} streams, {LLAMA_1B.name} {kind}"
             yield Comparison(name, best, "tokens/s", ours, theirs[best], 1.4)
 
@@ -72,7 +72,9 @@ def _server(model: Path, threads: int) -> Iterator[http.client.HTTPConnection]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         try:
-            yield http.client.HTTPConnection("127.0.0.1", int(process.stderr.readline().split(":")[-1]))
+            yield http.client.HTTPConnection(
+                "127.0.0.1", int(process.stderr.readline().split(":")[-1])
+            )
         finally:
             process.terminate()
 
@@ -109,7 +111,9 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
     model = anybit.load(folder, backend="cpu", precision="fastest")
     prompt = model.tokenizer.encode("Once upon a time, there was a")
     with _server(folder, settings.threads) as connection:
-        pairs = [(_through_http(connection, prompt), _through_feed(model, prompt)) for _ in range(10)]
+        pairs = [
+            (_through_http(connection, prompt), _through_feed(model, prompt)) for _ in range(10)
+        ]
     name = "one stream through HTTP, SmolLM2-1.7B"
     yield Comparison.of_pairs(name, "Session.feed", "tokens/s", pairs[1:], 0.95)
 

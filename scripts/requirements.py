@@ -8,4 +8,5 @@ from packaging.requirements import Requirement
 for line in requires("anybit") or []:
     requirement = Requirement(line)
     if requirement.marker and requirement.marker.evaluate({"extra": sys.argv[1]}):
-        print(f"{requirement.name}{requirement.specifier}")
+        extras = f"[{','.join(requirement.extras)}]" if requirement.extras else ""
+        print(f"{requirement.name}{extras}{requirement.specifier}")

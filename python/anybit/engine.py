@@ -135,7 +135,7 @@ class Engine:
     def submit_many(
         self, prompts: Sequence[Prompt], *, n: int = 1, **options: Any
     ) -> list[EngineGeneration]:
-        """Start `n` answers to each prompt, with seeds that count up. If one is refused, all are."""
+        """Start `n` answers to each prompt, whose seeds count up. If one is refused, all are."""
         if isinstance(prompts, str) or not isinstance(n, int) or n < 1:
             raise _core.InvalidArgument("prompts must be a list of prompts, and n 1 or more")
         shared = Options(**options)

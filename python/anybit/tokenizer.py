@@ -93,7 +93,9 @@ class Tokenizer:
         """What a token stands for, which may be a part of a character. For a special token it is
         its spelling."""
         vocabulary = self._vocabulary
-        return bytes(vocabulary.decode_bytes([token])) if 0 <= token < vocabulary.vocab_size else b""
+        return (
+            bytes(vocabulary.decode_bytes([token])) if 0 <= token < vocabulary.vocab_size else b""
+        )
 
     @property
     def end_tokens(self) -> list[int]:

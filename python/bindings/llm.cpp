@@ -30,14 +30,14 @@ Tokens expect_tokens(nb::handle tokens) {
 llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
                                 const std::optional<std::filesystem::path>& adapter,
                                 bool double_quant, nb::handle kv_bits,
- const std::map<std::string, std::filesystem::path>& adapters) {
+                                const std::map<std::string, std::filesystem::path>& adapters) {
   llm::ModelOptions options{
       .quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
       .adapter = adapter.value_or(""),
       .double_quant = double_quant,
       .note = warn,
       .kv_bits = kv_bits.is_none() ? 0 : expect<int>(kv_bits, "kv_bits", "8 or None"),
- .adapters = adapters};
+      .adapters = adapters};
   if (!precision.is_none())
     options.precision = parse_precision(expect<std::string>(precision, "precision", "a name"));
   return options;

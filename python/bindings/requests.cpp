@@ -106,9 +106,14 @@ struct GenerationHandle {
 void start_generation(GenerationHandle* self, SessionHandle& session, const llm::Request& request,
                       nb::handle progress, const std::shared_ptr<PrefixCache>& cache, bool ngrams,
                       const ModelHandle* draft) {
-  const llm::GenerateOptions options{
-      request.max_tokens, request.sampling, request.end_tokens, progress_to(progress), cache,
-      request.filter,     request.logprobs, speculation_with(ngrams, draft)};
+  const llm::GenerateOptions options{request.max_tokens,
+                                     request.sampling,
+                                     request.end_tokens,
+                                     progress_to(progress),
+                                     cache,
+                                     request.filter,
+                                     request.logprobs,
+                                     speculation_with(ngrams, draft)};
   session.change([&](llm::Session& s) {
     new (self) GenerationHandle{&session, session.changes, {s, request.prompt, options}};
   });

@@ -20,8 +20,12 @@ struct Generation::State {
 Generation::Generation(Session& session, std::span<const std::int32_t> prompt,
                        const GenerateOptions& options) {
   const ModelInfo& info = session.model().info();
-  Request request{{prompt.begin(), prompt.end()}, options.max_tokens, options.sampling,
-                  options.end_tokens,             options.filter,     options.logprobs};
+  Request request{{prompt.begin(), prompt.end()},
+                  options.max_tokens,
+                  options.sampling,
+                  options.end_tokens,
+                  options.filter,
+                  options.logprobs};
   state_ = std::make_shared<State>(State{session,
                                          options.cache,
                                          {std::move(request), info, info.context_length},

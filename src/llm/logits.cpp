@@ -17,7 +17,9 @@ void penalize(std::span<const float> logits, const SamplingOptions& options,
   };
   for (const auto tokens : {context.prompt, context.answer}) {
     for (const std::int32_t token : tokens) {
-      const float logit = logits[index(token)];
+      const auto bias = options.logit_bias.find(token);
+      const float logit =
+          logits[index(token)] + (bias == options.logit_bias.end() ? 0 : bias->second);
       adjusted[index(token)] =
           logit < 0 ? logit * options.repetition_penalty : logit / options.repetition_penalty;
     }
@@ -49,10 +51,12 @@ std::span<const float> adjust_logits(std::span<const float> logits, const Sampli
   if (!penalizes && options.logit_bias.empty() && context.allowed.empty()) return logits;
   check_logit_bias(options, std::ssize(logits));
   buffer.assign(logits.begin(), logits.end());
+  for (const auto& [token, bias] : options.logit_bias)
+    buffer[static_cast<std::size_t>(token)] += bias;
   if (penalizes) penalize(logits, options, context, buffer);
-  for (const auto& [token, bias] : options.logit_bias) buffer[static_cast<std::size_t>(token)] += bias;
   for (std::size_t first = 0; !context.allowed.empty() && first < buffer.size(); first += 32) {
-    const std::uint32_t word = first / 32 < context.allowed.size() ? context.allowed[first / 32] : 0;
+    const std::uint32_t word =
+        first / 32 < context.allowed.size() ? context.allowed[first / 32] : 0;
     for (std::size_t i = first; i < std::min(first + 32, buffer.size()); ++i)
       buffer[i] = (word >> (i - first) & 1) != 0 ? buffer[i] : -HUGE_VALF;
   }
@@ -63,7 +67,9 @@ ScoredToken score_token(std::span<const float> logits, std::int32_t token, int a
   const float largest = *std::max_element(logits.begin(), logits.end());
   double sum = 0;
   for (const float logit : logits) sum += std::exp(logit - largest);
-  const auto logprob = [&, log_sum = std::log(sum)](double logit) { return logit - largest - log_sum; };
+  const auto logprob = [&, log_sum = std::log(sum)](double logit) {
+    return logit - largest - log_sum;
+  };
   ScoredToken result{token, logprob(logits[static_cast<std::size_t>(token)])};
 
   // They hold logits at first. Few tokens beat the last of them, so inserting is rare.

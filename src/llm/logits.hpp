@@ -5,7 +5,8 @@
 
 namespace anybit::llm {
 
-/// The logits with the bias, the penalties and the mask. They are in `buffer` if any of those applies.
+/// The logits with the bias, the penalties and the mask. They are in `buffer` if any of those
+/// applies.
 std::span<const float> adjust_logits(std::span<const float> logits, const SamplingOptions& options,
                                      const SamplingContext& context, std::vector<float>& buffer);
 

@@ -48,7 +48,8 @@ LoraStack stack_loras(const Registry& registry, std::span<const std::optional<io
   for (std::int64_t j = 0; j < count; ++j) {
     const std::optional<io::Lora>& lora = loras[static_cast<std::size_t>(j)];
     if (!lora) continue;
-    if (lora->bias.defined()) throw Unsupported(concat("lora_bias is set, but ", kOnlyLinearLayers));
+    if (lora->bias.defined())
+      throw Unsupported(concat("lora_bias is set, but ", kOnlyLinearLayers));
     const std::int64_t rank = lora->a.shape()[0];
     copy(scaled(lora->a, 1), stack.a.slice(j, 1).reshape({most, shape[1]}).slice(0, rank));
     for (std::int64_t i = 0; i < lora->b.size(); ++i)
@@ -58,7 +59,8 @@ LoraStack stack_loras(const Registry& registry, std::span<const std::optional<io
       stack.factors = Tensor::empty(DType::f32, {1 + count, shape[0]});
       std::ranges::fill(stack.factors.span<float>(), 1.0F);
     }
-    copy(dora_factors(registry, weight(), *lora), stack.factors.slice(1 + j, 1).reshape({shape[0]}));
+    copy(dora_factors(registry, weight(), *lora),
+         stack.factors.slice(1 + j, 1).reshape({shape[0]}));
   }
   return stack;
 }

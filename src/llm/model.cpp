@@ -71,9 +71,11 @@ struct Unplanned {
         adapter(options.adapter.empty() ? std::nullopt
                                         : std::optional<io::Adapter>(options.adapter)),
         by_request(open_all(options.adapters)),
-        builder({checkpoint, adapter ? &*adapter : nullptr, nullptr, by_request}, registry, options) {
+        builder({checkpoint, adapter ? &*adapter : nullptr, nullptr, by_request}, registry,
+                options) {
     build_architecture(builder);
-    if (adapter) adapter->check_all_used("the adapter is for another model, or is more than plain LoRA");
+    if (adapter)
+      adapter->check_all_used("the adapter is for another model, or is more than plain LoRA");
     for (const io::Adapter& each : by_request) each.check_all_used(kOnlyLinearLayers);
     builder.weights().note_unused(options.note);
     builder.info().end_tokens = read_end_tokens(checkpoint);

@@ -24,9 +24,12 @@ void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned)
   info_.planned_positions = std::max(tokens, planned);
   const TensorType rows{DType::i32, {Model::kBatchTokens}};
   const Shape table{Model::kBatchSequences, ops::KvLayout::pages_for(info_.planned_positions)};
-  inputs_ = {graph_.input("tokens", rows),      graph_.input("positions", rows),
-             graph_.input("sequences", rows),   graph_.input("adapters", rows),
-             graph_.input("wanted_rows", rows), graph_.input("wanted_adapters", rows),
+  inputs_ = {graph_.input("tokens", rows),
+             graph_.input("positions", rows),
+             graph_.input("sequences", rows),
+             graph_.input("adapters", rows),
+             graph_.input("wanted_rows", rows),
+             graph_.input("wanted_adapters", rows),
              graph_.input("page_table", {DType::i32, table})};
 }
 

@@ -93,7 +93,8 @@ std::vector<double> Session::score(std::span<const std::int32_t> tokens, const P
     parallel_for(rows, 1, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t row = begin; row < end; ++row) {
         const std::size_t index = done + static_cast<std::size_t>(row);
-        scores[index] = score_token(logits.slice(row, 1).span<float>(), tokens[index + 1], 0).logprob;
+        scores[index] =
+            score_token(logits.slice(row, 1).span<float>(), tokens[index + 1], 0).logprob;
       }
     });
     done += batch.size();

@@ -127,8 +127,9 @@ void Executor::run_steps() {
     const std::span<const Tensor> checked = gather(used.checked, 0);
     ops::check_values(step.node.op, checked);
     const std::size_t count = checked.size();
-    KernelArgs args = kernel_args(used.checked == used.inputs ? checked : gather(used.inputs, count),
-                                  gather(used.outputs, 2 * count), scratch_[used.arena]);
+    KernelArgs args =
+        kernel_args(used.checked == used.inputs ? checked : gather(used.inputs, count),
+                    gather(used.outputs, 2 * count), scratch_[used.arena]);
     args.inspected = checked;
     step.kernel->run(args);
     for (const auto [from, to] : used.after) copy(views_[from], views_[to]);

@@ -47,7 +47,8 @@ TEST(CApi, RunsAnEngine) {
   for (Tokens next{7, 8, 11}; expected.size() < 4; next = {expected.back()}) {
     std::vector<float> logits = values_of(session.feed(next));
     for (std::size_t even = 0; even < logits.size(); even += 2) logits[even] = -1e9F;
-    expected.push_back(static_cast<std::int32_t>(std::ranges::max_element(logits) - logits.begin()));
+    expected.push_back(
+        static_cast<std::int32_t>(std::ranges::max_element(logits) - logits.begin()));
   }
   expected.push_back(ANYBIT_STOP_CANCELLED);
   EXPECT_EQ(kept, expected);

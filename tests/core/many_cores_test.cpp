@@ -102,7 +102,7 @@ TEST(ManyCores, SmallLayersHaveATaskForEachOf64Threads) {
 
 TEST(ManyCores, TheSamplerUsesThemAndPicksTheSameTokens) {
   const Tensor logits = random_floats({150000}, 1);
-  for (const llm::SamplingOptions options :
+  for (const llm::SamplingOptions& options :
        {llm::SamplingOptions{0.3F}, {1, 40}, {0.2F, 0, 0.9F}}) {
     const auto draw = [&] {
       llm::Sampler sampler(options);

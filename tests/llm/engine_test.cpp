@@ -32,8 +32,13 @@ std::map<RequestId, Answer> drain(
 std::vector<ScoredToken> alone(const std::shared_ptr<const Model>& model, const Request& request) {
   Session session(model);
   Generation generation(session, request.prompt,
-                        {request.max_tokens, request.sampling, request.end_tokens, {}, {},
-                         request.filter, request.logprobs});
+                        {request.max_tokens,
+                         request.sampling,
+                         request.end_tokens,
+                         {},
+                         {},
+                         request.filter,
+                         request.logprobs});
   std::vector<ScoredToken> tokens;
   while (const auto token = generation.next_scored()) tokens.push_back(*token);
   return tokens;
@@ -75,7 +80,8 @@ Request seeded_request(unsigned seed) {
   const auto below = [&](unsigned end) { return static_cast<std::int32_t>(random() % end); };
   Request request{TinyModel::prompt(static_cast<std::size_t>(below(3) == 0 ? below(200) : 0))};
   for (int i = below(40); i >= 0; --i) request.prompt.push_back(7 + below(6));
-  request.max_tokens = below(50);
+  request.max_tokens = below(120);
+  if (below(2) == 0) request.end_tokens = Tokens{};
   request.sampling = {.temperature = 0.5F * static_cast<float>(below(3)),
                       .top_k = below(2) * std::int64_t{20},
                       .seed = seed,
@@ -93,7 +99,8 @@ Request seeded_request(unsigned seed) {
 }
 
 TEST_F(Engines, GiveEachRequestInACrowdTheBitsThatItGetsAlone) {
-  for (const auto& [precision, kv_bits] : {std::pair{Precision::fast, 0}, {Precision::fastest, 8}}) {
+  for (const auto& [precision, kv_bits] :
+       {std::pair{Precision::fast, 0}, {Precision::fastest, 8}}) {
     ModelOptions options{.precision = precision, .kv_bits = kv_bits};
     const auto model = with_adapters(options);
     std::map<std::string, std::shared_ptr<const Model>> oracles{{"", tiny.load(options)}};
@@ -151,7 +158,8 @@ TEST_F(Engines, KeepTheirCacheOnDisk) {
   const auto run = [&] {
     const PrefixCacheOptions on_disk{.folder = folder.path()};
     Engine engine(with_adapters(), {.cache = std::make_shared<PrefixCache>(on_disk)});
-    engine.submit({.prompt = TinyModel::prompt(150), .max_tokens = 9, .logprobs = 2, .adapter = "b"});
+    engine.submit(
+        {.prompt = TinyModel::prompt(150), .max_tokens = 9, .logprobs = 2, .adapter = "b"});
     return drain(engine).at(1);
   };
   const Answer cold = run();

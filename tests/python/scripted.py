@@ -1,6 +1,7 @@
 """A model that says what a test wants it to say."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -15,7 +16,8 @@ WIDTH = 128
 
 def write_scripted(folder, scripts, template=TEMPLATE, special=()):
     """`scripts` has, by the prompt's last character, the pieces of the answer. Each piece is a
-    token, or a single byte, and must be the only one of its spelling."""
+    token, or a single byte, and must be the only one of its spelling, but for a last one that
+    makes a loop."""
     content = json.loads(byte_tokenizer().to_str())
     vocabulary = content["model"]["vocab"]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -30,8 +32,8 @@ def write_scripted(folder, scripts, template=TEMPLATE, special=()):
     following = {}
     for start, pieces in scripts.items():
         chain = [token(start), *map(token, pieces), end]
-        for before, after in zip(chain, chain[1:], strict=False):
-            assert following.setdefault(before, after) == after, pieces
+        for before, after in pairwise(chain):
+            assert following.setdefault(before, after) == after or after == end, pieces
     tokenizer = Tokenizer.from_str(json.dumps(content))
     tokenizer.add_special_tokens(["<|end|>", *special])
 

@@ -35,7 +35,9 @@ def job(tiny, tmp_path):
     """A command that lacks only its output, and the answers that it must give."""
     lines = [{"id": i, "prompt": f"Line {i}", "seed": i, "max_tokens": 150} for i in range(600)]
     model = anybit.load(tiny)
-    made = [model.generate(x["prompt"], seed=x["seed"], temperature=1, max_tokens=150) for x in lines]
+    made = [
+        model.generate(x["prompt"], seed=x["seed"], temperature=1, max_tokens=150) for x in lines
+    ]
     command = [ANYBIT, "batch", "--no-cache", tiny, write_lines(tmp_path / "in.jsonl", lines)]
     return command, list(enumerate(generation.finish() for generation in made))
 
@@ -55,7 +57,10 @@ def test_each_kind_of_line(tmp_path, encoding):
     ]
     out = tmp_path / "out.jsonl"
     result = anybit_command("batch", model, write_lines(tmp_path / "in", lines, encoding), out)
-    assert (result.returncode, result.stderr.decode()) == (0, f"7 lines in {out}, 4 with an error\n")
+    assert (result.returncode, result.stderr.decode()) == (
+        0,
+        f"7 lines in {out}, 4 with an error\n",
+    )
     chat, plain, *bad, last = read_lines(out)
     assert chat["custom_id"] == "a"
     assert chat["response"]["body"]["choices"][0]["message"]["content"] == "red"

@@ -73,7 +73,9 @@ def test_files_and_saved_conversations(tiny, tmp_path):
     letter.write_text("Dear Ada")
 
     def chat(lines, *options):
-        return anybit_command("chat", tiny, "--json", "--max-tokens", 4, *options, stdin=lines.encode())
+        return anybit_command(
+            "chat", tiny, "--json", "--max-tokens", 4, *options, stdin=lines.encode()
+        )
 
     first = chat(f"/help\n/file {letter}\nWho?\n/save {saved}\nAnd?", "--system", "Be brief")
     assert b"/load PATH" in first.stderr
@@ -116,8 +118,8 @@ class Terminal:
 
 
 def test_a_pasted_document_is_one_message_and_ctrl_c_loses_nothing(tmp_path):
-    model = write_scripted(tmp_path / "m", {"1": ["yes"], "2": ["on ", "and "]})
-    terminal = Terminal(model, "--max-tokens", 99_000, "--regex", "yes|(on and )+\\.")
+    model = write_scripted(tmp_path / "m", {"1": ["yes"], "2": ["on ", "and ", "on "]})
+    terminal = Terminal(model, "--max-tokens", 99_000)
     document = "\n\n".join(f"Paragraph {i}" for i in range(28)) + " 1"
     terminal.type(f"\x1b[200~{document}\x1b[201~\r")
     terminal.type("typed 1\x03")

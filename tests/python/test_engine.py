@@ -23,7 +23,7 @@ def seeded_request(seed, scale):
     prompt = text[start : start + choose.choice([2, 10, 30, 90]) * scale] + f" {seed}"
     return prompt, {
         "adapter": choose.choice([None, "a", "b"]),
-        "max_tokens": choose.randrange(1, 40),
+        "max_tokens": choose.choice([1, 9, 30, 100]),
         "temperature": choose.choice([0, 0.7, 1.2]),
         "top_p": choose.choice([1, 0.9]),
         "repetition_penalty": choose.choice([None, 1.1]),
@@ -81,7 +81,7 @@ def check_a_crowd(base, folder, *, scale, memory):
 
 def test_200_requests_get_the_bits_that_they_get_alone(tiny, tmp_path):
     edit_json(tiny / "config.json", eos_token_id=255)
-    check_a_crowd(tiny, tmp_path, scale=1, memory=10 * 64 * 256)
+    check_a_crowd(tiny, tmp_path, scale=1, memory=8 * 32 * 256)
 
 
 @pytest.mark.slow
@@ -105,7 +105,7 @@ def test_the_async_form(smollm):
     async def main():
         streamed, awaited, dropped = (model.generate_async("Hi", max_tokens=n) for n in (9, 9, 999))
         pieces = [piece async for piece in streamed]
-        endless = model.generate_async("Hi", max_tokens=None, regex="a*b", logit_bias={82: -99})
+        endless = model.generate_async("Hi", max_tokens=None, logit_bias={2: -1e9})
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(endless.finish_async(), 0.1)
         await endless.finish_async()
@@ -128,7 +128,9 @@ def test_a_failure_reaches_its_own_reader_alone(tiny):
 
 
 def test_a_program_may_end_in_the_middle_of_an_answer(smollm):
-    program = "import anybit, sys; next(anybit.load(sys.argv[1]).generate_async('Hi', regex='a{999}'))"
+    program = (
+        "import anybit, sys; next(anybit.load(sys.argv[1]).generate_async('Hi', regex='a{999}'))"
+    )
     assert run(sys.executable, "-c", program + "; print('done')", smollm) == "done\n"
 
 

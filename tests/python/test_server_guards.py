@@ -100,7 +100,10 @@ def test_the_api_key_and_further_names(model):
         ({"messages": [{"role": "user"}]}, "must have a role and a content"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "UTF-8"),
         ({"messages": [{"role": "user", "content": "x" * 200_000}]}, "context length"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages.0.content",
+        ),
         ({"temperature": float("nan")}, "temperature"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
         ({"n": 5}, "the limit is 4"),
@@ -176,7 +179,9 @@ ANY_JSON = st.recursive(
     | st.sampled_from(["", "\ud800", "\0", "<|end|>", "object", "(", "{{ 1 }}", 1e-45, 1e39]),
     lambda inner: (
         st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from(["type", "enum", "$ref", "0", "tools"]), inner, max_size=2)
+        | st.dictionaries(
+            st.sampled_from(["type", "enum", "$ref", "0", "tools"]), inner, max_size=2
+        )
     ),
     max_leaves=4,
 )
@@ -251,7 +256,9 @@ def test_memory_stays_flat_for_20_minutes_with_clients_that_leave(smollm, tmp_pa
                 "messages": [{"role": "user", "content": text}],
                 "max_tokens": choose.randrange(40),
                 "stream": choose.random() < 0.5,
-                **choose.choice([{}, {"logprobs": True}, {"regex": f"[a-z]{{9}}{choose.random()}"}]),
+                **choose.choice(
+                    [{}, {"logprobs": True}, {"regex": f"[a-z]{{9}}{choose.random()}"}]
+                ),
             }
             if choose.random() < 0.4:
                 with connection(server, body, path):

@@ -87,8 +87,10 @@ TEST(Device, WeightsAndTheKvCacheStayThere) {
       session_on(before_reference({std::make_shared<DeviceBackend>("gpu", Ops{}, true)}));
   EXPECT_EQ(whole.cache().tensors()[0].owner(), "gpu");
   Tensor logits;
-  // The token, its position, the start and the wanted row go in; the logits come out.
-  EXPECT_THAT(bytes_copied_by([&] { logits = whole.feed({&token, 1}); }), Pair(4 * 4, 4 * 101));
+  // The token, its position, its sequence, the wanted row and the table of 22 pages go in. The
+  // logits come out.
+  EXPECT_THAT(bytes_copied_by([&] { logits = whole.feed({&token, 1}); }),
+              Pair(4 * (4 + 22), 4 * 101));
   EXPECT_TRUE(same_bits(logits, expected));
 
   for (const bool except : {false, true}) {

@@ -80,5 +80,7 @@ def main(args: argparse.Namespace) -> int:
                 # Some wait in each engine, so that it never runs short.
                 at_once = engines * (args.parallel + 8)
                 asyncio.run(job.run(answer, at_once, lambda: report and report(job.done, total)))
-    tell(f"{job.done} lines in {args.out}" + (f", {job.failed} with an error" if job.failed else ""))
+    tell(
+        f"{job.done} lines in {args.out}" + (f", {job.failed} with an error" if job.failed else "")
+    )
     return 0

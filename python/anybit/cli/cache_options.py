@@ -33,7 +33,11 @@ def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("prefix cache")
     add_folder_argument(group)
     group.add_argument(
-        "--cache-size", type=size_argument, default="2GB", metavar="SIZE", help="default: %(default)s"
+        "--cache-size",
+        type=size_argument,
+        default="2GB",
+        metavar="SIZE",
+        help="default: %(default)s",
     )
     group.add_argument("--no-cache", action="store_true", help="neither read nor write it")
 

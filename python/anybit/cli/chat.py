@@ -85,7 +85,10 @@ class _Chat:
 
     def answer(self, text: str | None) -> bool:
         """False if the message was not sent."""
-        message = {"role": "user", "content": documents.join([*self._attached, *filter(None, [text])])}
+        message = {
+            "role": "user",
+            "content": documents.join([*self._attached, *filter(None, [text])]),
+        }
         generation = None
         try:
             if generation := self._start(message):

@@ -9,7 +9,7 @@ from anybit.terminal import tell
 
 
 class LineEditor:
-    """A pasted text stays one message. Alt-Enter begins a new line, and Up brings a message back."""
+    """A pasted text stays one message. Alt-Enter begins a new line, and Up brings one back."""
 
     def __init__(self) -> None:
         from prompt_toolkit import PromptSession

@@ -66,7 +66,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         error = invalid(error.errors())
     elif isinstance(error, HTTPException):
-        error = Refusal(error.status_code, f"{request.method} {request.scope['path']:.80}: {error.detail}")
+        error = Refusal(
+            error.status_code, f"{request.method} {request.scope['path']:.80}: {error.detail}"
+        )
     return refuse(request.scope["path"], explain(error))
 
 

@@ -16,7 +16,9 @@ from anybit.server.tools import Json, Tools
 class Function(Fields):
     name: Name
     description: str | None = None
-    parameters: Json | None = Field(None, validation_alias=AliasChoices("parameters", "input_schema"))
+    parameters: Json | None = Field(
+        None, validation_alias=AliasChoices("parameters", "input_schema")
+    )
 
     def plain(self) -> Json:
         """Some templates count on all three."""
@@ -48,10 +50,14 @@ class Message(Fields):
     tool_call_id: str | None = None
 
     def plain(self) -> Json:
-        calls = [tool_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()]
+        calls = [
+            tool_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()
+        ]
         return self.model_dump(exclude_none=True) | {
             "role": self.role.replace("developer", "system"),
-            "content": joined(self.content) if self.content or self.role == "assistant" else self.content,
+            "content": joined(self.content)
+            if self.content or self.role == "assistant"
+            else self.content,
             "tool_calls": calls,
         }
 
@@ -114,7 +120,9 @@ class ChatCompletion(WithChoices):
             schema=self.response_format and self.response_format.wanted(),
             continue_final_message=self.continue_final_message,
         )
-        choice = self.tool_choice.function if isinstance(self.tool_choice, Tool) else self.tool_choice
+        choice = (
+            self.tool_choice.function if isinstance(self.tool_choice, Tool) else self.tool_choice
+        )
         tools = tools_of([t.function for t in self.tools or ()], choice, self.parallel_tool_calls)
         messages = [message.plain() for message in self.messages]
         return Ask(self.model, options, messages, tools=tools, n=self.n or 1)

@@ -82,7 +82,10 @@ class WithChoices(Call):
 
     def whole(self, model: str, replies: Sequence[Reply]) -> Json:
         choices = [self.choice(index, reply) for index, reply in enumerate(replies)]
-        return self._head(model, self.names[1]) | {"choices": choices, "usage": self._usage(replies)}
+        return self._head(model, self.names[1]) | {
+            "choices": choices,
+            "usage": self._usage(replies),
+        }
 
     async def events(self, model: str, replies: Sequence[Reply]) -> AsyncIterator[Json]:
         counted = self.stream_options is not None and self.stream_options.include_usage
@@ -173,4 +176,6 @@ class Completion(WithChoices):
         async for _ in reply.steps():
             first = len(reply.pieces) == 1
             yield self._choice(index, reply, slice(-1, None), first=first, reason=None)
-        yield self._choice(index, reply, slice(0), first=not reply.pieces, reason=finish_reason(reply))
+        yield self._choice(
+            index, reply, slice(0), first=not reply.pieces, reason=finish_reason(reply)
+        )

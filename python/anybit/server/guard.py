@@ -42,7 +42,10 @@ class Access:
         if origin is not None and origin not in (f"http://{host}", f"https://{host}"):
             raise Refusal(403, f"the Origin {origin!r:.80} is another site, which is not allowed")
         if self.api_key is not None and path not in _OPEN_PATHS:
-            keys = (headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2])
+            keys = (
+                headers.get("x-api-key", ""),
+                headers.get("authorization", "").partition(" ")[2],
+            )
             right = self.api_key.encode(errors="surrogateescape")
             if not any(hmac.compare_digest(key.encode("latin-1"), right) for key in keys):
                 raise Refusal(401, "the API key is missing or wrong")

@@ -10,7 +10,17 @@ from anybit.server.chat import Function, tools_of
 from anybit.server.completions import ResponseFormat
 from anybit.server.errors import Refusal
 from anybit.server.parts import Part
-from anybit.server.protocol import Call, Count, Fields, Name, Text, blocks, joined, new_id, tool_call
+from anybit.server.protocol import (
+    Call,
+    Count,
+    Fields,
+    Name,
+    Text,
+    blocks,
+    joined,
+    new_id,
+    tool_call,
+)
 from anybit.server.service import Ask, Reply
 from anybit.server.tools import Json
 
@@ -48,17 +58,27 @@ class Turn(Fields):
 
     def plain(self) -> Iterator[Json]:
         """Each tool's result is a message of its own for a chat template."""
-        given = [Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        given = (
+            [Text(type="text", text=self.content)]
+            if isinstance(self.content, str)
+            else self.content
+        )
         results = [block for block in given if isinstance(block, ToolResult)]
         for result in results:
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": joined(result.content, "\n")}
+            yield {
+                "role": "tool",
+                "tool_call_id": result.tool_use_id,
+                "content": joined(result.content, "\n"),
+            }
         if len(results) < len(given) or not results:
             thoughts = "".join(block.thinking for block in given if isinstance(block, Thinking))
             yield {
                 "role": self.role,
                 "content": joined([block for block in given if isinstance(block, Text)], "\n"),
                 "reasoning_content": thoughts or None,
-                "tool_calls": [tool_call(b.id, b.name, b.input) for b in given if isinstance(b, ToolUse)],
+                "tool_calls": [
+                    tool_call(b.id, b.name, b.input) for b in given if isinstance(b, ToolUse)
+                ],
             }
 
 
@@ -119,7 +139,9 @@ class Messages(Call):
     output_config: OutputSettings | None = None
 
     def ask(self) -> Ask:
-        opening = [{"role": "system", "content": joined(self.system, "\n\n")}] if self.system else []
+        opening = (
+            [{"role": "system", "content": joined(self.system, "\n\n")}] if self.system else []
+        )
         messages = [*opening, *(message for turn in self.messages for message in turn.plain())]
         wanted = self.output_config and self.output_config.format
         options = self.options(

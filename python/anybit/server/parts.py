@@ -102,7 +102,11 @@ class Splitter:
             if self._tools.parallel or self._calls == 1:
                 yield call
         if last and (rest or not self._calls):
-            yield Part("text", self._held.lstrip().removeprefix("</tool_call>").lstrip())
+            yield Part("text", self._unread())
+
+    def _unread(self) -> str:
+        after_call = self._held.lstrip().removeprefix("</tool_call>").lstrip()
+        return after_call if self._calls else self._held
 
     def _read_call(self, text: str, syntax: Syntax) -> tuple[Part, str] | None:
         named = _BARE_NAME.match(text)

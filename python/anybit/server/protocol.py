@@ -122,8 +122,10 @@ class Call(Fields):
         return refusal.for_openai()
 
 
-async def blocks(reply: Reply) -> AsyncIterator[tuple[Literal["start", "delta", "stop"], int, Part]]:
-    """For each of `reply.parts` with its index: its start, its pieces, and at its stop the whole."""
+async def blocks(
+    reply: Reply,
+) -> AsyncIterator[tuple[Literal["start", "delta", "stop"], int, Part]]:
+    """For each of `reply.parts` with its index: its start, its pieces, and then the whole."""
     index, kind = -1, None
     async for parts, _ in reply.steps():
         for part in parts:

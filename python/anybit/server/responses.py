@@ -87,7 +87,9 @@ def _messages(items: Sequence[Item]) -> list[Json]:
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": "", "tool_calls": []})
             if isinstance(item, InputCall):
-                messages[-1]["tool_calls"].append(tool_call(item.call_id, item.name, item.arguments))
+                messages[-1]["tool_calls"].append(
+                    tool_call(item.call_id, item.name, item.arguments)
+                )
             elif isinstance(item, InputReasoning):
                 messages[-1]["reasoning_content"] = joined(item.content)
             else:
@@ -130,7 +132,9 @@ class Response(Call):
             logprobs=self.top_logprobs or 0 if self._scored else None,
             schema=self.text and self.text.format and self.text.format.wanted(),
         )
-        opening = [InputMessage(role="system", content=self.instructions)] if self.instructions else []
+        opening = (
+            [InputMessage(role="system", content=self.instructions)] if self.instructions else []
+        )
         given = self.input
         items = [InputMessage(role="user", content=given)] if isinstance(given, str) else given
         tools = tools_of(self.tools or (), self.tool_choice, self.parallel_tool_calls)

@@ -105,13 +105,19 @@ class Service:
             raise Refusal(404, f"no model is named {model!r:.80}; there are: {known}", "model")
         return None
 
-    def _conversation(self, ask: Ask, tokenizer: Tokenizer) -> tuple[list[Json], Json, Syntax | None]:
+    def _conversation(
+        self, ask: Ask, tokenizer: Tokenizer
+    ) -> tuple[list[Json], Json, Syntax | None]:
         """The messages and options for this template, and the syntax of the calls to look for."""
         tools, options = ask.tools, ask.options | {"think_first": True}
         offered = bool(tools.functions)
-        syntax = find_syntax(chat_template.choose(tokenizer.chat_templates, None, has_tools=offered))
+        syntax = find_syntax(
+            chat_template.choose(tokenizer.chat_templates, None, has_tools=offered)
+        )
         messages = list(ask.messages)
-        if syntax is None and (offered or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)):
+        if syntax is None and (
+            offered or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
+        ):
             messages = teach(messages, tools if tools.may_call else Tools())
         elif offered and tools.may_call:
             given = options.get("template_args") or {}
@@ -147,7 +153,9 @@ class Service:
                 tokenizer.encode(prompt, context_length=most) if isinstance(prompt, str) else prompt
                 for prompt in ask.prompts
             ]
-            return [Reply(generation, tokenizer, None) for generation in submit(prompts, ask.options)]
+            return [
+                Reply(generation, tokenizer, None) for generation in submit(prompts, ask.options)
+            ]
         messages, options, syntax = self._conversation(ask, tokenizer)
         generations = submit([messages], options)
         thinking = prompt_tail(tokenizer, generations[0].prompt).endswith(THINK)

@@ -46,7 +46,9 @@ HERMES = Syntax(
 SYNTAXES = (
     HERMES,
     # Mistral, since and before its 11th tokenizer.
-    Syntax(_ARGS, _CALLS, (_CALLS, "BARE", _ARGS, "ARGUMENTS"), markers=(_CALLS, _ARGS), id_length=9),
+    Syntax(
+        _ARGS, _CALLS, (_CALLS, "BARE", _ARGS, "ARGUMENTS"), markers=(_CALLS, _ARGS), id_length=9
+    ),
     Syntax(_CALLS, _CALLS, _object("arguments"), (_CALLS, "["), (", ",), ("]",), (_CALLS,), 9),
     # Llama 3, which makes one call at a time.
     Syntax('"parameters": ', "", _object("parameters"), between=None),

@@ -1,4 +1,4 @@
-"""Holds an answer to a schema, a pattern, a list or a grammar, by saying which tokens may follow."""
+"""Holds an answer to a schema, a pattern, a list or a grammar, by masking tokens."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -89,7 +89,9 @@ def compile_filter(
 ) -> Callable[[], _Filter] | None:
     """What makes a filter for each answer, if the options ask for one. The model has `size` tokens,
     of which `ends` end a text."""
-    kinds = [k for k in ("schema", "regex", "choices", "grammar") if getattr(options, k) is not None]
+    kinds = [
+        k for k in ("schema", "regex", "choices", "grammar") if getattr(options, k) is not None
+    ]
     if not kinds:
         return None
     if len(kinds) > 1:

@@ -200,8 +200,8 @@ std::vector<Batcher::Part> Batcher::choose_parts(std::size_t& guesses) {
   const auto add = [&](const Jobs::value_type& entry, std::size_t most) {
     const Job& job = entry.second;
     const std::size_t first_wanted = job.sequence.first_wanted();
-    const std::size_t end = std::min(
-        {job.sequence.tokens().size(), job.computed + most, first_wanted + logit_rows});
+    const std::size_t end =
+        std::min({job.sequence.tokens().size(), job.computed + most, first_wanted + logit_rows});
     if (end == job.computed) return;
     const auto tokens = job.sequence.tokens().subspan(job.computed, end - job.computed);
     const std::size_t wanted = end - std::min(end, first_wanted);

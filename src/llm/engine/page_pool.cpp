@@ -39,8 +39,8 @@ bool PagePool::free_idle_page() {
 
 bool PagePool::extend(Pages& pages, std::size_t tokens) {
   while (pages.size() * kPageTokens < tokens) {
-    const bool found = !free_.empty() || (pages_.size() < spare_ && add_page()) ||
-                       free_idle_page() || add_page();
+    const bool found =
+        !free_.empty() || (pages_.size() < spare_ && add_page()) || free_idle_page() || add_page();
     if (!found) return false;
     at(pages.emplace_back(*free_.begin())).holders = 1;
     free_.erase(free_.begin());

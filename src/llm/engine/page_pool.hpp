@@ -1,8 +1,8 @@
 // Who has which page of an engine's KV cache.
 //
 // A full page gets a name, which stands for all tokens up to its end, and never changes again. So
-// any sequence that begins with those tokens can share it. A named page that nobody holds is *idle*:
-// it stays until its memory is needed.
+// any sequence that begins with those tokens can share it. A named page that nobody holds is
+// *idle*: it stays until its memory is needed.
 #pragma once
 
 #include <map>

@@ -80,7 +80,8 @@ std::size_t Speculator::draft(Sequence& sequence, double cost, double seconds, s
   while (true) {
     const auto shared = logits.span<float>().first(
         static_cast<std::size_t>(std::min(vocab_size_, info.vocab_size)));
-    drafted_.push_back(static_cast<std::int32_t>(std::ranges::max_element(shared) - shared.begin()));
+    drafted_.push_back(
+        static_cast<std::int32_t>(std::ranges::max_element(shared) - shared.begin()));
     sequence.guess(drafted_.back());
     if (drafted_.size() == count) return count;
     const Stopwatch watch;

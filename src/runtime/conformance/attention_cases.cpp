@@ -82,7 +82,9 @@ Case paged_case(Cases& cases, DType dtype, DType cache_dtype, AttentionShape s) 
     const bool shares = sequence > 0 && std::min(start, s.start) >= ops::kPageTokens;
     for (std::int64_t page = 0; page < columns; ++page) {
       const std::int64_t first = page * ops::kPageTokens;
-      const std::int64_t id = first >= start + count ? -1 : shares && page == 0 ? table[0] : --unused;
+      const std::int64_t id = first >= start + count ? -1
+                              : shares && page == 0  ? table[0]
+                                                     : --unused;
       table.push_back(static_cast<std::int32_t>(id));
       for (std::int64_t i = std::max(start, first); id >= 0 && i < first + ops::kPageTokens; ++i)
         caches.spoil(id * ops::kPageTokens + i - first);

@@ -65,11 +65,11 @@ Plan::~Plan() = default;
 
 void Plan::count(const PlacedNode& placed) {
   Placement next{std::string(placed.node.name()),
-                       placed.backend->name(),
-                       placed.folded,
-                       placed.declined,
-                       0,
-                       placed.stands_for};
+                 placed.backend->name(),
+                 placed.folded,
+                 placed.declined,
+                 0,
+                 placed.stands_for};
   if (placed.by_sequence) next.stands_for = {std::exchange(next.op, ops::Attention::name)};
   const auto key = [](const Placement& p) {
     return std::tie(p.op, p.backend, p.folded, p.declined, p.stands_for);

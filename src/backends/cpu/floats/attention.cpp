@@ -118,7 +118,8 @@ class Call {
 
   /// The numbers of the stretches that any query sees.
   Range stretches() const {
-    return {in_.op.first_visible(rows_.start) / kStretch, ceil_div(rows_.start + size_.tokens, kStretch)};
+    return {in_.op.first_visible(rows_.start) / kStretch,
+            ceil_div(rows_.start + size_.tokens, kStretch)};
   }
   /// In bytes, for prefetching: while a stretch's keys are read its values are fetched, and while
   /// those are read, the next stretch's keys.
@@ -222,8 +223,8 @@ class Call {
     for (std::int64_t i = range.begin; i < range.end;) {
       const std::int64_t next = std::min(range.end, (i / kPageTokens + 1) * kPageTokens);
       multiply_add<T>(rows, {weights + i, kStretch},
-                      {value_at(kv_head, base + i), size_.layout().head_size},
-                      d_, next - i, to_next_keys(kv_head, base + i), {partials, partial_size()});
+                      {value_at(kv_head, base + i), size_.layout().head_size}, d_, next - i,
+                      to_next_keys(kv_head, base + i), {partials, partial_size()});
       i = next;
     }
   }
@@ -248,9 +249,8 @@ class Call {
         weigh(scores + r * kStretch, visible[r], partials + r * partial_size() + d_);
     }
     if constexpr (kInBytes) {
-      apply_scales(any, size_.layout().head_size, tile.rows, scores, [&](std::int64_t i) {
-        return value_at(tile.kv_head, base + i, d_);
-      });
+      apply_scales(any, size_.layout().head_size, tile.rows, scores,
+                   [&](std::int64_t i) { return value_at(tile.kv_head, base + i, d_); });
     }
     // What all rows see is done together, and the rest row by row, in order of position. A value
     // that a row must not see is never multiplied, not even by zero: it might be a NaN.
@@ -276,7 +276,9 @@ class Call {
   /// The scratch memory is a count of finished tasks for each block, and then sets of partials: one
   /// of totals, and one for each stretch of a *wave*.
   std::int64_t queries() const { return size_.tokens * size_.heads; }
-  std::int64_t wave() const { return (std::ssize(in_.scratch) / queries() - 1) / partial_size() - 1; }
+  std::int64_t wave() const {
+    return (std::ssize(in_.scratch) / queries() - 1) / partial_size() - 1;
+  }
   float* partials_of(std::int64_t set, const Block& rows) const {
     const std::int64_t query = rows.kv_head * size_.tokens * sharing_ + rows.first;
     return in_.scratch.data() + queries() + (set * queries() + query) * partial_size();
@@ -385,7 +387,8 @@ class AttentionKernel final : public Kernel {
   void run(const KernelArgs& args) const override {
     const auto in = ops::named_inputs<Op>(args.inputs);
     const std::span scratch(reinterpret_cast<float*>(args.scratch), scratch_floats_);
-    const Operands operands{op_, in.q, in.k, in.v, in.key_cache, in.value_cache, args.outputs[0], scratch};
+    const Operands operands{op_,    in.q, in.k, in.v, in.key_cache, in.value_cache, args.outputs[0],
+                            scratch};
     const auto each_sequence = [&](FunctionRef<void(const Rows&)> visit) {
       if constexpr (std::is_same_v<Op, ops::PagedAttention>) {
         Op::for_each_sequence(in, visit);

@@ -24,7 +24,8 @@ class LoraKernel final : public Kernel {
       const Tensor* constant = request.constant(input);
       const std::array<std::optional<TensorType>, 3> types{x, {{DType::f32, {all[1], all[2]}}}};
       for (std::int64_t j = 0; j < all[0]; ++j) {
-        const std::array<Tensor, 3> constants{Tensor(), constant ? matrix_of(*constant, j) : Tensor()};
+        const std::array<Tensor, 3> constants{Tensor(),
+                                              constant ? matrix_of(*constant, j) : Tensor()};
         auto kernel = linear({ir::Node(ops::Linear{}), types, constants});
         inner_scratch_ = std::max(inner_scratch_, round_up(kernel->scratch_bytes(), kAlignment));
         (input == kAt.a ? firsts_ : seconds_).push_back(std::move(kernel));
@@ -54,7 +55,8 @@ class LoraKernel final : public Kernel {
       const std::int64_t j = adapters[first] - 1;
       const Tensor narrow = Tensor::borrow(static_cast<void*>(args.scratch + inner_scratch_),
                                            {DType::f32, narrow_.shape.with(0, end - first)});
-      const auto run = [&](const Kernel& kernel, const Tensor& a, const Tensor& b, const Tensor& to) {
+      const auto run = [&](const Kernel& kernel, const Tensor& a, const Tensor& b,
+                           const Tensor& to) {
         kernel.run({std::array{a, b, Tensor()}, {&to, 1}, args.scratch});
       };
       const auto index = static_cast<std::size_t>(j);
