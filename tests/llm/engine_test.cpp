@@ -81,7 +81,8 @@ Request seeded_request(unsigned seed) {
   Request request{TinyModel::prompt(static_cast<std::size_t>(below(3) == 0 ? below(200) : 0))};
   for (int i = below(40); i >= 0; --i) request.prompt.push_back(7 + below(6));
   request.max_tokens = below(120);
-  if (below(2) == 0) request.end_tokens = Tokens{};
+  if (seed <= 8) request.max_tokens = 150;  // They grow together, and so run out of pages.
+  if (seed <= 8 || below(2) == 0) request.end_tokens = Tokens{};
   request.sampling = {.temperature = 0.5F * static_cast<float>(below(3)),
                       .top_k = below(2) * std::int64_t{20},
                       .seed = seed,

@@ -25,7 +25,7 @@ FAMILIES = {
         "<tool_call>",
         (),
         f"<think>\nhm\n</think>\n\nWait.\n<tool_call>\n{ONE}\n</tool_call>\n"
-         f"<tool_call>\n{TWO}\n</tool_call>",
+        f"<tool_call>\n{TWO}\n</tool_call>",
     ),
     "llama": (
         '"parameters": ',

@@ -17,7 +17,7 @@ class Function(Fields):
     name: Name
     description: str | None = None
     parameters: Json | None = Field(
-        None, validation_alias=AliasChoices("parameters", "input_schema")
+        default=None, validation_alias=AliasChoices("parameters", "input_schema")
     )
 
     def plain(self) -> Json:

@@ -109,7 +109,8 @@ class Service:
         self, ask: Ask, tokenizer: Tokenizer
     ) -> tuple[list[Json], Json, Syntax | None]:
         """The messages and options for this template, and the syntax of the calls to look for."""
-        tools, options = ask.tools, ask.options | {"think_first": True}
+        tools = ask.tools
+        options: Json = ask.options | {"think_first": True}
         offered = bool(tools.functions)
         syntax = find_syntax(
             chat_template.choose(tokenizer.chat_templates, None, has_tools=offered)
