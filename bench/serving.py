@@ -97,10 +97,12 @@ def _through_feed(model: anybit.Model, prompt: list[int]) -> float:
     return NEW / (time.perf_counter() - start)
 
 
-def _speed(model: anybit.Model, prompt: str, *, speculate: bool) -> float:
-    generation = model.generate(prompt, max_tokens=128, speculate=speculate)
-    generation.finish()
-    return generation.decode_tokens_per_s
+def _with_and_without(model: anybit.Model, prompt: str) -> tuple[float, float]:
+    """The two take turns at each piece of text, so that a difference of 1% shows."""
+    both = [model.generate(prompt, max_tokens=160, speculate=on) for on in (True, False)]
+    if any(ours != theirs for ours, theirs in zip(*both, strict=True)):
+        raise RuntimeError("speculation has changed the text")
+    return both[0].decode_tokens_per_s, both[1].decode_tokens_per_s
 
 
 def comparisons(settings: Settings) -> Iterator[Comparison]:
@@ -120,9 +122,6 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
     text = " ".join(PROSE.read_text().split()[:110])
     edit = f'Repeat this text exactly, but write "and" as "&":\n\n{text}'
     for work, asked, target in (("rewriting", edit, 1.8), ("prose", "Write a long story.", 0.97)):
-        pairs = [
-            (_speed(model, asked, speculate=True), _speed(model, asked, speculate=False))
-            for _ in range(5)
-        ]
+        pairs = [_with_and_without(model, asked) for _ in range(3)]
         name = f"{work} with n-gram speculation, SmolLM2-1.7B"
         yield Comparison.of_pairs(name, "without", "tokens/s", pairs, target)
