@@ -119,8 +119,11 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
     name = "one stream through HTTP, SmolLM2-1.7B"
     yield Comparison.of_pairs(name, "Session.feed", "tokens/s", pairs[1:], 0.95)
 
-    text = " ".join(PROSE.read_text().split()[:110])
-    edit = f'Repeat this text exactly, but write "and" as "&":\n\n{text}'
+    # The text's first paragraph, with a slip in every 35 words or so.
+    text = PROSE.read_text().split("\n\n")[1]
+    for word, slip in (("wooden", "woodn"), ("engine", "enigne"), ("melting", "meltng")):
+        text = text.replace(word, slip)
+    edit = f"Correct the spelling in this text, and change nothing else:\n\n{text}"
     for work, asked, target in (("rewriting", edit, 1.8), ("prose", "Write a long story.", 0.97)):
         pairs = [_with_and_without(model, asked) for _ in range(3)]
         name = f"{work} with n-gram speculation, SmolLM2-1.7B"

@@ -25,6 +25,7 @@ class NGrams {
         chance += ((text[source_] == text[seen_] ? 1.0F : 0.0F) - chance) / 8;
       }
       find(text.first(++seen_));
+      resume_copy(text.first(seen_));
     }
   }
 
@@ -36,6 +37,8 @@ class NGrams {
 
  private:
   static constexpr std::size_t kLongest = 16;
+  /// A match of so many tokens is a copy, and a small edit has no more.
+  static constexpr std::size_t kCopy = 8;
 
   /// Matches of 1, 2 to 3, 4 to 7, 8 to 15 and 16 tokens.
   static std::size_t kind(std::size_t matched) {
@@ -55,6 +58,25 @@ class NGrams {
     }
   }
 
+  /// After a small edit, a copy goes on just behind where it broke off. There, one matching token
+  /// says as much as many do elsewhere.
+  void resume_copy(std::span<const std::int32_t> text) {
+    if (matched_ >= kCopy) {
+      copy_source_ = source_;
+      copy_end_ = text.size();
+    }
+    if (matched_ >= kCopy || copy_end_ == 0 || text.size() > copy_end_ + kCopy) return;
+    const auto near = text.first(text.size() - 1)
+                          .subspan(copy_source_)
+                          .first(std::min(kCopy, text.size() - 1 - copy_source_));
+    const auto found = std::ranges::find(near, text.back());
+    if (found == near.end()) return;
+    copy_source_ = source_ = copy_source_ + static_cast<std::size_t>(found - near.begin()) + 1;
+    matched_ = kCopy;
+  }
+
+  std::size_t copy_source_ = 0;
+  std::size_t copy_end_ = 0;
   std::size_t seen_ = 0;
   std::size_t source_ = 0;
   std::size_t matched_ = 0;

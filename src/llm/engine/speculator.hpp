@@ -30,7 +30,7 @@ class Speculator {
     /// Of a pass without guesses; 0 until there was one.
     double seconds = 0;
     /// What a guess adds, as a share of that.
-    double per_guess = 0.15;
+    double per_guess = 0.3;
   };
 
   /// How many guesses pay, if each costs this share of a token's time and has this chance.
