@@ -79,6 +79,16 @@ def test_bytes_that_are_no_text_spoil_their_own_line(tiny, tmp_path):
     assert third["error"] is None
 
 
+def test_it_answers_while_a_pipe_stays_open(tiny, tmp_path):
+    with subprocess.Popen(
+        [ANYBIT, "batch", tiny, "-", tmp_path / "o"], stdin=subprocess.PIPE
+    ) as job:
+        job.stdin.write(b'{"prompt": "Hi"}\n')
+        job.stdin.flush()
+        wait_for_lines(tmp_path / "o", 1, job)
+    assert job.returncode == 0
+
+
 def test_it_resumes_after_a_kill_with_nothing_lost_or_doubled(job, tmp_path):
     (command, expected), out = job, tmp_path / "out.jsonl"
     with subprocess.Popen([*command, out]) as process:
@@ -122,7 +132,8 @@ def test_on_a_ray_cluster_that_loses_a_worker(job, tmp_path, monkeypatch):
             wait_for_lines(out, 40, process)
             workers = list(ray._private.state.actors().values())
             assert len(workers) == 2
-            os.kill(workers[0]["Pid"], signal.SIGKILL)
+            alive = [worker["Pid"] for worker in workers if worker["State"] == "ALIVE"]
+            os.kill(alive[0], signal.SIGKILL)
             assert out.read_bytes().count(b"\n") < 500
             assert process.wait(200) == 0
     assert texts(out) == expected

@@ -82,9 +82,9 @@ def test_files_and_saved_conversations(tiny, tmp_path):
     messages = json.loads(saved.read_text())["messages"]
     assert [message["content"] for message in messages[:2]] == ["Be brief", "Dear Ada\n\nWho?"]
     assert turns(chat(f"/load {saved}\nAnd?"))[0]["tokens"] == turns(first)[1]["tokens"]
-    failed = chat(f"/save {letter}\n/load {letter}\n/file\nHi")
+    failed = chat(f"/save {letter}\n/load {letter}\n/file\n/save {'x' * 300}\nHi")
     assert (failed.returncode, len(turns(failed)), letter.read_text()) == (1, 1, "Dear Ada")
-    assert len(failed.stderr.splitlines()) == 3
+    assert len(failed.stderr.splitlines()) == 4
 
 
 class Terminal:

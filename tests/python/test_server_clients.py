@@ -97,6 +97,8 @@ def test_completions_score_a_prompt(server, smollm):
     assert choice.logprobs.token_logprobs == pytest.approx([None, *wanted], abs=1e-3)
     both = server.openai.completions.create(prompt=["\n", choice.text], **ask)
     assert both.choices[1].logprobs == choice.logprobs
+    (special,) = server.openai.completions.create(prompt="<|im_start|>user\nHi", **ask).choices
+    assert special.logprobs.text_offset == [0, 12, 16, 17]
     # A harness drops the last entry, so an end token must have one too.
     ended = ask | {"max_tokens": 1, "logit_bias": {"2": 100}}
     (choice,) = server.openai.completions.create(prompt=tokens, **ended).choices

@@ -119,6 +119,31 @@ def test_a_bad_request_is_told_why(server, change, cause):
     assert cause in response.json()["error"]["message"]
 
 
+def test_long_chains_of_rules_end_no_process(server):
+    def references(count, depth):
+        def nested(schema, levels):
+            return nested({"anyOf": [schema]}, levels - 1) if levels else schema
+
+        chain = {str(i): nested({"$ref": f"#/$defs/{i + 1}"}, depth) for i in range(count)}
+        return {"json_schema": {"$ref": "#/$defs/0", "$defs": chain | {str(count): {}}}}
+
+    def rules(form, count):
+        return "\n".join(form.format(i, i + 1) for i in range(count))
+
+    for form in (
+        references(5500, 0),
+        references(300, 40),
+        {"grammar": f'start: r0\n{rules("r{}: r{}", 14000)}\nr14000: "a"'},
+        {"grammar": f'start: R0\n{rules("R{}: R{}", 14000)}\nR14000: "a"'},
+        {"grammar": "start: R0\n" + rules('R{}: ("a"|R{})+', 9000) + '\nR9000: "a"'},
+        {"grammar": "root ::= r0\n" + rules('r{} ::= "a" r{}', 998) + '\nr998 ::= "a"'},
+        {"grammar": rules('r{} ::= "a" r{}', 8000)},
+    ):
+        response = server.http.post(CHAT, json=HI | form | {"max_tokens": 3})
+        assert response.status_code in (200, 400)
+    assert "1,000 rules" in response.text
+
+
 def test_a_body_in_another_spelling_or_too_large(server):
     for encoding in ("utf-8-sig", "utf-16"):
         assert server.http.post(CHAT, content=json.dumps(HI).encode(encoding)).status_code == 200

@@ -24,8 +24,8 @@ FAMILIES = {
     "qwen": (
         "<tool_call>",
         (),
-        f"<think>\nhm\n</think>\n\nWait.\n<tool_call>\n{ONE}\n</tool_call>\n"
-        f"<tool_call>\n{TWO}\n</tool_call>",
+        "<think>\nhm\n</think>\n\nWait."
+        + "".join(f"\n<tool_call>\n{call}\n</tool_call>" for call in (ONE, TWO)),
     ),
     "llama": (
         '"parameters": ',
@@ -142,6 +142,10 @@ def test_the_parts_do_not_depend_on_the_cuts(size):
         ("call", '{"a": "</tool_call> }"}'),
         ("text", "Done."),
     ]
+    two = f"<tool_call>{ONE}</tool_call>\nThen:\n<tool_call>{TWO}</tool_call>"
+    assert split(two, size) == [("call", OSLO), ("text", "Then:"), ("call", ROME)]
+    mistral = find_syntax("tools [TOOL_CALLS]")
+    assert split(f"[TOOL_CALLS][{ONE}] Done.", size, mistral) == [("call", OSLO), ("text", "Done.")]
     assert split("<think>a <b </think", size) == [("reasoning", "a <b </think")]
     for text in (" a <tool <think> b \n", f"So\n<tool_call>\n{ONE[:-3]}", "<tool_call>[1]", "<thi"):
         assert split(text, size) == [("text", text)]

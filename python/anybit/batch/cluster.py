@@ -1,5 +1,6 @@
 """The same job on a Ray cluster, with an engine in each worker."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,16 @@ from anybit.batch import lines
 from anybit.server.service import Service
 from anybit.server.tools import Json
 
-#: How often a line is tried again after its worker has died.
-_RETRIES = 5
+#: How often a line is tried, if its workers die.
+_TRIES = 6
 
 
 class _Worker:
     def __init__(self, start: Callable[[int], Service], threads: int) -> None:
         self._service = start(threads)
+
+    async def ready(self) -> None:
+        """It returns once the model is loaded."""
 
     async def answer(self, line: lines.Line) -> Json:
         return await lines.answer(self._service, line)
@@ -34,23 +38,49 @@ class Cluster:
             ray.init(address, logging_level="error", log_to_driver=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise Error(f"cannot reach a Ray cluster at {address}: {error}") from None
-        self._failure = ray.exceptions.RayError
+        self._errors = ray.exceptions
         cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         threads = threads or min(filter(None, cores), default=1)
         kind: Any = ray.remote(_Worker)
-        kind = kind.options(num_cpus=threads, max_restarts=-1, max_task_retries=_RETRIES)
+        kind = kind.options(num_cpus=threads, max_restarts=-1)
         count = sum(on_node // threads for on_node in cores)
         if count == 0:
             raise Error(f"no node of the Ray cluster has {threads} CPUs")
         self.workers = [kind.remote(start, threads) for _ in range(count)]
         self._busy = [0] * count
+        self._ready: dict[int, asyncio.Future[None]] = {}
 
-    async def answer(self, line: lines.Line) -> Json:
-        least = self._busy.index(min(self._busy))
+    async def _least_busy(self) -> int:
+        """Of those that are ready. One whose node is full or gone may never be."""
+        while True:
+            for i, worker in enumerate(self.workers):
+                if i not in self._ready:
+                    asked = worker.ready.options(max_task_retries=-1).remote()
+                    self._ready[i] = asyncio.wrap_future(asked.future())
+            if done := [i for i, ready in self._ready.items() if ready.done()]:
+                least = min(done, key=self._busy.__getitem__)
+                self._ready[least].result()
+                return least
+            await asyncio.wait(self._ready.values(), return_when=asyncio.FIRST_COMPLETED)
+
+    async def _try(self, line: lines.Line) -> Json | None:
+        """None if the worker has died."""
+        least = await self._least_busy()
         self._busy[least] += 1
         try:
             return dict(await self.workers[least].answer.remote(line))
-        except self._failure as error:
-            raise Error(f"a Ray worker failed: {str(error).strip().splitlines()[-1]}") from None
+        except self._errors.RayActorError:
+            if least in self._ready and self._ready[least].done():
+                del self._ready[least]
+            return None
         finally:
             self._busy[least] -= 1
+
+    async def answer(self, line: lines.Line) -> Json:
+        try:
+            for _ in range(_TRIES):
+                if result := await self._try(line):
+                    return result
+        except self._errors.RayError as error:
+            raise Error(f"a Ray worker failed: {str(error).strip().splitlines()[-1]}") from None
+        raise Error(f"{_TRIES} Ray workers have died while they answered line {line.number}")

@@ -4,7 +4,6 @@ import asyncio
 import fcntl
 import json
 import os
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -83,22 +82,22 @@ class Job:
 
     async def run(self, answer: Answerer, at_once: int, report: Callable[[], object]) -> None:
         free = asyncio.Semaphore(at_once)
-        begun: deque[asyncio.Future[Json]] = deque()
+        begun: asyncio.Queue[asyncio.Future[Json] | None] = asyncio.Queue(at_once + _AHEAD)
 
-        async def write_finished(most: int) -> None:
-            while begun and (len(begun) > most or begun[0].done()):
-                self._write(await begun[0])
-                begun.popleft()
+        async def begin() -> None:
+            # In a thread, since a pipe may keep it waiting.
+            while line := await asyncio.to_thread(next, self._lines, None):
+                await free.acquire()
+                answering = asyncio.ensure_future(answer(line))
+                answering.add_done_callback(lambda _: free.release())
+                await begun.put(answering)
+            await begun.put(None)
+
+        async def write() -> None:
+            while answering := await begun.get():
+                self._write(await answering)
                 report()
 
-        try:
-            for line in self._lines:
-                await free.acquire()
-                begun.append(asyncio.ensure_future(answer(line)))
-                begun[-1].add_done_callback(lambda _: free.release())
-                await write_finished(at_once + _AHEAD)
-            await write_finished(0)
-        finally:
-            for task in begun:
-                task.cancel()
-        os.fsync(self._file.fileno())
+        await asyncio.gather(begin(), write())
+        if self._path.is_file():
+            os.fsync(self._file.fileno())

@@ -39,16 +39,16 @@ class Line:
 
 def _plain_request(service: Service, given: Json) -> tuple[str, Json]:
     """A prompt is a user's message, as for `anybit run`."""
-    if "messages" in given:
-        return "/v1/chat/completions", given
+    opening = [{"role": "system", "content": given["system"]}] if "system" in given else []
+    if isinstance(given.get("messages"), list):
+        return "/v1/chat/completions", given | {"messages": opening + given["messages"]}
     if "prompt" not in given:
-        raise InvalidArgument("a line must have a prompt, messages, or a url and a body")
+        raise InvalidArgument("a line must have a prompt, a list of messages, or a url and a body")
     templated = service.engine.model.tokenizer.has_chat_template and not given.get("raw")
     if not (templated and isinstance(given["prompt"], str)):
         return "/v1/completions", {"max_tokens": 256} | given
     if not given["prompt"].strip():
         raise InvalidArgument("the prompt is empty")
-    opening = [{"role": "system", "content": given["system"]}] if "system" in given else []
     messages = [*opening, {"role": "user", "content": given["prompt"]}]
     return "/v1/chat/completions", given | {"messages": messages}
 

@@ -132,7 +132,7 @@ class _Chat:
             return not text or self.answer(text)
         try:
             self._obey(command, path)
-        except anybit.Error as error:
+        except (anybit.Error, OSError) as error:
             note(str(error))
             return False
         return True
@@ -149,7 +149,9 @@ def _converse(chat: _Chat) -> None:
         try:
             if not chat.take(text.strip()):
                 tell("(Up brings back what you typed)")
-        except anybit.InvalidArgument as error:  # Such as a template's refusal of a loaded file.
+        except KeyboardInterrupt:
+            note("stopped")
+        except anybit.Error as error:  # No failure may cost the conversation.
             note(str(error))
 
 

@@ -131,9 +131,12 @@ class Completion(WithChoices):
         return prompt if isinstance(prompt, str) else reply.tokenizer.decode(prompt)
 
     @staticmethod
-    def _scored_prompt(reply: Reply) -> list[tuple[int, ScoredToken]]:
+    def _scored_prompt(reply: Reply, text: str) -> list[tuple[int, ScoredToken]]:
         """The first token has no score, and so no alternatives either."""
-        generation, stream = reply.generation, TextStream(reply.tokenizer)
+        generation, tokenizer = reply.generation, reply.tokenizer
+        hidden = (token for token in set(generation.prompt) if not tokenizer.decode([token]))
+        spellings = (tokenizer.decode([token], keep_special=True) for token in hidden)
+        stream = TextStream(tokenizer, keep_special=[one for one in spellings if one in text])
         places = accumulate((len(stream.add(token)) for token in generation.prompt), initial=0)
         first = ScoredToken(generation.prompt[0], float("inf"), [])
         return list(zip(places, [first, *generation.prompt_logprobs], strict=False))
@@ -165,7 +168,7 @@ class Completion(WithChoices):
         tokens = [(len(prompt) + at, s) for piece in reply.pieces[pieces] for at, s in piece.tokens]
         if first and self.echo:
             text = prompt + text
-            tokens[:0] = self._scored_prompt(reply) if self.logprobs is not None else []
+            tokens[:0] = self._scored_prompt(reply, prompt) if self.logprobs is not None else []
         logprobs = self._logprobs(reply, tokens)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 

@@ -12,6 +12,7 @@ from anybit.text.constraints import END_THINK, THINK
 from anybit.text.stops import begun
 
 _BARE_NAME = re.compile(r"([^\s\[\]{}]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
+_CLOSING = re.compile(r"\A\s*(?:</tool_call>|\])?\s*")
 
 
 @dataclass
@@ -93,20 +94,27 @@ class Splitter:
     def _tool_calls(self, last: bool) -> Iterator[Part]:
         assert self._syntax
         filler = "|".join([*map(re.escape, self._syntax.markers), r"[\s\[\],;]"])
+        opening = self._syntax.opening
         while True:
             rest = re.sub(rf"\A(?:{filler})*", "", self._held)
-            if not (found := self._read_call(rest, self._syntax)):
+            if found := self._read_call(rest, self._syntax):
+                call, self._held = found
+                self._calls += 1
+                if self._tools.parallel or self._calls == 1:
+                    yield call
+            elif opening and opening in rest and not (rest[0] == "{" or _BARE_NAME.match(rest)):
+                unread = self._unread()  # Text stands before the next call.
+                end = len(unread) - len(rest) + rest.index(opening)
+                yield Part("text", unread[:end].rstrip())
+                self._held = unread[end:]
+            else:
                 break
-            call, self._held = found
-            self._calls += 1
-            if self._tools.parallel or self._calls == 1:
-                yield call
         if last and (rest or not self._calls):
             yield Part("text", self._unread())
 
     def _unread(self) -> str:
-        after_call = self._held.lstrip().removeprefix("</tool_call>").lstrip()
-        return after_call if self._calls else self._held
+        """Without what closes the last call."""
+        return _CLOSING.sub("", self._held) if self._calls else self._held
 
     def _read_call(self, text: str, syntax: Syntax) -> tuple[Part, str] | None:
         named = _BARE_NAME.match(text)

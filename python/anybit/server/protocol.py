@@ -95,10 +95,11 @@ class Call(Fields):
 
     def options(self, *, thinking: bool | None = None, **own: Any) -> Json:
         """Those of `anybit.Options` that this request sets."""
-        same = ("temperature", "top_p", "min_p", "logit_bias", "regex", "choices", "grammar")
+        same = ("temperature", "min_p", "logit_bias", "regex", "choices", "grammar")
         penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
         switch = {} if thinking is None else {"enable_thinking": thinking}
         options = {name: getattr(self, name) for name in (*same, *penalties)} | {
+            "top_p": None if self.top_p is None else max(self.top_p, 1e-9),  # 0 keeps one token.
             "top_k": self.top_k and max(self.top_k, 0),
             "seed": self.seed and self.seed % 2**64,
             "stop": self.stop or None,

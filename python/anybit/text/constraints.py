@@ -1,6 +1,7 @@
 """Holds an answer to a schema, a pattern, a list or a grammar, by masking tokens."""
 
 import json
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,11 @@ from anybit.tokenizer import Tokenizer
 
 #: The most characters of any of the four.
 LONGEST = 200_000
+#: The time to read GBNF grows with the square of its rules.
+MOST_GBNF_RULES = 1000
+#: llguidance recurses along a chain of rules. The longest that fits the limit takes about 20 MB.
+_STACK_BYTES = 256 * 2**20
+_stack_size_lock = threading.Lock()
 THINK, END_THINK = "<think>", "</think>"
 #: JSON as `json.dumps` spaces it. Given a free hand, a small model writes blanks without end.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -42,7 +48,31 @@ def _grammar(kind: str, value: Any) -> str:
         raise ValueError("it must be a string")
     if len(text) > LONGEST:
         raise ValueError(f"it has {len(text):,} characters, and the limit is {LONGEST:,}")
+    if form == "grammar" and text.count("::=") > MOST_GBNF_RULES:
+        raise ValueError(f"the limit for GBNF is {MOST_GBNF_RULES:,} rules")
     return llguidance.grammar_from(form, text)  # type: ignore[arg-type]
+
+
+def _compile(vocabulary: Any, grammar: str) -> Any:
+    """In a thread of its own, since a stack that overflows would end the process."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import llguidance
+
+    def work() -> Any:
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # A grammar that allows nothing shows here.
+        return matcher
+
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return compiled.result()
 
 
 def _check(matcher: Any, kind: str) -> None:
@@ -99,17 +129,13 @@ def compile_filter(
     ends = [token for token in ends if 0 <= token < size]
     if not ends:
         raise Unsupported(f"the model has no end token, so it cannot be held to a {kinds[0]}")
-    import llguidance
 
     kind = "list of choices" if kinds == ["choices"] else kinds[0]
     try:
         grammar = _grammar(kinds[0], getattr(options, kinds[0]))
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidArgument(f"the {kind} cannot be used: {error!s:.400}") from None
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    vocabulary = tokenizer.for_grammars(tuple(ends))
-    matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # A grammar that allows nothing shows here.
+    matcher = _compile(tokenizer.for_grammars(tuple(ends)), grammar)
     _check(matcher, kind)
 
     start, end = tokenizer.token_id(THINK), tokenizer.token_id(END_THINK)
