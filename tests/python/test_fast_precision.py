@@ -98,11 +98,10 @@ def test_a_cache_of_bytes_is_saved_and_shared_apart_from_others(tiny, tmp_path):
     prompt = [i % 200 for i in range(70)]
     cache = anybit.PrefixCache(tmp_path / "cache", memory_bytes=0)
     model, plain = (anybit.load(tiny, kv_bits=bits, cache=cache) for bits in (8, None))
-    runs = [
-        each.generate("A prompt to cache. " * 4, raw=True, max_tokens=4)
-        for each in (plain, model, model)
-    ]
-    texts = [run.finish() for run in runs]
+    runs, texts = [], []
+    for each in (plain, model, model):
+        runs.append(each.generate("A prompt to cache. " * 4, raw=True, max_tokens=4))
+        texts.append(runs[-1].finish())
     assert [run.reused_prefix_len > 0 for run in runs] == [False, False, True]
     assert texts[1] == texts[2]
 

@@ -141,7 +141,8 @@ def test_awq_with_a_layer_left_out(base, tmp_path):
         for name, layer in layers_in(folder, ".qweight").items()
     }
     check_quantized(base, folder, weights, tmp_path)
-    assert anybit_json("info", folder)["formats"].keys() - {"f16", "bf16"} == {"awq 4-bit"}
+    floats = {"f16", "bf16", "f32"}  # Which of them auto-round saves depends on the CPU.
+    assert anybit_json("info", folder)["formats"].keys() - floats == {"awq 4-bit"}
 
 
 def _extremes(weight, args):

@@ -13,7 +13,7 @@ constexpr std::int64_t kLogitRows = 2 * Model::kBatchSequences;
 /// Without a stated budget, the pool grows no further than this for pages that nobody holds.
 constexpr std::size_t kSpareBytes = std::size_t{256} << 20;
 
-const EngineOptions& checked(const EngineOptions& options) {
+EngineOptions checked(const EngineOptions& options) {
   const auto check = [](const char* name, std::int64_t value, std::int64_t most) {
     if (value < 1 || value > most)
       throw InvalidArgument(concat(name, " is ", value, ", but must be from 1 to ", most));
