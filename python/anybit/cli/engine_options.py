@@ -62,4 +62,6 @@ def start_service(args: argparse.Namespace, queue: int) -> "Service":
     engine = anybit.Engine(
         model, parallel=args.parallel, memory=args.memory, **speculation_options(args)
     )
+    # Steps allocate nothing. What would pile up are buffers of every size from storing prefixes.
+    anybit.set_cache_limit(4 * 2**20)
     return Service(engine, args.model, queue)
