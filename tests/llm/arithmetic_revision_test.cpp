@@ -32,6 +32,7 @@ const std::vector<Recorded> kRecorded{
     {"SSE4 fastest", "f14e427e814df0ed", "f46bf7d280d6620c"},
     {"SSSE3 fastest", "702d8bda863270b2", "f46bf7d280d6620c"},
     {"EMU128 fastest", "2c463bc0541bc729", "653c41401b958684"},
+    {"none fastest", "1725fd7a46052841", "8ffa37c5be9db18b"},
     {"NEON fastest", "cef7e1b8575314b9", "a3b92f089621428d"},
     {"NEON fastest", "2025f83a580375ee", "6f3c31ac9feda19a"},
 };

@@ -57,8 +57,9 @@ def test_gives_the_greedy_tokens_of_the_cpu_and_keeps_its_state_there(backend):
     assert result["tokens"] == generated("cpu")["tokens"]
     assert len(result["tokens"]) == 8
     assert {place["backend"] for place in result["placements"] if not place["folded"]} == {backend}
-    # For each token after the first, four numbers go in and the logits come out.
-    assert result["copied"]["output"] == {"to_device": 7 * 16, "to_host": 7 * 4 * 49152}
+    # For each token after the first, four numbers and the table of 256 pages go in, and the logits
+    # come out.
+    assert result["copied"]["output"] == {"to_device": 7 * 4 * (4 + 256), "to_host": 7 * 4 * 49152}
     assert result["copied"]["loading"]["to_device"] > 100e6
 
 
