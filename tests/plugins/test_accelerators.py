@@ -209,3 +209,13 @@ def test_the_documented_ops_are_those_of_the_code(backend, column):
         for op, counts in checked(backend)["ops"].items()
     }
     assert {op: row[column].split(":")[0] for op, row in documented("op").items()} == found
+
+
+@pytest.mark.parametrize("backend", RUNNABLE)
+def test_an_engine_runs_on_a_plug_in_that_knows_no_pages(backend, tmp_path):
+    model = anybit.load(write_tiny_llama(tmp_path / "tiny"), backend=backend, precision="exact")
+    prompts = ["A fish. " * count for count in (1, 9, 5)]  # Their pages come to lie in turns.
+    together = model.generate_many(prompts, max_tokens=70, temperature=2, seed=1)
+    on_cpu = anybit.load(model.folder, backend="cpu", precision="exact")
+    for prompt, answer in zip(prompts, together, strict=True):
+        assert answer.text == on_cpu.generate(prompt, max_tokens=70, temperature=2, seed=1).finish()

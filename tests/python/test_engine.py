@@ -86,7 +86,7 @@ def test_200_requests_get_the_bits_that_they_get_alone(tiny, tmp_path):
 
 @pytest.mark.slow
 def test_the_same_on_a_real_model(smollm, tmp_path):
-    check_a_crowd(smollm, tmp_path, scale=8, memory=14 * 64 * 23040)
+    check_a_crowd(smollm, tmp_path, scale=8, memory=11 * 32 * 23040)
 
 
 def test_many_prompts_in_one_call(tiny):
