@@ -53,6 +53,13 @@ def test_no_part_of_a_stop_string_is_sent(server):
     assert (deltas, done) == (["", "red", " gr", None], "[DONE]")
 
 
+def test_the_choices_of_a_stream_begin_in_order(server):
+    for _ in range(20):
+        events = server.http.post(CHAT, json=HI | {"n": 4, "stream": True}).text.split("\n\n")
+        firsts = [json.loads(event.removeprefix("data: ")) for event in events[:4]]
+        assert [chunk["choices"][0]["index"] for chunk in firsts] == [0, 1, 2, 3]
+
+
 def test_a_part_of_a_character_has_its_true_bytes(server):
     body = {"messages": [{"role": "user", "content": "2"}], "logprobs": True}
     (choice,) = server.http.post(CHAT, json=body).json()["choices"]

@@ -150,7 +150,8 @@ async def interleave(streams: Sequence[AsyncIterator[T]]) -> AsyncIterator[T]:
     try:
         while waiting:
             done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
+            # In order: OpenAI's client fails if choice 1 begins before choice 0.
+            for task in [task for task in waiting if task in done]:
                 stream = waiting.pop(task)
                 if not isinstance(task.exception(), StopAsyncIteration):
                     yield task.result()
