@@ -1,6 +1,5 @@
 """Text to token ids and back."""
 
-import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import groupby
@@ -12,7 +11,7 @@ from anybit._core import FormatError, InvalidArgument, Unsupported
 from anybit.chat_template import Message, TooLong
 from anybit.text import gguf
 from anybit.text.control_tokens import ControlTokens
-from anybit.text.definition import build, read_definition
+from anybit.text.definition import build, read_definition, to_json
 
 _INCOMPLETE = "\ufffd"
 #: A long text is counted in pieces of so many characters. A cut adds fewer tokens than the slack.
@@ -73,7 +72,7 @@ class Tokenizer:
         if end_tokens not in self._for_grammars:
             import llguidance
 
-            text = json.dumps(self._read().content | {"truncation": None, "padding": None})
+            text = to_json(self._read().content)
             try:
                 made = llguidance.LLTokenizer(text, eos_token=list(end_tokens) or 0)
             except ValueError as error:

@@ -46,6 +46,7 @@ class Reply:
         self.parts: list[Part] = []
         self.pieces: list[Piece] = []
         self.reasoning_tokens = 0
+        self._tokens = 0
 
     def _split(self, text: str, *, last: bool) -> list[Part]:
         parts = self._splitter.add(text, last=last) if self._splitter else [Part("text", text)]
@@ -55,13 +56,14 @@ class Reply:
             else:
                 self.parts.append(replace(part))
             if part.kind == "reasoning":
-                self.reasoning_tokens = sum(len(piece.tokens) for piece in self.pieces)
+                self.reasoning_tokens = self._tokens
         return parts
 
     async def steps(self) -> AsyncIterator[tuple[list[Part], Piece]]:
         """Each piece of text, and the parts that it completes."""
         async for piece in self.generation.pieces():
             self.pieces.append(piece)
+            self._tokens += len(piece.tokens)
             yield self._split(piece.text, last=False), piece
         if self._splitter:
             yield self._split("", last=True), Piece("", [])

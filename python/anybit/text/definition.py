@@ -33,12 +33,15 @@ class Definition:
     named: dict[str, str]
 
 
-def build(content: Json) -> Any:
+def to_json(content: Json) -> str:
     """Without the settings for training batches, which would cut or pad a prompt unasked."""
+    return json.dumps(content | {"truncation": None, "padding": None})
+
+
+def build(content: Json) -> Any:
     import tokenizers
 
-    text = json.dumps(content | {"truncation": None, "padding": None})
-    tokenizer = tokenizers.Tokenizer.from_str(text)
+    tokenizer = tokenizers.Tokenizer.from_str(to_json(content))
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
 
 
