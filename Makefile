@@ -15,7 +15,7 @@ export PROMPT PYTHON WITH_PLUGINS
 # The version of Clang and its tools. Versions disagree, so lint is defined by this one.
 export LLVM ?= 22
 
-.PHONY: run test test-cpp test-plugins plugins sdks check-cuda lint lint-workflows format bench build clean
+.PHONY: run test test-cpp test-plugins plugins sdks check-cuda gpu-bundle lint lint-workflows format bench build clean
 .NOTPARALLEL:
 
 # A first run takes the quick build. Any other target makes it a full one, which it then stays.
@@ -54,6 +54,11 @@ check-cuda: plugins
 	cmake --build $(BUILD) --target cuda_atomics_test
 	$(BUILD)/bin/cuda_atomics_test --gtest_brief
 	$(BUILD)/bin/anybit-check cuda --time
+
+# For one that has nothing but NVIDIA's driver.
+gpu-bundle: plugins
+	cmake --build $(BUILD) --target anybit-report cuda_atomics_test opencl_atomics_test
+	scripts/gpu-bundle.sh $(BUILD) build/gpu-bundle
 
 include scripts/lanes.mk
 

@@ -30,6 +30,9 @@ void add_kernels(anybit_plugin& table) {
                  Message* message) {
     return guard(message, [&] { self(context).run(Node(node)); });
   };
+  table.run_stretch = [](void* context, const anybit_plugin_stretch* stretch, Message* message) {
+    return guard(message, [&] { self(context).run_stretch(Stretch(stretch)); });
+  };
 }
 
 void add_memory(anybit_plugin& table) {

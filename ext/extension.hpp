@@ -4,6 +4,7 @@
 
 #include <anybit/plugin.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -69,6 +70,24 @@ class Node {
   const anybit_plugin_node* node_;
 };
 
+class Stretch {
+ public:
+  using Key = std::array<std::uint64_t, 2>;
+  explicit Stretch(const anybit_plugin_stretch* stretch) : stretch_(stretch) {}
+
+  Key key() const { return std::to_array(stretch_->key); }
+  std::size_t size() const { return stretch_->count; }
+  /// Valid until the next call.
+  Node operator[](std::size_t index) const {
+    void* kernel = nullptr;
+    if (const auto* node = stretch_->node_at(stretch_->host, index, &kernel)) return Node(node);
+    throw std::runtime_error("anybit gave no node");
+  }
+
+ private:
+  const anybit_plugin_stretch* stretch_;
+};
+
 struct Description {
   std::string name;
   std::string runtime;
@@ -100,6 +119,9 @@ class Extension {
   virtual const char* objection(Node node) const = 0;
   virtual std::size_t scratch_bytes(Node /*node*/) const { return 0; }
   virtual void run(Node node) = 0;
+  virtual void run_stretch(const Stretch& stretch) {
+    for (std::size_t i = 0; i < stretch.size(); ++i) run(stretch[i]);
+  }
 };
 
 template <class Body>

@@ -18,7 +18,7 @@ fi
 $bin/ruff format --check --quiet
 $bin/ruff check --quiet
 $bin/mypy
-shellcheck scripts/*.sh .ci/run
+shellcheck scripts/*.sh tools/report/run.sh .ci/run
 
 # A build folder of its own, only configured: clang cannot read GCC's precompiled header, and one
 # instruction set shows all the code, where six would show it six times.

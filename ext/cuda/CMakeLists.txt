@@ -16,7 +16,8 @@ target_link_libraries(anybit_cuda_driver PRIVATE ${CMAKE_DL_LIBS})
 function(anybit_add_cuda_program target)
   set(text ${CMAKE_CURRENT_BINARY_DIR}/${target}.cu)
   anybit_join(${text} ${ext_dir}/cuda/atomics.cuh ${ext_dir}/cuda/dialect.cuh ${ARGN})
-  set(flags -std=c++17 --fmad=false $<$<BOOL:${ANYBIT_WERROR}>:--Werror=all-warnings>)
+  set(flags -std=c++20 --expt-relaxed-constexpr --fmad=false
+       $<$<BOOL:${ANYBIT_WERROR}>:--Werror=all-warnings>)
   foreach(architecture IN LISTS ANYBIT_CUDA_ARCHITECTURES)
     list(APPEND flags -gencode=arch=compute_${architecture},code=sm_${architecture})
     set(newest compute_${architecture})
@@ -27,4 +28,5 @@ function(anybit_add_cuda_program target)
   anybit_embed(${target} ${text}.fatbin)
 endfunction()
 
-anybit_add_gpu_plugin(cuda anybit_add_cuda_program)
+anybit_add_gpu_plugin(cuda anybit_add_cuda_program ${ext_dir}/gpu/tiles.hpp
+                      ${ext_dir}/cuda/instructions.cuh ${ext_dir}/cuda/tensor_cores.cuh)

@@ -15,7 +15,8 @@ using u64 = std::uint64_t;
 using f32 = float;
 using f64 = double;
 
-#define KERNEL extern "C" __global__ __launch_bounds__(GROUP) void
+// Without the 3, nvcc spills registers so that more groups fit a multiprocessor than are of any use.
+#define KERNEL extern "C" __global__ __launch_bounds__(GROUP, 3) void
 #define DEVICE __device__ __forceinline__
 #define GLOBAL
 #define LOCAL
@@ -38,6 +39,11 @@ using f64 = double;
 DEVICE int local_id() { return threadIdx.x; }
 DEVICE i64 group_id() { return blockIdx.x; }
 DEVICE void group_barrier() { __syncthreads(); }
+
+// The value of the thread whose id differs in `bit`.
+DEVICE float swap_in_team(float* /*room*/, float value, int bit) {
+  return __shfl_xor_sync(~0U, value, bit);
+}
 
 DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 bits_from_float(float value) { return __float_as_uint(value); }

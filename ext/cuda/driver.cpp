@@ -1,14 +1,16 @@
 // CUDA's driver API on the first visible device, and its default stream, which runs in order.
 //
 // The driver's library is opened at run time, so that this plug-in loads on any machine.
-// This file has never run on a GPU: see docs/backends.md.
 #include "gpu/driver.hpp"
 
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <bit>
+#include <list>
 #include <map>
+#include <utility>
 #include <vector>
 
 namespace anybit::ext::gpu {
@@ -63,6 +65,13 @@ class Cuda final : public Driver {
     // Now, so that a GPU which this build has no code for never becomes the default.
     const Current current(context_);
     ANYBIT_CHECKED(cuModuleLoadData, &module_, binary.data());
+    ANYBIT_CHECKED(cuStreamCreate, &recorder_, CU_STREAM_NON_BLOCKING);
+    // The code that was loaded may be for an older GPU than this one.
+    CUfunction spread = nullptr;
+    features_.tensor_cores =
+        ANYBIT_CUDA(cuModuleGetFunction)(&spread, module_, "spread_halves") == CUDA_SUCCESS;
+    if (features_.tensor_cores)
+      ANYBIT_CHECKED(cuFuncGetAttribute, &compiled_for_, CU_FUNC_ATTRIBUTE_PTX_VERSION, spread);
   }
 
   Description describe() const override {
@@ -72,7 +81,7 @@ class Cuda final : public Driver {
     ANYBIT_CHECKED(cuDeviceTotalMem, &capacity, device_);
     return {"cuda", std::string("cuda (") + name.data() + ")", capacity};
   }
-  Features features() const override { return {}; }
+  Features features() const override { return features_; }
 
   void* allocate(std::size_t bytes) override {
     const Current current(context_);
@@ -102,7 +111,53 @@ class Cuda final : public Driver {
     ANYBIT_CHECKED(cuMemcpyDtoD, address(to, to_offset), address(from, from_offset), bytes);
   }
 
+  /// The second time that a key comes, its launches are recorded as a CUDA graph. From then on they
+  /// cost the host one call.
+  void run_recorded(const Stretch::Key& key, const std::function<void()>& launches) override {
+    const Current current(context_);
+    const auto known = std::ranges::find(recent_, key, &Recording::key);
+    if (known == recent_.end()) {
+      if (recent_.size() == kMostRecordings) recent_.pop_back();
+      recent_.push_front({key});
+      return launches();
+    }
+    recent_.splice(recent_.begin(), recent_, known);
+    if (!known->graph) known->graph = record(launches);
+    ANYBIT_CHECKED(cuGraphLaunch, known->graph.get(), nullptr);
+  }
+
  private:
+  struct Destroy {
+    void operator()(CUgraph graph) const { ANYBIT_CUDA(cuGraphDestroy)(graph); }
+    void operator()(CUgraphExec graph) const { ANYBIT_CUDA(cuGraphExecDestroy)(graph); }
+  };
+  using Graph = std::unique_ptr<CUgraphExec_st, Destroy>;
+  struct Recording {
+    Stretch::Key key;
+    Graph graph;
+  };
+  /// An engine has a key for each count of rows and sequences that its batches come to have.
+  static constexpr std::size_t kMostRecordings = 128;
+
+  Graph record(const std::function<void()>& launches) {
+    const auto stop = [&] {
+      CUgraph recorded = nullptr;
+      ANYBIT_CHECKED(cuStreamEndCapture, std::exchange(stream_, nullptr), &recorded);
+      return std::unique_ptr<CUgraph_st, Destroy>(recorded);
+    };
+    ANYBIT_CHECKED(cuStreamBeginCapture, recorder_, CU_STREAM_CAPTURE_MODE_RELAXED);
+    stream_ = recorder_;
+    try {
+      launches();
+    } catch (...) {
+      guard(nullptr, stop);
+      throw;
+    }
+    CUgraphExec graph = nullptr;
+    ANYBIT_CHECKED(cuGraphInstantiateWithFlags, &graph, stop().get(), 0);
+    return Graph(graph);
+  }
+
   /// Calls come from any thread, which may be using another context for work of its own.
   struct Current {
     explicit Current(CUcontext context) : pop(ANYBIT_CUDA(cuCtxPopCurrent)) {
@@ -115,21 +170,48 @@ class Cuda final : public Driver {
     decltype(&cuCtxPopCurrent) pop;
   };
 
-  void enqueue(const std::string& name, std::uint32_t groups,
+  CUfunction find_kernel(const std::string& name, int local_bytes) {
+    if (const auto found = kernels_.find(name); found != kernels_.end()) return found->second;
+    CUfunction kernel = nullptr;
+    ANYBIT_CHECKED(cuModuleGetFunction, &kernel, module_, name.c_str());
+    ANYBIT_CHECKED(cuFuncSetAttribute, kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                   local_bytes);
+    return kernels_[name] = kernel;
+  }
+
+  void enqueue(const std::string& name, const Grid& grid,
                std::span<const Argument> arguments) override {
     const Current current(context_);
-    CUfunction& kernel = kernels_[name];
-    if (kernel == nullptr) ANYBIT_CHECKED(cuModuleGetFunction, &kernel, module_, name.c_str());
     pointers_.clear();
     for (const Argument& argument : arguments)
       pointers_.push_back(const_cast<void*>(argument.data));
-    ANYBIT_CHECKED(cuLaunchKernel, kernel, groups, 1, 1, kWorkGroup, 1, 1, 0, nullptr,
-                   pointers_.data(), nullptr);
+    CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    early.value.programmaticStreamSerializationAllowed = 1;
+    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid.groups),
+                                .gridDimY = 1,
+                                .gridDimZ = 1,
+                                .blockDimX = static_cast<unsigned>(grid.threads),
+                                .blockDimY = 1,
+                                .blockDimZ = 1,
+                                .sharedMemBytes = static_cast<unsigned>(grid.local_bytes),
+                                .hStream = stream_,
+                                .attrs = &early,
+                                .numAttrs = grid.starts_early && compiled_for_ >= 90 ? 1U : 0U};
+    ANYBIT_CHECKED(cuLaunchKernelEx, &config, find_kernel(name, grid.local_bytes), pointers_.data(),
+                   nullptr);
   }
 
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   CUmodule module_ = nullptr;
+  Features features_;
+  /// A compute capability, as 90 for 9.0.
+  int compiled_for_ = 0;
+  /// Where kernels go: the default stream, but `recorder_` while a graph is recorded.
+  CUstream stream_ = nullptr;
+  CUstream recorder_ = nullptr;
+  /// The latest first.
+  std::list<Recording> recent_;
   std::map<std::string, CUfunction> kernels_;
   std::vector<void*> pointers_;
 };

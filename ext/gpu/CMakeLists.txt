@@ -1,21 +1,24 @@
 # What the OpenCL and CUDA plug-ins share.
 
-add_library(anybit_gpu STATIC backend.cpp float_ops.cpp quantized_ops.cpp)
+add_library(anybit_gpu STATIC attention.cpp backend.cpp float_ops.cpp matrix.cpp products.cpp
+            quantized_ops.cpp tensor_cores.cpp)
 anybit_set_options(anybit_gpu)
 target_link_libraries(anybit_gpu PUBLIC anybit_extension)
 
 # Makes the plug-in `name`, and its test of the atomics, on the library anybit_<name>_driver.
-# `add_program(target files...)` is the command that builds kernels into a target.
+# `add_program(target files...)` is the command that builds kernels into a target. Further
+# arguments are files of kernels that only this plug-in has.
 function(anybit_add_gpu_plugin name add_program)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
-  set(kernels elements elementwise scatter normalization attention blockwise products optimizer)
+  set(kernels elements elementwise scatter normalization attention blockwise weights products
+      optimizer)
   list(TRANSFORM kernels REPLACE "(.+)" "${here}/kernels/\\1.cl")
   anybit_set_options(anybit_${name}_driver)
   target_link_libraries(anybit_${name}_driver PUBLIC anybit_gpu)
 
   anybit_add_plugin(${name} ${here}/plugin.cpp)
   target_link_libraries(anybit_${name} PRIVATE anybit_${name}_driver)
-  cmake_language(CALL ${add_program} anybit_${name} ${kernels})
+  cmake_language(CALL ${add_program} anybit_${name} ${kernels} ${ARGN})
 
   if(ANYBIT_BUILD_TESTS)
     set(test ${name}_atomics_test)

@@ -7,6 +7,8 @@ class Backend final : public Extension {
  public:
   explicit Backend(std::unique_ptr<Driver> driver) : driver_(std::move(driver)) {
     add_float_ops(launchers_);
+    add_attention_ops(launchers_);
+    add_products(launchers_);
     add_quantized_ops(launchers_);
   }
 
@@ -20,10 +22,15 @@ class Backend final : public Extension {
   }
 
   std::size_t scratch_bytes(Node node) const override {
-    return launchers_.at(node.op()).scratch_bytes;
+    const auto count = launchers_.at(node.op()).scratch_bytes;
+    return count != nullptr ? static_cast<std::size_t>(count(node)) : 0;
   }
 
   void run(Node node) override { launchers_.at(node.op()).run(*driver_, node); }
+
+  void run_stretch(const Stretch& stretch) override {
+    driver_->run_recorded(stretch.key(), [&] { Extension::run_stretch(stretch); });
+  }
 
  private:
   std::unique_ptr<Driver> driver_;

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <span>
+#include <tuple>
 #include <type_traits>
 
 #include "extension.hpp"
@@ -25,34 +27,60 @@ struct Features {
   /// Subnormal floats, and division that rounds correctly.
   bool exact_arithmetic = true;
   bool atomics_64 = true;
+  /// The kernels of cuda/tensor_cores.cuh can run.
+  bool tensor_cores = false;
+};
+
+struct Grid {
+  std::int64_t groups;
+  // Only the kernels on tensor cores set the rest.
+  int threads = kWorkGroup;
+  int local_bytes = 0;
+  /// It may start while the kernel before it runs, and waits for that one itself.
+  bool starts_early = false;
 };
 
 class Driver : public Device {
  public:
   virtual Features features() const = 0;
 
-  /// Queues `groups` work-groups. A Tensor is the three parameters of TENSOR, a whole number is an
-  /// i64, a real one a float, and a struct is itself.
+  /// Queues a kernel. A Tensor is the three parameters of TENSOR, a whole number is an i64, a real
+  /// one a float, a tuple is its members, and a struct is itself.
+  template <class... Parameters>
+  void launch(const std::string& kernel, const Grid& grid, const Parameters&... parameters) {
+    if (grid.groups == 0) return;
+    if (grid.groups > INT32_MAX)
+      throw std::runtime_error("the tensors are too large for one launch");
+    Packer packer;
+    (packer.add(parameters), ...);
+    enqueue(kernel, grid, {packer.arguments.data(), packer.count});
+  }
   template <class... Parameters>
   void launch(const std::string& kernel, std::int64_t groups, const Parameters&... parameters) {
-    if (groups == 0) return;
-    if (groups > INT32_MAX) throw std::runtime_error("the tensors are too large for one launch");
-    Packer<3 * sizeof...(Parameters)> packer;
-    (packer.add(parameters), ...);
-    enqueue(kernel, static_cast<std::uint32_t>(groups), {packer.arguments.data(), packer.count});
+    launch(kernel, Grid{groups}, parameters...);
+  }
+
+  /// Queues what `launches` queues. That is the same whenever the key is, so a driver may replay it.
+  virtual void run_recorded(const Stretch::Key& /*key*/, const std::function<void()>& launches) {
+    launches();
   }
 
  protected:
-  virtual void enqueue(const std::string& kernel, std::uint32_t groups,
+  virtual void enqueue(const std::string& kernel, const Grid& grid,
                        std::span<const Argument> arguments) = 0;
 
  private:
-  template <std::size_t kMost>
   struct Packer {
+    static constexpr std::size_t kMost = 48;
     std::array<Argument, kMost> arguments{};
     std::array<std::int64_t, kMost> integers{};
     std::array<float, kMost> reals{};
     std::size_t count = 0;
+
+    template <class... Members>
+    void add(const std::tuple<Members...>& members) {
+      std::apply([&](const auto&... member) { (add(member), ...); }, members);
+    }
 
     template <class T>
     void add(const T& value) {
@@ -61,9 +89,9 @@ class Driver : public Device {
         add(value.offset);
         add(value.dtype);
       } else if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
-        push(integers[count] = static_cast<std::int64_t>(value));
+        push(integers.at(count) = static_cast<std::int64_t>(value));
       } else if constexpr (std::is_floating_point_v<T>) {
-        push(reals[count] = static_cast<float>(value));
+        push(reals.at(count) = static_cast<float>(value));
       } else {
         push(value);
       }
@@ -71,7 +99,7 @@ class Driver : public Device {
 
     template <class T>
     void push(const T& value) {
-      arguments[count++] = {static_cast<const void*>(&value), sizeof(T)};
+      arguments.at(count++) = {static_cast<const void*>(&value), sizeof(T)};
     }
   };
 };

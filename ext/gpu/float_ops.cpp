@@ -1,14 +1,8 @@
-// The basic and transformer ops.
-#include <algorithm>
-#include <cmath>
-
+// The basic ops.
 #include "gpu/launchers.hpp"
 
 namespace anybit::ext::gpu {
 namespace {
-
-/// As in kernels/elementwise.cl.
-enum class Function : std::uint8_t { relu, silu, gelu, gelu_tanh, add, mul };
 
 template <Function kFunction>
 void map(Driver& gpu, Node n) {
@@ -45,12 +39,11 @@ void embedding(Driver& gpu, Node n) {
 }
 
 void scatter_reduce(Driver& gpu, Node n) {
-  constexpr std::array<std::string_view, 6> kReductions{"sum", "min", "max", "and", "or", "xor"};
   const Tensor& values = n.in("values");
   identity(gpu, n);
   gpu.launch("scatter_reduce", groups_for(size(values)), n.in("index"), values, n.out(),
              size(values), product(values, 1, values.rank),
-             std::ranges::find(kReductions, n.text("reduction")) - kReductions.begin());
+             choice<int>(n.text("reduction"), {"sum", "min", "max", "and", "or", "xor"}));
 }
 
 void softmax(Driver& gpu, Node n) {
@@ -63,40 +56,19 @@ void softmax(Driver& gpu, Node n) {
 
 template <bool kCentre>
 void normalize(Driver& gpu, Node n) {
-  gpu.launch("normalize_rows", rows(n.in("x")), n.in("x"), n.in("weight"),
-             kCentre ? n.in("bias") : kAbsent, n.out(), columns(n.in("x")), kCentre, n.real("eps"));
+  const Normed normed{n.in("x"), n.in("weight"), kCentre ? n.in("bias") : kAbsent, kCentre,
+                      n.real("eps")};
+  gpu.launch("normalize_rows", rows(normed.x), normed.parameters(), n.out());
 }
 
-void matmul(Driver& gpu, Node n) {
-  // In a dot product, b is one row of weights.
-  launch_product(gpu, "dense", n.in("a").rank == 2, n.in("a"), kAbsent, n.out(), n.in("b"));
+void scale_columns(Driver& gpu, Node n) {
+  gpu.launch("scale_columns", groups_for(size(n.out())), n.in("x"), n.in("weight"), n.in("bias"),
+             n.out(), size(n.out()), columns(n.out()));
 }
 
-void linear(Driver& gpu, Node n) {
-  launch_product(gpu, "dense", false, n.in("x"), n.in("bias"), n.out(), n.in("weight"));
-}
-
-void rope_table(Driver& gpu, Node n) {
-  const std::int64_t count = size(n.out()) / 2;
-  gpu.launch("rope_table", groups_for(count), n.in("positions"), n.in("frequencies"), n.out(),
-             count, size(n.in("frequencies")));
-}
-
-void rope(Driver& gpu, Node n) {
-  const std::int64_t pairs = size(n.out()) / 2;
-  gpu.launch("rope", groups_for(pairs), n.in("x"), n.in("table"), n.out(), pairs,
-             columns(n.in("x")), columns(n.in("table")));
-}
-
-void attention(Driver& gpu, Node n) {
-  const std::int64_t kv_heads = n.in("key_cache").shape[1];
-  const std::int64_t head_size = n.in("key_cache").shape[2];
-  const std::int64_t heads = columns(n.in("q")) / head_size;
-  gpu.launch("fill_cache", groups_for(size(n.in("k"))), n.in("k"), n.in("v"), n.in("key_cache"),
-             n.in("value_cache"), n.in("start"), size(n.in("k")), kv_heads, head_size);
-  gpu.launch("attend", rows(n.in("q")) * heads, n.in("q"), n.in("key_cache"), n.in("value_cache"),
-             n.in("start"), n.out(), heads, kv_heads, head_size, n.integer("window"),
-             n.has("scale") ? n.real("scale") : 1 / std::sqrt(static_cast<double>(head_size)));
+void gather_columns(Driver& gpu, Node n) {
+  gpu.launch("gather_columns", groups_for(size(n.out())), n.in("x"), n.in("columns"), n.out(),
+             size(n.out()), columns(n.in("x")), columns(n.out()));
 }
 
 }  // namespace
@@ -113,17 +85,11 @@ void add_float_ops(Launchers& table) {
                 {"softmax", {softmax}},
                 {"rms_norm", {normalize<false>}},
                 {"layer_norm", {normalize<true>}},
-                {"matmul", {matmul}},
-                {"linear", {linear}},
+                {"scale_columns", {scale_columns}},
+                {"gather_columns", {gather_columns}},
                 {"transpose", {transpose}},
                 {"slice", {slice}},
-                {"embedding", {embedding}},
-                {"rope_table", {rope_table}},
-                {"rope", {rope}}});
-  table["attention"] = {
-      attention, [](Features, Node n) {
-        return n.in("key_cache").shape[2] > 2 * kWorkGroup ? "heads are larger than 256" : nullptr;
-      }};
+                {"embedding", {embedding}}});
   table["scatter_reduce"] = {scatter_reduce, [](Features features, Node n) {
                                return n.in("x").dtype == ANYBIT_PLUGIN_I64 && !features.atomics_64
                                           ? "the device has no 64-bit atomics"

@@ -1,6 +1,7 @@
 // For each op, how its kernels are launched.
 #pragma once
 
+#include <algorithm>
 #include <map>
 
 #include "gpu/driver.hpp"
@@ -11,38 +12,50 @@ struct Launcher {
   void (*run)(Driver& gpu, Node node);
   /// Gives null, or why the node is declined. If it is null itself, all are taken.
   const char* (*objection)(Features features, Node node) = nullptr;
-  std::size_t scratch_bytes = 0;
+  std::int64_t (*scratch_bytes)(Node node) = nullptr;
 };
 
 using Launchers = std::map<std::string_view, Launcher>;
 
 void add_float_ops(Launchers& table);
+void add_attention_ops(Launchers& table);
+void add_products(Launchers& table);
 void add_quantized_ops(Launchers& table);
 
 inline constexpr Tensor kAbsent{.dtype = ANYBIT_PLUGIN_ABSENT};
+/// Stored bytes must not depend on the device that made them.
+inline constexpr const char* kInexact = "the device does not round as IEEE 754 does";
+inline constexpr std::int64_t kFloatBytes = sizeof(float);
+inline constexpr std::int64_t kTeams = kWorkGroup / kTeam;
 /// As ROWS in kernels/products.cl.
 inline constexpr std::int64_t kProductRows = 8;
+
+/// As in kernels/elementwise.cl. The first five are in the order of anybit's `Activation`.
+enum class Function : std::uint8_t { unchanged, relu, silu, gelu, gelu_tanh, add, mul };
 
 /// The groups for a thread per item.
 inline std::int64_t groups_for(std::int64_t items) { return ceil_div(items, kWorkGroup); }
 
-/// The groups for `along_rows` and kernels like it.
-inline std::int64_t groups_along_rows(const Tensor& out) {
-  return ceil_div(rows(out), kProductRows) * groups_for(columns(out) * kTeam);
+/// The enumerator whose name is at this place in `names`.
+template <class Enum>
+Enum choice(std::string_view name, std::initializer_list<std::string_view> names) {
+  const auto* found = std::ranges::find(names, name);
+  if (found == names.end()) throw std::runtime_error("unknown choice " + std::string(name));
+  return static_cast<Enum>(found - names.begin());
 }
 
-/// out = x · Wᵀ + bias, or with `backward` x · W + bias. `weights` are the format's own parameters.
-template <class... Weights>
-void launch_product(Driver& gpu, const std::string& format, bool backward, const Tensor& x,
-                    const Tensor& bias, const Tensor& out, const Weights&... weights) {
-  if (backward) {
-    const std::int64_t groups = ceil_div(rows(out), kProductRows) * ceil_div(columns(out), kTeam);
-    gpu.launch(format + "_down_columns", groups, x, bias, out, rows(out), columns(x), columns(out),
-               weights...);
-  } else {
-    gpu.launch(format + "_along_rows", groups_along_rows(out), x, bias, out, rows(out),
-               columns(out), columns(x), weights...);
+/// The parameters of NORMED in kernels/normalization.cl. Without a weight, x stays as it is.
+struct Normed {
+  Tensor x;
+  Tensor weight = kAbsent;
+  Tensor bias = kAbsent;
+  bool centre = false;
+  double eps = 0;
+
+  auto parameters() const {
+    return std::tuple<const Tensor&, const Tensor&, const Tensor&, std::int64_t, bool, double>(
+        x, weight, bias, columns(x), centre, eps);
   }
-}
+};
 
 }  // namespace anybit::ext::gpu

@@ -1,4 +1,4 @@
-// The ops on 4-bit and 8-bit data. Their products compute in float32 at any precision.
+// Quantizing, and bitsandbytes' ops on 8-bit data.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -10,7 +10,7 @@ namespace anybit::ext::gpu {
 namespace {
 
 /// The structs of these names in kernels/.
-constexpr std::size_t kSortedCodebookBytes = 2048;
+constexpr std::int64_t kSortedCodebookBytes = 2048;
 
 struct Codebook4 {
   std::array<float, 16> values;
@@ -51,18 +51,6 @@ void quantize_4bit(Driver& gpu, Node n) {
              size(n.in("x")), shift_of(n), codebook_of(n));
 }
 
-void dequantize_4bit(Driver& gpu, Node n) {
-  gpu.launch("decode_4bit", groups_for(size(n.out())), n.in("packed"), n.in("absmax"),
-             n.in("nested_absmax"), n.in("nested_code"), n.in("nested_offset"), shift_of(n),
-             codebook_of(n), n.out(), size(n.out()));
-}
-
-void matmul_4bit(Driver& gpu, Node n) {
-  launch_product(gpu, "four_bits", n.flag("backward"), n.in("x"), n.in("bias"), n.out(),
-                 n.in("packed"), n.in("absmax"), n.in("nested_absmax"), n.in("nested_code"),
-                 n.in("nested_offset"), shift_of(n), codebook_of(n));
-}
-
 void quantize_blockwise(Driver& gpu, Node n) {
   gpu.launch("sort_codebook", groups_for(256), n.in("code"), n.scratch(), 0);
   find_absmax(gpu, n);
@@ -75,10 +63,8 @@ void dequantize_blockwise(Driver& gpu, Node n) {
              n.in("offset"), n.out(), size(n.out()), shift_of(n));
 }
 
-void matmul_8bit(Driver& gpu, Node n) {
-  const Tensor& absmax = n.in("absmax");
-  launch_product(gpu, "eight_bits", n.flag("backward"), n.in("x"), n.in("bias"), n.out(),
-                 n.in("codes"), absmax, absmax.rank == 2 ? columns(absmax) : 0);
+std::int64_t groups_along_rows(const Tensor& out) {
+  return ceil_div(rows(out), kProductRows) * ceil_div(columns(out), kTeams);
 }
 
 void int8_matmul(Driver& gpu, Node n) {
@@ -108,8 +94,7 @@ void adam_8bit(Driver& gpu, Node n) {
                       f(1 - n.real("lr") * n.real("weight_decay")),
                       f(n.real("gnorm_scale")),
                       n.flag("skip_zeros")};
-  const float no_norm = 0;
-  gpu.upload(&no_norm, n.out().buffer, n.out().offset, sizeof(no_norm));
+  gpu.launch("write_zero", 1, n.out());  // The norm of the update, which only `max_unorm` needs.
   gpu.launch("sort_codebook", groups_for(256), n.in("code1"), n.scratch(), 0);
   gpu.launch("sort_codebook", groups_for(256), n.in("code2"), n.scratch(), 1);
   gpu.launch("adam_8bit", size(n.in("absmax1")), n.in("grad"), n.in("param"), n.in("state1"),
@@ -117,10 +102,9 @@ void adam_8bit(Driver& gpu, Node n) {
              n.scratch(), size(n.in("param")), step);
 }
 
-/// Stored bytes must not depend on the device that made them.
 const char* unless_exact(Features features, Node n) {
   if (n.has("centred") && n.flag("centred")) return "the mean needs double precision";
-  return features.exact_arithmetic ? nullptr : "the device does not round as IEEE 754 does";
+  return features.exact_arithmetic ? nullptr : kInexact;
 }
 
 const char* unless_adam_8bit(Features /*features*/, Node n) {
@@ -134,18 +118,20 @@ const char* unless_sums_fit(Features /*features*/, Node n) {
   return columns(n.in("a")) < (kTeam << 16) ? nullptr : "a thread's sum might not fit 32 bits";
 }
 
+template <int kCount>
+std::int64_t sorted_codebooks(Node /*node*/) {
+  return kCount * kSortedCodebookBytes;
+}
+
 }  // namespace
 
 void add_quantized_ops(Launchers& table) {
   table.insert({{"quantize_4bit", {quantize_4bit, unless_exact}},
-                {"dequantize_4bit", {dequantize_4bit}},
-                {"matmul_4bit", {matmul_4bit}},
-                {"quantize_blockwise", {quantize_blockwise, unless_exact, kSortedCodebookBytes}},
+                {"quantize_blockwise", {quantize_blockwise, unless_exact, sorted_codebooks<1>}},
                 {"dequantize_blockwise", {dequantize_blockwise}},
-                {"matmul_8bit", {matmul_8bit}},
                 {"int8_matmul", {int8_matmul}},
                 {"int8_scaled_matmul", {int8_scaled_matmul, unless_sums_fit}},
-                {"optimizer_step", {adam_8bit, unless_adam_8bit, 2 * kSortedCodebookBytes}}});
+                {"optimizer_step", {adam_8bit, unless_adam_8bit, sorted_codebooks<2>}}});
 }
 
 }  // namespace anybit::ext::gpu

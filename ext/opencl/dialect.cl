@@ -26,6 +26,14 @@ DEVICE int local_id(void) { return (int)get_local_id(0); }
 DEVICE i64 group_id(void) { return (i64)get_group_id(0); }
 DEVICE void group_barrier(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 
+// The value of the thread whose id differs in `bit`. OpenCL 1.2 has no sub-groups.
+DEVICE float swap_in_team(LOCAL float* room, float value, int bit) {
+  group_barrier();
+  room[local_id()] = value;
+  group_barrier();
+  return room[local_id() ^ bit];
+}
+
 DEVICE float float_from_bits(u32 bits) { return as_float(bits); }
 DEVICE u32 bits_from_float(float value) { return as_uint(value); }
 DEVICE float half_to_float(u16 bits) { return vload_half(0, (const half*)&bits); }

@@ -111,6 +111,20 @@ typedef struct anybit_plugin_kernel {
   uint64_t absorbed;
 } anybit_plugin_kernel;
 
+/* Nodes that follow each other in a plan, with no copy to or from the host between them. For a
+ * model that runs on the plug-in alone, that is all the work of one batch. */
+typedef struct anybit_plugin_stretch {
+  size_t size;
+  /* Two stretches have the same key only if their nodes are the same in all but what their buffers
+   * hold: the ops, attributes, shapes, buffers and offsets. */
+  uint64_t key[2];
+  size_t count;
+  /* Gives node `index`, which is valid until the next call, and its kernel's `data`. It gives NULL
+   * if anybit fails; `run_stretch` then returns any error. */
+  const anybit_plugin_node* (*node_at)(void* host, size_t index, void** kernel);
+  void* host;
+} anybit_plugin_stretch;
+
 /* ---- Tokens ---- */
 
 /* One run of the op `next_token`. */
@@ -208,6 +222,11 @@ typedef struct anybit_plugin {
   /* Sets *state to NULL, and succeeds, if the bytes are damaged or are not of this state_key. */
   int (*import_state)(void* context, const void* bytes, size_t size, void** state,
                       int32_t* prefix_len, anybit_plugin_message* message);
+
+  /* Optional, for a plug-in with device buffers. Does what `run` does for each node in turn. One
+   * that has recorded the work of this key can replay that, and need not look at any node. */
+  int (*run_stretch)(void* context, const anybit_plugin_stretch* stretch,
+                     anybit_plugin_message* message);
 } anybit_plugin;
 
 /* Starts the plug-in. Gives a table that stays valid, or NULL and the reason, such as that there

@@ -1,6 +1,7 @@
 #include "anybit/runtime/executor.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "core/text.hpp"
@@ -9,6 +10,8 @@
 
 namespace anybit {
 namespace {
+
+std::atomic<std::uint64_t> executors_made{0};
 
 void check_device(std::string_view name, const Tensor& tensor, const Device* device) {
   if (tensor.device() != device) {
@@ -32,7 +35,7 @@ void check_count(const char* what, std::size_t got, std::size_t needed) {
 
 }  // namespace
 
-Executor::Executor(std::shared_ptr<const Plan> plan) : plan_(std::move(plan)) {
+Executor::Executor(std::shared_ptr<const Plan> plan) : plan_(std::move(plan)), serial_(executors_made++) {
   for (const SlotMap::Arena& arena : plan_->map_->arenas) {
     arenas_.push_back(make_scratch(arena.bytes, arena.device));
     scratch_.push_back(make_scratch(arena.scratch_bytes, arena.device));
@@ -115,24 +118,53 @@ void Executor::infer_types() {
   types_current_ = true;
 }
 
+std::span<const Tensor> Executor::gather(const std::vector<std::size_t>& slots, std::size_t first) {
+  for (std::size_t i = 0; i < slots.size(); ++i) step_tensors_[first + i] = views_[slots[i]];
+  return std::span<const Tensor>(step_tensors_).subspan(first, slots.size());
+}
+
+KernelArgs Executor::args_of(std::size_t step) {
+  const SlotMap::StepSlots& used = plan_->map_->steps[step];
+  const std::span<const Tensor> checked = gather(used.checked, 0);
+  const std::size_t count = checked.size();
+  KernelArgs args = kernel_args(used.checked == used.inputs ? checked : gather(used.inputs, count),
+                                gather(used.outputs, 2 * count), scratch_[used.arena]);
+  args.inspected = checked;
+  return args;
+}
+
+/// All shapes follow from those of the graph's inputs, and all other memory is the executor's own.
+Digest Executor::key_of_stretch(std::size_t first_step) const {
+  Digest key{{serial_, first_step}};
+  for (const std::size_t slot : plan_->map_->graph_inputs) {
+    const Tensor& input = views_[slot];
+    const DeviceAddress address = input.device() ? input.address() : DeviceAddress{};
+    key = key.then({{reinterpret_cast<std::uintptr_t>(address.buffer), address.offset}});
+    if (input.shape().rank() > 0) key = key.then({{static_cast<std::uint64_t>(input.shape()[0])}});
+  }
+  return key;
+}
+
 void Executor::run_steps() {
-  const auto gather = [&](const std::vector<std::size_t>& slots, std::size_t first) {
-    for (std::size_t i = 0; i < slots.size(); ++i) step_tensors_[first + i] = views_[slots[i]];
-    return std::span<const Tensor>(step_tensors_).subspan(first, slots.size());
-  };
-  for (std::size_t i = 0; i < plan_->steps_.size(); ++i) {
-    const Plan::Step& step = plan_->steps_[i];
-    const SlotMap::StepSlots& used = plan_->map_->steps[i];
-    for (const auto [from, to] : used.before) copy(views_[from], views_[to]);
-    const std::span<const Tensor> checked = gather(used.checked, 0);
-    ops::check_values(step.node.op, checked);
-    const std::size_t count = checked.size();
-    KernelArgs args =
-        kernel_args(used.checked == used.inputs ? checked : gather(used.inputs, count),
-                    gather(used.outputs, 2 * count), scratch_[used.arena]);
-    args.inspected = checked;
-    step.kernel->run(args);
-    for (const auto [from, to] : used.after) copy(views_[from], views_[to]);
+  const std::vector<Plan::Step>& steps = plan_->steps_;
+  const std::vector<SlotMap::StepSlots>& slots = plan_->map_->steps;
+  for (std::size_t first = 0, end = 0; first < steps.size(); first = end) {
+    for (const auto [from, to] : slots[first].before) copy(views_[from], views_[to]);
+    end = first + 1;
+    while (end < steps.size() && slots[end].continues) ++end;
+    if (end == first + 1) {
+      const KernelArgs args = args_of(first);
+      ops::check_values(steps[first].node.op, args.inspected);
+      steps[first].kernel->run(args);
+    } else {
+      for (std::size_t i = first; i < end; ++i)
+        ops::check_values(steps[i].node.op, gather(slots[i].checked, 0));
+      const auto call_at = [&](std::size_t i) {
+        return Stretch::Call{*steps[first + i].kernel, args_of(first + i)};
+      };
+      steps[first].kernel->run_stretch({key_of_stretch(first), end - first, call_at});
+    }
+    for (const auto [from, to] : slots[end - 1].after) copy(views_[from], views_[to]);
   }
 }
 

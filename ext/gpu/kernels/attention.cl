@@ -1,8 +1,7 @@
 // Rotary embeddings, and attention over the paged KV cache of docs/formats.md.
 
 #define PAGE 32
-// The largest head is this many times GROUP.
-#define HEAD_PARTS 2
+#define LARGEST_HEAD 256
 
 KERNEL rope_table(TENSOR(positions), TENSOR(frequencies), TENSOR(out), i64 size, i64 angles) {
   OPEN(positions);
@@ -33,74 +32,295 @@ KERNEL rope(TENSOR(x), TENSOR(table), TENSOR(out), i64 pairs, i64 width, i64 ang
   store(out, i + angles, fma(b, cosine, a * sine));
 }
 
-DEVICE i64 page_of(i64 position, i64 kv_head, i64 kv_heads, i64 head_size) {
-  return (position / PAGE * kv_heads + kv_head) * head_size * PAGE;
+// The host has the same struct.
+typedef struct {
+  i64 heads, kv_heads, head_size;
+  i64 table_width;
+  i64 window;
+  float scale;
+} Heads;
+
+// Where the keys and values of one row's sequence are, for one kv head.
+typedef struct {
+  Tensor keys, values;
+  i64 position;
+  GLOBAL const i32* pages;  // Null stands for 0, 1, 2, ...
+  i64 kv_head, kv_heads;
+  int line;  // The elements of a key or a value, with the scale that follows one in bytes.
+} Context;
+
+// For `attention` there are no sequences and no table, and `positions` is the first row's.
+#define CONTEXT \
+  TENSOR(keys), TENSOR(values), TENSOR(positions), TENSOR(sequences), TENSOR(table), Heads size
+#define OPEN_CONTEXT(name, row, kv_head) \
+  OPEN(keys);                            \
+  OPEN(values);                          \
+  OPEN(positions);                       \
+  OPEN(sequences);                       \
+  OPEN(table);                           \
+  Context name = context_of(keys, values, positions, sequences, table, &size, row, kv_head)
+
+DEVICE Context context_of(Tensor keys, Tensor values, Tensor positions, Tensor sequences,
+                          Tensor table, const Heads* size, i64 row, i64 kv_head) {
+  const bool paged = table.dtype != kAbsent;
+  const Context context = {
+      keys,
+      values,
+      paged ? AS(i32, positions)[row] : AS(i32, positions)[0] + row,
+      paged ? AS(i32, table) + AS(i32, sequences)[row] * size->table_width : (GLOBAL i32*)0,
+      kv_head,
+      size->kv_heads,
+      (int)size->head_size + (keys.dtype == kI8)};
+  return context;
 }
 
-KERNEL fill_cache(TENSOR(k), TENSOR(v), TENSOR(keys), TENSOR(values), TENSOR(start), i64 size,
-                  i64 kv_heads, i64 head_size) {
+DEVICE i64 page_of(const Context* c, i64 position) {
+  const i64 page = c->pages ? c->pages[position / PAGE] : position / PAGE;
+  return (page * c->kv_heads + c->kv_head) * c->line * PAGE;
+}
+
+// The scale of a key or a value in bytes, as `KvBytes` has it.
+#define FIRST_SCALE ((127 - 22) << 3)
+DEVICE float scale_in_byte(u32 byte) {
+  return byte == 255 ? NAN : float_from_bits((FIRST_SCALE + byte) << 20);
+}
+
+// Element i of x[from...] goes to cache[to + i · step].
+DEVICE void write_line(Tensor x, i64 from, Tensor cache, i64 to, int step, int head_size,
+                       LOCAL float* room) {
+  float largest = 0;
+  for (int i = local_id(); i < head_size; i += GROUP)
+    largest = max_or_nan(largest, fabs(load(x, from + i)));
+  const i64 bits = bits_from_float(group_max(room, largest) / 127);
+  const u32 byte = (u32)least(greatest(ceil_div(bits, 1 << 20) - FIRST_SCALE, 0), 255);
+  if (cache.dtype == kI8 && local_id() == 0) cache.data[to + head_size * step] = (u8)byte;
+  for (int i = local_id(); i < head_size; i += GROUP) {
+    if (cache.dtype == kI8) {
+      const float steps = load(x, from + i) / scale_in_byte(byte);
+      AS(i8, cache)[to + i * step] = (i8)(isnan(steps) ? 0.0f : rint(steps));
+    } else {
+      store(cache, to + i * step, load(x, from + i));
+    }
+  }
+}
+
+// A group for each key, and one for each value.
+KERNEL fill_cache(TENSOR(k), TENSOR(v), CONTEXT) {
   OPEN(k);
   OPEN(v);
-  OPEN(keys);
-  OPEN(values);
-  OPEN(start);
-  const i64 i = global_id();
-  if (i >= size) return;
-  const i64 position = load_integer(start, 0) + i / (kv_heads * head_size);
-  const i64 page = page_of(position, i / head_size % kv_heads, kv_heads, head_size);
-  store(keys, page + i % head_size * PAGE + position % PAGE, load(k, i));
-  store(values, page + position % PAGE * head_size + i % head_size, load(v, i));
+  const i64 head = group_id() / 2;
+  OPEN_CONTEXT(c, head / size.kv_heads, head % size.kv_heads);
+  SHARED float room[GROUP];
+  const bool is_key = group_id() % 2 == 0;
+  const i64 to = page_of(&c, c.position) + c.position % PAGE * (is_key ? 1 : c.line);
+  write_line(is_key ? k : v, head * size.head_size, is_key ? keys : values, to, is_key ? PAGE : 1,
+             (int)size.head_size, room);
 }
 
-// A group per query head of a token. It takes GROUP positions at a time and keeps a running
-// softmax, so no row of scores is ever whole. For the scores a thread is a position, and for the
-// sum of values it is an element of the head: both then read adjacent memory.
-KERNEL attend(TENSOR(q), TENSOR(keys), TENSOR(values), TENSOR(start), TENSOR(out), i64 heads,
-              i64 kv_heads, i64 head_size, i64 window, float scale) {
-  OPEN(q);
-  OPEN(keys);
-  OPEN(values);
-  OPEN(start);
-  OPEN(out);
-  SHARED float query[HEAD_PARTS * GROUP];
-  SHARED float weights[GROUP];
-  SHARED float room[GROUP];
-  const i64 kv_head = group_id() % heads / (heads / kv_heads);
-  const i64 end = load_integer(start, 0) + group_id() / heads + 1;
-  for (int i = local_id(); i < head_size; i += GROUP)
-    query[i] = load(q, group_id() * head_size + i);
+// A query meets its context in *blocks* of GROUP positions. The blocks are dealt out to SPLITS
+// *splits* in turn. A split merges its blocks in order, and then the splits are merged in order. So
+// the bits are the same whether one group does all that, or each split has its own.
+#define SPLITS 32
+// The elements of a head that each thread of a team holds.
+#define OWNED (LARGEST_HEAD / TEAM)
 
-  float largest = -INFINITY;
-  float total = 0;
-  float sums[HEAD_PARTS] = {0};
-  for (i64 first = window > 0 && end > window ? end - window : 0; first < end; first += GROUP) {
-    group_barrier();
-    const i64 position = first + local_id();
-    float score = -INFINITY;
-    if (position < end) {
-      const i64 key = page_of(position, kv_head, kv_heads, head_size) + position % PAGE;
-      score = 0;
-      for (int i = 0; i < head_size; ++i) score = fma(query[i], load(keys, key + i * PAGE), score);
-      score *= scale;
-    }
-    const float raised = max_or_nan(largest, group_max(room, score));
-    const float fade = exp(largest - raised);
-    largest = raised;
-    weights[local_id()] = exp(score - largest);
-    total = total * fade + group_sum(room, weights[local_id()]);
+// Attention over a part of the context: the sums are of exp(score - largest).
+typedef struct {
+  float largest, total;
+  float sums[OWNED];
+} Partial;
 
-    for (int part = 0; part < HEAD_PARTS; ++part) {
-      const int i = part * GROUP + local_id();
-      float sum = 0;
-      for (i64 p = first; i < head_size && p < least(first + GROUP, end); ++p) {
-        const i64 value = page_of(p, kv_head, kv_heads, head_size) + p % PAGE * head_size;
-        sum = fma(weights[p - first], load(values, value + i), sum);
+DEVICE Partial nothing_seen(void) {
+  const Partial nothing = {-3e38f, 0, {0}};
+  return nothing;
+}
+
+DEVICE void merge(Partial* all, const Partial* more) {
+  const float largest = max_or_nan(all->largest, more->largest);
+  const float old_share = exp(all->largest - largest);
+  const float new_share = exp(more->largest - largest);
+  all->largest = largest;
+  all->total = fma(all->total, old_share, more->total * new_share);
+  UNROLLED for (int j = 0; j < OWNED; ++j)
+    all->sums[j] = fma(all->sums[j], old_share, more->sums[j] * new_share);
+}
+
+DEVICE i64 first_visible(const Context* c, i64 window) {
+  return window > 0 ? greatest(c->position - window + 1, 0) : 0;
+}
+
+DEVICE int count_splits(const Context* c, i64 window) {
+  return (int)least(SPLITS, c->position / GROUP - first_visible(c, window) / GROUP + 1);
+}
+
+DEVICE float cached(Tensor cache, i64 i) {
+  return cache.dtype == kI8 ? (float)AS(i8, cache)[i] : load(cache, i);
+}
+
+// A group's local memory. It takes TEAMS query heads, since they read the same keys and values.
+typedef struct {
+  float queries[LARGEST_HEAD][TEAMS];
+  float weights[GROUP][TEAMS];
+  float sums[TEAMS][LARGEST_HEAD];
+  float room[GROUP];
+} __attribute__((aligned(16))) Desk;
+
+// A thread is a position, since the keys of neighbouring positions are adjacent.
+DEVICE void score_block(const Context* c, const Heads* size, i64 position, bool visible,
+                        LOCAL Desk* desk) {
+  const int length = visible ? (int)size->head_size : 0;
+  const i64 key = visible ? page_of(c, position) + position % PAGE : 0;
+  float scores[TEAMS] = {0};
+  _Pragma("unroll 16") for (int i = 0; i < length; ++i) {
+    const float element = cached(c->keys, key + i * PAGE);
+    UNROLLED for (int h = 0; h < TEAMS; ++h) scores[h] = fma(desk->queries[i][h], element, scores[h]);
+  }
+  float scale = size->scale;
+  if (visible && c->keys.dtype == kI8) scale *= scale_in_byte(c->keys.data[key + length * PAGE]);
+  UNROLLED for (int h = 0; h < TEAMS; ++h)
+    desk->weights[local_id()][h] = visible ? scores[h] * scale : -INFINITY;
+}
+
+// Now a thread is an element, since those of a value are adjacent. If a head has too few for all
+// threads, they take the block's pages in turns, and each turn has a part of `sums` to itself.
+DEVICE void weigh_values(const Context* c, int head_size, i64 block, int first, int end, int turns,
+                         LOCAL Desk* desk) {
+  const int threads = GROUP / turns;
+  const int turn = local_id() / threads;
+  for (int i = local_id() % threads; i < head_size; i += threads) {
+    float sums[TEAMS] = {0};
+    for (int page = turn * PAGE; page < end; page += turns * PAGE) {
+      const int from = first > page ? first : page;
+      const int to = end < page + PAGE ? end : page + PAGE;
+      const i64 values = from < to ? page_of(c, block + page) : 0;
+      _Pragma("unroll 16") for (int p = from; p < to; ++p) {
+        const i64 value = values + (p - page) * c->line;
+        float element = cached(c->values, value + i);
+        if (c->values.dtype == kI8) element *= scale_in_byte(c->values.data[value + head_size]);
+        UNROLLED for (int h = 0; h < TEAMS; ++h) sums[h] = fma(desk->weights[p][h], element, sums[h]);
       }
-      sums[part] = fma(sums[part], fade, sum);
     }
+    UNROLLED for (int h = 0; h < TEAMS; ++h) desk->sums[h][turn * threads + i] = sums[h];
   }
-  for (int part = 0; part < HEAD_PARTS; ++part) {
-    const int i = part * GROUP + local_id();
-    if (i < head_size) store(out, group_id() * head_size + i, sums[part] / total);
+}
+
+// Each team gets the result for its own head.
+DEVICE Partial attend_block(const Context* c, const Heads* size, i64 block, LOCAL Desk* desk) {
+  const int head = local_id() / TEAM;
+  const int lane = local_id() % TEAM;
+  const int head_size = (int)size->head_size;
+  const int first = (int)greatest(first_visible(c, size->window) - block, 0);
+  const int end = (int)least(c->position + 1 - block, GROUP);
+  group_barrier();
+  score_block(c, size, block + local_id(), local_id() >= first && local_id() < end, desk);
+  group_barrier();
+
+  Partial seen = nothing_seen();
+  for (int p = lane; p < GROUP; p += TEAM)
+    seen.largest = max_or_nan(seen.largest, desk->weights[p][head]);
+  seen.largest = team_max(desk->room, seen.largest);
+  for (int p = lane; p < GROUP; p += TEAM)
+    seen.total += desk->weights[p][head] = exp(desk->weights[p][head] - seen.largest);
+  seen.total = team_sum(desk->room, seen.total);
+  group_barrier();
+
+  const int turns = head_size <= GROUP / 2 ? 2 : 1;
+  weigh_values(c, head_size, block, first, end, turns, desk);
+  group_barrier();
+  UNROLLED for (int j = 0; j < OWNED; ++j) {
+    const int i = j * TEAM + lane;
+    if (i < head_size)
+      seen.sums[j] = desk->sums[head][i] + (turns == 2 ? desk->sums[head][GROUP / 2 + i] : 0.0f);
   }
+  return seen;
+}
+
+DEVICE void store_head(Tensor out, i64 query, i64 head_size, const Partial* all) {
+  UNROLLED for (int j = 0; j < OWNED; ++j) {
+    const int i = j * TEAM + local_id() % TEAM;
+    if (i < head_size) store(out, query * head_size + i, all->sums[j] / all->total);
+  }
+}
+
+// In `partials`, a split is its `largest`, its `total`, and then a head of sums.
+DEVICE GLOBAL float* partial_at(Tensor partials, i64 query, int split, i64 head_size) {
+  return AS(float, partials) + (query * SPLITS + split) * (2 + head_size);
+}
+
+// `query` is that of the caller's team, or negative if it has none. With `own_split`, the group
+// takes that one and leaves it in `partials`. If it is negative, the group takes all.
+DEVICE void attend(Tensor q, const Context* c, const Heads* size, i64 query, int own_split,
+                   Tensor partials, Tensor out, LOCAL Desk* desk) {
+  const int lane = local_id() % TEAM;
+  const int splits = count_splits(c, size->window);
+  const int first = own_split < 0 ? 0 : own_split;
+  const int end = own_split < 0 || own_split >= splits ? splits : own_split + 1;
+  for (int i = lane; first < end && i < size->head_size; i += TEAM)
+    desk->queries[i][local_id() / TEAM] = query < 0 ? 0.0f : load(q, query * size->head_size + i);
+
+  Partial all = nothing_seen();
+  Partial part = nothing_seen();
+  for (int split = first; split < end; ++split) {
+    part = nothing_seen();
+    for (i64 block = (first_visible(c, size->window) / GROUP + split) * GROUP; block <= c->position;
+         block += SPLITS * GROUP) {
+      const Partial seen = attend_block(c, size, block, desk);
+      merge(&part, &seen);
+    }
+    merge(&all, &part);
+  }
+  if (query < 0 || first >= end) return;
+  if (own_split < 0) {
+    store_head(out, query, size->head_size, &all);
+    return;
+  }
+  GLOBAL float* to = partial_at(partials, query, own_split, size->head_size);
+  if (lane < 2) to[lane] = lane == 0 ? part.largest : part.total;
+  UNROLLED for (int j = 0; j < OWNED; ++j) {
+    if (j * TEAM + lane < size->head_size) to[2 + j * TEAM + lane] = part.sums[j];
+  }
+}
+
+// The groups go by row, kv head, *crew* of TEAMS query heads, and split. `splits` is 1 or SPLITS.
+// The cache's dtype is a constant, so that loads can overlap.
+#define ATTEND_KERNEL(name, cache_dtype)                                                   \
+  KERNEL name(TENSOR(q), CONTEXT, TENSOR(partials), TENSOR(out), i64 splits) {             \
+    OPEN(q);                                                                               \
+    OPEN(partials);                                                                        \
+    OPEN(out);                                                                             \
+    SHARED Desk desk;                                                                      \
+    const u32 sharers = (u32)size.heads / (u32)size.kv_heads;                              \
+    const u32 crews = (sharers + TEAMS - 1) / TEAMS;                                       \
+    const u32 crew = (u32)group_id() / (u32)splits;                                        \
+    const u32 member = crew % crews * TEAMS + local_id() / TEAM;                           \
+    OPEN_CONTEXT(c, crew / crews / (u32)size.kv_heads, crew / crews % (u32)size.kv_heads); \
+    c.keys.dtype = c.values.dtype = cache_dtype;                                           \
+    attend(q, &c, &size, member < sharers ? (i64)(crew / crews) * sharers + member : -1,   \
+           splits == 1 ? -1 : (int)(group_id() % SPLITS), partials, out, &desk);           \
+  }
+
+ATTEND_KERNEL(attend_f32, kF32)
+ATTEND_KERNEL(attend_f16, kF16)
+ATTEND_KERNEL(attend_bf16, kBf16)
+ATTEND_KERNEL(attend_i8, kI8)
+
+// A team per query head.
+KERNEL merge_splits(CONTEXT, TENSOR(partials), TENSOR(out), i64 queries) {
+  OPEN(partials);
+  OPEN(out);
+  const i64 query = global_id() / TEAM;
+  if (query >= queries) return;
+  OPEN_CONTEXT(c, (u32)query / (u32)size.heads, 0);
+  const int splits = count_splits(&c, size.window);
+  Partial all = nothing_seen();
+  _Pragma("unroll 4") for (int split = 0; split < splits; ++split) {
+    GLOBAL const float* from = partial_at(partials, query, split, size.head_size);
+    Partial part = {from[0], from[1], {0}};
+    UNROLLED for (int j = 0; j < OWNED; ++j) {
+      const int i = j * TEAM + local_id() % TEAM;
+      if (i < size.head_size) part.sums[j] = from[2 + i];
+    }
+    merge(&all, &part);
+  }
+  store_head(out, query, size.head_size, &all);
 }

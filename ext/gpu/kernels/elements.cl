@@ -2,12 +2,13 @@
 //
 // These files are compiled as OpenCL C 1.2 and as CUDA, joined behind a dialect header. That gives
 // the types i8 to u64, the qualifiers KERNEL, DEVICE, GLOBAL, LOCAL and SHARED, thread ids,
-// `group_barrier`, bit casts, and ATOMIC. Nothing else may differ between the two.
+// `group_barrier`, `swap_in_team`, bit casts, and ATOMIC. Nothing else may differ between the two.
 
 // Threads in a work-group. A *team* is a run of them that reads adjacent memory, as a warp does.
 #define GROUP 128
 #define TEAM 32
 #define TEAMS (GROUP / TEAM)
+#define UNROLLED _Pragma("unroll")
 
 // As in anybit/plugin.h.
 enum { kAbsent = -1, kF32, kF16, kBf16, kI8, kU8, kI32, kI64 };
@@ -25,6 +26,8 @@ typedef struct {
 
 DEVICE i64 global_id(void) { return group_id() * GROUP + local_id(); }
 DEVICE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+DEVICE i64 greatest(i64 a, i64 b) { return a > b ? a : b; }
+DEVICE i64 ceil_div(i64 count, i64 unit) { return (count + unit - 1) / unit; }
 DEVICE float max_or_nan(float a, float b) { return a > b || isnan(a) ? a : b; }
 
 // Of a floating-point tensor.
@@ -53,25 +56,30 @@ DEVICE i64 load_integer(Tensor x, i64 i) {
   return x.dtype == kI32 ? (i64)AS(i32, x)[i] : AS(i64, x)[i];
 }
 
-// Every thread of the group must call these two, and gets the result. `room` holds GROUP floats.
-DEVICE float group_sum(LOCAL float* room, float value) {
+// Every thread of the group must call each of these. `room` holds GROUP floats.
+DEVICE float team_sum(LOCAL float* room, float value) {
+  for (int bit = TEAM / 2; bit > 0; bit /= 2) value += swap_in_team(room, value, bit);
+  return value;
+}
+
+DEVICE float team_max(LOCAL float* room, float value) {
+  for (int bit = TEAM / 2; bit > 0; bit /= 2)
+    value = max_or_nan(value, swap_in_team(room, value, bit));
+  return value;
+}
+
+DEVICE void share(LOCAL float* room, float value) {
   group_barrier();
   room[local_id()] = value;
-  for (int step = GROUP / 2; step > 0; step /= 2) {
-    group_barrier();
-    if (local_id() < step) room[local_id()] += room[local_id() + step];
-  }
   group_barrier();
-  return room[0];
+}
+
+DEVICE float group_sum(LOCAL float* room, float value) {
+  share(room, team_sum(room, value));
+  return (room[0] + room[TEAM]) + (room[2 * TEAM] + room[3 * TEAM]);
 }
 
 DEVICE float group_max(LOCAL float* room, float value) {
-  group_barrier();
-  room[local_id()] = value;
-  for (int step = GROUP / 2; step > 0; step /= 2) {
-    group_barrier();
-    if (local_id() < step) room[local_id()] = max_or_nan(room[local_id()], room[local_id() + step]);
-  }
-  group_barrier();
-  return room[0];
+  share(room, team_max(room, value));
+  return max_or_nan(max_or_nan(room[0], room[TEAM]), max_or_nan(room[2 * TEAM], room[3 * TEAM]));
 }

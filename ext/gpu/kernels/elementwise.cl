@@ -44,9 +44,11 @@ KERNEL cast_elements(TENSOR(x), TENSOR(out), i64 size) {
   store_bits(out, i, (u64)value);
 }
 
-enum { kRelu, kSilu, kGelu, kGeluTanh, kAdd, kMul };
+// As `Function` on the host.
+enum { kUnchanged, kRelu, kSilu, kGelu, kGeluTanh, kAdd, kMul };
 
 DEVICE float apply(i64 function, float x, float y) {
+  if (function == kUnchanged) return x;
   if (function == kRelu) return x < 0 ? 0.0f : x;
   if (function == kSilu) return x / (1 + exp(-x));
   if (function == kGelu) return x / 2 * erfc(x * -0.70710678f);
@@ -68,6 +70,26 @@ KERNEL slice_columns(TENSOR(x), TENSOR(out), i64 size, i64 columns, i64 first, i
   OPEN(out);
   const i64 i = global_id();
   if (i < size) store_bits(out, i, load_bits(x, i / count * columns + first + i % count));
+}
+
+KERNEL gather_columns(TENSOR(x), TENSOR(columns), TENSOR(out), i64 size, i64 width, i64 count) {
+  OPEN(x);
+  OPEN(columns);
+  OPEN(out);
+  const i64 i = global_id();
+  if (i >= size) return;
+  const i64 column = load_integer(columns, i % count);
+  store_bits(out, i, column >= 0 && column < width ? load_bits(x, i / count * width + column) : 0);
+}
+
+KERNEL scale_columns(TENSOR(x), TENSOR(weight), TENSOR(bias), TENSOR(out), i64 size, i64 width) {
+  OPEN(x);
+  OPEN(weight);
+  OPEN(bias);
+  OPEN(out);
+  const i64 i = global_id();
+  if (i < size)
+    store(out, i, fma(load(x, i), load(weight, i % width), load_or_zero(bias, i % width)));
 }
 
 KERNEL embedding(TENSOR(table), TENSOR(ids), TENSOR(out), i64 size, i64 width) {

@@ -1,85 +1,119 @@
-// x times a matrix of weights in any format, which is decoded in registers and never expanded.
-//
-// A thread holds the sums of up to ROWS rows of x, so each weight that it loads serves them all. An
-// output is summed in the same order whatever the other rows are.
-//
-// If the sum runs along the weights' rows, a team takes one row, its threads read adjacent weights,
-// and their sums meet in local memory. If it runs down the columns, a team's threads take adjacent
-// columns, and the teams share the depth.
+// x times a matrix of weights in float32. The weights are decoded in registers and never expanded,
+// and an output is summed in the same order whatever the other rows are.
 
+// The most rows of x that a thread holds sums for, so that each weight serves them all.
 #define ROWS 8
-// The weights that a thread loads at a time: in 4 bits, one word.
-#define RUN 8
 
-enum { kDense, kEightBits, kFourBits };
-
+// What follows a product: out = function(sum + bias) · gate + residual. The gate may be `out`.
 typedef struct {
-  int format;
-  i64 columns;
-  Tensor data;  // Dense weights, or 8-bit codes.
-  Tensor absmax;
-  i64 blocks;  // The scales in a row of 8-bit codes, each for 64 of them; 0 if one serves all.
-  const Stored4* stored;
-} Weights;
+  Tensor bias, gate, residual, out;
+  i64 function;
+} Ending;
 
-DEVICE float weight_at(const Weights* w, i64 row, i64 column) {
-  const i64 i = row * w->columns + column;
-  if (w->format == kDense) return load(w->data, i);
-  if (w->format == kFourBits) return element_4bit(w->stored, i);
-  const float absmax = AS(float, w->absmax)[w->blocks == 0 ? row : row * w->blocks + column / 64];
-  return (float)AS(i8, w->data)[i] * (absmax * (1.0f / 127));
+#define ENDING TENSOR(bias), TENSOR(gate), TENSOR(residual), TENSOR(out), i64 function
+#define OPEN_ENDING(name) \
+  OPEN(bias);             \
+  OPEN(gate);             \
+  OPEN(residual);         \
+  OPEN(out);              \
+  const Ending name = {bias, gate, residual, out, function}
+
+DEVICE void finish(const Ending* end, i64 row, i64 column, i64 width, float sum) {
+  const i64 i = row * width + column;
+  float value = apply(end->function, sum + load_or_zero(end->bias, column), 0);
+  if (end->gate.dtype != kAbsent) value *= load(end->gate, i);
+  if (end->residual.dtype != kAbsent) value += load(end->residual, i);
+  store(end->out, i, value);
 }
 
-// The RUN weights of a row that lie `step` apart from `column` on. Those past its end are not set.
-DEVICE void load_run(const Weights* w, i64 row, i64 column, int step, float* run) {
-  if (w->format == kFourBits && w->columns % RUN == 0 && (size_t)w->stored->packed.data % 4 == 0) {
-    const i64 first = row * w->columns + column;
-    const u32 word = AS(u32, w->stored->packed)[first / RUN];
-    const float scale = scale_4bit(w->stored, first);
-    for (int j = 0; j < RUN; ++j) run[j] = w->stored->values[(word >> 4 * (j ^ 1)) & 15] * scale;
-    return;
-  }
-  for (int j = 0; j < RUN; ++j) {
-    if (column + j * step < w->columns) run[j] = weight_at(w, row, column + j * step);
+// Each thread of a team takes a run of a weights' row, so together they take a *stripe*. x is first
+// padded to whole stripes, and ordered so that those threads read adjacent memory there too:
+//
+//   place    0 1 2 3   4  5  6  7   ...  128 129 130 131  ...
+//   column   0 1 2 3  16 17 18 19   ...    4   5   6   7  ...
+#define STRIPE (TEAM * RUN)
+
+// `parts` groups share a row.
+KERNEL spread_rows(NORMED, TENSOR(spread), i64 parts) {
+  OPEN_NORMED(row, group_id() / parts);
+  OPEN(spread);
+  const i64 stripes = ceil_div(width, STRIPE);
+  for (i64 stripe = group_id() % parts; stripe < stripes; stripe += parts) {
+    const i64 column = stripe * STRIPE + local_id() % TEAM * RUN + local_id() / TEAM * 4;
+    const i64 place = (group_id() / parts * stripes + stripe) * STRIPE + 4 * local_id();
+    UNROLLED for (int j = 0; j < 4; ++j)
+      AS(float, spread)[place + j] = column + j < width ? normed_at(&row, column + j) : 0.0f;
   }
 }
 
-// `room` holds ROWS · TEAMS · (TEAM + 1) floats; the padding spreads its readers over the banks.
-DEVICE void along_rows(Tensor x, const Weights* w, Tensor bias, Tensor out, i64 rows, i64 width,
-                       LOCAL float* room) {
-  const i64 tiles = (rows + ROWS - 1) / ROWS;
-  const i64 top = group_id() % tiles * ROWS;
-  const int count = (int)least(ROWS, rows - top);
+// The most rows of the weights that a team takes.
+#define LINES 4
+
+// x · Wᵀ. A team takes `lines` rows of W for `height` rows of x; both are constants. Its threads'
+// sums meet in `room`, whose padding spreads their readers over the banks.
+DEVICE void along_rows(Tensor spread, i64 rows, const Matrix* m, const Ending* end, int family,
+                       int height, int lines, LOCAL float* room) {
+  const i64 width = m->format.rows;
+  const i64 padded = ceil_div(m->format.columns, STRIPE) * STRIPE;
   const int team = local_id() / TEAM;
   const int lane = local_id() % TEAM;
-  const i64 n = group_id() / tiles * TEAMS + team;
-  const i64 depth = w->columns;
-  const int step = w->format == kFourBits ? 1 : TEAM;
+  const u32 tiles = (u32)ceil_div(rows, height);
+  const i64 top = (i64)((u32)group_id() % tiles) * height;
+  const i64 left = ((i64)((u32)group_id() / tiles) * TEAMS + team) * lines;
 
-  float sums[ROWS] = {0};
-  for (i64 k = step == 1 ? lane * RUN : lane; n < width && k < depth; k += TEAM * RUN) {
-    float run[RUN];
-    load_run(w, n, k, step, run);
-    for (int r = 0; r < ROWS; ++r) {
-      if (r >= count) break;
-      for (int j = 0; j < RUN; ++j) {
-        if (k + j * step < depth)
-          sums[r] = fma(load(x, (top + r) * depth + k + j * step), run[j], sums[r]);
+  float sums[ROWS][LINES] = {{0}};
+  for (i64 stripe = 0; stripe + lane * RUN < m->format.columns; stripe += STRIPE) {
+    float runs[LINES][RUN];
+    UNROLLED for (int n = 0; n < lines; ++n)
+      load_run(m, family, least(left + n, width - 1), stripe + lane * RUN, runs[n]);
+    UNROLLED for (int r = 0; r < height; ++r) {
+      GLOBAL const float* x = AS(float, spread) + least(top + r, rows - 1) * padded + stripe;
+      UNROLLED for (int j = 0; j < RUN; j += 4) {
+        const float4 four = ((GLOBAL const float4*)x)[j / 4 * TEAM + lane];
+        UNROLLED for (int n = 0; n < lines; ++n) {
+          const float two = fma(four.y, runs[n][j + 1], fma(four.x, runs[n][j], sums[r][n]));
+          sums[r][n] = fma(four.w, runs[n][j + 3], fma(four.z, runs[n][j + 2], two));
+        }
       }
     }
   }
-  for (int r = 0; r < ROWS; ++r) room[(team * ROWS + r) * (TEAM + 1) + lane] = sums[r];
+
+  const int outputs = height * lines;
+  UNROLLED for (int i = 0; i < outputs; ++i)
+    room[(team * outputs + i) * (TEAM + 1) + lane] = sums[i / lines][i % lines];
   group_barrier();
-  if (n < width && lane < count) {
-    float sum = 0;
-    for (int i = 0; i < TEAM; ++i) sum += room[(team * ROWS + lane) * (TEAM + 1) + i];
-    store(out, (top + lane) * width + n, sum + load_or_zero(bias, n));
-  }
+  if (lane >= outputs || top + lane / lines >= rows || left + lane % lines >= width) return;
+  float sum = 0;
+  for (int i = 0; i < TEAM; ++i) sum += room[(team * outputs + lane) * (TEAM + 1) + i];
+  finish(end, top + lane / lines, left + lane % lines, width, sum);
 }
 
-DEVICE void down_columns(Tensor x, const Weights* w, Tensor bias, Tensor out, i64 rows, i64 depth,
-                         LOCAL float* room) {
-  const i64 tiles = (rows + ROWS - 1) / ROWS;
+#define PRODUCT_KERNEL(name, family, height, lines)                        \
+  KERNEL name(TENSOR(spread), i64 rows, MATRIX, ENDING) {                  \
+    OPEN(spread);                                                          \
+    OPEN_MATRIX(matrix);                                                   \
+    OPEN_ENDING(end);                                                      \
+    SHARED float room[TEAMS * height * lines * (TEAM + 1)];                \
+    along_rows(spread, rows, &matrix, &end, family, height, lines, room);  \
+  }
+#define PRODUCT_KERNELS(name, family)          \
+  PRODUCT_KERNEL(name##_one_row, family, 1, 2) \
+  PRODUCT_KERNEL(name##_rows, family, ROWS, LINES)
+
+PRODUCT_KERNELS(floats, kFloats)
+PRODUCT_KERNELS(lookup, kLookup)
+PRODUCT_KERNELS(bytes, kBytes)
+PRODUCT_KERNELS(affine, kAffine)
+PRODUCT_KERNELS(fp8, kFp8)
+PRODUCT_KERNEL(unaligned_rows, kAnyFamily, ROWS, 1)
+
+// x · W. A team's threads take adjacent columns, and the teams share the depth.
+KERNEL down_columns(TENSOR(x), i64 rows, MATRIX, ENDING) {
+  OPEN(x);
+  OPEN_MATRIX(matrix);
+  OPEN_ENDING(end);
+  SHARED float room[ROWS * GROUP];
+  const i64 tiles = ceil_div(rows, ROWS);
   const i64 top = group_id() % tiles * ROWS;
   const int count = (int)least(ROWS, rows - top);
   const int team = local_id() / TEAM;
@@ -87,52 +121,57 @@ DEVICE void down_columns(Tensor x, const Weights* w, Tensor bias, Tensor out, i6
   const i64 n = group_id() / tiles * TEAM + lane;
 
   float sums[ROWS] = {0};
-  for (i64 k = team; n < w->columns && k < depth; k += TEAMS) {
-    const float weight = weight_at(w, k, n);
+  for (i64 k = team; n < format.columns && k < format.rows; k += TEAMS) {
+    const float weight = weight_at(&matrix, k, n);
     for (int r = 0; r < ROWS; ++r) {
-      if (r < count) sums[r] = fma(load(x, (top + r) * depth + k), weight, sums[r]);
+      if (r < count) sums[r] = fma(load(x, (top + r) * format.rows + k), weight, sums[r]);
     }
   }
   for (int r = 0; r < ROWS; ++r) room[r * GROUP + local_id()] = sums[r];
   group_barrier();
-  for (int r = team; n < w->columns && r < count; r += TEAMS) {
+  for (int r = team; n < format.columns && r < count; r += TEAMS) {
     float sum = 0;
     for (int i = 0; i < TEAMS; ++i) sum += room[r * GROUP + i * TEAM + lane];
-    store(out, (top + r) * w->columns + n, sum + load_or_zero(bias, n));
+    finish(&end, top + r, n, format.columns, sum);
   }
 }
 
-// Two kernels for each format. `extent` is the number of the weights' rows.
-#define PRODUCT TENSOR(x), TENSOR(bias), TENSOR(out), i64 rows, i64 extent, i64 columns
-#define RUN_PRODUCT(direction, weights)         \
-  OPEN(x);                                      \
-  OPEN(bias);                                   \
-  OPEN(out);                                    \
-  SHARED float room[ROWS * TEAMS * (TEAM + 1)]; \
-  direction(x, &weights, bias, out, rows, extent, room)
+// The first half of `add_lora`, x · aᵀ. A group per output.
+KERNEL lora_down(TENSOR(x), TENSOR(adapters), TENSOR(a), TENSOR(narrow), i64 rank, i64 depth) {
+  OPEN(x);
+  OPEN(adapters);
+  OPEN(a);
+  OPEN(narrow);
+  SHARED float room[GROUP];
+  const i64 row = group_id() / rank;
+  const i64 adapter = load_integer(adapters, row) - 1;
+  const i64 line = (adapter * rank + group_id() % rank) * depth;
+  float sum = 0;
+  for (i64 k = local_id(); adapter >= 0 && k < depth; k += GROUP)
+    sum = fma(load(x, row * depth + k), load(a, line + k), sum);
+  sum = group_sum(room, sum);
+  if (local_id() == 0) AS(float, narrow)[group_id()] = sum;
+}
 
-#define PRODUCT_KERNELS(direction)                                                   \
-  KERNEL dense_##direction(PRODUCT, TENSOR(data)) {                                  \
-    OPEN(data);                                                                      \
-    const Weights w = {kDense, columns, data, data, 0, 0};                           \
-    RUN_PRODUCT(direction, w);                                                       \
-  }                                                                                  \
-  KERNEL eight_bits_##direction(PRODUCT, TENSOR(data), TENSOR(absmax), i64 blocks) { \
-    OPEN(data);                                                                      \
-    OPEN(absmax);                                                                    \
-    const Weights w = {kEightBits, columns, data, absmax, blocks, 0};                \
-    RUN_PRODUCT(direction, w);                                                       \
-  }                                                                                  \
-  KERNEL four_bits_##direction(PRODUCT, STORED4) {                                   \
-    OPEN_STORED4(stored);                                                            \
-    const Weights w = {kFourBits, columns, packed, absmax, 0, &stored};              \
-    RUN_PRODUCT(direction, w);                                                       \
-  }
+// And the second. A thread per output.
+KERNEL lora_up(TENSOR(y), TENSOR(adapters), TENSOR(b), TENSOR(narrow), TENSOR(out), i64 size,
+               i64 rank, i64 width) {
+  OPEN(y);
+  OPEN(adapters);
+  OPEN(b);
+  OPEN(narrow);
+  OPEN(out);
+  const i64 i = global_id();
+  if (i >= size) return;
+  const i64 adapter = load_integer(adapters, i / width) - 1;
+  const i64 line = (adapter * width + i % width) * rank;
+  float change = -0.0f;
+  for (i64 r = 0; adapter >= 0 && r < rank; ++r)
+    change = fma(AS(float, narrow)[i / width * rank + r], load(b, line + r), change);
+  store(out, i, load(y, i) + change);
+}
 
-PRODUCT_KERNELS(along_rows)
-PRODUCT_KERNELS(down_columns)
-
-// a · bᵀ of two int8 matrices, laid out as `along_rows`. With scales, it is dequantized.
+// a · bᵀ of two int8 matrices. A team takes a row of b. With scales, the result is dequantized.
 KERNEL int8_product(TENSOR(a), TENSOR(b), TENSOR(a_absmax), TENSOR(b_absmax), TENSOR(bias),
                     TENSOR(out), i64 rows, i64 width, i64 depth) {
   OPEN(a);

@@ -61,6 +61,21 @@ struct KernelArgs {
   std::span<const Tensor> inspected = {};
 };
 
+class Kernel;
+
+/// Kernels of one backend that follow each other in a plan, with no copy between them. Not API.
+struct Stretch {
+  struct Call {
+    const Kernel& kernel;
+    KernelArgs args;
+  };
+  /// The same only if every call is, in all but what its tensors hold.
+  Digest key;
+  std::size_t count;
+  /// Valid until it is called again.
+  FunctionRef<Call(std::size_t)> call_at;
+};
+
 /// A node made ready to run, for the types it was prepared with or a smaller first dimension.
 class Kernel {
  public:
@@ -72,6 +87,10 @@ class Kernel {
   virtual bool absorbed(std::size_t /*input*/) const { return false; }
   /// Whatever decides its bits besides the node and `Backend::arithmetic`.
   virtual std::string arithmetic() const { return {}; }
+  /// A plan gives a stretch of kernels that say so to the first of them, in place of calling `run`
+  /// on each. Not API.
+  virtual bool joins_stretches() const { return false; }
+  virtual void run_stretch(const Stretch& /*stretch*/) const {}
 };
 
 /// What a backend is told about a node when it prepares it.

@@ -90,8 +90,14 @@ class Executor {
   void bind_inputs(std::span<const Tensor> inputs);
   void infer_types();
   void run_steps();
+  std::span<const Tensor> gather(const std::vector<std::size_t>& slots, std::size_t first);
+  /// Valid until the next call of either.
+  KernelArgs args_of(std::size_t step);
+  Digest key_of_stretch(std::size_t first_step) const;
 
   std::shared_ptr<const Plan> plan_;
+  /// No other executor of this process has it.
+  std::uint64_t serial_;
   /// By device.
   std::vector<Tensor> arenas_;
   std::vector<Tensor> scratch_;

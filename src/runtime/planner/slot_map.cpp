@@ -117,14 +117,26 @@ SlotMap::SlotMap(const ir::Graph& graph, const std::vector<Plan::Step>& plan_ste
                  FunctionRef<bool(ir::ValueId)> is_constant)
     : graph_outputs(graph.outputs().size()) {
   Tracker tracker(*this, graph, is_constant);
-  std::map<std::size_t, Device*> homes = homes_of_state(plan_steps);
-  for (const ir::ValueId input : graph.inputs())
-    graph_inputs.push_back(tracker.add_slot(input, tracker.arena_of(homes[input.index]), false));
+  const std::map<std::size_t, Device*> homes = homes_of_state(plan_steps);
+  for (const ir::ValueId input : graph.inputs()) {
+    const auto home = homes.find(input.index);
+    const std::size_t arena = home != homes.end() ? tracker.arena_of(home->second) : kHost;
+    graph_inputs.push_back(tracker.add_slot(input, arena, false));
+  }
+  // The inputs that stay as they are go to their devices first, where they interrupt no stretch.
+  std::vector<Copy> uploads;
+  for (const Plan::Step& step : plan_steps) {
+    for (const ir::ValueId input : step.node.inputs) {
+      if (input && graph.info(input).origin == ir::Graph::Origin::input &&
+          !homes.contains(input.index))
+        tracker.fetch(input, tracker.arena_of(step.backend->device()), uploads);
+    }
+  }
 
   const std::vector<ir::ValueId>& results = graph.outputs();
   for (const Plan::Step& step : plan_steps) {
     const ir::Node& node = step.node;
-    StepSlots used{tracker.arena_of(step.backend->device())};
+    StepSlots used{tracker.arena_of(step.backend->device()), std::exchange(uploads, {})};
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
       used.inputs.push_back(tracker.fetch(node.inputs[i], used.arena, used.before));
       used.checked.push_back(tracker.fetch(
@@ -167,6 +179,14 @@ void SlotMap::lay_out_memory(const ir::Graph& graph, const std::vector<Plan::Ste
     });
   }
   for (std::size_t i = 0; i < arenas.size(); ++i) arenas[i].bytes = layouts[i].size();
+
+  for (std::size_t i = 1; i < steps.size(); ++i) {
+    const Plan::Step& previous = plan_steps[i - 1];
+    steps[i].continues = steps[i - 1].after.empty() && steps[i].before.empty() &&
+                         previous.backend == plan_steps[i].backend &&
+                         previous.kernel->joins_stretches() &&
+                         plan_steps[i].kernel->joins_stretches();
+  }
 }
 
 }  // namespace anybit

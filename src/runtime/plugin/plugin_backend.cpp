@@ -71,18 +71,54 @@ class PluginKernel final : public Kernel {
   }
 
   void run(const KernelArgs& args) const override {
-    NodeView node(op_, attributes_, types_);
-    node.bind(args.inputs, args.outputs,
-              args.device_scratch != nullptr
-                  ? *args.device_scratch
-                  : Tensor::borrow(args.scratch,
-                                   {DType::u8, {static_cast<std::int64_t>(scratch_bytes())}}));
-    plugin_->call(node.get()->op, &Table::run, kernel_.data, node.get());
+    std::optional<NodeView> view;
+    const anybit_plugin_node* node = show(args, view);
+    plugin_->call(node->op, &Table::run, kernel_.data, node);
   }
+
+  bool joins_stretches() const override {
+    return plugin_->table().run_stretch != nullptr && plugin_->table().allocate != nullptr;
+  }
+
+  void run_stretch(const Stretch& stretch) const override {
+    struct Host {
+      const Stretch& stretch;
+      std::optional<NodeView> view;
+    } host{stretch};
+    const auto node_at = [](void* opaque, std::size_t index,
+                            void** data) noexcept -> const anybit_plugin_node* {
+      Host& asked = *static_cast<Host*>(opaque);
+      if (index >= asked.stretch.count) return nullptr;
+      try {
+        const Stretch::Call call = asked.stretch.call_at(index);
+        const auto& kernel = static_cast<const PluginKernel&>(call.kernel);
+        *data = kernel.kernel_.data;
+        return kernel.show(call.args, asked.view);
+      } catch (const std::exception&) {
+        return nullptr;
+      }
+    };
+    const anybit_plugin_stretch shown{.size = sizeof(anybit_plugin_stretch),
+                                      .key = {stretch.key.words[0], stretch.key.words[1]},
+                                      .count = stretch.count,
+                                      .node_at = node_at,
+                                      .host = &host};
+    plugin_->call("run_stretch", &Table::run_stretch, &shown);
+  }
+
   std::size_t scratch_bytes() const override { return kernel_.scratch_bytes; }
   bool absorbed(std::size_t input) const override { return (kernel_.absorbed >> input & 1) != 0; }
 
  private:
+  const anybit_plugin_node* show(const KernelArgs& args, std::optional<NodeView>& view) const {
+    const TensorType scratch{DType::u8, {static_cast<std::int64_t>(scratch_bytes())}};
+    view.emplace(op_, attributes_, types_);
+    view->bind(args.inputs, args.outputs,
+               args.device_scratch != nullptr ? *args.device_scratch
+                                              : Tensor::borrow(args.scratch, scratch));
+    return view->get();
+  }
+
   std::shared_ptr<Connection> plugin_;
   ops::Op op_;
   std::vector<anybit_plugin_attribute> attributes_;

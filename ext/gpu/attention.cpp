@@ -1,0 +1,90 @@
+// Rotary embeddings and attention.
+#include <cmath>
+
+#include "gpu/launchers.hpp"
+
+namespace anybit::ext::gpu {
+namespace {
+
+/// As in kernels/attention.cl.
+constexpr std::int64_t kLargestHead = 256;
+constexpr std::int64_t kSplits = 32;
+struct Heads {
+  std::int64_t heads, kv_heads, head_size;
+  std::int64_t table_width;
+  std::int64_t window;
+  float scale;
+};
+
+/// Up to so many rows, each split of the context gets a group of its own. More rows fill a GPU.
+constexpr std::int64_t kMostSplitRows = 32;
+
+void rope_table(Driver& gpu, Node n) {
+  const std::int64_t count = size(n.out()) / 2;
+  gpu.launch("rope_table", groups_for(count), n.in("positions"), n.in("frequencies"), n.out(),
+             count, size(n.in("frequencies")));
+}
+
+void rope(Driver& gpu, Node n) {
+  const std::int64_t pairs = size(n.out()) / 2;
+  gpu.launch("rope", groups_for(pairs), n.in("x"), n.in("table"), n.out(), pairs,
+             columns(n.in("x")), columns(n.in("table")));
+}
+
+bool is_paged(Node n) { return n.op() == "paged_attention"; }
+
+Heads heads_of(Node n) {
+  const Tensor& keys = n.in("key_cache");
+  const std::int64_t head_size = keys.shape[2] - (keys.dtype == ANYBIT_PLUGIN_I8 ? 1 : 0);
+  const double scale = n.has("scale") ? n.real("scale") : 1 / std::sqrt(head_size);
+  return {.heads = columns(n.in("q")) / head_size,
+          .kv_heads = keys.shape[1],
+          .head_size = head_size,
+          .table_width = is_paged(n) ? columns(n.in("page_table")) : 0,
+          .window = n.integer("window"),
+          .scale = static_cast<float>(scale)};
+}
+
+void attention(Driver& gpu, Node n) {
+  const Heads size = heads_of(n);
+  const Tensor& keys = n.in("key_cache");
+  const bool paged = is_paged(n);
+  const auto context =
+      std::tie(keys, n.in("value_cache"), n.in(paged ? "positions" : "start"),
+               paged ? n.in("sequences") : kAbsent, paged ? n.in("page_table") : kAbsent, size);
+  const std::int64_t tokens = rows(n.in("q"));
+  gpu.launch("fill_cache", 2 * tokens * size.kv_heads, n.in("k"), n.in("v"), context);
+
+  constexpr std::array kByDtype{"attend_f32", "attend_f16", "attend_bf16", "attend_i8"};
+  const std::int64_t crews = size.kv_heads * ceil_div(size.heads / size.kv_heads, kTeams);
+  const std::int64_t splits = tokens <= kMostSplitRows ? kSplits : 1;
+  gpu.launch(kByDtype.at(static_cast<std::size_t>(keys.dtype)), tokens * crews * splits, n.in("q"),
+             context, n.scratch(), n.out(), splits);
+  const std::int64_t queries = tokens * size.heads;
+  if (splits > 1)
+    gpu.launch("merge_splits", groups_for(queries * kTeam), context, n.scratch(), n.out(), queries);
+}
+
+const char* objection_to_attention(Features features, Node n) {
+  if (heads_of(n).head_size > kLargestHead) return "heads are larger than 256";
+  const bool rounds = n.in("key_cache").dtype == ANYBIT_PLUGIN_I8;
+  return rounds && !features.exact_arithmetic ? kInexact : nullptr;
+}
+
+std::int64_t bytes_of_partials(Node n) {
+  const Heads size = heads_of(n);
+  const std::int64_t queries = std::min(rows(n.in("q")), kMostSplitRows) * size.heads;
+  return queries * kSplits * (2 + size.head_size) * kFloatBytes;
+}
+
+}  // namespace
+
+void add_attention_ops(Launchers& table) {
+  const Launcher either{attention, objection_to_attention, bytes_of_partials};
+  table.insert({{"rope_table", {rope_table}},
+                {"rope", {rope}},
+                {"attention", either},
+                {"paged_attention", either}});
+}
+
+}  // namespace anybit::ext::gpu

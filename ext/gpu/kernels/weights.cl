@@ -1,0 +1,231 @@
+// A matrix of weights in any format, read as it is stored. anybit/ops/format.hpp says what the
+// formats mean, and has these enums.
+
+enum { kFloats, kLookup, kBytes, kAffine, kFp8, kAnyFamily };
+enum { kPlainScales, kNestedScales, kPowerScales, kTwoLevelScales };
+enum { kNoOffsets, kMiddle, kZeroPoints, kPlainOffsets, kTwoLevelOffsets, kSharedOffsets };
+
+// The host has the same two structs.
+typedef struct {
+  i64 rows, columns;
+  i64 row_bytes;     // Of the codes, if rows begin on whole bytes.
+  i64 group_stride;  // Weight (row, column) is in group (row · stride + column) >> shift.
+  i32 group_shift;
+  i32 family, scale_storage, offset_storage;
+  i32 low_bits, high_bits;  // Of the two planes of affine codes.
+  float per_unit;
+} Format;
+
+typedef struct {
+  float values[16];
+} Codebook;
+
+// An index into a parameter would make each thread copy it to slow memory.
+DEVICE float entry_of(const Codebook* book, int code) {
+  float entry = 0;
+  UNROLLED for (int i = 0; i < 16; ++i) entry = i == code ? book->values[i] : entry;
+  return entry;
+}
+
+typedef struct {
+  Format format;
+  Tensor codes, scales, nested_scales, nested_code, nested_offset, offsets;
+  LOCAL const float* codebook;  // In local memory, since each thread looks up other codes.
+} Matrix;
+
+#define MATRIX                                                                              \
+  TENSOR(codes), TENSOR(scales), TENSOR(nested_scales), TENSOR(nested_code),                \
+      TENSOR(nested_offset), TENSOR(offsets), Format format, Codebook book
+#define OPEN_MATRIX_ON(name, codebook)                                                      \
+  OPEN(codes);                                                                              \
+  OPEN(scales);                                                                             \
+  OPEN(nested_scales);                                                                      \
+  OPEN(nested_code);                                                                        \
+  OPEN(nested_offset);                                                                      \
+  OPEN(offsets);                                                                            \
+  const Matrix name = {format, codes, scales, nested_scales, nested_code, nested_offset, offsets, codebook}
+#define OPEN_MATRIX(name)                                              \
+  SHARED float codebook[16];                                           \
+  if (local_id() < 16) codebook[local_id()] = entry_of(&book, local_id()); \
+  group_barrier();                                                     \
+  OPEN_MATRIX_ON(name, codebook)
+
+// A weight is its code's value · scale + offset.
+typedef struct {
+  float scale, offset;
+} Scaling;
+
+DEVICE i64 group_of(const Matrix* m, i64 row, i64 column) {
+  return (row * m->format.group_stride + column) >> m->format.group_shift;
+}
+
+// Of the 256 weights that a group with two-level scales lies in.
+DEVICE float upper_level(const Matrix* m, Tensor halves, i64 group) {
+  return half_to_float(AS(u16, halves)[group >> (8 - m->format.group_shift)]);
+}
+
+DEVICE float scale_of(const Matrix* m, i64 group) {
+  const int storage = m->format.scale_storage;
+  if (storage == kPlainScales) return load(m->scales, group);
+  const int byte = m->scales.data[group];
+  if (storage == kPowerScales) return float_from_bits((u32)byte << 23);
+  if (storage == kNestedScales) {
+    return AS(float, m->nested_code)[byte] * AS(float, m->nested_scales)[group >> 8] +
+           AS(float, m->nested_offset)[0];
+  }
+  const int factor = m->format.offset_storage == kSharedOffsets ? byte & 15 : (i8)byte;
+  return (float)factor * upper_level(m, m->nested_scales, group);
+}
+
+DEVICE float offset_of(const Matrix* m, i64 group, float scale) {
+  const int storage = m->format.offset_storage;
+  if (storage == kNoOffsets) return -0.0f;  // Which leaves a zero its sign.
+  if (storage == kMiddle)
+    return -scale * (float)(1 << (m->format.low_bits + m->format.high_bits - 1));
+  if (storage == kZeroPoints) return -scale * (float)m->offsets.data[group];
+  if (storage == kPlainOffsets) return load(m->offsets, group);
+  const int factor = storage == kSharedOffsets ? m->scales.data[group] >> 4 : m->offsets.data[group];
+  return -upper_level(m, m->nested_offset, group) * (float)factor;
+}
+
+// For a matrix whose storage is a constant.
+DEVICE Scaling known_scaling(const Matrix* m, i64 group) {
+  const float scale = scale_of(m, group);
+  const Scaling scaling = {scale * m->format.per_unit, offset_of(m, group, scale)};
+  return scaling;
+}
+
+// NVIDIA's compiler copies a loop for each mix of the settings that stay the same in it, which takes
+// it many minutes. So these seem to depend on the group.
+DEVICE Scaling scaling_of(const Matrix* m, i64 group) {
+  const int zero = group < 0;
+  Matrix same = *m;
+  same.format.scale_storage += zero;
+  same.format.offset_storage += zero;
+  same.scales.dtype += zero;
+  same.offsets.dtype += zero;
+  return known_scaling(&same, group);
+}
+
+// A *quad* is four neighbouring codes, a byte each. This is quad `index` of a plane of `bits` bits,
+// out of the plane's word number `index · bits / 8`.
+DEVICE u32 quad_in_word(u32 word, int bits, int index) {
+  return word >> (index * bits % 8) & 0x01010101u * ((1u << bits) - 1);
+}
+
+DEVICE int field_in_plane(GLOBAL const u8* plane, int bits, int i) {
+  return (int)(quad_in_word(plane[i / 4 * bits / 8 * 4 + i % 4], bits, i / 4) & 255);
+}
+
+// The run of 64 affine codes that holds a column.
+DEVICE GLOBAL const u8* run_of(const Matrix* m, i64 row, i64 column) {
+  const int run_bytes = 8 * (m->format.low_bits + m->format.high_bits);
+  return m->codes.data + row * m->format.row_bytes + (column >> 6) * run_bytes;
+}
+
+// An e4m3 code's bits are those of an f16 that is 256 times as small.
+DEVICE float fp8_value(u32 code) {
+  return 256 * half_to_float((u16)((code & 128) << 8 | (code & 127) << 7));
+}
+
+DEVICE float code_value(const Matrix* m, i64 row, i64 column) {
+  const Format* format = &m->format;
+  const i64 i = row * format->columns + column;
+  if (format->family == kLookup) return m->codebook[m->codes.data[i >> 1] >> (i & 1 ? 0 : 4) & 15];
+  if (format->family == kBytes) return (float)AS(i8, m->codes)[i];
+  if (format->family == kFp8) return fp8_value(m->codes.data[i]);
+  GLOBAL const u8* run = run_of(m, row, column);
+  const int low = field_in_plane(run, format->low_bits, (int)column & 63);
+  if (format->high_bits == 0) return (float)low;
+  const int high = field_in_plane(run + 8 * format->low_bits, format->high_bits, (int)column & 63);
+  return (float)(low | high << format->low_bits);
+}
+
+DEVICE float weight_at(const Matrix* m, i64 row, i64 column) {
+  if (m->format.family == kFloats) return load(m->codes, row * m->format.columns + column);
+  const Scaling scaling = scaling_of(m, group_of(m, row, column));
+  return fma(code_value(m, row, column), scaling.scale, scaling.offset);
+}
+
+// A thread per weight: the rows that `ids` names, or without it all of them.
+KERNEL expand_rows(MATRIX, TENSOR(ids), TENSOR(out), i64 size) {
+  OPEN_MATRIX(matrix);
+  OPEN(ids);
+  OPEN(out);
+  const i64 i = global_id();
+  if (i >= size) return;
+  const i64 row = ids.dtype == kAbsent ? i / format.columns : load_integer(ids, i / format.columns);
+  store(out, i, weight_at(&matrix, row, i % format.columns));
+}
+
+// The weights that a thread loads at a time. No group is shorter.
+#define RUN 16
+
+DEVICE void load_words(GLOBAL const u8* from, u32* words) {
+  const uint4 all = *(GLOBAL const uint4*)from;
+  words[0] = all.x;
+  words[1] = all.y;
+  words[2] = all.z;
+  words[3] = all.w;
+}
+
+// Converting is slow on a GPU. This puts the byte in the last bits of 2²³.
+DEVICE float byte_value(u32 word, int index, float zero) {
+  return float_from_bits(0x4B000000 | (word >> 8 * index & 255)) - (0x1p23f + zero);
+}
+
+DEVICE void load_floats(const Matrix* m, GLOBAL const u8* row, i64 column, float* run) {
+  u32 words[RUN];
+  if (m->codes.dtype == kF32) {
+    UNROLLED for (int j = 0; j < RUN; j += 4) load_words(row + 4 * (column + j), words + j);
+    UNROLLED for (int j = 0; j < RUN; ++j) run[j] = float_from_bits(words[j]);
+    return;
+  }
+  UNROLLED for (int j = 0; j < RUN; j += 8) load_words(row + 2 * (column + j), words + j / 2);
+  UNROLLED for (int j = 0; j < RUN; ++j) {
+    const u32 bits = words[j / 2] >> 16 * (j % 2);
+    run[j] = m->codes.dtype == kF16 ? half_to_float((u16)bits) : float_from_bits(bits << 16);
+  }
+}
+
+DEVICE u32 affine_quad(GLOBAL const u32* run, int low_bits, int high_bits, int index) {
+  const u32 low = quad_in_word(run[index * low_bits / 8], low_bits, index);
+  if (high_bits == 0) return low;
+  return low | quad_in_word(run[2 * low_bits + index * high_bits / 8], high_bits, index) << low_bits;
+}
+
+// The RUN weights from `column` on, and zeros past the row's end. With a constant for `family`,
+// the loads are wide: the codes must be aligned to 16, and a row must be whole runs.
+DEVICE void load_run(const Matrix* m, int family, i64 row, i64 column, float* run) {
+  if (family == kAnyFamily) {
+    _Pragma("unroll 1") for (int j = 0; j < RUN; ++j)
+      run[j] = column + j < m->format.columns ? weight_at(m, row, column + j) : 0.0f;
+    return;
+  }
+  GLOBAL const u8* codes = m->codes.data + row * m->format.row_bytes;
+  if (family == kFloats) {
+    load_floats(m, codes, column, run);
+    return;
+  }
+  u32 words[RUN / 4];
+  if (family == kLookup) {
+    const uint2 both = *(GLOBAL const uint2*)(codes + (column >> 1));
+    words[0] = both.x;
+    words[1] = both.y;
+  } else if (family == kAffine) {
+    UNROLLED for (int j = 0; j < RUN / 4; ++j) {
+      words[j] = affine_quad((GLOBAL const u32*)run_of(m, row, column), m->format.low_bits,
+                             m->format.high_bits, ((int)column & 63) / 4 + j);
+    }
+  } else {
+    load_words(codes + column, words);
+  }
+  const Scaling scaling = scaling_of(m, group_of(m, row, column));
+  UNROLLED for (int j = 0; j < RUN; ++j) {
+    const float value = family == kLookup  ? m->codebook[words[j / 8] >> 4 * (j % 8 ^ 1) & 15]
+                        : family == kBytes ? byte_value(words[j / 4] ^ 0x80808080, j % 4, 128)
+                        : family == kFp8   ? fp8_value(words[j / 4] >> 8 * (j % 4))
+                                           : byte_value(words[j / 4], j % 4, 0);
+    run[j] = fma(value, scaling.scale, scaling.offset);
+  }
+}

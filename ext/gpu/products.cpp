@@ -1,0 +1,148 @@
+// Products with weights in any format, and the ops that expand such weights.
+#include <utility>
+
+#include "gpu/route.hpp"
+
+namespace anybit::ext::gpu {
+namespace {
+
+/// As in kernels/weights.cl and kernels/products.cl.
+constexpr std::int64_t kRun = 16;
+constexpr std::int64_t kStripe = kTeam * kRun;
+
+void multiply_floats(Driver& gpu, const Tensor& spread, std::int64_t rows, const Matrix& matrix,
+                     const Ending& ending) {
+  const auto launch = [&](const std::string& kernel, std::int64_t height, std::int64_t lines) {
+    gpu.launch(kernel, ceil_div(rows, height) * ceil_div(matrix.format.rows, kTeams * lines),
+               spread, rows, matrix.parameters(), ending.parameters());
+  };
+  if (!matrix.is_aligned(kRun)) return launch("unaligned_rows", kProductRows, 1);
+  constexpr std::array kFamilies{"floats", "lookup", "bytes", "affine", "fp8"};
+  const std::string family = kFamilies.at(static_cast<std::size_t>(matrix.format.family));
+  if (rows == 1) return launch(family + "_one_row", 1, 2);
+  launch(family + "_rows", kProductRows, 4);
+}
+
+constexpr Route kFloatRoute{"spread_rows", multiply_floats};
+
+/// Either route needs 4 bytes for an element, and that on tensor cores one more float for 64.
+std::int64_t bytes_of_spread(Node n) {
+  const Tensor& x = n.in(n.op() == "matmul" ? "a" : "x");
+  const std::int64_t padded_rows = ceil_div(rows(x), kProductRows) * kProductRows;
+  return padded_rows * ceil_div(columns(x), kStripe) * (kStripe + kStripe / 64) * kFloatBytes;
+}
+
+/// Multiplies one x by several matrices. It is spread again only where the route changes.
+class Multiplier {
+ public:
+  Multiplier(Driver& gpu, const Normed& normed, const Tensor& scratch)
+      : gpu_(gpu), normed_(normed), scratch_(scratch) {}
+
+  void multiply(const Matrix& matrix, const Ending& ending) {
+    const std::int64_t count = rows(normed_.x);
+    const Route* route = tensor_core_route(gpu_.features(), matrix);
+    if (route == nullptr) route = &kFloatRoute;
+    if (std::exchange(spread_for_, route) != route) {
+      // Each part of a row measures all of it for a norm, which pays only while rows are few.
+      const std::int64_t stripes = ceil_div(columns(normed_.x), kStripe);
+      const bool whole_rows = count > 32 && given(normed_.weight);
+      const std::int64_t parts = std::min<std::int64_t>(stripes, whole_rows ? 2 : stripes);
+      gpu_.launch(route->spread_kernel, count * parts, normed_.parameters(), scratch_, parts);
+    }
+    route->multiply(gpu_, scratch_, count, matrix, ending);
+  }
+
+ private:
+  Driver& gpu_;
+  Normed normed_;
+  Tensor scratch_;
+  const Route* spread_for_ = nullptr;
+};
+
+void product(Driver& gpu, Node n, const Tensor& x, const Matrix& matrix, const Tensor& bias,
+             bool backward) {
+  const Ending ending{n.out(), bias};
+  if (!backward) return Multiplier(gpu, {x}, n.scratch()).multiply(matrix, ending);
+  gpu.launch("down_columns",
+             ceil_div(rows(x), kProductRows) * ceil_div(matrix.format.columns, kTeam), x, rows(x),
+             matrix.parameters(), ending.parameters());
+}
+
+void matmul(Driver& gpu, Node n) {
+  // In a dot product, b is one row of weights.
+  product(gpu, n, n.in("a"), dense_matrix(n.in("b")), kAbsent, n.in("a").rank == 2);
+}
+
+void linear(Driver& gpu, Node n) {
+  product(gpu, n, n.in("x"), dense_matrix(n.in("weight")), n.in("bias"), false);
+}
+
+template <Matrix (*kMatrixOf)(Node)>
+void quantized_product(Driver& gpu, Node n) {
+  product(gpu, n, n.in("x"), kMatrixOf(n), n.in("bias"), n.flag("backward"));
+}
+
+Matrix only_matrix(Node n) { return stored_matrix(n); }
+
+void fused_linear(Driver& gpu, Node n) {
+  const Normed normed{n.in("x"), n.in("norm_weight"), n.in("norm_bias"), n.text("norm") == "layer",
+                      n.real("eps")};
+  Multiplier multiplier(gpu, normed, n.scratch());
+  const auto multiply = [&](std::size_t layer, Ending ending) {
+    const std::string prefix = "layers." + std::to_string(layer) + ".";
+    ending.bias = n.in((prefix + "bias").c_str());
+    multiplier.multiply(stored_matrix(n, prefix), ending);
+  };
+  // The second layer of a gated pair waits in the output for the first.
+  const bool gated = n.flag("gated");
+  if (gated) multiply(1, {n.out()});
+  multiply(0, {.out = n.out(),
+               .gate = gated ? n.out() : kAbsent,
+               .residual = n.in("residual"),
+               .function = choice<Function>(n.text("activation"),
+                                            {"none", "relu", "silu", "gelu", "gelu_tanh"})});
+  for (std::size_t layer = 1; layer < n.raw().output_count; ++layer)
+    multiply(layer, {n.raw().outputs[layer]});
+}
+
+void expand_rows(Driver& gpu, const Matrix& matrix, const Tensor& ids, const Tensor& out) {
+  gpu.launch("expand_rows", groups_for(size(out)), matrix.parameters(), ids, out, size(out));
+}
+
+void quantized_embedding(Driver& gpu, Node n) {
+  expand_rows(gpu, stored_matrix(n), n.in("ids"), n.out());
+}
+
+void dequantize_4bit(Driver& gpu, Node n) {
+  expand_rows(gpu, four_bit_matrix(n), kAbsent, n.out());
+}
+
+std::int64_t lora_rank(Node n) { return n.in("a").shape[1]; }
+
+void add_lora(Driver& gpu, Node n) {
+  const Tensor& x = n.in("x");
+  gpu.launch("lora_down", rows(x) * lora_rank(n), x, n.in("adapters"), n.in("a"), n.scratch(),
+             lora_rank(n), columns(x));
+  gpu.launch("lora_up", groups_for(size(n.out())), n.in("y"), n.in("adapters"), n.in("b"),
+             n.scratch(), n.out(), size(n.out()), lora_rank(n), columns(n.out()));
+}
+
+}  // namespace
+
+void add_products(Launchers& table) {
+  const auto with_spread = [](void (*run)(Driver&, Node)) {
+    return Launcher{.run = run, .scratch_bytes = bytes_of_spread};
+  };
+  const auto bytes_of_narrow = [](Node n) { return rows(n.out()) * lora_rank(n) * kFloatBytes; };
+  table.insert({{"matmul", with_spread(matmul)},
+                {"linear", with_spread(linear)},
+                {"matmul_4bit", with_spread(quantized_product<four_bit_matrix>)},
+                {"matmul_8bit", with_spread(quantized_product<eight_bit_matrix>)},
+                {"quantized_matmul", with_spread(quantized_product<only_matrix>)},
+                {"fused_linear", with_spread(fused_linear)},
+                {"quantized_embedding", {quantized_embedding}},
+                {"dequantize_4bit", {dequantize_4bit}},
+                {"add_lora", {.run = add_lora, .scratch_bytes = bytes_of_narrow}}});
+}
+
+}  // namespace anybit::ext::gpu

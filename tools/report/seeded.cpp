@@ -1,0 +1,204 @@
+#include "seeded.hpp"
+
+#include <cmath>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "anybit/core/parallel.hpp"
+#include "core/text.hpp"
+#include "io/gguf/blocks.hpp"
+#include "io/safetensors_writer.hpp"
+
+namespace anybit::report {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::int64_t kContext = 8192;
+
+struct Weight {
+  std::string name, gguf_name;
+  Shape shape;
+};
+
+std::vector<Weight> weights_of(const ModelShape& m) {
+  const std::int64_t kv_width = m.width / m.heads * m.kv_heads;
+  const std::vector<Weight> layer{{"input_layernorm", "attn_norm", {m.width}},
+                                  {"self_attn.q_proj", "attn_q", {m.width, m.width}},
+                                  {"self_attn.k_proj", "attn_k", {kv_width, m.width}},
+                                  {"self_attn.v_proj", "attn_v", {kv_width, m.width}},
+                                  {"self_attn.o_proj", "attn_output", {m.width, m.width}},
+                                  {"post_attention_layernorm", "ffn_norm", {m.width}},
+                                  {"mlp.gate_proj", "ffn_gate", {m.inner, m.width}},
+                                  {"mlp.up_proj", "ffn_up", {m.inner, m.width}},
+                                  {"mlp.down_proj", "ffn_down", {m.width, m.inner}}};
+  std::vector<Weight> all{
+      {"model.embed_tokens.weight", "token_embd.weight", {m.vocabulary, m.width}},
+      {"model.norm.weight", "output_norm.weight", {m.width}}};
+  for (std::int64_t i = 0; i < m.layers; ++i) {
+    for (const auto& [name, gguf_name, shape] : layer) {
+      all.push_back({concat("model.layers.", i, ".", name, ".weight"),
+                     concat("blk.", i, ".", gguf_name, ".weight"), shape});
+    }
+  }
+  return all;
+}
+
+/// The size of random weights that keeps activations near 1.
+float size_for(const Shape& shape) {
+  return shape.rank() == 1 ? 2 : 2 / std::sqrt(static_cast<float>(shape.columns()));
+}
+
+void write_safetensors(const fs::path& folder, const ModelShape& m) {
+  fs::create_directories(folder);
+  const nlohmann::json config{{"model_type", "llama"},          {"num_hidden_layers", m.layers},
+                              {"hidden_size", m.width},         {"intermediate_size", m.inner},
+                              {"num_attention_heads", m.heads}, {"num_key_value_heads", m.kv_heads},
+                              {"vocab_size", m.vocabulary},     {"max_position_embeddings", kContext},
+                              {"tie_word_embeddings", true}};
+  const std::string text = config.dump();
+  NewFile file(folder / "config.json", NewFile::Access::usual);
+  file.write(0, std::as_bytes(std::span(text)));
+  file.commit(NewFile::Flush::lazy);
+
+  io::SafetensorsWriter::Types types;
+  for (const Weight& weight : weights_of(m)) types[weight.name] = {DType::f16, weight.shape};
+  io::SafetensorsWriter writer(folder / "model.safetensors", types);
+  std::uint64_t seed = 0;
+  for (const auto& [name, type] : types)
+    writer.write(name, random_tensor(type, ++seed, size_for(type.shape)));
+  writer.commit();
+}
+
+const io::GgufType& gguf_type(const Weight& weight, std::string_view format) {
+  const bool wider = format == "Q4_K" && (weight.gguf_name.starts_with("token_embd") ||
+                                          weight.gguf_name.ends_with("attn_v.weight"));
+  const std::string_view name = weight.shape.rank() == 1 ? "F32" : wider ? "Q6_K" : format;
+  return *std::ranges::find(io::gguf_types(), name, &io::GgufType::name);
+}
+
+/// Random bytes, but for each block's f16 scales. Their signs vary, so that no bias builds up.
+Tensor random_blocks(const io::GgufType& type, const Shape& shape, std::uint64_t seed) {
+  if (shape.rank() == 1) return random_tensor({DType::f32, shape}, seed, size_for(shape));
+  const std::int64_t count = shape.size() / type.weights;
+  const Tensor blocks = random_tensor({DType::u8, {count, type.bytes}}, seed);
+  const std::map<std::string_view, float> largest{
+      {"Q4_0", 8}, {"Q8_0", 128}, {"Q4_K", 450}, {"Q6_K", 2400}};
+  const float size = size_for(shape) / largest.at(type.name);
+  for (std::int64_t i = 0; i < count; ++i) {
+    std::byte* block = blocks.raw() + i * type.bytes;
+    const float scale = std::to_integer<int>(block[0]) % 2 == 0 ? size : -size;
+    const std::array scales{Float16(scale), Float16(7.5F * scale)};
+    std::memcpy(block + (type.name == "Q6_K" ? type.bytes - 2 : 0), scales.data(),
+                type.name == "Q4_K" ? 4 : 2);
+  }
+  return blocks;
+}
+
+struct GgufHeader {
+  std::string bytes = "GGUF";
+
+  template <class T>
+  void put(T number) {
+    bytes.append(reinterpret_cast<const char*>(&number), sizeof(number));
+  }
+  void put_text(std::string_view text) {
+    put<std::uint64_t>(text.size());
+    bytes += text;
+  }
+};
+
+void write_gguf(const fs::path& path, const ModelShape& m, std::string_view format) {
+  constexpr std::uint32_t kVersion = 3, kF32 = 6, kText = 8, kI64 = 11;
+  const auto aligned = [](std::size_t bytes) { return (bytes + 31) / 32 * 32; };
+  const std::vector<Weight> weights = weights_of(m);
+  const std::map<std::string, std::int64_t> sizes{
+      {"block_count", m.layers},         {"context_length", kContext},
+      {"embedding_length", m.width},     {"feed_forward_length", m.inner},
+      {"attention.head_count", m.heads}, {"attention.head_count_kv", m.kv_heads}};
+  GgufHeader header;
+  header.put(kVersion);
+  header.put<std::uint64_t>(weights.size());
+  header.put<std::uint64_t>(2 + sizes.size());
+  header.put_text("general.architecture");
+  header.put(kText);
+  header.put_text("llama");
+  header.put_text("llama.attention.layer_norm_rms_epsilon");
+  header.put(kF32);
+  header.put(1e-5F);
+  for (const auto& [key, size] : sizes) {
+    header.put_text("llama." + key);
+    header.put(kI64);
+    header.put(size);
+  }
+  std::vector<Tensor> tensors;
+  std::size_t offset = 0;
+  for (const Weight& weight : weights) {
+    const io::GgufType& type = gguf_type(weight, format);
+    tensors.push_back(random_blocks(type, weight.shape, tensors.size()));
+    header.put_text(weight.gguf_name);
+    header.put(static_cast<std::uint32_t>(weight.shape.rank()));
+    for (std::size_t axis = weight.shape.rank(); axis-- > 0;) header.put(weight.shape[axis]);
+    header.put(type.id);
+    header.put<std::uint64_t>(offset);
+    offset += aligned(tensors.back().bytes());
+  }
+
+  NewFile file(path, NewFile::Access::usual);
+  file.write(0, std::as_bytes(std::span(header.bytes)));
+  offset = aligned(header.bytes.size());
+  for (const Tensor& tensor : tensors) {
+    file.write(offset, {tensor.raw(), tensor.bytes()});
+    offset += aligned(tensor.bytes());
+  }
+  file.commit(NewFile::Flush::lazy);
+}
+
+/// Each element is one of 256.
+template <class T>
+void fill_from(const std::array<T, 256>& choices, const Tensor& tensor, std::uint64_t seed) {
+  constexpr std::int64_t kPiece = 1 << 16;
+  T* elements = reinterpret_cast<T*>(tensor.raw());
+  parallel_for(ceil_div(tensor.size(), kPiece), 1, [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t piece = first; piece < end; ++piece) {
+      std::mt19937_64 random(seed << 32 | static_cast<std::uint64_t>(piece));
+      std::uint64_t bits = 0;
+      const std::int64_t stop = std::min(tensor.size(), (piece + 1) * kPiece);
+      for (std::int64_t i = piece * kPiece; i < stop; ++i) {
+        bits = i % 8 == 0 ? random() : bits >> 8;
+        elements[i] = choices[bits & 255];
+      }
+    }
+  });
+}
+
+}  // namespace
+
+Tensor random_tensor(const TensorType& type, std::uint64_t seed, float size) {
+  const Tensor tensor = Tensor::empty(type);
+  const auto fill = [&]<class T>(T /*any*/) {
+    std::array<T, 256> choices{};
+    for (std::size_t i = 0; i < choices.size(); ++i) {
+      const auto value = static_cast<float>(i);
+      choices[i] = static_cast<T>(std::is_integral_v<T> ? value : (value / 127.5F - 1) * size);
+    }
+    fill_from(choices, tensor, seed);
+  };
+  if (is_floating(type.dtype)) {
+    visit_floating(type.dtype, fill);
+  } else {
+    fill(std::uint8_t{});
+  }
+  return tensor;
+}
+
+fs::path seeded_model(const fs::path& folder, const ModelShape& shape, std::string_view format) {
+  const bool gguf = format != "f16";
+  fs::path path = folder / concat(shape.name, "-", format, gguf ? ".gguf" : "");
+  if (!gguf && !fs::exists(path / "model.safetensors")) write_safetensors(path, shape);
+  if (gguf && !fs::exists(path)) write_gguf(path, shape, format);
+  return path;
+}
+
+}  // namespace anybit::report

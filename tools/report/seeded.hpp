@@ -1,0 +1,30 @@
+// Weights and models that are made from a seed, so that a report needs no download.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "anybit/core/tensor.hpp"
+
+namespace anybit::report {
+
+/// Integers take any value, and floats lie evenly between ±size.
+Tensor random_tensor(const TensorType& type, std::uint64_t seed, float size = 1);
+
+/// Of a Llama, whose head is tied to its embedding.
+struct ModelShape {
+  std::string_view name;
+  std::int64_t layers, width, inner, heads, kv_heads, vocabulary;
+};
+
+inline constexpr ModelShape kLlama1B{"Llama-3.2-1B", 16, 2048, 8192, 32, 8, 128256};
+inline constexpr ModelShape kSmall{"small", 2, 256, 768, 4, 2, 1000};
+/// No size of it suits a wide load.
+inline constexpr ModelShape kAwkward{"awkward", 2, 90, 203, 3, 1, 101};
+
+/// Writes the model into `folder`, unless it is there, and gives its path. `format` is "f16" for
+/// safetensors, or a GGUF type: Q4_0, Q8_0, or Q4_K, where Q6_K holds the embedding and the values.
+std::filesystem::path seeded_model(const std::filesystem::path& folder, const ModelShape& shape,
+                                   std::string_view format);
+
+}  // namespace anybit::report
