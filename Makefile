@@ -45,7 +45,7 @@ sdks: .venv/plugins.stamp
 	grep -qsx 'ANYBIT_USE_MLX:BOOL=ON' $(CACHE) \
 	  || cmake --preset dev -DANYBIT_WERROR=$(WERROR) $(WITH_PLUGINS)
 
-test-plugins: .venv/test.stamp .venv/conda.stamp plugins
+test-plugins: .venv/test.stamp .venv/conda.stamp plugins $(if $(filter ON,$(ON_LINUX)),gpu-bundle)
 	cmake --build $(BUILD)
 	$(BIN)/pytest tests/plugins
 

@@ -30,8 +30,8 @@ void add_kernels(anybit_plugin& table) {
                  Message* message) {
     return guard(message, [&] { self(context).run(Node(node)); });
   };
-  table.run_stretch = [](void* context, const anybit_plugin_stretch* stretch, Message* message) {
-    return guard(message, [&] { self(context).run_stretch(Stretch(stretch)); });
+  table.run_series = [](void* context, const anybit_plugin_series* series, Message* message) {
+    return guard(message, [&] { self(context).run_series(Series(series)); });
   };
 }
 
@@ -80,7 +80,8 @@ const anybit_plugin* open_extension(std::unique_ptr<Extension> (*make)(), Messag
                    .name = opened->description.name.c_str(),
                    .runtime = opened->description.runtime.c_str(),
                    .accelerator_rank = 0,  // None of these has passed the kit on a GPU.
-                   .capacity = opened->description.capacity};
+                   .capacity = opened->description.capacity,
+                   .state_key = opened->extension->revision()};
   add_kernels(opened->table);
   add_memory(opened->table);
   return &opened->table;

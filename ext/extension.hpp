@@ -70,22 +70,22 @@ class Node {
   const anybit_plugin_node* node_;
 };
 
-class Stretch {
+class Series {
  public:
   using Key = std::array<std::uint64_t, 2>;
-  explicit Stretch(const anybit_plugin_stretch* stretch) : stretch_(stretch) {}
+  explicit Series(const anybit_plugin_series* series) : series_(series) {}
 
-  Key key() const { return std::to_array(stretch_->key); }
-  std::size_t size() const { return stretch_->count; }
+  Key key() const { return std::to_array(series_->key); }
+  std::size_t size() const { return series_->count; }
   /// Valid until the next call.
   Node operator[](std::size_t index) const {
     void* kernel = nullptr;
-    if (const auto* node = stretch_->node_at(stretch_->host, index, &kernel)) return Node(node);
+    if (const auto* node = series_->node_at(series_->host, index, &kernel)) return Node(node);
     throw std::runtime_error("anybit gave no node");
   }
 
  private:
-  const anybit_plugin_stretch* stretch_;
+  const anybit_plugin_series* series_;
 };
 
 struct Description {
@@ -115,12 +115,14 @@ class Extension {
  public:
   virtual ~Extension() = default;
   virtual Device& device() = 0;
+  /// The table's `state_key`, which must change when the kernels' bits do.
+  virtual const char* revision() const { return nullptr; }
   /// Why it declines the node; null if it takes it.
   virtual const char* objection(Node node) const = 0;
   virtual std::size_t scratch_bytes(Node /*node*/) const { return 0; }
   virtual void run(Node node) = 0;
-  virtual void run_stretch(const Stretch& stretch) {
-    for (std::size_t i = 0; i < stretch.size(); ++i) run(stretch[i]);
+  virtual void run_series(const Series& series) {
+    for (std::size_t i = 0; i < series.size(); ++i) run(series[i]);
   }
 };
 

@@ -11,7 +11,8 @@ WITH_CLANG := CC=clang-$(LLVM) CXX=clang++-$(LLVM)
 # The best instruction set of most hosts, and the plainest.
 FEW_TARGETS := -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE3'
 
-LANES := test-slow test-peers test-installs test-portable test-emulated test-sanitizers test-threads fuzz coverage
+LANES := test-slow test-peers test-installs test-portable test-emulated test-sanitizers test-threads \
+  test-oclgrind fuzz coverage
 .PHONY: test-all $(LANES) test-newest test-emulated-x86 test-emulated-arm configure-fuzz
 
 test-all: run test test-plugins $(LANES)
@@ -32,6 +33,12 @@ test-peers: .venv/test.stamp .venv/bench.stamp build
 
 test-installs: .venv/test.stamp build
 	$(BIN)/pytest tests/installs
+
+# The kit on a simulated OpenCL device, which reports races, stray accesses and unset values.
+test-oclgrind: plugins
+	scripts/system-packages.sh oclgrind
+	oclgrind --data-races --uninitialized --log $(BUILD)/oclgrind.log $(BUILD)/bin/anybit-check opencl
+	! grep . $(BUILD)/oclgrind.log
 
 test-portable:
 	scripts/system-packages.sh build

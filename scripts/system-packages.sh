@@ -68,6 +68,9 @@ for job in "$@"; do
     need opencl-c-headers opencl-headers
     need pocl-opencl-icd pocl # OpenCL on the CPU. A GPU's driver comes from its maker.
     ;;
+  oclgrind)
+    need oclgrind oclgrind command -v oclgrind
+    ;;
   lint)
     need "clang-format-$LLVM" - command -v "clang-format-$LLVM"
     need "clang-tidy-$LLVM" - command -v "clang-tidy-$LLVM"
@@ -87,7 +90,7 @@ for job in "$@"; do
     need libgmock-dev:arm64 -
     ;;
   *)
-    echo "$0: '$job' is none of build, test, plugins, lint, clang, qemu and aarch64" >&2
+    echo "$0: '$job' is none of build, test, plugins, oclgrind, lint, clang, qemu and aarch64" >&2
     exit 2
     ;;
   esac

@@ -6,7 +6,12 @@ find_program(ANYBIT_NVCC nvcc PATHS ENV CUDA_HOME /usr/local/cuda ${from_pip} PA
 file(REAL_PATH ${ANYBIT_NVCC} nvcc)
 get_filename_component(nvcc_dir ${nvcc} DIRECTORY)
 find_path(ANYBIT_CUDA_INCLUDE_DIR cuda.h HINTS ${nvcc_dir}/../include REQUIRED)
-set(ANYBIT_CUDA_ARCHITECTURES "75;80;90" CACHE STRING
+execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE known)
+set(architectures 75 80 90)
+if(known MATCHES sm_120)
+  list(APPEND architectures 100 120)
+endif()
+set(ANYBIT_CUDA_ARCHITECTURES "${architectures}" CACHE STRING
     "Compute capabilities to build for. Newer GPUs compile the last one's PTX.")
 
 add_library(anybit_cuda_driver STATIC driver.cpp)
@@ -23,7 +28,7 @@ function(anybit_add_cuda_program target)
     set(newest compute_${architecture})
   endforeach()
   add_custom_command(OUTPUT ${text}.fatbin DEPENDS ${text} VERBATIM COMMAND_EXPAND_LISTS
-    COMMAND ${nvcc} -fatbin -Xfatbin=-compress-all ${flags} -gencode=arch=${newest},code=${newest}
+    COMMAND ${nvcc} -fatbin --threads=0 -Xfatbin=-compress-all ${flags} -gencode=arch=${newest},code=${newest}
             ${text} -o ${text}.fatbin)
   anybit_embed(${target} ${text}.fatbin)
 endfunction()

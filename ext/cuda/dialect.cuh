@@ -15,7 +15,8 @@ using u64 = std::uint64_t;
 using f32 = float;
 using f64 = double;
 
-// Without the 3, nvcc spills registers so that more groups fit a multiprocessor than are of any use.
+// Without the 3, nvcc spills registers so that more groups fit a multiprocessor than are of any
+// use.
 #define KERNEL extern "C" __global__ __launch_bounds__(GROUP, 3) void
 #define DEVICE __device__ __forceinline__
 #define GLOBAL

@@ -113,7 +113,7 @@ class Cuda final : public Driver {
 
   /// The second time that a key comes, its launches are recorded as a CUDA graph. From then on they
   /// cost the host one call.
-  void run_recorded(const Stretch::Key& key, const std::function<void()>& launches) override {
+  void run_recorded(const Series::Key& key, const std::function<void()>& launches) override {
     const Current current(context_);
     const auto known = std::ranges::find(recent_, key, &Recording::key);
     if (known == recent_.end()) {
@@ -133,7 +133,7 @@ class Cuda final : public Driver {
   };
   using Graph = std::unique_ptr<CUgraphExec_st, Destroy>;
   struct Recording {
-    Stretch::Key key;
+    Series::Key key;
     Graph graph;
   };
   /// An engine has a key for each count of rows and sequences that its batches come to have.

@@ -1,16 +1,16 @@
 // x · Wᵀ on tensor cores, for `fast` and `fastest`. The weights stay as they are stored.
 //
 // A code is exact in f16. So a group of codes is multiplied by x in f16, and the group's scale is
-// applied to the sum in f32. x is scaled to the range of f16, chunk by chunk. `fastest` rounds it to
-// one f16, and `fast` also multiplies by what that rounding left, as a second one.
+// applied to the sum in f32. x is scaled to the range of f16, chunk by chunk. `fastest` rounds it
+// to one f16, and `fast` also multiplies by what that rounding left, as a second one.
 //
 // A single row takes the same instructions as many, with seven eighths of each tile empty. A line's
-// slabs are dealt out to eight *chains* in turn. Each chain is summed in order, then the even chains
-// and the odd ones, and then those two. So an output has the same bits in every tile shape.
+// spans are dealt out to eight *chains* in turn. Each chain is summed in order, then the even
+// chains and the odd ones, and then those two. So an output has the same bits in every tile shape.
 #if __CUDA_ARCH__ >= 800
 
 namespace tiles = anybit::ext::gpu::tiles;
-using tiles::kChunk, tiles::kSlab, tiles::kWarps;
+using tiles::kChunk, tiles::kSpan, tiles::kWarps;
 
 // One chunk of eight rows of x, in the order of `multiply_add`: [rounded, or what that left]
 // [first or second 32 columns][thread]. After all chunks come their scales, eight for each.
@@ -28,7 +28,8 @@ KERNEL spread_halves(NORMED, TENSOR(spread), i64 parts) {
   OPEN(spread);
   const i64 chunks = width / kChunk;
   const i64 all_chunks = ceil_div(gridDim.x / static_cast<u32>(parts), 8) * chunks;
-  for (i64 stripe = blockIdx.x % static_cast<u32>(parts); stripe * STRIPE < width; stripe += parts) {
+  for (i64 stripe = blockIdx.x % static_cast<u32>(parts); stripe * STRIPE < width;
+       stripe += parts) {
     const i64 column = stripe * STRIPE + 4 * local_id();
     float quad[4];
     float largest = 0x1p-110f;
@@ -82,16 +83,16 @@ class TileProduct {
     Sums total = {};
     for (int chain = warp_ % kShape.sharers; chain < kWarps; chain += kShape.sharers) {
       Sums sums = {};
-      for (int first = chain * kSlabChunks; first < chunks_; first += kWarps * kSlabChunks) {
-        const int count = min(kSlabChunks, chunks_ - first);
+      for (int first = chain * kSpanChunks; first < chunks_; first += kWarps * kSpanChunks) {
+        const int count = min(kSpanChunks, chunks_ - first);
         fetch_codes(first, count);
         fetch_scales(first, count);
         if (!waited) await_previous_kernel();
         waited = true;
         await_copies();
         __syncwarp();
-        if (kShape.x_tiles == 1 && count == kSlabChunks) {
-          UNROLLED for (int i = 0; i < kSlabChunks; ++i) multiply_chunk(first, i, sums);
+        if (kShape.x_tiles == 1 && count == kSpanChunks) {
+          UNROLLED for (int i = 0; i < kSpanChunks; ++i) multiply_chunk(first, i, sums);
         } else {
           _Pragma("unroll 1") for (int i = 0; i < count; ++i) multiply_chunk(first, i, sums);
         }
@@ -106,7 +107,8 @@ class TileProduct {
  private:
   static constexpr tiles::Room kRoom{kShape, kBits, kGroup, kFamily == Family::lookup,
                                      kFamily == Family::affine};
-  static constexpr int kSlabChunks = kSlab / kChunk;
+  static_assert(kRoom.bytes() <= 99 << 10, "what every GPU with these instructions grants");
+  static constexpr int kSpanChunks = kSpan / kChunk;
   static constexpr int kChunkBytes = kChunk * kBits / 8;
   static constexpr int kChunkGroups = kChunk / kGroup;
   using Sums = float[kShape.weight_tiles][kShape.x_tiles][4];
@@ -114,7 +116,7 @@ class TileProduct {
   template <class Visit>
   DEVICE static void for_each_sum(const Visit& visit) {
     UNROLLED for (int i = 0; i < kShape.weight_tiles * kShape.x_tiles * 4; ++i)
-      visit(i / 4 / kShape.x_tiles, i / 4 % kShape.x_tiles, i % 4);
+        visit(i / 4 / kShape.x_tiles, i / 4 % kShape.x_tiles, i % 4);
   }
 
   DEVICE static u8* room_of(int warp) { return local_memory() + kRoom.table + warp * kRoom.warp; }
@@ -134,15 +136,16 @@ class TileProduct {
 
   DEVICE void fetch_codes(int first, int count) const {
     constexpr int kPiece = kChunkBytes % 16 == 0 ? 16 : 8;
-    constexpr int kPieces = kSlabChunks * kChunkBytes / kPiece;
-    const u8* slab = matrix_.codes.data + weights_row(0) * matrix_.format.row_bytes + first * kChunkBytes;
+    constexpr int kPieces = kSpanChunks * kChunkBytes / kPiece;
+    const u8* span =
+        matrix_.codes.data + weights_row(0) * matrix_.format.row_bytes + first * kChunkBytes;
     const u32 last_line = static_cast<u32>(weights_row(kShape.lines() - 1) - weights_row(0));
     UNROLLED for (u32 i = 0; i < kShape.lines() * kPieces; i += TEAM) {
       const u32 line = (i + threadIdx.x % TEAM) / kPieces;
       const u32 offset = (i + threadIdx.x % TEAM) % kPieces * kPiece;
       const u32 from = min(line, last_line) * static_cast<u32>(matrix_.format.row_bytes) + offset;
       if (offset < count * kChunkBytes)
-        start_copy<kPiece>(room_of(warp_) + line * kRoom.code_line + offset, slab + from);
+        start_copy<kPiece>(room_of(warp_) + line * kRoom.code_line + offset, span + from);
     }
   }
 
@@ -154,7 +157,7 @@ class TileProduct {
   template <Scaling (*kScaling)(const Matrix*, i64)>
   DEVICE void fetch_scales_of(const Matrix& matrix, int first, int count) const {
     constexpr int kThreadsOnLine = TEAM / kShape.lines();
-    constexpr int kEach = kSlabChunks * kChunkGroups / kThreadsOnLine;
+    constexpr int kEach = kSpanChunks * kChunkGroups / kThreadsOnLine;
     const int line = lane_ / kThreadsOnLine;
     const int own = lane_ % kThreadsOnLine * kEach;
     Scaling found[kEach];
@@ -172,9 +175,9 @@ class TileProduct {
   DEVICE void fetch_scales(int first, int count) const {
     const auto fetch_if = [&](int scale_storage, int dtype, int offset_storage) {
       Matrix known = matrix_;
-      const bool same = known.format.scale_storage == scale_storage &&
-                        known.scales.dtype == dtype &&
-                        (has_offsets(known) ? known.format.offset_storage : kNoOffsets) == offset_storage;
+      const bool same =
+          known.format.scale_storage == scale_storage && known.scales.dtype == dtype &&
+          (has_offsets(known) ? known.format.offset_storage : kNoOffsets) == offset_storage;
       known.format.scale_storage = scale_storage;
       known.format.offset_storage = offset_storage;
       known.scales.dtype = dtype;
@@ -257,11 +260,12 @@ class TileProduct {
       const int line = 8 * i + lane_ / 4;
       const u8* chunk = room_of(warp_) + line * kRoom.code_line + index * kChunkBytes;
       UNROLLED for (int j = 0; j < kChunk / 16; ++j)
-        decode(chunk, 4 * j + lane_ % 4, codes[i / 2][j][i % 2], codes[i / 2][j][2 + i % 2]);
+          decode(chunk, 4 * j + lane_ % 4, codes[i / 2][j][i % 2], codes[i / 2][j][2 + i % 2]);
       UNROLLED for (int g = 0; g < kChunkGroups; ++g) {
         const int place = index * kChunkGroups + g;
-        scalings[i / 2][i % 2][g] = {scales_at(kRoom.scales, line)[place],
-                                     has_offsets(matrix_) ? scales_at(kRoom.offsets, line)[place] : 0};
+        scalings[i / 2][i % 2][g] = {
+            scales_at(kRoom.scales, line)[place],
+            has_offsets(matrix_) ? scales_at(kRoom.offsets, line)[place] : 0};
       }
     }
 
@@ -272,8 +276,8 @@ class TileProduct {
         UNROLLED for (int w = 0; w < kShape.weight_tiles; ++w) {
           float product[4] = {};
           multiply_group(product, codes[w], x, g);
-          UNROLLED for (int j = 0; j < 4; ++j)
-            chunk_sums[w][j] = fma(product[j], scalings[w][j / 2][g].scale, chunk_sums[w][j]);
+          UNROLLED for (int j = 0; j < 4; ++j) chunk_sums[w][j] =
+              fma(product[j], scalings[w][j / 2][g].scale, chunk_sums[w][j]);
         }
         if (!has_offsets(matrix_)) continue;
         // An offset meets the sum of its group of x, which is the product with ones.
@@ -327,14 +331,14 @@ class TileProduct {
 };
 
 // `residents` groups must fit the registers of one multiprocessor.
-#define TILE_KERNEL(name, family, bits, group, shape, residents)                          \
-  extern "C" __global__ __launch_bounds__(tiles::kThreads, residents) void name(          \
-      TENSOR(spread), i64 rows, MATRIX, ENDING, i64 two_terms) {                          \
-    OPEN(spread);                                                                         \
-    OPEN_MATRIX_ON(matrix, nullptr);                                                      \
-    OPEN_ENDING(end);                                                                     \
+#define TILE_KERNEL(name, family, bits, group, shape, residents)                                 \
+  extern "C" __global__ __launch_bounds__(tiles::kThreads, residents) void name(                 \
+      TENSOR(spread), i64 rows, MATRIX, ENDING, i64 two_terms) {                                 \
+    OPEN(spread);                                                                                \
+    OPEN_MATRIX_ON(matrix, nullptr);                                                             \
+    OPEN_ENDING(end);                                                                            \
     TileProduct<Family::family, bits, group, tiles::shape>(matrix, spread, rows, two_terms != 0) \
-        .run(book, end);                                                                  \
+        .run(book, end);                                                                         \
   }
 #define TILE_KERNELS(name, family, bits, group)           \
   TILE_KERNEL(name##_few, family, bits, group, kFew, 4)   \

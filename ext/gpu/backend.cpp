@@ -13,6 +13,9 @@ class Backend final : public Extension {
   }
 
   Device& device() override { return *driver_; }
+  const char* revision() const override {
+    return driver_->features().tensor_cores ? "2, on tensor cores" : "2";
+  }
 
   const char* objection(Node node) const override {
     const auto found = launchers_.find(node.op());
@@ -28,8 +31,8 @@ class Backend final : public Extension {
 
   void run(Node node) override { launchers_.at(node.op()).run(*driver_, node); }
 
-  void run_stretch(const Stretch& stretch) override {
-    driver_->run_recorded(stretch.key(), [&] { Extension::run_stretch(stretch); });
+  void run_series(const Series& series) override {
+    driver_->run_recorded(series.key(), [&] { Extension::run_series(series); });
   }
 
  private:

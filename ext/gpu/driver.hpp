@@ -60,8 +60,9 @@ class Driver : public Device {
     launch(kernel, Grid{groups}, parameters...);
   }
 
-  /// Queues what `launches` queues. That is the same whenever the key is, so a driver may replay it.
-  virtual void run_recorded(const Stretch::Key& /*key*/, const std::function<void()>& launches) {
+  /// Queues what `launches` queues. That is the same whenever the key is, so a driver may replay
+  /// it.
+  virtual void run_recorded(const Series::Key& /*key*/, const std::function<void()>& launches) {
     launches();
   }
 

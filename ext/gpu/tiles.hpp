@@ -21,10 +21,10 @@ inline constexpr int kWarps = 8;
 inline constexpr int kThreads = 32 * kWarps;
 /// The columns that share a scale of x, and those that a warp fetches at a time.
 inline constexpr int kChunk = 64;
-inline constexpr int kSlab = 256;
+inline constexpr int kSpan = 256;
 
 /// A warp multiplies `weight_tiles` of 16 *lines*, which are rows of the weights, by `x_tiles` of 8
-/// rows. So many warps as `sharers` take the same lines, and other slabs of them.
+/// rows. So many warps as `sharers` take the same lines, and other spans of them.
 struct Shape {
   int weight_tiles, x_tiles, sharers;
 
@@ -37,7 +37,7 @@ inline constexpr Shape kFew{1, 1, kWarps};
 inline constexpr Shape kSome{1, 4, kWarps};
 inline constexpr Shape kMany{2, 4, 2};
 
-/// A group's local memory, in bytes: a codebook's table, and then each warp's slab of codes, of
+/// A group's local memory, in bytes: a codebook's table, and then each warp's span of codes, of
 /// scales and of offsets. In the end a warp's sums take its place. Lines are padded, so that the
 /// eight which are read at once lie in different banks.
 struct Room {
@@ -45,8 +45,8 @@ struct Room {
 
   constexpr Room(Shape shape, int bits, int group, bool has_codebook, bool has_offsets)
       : table(has_codebook ? 256 * 32 * 4 : 0),
-        code_line(kSlab * bits / 8 + 16),
-        scale_line(4 * (kSlab / group + (group == 64 ? 0 : 4))),
+        code_line(kSpan * bits / 8 + 16),
+        scale_line(4 * (kSpan / group + (group == 64 ? 0 : 4))),
         sum_line(4 * (shape.lines() + 4)),
         scales(shape.lines() * code_line),
         offsets(scales + shape.lines() * scale_line),

@@ -113,17 +113,17 @@ typedef struct anybit_plugin_kernel {
 
 /* Nodes that follow each other in a plan, with no copy to or from the host between them. For a
  * model that runs on the plug-in alone, that is all the work of one batch. */
-typedef struct anybit_plugin_stretch {
+typedef struct anybit_plugin_series {
   size_t size;
-  /* Two stretches have the same key only if their nodes are the same in all but what their buffers
+  /* Two series have the same key only if their nodes are the same in all but what their buffers
    * hold: the ops, attributes, shapes, buffers and offsets. */
   uint64_t key[2];
   size_t count;
   /* Gives node `index`, which is valid until the next call, and its kernel's `data`. It gives NULL
-   * if anybit fails; `run_stretch` then returns any error. */
+   * if anybit fails; `run_series` then returns any error. */
   const anybit_plugin_node* (*node_at)(void* host, size_t index, void** kernel);
   void* host;
-} anybit_plugin_stretch;
+} anybit_plugin_series;
 
 /* ---- Tokens ---- */
 
@@ -212,7 +212,9 @@ typedef struct anybit_plugin {
   void (*get_memory)(void* context, anybit_plugin_memory* memory);
   void (*control_memory)(void* context, int32_t request, uint64_t limit);
 
-  /* Names all that a state depends on, such as the weights. Equal keys mean equal results. */
+  /* Names all that a state depends on, such as the weights. Equal keys mean equal results.
+   * Without `run_tokens`, it may name the revision of the kernels: KV caches are then shared only
+   * under the same key and `runtime`. */
   const char* state_key;
   int (*run_tokens)(void* context, anybit_plugin_tokens* run, anybit_plugin_message* message);
   void (*release_state)(void* context, void* state);
@@ -225,8 +227,8 @@ typedef struct anybit_plugin {
 
   /* Optional, for a plug-in with device buffers. Does what `run` does for each node in turn. One
    * that has recorded the work of this key can replay that, and need not look at any node. */
-  int (*run_stretch)(void* context, const anybit_plugin_stretch* stretch,
-                     anybit_plugin_message* message);
+  int (*run_series)(void* context, const anybit_plugin_series* series,
+                    anybit_plugin_message* message);
 } anybit_plugin;
 
 /* Starts the plug-in. Gives a table that stays valid, or NULL and the reason, such as that there

@@ -35,7 +35,8 @@ void check_count(const char* what, std::size_t got, std::size_t needed) {
 
 }  // namespace
 
-Executor::Executor(std::shared_ptr<const Plan> plan) : plan_(std::move(plan)), serial_(executors_made++) {
+Executor::Executor(std::shared_ptr<const Plan> plan)
+    : plan_(std::move(plan)), serial_(executors_made++) {
   for (const SlotMap::Arena& arena : plan_->map_->arenas) {
     arenas_.push_back(make_scratch(arena.bytes, arena.device));
     scratch_.push_back(make_scratch(arena.scratch_bytes, arena.device));
@@ -134,7 +135,7 @@ KernelArgs Executor::args_of(std::size_t step) {
 }
 
 /// All shapes follow from those of the graph's inputs, and all other memory is the executor's own.
-Digest Executor::key_of_stretch(std::size_t first_step) const {
+Digest Executor::key_of_series(std::size_t first_step) const {
   Digest key{{serial_, first_step}};
   for (const std::size_t slot : plan_->map_->graph_inputs) {
     const Tensor& input = views_[slot];
@@ -160,9 +161,9 @@ void Executor::run_steps() {
       for (std::size_t i = first; i < end; ++i)
         ops::check_values(steps[i].node.op, gather(slots[i].checked, 0));
       const auto call_at = [&](std::size_t i) {
-        return Stretch::Call{*steps[first + i].kernel, args_of(first + i)};
+        return Series::Call{*steps[first + i].kernel, args_of(first + i)};
       };
-      steps[first].kernel->run_stretch({key_of_stretch(first), end - first, call_at});
+      steps[first].kernel->run_series({key_of_series(first), end - first, call_at});
     }
     for (const auto [from, to] : slots[end - 1].after) copy(views_[from], views_[to]);
   }

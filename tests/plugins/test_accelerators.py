@@ -7,12 +7,15 @@ from ctypes.util import find_library
 from functools import cache
 from importlib.metadata import version
 
+import numpy as np
 import pytest
 
 import anybit
 from checkpoints import ROOT, SMOLLM, write_tiny_llama
 from command import anybit_command, anybit_json, assert_one_line_error, run
+from gguf_files import TYPES, write_gguf
 from plugin_builds import BUILD
+from seeded import LLAMA, TOKENS, save_seeded, train
 
 on_linux = pytest.mark.only_on("linux")
 RUNNABLE = ["mlx", pytest.param("opencl", marks=on_linux)]
@@ -184,7 +187,7 @@ def test_without_devices_everything_runs_on_the_cpu(tmp_path):
 def test_nvcc_builds_the_text_that_opencl_runs():
     start = '#line 1 "elements.cl"'
     opencl = (BUILD / "ext/opencl/anybit_opencl.cl").read_text().partition(start)[2]
-    assert opencl == (BUILD / "ext/cuda/anybit_cuda.cu").read_text().partition(start)[2]
+    assert (BUILD / "ext/cuda/anybit_cuda.cu").read_text().partition(start)[2].startswith(opencl)
     assert all(file.read_text() in opencl for file in (ROOT / "ext/gpu/kernels").iterdir())
     assert not re.search(r"__(CUDA|OPENCL)", opencl)
     assert (BUILD / "ext/cuda/anybit_cuda.cu.fatbin").stat().st_size > 50_000
@@ -212,10 +215,46 @@ def test_the_documented_ops_are_those_of_the_code(backend, column):
 
 
 @pytest.mark.parametrize("backend", RUNNABLE)
-def test_an_engine_runs_on_a_plug_in_that_knows_no_pages(backend, tmp_path):
+def test_an_engine_runs_on_a_plug_in_whether_or_not_it_knows_pages(backend, tmp_path):
     model = anybit.load(write_tiny_llama(tmp_path / "tiny"), backend=backend, precision="exact")
     prompts = ["A fish. " * count for count in (1, 9, 5)]  # Their pages come to lie in turns.
     together = model.generate_many(prompts, max_tokens=70, temperature=2, seed=1)
     on_cpu = anybit.load(model.folder, backend="cpu", precision="exact")
     for prompt, answer in zip(prompts, together, strict=True):
         assert answer.text == on_cpu.generate(prompt, max_tokens=70, temperature=2, seed=1).finish()
+
+
+def backends_of(model):
+    return {place["backend"] for place in model.placements if not place["folded"]}
+
+
+@on_linux
+def test_opencl_runs_every_gguf_type_with_nothing_falling_back(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3}
+    vocabulary = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
+    base = save_seeded(tmp_path / "base", LLAMA | sizes)
+    path = write_gguf(base, tmp_path / "model.gguf", TYPES[::-1], vocabulary)
+    on_device, on_cpu = (anybit.load(path, backend=b, precision="exact") for b in ("opencl", "cpu"))
+    assert backends_of(on_device) == {"opencl"}
+    got, wanted = (model.session().feed_all(TOKENS) for model in (on_device, on_cpu))
+    assert np.abs(got - wanted).max() < 1e-4 * np.abs(wanted).max()
+    assert (got.argmax(axis=1) == wanted.argmax(axis=1)).all()
+
+
+@on_linux
+def test_opencl_serves_an_adapter_for_each_request_with_nothing_falling_back(tmp_path):
+    base = write_tiny_llama(tmp_path / "tiny")
+    adapters = {
+        "a": train(base, tmp_path / "a", r=4, target_modules=["q_proj", "v_proj"]),
+        "b": train(base, tmp_path / "b", r=8, target_modules="all-linear", use_dora=True),
+    }
+    model = anybit.load(base, backend="opencl", precision="exact", adapters=adapters)
+    assert backends_of(model) == {"opencl"}
+    options = {"max_tokens": 20, "temperature": 2, "seed": 1}
+    engine = anybit.Engine(model)
+    answers = {name: engine.submit("A fish.", adapter=name, **options) for name in (None, "a", "b")}
+    for name, answer in answers.items():
+        alone = anybit.load(base, backend="cpu", precision="exact", adapter=adapters.get(name))
+        assert answer.finish() == alone.generate("A fish.", **options).finish()
+    engine.close()
+    assert len({answer.text for answer in answers.values()}) == 3

@@ -90,7 +90,8 @@ Json run_apart(const Part& part, const Setting& setting, unsigned most_seconds) 
     } catch (const std::exception& error) {
       result = {{"ok", false}, {"error", error.what()}};
     }
-    std::ofstream(result_file(setting)) << result.dump(-1, ' ', false, Json::error_handler_t::replace);
+    std::ofstream(result_file(setting))
+        << result.dump(-1, ' ', false, Json::error_handler_t::replace);
     _exit(0);
   }
   int status = 0;

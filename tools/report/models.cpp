@@ -47,7 +47,7 @@ Tokens greedy_tokens(const std::shared_ptr<const llm::Model>& model) {
   return session.tokens();
 }
 
-/// Single tokens come often enough for a recorded stretch to be replayed.
+/// Single tokens come often enough for a recorded series to be replayed.
 bool has_same_bits_in_pieces(const std::shared_ptr<const llm::Model>& model, const Tokens& prompt,
                              const Tensor& whole) {
   constexpr std::array<std::size_t, 11> kPieces{1, 1, 1, 1, 7, 20, 140, 1, 33, 1, 256};

@@ -110,9 +110,9 @@ double copy_rate(const Setting& setting) {
   const Tensor from = random_tensor({DType::u8, {setting.quick ? 1 << 20 : 1 << 29}}, 0).to(device);
   const Tensor to = Tensor::empty(from.type(), device);
   return 2.0 * kCopies * static_cast<double>(from.bytes()) / median_seconds(1, [&] {
-    for (int i = 0; i < kCopies; ++i) copy(from, to);
-    to.slice(0, 1).to(nullptr);  // Waits for the device.
-  });
+           for (int i = 0; i < kCopies; ++i) copy(from, to);
+           to.slice(0, 1).to(nullptr);  // Waits for the device.
+         });
 }
 
 }  // namespace

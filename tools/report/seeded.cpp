@@ -52,11 +52,12 @@ float size_for(const Shape& shape) {
 
 void write_safetensors(const fs::path& folder, const ModelShape& m) {
   fs::create_directories(folder);
-  const nlohmann::json config{{"model_type", "llama"},          {"num_hidden_layers", m.layers},
-                              {"hidden_size", m.width},         {"intermediate_size", m.inner},
-                              {"num_attention_heads", m.heads}, {"num_key_value_heads", m.kv_heads},
-                              {"vocab_size", m.vocabulary},     {"max_position_embeddings", kContext},
-                              {"tie_word_embeddings", true}};
+  const nlohmann::json config{
+      {"model_type", "llama"},          {"num_hidden_layers", m.layers},
+      {"hidden_size", m.width},         {"intermediate_size", m.inner},
+      {"num_attention_heads", m.heads}, {"num_key_value_heads", m.kv_heads},
+      {"vocab_size", m.vocabulary},     {"max_position_embeddings", kContext},
+      {"tie_word_embeddings", true}};
   const std::string text = config.dump();
   NewFile file(folder / "config.json", NewFile::Access::usual);
   file.write(0, std::as_bytes(std::span(text)));

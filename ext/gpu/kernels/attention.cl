@@ -141,8 +141,8 @@ DEVICE void merge(Partial* all, const Partial* more) {
   const float new_share = exp(more->largest - largest);
   all->largest = largest;
   all->total = fma(all->total, old_share, more->total * new_share);
-  UNROLLED for (int j = 0; j < OWNED; ++j)
-    all->sums[j] = fma(all->sums[j], old_share, more->sums[j] * new_share);
+  UNROLLED for (int j = 0; j < OWNED; ++j) all->sums[j] =
+      fma(all->sums[j], old_share, more->sums[j] * new_share);
 }
 
 DEVICE i64 first_visible(const Context* c, i64 window) {
@@ -173,12 +173,13 @@ DEVICE void score_block(const Context* c, const Heads* size, i64 position, bool 
   float scores[TEAMS] = {0};
   _Pragma("unroll 16") for (int i = 0; i < length; ++i) {
     const float element = cached(c->keys, key + i * PAGE);
-    UNROLLED for (int h = 0; h < TEAMS; ++h) scores[h] = fma(desk->queries[i][h], element, scores[h]);
+    UNROLLED for (int h = 0; h < TEAMS; ++h) scores[h] =
+        fma(desk->queries[i][h], element, scores[h]);
   }
   float scale = size->scale;
   if (visible && c->keys.dtype == kI8) scale *= scale_in_byte(c->keys.data[key + length * PAGE]);
-  UNROLLED for (int h = 0; h < TEAMS; ++h)
-    desk->weights[local_id()][h] = visible ? scores[h] * scale : -INFINITY;
+  UNROLLED for (int h = 0; h < TEAMS; ++h) desk->weights[local_id()][h] =
+      visible ? scores[h] * scale : -INFINITY;
 }
 
 // Now a thread is an element, since those of a value are adjacent. If a head has too few for all
@@ -197,7 +198,8 @@ DEVICE void weigh_values(const Context* c, int head_size, i64 block, int first, 
         const i64 value = values + (p - page) * c->line;
         float element = cached(c->values, value + i);
         if (c->values.dtype == kI8) element *= scale_in_byte(c->values.data[value + head_size]);
-        UNROLLED for (int h = 0; h < TEAMS; ++h) sums[h] = fma(desk->weights[p][h], element, sums[h]);
+        UNROLLED for (int h = 0; h < TEAMS; ++h) sums[h] =
+            fma(desk->weights[p][h], element, sums[h]);
       }
     }
     UNROLLED for (int h = 0; h < TEAMS; ++h) desk->sums[h][turn * threads + i] = sums[h];

@@ -41,8 +41,8 @@ KERNEL spread_rows(NORMED, TENSOR(spread), i64 parts) {
   for (i64 stripe = group_id() % parts; stripe < stripes; stripe += parts) {
     const i64 column = stripe * STRIPE + local_id() % TEAM * RUN + local_id() / TEAM * 4;
     const i64 place = (group_id() / parts * stripes + stripe) * STRIPE + 4 * local_id();
-    UNROLLED for (int j = 0; j < 4; ++j)
-      AS(float, spread)[place + j] = column + j < width ? normed_at(&row, column + j) : 0.0f;
+    UNROLLED for (int j = 0; j < 4; ++j) AS(float, spread)[place + j] =
+        column + j < width ? normed_at(&row, column + j) : 0.0f;
   }
 }
 
@@ -65,7 +65,7 @@ DEVICE void along_rows(Tensor spread, i64 rows, const Matrix* m, const Ending* e
   for (i64 stripe = 0; stripe + lane * RUN < m->format.columns; stripe += STRIPE) {
     float runs[LINES][RUN];
     UNROLLED for (int n = 0; n < lines; ++n)
-      load_run(m, family, least(left + n, width - 1), stripe + lane * RUN, runs[n]);
+        load_run(m, family, least(left + n, width - 1), stripe + lane * RUN, runs[n]);
     UNROLLED for (int r = 0; r < height; ++r) {
       GLOBAL const float* x = AS(float, spread) + least(top + r, rows - 1) * padded + stripe;
       UNROLLED for (int j = 0; j < RUN; j += 4) {
@@ -79,8 +79,8 @@ DEVICE void along_rows(Tensor spread, i64 rows, const Matrix* m, const Ending* e
   }
 
   const int outputs = height * lines;
-  UNROLLED for (int i = 0; i < outputs; ++i)
-    room[(team * outputs + i) * (TEAM + 1) + lane] = sums[i / lines][i % lines];
+  UNROLLED for (int i = 0; i < outputs; ++i) room[(team * outputs + i) * (TEAM + 1) + lane] =
+      sums[i / lines][i % lines];
   group_barrier();
   if (lane >= outputs || top + lane / lines >= rows || left + lane % lines >= width) return;
   float sum = 0;
@@ -88,13 +88,13 @@ DEVICE void along_rows(Tensor spread, i64 rows, const Matrix* m, const Ending* e
   finish(end, top + lane / lines, left + lane % lines, width, sum);
 }
 
-#define PRODUCT_KERNEL(name, family, height, lines)                        \
-  KERNEL name(TENSOR(spread), i64 rows, MATRIX, ENDING) {                  \
-    OPEN(spread);                                                          \
-    OPEN_MATRIX(matrix);                                                   \
-    OPEN_ENDING(end);                                                      \
-    SHARED float room[TEAMS * height * lines * (TEAM + 1)];                \
-    along_rows(spread, rows, &matrix, &end, family, height, lines, room);  \
+#define PRODUCT_KERNEL(name, family, height, lines)                       \
+  KERNEL name(TENSOR(spread), i64 rows, MATRIX, ENDING) {                 \
+    OPEN(spread);                                                         \
+    OPEN_MATRIX(matrix);                                                  \
+    OPEN_ENDING(end);                                                     \
+    SHARED float room[TEAMS * height * lines * (TEAM + 1)];               \
+    along_rows(spread, rows, &matrix, &end, family, height, lines, room); \
   }
 #define PRODUCT_KERNELS(name, family)          \
   PRODUCT_KERNEL(name##_one_row, family, 1, 2) \

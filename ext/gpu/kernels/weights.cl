@@ -33,21 +33,22 @@ typedef struct {
   LOCAL const float* codebook;  // In local memory, since each thread looks up other codes.
 } Matrix;
 
-#define MATRIX                                                                              \
-  TENSOR(codes), TENSOR(scales), TENSOR(nested_scales), TENSOR(nested_code),                \
+#define MATRIX                                                               \
+  TENSOR(codes), TENSOR(scales), TENSOR(nested_scales), TENSOR(nested_code), \
       TENSOR(nested_offset), TENSOR(offsets), Format format, Codebook book
-#define OPEN_MATRIX_ON(name, codebook)                                                      \
-  OPEN(codes);                                                                              \
-  OPEN(scales);                                                                             \
-  OPEN(nested_scales);                                                                      \
-  OPEN(nested_code);                                                                        \
-  OPEN(nested_offset);                                                                      \
-  OPEN(offsets);                                                                            \
-  const Matrix name = {format, codes, scales, nested_scales, nested_code, nested_offset, offsets, codebook}
-#define OPEN_MATRIX(name)                                              \
-  SHARED float codebook[16];                                           \
+#define OPEN_MATRIX_ON(name, codebook)                                     \
+  OPEN(codes);                                                             \
+  OPEN(scales);                                                            \
+  OPEN(nested_scales);                                                     \
+  OPEN(nested_code);                                                       \
+  OPEN(nested_offset);                                                     \
+  OPEN(offsets);                                                           \
+  const Matrix name = {format,      codes,         scales,  nested_scales, \
+                       nested_code, nested_offset, offsets, codebook}
+#define OPEN_MATRIX(name)                                                  \
+  SHARED float codebook[16];                                               \
   if (local_id() < 16) codebook[local_id()] = entry_of(&book, local_id()); \
-  group_barrier();                                                     \
+  group_barrier();                                                         \
   OPEN_MATRIX_ON(name, codebook)
 
 // A weight is its code's value · scale + offset.
@@ -84,7 +85,8 @@ DEVICE float offset_of(const Matrix* m, i64 group, float scale) {
     return -scale * (float)(1 << (m->format.low_bits + m->format.high_bits - 1));
   if (storage == kZeroPoints) return -scale * (float)m->offsets.data[group];
   if (storage == kPlainOffsets) return load(m->offsets, group);
-  const int factor = storage == kSharedOffsets ? m->scales.data[group] >> 4 : m->offsets.data[group];
+  const int factor =
+      storage == kSharedOffsets ? m->scales.data[group] >> 4 : m->offsets.data[group];
   return -upper_level(m, m->nested_offset, group) * (float)factor;
 }
 
@@ -95,8 +97,8 @@ DEVICE Scaling known_scaling(const Matrix* m, i64 group) {
   return scaling;
 }
 
-// NVIDIA's compiler copies a loop for each mix of the settings that stay the same in it, which takes
-// it many minutes. So these seem to depend on the group.
+// NVIDIA's compiler copies a loop for each mix of the settings that stay the same in it, which
+// takes it many minutes. So these seem to depend on the group.
 DEVICE Scaling scaling_of(const Matrix* m, i64 group) {
   const int zero = group < 0;
   Matrix same = *m;
@@ -191,15 +193,16 @@ DEVICE void load_floats(const Matrix* m, GLOBAL const u8* row, i64 column, float
 DEVICE u32 affine_quad(GLOBAL const u32* run, int low_bits, int high_bits, int index) {
   const u32 low = quad_in_word(run[index * low_bits / 8], low_bits, index);
   if (high_bits == 0) return low;
-  return low | quad_in_word(run[2 * low_bits + index * high_bits / 8], high_bits, index) << low_bits;
+  return low | quad_in_word(run[2 * low_bits + index * high_bits / 8], high_bits, index)
+                   << low_bits;
 }
 
 // The RUN weights from `column` on, and zeros past the row's end. With a constant for `family`,
 // the loads are wide: the codes must be aligned to 16, and a row must be whole runs.
 DEVICE void load_run(const Matrix* m, int family, i64 row, i64 column, float* run) {
   if (family == kAnyFamily) {
-    _Pragma("unroll 1") for (int j = 0; j < RUN; ++j)
-      run[j] = column + j < m->format.columns ? weight_at(m, row, column + j) : 0.0f;
+    _Pragma("unroll 1") for (int j = 0; j < RUN; ++j) run[j] =
+        column + j < m->format.columns ? weight_at(m, row, column + j) : 0.0f;
     return;
   }
   GLOBAL const u8* codes = m->codes.data + row * m->format.row_bytes;

@@ -64,7 +64,7 @@ struct KernelArgs {
 class Kernel;
 
 /// Kernels of one backend that follow each other in a plan, with no copy between them. Not API.
-struct Stretch {
+struct Series {
   struct Call {
     const Kernel& kernel;
     KernelArgs args;
@@ -87,10 +87,10 @@ class Kernel {
   virtual bool absorbed(std::size_t /*input*/) const { return false; }
   /// Whatever decides its bits besides the node and `Backend::arithmetic`.
   virtual std::string arithmetic() const { return {}; }
-  /// A plan gives a stretch of kernels that say so to the first of them, in place of calling `run`
+  /// A plan gives a series of kernels that say so to the first of them, in place of calling `run`
   /// on each. Not API.
-  virtual bool joins_stretches() const { return false; }
-  virtual void run_stretch(const Stretch& /*stretch*/) const {}
+  virtual bool joins_series() const { return false; }
+  virtual void run_series(const Series& /*series*/) const {}
 };
 
 /// What a backend is told about a node when it prepares it.

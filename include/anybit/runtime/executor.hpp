@@ -93,7 +93,7 @@ class Executor {
   std::span<const Tensor> gather(const std::vector<std::size_t>& slots, std::size_t first);
   /// Valid until the next call of either.
   KernelArgs args_of(std::size_t step);
-  Digest key_of_stretch(std::size_t first_step) const;
+  Digest key_of_series(std::size_t first_step) const;
 
   std::shared_ptr<const Plan> plan_;
   /// No other executor of this process has it.

@@ -123,7 +123,7 @@ void add_rope_cases(Cases& cases) {
 
 void add_attention_cases(Cases& cases) {
   add_rope_cases(cases);
-  constexpr std::array<AttentionShape, 15> kShapes{{{0, 0, 2, 1, 8, 0},
+  constexpr std::array<AttentionShape, 16> kShapes{{{0, 0, 2, 1, 8, 0},
                                                     {0, 1, 1, 1, 1, 0},
                                                     {0, 7, 2, 2, 5, 0},
                                                     {31, 2, 4, 2, 16, 0},
@@ -137,7 +137,8 @@ void add_attention_cases(Cases& cases) {
                                                     {530, 1, 4, 2, 32, 100},
                                                     {254, 9, 1, 1, 6, 1},
                                                     {500, 5, 2, 1, 96, 0},
-                                                    {700, 40, 1, 1, 4, 0}}};
+                                                    {700, 40, 1, 1, 4, 0},
+                                                    {4220, 2, 1, 1, 2, 0}}};
   for (const DType cache_dtype : {DType::f32, DType::f16, DType::bf16, DType::i8}) {
     for (const auto make : {paged_case, plain_case}) {
       if (make == plain_case && cache_dtype == DType::i8) continue;

@@ -123,7 +123,7 @@ SlotMap::SlotMap(const ir::Graph& graph, const std::vector<Plan::Step>& plan_ste
     const std::size_t arena = home != homes.end() ? tracker.arena_of(home->second) : kHost;
     graph_inputs.push_back(tracker.add_slot(input, arena, false));
   }
-  // The inputs that stay as they are go to their devices first, where they interrupt no stretch.
+  // The inputs that stay as they are go to their devices first, where they interrupt no series.
   std::vector<Copy> uploads;
   for (const Plan::Step& step : plan_steps) {
     for (const ir::ValueId input : step.node.inputs) {
@@ -184,8 +184,7 @@ void SlotMap::lay_out_memory(const ir::Graph& graph, const std::vector<Plan::Ste
     const Plan::Step& previous = plan_steps[i - 1];
     steps[i].continues = steps[i - 1].after.empty() && steps[i].before.empty() &&
                          previous.backend == plan_steps[i].backend &&
-                         previous.kernel->joins_stretches() &&
-                         plan_steps[i].kernel->joins_stretches();
+                         previous.kernel->joins_series() && plan_steps[i].kernel->joins_series();
   }
 }
 

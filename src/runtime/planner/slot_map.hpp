@@ -41,7 +41,7 @@ struct SlotMap {
     std::vector<std::size_t> checked;
     std::vector<std::size_t> outputs;
     std::vector<Copy> after;
-    /// Whether it is in one `Stretch` with the step before it.
+    /// Whether it is in one `Series` with the step before it.
     bool continues = false;
   };
 
@@ -53,7 +53,7 @@ struct SlotMap {
 
   SlotMap(const ir::Graph& graph, const std::vector<Plan::Step>& plan_steps,
           FunctionRef<bool(ir::ValueId)> is_constant);
-  /// Gives the temporary slots their offsets and finds the stretches, once the steps have kernels.
+  /// Gives the temporary slots their offsets and finds the series, once the steps have kernels.
   void lay_out_memory(const ir::Graph& graph, const std::vector<Plan::Step>& plan_steps);
 
   Device* device_of(std::size_t slot) const { return arenas[slots[slot].arena].device; }

@@ -76,21 +76,21 @@ class PluginKernel final : public Kernel {
     plugin_->call(node->op, &Table::run, kernel_.data, node);
   }
 
-  bool joins_stretches() const override {
-    return plugin_->table().run_stretch != nullptr && plugin_->table().allocate != nullptr;
+  bool joins_series() const override {
+    return plugin_->table().run_series != nullptr && plugin_->table().allocate != nullptr;
   }
 
-  void run_stretch(const Stretch& stretch) const override {
+  void run_series(const Series& series) const override {
     struct Host {
-      const Stretch& stretch;
+      const Series& series;
       std::optional<NodeView> view;
-    } host{stretch};
+    } host{series};
     const auto node_at = [](void* opaque, std::size_t index,
                             void** data) noexcept -> const anybit_plugin_node* {
       Host& asked = *static_cast<Host*>(opaque);
-      if (index >= asked.stretch.count) return nullptr;
+      if (index >= asked.series.count) return nullptr;
       try {
-        const Stretch::Call call = asked.stretch.call_at(index);
+        const Series::Call call = asked.series.call_at(index);
         const auto& kernel = static_cast<const PluginKernel&>(call.kernel);
         *data = kernel.kernel_.data;
         return kernel.show(call.args, asked.view);
@@ -98,12 +98,12 @@ class PluginKernel final : public Kernel {
         return nullptr;
       }
     };
-    const anybit_plugin_stretch shown{.size = sizeof(anybit_plugin_stretch),
-                                      .key = {stretch.key.words[0], stretch.key.words[1]},
-                                      .count = stretch.count,
-                                      .node_at = node_at,
-                                      .host = &host};
-    plugin_->call("run_stretch", &Table::run_stretch, &shown);
+    const anybit_plugin_series shown{.size = sizeof(anybit_plugin_series),
+                                     .key = {series.key.words[0], series.key.words[1]},
+                                     .count = series.count,
+                                     .node_at = node_at,
+                                     .host = &host};
+    plugin_->call("run_series", &Table::run_series, &shown);
   }
 
   std::size_t scratch_bytes() const override { return kernel_.scratch_bytes; }
@@ -139,6 +139,10 @@ class PluginBackend final : public Backend {
 
   std::string name() const override { return table_.name; }
   std::string runtime() const override { return table_.runtime; }
+  std::string arithmetic() const override {
+    const bool of_kernels = table_.state_key != nullptr && !capabilities().token;
+    return of_kernels ? concat(runtime(), " ", table_.state_key) : runtime();
+  }
   Device* device() const override { return device_; }
   std::string tensor_backend_type() const override {
     return table_.tensor_type != nullptr ? table_.tensor_type : Backend::tensor_backend_type();
