@@ -55,14 +55,15 @@ void attention(Driver& gpu, Node n) {
   const std::int64_t tokens = rows(n.in("q"));
   gpu.launch("fill_cache", 2 * tokens * size.kv_heads, n.in("k"), n.in("v"), context);
 
+  const Tensor& sinks = paged ? n.in("sinks") : kAbsent;
   constexpr std::array kByDtype{"attend_f32", "attend_f16", "attend_bf16", "attend_i8"};
   const std::int64_t crews = size.kv_heads * ceil_div(size.heads / size.kv_heads, kTeams);
   const std::int64_t splits = tokens <= kMostSplitRows ? kSplits : 1;
   gpu.launch(kByDtype.at(static_cast<std::size_t>(keys.dtype)), tokens * crews * splits, n.in("q"),
-             context, n.scratch(), n.out(), splits);
+             context, n.scratch(), sinks, n.out(), splits);
   const std::int64_t queries = tokens * size.heads;
   if (splits > 1)
-    gpu.launch("merge_splits", groups_for(queries * kTeam), context, n.scratch(), n.out(), queries);
+    gpu.launch("merge_splits", groups_for(queries * kTeam), context, n.scratch(), sinks, n.out(), queries);
 }
 
 const char* objection_to_attention(Features features, Node n) {

@@ -141,6 +141,7 @@ class ModelOptions:
         double_quant: bool,
         kv_bits: int | None,
         adapters: Mapping[str, Path] = ...,
+        long_context: bool = False,
     ) -> None: ...
 
 def load_model(

@@ -272,6 +272,7 @@ def load(
     double_quant: bool = False,
     precision: Precision | None = None,
     kv_bits: int | None = None,
+    long_context: bool = False,
     backend: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
@@ -292,6 +293,8 @@ def load(
             Set it for an adapter that was trained so.
         precision: `exact`, `fast` or `fastest`. The default is `fast`, or `fastest` for GGUF.
         kv_bits: 8 keeps keys and values in bytes, for half the memory of a long context.
+        long_context: For a model that has other rotations for long texts, as Phi-3 has: use those,
+            and its whole context.
         backend: The backend to start from; those ranked below it are its fallback.
         adapter: A PEFT LoRA adapter's folder or hub id. It runs beside the weights, unmerged.
         adapters: Several, by name, of which each request may choose one.
@@ -317,7 +320,7 @@ def load(
         model, adapter, revision=revision, subfolder=subfolder, update=update, progress=progress
     )
     prefixes = PrefixCache() if cache is True else cache or None
-    options = _core.ModelOptions(quant, precision, lora, bool(double_quant), kv_bits, named)
+    options = _core.ModelOptions(quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context))
     with progress_bar("loading", enabled=progress) as report:
         core = _core.load_model(folder, options, backend, report)
     return Model(core, folder, prefixes, lora, named)

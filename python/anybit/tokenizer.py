@@ -48,7 +48,9 @@ class Tokenizer:
             raise FormatError(f"{folder}: {what} is not valid: {error}") from None
         self._added = definition.content["added_tokens"]
         self._named = definition.named
-        self._other_ends = gguf.END_TOKENS if folder.is_file() else ()
+        self._other_ends = (
+            gguf.end_tokens(lambda token: self.token_id(token) is not None) if folder.is_file() else []
+        )
         self._has_byte_tokens = "ByteFallback" in str(definition.content.get("decoder"))
         own = chat_template.find_templates(adapter) if adapter else {}
         self._templates = own or chat_template.find_templates(folder)

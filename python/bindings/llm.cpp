@@ -30,14 +30,15 @@ Tokens expect_tokens(nb::handle tokens) {
 llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
                                 const std::optional<std::filesystem::path>& adapter,
                                 bool double_quant, nb::handle kv_bits,
-                                const std::map<std::string, std::filesystem::path>& adapters) {
+                                const std::map<std::string, std::filesystem::path>& adapters, bool long_context) {
   llm::ModelOptions options{
       .quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
       .adapter = adapter.value_or(""),
       .double_quant = double_quant,
       .note = warn,
       .kv_bits = kv_bits.is_none() ? 0 : expect<int>(kv_bits, "kv_bits", "8 or None"),
-      .adapters = adapters};
+      .adapters = adapters,
+      .long_context = long_context};
   if (!precision.is_none())
     options.precision = parse_precision(expect<std::string>(precision, "precision", "a name"));
   return options;
@@ -128,7 +129,7 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("placements", placements);
   nb::class_<llm::ModelOptions>(module, "ModelOptions", "How a model is to be loaded.")
       .def(nb::new_(&model_options), "quant"_a.none(), "precision"_a.none(), "adapter"_a.none(),
-           "double_quant"_a, "kv_bits"_a.none(), "adapters"_a = nb::dict());
+           "double_quant"_a, "kv_bits"_a.none(), "adapters"_a = nb::dict(), "long_context"_a = false);
   module.def("load_model", load_model, "folder"_a, "options"_a, "backend"_a.none(),
              "progress"_a.none());
   module.def("describe_model", describe_model, "path"_a, "options"_a);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -40,6 +41,10 @@ class Checkpoint {
   /// A mapped view; and the same as flat u8, whatever its dtype.
   Tensor tensor(const std::string& name) const;
   Tensor bytes(const std::string& name) const;
+  /// `tensor`, for later. It keeps the file open.
+  std::function<Tensor()> lazily(const std::string& name) const {
+    return [place = place_of(name)] { return place.file->tensor(place.name); };
+  }
   /// For floating-point weights whose shape follows from the config.
   Tensor weights(const std::string& name, const Shape& shape) const;
   /// Each checks as that does, and reads nothing.

@@ -11,11 +11,14 @@ void check_tokens(const ModelInfo& info, std::span<const std::int32_t> tokens, s
                   std::int64_t context) {
   if (tokens.empty()) throw InvalidArgument("the prompt is empty");
   if (std::cmp_greater(after + tokens.size(), context)) {
+    const bool has_longer = context == info.context_length && info.long_context_length > context;
+    const std::string advice =
+        has_longer ? concat("; the option long_context makes it ", info.long_context_length) : "";
     throw InvalidArgument(concat("the prompt has ", after + tokens.size(), " tokens, but ",
                                  context < info.context_length
                                      ? "the memory budget limits the context length to "
                                      : "the model's context length is ",
-                                 context));
+                                 context, advice));
   }
   for (const std::int32_t token : tokens) {
     if (token < 0 || token >= info.vocab_size) {

@@ -1,21 +1,49 @@
 #pragma once
 
+#include <cmath>
+
 #include "core/text.hpp"
 #include "io/json.hpp"
 
 namespace anybit::llm {
 
 /// A model's config.json, and the ways in which architectures read it.
-class Config : public io::Json {
+class Config {
  public:
-  explicit Config(const io::Json& json) : Json(json) {}
+  explicit Config(io::Json json) : json_(std::move(json)) {}
+
+  /// A JSON object of what transformers takes for the keys that a config leaves out. One that is
+  /// null there is not left out.
+  void set_defaults(const std::string& object) {
+    defaults_ = io::Json::parse(std::as_bytes(std::span(object)), "the architecture's defaults");
+  }
+  io::Json operator[](std::string_view key) const {
+    return defaults_.has(key) && !json_.has(key) ? defaults_[key] : json_[key];
+  }
+  bool has(std::string_view key) const { return json_.has(key); }
 
   /// A positive size.
   std::int64_t size(std::string_view key, std::optional<std::int64_t> fallback = {}) const {
-    return (*this)[key].integer(1, std::int64_t{1} << 24, fallback);
+    return (*this)[key].integer(1, kLargestSize, fallback);
+  }
+  std::int64_t size_or_zero(std::string_view key) const {
+    return (*this)[key].integer(0, kLargestSize, 0);
   }
   std::int64_t layer_count(std::string_view key) const { return (*this)[key].integer(1, 4096); }
   void refuse_if_set(std::string_view key) const { (*this)[key].refuse_if_set(); }
+
+ private:
+  static constexpr std::int64_t kLargestSize = std::int64_t{1} << 24;
+
+  io::Json json_;
+  io::Json defaults_;
 };
+
+/// A setting that must be above zero, in float32 too.
+inline float positive(const io::Json& value, std::optional<double> fallback = {}) {
+  const auto number = static_cast<float>(value.number(fallback));
+  if (number <= 0 || std::isinf(number)) value.reject("positive");
+  return number;
+}
 
 }  // namespace anybit::llm

@@ -124,7 +124,7 @@ Matrix Matrices::of_layer(const LinearLayer& layer, std::int64_t inputs) {
   ValueId weight = own ? own : plain_weights(layer.name, stored_shape, role);
   if (layer.transposed) weight = weights_.convert(ops::Transpose{}, weight)[0];
   // A layer that was trained in full is not quantized again.
-  if (own || quantization_ == Quantization::none) return plain_matrix(weight, shape);
+  if (own || layer.stays_as_stored || quantization_ == Quantization::none) return plain_matrix(weight, shape);
   return quantize(weight, shape);
 }
 
@@ -156,13 +156,49 @@ ValueId Matrices::multiply(ValueId x, const Matrix& matrix, ValueId bias) {
   count_loaded(matrix);
   if (matrix.product.format.family == Family::floats)
     return graph_.add(ops::Linear{}, {x, matrix.tensors[0], bias});
-  if (matrix.inputs.defined()) {
-    ValueId& gathered =
-        gathered_[{x.index, Digest::of(std::as_bytes(matrix.inputs.span<std::int32_t>()))}];
-    if (!gathered) gathered = graph_.add(ops::GatherColumns{}, {x, graph_.constant(matrix.inputs)});
-    x = gathered;
+  return graph_.add(matrix.product, followed_by({ordered_for(x, matrix), bias}, matrix.tensors));
+}
+
+ValueId Matrices::ordered_for(ValueId x, const Matrix& matrix) {
+  if (!matrix.inputs.defined()) return x;
+  ValueId& gathered =
+      gathered_[{x.index, Digest::of(std::as_bytes(matrix.inputs.span<std::int32_t>()))}];
+  if (!gathered) gathered = graph_.add(ops::GatherColumns{}, {x, graph_.constant(matrix.inputs)});
+  return gathered;
+}
+
+Matrix Matrices::of_stack(const io::ExpertStack& stack, const std::string& label) {
+  const io::QuantizedLayer& layer = stack.layer;
+  Matrix matrix = quantized(layer.format, layer.shape, weights_.constants(layer, label));
+  matrix.inputs = layer.inputs;
+  count_stored(label, layer.name, matrix.tensors);
+  if (layer.format.family == Family::floats && quantization_ != Quantization::none)
+    return quantize(matrix.tensors.front(), layer.shape);
+  return matrix;
+}
+
+ValueId Matrices::multiply_experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer) {
+  const std::string name = concat(layer.name, ".", anybit::to_string(layer.projection));
+  if (weights_.only_lists()) {
+    const Shape shape{layer.count * layer.shape[0], layer.shape[1]};
+    return graph_.add(ops::RoutedMatmul{.shape = shape, .count = layer.count},
+                      {x, chosen, {}, graph_.input(name, {DType::f32, shape})});
   }
-  return graph_.add(matrix.product, followed_by({x, bias}, matrix.tensors));
+  const auto [stacks, biases] = weights_.experts(layer);
+  ValueId sum;
+  for (const io::ExpertStack& stack : stacks) {
+    const Matrix matrix = of_stack(stack, concat(name, " from ", stack.first));
+    count_loaded(matrix);
+    const ops::QuantizedMatmul& product = matrix.product;
+    const ValueId bias =
+        biases.defined() ? graph_.constant(biases.slice(stack.first * layer.shape[0], product.shape[0]))
+                         : ValueId{};
+    const ValueId y = graph_.add(
+        ops::RoutedMatmul{product.format, product.shape, product.precision, stack.first, stack.count},
+        followed_by({ordered_for(x, matrix), chosen, bias}, matrix.tensors));
+    sum = sum ? graph_.add(ops::Add{}, {sum, y}) : y;
+  }
+  return sum;
 }
 
 ValueId Matrices::rows_of(const Matrix& matrix, ValueId ids) {

@@ -13,6 +13,8 @@ struct LinearLayer {
   bool bias = false;
   /// Stored as [inputs, outputs], as GPT-2 does.
   bool transposed = false;
+  /// Never quantized while loading, as a router is: it is small, and its errors change choices.
+  bool stays_as_stored = false;
 };
 
 /// Weights [outputs, inputs] in the graph.
@@ -33,6 +35,8 @@ class Matrices {
            ModelInfo& info);
 
   Matrix of_layer(const LinearLayer& layer, std::int64_t inputs);
+  /// x times each slot's expert's matrix, plus its bias.
+  ValueId multiply_experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer);
   /// The matrix of `module`, which is the table's name or kHead, as it was trained.
   Matrix of_table(const Embedding& table, const std::string& module);
   /// The output head as it is run.
@@ -54,6 +58,9 @@ class Matrices {
                     const std::vector<ValueId>& tensors);
   void count_loaded(const Matrix& matrix);
   std::size_t bytes_of(const std::vector<ValueId>& tensors) const;
+  /// x with its columns in the matrix's order.
+  ValueId ordered_for(ValueId x, const Matrix& matrix);
+  Matrix of_stack(const io::ExpertStack& stack, const std::string& label);
   Matrix quantize(ValueId weight, const Shape& shape);
 
   Weights& weights_;

@@ -37,7 +37,8 @@ CacheKey make_cache_key(const ModelInfo& info, const Plan& plan, const io::Check
   const bool rounds_scales = options.double_quant && !info.already_quantized;
   const std::string settings =
       concat(to_string(info.quantization), rounds_scales ? " double" : "", ", ",
-             to_string(info.precision), options.kv_bits == 8 ? ", 8-bit KV" : "");
+             to_string(info.precision), options.kv_bits == 8 ? ", 8-bit KV" : "",
+             info.context_length == info.long_context_length ? ", long context" : "");
   const std::string how =
       concat(kArithmeticRevision, "\n", settings, "\n", checkpoint.config().text(),
              plan.arithmetic(), info.has_short_groups ? "\nshort groups" : "");
@@ -48,8 +49,9 @@ CacheKey make_cache_key(const ModelInfo& info, const Plan& plan, const io::Check
 
 Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
   Tokens tokens;
-  for (const io::Json* config : {&checkpoint.config(), &checkpoint.generation_config()}) {
-    for (const io::Json& id : (*config)["eos_token_id"].items()) {
+  for (const io::Json& config :
+       {checkpoint.config(), checkpoint.config()["text_config"], checkpoint.generation_config()}) {
+    for (const io::Json& id : config["eos_token_id"].items()) {
       const auto token = static_cast<std::int32_t>(id.integer(INT32_MIN, INT32_MAX));
       if (std::find(tokens.begin(), tokens.end(), token) == tokens.end()) tokens.push_back(token);
     }

@@ -6,7 +6,9 @@ namespace anybit::llm {
 
 ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& registry,
                            const ModelOptions& options)
-    : config_(sources.checkpoint.config()),
+    : whole_config_(sources.checkpoint.config()),
+      config_(whole_config_),
+      long_context_(options.long_context),
       registry_(registry),
       weights_(sources, graph_, registry),
       matrices_(weights_, graph_, options,
@@ -17,6 +19,17 @@ ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& regi
     throw InvalidArgument(concat("kv_bits is ", options.kv_bits, ", but must be 8, or left out"));
   const DType floats = info_.precision == Precision::exact ? DType::f32 : DType::f16;
   state_dtype_ = options.kv_bits == 8 ? DType::i8 : floats;
+}
+
+void ModelBuilder::take_text_model() {
+  const io::Json text = whole_config_["text_config"];
+  if (!text.is_object()) text.reject("the config of the text model");
+  config_ = Config(text);
+  prefix_ = "model.language_model.";
+  // As transformers 4 named them.
+  weights_.allow_other_prefix(prefix_, "language_model.model.", "embed_tokens");
+  weights_.allow_other_prefix(kHead, concat("language_model.", kHead), "");
+  weights_.ignore_all_but_text();
 }
 
 void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned) {
@@ -83,8 +96,26 @@ ValueId ModelBuilder::linear(ValueId x, const LinearLayer& layer) {
   return product(x, matrices_.of_layer(layer, shape[1]), bias, layer.name, shape);
 }
 
-ValueId ModelBuilder::rms_norm(ValueId x, const std::string& name, float eps) {
-  return add(ops::RmsNorm{eps}, {x, weights_.vector(name + ".weight", width_of(x))});
+ValueId ModelBuilder::experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer) {
+  info_.has_experts = true;
+  if (!only_wanted_rows_) info_.weights_per_token += width_of(chosen) * layer.shape.size();
+  return matrices_.multiply_experts(x, chosen, layer);
+}
+
+ValueId ModelBuilder::filled(std::int64_t size, double value) {
+  return constant(Tensor::from(std::vector(static_cast<std::size_t>(size), static_cast<float>(value))));
+}
+
+ValueId ModelBuilder::scaled(ValueId x, double factor) {
+  return add(ops::ScaleColumns{}, {x, filled(width_of(x), factor)});
+}
+
+ValueId ModelBuilder::rms_norm(ValueId x, const std::string& name, float eps, float added) {
+  const std::int64_t width = width_of(x);
+  if (name.empty()) return add(ops::RmsNorm{eps}, {x, filled(width, 1)});
+  const ValueId stored = weights_.vector(name + ".weight", width);
+  return add(ops::RmsNorm{eps},
+             {x, added == 0 ? stored : add(ops::Add{}, {stored, filled(width, added)})});
 }
 
 ValueId ModelBuilder::layer_norm(ValueId x, const std::string& name, float eps) {
@@ -106,17 +137,20 @@ ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::str
                            "gelu, gelu_new, gelu_pytorch_tanh, gelu_fast"));
 }
 
-ValueId ModelBuilder::attention(const ops::Attention& op, const std::array<ValueId, 3>& qkv,
-                                std::int64_t head_size) {
-  const ops::KvLayout layout{width_of(qkv[1]) / head_size,
-                             head_size + ops::KvBytes::extra_in(state_dtype_)};
+ModelBuilder::KeysAndValues ModelBuilder::cached(ValueId k, ValueId v, std::int64_t head_size) {
+  const ops::KvLayout layout{width_of(k) / head_size, head_size + ops::KvBytes::extra_in(state_dtype_)};
   info_.state.push_back({state_dtype_, layout});
+  return {k, v, graph_.input("key_cache", {state_dtype_, layout.keys(kMostPages)}),
+          graph_.input("value_cache", {state_dtype_, layout.values(kMostPages)})};
+}
+
+// A layer that shares keys and values writes them again, which changes nothing and costs little.
+ValueId ModelBuilder::attention(const ops::Attention& op, ValueId q, const KeysAndValues& kv,
+                                ValueId sinks) {
   ++info_.layers;
-  const ValueId keys = graph_.input("key_cache", {state_dtype_, layout.keys(kMostPages)});
-  const ValueId values = graph_.input("value_cache", {state_dtype_, layout.values(kMostPages)});
   return add(ops::PagedAttention{op.scale, op.window},
-             {qkv[0], qkv[1], qkv[2], keys, values, inputs_.positions, inputs_.sequences,
-              inputs_.page_table});
+             {q, kv.k, kv.v, kv.key_cache, kv.value_cache, inputs_.positions, inputs_.sequences,
+              inputs_.page_table, sinks});
 }
 
 ValueId ModelBuilder::wanted_rows(ValueId x) {
@@ -124,9 +158,10 @@ ValueId ModelBuilder::wanted_rows(ValueId x) {
   return add(ops::Embedding{}, {x, inputs_.wanted_rows});
 }
 
-void ModelBuilder::head(ValueId x, const Embedding& table) {
+void ModelBuilder::head(ValueId x, const Embedding& table, float cap) {
   info_.vocab_size = table.shape[0];
-  graph_.output(product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, &table));
+  const ValueId logits = product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, &table);
+  graph_.output(cap == 0 ? logits : add(ops::SoftCap{.cap = cap}, {logits}));
 }
 
 }  // namespace anybit::llm

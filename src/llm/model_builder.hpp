@@ -2,7 +2,6 @@
 // quantized, and which inputs the graph has.
 #pragma once
 
-#include <array>
 #include <string>
 #include <vector>
 
@@ -21,7 +20,14 @@ class ModelBuilder {
   ModelBuilder(const ModelBuilder&) = delete;
   ModelBuilder& operator=(const ModelBuilder&) = delete;
 
-  const Config& config() const { return config_; }
+  /// That of the text model, once `take_text_model` is called.
+  Config& config() { return config_; }
+  const io::Json& whole_config() const { return whole_config_; }
+  /// Of a multimodal checkpoint. Its other towers are left alone.
+  void take_text_model();
+  /// What the names of a decoder's modules begin with.
+  const std::string& prefix() const { return prefix_; }
+  bool wants_long_context() const { return long_context_; }
   Weights& weights() { return weights_; }
   /// The config's, unless the adapter brings this embedding with more or fewer tokens.
   std::int64_t vocab_size(const std::string& table) const {
@@ -35,36 +41,53 @@ class ModelBuilder {
   ValueId add(const ops::Op& op, std::vector<ValueId> inputs) {
     return graph_.add(op, std::move(inputs));
   }
+  std::vector<ValueId> add_node(const ops::Op& op, std::vector<ValueId> inputs) {
+    return graph_.add_node(op, std::move(inputs));
+  }
   ValueId constant(Tensor tensor) { return graph_.constant(std::move(tensor)); }
 
   /// A plain table is read straight from the mapped file, so only the rows that are used take up
   /// memory.
   ValueId embedding(const Embedding& table, ValueId ids);
   ValueId linear(ValueId x, const LinearLayer& layer);
-  ValueId rms_norm(ValueId x, const std::string& name, float eps);
+  /// One projection of the experts that each row has `chosen`.
+  ValueId experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer);
+  /// `added` is added to the stored weights. With no name, they are all 1.
+  ValueId rms_norm(ValueId x, const std::string& name, float eps, float added = 0);
   ValueId layer_norm(ValueId x, const std::string& name, float eps);
+  ValueId scaled(ValueId x, double factor);
   /// The activation that the config names.
   ValueId activation(ValueId x, const io::Json& name, const std::string& fallback);
-  /// Adds a layer to the KV cache.
-  ValueId attention(const ops::Attention& op, const std::array<ValueId, 3>& qkv,
-                    std::int64_t head_size);
+
+  /// The keys and values of a batch, and the layer of the KV cache that keeps them.
+  struct KeysAndValues {
+    ValueId k, v, key_cache, value_cache;
+  };
+  KeysAndValues cached(ValueId k, ValueId v, std::int64_t head_size);
+  /// Layers may share `kv`.
+  ValueId attention(const ops::Attention& op, ValueId q, const KeysAndValues& kv, ValueId sinks = {});
   /// The rows of x whose logits are wanted. After the last attention no other row matters.
   ValueId wanted_rows(ValueId x);
-  /// Ends the graph. `table` is the embedding of the tokens.
-  void head(ValueId x, const Embedding& table);
+  bool has_only_wanted_rows() const { return only_wanted_rows_; }
+  /// Ends the graph. `table` is the embedding of the tokens. A `cap` bounds the logits softly.
+  void head(ValueId x, const Embedding& table, float cap = 0);
 
+  std::int64_t width_of(ValueId x) const { return graph_.type(x).shape.columns(); }
   ModelInfo& info() { return info_; }
   ir::Graph take_graph() { return std::move(graph_); }
 
  private:
-  std::int64_t width_of(ValueId x) const { return graph_.type(x).shape.columns(); }
+  ValueId filled(std::int64_t size, double value);
   /// x · matrixᵀ + bias, and what the adapter does to `module`. It may be a table's head.
   ValueId product(ValueId x, Matrix matrix, ValueId bias, const std::string& module,
                   const Shape& shape, const Embedding* head_of = nullptr);
   /// The same where each row has an adapter of its own.
   ValueId product_by_request(ValueId x, const Matrix& matrix, ValueId bias, const LoraStack& stack);
 
+  io::Json whole_config_;
   Config config_;
+  std::string prefix_ = "model.";
+  bool long_context_;
   const Registry& registry_;
   ModelInfo info_;
   ir::Graph graph_;

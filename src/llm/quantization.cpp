@@ -24,7 +24,8 @@ constexpr std::array kRows{
     Row{Quantization::awq, "awq", {}, io::Method::awq},
     Row{Quantization::compressed_tensors, "compressed-tensors", {}, io::Method::compressed_tensors},
     Row{Quantization::fp8, "fp8", {}, io::Method::fp8},
-    Row{Quantization::mlx, "mlx", {}, io::Method::mlx}};
+    Row{Quantization::mlx, "mlx", {}, io::Method::mlx},
+    Row{Quantization::mxfp4, "mxfp4", {}, io::Method::mxfp4}};
 
 const Row& row_of(Quantization quantization) {
   return kRows.at(static_cast<std::size_t>(

@@ -100,6 +100,13 @@ void quantize_checkpoint(const fs::path& folder, const fs::path& out,
   Survey survey;
   ModelBuilder builder({checkpoint, nullptr, &survey}, host_registry(), {Quantization::none});
   build_architecture(builder);
+  if (builder.info().has_experts || checkpoint.config()["text_config"]) {
+    throw Unsupported(concat(folder.string(),
+                             builder.info().has_experts
+                                 ? " has experts, for which bitsandbytes' format has no place"
+                                 : " is multimodal, and anybit would keep only its text model",
+                             "; run it as it is, which quantizes it while it loads"));
+  }
   builder.weights().note_unused(options.note);
 
   io::SafetensorsWriter::Types types;

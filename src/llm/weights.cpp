@@ -5,12 +5,16 @@
 
 namespace anybit::llm {
 
-void Weights::allow_missing_prefix(const std::string& prefix, const std::string& probe) {
-  if (io::has_layer(sources_.checkpoint, probe)) missing_prefix_ = prefix;
+void Weights::allow_other_prefix(const std::string& prefix, const std::string& other,
+                                 const std::string& probe) {
+  if (io::has_layer(sources_.checkpoint, other + probe)) other_prefixes_[prefix] = other;
 }
 
 std::string Weights::stored_name(const std::string& name) const {
-  return name.starts_with(missing_prefix_) ? name.substr(missing_prefix_.size()) : name;
+  for (const auto& [prefix, other] : other_prefixes_) {
+    if (name.starts_with(prefix)) return other + name.substr(prefix.size());
+  }
+  return name;
 }
 
 bool Weights::is_stored(const std::string& module) const {
@@ -99,6 +103,12 @@ std::vector<std::optional<io::Lora>> Weights::loras(const std::string& module,
   return all;
 }
 
+std::pair<std::vector<io::ExpertStack>, Tensor> Weights::experts(io::ExpertLayer layer) {
+  layer.name = *asked_for_.insert(stored_name(layer.name)).first;
+  return {io::read_experts(sources_.checkpoint, layer),
+          layer.like_gpt_oss ? io::read_expert_biases(sources_.checkpoint, layer) : Tensor()};
+}
+
 ValueId Weights::constant(Tensor tensor, std::string label) {
   const ValueId value = graph_.constant(std::move(tensor));
   labels_[value.index] = std::move(label);
@@ -166,6 +176,7 @@ Tensor Weights::evaluate(const ops::Op& op, const std::vector<ValueId>& inputs,
 void Weights::note_unused(const Note& note) const {
   std::vector<std::string> unused = sources_.checkpoint.names();
   std::erase_if(unused, [&](const std::string& name) {
+    if (only_text_ && name.find("language_model.") == std::string::npos) return true;
     // Older versions of transformers saved these, which follow from the config.
     // The last two are for a KV cache in 8 bits.
     for (const char* buffer :

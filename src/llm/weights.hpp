@@ -9,6 +9,7 @@
 
 #include "anybit/llm/model.hpp"
 #include "io/adapter.hpp"
+#include "io/experts.hpp"
 #include "io/quantized/methods.hpp"
 
 namespace anybit::llm {
@@ -51,8 +52,14 @@ class Weights {
   Weights(const Sources& sources, ir::Graph& graph, const Registry& registry)
       : sources_(sources), graph_(graph), registry_(registry) {}
 
-  /// A model that was saved without its head has names without `prefix`. Its module `probe` tells.
-  void allow_missing_prefix(const std::string& prefix, const std::string& probe);
+  /// Names that begin with `prefix` are stored with `other` in its place, if the module `other` +
+  /// `probe` is. A model that was saved without its head lacks a prefix, for example.
+  void allow_other_prefix(const std::string& prefix, const std::string& other,
+                          const std::string& probe);
+  /// The checkpoint may hold tensors under this module that are of no use.
+  void ignore(const std::string& module) { asked_for_.insert(stored_name(module)); }
+  /// And those of a multimodal checkpoint's other towers.
+  void ignore_all_but_text() { only_text_ = true; }
   /// What the checkpoint calls it.
   std::string stored_name(const std::string& name) const;
   /// The rows of an embedding that the adapter brings, which may have more or fewer tokens.
@@ -83,6 +90,11 @@ class Weights {
   /// That of each adapter by request; an empty list if none changes the module.
   std::vector<std::optional<io::Lora>> loras(const std::string& module, const Shape& shape) const;
 
+  /// The stacks of one projection, and its biases if it has any.
+  std::pair<std::vector<io::ExpertStack>, Tensor> experts(io::ExpertLayer layer);
+  /// For a survey, which reads no weights.
+  bool only_lists() const { return sources_.survey != nullptr; }
+
   /// A constant that follows from the checkpoint alone. `label` tells it from all others that do.
   ValueId constant(Tensor tensor, std::string label);
   /// The same for a layer's tensors, in the order of `MatrixInputs`. They are read when planning
@@ -108,7 +120,8 @@ class Weights {
   Sources sources_;
   ir::Graph& graph_;
   const Registry& registry_;
-  std::string missing_prefix_;
+  std::map<std::string, std::string> other_prefixes_;
+  bool only_text_ = false;
   /// Stored names, and those of the layers that are stored quantized.
   std::set<std::string> asked_for_;
   /// By the index of a constant.

@@ -60,6 +60,9 @@ OutputTypes PagedAttention::infer(const Types& in) const {
   in.positions.expect({DType::i32, {out.shape[0]}});
   in.sequences.expect(in.positions.type());
   in.page_table.of_dtype({DType::i32}).of_rank(2, 2);
+  const std::int64_t extra = KvBytes::extra_in(in.key_cache.dtype());
+  in.sinks.expect_if_given(
+      {DType::f32, {Attention::extents(out.shape, in.key_cache.shape(), extra).heads}});
   return out;
 }
 

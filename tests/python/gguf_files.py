@@ -8,6 +8,7 @@ import numpy as np
 import sentencepiece
 from safetensors.torch import load_file
 
+import gguf_families
 from checkpoints import PROSE
 
 TYPES = [
@@ -122,7 +123,9 @@ def write_gguf(folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(
     `vocabulary` has the keys under tokenizer.ggml, and `keys` and `tensors` any others.
     """
     config = json.loads((folder / "config.json").read_text())
-    name, settings = config["model_type"], _settings(config)
+    name = gguf_families.NAMES.get(config["model_type"], config["model_type"])
+    stored = {key: x.float().numpy() for key, x in load_file(folder / "model.safetensors").items()}
+    settings = _settings(config) | gguf_families.convert(name, config, stored)
     writer = gguf.GGUFWriter(path, name, **options)
     metadata = {f"{name}.{key}": value for key, value in settings.items()}
     metadata |= {f"tokenizer.ggml.{key}": value for key, value in (vocabulary or {}).items()}
@@ -134,24 +137,24 @@ def write_gguf(folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(
         else:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], settings["block_count"])
+    architecture = next(key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == name)
+    names = gguf.get_tensor_name_map(architecture, settings["block_count"])
     random = np.random.default_rng(0)
     kinds = [gguf.GGMLQuantizationType[kind] for kind in types]
-    for key, tensor in sorted(load_file(folder / "model.safetensors").items()):
-        data = tensor.float().numpy()
+    for key, data in sorted(stored.items()):
         if name == "gpt2" and ".c_" in key:
             data = np.ascontiguousarray(data.T)
-        if name == "llama" and ("q_proj" in key or "k_proj" in key):
+        if name in ("llama", "smollm3") and ("q_proj" in key or "k_proj" in key):
             halves = data.reshape(-1, 2, settings["attention.key_length"] // 2, *data.shape[1:])
             data = np.ascontiguousarray(halves.swapaxes(1, 2)).reshape(data.shape)
         kind = None
-        if data.ndim == 2:
+        if data.ndim >= 2 and key.endswith(".weight"):
             kinds.append(kind := kinds.pop(0))
             try:
                 data = gguf.quantize(data, kind)
             except NotImplementedError:
                 data = random_blocks(kind, data.shape, random)
-        writer.add_tensor(names.get_name(key, (".weight", ".bias")), data, raw_dtype=kind)
+        writer.add_tensor(names.get_name(key, (".weight", ".bias")) or key, data, raw_dtype=kind)
     for key, data in dict(tensors).items():
         writer.add_tensor(key, data)
     writer.write_header_to_file()

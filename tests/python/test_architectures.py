@@ -129,7 +129,7 @@ def test_tied_weights_that_are_stored_only_as_the_head(tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "mish"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),

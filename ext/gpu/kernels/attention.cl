@@ -237,10 +237,18 @@ DEVICE Partial attend_block(const Context* c, const Heads* size, i64 block, LOCA
   return seen;
 }
 
-DEVICE void store_head(Tensor out, i64 query, i64 head_size, const Partial* all) {
+// Where the results go. A head's sink, if there are any, is one more score.
+typedef struct {
+  Tensor sinks, out;
+} Results;
+
+DEVICE void store_head(const Results* to, i64 query, const Heads* size, const Partial* all) {
+  float total = all->total;
+  if (to->sinks.dtype != kAbsent)
+    total += exp(load(to->sinks, (u32)query % (u32)size->heads) - all->largest);
   UNROLLED for (int j = 0; j < OWNED; ++j) {
     const int i = j * TEAM + local_id() % TEAM;
-    if (i < head_size) store(out, query * head_size + i, all->sums[j] / all->total);
+    if (i < size->head_size) store(to->out, query * size->head_size + i, all->sums[j] / total);
   }
 }
 
@@ -252,7 +260,7 @@ DEVICE GLOBAL float* partial_at(Tensor partials, i64 query, int split, i64 head_
 // `query` is that of the caller's team, or negative if it has none. With `own_split`, the group
 // takes that one and leaves it in `partials`. If it is negative, the group takes all.
 DEVICE void attend(Tensor q, const Context* c, const Heads* size, i64 query, int own_split,
-                   Tensor partials, Tensor out, LOCAL Desk* desk) {
+                   Tensor partials, const Results* results, LOCAL Desk* desk) {
   const int lane = local_id() % TEAM;
   const int splits = count_splits(c, size->window);
   const int first = own_split < 0 ? 0 : own_split;
@@ -273,7 +281,7 @@ DEVICE void attend(Tensor q, const Context* c, const Heads* size, i64 query, int
   }
   if (query < 0 || first >= end) return;
   if (own_split < 0) {
-    store_head(out, query, size->head_size, &all);
+    store_head(results, query, size, &all);
     return;
   }
   GLOBAL float* to = partial_at(partials, query, own_split, size->head_size);
@@ -286,10 +294,12 @@ DEVICE void attend(Tensor q, const Context* c, const Heads* size, i64 query, int
 // The groups go by row, kv head, *crew* of TEAMS query heads, and split. `splits` is 1 or SPLITS.
 // The cache's dtype is a constant, so that loads can overlap.
 #define ATTEND_KERNEL(name, cache_dtype)                                                   \
-  KERNEL name(TENSOR(q), CONTEXT, TENSOR(partials), TENSOR(out), i64 splits) {             \
+  KERNEL name(TENSOR(q), CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 splits) {             \
     OPEN(q);                                                                               \
     OPEN(partials);                                                                        \
-    OPEN(out);                                                                             \
+    OPEN(sinks); \
+    OPEN(out); \
+    const Results results = {sinks, out}; \
     SHARED Desk desk;                                                                      \
     const u32 sharers = (u32)size.heads / (u32)size.kv_heads;                              \
     const u32 crews = (sharers + TEAMS - 1) / TEAMS;                                       \
@@ -298,7 +308,7 @@ DEVICE void attend(Tensor q, const Context* c, const Heads* size, i64 query, int
     OPEN_CONTEXT(c, crew / crews / (u32)size.kv_heads, crew / crews % (u32)size.kv_heads); \
     c.keys.dtype = c.values.dtype = cache_dtype;                                           \
     attend(q, &c, &size, member < sharers ? (i64)(crew / crews) * sharers + member : -1,   \
-           splits == 1 ? -1 : (int)(group_id() % SPLITS), partials, out, &desk);           \
+           splits == 1 ? -1 : (int)(group_id() % SPLITS), partials, &results, &desk);           \
   }
 
 ATTEND_KERNEL(attend_f32, kF32)
@@ -307,9 +317,11 @@ ATTEND_KERNEL(attend_bf16, kBf16)
 ATTEND_KERNEL(attend_i8, kI8)
 
 // A team per query head.
-KERNEL merge_splits(CONTEXT, TENSOR(partials), TENSOR(out), i64 queries) {
+KERNEL merge_splits(CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 queries) {
   OPEN(partials);
+  OPEN(sinks);
   OPEN(out);
+  const Results results = {sinks, out};
   const i64 query = global_id() / TEAM;
   if (query >= queries) return;
   OPEN_CONTEXT(c, (u32)query / (u32)size.heads, 0);
@@ -324,5 +336,5 @@ KERNEL merge_splits(CONTEXT, TENSOR(partials), TENSOR(out), i64 queries) {
     }
     merge(&all, &part);
   }
-  store_head(out, query, size.head_size, &all);
+  store_head(&results, query, &size, &all);
 }

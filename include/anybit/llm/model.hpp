@@ -26,7 +26,8 @@ enum class Quantization : std::uint8_t {
   awq,
   compressed_tensors,
   fp8,
-  mlx
+  mlx,
+  mxfp4
 };
 
 std::string_view to_string(Quantization quantization);
@@ -70,6 +71,10 @@ struct ModelOptions {
   /// The folders of LoRA adapters that an `Engine`'s requests can ask for, by their names. They may
   /// change linear layers only, and cannot be combined with `adapter`.
   std::map<std::string, std::filesystem::path> adapters;
+  /// A model with `longrope` has one set of rotations for short texts and one for long ones, and a
+  /// token's logits must not depend on how long its text will get. This picks the second, with the
+  /// model's whole context. Other models ignore it.
+  bool long_context = false;
 };
 
 /// What one layer keeps of a sequence: all its keys and values. Not API.
@@ -90,7 +95,7 @@ struct ModelInfo {
   std::int64_t vocab_size = 0;
   std::int64_t context_length = 0;
   std::int64_t layers = 0;
-  /// By layer. Not API.
+  /// By layer, but for those that read another's. Not API.
   std::vector<LayerState> state;
   /// From config.json and generation_config.json.
   Tokens end_tokens;
@@ -115,6 +120,10 @@ struct ModelInfo {
   std::size_t weight_bytes = 0;
   /// The names of `ModelOptions::adapters`, with the key of each one's state.
   std::map<std::string, CacheKey> adapters;
+
+  /// What `ModelOptions::long_context` gives, whether or not it is set; 0 if it changes nothing.
+  std::int64_t long_context_length = 0;
+  bool has_experts = false;
 
   /// What each token of a sequence takes in the KV cache.
   std::size_t state_bytes_per_token() const {

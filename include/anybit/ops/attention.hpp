@@ -79,10 +79,11 @@ struct Attention {
 /// page_table[s, p] of the caches; all three are i32. Sequences ascend, and the positions of one
 /// are consecutive. They may share the pages that none of them writes to.
 ///
-/// The caches may also be of i8; see `KvBytes`.
+/// The caches may also be of i8; see `KvBytes`. With sinks f32[heads], a head's softmax has that one
+/// more score, whose value is zero.
 struct PagedAttention {
   static constexpr std::string_view name = "paged_attention";
-  ANYBIT_INPUTS(q, k, v, key_cache, value_cache, positions, sequences, page_table);
+  ANYBIT_INPUTS(q, k, v, key_cache, value_cache, positions, sequences, page_table, sinks);
   static constexpr std::array by_rows{at.q, at.k, at.v, at.positions, at.sequences};
   static constexpr std::array updates{at.key_cache, at.value_cache};
   static constexpr std::array inspects{at.positions, at.sequences, at.page_table};

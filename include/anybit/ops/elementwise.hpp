@@ -59,6 +59,21 @@ struct Gelu : Unary {
   ANYBIT_ATTRIBUTES(tanh_approximation);
 };
 
+/// cap · tanh(x / cap), which stays within ±cap.
+struct SoftCap : Unary {
+  static constexpr std::string_view name = "soft_cap";
+  float cap = 1;
+  ANYBIT_ATTRIBUTES(cap);
+};
+
+/// g · sigmoid(alpha · g) · (u + 1), where g is a but at most `limit`, and u is b within ±limit.
+struct ClampedSwiglu : Binary {
+  static constexpr std::string_view name = "clamped_swiglu";
+  float alpha = 1.702F;
+  float limit = 7;
+  ANYBIT_ATTRIBUTES(alpha, limit);
+};
+
 struct Add : Binary {
   static constexpr std::string_view name = "add";
 };

@@ -8,6 +8,7 @@
 #include "anybit/ops/blockwise.hpp"
 #include "anybit/ops/dense.hpp"
 #include "anybit/ops/elementwise.hpp"
+#include "anybit/ops/experts.hpp"
 #include "anybit/ops/four_bit.hpp"
 #include "anybit/ops/int8.hpp"
 #include "anybit/ops/normalization.hpp"
@@ -33,7 +34,7 @@ using Op =
                  Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
                  Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit,
                  OptimizerStep, ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul,
-                 FusedLinear, QuantizedEmbedding, GatherColumns, PagedAttention, AddLora>;
+                 FusedLinear, QuantizedEmbedding, GatherColumns, PagedAttention, AddLora, SoftCap, ClampedSwiglu, ChooseExperts, RoutedMatmul, MixExperts>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

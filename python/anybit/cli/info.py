@@ -63,7 +63,7 @@ def _describe_model(args: argparse.Namespace) -> None:
         args.model, args.adapter, progress=True, **source_options(args)
     )
     options = _core.ModelOptions(
-        args.quant or "nf4", args.precision, adapter, args.double_quant, args.kv_bits
+        args.quant or "nf4", args.precision, adapter, args.double_quant, args.kv_bits, {}, args.long_context
     )
     report = _core.describe_model(path, options)
     if args.json:

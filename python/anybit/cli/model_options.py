@@ -86,6 +86,11 @@ def add_model_arguments(
         choices=[8],
         help="keep keys and values in bytes, for half the memory of a long context",
     )
+    group.add_argument(
+        "--long-context",
+        action="store_true",
+        help="for Phi-3 and its like: use the rotations for long texts, and the whole context",
+    )
     group.add_argument("--backend", help="a tensor backend that `anybit info` lists")
     add_source_arguments(group)
     add_threads_argument(group)
@@ -125,6 +130,7 @@ def load_model(
         double_quant=args.double_quant,
         precision=args.precision,
         kv_bits=args.kv_bits,
+        long_context=args.long_context,
         backend=args.backend,
         adapter=args.adapter,
         adapters=adapters,

@@ -1,6 +1,7 @@
 """The tokenizer in a GGUF file's metadata, as the `tokenizers` library's files would have it."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,15 +11,18 @@ from anybit._core import Unsupported
 Json = dict[str, Any]
 
 #: A file names one end token. Where it has these too, llama.cpp also stops at them.
-END_TOKENS = (
+_END_TOKENS = (
     "<|eot_id|>",
     "<|eom_id|>",
     "<|im_end|>",
     "<|end|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
     "<|endoftext|>",
     "<|end_of_text|>",
 )
+_HARMONY_ENDS = ("<|return|>", "<|call|>")
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 
@@ -28,6 +32,13 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
 _ANY_CASE = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+"
 _BY_CASE = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+
+
+def end_tokens(has: Callable[[str], bool]) -> list[str]:
+    """Of a vocabulary. In gpt-oss's, `<|end|>` ends only a part of an answer."""
+    if all(map(has, _HARMONY_ENDS)):
+        return list(_HARMONY_ENDS)
+    return list(filter(has, _END_TOKENS))
 
 
 def _pattern(words: str, digits: int, after_symbols: str = "") -> str:
@@ -56,6 +67,8 @@ _SPLITTINGS = {
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "tekken": _Splitting((_pattern(_BY_CASE, 1, "/"),), like_llama3=True),
+    "smaug-bpe": _Splitting(_LLAMA3.patterns),
+    "gpt-4o": _Splitting((_pattern(f"(?:{_BY_CASE})(?i:{_ENDINGS})?", 3, "/"),)),
 }
 
 
@@ -110,8 +123,8 @@ def _byte_level(file: Path, stored: Json, ids: dict[str, int]) -> tuple[Json, bo
     return content, splitting.like_llama3
 
 
-def _sentencepiece(stored: Json, ids: dict[str, int], pieces: list[str]) -> tuple[Json, bool]:
-    """It joins the two neighbours that make the piece of the best score; of equals, the leftmost.
+def _merges_by_score(stored: Json, ids: dict[str, int], pieces: list[str]) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the piece of the best score; of equals, the leftmost.
 
     That is a merge for each way to cut a piece in two; of equals, the one that goes on growing.
     """
@@ -124,7 +137,13 @@ def _sentencepiece(stored: Json, ids: dict[str, int], pieces: list[str]) -> tupl
         for cut in range(1, min(len(piece), 256))
         if piece[:cut] in ids and piece[cut:] in ids
     ]
-    merges.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0])))
+    return sorted(merges, key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0])))
+
+
+def _sentencepiece(stored: Json, ids: dict[str, int], pieces: list[str]) -> tuple[Json, bool]:
+    """Gemma 4's is written in the same way, but lists its merges."""
+    listed = stored["model"] == "gemma4"
+    merges = stored["merges"] if listed else _merges_by_score(stored, ids, pieces)
     spaced = stored.get("add_space_prefix", True)
     steps = [{"type": "Prepend", "prepend": "▁"}] if spaced else []
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
@@ -156,16 +175,17 @@ def read_tokenizer(file: Path) -> tuple[Json, Json]:
     metadata = json.loads(_core.gguf_metadata(file, long_lists=True))
     prefix = "tokenizer.ggml."
     stored = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
-    if (kind := stored.get("model")) not in ("gpt2", "llama"):
+    if (kind := stored.get("model")) not in ("gpt2", "llama", "gemma4"):
         raise Unsupported(
-            f"{file}: tokenizer.ggml.model is {kind!r:.60}, but the supported ones are: gpt2, llama"
+            f"{file}: tokenizer.ggml.model is {kind!r:.60}, "
+            "but the supported ones are: gpt2, llama, gemma4"
         )
     ids: dict[str, int] = {}
     for i, text in enumerate(stored["tokens"]):
         ids[text if text and text not in ids else f"{text}[UNUSED {i}]"] = i
     tokens = list(ids)
     types = dict(zip(tokens, stored.get("token_type") or [_NORMAL] * len(tokens), strict=True))
-    types |= {token: _CONTROL for token in END_TOKENS if token in ids}
+    types |= dict.fromkeys(end_tokens(ids.__contains__), _CONTROL)
 
     if kind == "gpt2":
         content, starts = _byte_level(file, stored, ids)

@@ -94,6 +94,7 @@ class KernelTable {
 void add_elementwise(KernelTable& table, Target target);
 void add_normalization(KernelTable& table, Target target);
 void add_products(KernelTable& table, Target target);
+void add_experts(KernelTable& table, Target target);
 void add_int8_products(KernelTable& table, Target target);
 void add_attention(KernelTable& table, Target target);
 void add_four_bit(KernelTable& table, Target target);

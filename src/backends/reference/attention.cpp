@@ -72,7 +72,7 @@ struct Cache {
 
 /// `in` is the inputs of either op.
 void attend(const ops::Attention& op, const auto& in, const ops::PagedAttention::Rows& rows,
-            const Tensor& out) {
+            const Tensor& sinks, const Tensor& out) {
   const Tensor& q = in.q;
   const auto size = ops::Attention::extents(q.shape(), in.key_cache.shape(),
                                             ops::KvBytes::extra_in(in.key_cache.dtype()));
@@ -105,7 +105,7 @@ void attend(const ops::Attention& op, const auto& in, const ops::PagedAttention:
       }
       largest = max_or_nan(largest, weights.emplace_back(dot * op.scale_for(d)));
     }
-    double total = 0;
+    double total = sinks.defined() ? std::exp(load(sinks, query % size.heads) - largest) : 0;
     for (double& weight : weights) total += weight = std::exp(weight - largest);
 
     for (std::int64_t i = 0; i < d; ++i) {
@@ -122,12 +122,12 @@ void attend(const ops::Attention& op, const auto& in, const ops::PagedAttention:
 }  // namespace
 
 void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) {
-  attend(op, in, {0, in.q.shape()[0], *in.start.data<std::int32_t>(), nullptr}, out);
+  attend(op, in, {0, in.q.shape()[0], *in.start.data<std::int32_t>(), nullptr}, Tensor(), out);
 }
 
 void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor& out) {
   ops::PagedAttention::for_each_sequence(
-      in, [&](const ops::PagedAttention::Rows& rows) { attend(op.plain(), in, rows, out); });
+      in, [&](const ops::PagedAttention::Rows& rows) { attend(op.plain(), in, rows, in.sinks, out); });
 }
 
 }  // namespace anybit::reference

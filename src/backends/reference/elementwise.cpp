@@ -51,4 +51,18 @@ void run(const ops::Mul& /*op*/, In<ops::Mul> in, const Tensor& out) {
   for (std::int64_t i = 0; i < out.size(); ++i) store(out, i, load(in.a, i) * load(in.b, i));
 }
 
+void run(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out) {
+  map(in.x, out, [&](double x) { return op.cap * std::tanh(x / op.cap); });
+}
+
+void run(const ops::ClampedSwiglu& op, In<ops::ClampedSwiglu> in, const Tensor& out) {
+  const double limit = op.limit;
+  const auto at_most_limit = [&](double x) { return x > limit ? limit : x; };  // NaN stays.
+  for (std::int64_t i = 0; i < out.size(); ++i) {
+    const double gate = at_most_limit(load(in.a, i));
+    const double up = -at_most_limit(-at_most_limit(load(in.b, i)));
+    store(out, i, gate / (1 + std::exp(-op.alpha * gate)) * (up + 1));
+  }
+}
+
 }  // namespace anybit::reference

@@ -19,6 +19,8 @@ void run(const ops::Silu& op, In<ops::Silu> in, const Tensor& out);
 void run(const ops::Gelu& op, In<ops::Gelu> in, const Tensor& out);
 void run(const ops::Add& op, In<ops::Add> in, const Tensor& out);
 void run(const ops::Mul& op, In<ops::Mul> in, const Tensor& out);
+void run(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out);
+void run(const ops::ClampedSwiglu& op, In<ops::ClampedSwiglu> in, const Tensor& out);
 
 void run(const ops::Softmax& op, In<ops::Softmax> in, const Tensor& out);
 void run(const ops::RmsNorm& op, In<ops::RmsNorm> in, const Tensor& out);
@@ -62,6 +64,10 @@ void run(const ops::QuantizeBlockInt8& op, In<ops::QuantizeBlockInt8> in,
 void run(const ops::QuantizedMatmul& op, In<ops::QuantizedMatmul> in, const Tensor& out);
 void run(const ops::QuantizedEmbedding& op, In<ops::QuantizedEmbedding> in, const Tensor& out);
 void run(const ops::FusedLinear& op, In<ops::FusedLinear> in, Out<ops::FusedLinear> out);
+
+void run(const ops::ChooseExperts& op, In<ops::ChooseExperts> in, Out<ops::ChooseExperts> out);
+void run(const ops::RoutedMatmul& op, In<ops::RoutedMatmul> in, const Tensor& out);
+void run(const ops::MixExperts& op, In<ops::MixExperts> in, const Tensor& out);
 
 void run(const ops::OptimizerStep& op, In<ops::OptimizerStep> in, const Tensor& out);
 

@@ -2,6 +2,7 @@
 // order.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -28,10 +29,11 @@ class GgufModel {
   /// One of `tensors()`, a matrix; or a vector of floats.
   QuantizedLayer layer(const std::string& name) const;
   Tensor vector(const std::string& name) const;
+  /// A matrix of `shape` whose rows are some of that tensor's.
+  QuantizedLayer rows(const std::string& name, const Shape& shape,
+                      std::function<std::int64_t(std::int64_t)> stored_row) const;
 
  private:
-  std::string write_config(const std::string& architecture);
-  std::string rope_settings(const std::string& architecture);
   /// The head size, if llama.cpp has put the tensor's rows in another order; otherwise 0.
   std::int64_t interleaving(const std::string& name) const;
 

@@ -24,6 +24,7 @@ constexpr std::array kMethods{
     MethodRow{"fp8", Method::fp8, nullptr, read_compressed_tensors},
     MethodRow{"fbgemm_fp8", Method::fp8, nullptr, read_compressed_tensors},
     MethodRow{"mlx", Method::mlx, check_mlx, read_mlx},
+    MethodRow{"mxfp4", Method::mxfp4},  // Only experts are stored so.
 };
 
 /// MLX names no method, and neither did the first versions of the others.

@@ -16,7 +16,8 @@ enum class Method : std::uint8_t {
   awq,
   compressed_tensors,
   fp8,
-  mlx
+  mlx,
+  mxfp4
 };
 
 /// Throws Unsupported, saying what to do, for any other, and for settings that we lack.

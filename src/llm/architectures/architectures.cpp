@@ -37,14 +37,17 @@ std::vector<std::string> supported_architectures() {
 }
 
 void build_architecture(ModelBuilder& b) {
+  const Architecture& architecture = find_architecture(b.whole_config());
+  if (architecture.multimodal) b.take_text_model();
   const Config& config = b.config();
-  const Architecture& architecture = find_architecture(config);
   if (!config["is_causal"].boolean(true))
     throw Unsupported(concat(config["is_causal"].describe(), ", which is not supported"));
   for (const char* key :
-       {"add_cross_attention", "use_bidirectional_attention", "attn_logit_softcapping",
-        "final_logit_softcapping", "attention_chunk_size", "pruned_heads"}) {
+       {"add_cross_attention", "attn_logit_softcapping", "attention_chunk_size", "pruned_heads"})
     config.refuse_if_set(key);
+  if (!architecture.model_type.starts_with("gemma")) {
+    config.refuse_if_set("use_bidirectional_attention");
+    config.refuse_if_set("final_logit_softcapping");
   }
   b.info().architecture = architecture.model_type;
   architecture.build(b);

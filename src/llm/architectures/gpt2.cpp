@@ -25,7 +25,7 @@ void build_gpt2(ModelBuilder& b) {
   const bool scale_by_layer = config["scale_attn_by_inverse_layer_idx"].boolean(false);
   b.set_context_length(context);
 
-  b.weights().allow_missing_prefix("transformer.", "wte");
+  b.weights().allow_other_prefix("transformer.", "", "wte");
   // A few elements of GPT-2's last hidden state are in the hundreds, and they multiply the head's
   // rounding errors: eight bits cost it about 1% of perplexity.
   const Embedding tokens{"transformer.wte",
@@ -47,7 +47,8 @@ void build_gpt2(ModelBuilder& b) {
     };
     const ops::Attention attention{
         static_cast<float>(scale / static_cast<double>(scale_by_layer ? i + 1 : 1))};
-    ValueId h = b.attention(attention, {third(0), third(1), third(2)}, head_size);
+    const std::array parts{third(0), third(1), third(2)};
+    ValueId h = b.attention(attention, parts[0], b.cached(parts[1], parts[2], head_size));
     if (i == layers - 1) {
       x = b.wanted_rows(x);
       h = b.wanted_rows(h);

@@ -4,31 +4,58 @@
 namespace anybit::llm {
 namespace {
 
-DecoderStyle qwen_style(ModelBuilder& b) {
-  const Config& config = b.config();
-  config.refuse_if_set("mlp_bias");
-  config.refuse_if_set("use_mrope");
-  config.refuse_if_set("dual_chunk_attention_config");
-  return {.default_context = 32768,
-          .default_kv_heads = 32,
-          .window = config["use_sliding_window"].boolean(false) ? sliding_window(config) : 0,
-          .first_sliding_layer = config["max_window_layers"].integer(0, INT32_MAX, 28)};
+AttentionStyle qwen_attention(Decoder& d, int generation) {
+  for (const char* key : {"mlp_bias", "use_mrope", "dual_chunk_attention_config"})
+    d.config.refuse_if_set(key);
+  AttentionStyle style = d.usual_attention();
+  style.qk_norm = generation == 3;
+  style.output_bias = generation == 3 && d.config["attention_bias"].boolean(false);
+  style.qkv_bias = generation == 2 || style.output_bias;
+  return style;
+}
+
+void build_dense_qwen(ModelBuilder& b, int generation) {
+  Config& config = b.config();
+  config.set_defaults(concat(R"({"max_position_embeddings": 32768, "num_key_value_heads": 32,
+      "use_sliding_window": false, "sliding_window": 4096, "head_dim": )",
+                             generation == 3 ? "128}" : "null}"));
+  Decoder d(b);
+  AttentionStyle style = qwen_attention(d, generation);
+  d.build_like_llama([&](std::int64_t layer) {
+    const bool late = layer >= config["max_window_layers"].integer(0, INT32_MAX, 28);
+    style.window = d.window_of(layer, late && config["use_sliding_window"].boolean(false));
+    return style;
+  });
 }
 
 }  // namespace
 
-void build_qwen2(ModelBuilder& b) {
-  DecoderStyle style = qwen_style(b);
-  style.qkv_bias = true;
-  build_decoder(b, style);
-}
+void build_qwen2(ModelBuilder& b) { build_dense_qwen(b, 2); }
+void build_qwen3(ModelBuilder& b) { build_dense_qwen(b, 3); }
 
-void build_qwen3(ModelBuilder& b) {
-  DecoderStyle style = qwen_style(b);
-  style.default_head_size = 128;
-  style.qkv_bias = style.output_bias = b.config()["attention_bias"].boolean(false);
-  style.qk_norm = true;
-  build_decoder(b, style);
+void build_qwen3_moe(ModelBuilder& b) {
+  Config& config = b.config();
+  config.set_defaults(R"({"max_position_embeddings": 32768, "num_key_value_heads": 4,
+      "sliding_window": 4096, "moe_intermediate_size": 768})");
+  Decoder d(b);
+  AttentionStyle style = qwen_attention(d, 3);
+  if (config["use_sliding_window"].boolean(false)) style.window = config.size("sliding_window", 0);
+  const ExpertStyle experts{
+      config.size("num_local_experts", config.size("num_experts", 128)),
+      config.size("moe_intermediate_size"),
+      {config.size("num_experts_per_tok", 8), config["norm_topk_prob"].boolean(false)}};
+
+  const auto feed_forward = [&](ValueId h, std::int64_t layer) {
+    const std::string name = d.name_of(layer) + "mlp";
+    const auto is_this = [&](const io::Json& listed) { return listed.integer(0, 4096) == layer; };
+    if ((layer + 1) % config.size("decoder_sparse_step", 1) != 0 ||
+        std::ranges::any_of(config["mlp_only_layers"].items(), is_this))
+      return d.mlp(h, name, config.size("intermediate_size"));
+    const ValueId scores =
+        b.linear(h, {.name = name + ".gate", .outputs = experts.count, .stays_as_stored = true});
+    return d.experts(h, scores, name + ".experts", experts);
+  };
+  d.build_like_llama([&](std::int64_t /*layer*/) { return style; }, feed_forward);
 }
 
 }  // namespace anybit::llm

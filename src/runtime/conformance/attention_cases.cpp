@@ -100,6 +100,8 @@ Case paged_case(Cases& cases, DType dtype, DType cache_dtype, AttentionShape s) 
   result.inputs.insert(result.inputs.end(),
                        {Tensor::from(positions), Tensor::from(sequences),
                         Tensor::from(table, {std::ssize(starts_and_counts), columns})});
+  if (cases.pick(std::array{true, false, false}))
+    result.inputs.push_back(cases.normal(DType::f32, {s.heads}, 3));
   return result;
 }
 

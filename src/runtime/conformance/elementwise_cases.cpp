@@ -57,6 +57,11 @@ void add_elementwise_cases(Cases& cases) {
       cases.add({ops::Silu{}, {x}, within(8 * kEpsilon, 1e-35)});
       cases.add({ops::Gelu{}, {x}, follows_x});
       cases.add({ops::Gelu{.tanh_approximation = true}, {x}, follows_x});
+      cases.add({ops::SoftCap{.cap = 3}, {x}, within(0, 3 * 4 * kEpsilon)});
+      // The sigmoid's argument is rounded, and far out its relative error is that one's absolute.
+      cases.add({ops::ClampedSwiglu{.limit = 4},
+                 {x, cases.normal(dtype, x.shape(), 3)},
+                 within(32 * kEpsilon, 1e-9)});
       cases.add({ops::Add{}, {x, cases.normal(dtype, x.shape())}, within(0)});
       cases.add({ops::Mul{}, {x, cases.normal(dtype, x.shape())}, within(0)});
     }

@@ -1,4 +1,4 @@
-// The general product, and the fused one.
+// The general product, the fused one, and those of experts.
 #include <algorithm>
 
 #include "core/elements.hpp"
@@ -196,6 +196,47 @@ void add_fused(Cases& cases, const std::vector<WeightFormat>& formats, const Pro
        }});
 }
 
+/// Some slots name experts that are not in the stack.
+void add_routed(Cases& cases, const WeightFormat& format, std::int64_t rows, std::int64_t count) {
+  const std::int64_t width = cases.pick(std::array{5, 70, 64});
+  const std::int64_t depth = depth_for(format, cases.pick(std::array{30, 128}));
+  const std::int64_t slots = cases.pick(std::array{1, 3});
+  const Layer layer = random_layer(cases, {format, {}, cases.pick(kPrecisions)}, count * width, depth);
+  const ops::RoutedMatmul op{format, layer.op.shape, layer.op.precision, cases.coin() ? 0 : 2, count};
+  const bool shared = cases.coin();
+  const Tensor x = cases.normal(DType::f32, shared ? Shape{rows, depth} : Shape{rows, slots, depth});
+  const Tensor experts = cases.uniform(DType::i32, {rows, slots}, -1, op.first + count);
+  std::vector<Tensor> inputs = inputs_of(layer, x);
+  inputs.insert(inputs.begin() + 1, experts);
+  const Slack of_stack = product_slack(x, layer.weight, op.precision);
+  cases.add({op, inputs, [=](std::size_t, std::int64_t i, double expected) {
+               const std::int64_t expert = ops::index_at(experts, i / width);
+               const std::int64_t row = i / width / (shared ? slots : 1);
+               const std::int64_t place = (row * count + expert - op.first) * width + i % width;
+               return op.has(expert) ? of_stack(0, place, expected) : 0;
+             }});
+}
+
+void add_choosing_and_mixing(Cases& cases) {
+  for (const std::int64_t rows : {0, 1, 70}) {
+    for (const auto& [all, slots] : {std::pair{1, 1}, {5, 5}, {37, 3}, {256, 8}}) {
+      // Whole numbers make ties.
+      const Tensor scores = cases.coin() ? cases.normal(DType::f32, {rows, all}, 2)
+                                         : cases.uniform(DType::f32, {rows, all}, -3, 3);
+      if (rows > 1) store(scores, 2 * all - 1, NAN);
+      for (const bool renormalize : {false, true}) {
+        cases.add({ops::ChooseExperts{slots, renormalize},
+                   {scores, cases.coin() ? cases.normal(DType::f32, {all}) : Tensor()},
+                   within(64 * kEpsilon)});
+      }
+      cases.add({ops::MixExperts{},
+                 {cases.normal(DType::f32, {rows, slots, all}),
+                  cases.normal(DType::f32, {rows, slots}, 0.1)},
+                 within(0, 16 * kEpsilon)});
+    }
+  }
+}
+
 }  // namespace
 
 void add_product_cases(Cases& cases) {
@@ -225,6 +266,11 @@ void add_product_cases(Cases& cases) {
   for (const ProductShape& size : kProductShapes) {
     for (const std::size_t count : {1U, 2U, 2U, 3U}) add_fused(cases, formats, size, count);
   }
+  for (const WeightFormat& format : formats)
+    add_routed(cases, format, cases.pick(std::array{1, 2, 19}), cases.pick(std::array{1, 4}));
+  add_routed(cases, formats.front(), 0, 3);
+  add_routed(cases, formats.back(), 1700, 1);
+  add_choosing_and_mixing(cases);
 }
 
 }  // namespace anybit::conformance

@@ -24,7 +24,7 @@ namespace {
 constexpr std::int64_t kStretch = 256;
 constexpr std::int64_t kBlockRows = std::int64_t{4} * kQueryRows;
 /// Bounds the buffers on the stack. Larger heads fall back to the next backend.
-constexpr std::int64_t kMaxHeadSize = 256;
+constexpr std::int64_t kMaxHeadSize = 512;
 /// The scratch memory has room for so many tokens' partials of so many stretches.
 constexpr std::int64_t kFewTokens = 16;
 constexpr std::int64_t kWave = 32;
@@ -35,7 +35,7 @@ using Rows = ops::PagedAttention::Rows;
 /// What both ops have in common.
 struct Operands {
   ops::Attention op;
-  const Tensor &q, &k, &v, &key_cache, &value_cache, &out;
+  const Tensor &q, &k, &v, &key_cache, &value_cache, &sinks, &out;
   std::span<float> scratch;
 };
 
@@ -210,7 +210,10 @@ class Call {
   }
 
   void finish(std::int64_t kv_head, std::int64_t query, float* total) const {
-    const Floats sum = splat(total[d_ + 1]);
+    const std::int64_t head = kv_head * sharing_ + query % sharing_;
+    const float sink =
+        in_.sinks.defined() ? std::exp(in_.sinks.template data<float>()[head] - total[d_]) : 0;
+    const Floats sum = splat(total[d_ + 1] + sink);
     for_each_vector(0, d_, [&](std::int64_t i, auto part) HWY_ATTR {
       part.store(hn::Div(part.load(total + i), sum), total + i);
     });
@@ -387,8 +390,8 @@ class AttentionKernel final : public Kernel {
   void run(const KernelArgs& args) const override {
     const auto in = ops::named_inputs<Op>(args.inputs);
     const std::span scratch(reinterpret_cast<float*>(args.scratch), scratch_floats_);
-    const Operands operands{op_,    in.q, in.k, in.v, in.key_cache, in.value_cache, args.outputs[0],
-                            scratch};
+    const Tensor& sinks = ops::tensor_at(args.inputs, ops::PagedAttention::at.sinks);
+    const Operands operands{op_, in.q, in.k, in.v, in.key_cache, in.value_cache, sinks, args.outputs[0], scratch};
     const auto each_sequence = [&](FunctionRef<void(const Rows&)> visit) {
       if constexpr (std::is_same_v<Op, ops::PagedAttention>) {
         Op::for_each_sequence(in, visit);

@@ -40,6 +40,29 @@ void gelu(const ops::Gelu& op, In<ops::Gelu> in, const Tensor& out) {
   activate(op.tanh_approximation ? Activation::gelu_tanh : Activation::gelu, in.x, out);
 }
 
+void soft_cap(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out) {
+  const auto capped = [&](Floats x) HWY_ATTR {
+    const Floats u = hn::Div(x, splat(op.cap));
+    const Floats small = exp_of_negative(hn::Mul(hn::Abs(u), splat(-2)));
+    const Floats size = hn::Div(hn::Sub(splat(1), small), hn::Add(splat(1), small));
+    return hn::Mul(hn::CopySign(size, u), splat(op.cap));
+  };
+  map(out, capped, in.x);
+}
+
+void clamped_swiglu(const ops::ClampedSwiglu& op, In<ops::ClampedSwiglu> in, const Tensor& out) {
+  // Unlike Min, this keeps a NaN on every instruction set.
+  const auto at_most_limit = [&](Floats x) HWY_ATTR {
+    return hn::IfThenElse(hn::Gt(x, splat(op.limit)), splat(op.limit), x);
+  };
+  const auto gated = [&](Floats a, Floats b) HWY_ATTR {
+    const Floats gate = at_most_limit(a);
+    const Floats up = hn::Neg(at_most_limit(hn::Neg(at_most_limit(b))));
+    return hn::Mul(hn::Mul(gate, sigmoid(hn::Mul(gate, splat(op.alpha)))), hn::Add(up, splat(1)));
+  };
+  map(out, gated, in.a, in.b);
+}
+
 void add(const ops::Add& /*op*/, In<ops::Add> in, const Tensor& out) {
   map(out, [](Floats a, Floats b) HWY_ATTR { return hn::Add(a, b); }, in.a, in.b);
 }
@@ -129,6 +152,8 @@ void add_elementwise(KernelTable& table) {
   table.add(relu);
   table.add(silu);
   table.add(gelu);
+  table.add(soft_cap);
+  table.add(clamped_swiglu);
   table.add(add);
   table.add(mul);
   table.add(cast);

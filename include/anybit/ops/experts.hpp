@@ -1,0 +1,70 @@
+// A mixture of experts: each row goes through a few of many small networks, which a router picks.
+//
+//   scores ─ choose_experts ─┬─ experts ─ routed_matmul ... routed_matmul ─ mix_experts ─
+//                            └─ weights ────────────────────────────────────────┘
+//
+// A row has a *slot* for each expert that it goes through.
+#pragma once
+
+#include "anybit/ops/product.hpp"
+
+#pragma GCC visibility push(default)
+namespace anybit::ops {
+
+/// scores[t, all] → experts i32[t, slots] and their weights[t, slots], in f32. The best come first,
+/// and of equals the earlier; a NaN is better than any number. A weight is the softmax of its score,
+/// times factors[expert] if those are given.
+struct ChooseExperts {
+  static constexpr std::string_view name = "choose_experts";
+  ANYBIT_INPUTS(scores, factors);
+  ANYBIT_OUTPUTS(experts, weights);
+  static constexpr std::array by_rows{at.scores};
+  std::int64_t slots = 1;
+  /// The softmax is over the chosen scores, and not over all.
+  bool renormalize = true;
+  ANYBIT_ATTRIBUTES(slots, renormalize);
+  OutputTypes infer(const Types& in) const;
+
+  static bool is_better(float score, float other) {
+    return score > other || (score != score && other == other);
+  }
+};
+
+/// For each slot of experts[t, slots], x · Wᵀ + bias with that expert's matrix → f32[t, slots, n].
+/// x is f32[t, k], or [t, slots, k] if each slot has its own. The matrices of `count` experts, from
+/// number `first` on, are stacked into one of `shape` [count · n, k], and their biases likewise. A
+/// slot with any other number gets zeros.
+struct RoutedMatmul {
+  static constexpr std::string_view name = "routed_matmul";
+  template <class T>
+  struct Inputs {
+    T x, experts, bias;
+    MatrixInputs<T> matrix;
+  };
+  ANYBIT_INPUT_NAMES(
+      "x, experts, bias, codes, scales, nested_scales, nested_code, nested_offset, offsets");
+  static constexpr std::array by_rows{at.x, at.experts};
+
+  WeightFormat format;
+  Shape shape;
+  Precision precision = Precision::exact;
+  std::int64_t first = 0;
+  std::int64_t count = 1;
+  ANYBIT_ATTRIBUTES(format, shape, precision, first, count);
+
+  OutputTypes infer(const Types& in) const;
+  /// The outputs of one expert.
+  std::int64_t width() const { return shape[0] / count; }
+  bool has(std::int64_t expert) const { return expert >= first && expert < first + count; }
+};
+
+/// Σₛ weights[t, s] · y[t, s, n] → [t, n], in f32.
+struct MixExperts {
+  static constexpr std::string_view name = "mix_experts";
+  ANYBIT_INPUTS(y, weights);
+  static constexpr std::array by_rows{at.y, at.weights};
+  static OutputTypes infer(const Types& in);
+};
+
+}  // namespace anybit::ops
+#pragma GCC visibility pop

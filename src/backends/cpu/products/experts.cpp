@@ -1,0 +1,218 @@
+// A mixture of experts. The slots are sorted by expert, so that each expert's weights are read once
+// for all the rows that chose it. From there on it is an ordinary product, and has its bits.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backends/cpu/kernel_table.hpp"
+#include "core/allocator.hpp"
+#include "core/wired.hpp"
+#include "ops/spellings.hpp"
+#include "runtime/weight_store.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/products/experts.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/products/placed_matrix-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+namespace {
+
+/// An insertion sort that keeps only the best. Nearly every score loses to the last of them.
+void find_best(std::span<const float> scores, std::span<std::int32_t> best) {
+  for (std::size_t expert = 0; expert < scores.size(); ++expert) {
+    std::size_t place = std::min(expert, best.size());
+    for (; place > 0 && ops::ChooseExperts::is_better(scores[expert], scores.data()[best[place - 1]]);
+         --place) {
+      if (place < best.size()) best[place] = best[place - 1];
+    }
+    if (place < best.size()) best[place] = static_cast<std::int32_t>(expert);
+  }
+}
+
+void choose_for_row(const ops::ChooseExperts& op, std::span<const float> scores,
+                    const float* factors, std::span<std::int32_t> experts, float* weights) {
+  find_best(scores, experts);
+  const float best = scores.data()[experts.front()];
+  float total = 0;
+  for (std::size_t slot = 0; slot < experts.size(); ++slot)
+    total += weights[slot] = std::exp(scores.data()[experts[slot]] - best);
+  if (!op.renormalize) {
+    total = 0;
+    for (const float score : scores) total += std::exp(score - best);
+  }
+  for (std::size_t slot = 0; slot < experts.size(); ++slot)
+    weights[slot] = weights[slot] / total * (factors != nullptr ? factors[experts[slot]] : 1);
+}
+
+void choose_experts(const ops::ChooseExperts& op, In<ops::ChooseExperts> in,
+                    Out<ops::ChooseExperts> out) {
+  const Shape& shape = in.scores.shape();
+  parallel_for(shape[0], grain_for(4 * shape[1]), [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t t = begin; t < end; ++t) {
+      choose_for_row(op, in.scores.slice(t, 1).span<float>(),
+                     in.factors.defined() ? in.factors.data<float>() : nullptr,
+                     out.experts.slice(t, 1).span<std::int32_t>(),
+                     out.weights.data<float>() + t * op.slots);
+    }
+  });
+}
+
+void mix_experts(const ops::MixExperts& /*op*/, In<ops::MixExperts> in, const Tensor& out) {
+  const std::int64_t slots = in.y.shape()[1];
+  const std::int64_t width = in.y.shape()[2];
+  const auto mix_rows = [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+    for (std::int64_t t = begin; t < end; ++t) {
+      const float* weights = in.weights.data<float>() + t * slots;
+      const float* y = in.y.data<float>() + t * slots * width;
+      for_each_vector(0, width, [&](std::int64_t i, auto part) HWY_ATTR {
+        Floats sum = hn::Zero(df);
+        for (std::int64_t slot = 0; slot < slots; ++slot)
+          sum = hn::MulAdd(part.load(y + slot * width + i), splat(weights[slot]), sum);
+        part.store(sum, out.data<float>() + t * width + i);
+      });
+    }
+  };
+  parallel_for(in.y.shape()[0], grain_for(slots * width / 4), mix_rows);
+}
+
+class RoutedKernel final : public Kernel {
+ public:
+  static std::unique_ptr<Kernel> make(const ops::RoutedMatmul& op, const KernelRequest& request,
+                                      Extensions extensions) {
+    return std::make_unique<RoutedKernel>(op, request, extensions);
+  }
+
+  RoutedKernel(const ops::RoutedMatmul& op, const KernelRequest& request, Extensions extensions)
+      : op_(op),
+        matrix_(request, extensions, {op.format, op.shape, op.precision}, kAt.matrix, absorbed_),
+        preparer_(matrix_.preparer()),
+        bricks_(ceil_div(op.shape[1], kBrickDepth)),
+        most_slots_(static_cast<std::size_t>(request.type(kAt.experts).shape.size())) {}
+
+  bool absorbed(std::size_t input) const override { return absorbed_[input]; }
+  std::string arithmetic() const override { return matrix_.arithmetic(); }
+  /// The chunks, the slabs, the slots in order, and where each expert's slots end.
+  std::size_t scratch_bytes() const override {
+    return chunk_bytes() + most_slots_ * (sizeof(Slab) + sizeof(std::int64_t)) +
+           static_cast<std::size_t>(op_.count) * sizeof(std::int64_t);
+  }
+
+  void run(const KernelArgs& args) const override {
+    const Sorted sorted = sort_slots(args);
+    const std::int64_t depth = op_.shape[1];
+    const std::int64_t mean_rows = ceil_div(args.inputs[kAt.experts].size(), sorted.slab_count + 1);
+    parallel_for(sorted.slab_count, 2 * grain_for(mean_rows * depth),
+                 [&](std::int64_t begin, std::int64_t end) {
+                   for (std::int64_t i = begin; i < end; ++i) prepare(args, sorted, sorted.slabs[i]);
+                 });
+    // An expert whose outputs are no whole panels may lie across two more.
+    const std::int64_t panels = op_.width() / kPanel + (op_.width() % kPanel == 0 ? 0 : 2);
+    parallel_for(sorted.slab_count * panels, grain_for(mean_rows * depth * kPanel / 4),
+                 [&](std::int64_t begin, std::int64_t end) {
+                   for (std::int64_t i = begin; i < end; ++i)
+                     multiply(args, sorted, sorted.slabs[i / panels], i % panels);
+                 });
+  }
+
+ private:
+  static constexpr auto kAt = ops::RoutedMatmul::at;
+
+  /// Slots of one expert, which lie side by side in `Sorted::slots`.
+  struct Slab {
+    /// Where the expert's outputs begin among the stack's.
+    std::int64_t first_output;
+    std::int64_t first, rows;
+  };
+
+  struct Sorted {
+    Slab* slabs;
+    std::int64_t* slots;
+    std::int64_t slab_count = 0;
+  };
+
+  std::size_t chunk_bytes() const {
+    return round_up(most_slots_ * static_cast<std::size_t>(bricks_) * preparer_.chunk_bytes,
+                    kAlignment);
+  }
+
+  /// A counting sort. Slots whose expert is elsewhere get their zeros here.
+  Sorted sort_slots(const KernelArgs& args) const {
+    const std::span<const std::int32_t> experts = args.inputs[kAt.experts].span<std::int32_t>();
+    auto* slabs = reinterpret_cast<Slab*>(args.scratch + chunk_bytes());
+    Sorted sorted{slabs, reinterpret_cast<std::int64_t*>(slabs + most_slots_)};
+    std::int64_t* ends = sorted.slots + most_slots_;
+    std::fill_n(ends, op_.count, 0);
+    for (const std::int32_t expert : experts) {
+      if (op_.has(expert)) ++ends[expert - op_.first];
+    }
+    std::exclusive_scan(ends, ends + op_.count, ends, std::int64_t{0});
+    for (std::int64_t slot = 0; slot < std::ssize(experts); ++slot) {
+      if (const std::int32_t expert = experts.data()[slot]; op_.has(expert)) {
+        sorted.slots[ends[expert - op_.first]++] = slot;
+      } else {
+        std::fill_n(args.outputs.front().data<float>() + slot * op_.width(), op_.width(), 0.0F);
+      }
+    }
+    for (std::int64_t i = 0, first = 0; i < op_.count; first = ends[i++]) {
+      for (; first < ends[i]; first += kSlabRows)
+        slabs[sorted.slab_count++] = {i * op_.width(), first, std::min(kSlabRows, ends[i] - first)};
+    }
+    return sorted;
+  }
+
+  void prepare(const KernelArgs& args, const Sorted& sorted, const Slab& slab) const {
+    const Tensor& x = args.inputs[kAt.x];
+    const std::int64_t depth = op_.shape[1];
+    const std::int64_t sharing_x = x.shape().rank() == 2 ? args.inputs[kAt.experts].shape()[1] : 1;
+    for (std::int64_t row = 0; row < slab.rows; ++row) {
+      const float* elements = x.data<float>() + sorted.slots[slab.first + row] / sharing_x * depth;
+      const auto chunk = static_cast<std::size_t>(slab.first * bricks_ + row);
+      preparer_.prepare(reinterpret_cast<const std::byte*>(elements), DType::f32, depth,
+                        args.scratch + chunk * preparer_.chunk_bytes, slab.rows);
+    }
+  }
+
+  void multiply(const KernelArgs& args, const Sorted& sorted, const Slab& slab,
+                std::int64_t own_panel) const {
+    const std::int64_t panel = slab.first_output / kPanel + own_panel;
+    const std::int64_t begin = std::max(panel * kPanel, slab.first_output);
+    const std::int64_t end = std::min((panel + 1) * kPanel, slab.first_output + op_.width());
+    if (begin >= end) return;
+    HWY_ALIGN Word totals[kSlabRows * kPanel];
+    const Task task{.panel = panel, .rows = slab.rows, .bricks = bricks_, .first_chunk = slab.first * bricks_};
+    matrix_.multiply(args, task, args.scratch, totals);
+    add_bias(task, args.inputs[kAt.bias], totals);
+    for (std::int64_t row = 0; row < slab.rows; ++row) {
+      float* out = args.outputs.front().data<float>() + sorted.slots[slab.first + row] * op_.width();
+      convert_floats(totals + row * kPanel + begin % kPanel, end - begin,
+                     out + (begin - slab.first_output));
+    }
+  }
+
+  ops::RoutedMatmul op_;
+  Absorbed absorbed_;
+  PlacedMatrix matrix_;
+  Preparer preparer_;
+  std::int64_t bricks_;
+  std::size_t most_slots_;
+};
+
+}  // namespace
+
+void add_experts(KernelTable& table) {
+  table.add(choose_experts);
+  table.add(RoutedKernel::make);
+  table.add(mix_experts);
+}
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace anybit::cpu {
+ANYBIT_CPU_FAMILY(add_experts)
+}
+#endif

@@ -1,0 +1,36 @@
+// What each architecture's tensors and settings are called in GGUF, and in transformers.
+#pragma once
+
+#include <optional>
+
+#include "io/gguf/config.hpp"
+
+namespace anybit::io {
+
+/// A part of a tensor's name. Those of a layer follow `blk.N.`, and the layers' name.
+struct Renamed {
+  std::string_view gguf, ours;
+};
+
+struct GgufArchitecture {
+  /// `general.architecture`
+  std::string_view name;
+  std::string_view model_type;
+  /// Its names that are not Llama's.
+  std::span<const Renamed> names = {};
+  /// Adds its own settings to those that all have.
+  void (*configure)(GgufConfig& config) = nullptr;
+  /// The rows of Q and K are stored in another order.
+  bool interleaves_heads = false;
+
+  std::optional<std::string_view> our_name(std::string_view gguf) const;
+};
+
+/// Throws Unsupported.
+const GgufArchitecture& find_gguf_architecture(const std::string& name, const std::string& source);
+
+/// A config.json. Tensors that become settings are taken out of `tensors`.
+std::string write_config(const GgufArchitecture& architecture, const GgufFile& file,
+                         GgufConfig::Tensors& tensors);
+
+}  // namespace anybit::io

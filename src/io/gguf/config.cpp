@@ -1,0 +1,147 @@
+#include "io/gguf/config.hpp"
+
+#include <algorithm>
+
+#include "core/elements.hpp"
+
+namespace anybit::io {
+
+std::string JsonMembers::text() const {
+  std::vector<std::string> parts;
+  parts.reserve(members_.size());
+  for (const auto& [name, value] : members_) parts.push_back(concat('"', name, "\": ", value));
+  return concat("{", join(parts), "}");
+}
+
+GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Tensors& tensors)
+    : architecture_(architecture), metadata_(file.metadata()), tensors_(tensors) {
+  const std::int64_t heads = size("attention.head_count");
+  expect("attention.scale", 0);
+  expect("attention.value_length", head_size());
+
+  const auto table = std::ranges::find(tensors_, "token_embd.weight",
+                                       [](const auto& named) { return named.second.name; });
+  if (table == tensors_.end())
+    throw FormatError(concat(file.source(), ": tensor token_embd.weight is missing"));
+  std::vector<std::int64_t> end_tokens;
+  for (const char* token : {"eos", "eot", "eom"}) {
+    if (const Json id = metadata_[concat("tokenizer.ggml.", token, "_token_id")];
+        id && id.number() <= INT32_MAX)
+      end_tokens.push_back(id.integer(INT32_MIN, INT32_MAX));
+  }
+  const bool gpt2 = architecture == "gpt2";
+  set("is_causal", key("attention.causal").boolean(true));
+  set("vocab_size", table->second.file->entries().at(table->second.name).shape.rows());
+  set("max_position_embeddings", size("context_length"));
+  set("num_hidden_layers", layers());
+  set("hidden_size", size("embedding_length"));
+  set("num_attention_heads", heads);
+  set("num_key_value_heads", size("attention.head_count_kv", heads));
+  set("head_dim", head_size());
+  set(gpt2 ? "n_inner" : "intermediate_size", size("feed_forward_length"));
+  set(gpt2 ? "layer_norm_epsilon" : "rms_norm_eps",
+      key(gpt2 ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon").number());
+  set("attention_bias", has_tensor("model.layers.0.self_attn.o_proj.bias"));
+  set("mlp_bias", has_tensor("model.layers.0.mlp.up_proj.bias"));
+  set("tie_word_embeddings", !has_tensor("lm_head.weight"));
+  set("eos_token_id", "[", join(end_tokens), "]");
+  if (key("final_logit_softcapping").number(0) != 0)
+    copy("final_logit_softcapping", key("final_logit_softcapping"));
+  read_rope();
+}
+
+std::int64_t GgufConfig::size(std::string_view name, std::optional<std::int64_t> fallback) const {
+  const std::vector<Json> by_layer = key(name).items();
+  return (by_layer.empty() ? key(name) : by_layer.front()).integer(1, 1 << 24, fallback);
+}
+
+std::int64_t GgufConfig::head_size() const {
+  return size("attention.key_length", size("embedding_length") / size("attention.head_count"));
+}
+
+void GgufConfig::expect(std::string_view name, std::int64_t usual) const {
+  for (const Json& value : key(name).items()) {
+    if (value.number() != static_cast<double>(usual))
+      throw Unsupported(concat(value.describe(), ", but only ", usual, " is supported"));
+  }
+}
+
+bool GgufConfig::take_factors(const std::string& tensor, const std::string& name) {
+  const auto place = tensors_.extract(tensor + ".weight");
+  if (!place) return false;
+  const Tensor stored = place.mapped().file->tensor(place.mapped().name);
+  std::vector<std::string> factors;
+  for (std::int64_t i = 0; i < std::min<std::int64_t>(stored.size(), 4096); ++i)
+    factors.push_back(concat(std::setprecision(9), std::isfinite(load(stored, i)) ? load(stored, i) : 0));
+  rope.set(name, "[", join(factors), "]");
+  return true;
+}
+
+void GgufConfig::read_rope() {
+  const double factor = key("rope.scaling.factor").number(key("rope.scale_linear").number(0));
+  std::string type = key("rope.scaling.type").string("linear");
+  if (type == "none" || (type == "linear" && factor == 0)) type = "default";
+  // Llama 3's scaling is stored as its result.
+  if (!take_factors("rope_freqs", "rope_freqs")) rope.set("rope_freqs", "[]");
+  rope.set("factor", factor).set("rope_theta", key("rope.freq_base").number(10000));
+  if (take_factors("rope_factors_long", "long_factor") &&
+      take_factors("rope_factors_short", "short_factor")) {
+    type = "longrope";
+    rope.set("attention_factor", key("rope.scaling.attn_factor").number(1));
+  } else {
+    expect("rope.scaling.attn_factor", 1);
+  }
+  if (type == "yarn") {
+    expect("rope.scaling.yarn_ext_factor", 1);
+    expect("rope.scaling.yarn_log_multiplier", 0);
+    rope.copy("attention_factor", key("rope.scaling.yarn_attn_factor"));
+    for (const char* name : {"beta_fast", "beta_slow", "truncate"})
+      rope.copy(name, key(concat("rope.scaling.yarn_", name)));
+  }
+  if (type == "yarn" || type == "longrope")
+    rope.copy("original_max_position_embeddings", key("rope.scaling.original_context_length"));
+  rope.set("rope_type", io::quoted(type));
+  // Half an element more, so that rounding down gives the count again.
+  if (const std::int64_t turned = size("rope.dimension_count", head_size()); turned != head_size()) {
+    if (architecture_ != "phi3") expect("rope.dimension_count", head_size());
+    rope.set("partial_rotary_factor", (static_cast<double>(turned) + 0.5) / static_cast<double>(head_size()));
+  }
+}
+
+void GgufConfig::read_experts() {
+  has_experts_ = true;
+  set("num_experts", size("expert_count"));
+  set("num_experts_per_tok", size("expert_used_count"));
+  const std::int64_t inner = size("expert_feed_forward_length", size("feed_forward_length"));
+  set("moe_intermediate_size", inner);
+}
+
+std::vector<bool> GgufConfig::read_sliding_layers(std::int64_t period) {
+  const std::int64_t window = key("attention.sliding_window").integer(0, 1 << 24, 0);
+  const Json pattern = key("attention.sliding_window_pattern");
+  const std::vector<Json> listed = pattern.items();
+  if (listed.size() == 1) period = pattern.integer(1, 4096);
+  if (listed.size() > 1 && std::ssize(listed) != layers()) pattern.reject("one item for each layer");
+  std::vector<bool> slides;
+  std::vector<std::string_view> types;
+  for (std::int64_t i = 0; i < layers(); ++i) {
+    const bool marked = listed.size() > 1 ? listed[slides.size()].boolean() : (i + 1) % period != 0;
+    slides.push_back(marked && window > 0);
+    types.emplace_back(slides.back() ? R"("sliding_attention")" : R"("full_attention")");
+  }
+  if (window > 0) set("sliding_window", window);
+  set("layer_types", "[", join(types), "]");
+  return slides;
+}
+
+std::string GgufConfig::finish() {
+  if (!has_experts_) expect("expert_count", 0);
+  expect("attention.head_count", size("attention.head_count"));
+  for (const char* name : {"attention.head_count_kv", "feed_forward_length"}) {
+    if (!has_sizes_by_layer) expect(name, size(name, 0));
+  }
+  if (!has("rope_parameters")) set("rope_parameters", rope.text());
+  return text();
+}
+
+}  // namespace anybit::io

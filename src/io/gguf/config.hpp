@@ -1,0 +1,74 @@
+// A config.json in the making, from the metadata of a GGUF file.
+#pragma once
+
+#include <iomanip>
+
+#include "core/text.hpp"
+#include "io/gguf/model.hpp"
+
+namespace anybit::io {
+
+/// A JSON object, as text. A later value replaces an earlier one.
+class JsonMembers {
+ public:
+  template <class... Parts>
+  JsonMembers& set(const std::string& name, const Parts&... value) {
+    members_[name] = concat(std::boolalpha, std::setprecision(17), value...);
+    return *this;
+  }
+  /// If it is there.
+  JsonMembers& copy(const std::string& name, const Json& value) {
+    return value ? set(name, value.text()) : *this;
+  }
+  bool has(const std::string& name) const { return members_.contains(name); }
+  std::string text() const;
+
+ private:
+  std::map<std::string, std::string> members_;
+};
+
+class GgufConfig : public JsonMembers {
+ public:
+  using Tensors = std::map<std::string, GgufModel::Place>;
+
+  /// With the settings that all architectures have.
+  GgufConfig(std::string_view architecture, const GgufFile& file, Tensors& tensors);
+
+  /// A key that follows the architecture's name.
+  Json key(std::string_view name) const { return metadata_[concat(architecture_, ".", name)]; }
+  /// Of a list by layer, the first.
+  std::int64_t size(std::string_view name, std::optional<std::int64_t> fallback = {}) const;
+  bool has_tensor(const std::string& name) const { return tensors_.contains(name); }
+  std::int64_t rows_of(const std::string& tensor, std::int64_t fallback) const {
+    return has_tensor(tensor) ? tensors_.at(tensor).shape.rows() : fallback;
+  }
+  std::int64_t layers() const { return key("block_count").integer(1, 4096); }
+  std::int64_t head_size() const;
+  /// Throws Unsupported if the key has another value.
+  void expect(std::string_view name, std::int64_t usual) const;
+
+  /// Sets the experts' counts and size, under Qwen's names.
+  void read_experts();
+  /// Sets `layer_types`, and gives whether each layer slides. Unless the file says otherwise, every
+  /// `period`-th does not.
+  std::vector<bool> read_sliding_layers(std::int64_t period);
+
+  /// `rope_parameters`, unless those are set.
+  JsonMembers rope;
+  /// Whether a size may differ from layer to layer.
+  bool has_sizes_by_layer = false;
+
+  std::string finish();
+
+ private:
+  void read_rope();
+  /// Makes a tensor of factors a list of the rope, if the file has it.
+  bool take_factors(const std::string& tensor, const std::string& name);
+
+  std::string architecture_;
+  const Json& metadata_;
+  Tensors& tensors_;
+  bool has_experts_ = false;
+};
+
+}  // namespace anybit::io

@@ -1,0 +1,125 @@
+"""Settings for small seeded models of the newer families. Their sizes are awkward, and their windows
+and trained contexts are shorter than the test's tokens."""
+
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from seeded import LLAMA
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+PHI3 = LLAMA | {"model_type": "phi3", "pad_token_id": 0}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.3, 1.7, 2.0, 2.2],
+    "long_factor": [1.0, 2.5, 4.0, 9.0, 17.0, 30.0],
+}
+PHI3_LONG = PHI3 | {
+    "max_position_embeddings": 400,
+    "original_max_position_embeddings": 50,
+    "rope_parameters": LONGROPE,
+}
+QWEN3_MOE = LLAMA | {
+    "model_type": "qwen3_moe",
+    "head_dim": 24,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "norm_topk_prob": True,
+}
+GPT_OSS = LLAMA | {
+    "model_type": "gpt_oss",
+    "head_dim": 12,
+    "intermediate_size": 96,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "sliding_window": 11,
+}
+GEMMA3 = LLAMA | {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 7,
+    "head_dim": 20,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": 13,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 3000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+    },
+}
+GEMMA4 = LLAMA | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "head_dim": 12,
+    "global_head_dim": 40,
+    "sliding_window": 13,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": 300,
+    "hidden_size_per_layer_input": 10,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+
+#: Those that GGUF can hold.
+FAMILIES = {
+    "llama-yarn": LLAMA | {"max_position_embeddings": 128, "rope_parameters": YARN},
+    "smollm3": LLAMA | {"model_type": "smollm3", "num_hidden_layers": 5, "pad_token_id": 0},
+    "phi3": PHI3 | {"sliding_window": 17},
+    "phi3-partial": PHI3_LONG | {"original_max_position_embeddings": 100},
+    "qwen3-moe": QWEN3_MOE,
+    "gpt-oss": GPT_OSS,
+    "gemma3": GEMMA3,
+    "gemma4": GEMMA4,
+    "gemma4-moe": GEMMA4
+    | {
+        "hidden_size_per_layer_input": 0,
+        "num_kv_shared_layers": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 24,
+    },
+}
+VARIANTS = {
+    "qwen2-yarn": LLAMA
+    | {
+        "model_type": "qwen2",
+        "max_position_embeddings": 128,
+        "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.7, "beta_fast": 4.0},
+    },
+    "smollm3-sliding": FAMILIES["smollm3"]
+    | {"no_rope_layers": [0, 1, 1, 0, 1], "use_sliding_window": True, "sliding_window": 9},
+    "qwen3-moe-partly-dense": QWEN3_MOE
+    | {
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+        "norm_topk_prob": False,
+    },
+    "gpt-oss-tight": GPT_OSS | {"swiglu_limit": 0.8, "swiglu_alpha": 1.1},
+    "gemma3-capped": GEMMA3 | {"query_pre_attn_scalar": 7, "final_logit_softcapping": 2.0},
+    "gemma4-wide-heads": GEMMA4 | {"global_head_dim": 512},
+}
+
+
+def save_multimodal(folder, text_settings, **options):
+    """With a vision tower."""
+    torch.manual_seed(0)
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = AutoConfig.for_model(
+        text_settings["model_type"].removesuffix("_text"),
+        text_config=text_settings | {"vocab_size": 97, "eos_token_id": 9},
+        vision_config=tower,
+    )
+    model = AutoModelForImageTextToText.from_config(config)
+    for parameter in model.parameters():
+        parameter.data += 0.15 * torch.randn_like(parameter)
+    model.save_pretrained(folder, **options)
+    return model.eval()

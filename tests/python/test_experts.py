@@ -1,0 +1,142 @@
+"""The ways in which a mixture's experts are stored, or quantized while they load."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import anybit
+from checkpoints import edit_json
+from families import GPT_OSS, QWEN3_MOE
+from gguf_files import write_gguf
+from oracle import load_oracle, oracle_logits, relative_error
+from seeded import TOKENS, logits, save_seeded
+
+WHOLE_BLOCKS = QWEN3_MOE | {"head_dim": 16, "moe_intermediate_size": 64}
+VOCABULARY = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
+
+
+def rewrite(folder, change):
+    """`change` gives the tensors that stand for one, by name; or None to keep it."""
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        tensors |= change(name, tensor) or {name: tensor}
+    save_file({n: t.contiguous() for n, t in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def expected_of(folder):
+    return oracle_logits(load_oracle(folder), TOKENS)
+
+
+def is_layer(name):
+    return name.endswith("_proj.weight")
+
+
+def test_a_module_for_each_expert_is_the_same_as_one_tensor_for_all(tmp_path):
+    apart = save_seeded(tmp_path / "apart", QWEN3_MOE)
+    joined = save_seeded(tmp_path / "joined", QWEN3_MOE, save_original_format=False)
+    assert "model.layers.0.mlp.experts.6.up_proj.weight" in load_file(apart / "model.safetensors")
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(joined / "model.safetensors")
+    assert np.array_equal(logits(apart), logits(joined))
+
+
+def test_experts_are_quantized_while_they_load_and_the_router_is_not(tmp_path):
+    def rounded(name, tensor):
+        if is_layer(name):
+            return {name: dequantize_4bit(*quantize_4bit(tensor, blocksize=64, quant_type="nf4"))}
+
+    base = save_seeded(tmp_path / "base", WHOLE_BLOCKS)
+    expected = expected_of(rewrite(save_seeded(tmp_path / "rounded", WHOLE_BLOCKS), rounded))
+    assert relative_error(logits(base, "nf4"), expected) < 1e-4
+    with pytest.raises(anybit.Unsupported, match="has experts"):
+        anybit.quantize(base, tmp_path / "out")
+
+
+def test_experts_that_bitsandbytes_quantized_twice(tmp_path):
+    def codes_and_state(tensor):
+        return quantize_4bit(tensor, blocksize=64, quant_type="nf4", compress_statistics=True)
+
+    def stored(name, tensor):
+        if is_layer(name):
+            codes, state = codes_and_state(tensor)
+            return {name: codes} | {f"{name}.{k}": t.clone() for k, t in state.as_dict(True).items()}
+
+    def rounded(name, tensor):
+        if is_layer(name):
+            return {name: dequantize_4bit(*codes_and_state(tensor))}
+
+    folder = rewrite(save_seeded(tmp_path / "stored", WHOLE_BLOCKS), stored)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    expected = expected_of(rewrite(save_seeded(tmp_path / "rounded", WHOLE_BLOCKS), rounded))
+    assert relative_error(logits(folder), expected) < 1e-4
+    routed = [p for p in anybit.load(folder).placements if p["op"] == "routed_matmul"]
+    assert sum(place["nodes"] for place in routed) == 2 * 3
+
+
+def test_a_mixture_in_which_the_router_and_some_experts_are_not_quantized(tmp_path):
+    scheme = QuantizationArgs(num_bits=8, strategy="channel")
+
+    def codes_and_scales(name, tensor):
+        if is_layer(name) and ".experts.2." not in name and ".experts.6.up" not in name:
+            scales = tensor.abs().amax(dim=1, keepdim=True) / 127
+            return quantize(tensor, scales, None, scheme, torch.int8), scales
+
+    def stored(name, tensor):
+        if both := codes_and_scales(name, tensor):
+            return {name: both[0], f"{name}_scale": both[1]}
+
+    def rounded(name, tensor):
+        if both := codes_and_scales(name, tensor):
+            return {name: dequantize(*both, None, scheme)}
+
+    folder = rewrite(save_seeded(tmp_path / "stored", QWEN3_MOE), stored)
+    group = {"targets": ["Linear"], "weights": scheme.model_dump(mode="json")}
+    settings = {"format": "int-quantized", "config_groups": {"all": group}}
+    edit_json(
+        folder / "config.json", quantization_config={"quant_method": "compressed-tensors"} | settings
+    )
+    expected = expected_of(rewrite(save_seeded(tmp_path / "rounded", QWEN3_MOE), rounded))
+    assert relative_error(logits(folder), expected) < 1e-4
+
+
+def test_the_mxfp4_of_gpt_oss(tmp_path):
+    def blocks_and_scales(name, tensor):
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            experts, inputs, outputs = tensor.shape
+            torch.manual_seed(sum(name.encode()))
+            groups = (experts, outputs, inputs // 32)
+            blocks = torch.randint(0, 256, (*groups, 16), dtype=torch.uint8)
+            return blocks, torch.randint(121, 124, groups, dtype=torch.uint8)
+
+    def stored(name, tensor):
+        if both := blocks_and_scales(name, tensor):
+            return {f"{name}_blocks": both[0], f"{name}_scales": both[1]}
+
+    def expanded(name, tensor):
+        if both := blocks_and_scales(name, tensor):
+            return {name: convert_moe_packed_tensors(*both, dtype=torch.float32)}
+
+    folder = rewrite(save_seeded(tmp_path / "stored", GPT_OSS), stored)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    expected = expected_of(rewrite(save_seeded(tmp_path / "plain", GPT_OSS), expanded))
+    assert relative_error(logits(folder, "nf4"), expected) < 1e-4
+    assert anybit.load(folder).quant == "mxfp4"
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "MXFP4"])
+def test_experts_in_the_types_of_gguf(tmp_path, kind):
+    number = gguf.GGMLQuantizationType[kind]
+
+    def rounded(name, tensor):
+        if tensor.ndim == 2:
+            return {name: torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), number), number))}
+
+    base = save_seeded(tmp_path / "base", WHOLE_BLOCKS)
+    path = write_gguf(base, tmp_path / "model.gguf", [kind], VOCABULARY)
+    assert relative_error(logits(path), expected_of(rewrite(base, rounded))) < 1e-4
