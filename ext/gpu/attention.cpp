@@ -63,7 +63,8 @@ void attention(Driver& gpu, Node n) {
              context, n.scratch(), sinks, n.out(), splits);
   const std::int64_t queries = tokens * size.heads;
   if (splits > 1)
-    gpu.launch("merge_splits", groups_for(queries * kTeam), context, n.scratch(), sinks, n.out(), queries);
+    gpu.launch("merge_splits", groups_for(queries * kTeam), context, n.scratch(), sinks, n.out(),
+               queries);
 }
 
 const char* objection_to_attention(Features features, Node n) {

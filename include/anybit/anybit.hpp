@@ -11,6 +11,7 @@
 #include "anybit/core/memory.hpp"
 #include "anybit/core/parallel.hpp"
 #include "anybit/functions.hpp"
+#include "anybit/llm/embedding.hpp"
 #include "anybit/llm/engine.hpp"
 #include "anybit/llm/generation.hpp"
 #include "anybit/llm/quantize.hpp"

@@ -130,12 +130,26 @@ class Model:
     def runtimes(self) -> list[str]: ...
     @property
     def placements(self) -> list[Placement]: ...
+    @property
+    def task(self) -> str: ...
+    @property
+    def output_size(self) -> int: ...
+    def embed(
+        self,
+        texts: Sequence[Sequence[int]],
+        seconds: Sequence[int],
+        pooling: str,
+        normalize: bool,
+        skip: int,
+        dimensions: int,
+        progress: Callable[[int, int], None] | None,
+    ) -> NDArray[np.float32]: ...
     def owns(self, session: Session, /) -> bool: ...
 
 class ModelOptions:
     def __init__(
         self,
-        quant: str,
+        quant: str | None,
         precision: str | None,
         adapter: str | os.PathLike[str] | None,
         double_quant: bool,

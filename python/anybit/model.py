@@ -3,12 +3,13 @@
 import math
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anybit import _core, hub
 from anybit._core import InvalidArgument, PrefixCache, Session
@@ -19,7 +20,12 @@ from anybit.generation import Generation, SessionGeneration
 from anybit.options import DEFAULT_MAX_TOKENS, Options, read_sampling_defaults
 from anybit.progress import progress_bar
 from anybit.request import Prompt, prepare, whole
+from anybit.search import Found, Searcher
 from anybit.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 DEFAULT_WINDOW = 1024
 
@@ -58,6 +64,8 @@ class Model:
         #: For GGUF, the file.
         self.folder = folder
         self.architecture = core.architecture
+        #: `generation`, `embedding` or `classification`.
+        self.task = core.task
         self.quant = core.quant
         self.already_quantized = core.already_quantized
         self.precision = core.precision
@@ -228,6 +236,70 @@ class Model:
         together. `Options` has the options."""
         return self._engine().submit(prompt, **options)
 
+    @cached_property
+    def _searcher(self) -> Searcher:
+        return Searcher(self._core, self.folder, self.tokenizer)
+
+    def _values(self, found: Found) -> "NDArray[np.float32]":
+        if found.cut:
+            limit = self._searcher.settings.limit
+            warnings.warn(
+                f"{found.cut} of {len(found.values)} texts were cut to the model's {limit} tokens",
+                stacklevel=3,
+            )
+        return found.values
+
+    def embed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        progress: bool = False,
+    ) -> "NDArray[np.float32]":
+        """A row for each text, or one vector for a string, as sentence-transformers gives them.
+
+        A vector does not depend on the other texts. A text past the model's limit is cut, with a
+        warning.
+
+        Args:
+            texts: What to embed.
+            prompt: Goes before each text.
+            prompt_name: One of the prompts that the model brings, such as `query`.
+            dimensions: Keep only the first so many elements, before normalizing.
+            normalize: Scale each vector to length 1. By default the model's files decide.
+            progress: Show a bar on a terminal.
+        """
+        with progress_bar("embedding", enabled=progress, delay=0.5) as report:
+            found = self._searcher.embed(
+                [texts] if isinstance(texts, str) else texts,
+                prompt=prompt,
+                prompt_name=prompt_name,
+                dimensions=dimensions,
+                normalize=normalize,
+                report=report,
+            )
+        vectors = self._values(found)
+        return vectors[0, :] if isinstance(texts, str) else vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        prompt: str | None = None,
+        progress: bool = False,
+    ) -> "NDArray[np.float32]":
+        """A score for each document, in their order. The higher, the better it answers the query.
+
+        `prompt` goes before the query; for Qwen3's reranker it is the instruction.
+        """
+        with progress_bar("reranking", enabled=progress, delay=0.5) as report:
+            found = self._searcher.rerank(query, documents, prompt=prompt, report=report)
+        return self._values(found)
+
     def perplexity(
         self, text: str, *, window: int | None = None, progress: bool = False
     ) -> Perplexity:
@@ -268,7 +340,7 @@ class Model:
 def load(
     model: str | os.PathLike[str],
     *,
-    quant: Quant = "nf4",
+    quant: Quant | None = None,
     double_quant: bool = False,
     precision: Precision | None = None,
     kv_bits: int | None = None,
@@ -287,8 +359,9 @@ def load(
     Args:
         model: A folder, a GGUF file, or a hub id, which is downloaded once. `owner/repo:Q4_K_M`
             is one GGUF file of several. An adapter runs on the base model that its config names.
-        quant: What the linear layers are quantized to: `nf4`, `fp4`, `int8` or `none`. A
-            checkpoint that is already quantized runs as it is stored.
+        quant: What the linear layers are quantized to: `nf4`, `fp4`, `int8` or `none`. The
+            default is `nf4`, or `none` for embedders and encoders. A checkpoint that
+            is already quantized runs as it is stored.
         double_quant: For 4 bits, round the scales to 8 bits, as `bnb_4bit_use_double_quant` does.
             Set it for an adapter that was trained so.
         precision: `exact`, `fast` or `fastest`. The default is `fast`, or `fastest` for GGUF.
@@ -320,7 +393,9 @@ def load(
         model, adapter, revision=revision, subfolder=subfolder, update=update, progress=progress
     )
     prefixes = PrefixCache() if cache is True else cache or None
-    options = _core.ModelOptions(quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context))
+    options = _core.ModelOptions(
+        quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context)
+    )
     with progress_bar("loading", enabled=progress) as report:
         core = _core.load_model(folder, options, backend, report)
     return Model(core, folder, prefixes, lora, named)

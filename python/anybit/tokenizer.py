@@ -49,7 +49,9 @@ class Tokenizer:
         self._added = definition.content["added_tokens"]
         self._named = definition.named
         self._other_ends = (
-            gguf.end_tokens(lambda token: self.token_id(token) is not None) if folder.is_file() else []
+            gguf.end_tokens(lambda token: self.token_id(token) is not None)
+            if folder.is_file()
+            else []
         )
         self._has_byte_tokens = "ByteFallback" in str(definition.content.get("decoder"))
         own = chat_template.find_templates(adapter) if adapter else {}
@@ -123,6 +125,18 @@ class Tokenizer:
         return _encode(
             self._tokenizer, text, add_special_tokens=add_special_tokens, most=context_length
         )
+
+    def frame(self, texts: int) -> tuple[list[list[int]], int | None]:
+        """The special tokens before, between and after one text or two; and how many of those
+        belong to the first segment, if there is a second."""
+        word = self.encode("a", add_special_tokens=False)
+        framed = self._tokenizer.encode_batch(["a" if texts == 1 else ("a", "a")])[0]
+        rest, kinds, gaps = list(framed.ids), list(framed.type_ids), []
+        for _ in range(texts):
+            start = next((i for i in range(len(rest)) if rest[i : i + len(word)] == word), 0)
+            gaps.append(rest[:start])
+            del rest[: start + len(word)]
+        return [*gaps, rest], kinds.index(1) - len(word) if 1 in kinds else None
 
     def encode_chat(
         self,

@@ -30,15 +30,17 @@ Tokens expect_tokens(nb::handle tokens) {
 llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
                                 const std::optional<std::filesystem::path>& adapter,
                                 bool double_quant, nb::handle kv_bits,
-                                const std::map<std::string, std::filesystem::path>& adapters, bool long_context) {
+                                const std::map<std::string, std::filesystem::path>& adapters,
+                                bool long_context) {
   llm::ModelOptions options{
-      .quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
       .adapter = adapter.value_or(""),
       .double_quant = double_quant,
       .note = warn,
       .kv_bits = kv_bits.is_none() ? 0 : expect<int>(kv_bits, "kv_bits", "8 or None"),
       .adapters = adapters,
       .long_context = long_context};
+  if (!quant.is_none())
+    options.quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name"));
   if (!precision.is_none())
     options.precision = parse_precision(expect<std::string>(precision, "precision", "a name"));
   return options;
@@ -61,6 +63,7 @@ nb::dict describe_model(const std::filesystem::path& path, const llm::ModelOptio
   for (const auto& [name, bytes] : info.formats) formats[name.c_str()] = bytes;
   nb::dict result;
   result["architecture"] = info.architecture;
+  result["task"] = to_string(info.task);
   result["layers"] = info.layers;
   result["vocab_size"] = info.vocab_size;
   result["context_length"] = info.context_length;
@@ -69,6 +72,7 @@ nb::dict describe_model(const std::filesystem::path& path, const llm::ModelOptio
   result["already_quantized"] = info.already_quantized;
   result["weight_bytes"] = info.weight_bytes;
   result["state_bytes_per_token"] = info.state_bytes_per_token();
+  result["fixed_state_bytes"] = info.fixed_state_bytes();
   return result;
 }
 
@@ -79,6 +83,22 @@ void quantize_checkpoint(const std::filesystem::path& folder, const std::filesys
       progress_to(progress), warn};
   const nb::gil_scoped_release released;
   llm::quantize_checkpoint(folder, out, options);
+}
+
+/// `seconds` is empty, or has an item for each text.
+nb::object embed(const ModelHandle& handle, nb::handle given,
+                 const std::vector<std::size_t>& seconds, std::string_view pooling, bool normalize,
+                 std::size_t skip, std::int64_t dimensions, nb::handle progress) {
+  std::vector<llm::Text> texts;
+  for (const nb::handle tokens : given)
+    texts.push_back({expect_tokens(tokens), seconds.empty() ? SIZE_MAX : seconds.at(texts.size())});
+  const llm::EmbedOptions options{llm::parse_pooling(pooling), normalize, skip, dimensions,
+                                  progress_to(progress)};
+  const Tensor vectors = [&] {
+    const nb::gil_scoped_release released;
+    return llm::embed(*handle.model, texts, options);
+  }();
+  return to_numpy(vectors);
 }
 
 /// The one with the most steps first.
@@ -121,6 +141,10 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("end_tokens", [](Self self) { return self.info().end_tokens; })
       .def_prop_ro("already_quantized", [](Self self) { return self.info().already_quantized; })
       .def_prop_ro("weights_per_token", [](Self self) { return self.info().weights_per_token; })
+      .def_prop_ro("task", [](Self self) { return to_string(self.info().task); })
+      .def_prop_ro("output_size", [](Self self) { return self.info().output_size; })
+      .def("embed", embed, "texts"_a, "seconds"_a, "pooling"_a, "normalize"_a, "skip"_a,
+           "dimensions"_a, "progress"_a.none())
       .def("owns",
            [](Self self, const SessionHandle& other) {
              return &other.session.model() == self.model.get();
@@ -129,7 +153,8 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("placements", placements);
   nb::class_<llm::ModelOptions>(module, "ModelOptions", "How a model is to be loaded.")
       .def(nb::new_(&model_options), "quant"_a.none(), "precision"_a.none(), "adapter"_a.none(),
-           "double_quant"_a, "kv_bits"_a.none(), "adapters"_a = nb::dict(), "long_context"_a = false);
+           "double_quant"_a, "kv_bits"_a.none(), "adapters"_a = nb::dict(),
+           "long_context"_a = false);
   module.def("load_model", load_model, "folder"_a, "options"_a, "backend"_a.none(),
              "progress"_a.none());
   module.def("describe_model", describe_model, "path"_a, "options"_a);

@@ -74,6 +74,7 @@ class NewFile {
 
   void write(std::size_t offset, std::span<const std::byte> bytes);
   void append(std::span<const std::byte> bytes) { write(end_, bytes); }
+  const std::filesystem::path& partial_path() const { return partial_; }
   /// Replaces any file at `path`.
   void commit(Flush flush);
 

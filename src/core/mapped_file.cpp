@@ -53,6 +53,17 @@ void MappedFile::release(std::size_t offset, std::size_t size) const {
   madvise(data_ + first, last - first, MADV_DONTNEED);
 }
 
+std::filesystem::path paging_folder() {
+  const char* chosen = std::getenv("TMPDIR");  // NOLINT(concurrency-mt-unsafe)
+  return chosen != nullptr && *chosen != 0 ? chosen : "/var/tmp";
+}
+
+Tensor paged_out(const Tensor& tensor) {
+  NewFile file(paging_folder() / "anybit-experts", NewFile::Access::owner_only);
+  file.append({tensor.raw(), tensor.bytes()});
+  return std::make_shared<MappedFile>(file.partial_path())->tensor(0, tensor.type());
+}
+
 std::size_t get_mapped_memory() { return mapped_bytes; }
 
 }  // namespace anybit

@@ -163,9 +163,10 @@ Tensor Checkpoint::bytes(const std::string& name) const {
 }
 
 void Checkpoint::expect_shape(const std::string& name, const Shape& shape) const {
-  if (entry(name).shape != shape) {
-    throw FormatError(concat(path_.string(), ": tensor ", name_in_file(name), " has shape ",
-                             entry(name).shape, ", but ", config_name(), " calls for ", shape));
+  const Shape& stored = gguf_ && has(name) ? gguf_->tensors().at(name).shape : entry(name).shape;
+  if (stored != shape) {
+    throw FormatError(concat(path_.string(), ": tensor ", name_in_file(name), " has shape ", stored,
+                             ", but ", config_name(), " calls for ", shape));
   }
 }
 

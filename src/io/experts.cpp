@@ -1,7 +1,7 @@
 // There are three layouts:
 //
 //   experts.0.gate_proj, experts.1.gate_proj, ...   a module each, in any format
-//   experts.gate_proj                               [experts, outputs, inputs]
+//   experts.gate_proj                               [experts, outputs, inputs], in GGUF and MLX
 //   experts.gate_up_proj                            [experts, 2 · outputs, inputs]
 #include "io/experts.hpp"
 
@@ -43,20 +43,24 @@ Shape stacked(const Shape& one, std::int64_t count) { return {count * one[0], on
 QuantizedLayer stack_of_floats(const Checkpoint& checkpoint, const ExpertLayer& experts,
                                const Source& source) {
   const std::int64_t depth = experts.shape[1];
-  const bool transposed = experts.like_gpt_oss;
+  const bool is_module = checkpoint.has(source.name + ".weight");
+  const std::string name = is_module ? source.name + ".weight" : source.name;
+  const bool transposed = experts.like_gpt_oss && !is_module;
   const Shape shape = transposed ? Shape{experts.count, depth, source.rows}
                                  : Shape{experts.count, source.rows, depth};
-  const DType dtype = checkpoint.weights_type(source.name, shape).dtype;
+  const DType dtype = checkpoint.weights_type(name, shape).dtype;
   QuantizedLayer layer{concat(dtype), {}, stacked(experts.shape, experts.count), dtype};
-  layer.read = [=, file = checkpoint.lazily(source.name)] {
+  layer.read = [=, file = checkpoint.lazily(name)] {
     const Tensor stored = file();
     const std::int64_t size = size_of(dtype);
     return rearrange(layer, [&](std::int64_t row, std::span<const RowOut> rows) {
       for (const RowOut& out : rows) {
         const std::int64_t from = source(row++);
-        if (!transposed) std::copy_n(bytes_in(stored) + from * depth * size, depth * size, out.codes);
+        if (!transposed)
+          std::copy_n(bytes_in(stored) + from * depth * size, depth * size, out.codes);
         for (std::int64_t k = 0; transposed && k < depth; ++k) {
-          const std::int64_t i = (from / source.rows * depth + k) * source.rows + from % source.rows;
+          const std::int64_t i =
+              (from / source.rows * depth + k) * source.rows + from % source.rows;
           std::copy_n(bytes_in(stored) + i * size, size, out.codes + k * size);
         }
       }
@@ -112,12 +116,14 @@ QuantizedLayer with_plain_scales(const QuantizedLayer& nested) {
   return layer;
 }
 
-QuantizedLayer one_expert(const Checkpoint& checkpoint, const std::string& name, const Shape& shape) {
+QuantizedLayer one_expert(const Checkpoint& checkpoint, const std::string& name,
+                          const Shape& shape) {
   if (const std::optional<QuantizedLayer> layer = read_quantized(checkpoint, name, shape))
     return layer->format.scale_storage == ScaleStorage::nested ? with_plain_scales(*layer) : *layer;
   const DType dtype = checkpoint.weights_type(name + ".weight", shape).dtype;
-  return {concat(dtype), {}, shape, dtype,
-          [file = checkpoint.lazily(name + ".weight")] { return MatrixInputs<Tensor>{file()}; }};
+  return {concat(dtype), {}, shape, dtype, [file = checkpoint.lazily(name + ".weight")] {
+            return MatrixInputs<Tensor>{file()};
+          }};
 }
 
 /// Whether the tensors of both, each joined end to end, are those of the two stacked.
@@ -125,7 +131,8 @@ bool can_stack(const QuantizedLayer& a, const QuantizedLayer& b) {
   const auto order = [](const QuantizedLayer& layer) {
     return layer.inputs.defined() ? layer.inputs.span<std::int32_t>() : std::span<std::int32_t>();
   };
-  const bool whole_groups = a.format.family != Family::lookup || a.shape.size() % a.format.group == 0;
+  const bool whole_groups =
+      a.format.family != Family::lookup || a.shape.size() % a.format.group == 0;
   return a.format == b.format && a.shape == b.shape && a.floats == b.floats && whole_groups &&
          std::ranges::equal(order(a), order(b));
 }
@@ -150,7 +157,8 @@ QuantizedLayer stack_of_layers(std::vector<QuantizedLayer> parts) {
   return layer;
 }
 
-std::vector<ExpertStack> stacks_of_modules(const Checkpoint& checkpoint, const ExpertLayer& experts) {
+std::vector<ExpertStack> stacks_of_modules(const Checkpoint& checkpoint,
+                                           const ExpertLayer& experts) {
   std::vector<QuantizedLayer> all;
   for (std::int64_t i = 0; i < experts.count; ++i) {
     const std::string name = concat(experts.name, ".", i, ".", to_string(experts.projection));
@@ -158,7 +166,8 @@ std::vector<ExpertStack> stacks_of_modules(const Checkpoint& checkpoint, const E
   }
   std::vector<ExpertStack> stacks;
   for (auto first = all.begin(), end = first; first != all.end(); first = end) {
-    end = std::find_if_not(first + 1, all.end(), [&](const auto& next) { return can_stack(*first, next); });
+    end = std::find_if_not(first + 1, all.end(),
+                           [&](const auto& next) { return can_stack(*first, next); });
     stacks.push_back({first - all.begin(), end - first, stack_of_layers({first, end})});
   }
   return stacks;
@@ -167,21 +176,25 @@ std::vector<ExpertStack> stacks_of_modules(const Checkpoint& checkpoint, const E
 }  // namespace
 
 std::vector<ExpertStack> read_experts(const Checkpoint& checkpoint, const ExpertLayer& layer) {
-  if (has_layer(checkpoint, layer.name + ".0.down_proj")) return stacks_of_modules(checkpoint, layer);
+  if (has_layer(checkpoint, layer.name + ".0.down_proj"))
+    return stacks_of_modules(checkpoint, layer);
   const Source source(checkpoint, layer);
   if (const GgufModel* gguf = checkpoint.gguf()) {
     const std::string name = source.name + ".weight";
     checkpoint.expect_shape(name, {layer.count, source.rows, layer.shape[1]});
     return {{0, layer.count, gguf->rows(name, stacked(layer.shape, layer.count), source)}};
   }
+  if (auto all = read_quantized(checkpoint, source.name, stacked(layer.shape, layer.count)))
+    return {{0, layer.count, std::move(*all)}};
   const auto read = checkpoint.has(source.name + "_blocks") ? stack_of_mxfp4 : stack_of_floats;
   return {{0, layer.count, read(checkpoint, layer, source)}};
 }
 
 Tensor read_expert_biases(const Checkpoint& checkpoint, const ExpertLayer& layer) {
   const Source source(checkpoint, layer);
-  const Tensor stored = checkpoint.weights(
-      source.name + (checkpoint.gguf() != nullptr ? ".bias" : "_bias"), {layer.count, source.rows});
+  const Tensor stored =
+      checkpoint.weights(source.name + (checkpoint.has(source.name + ".bias") ? ".bias" : "_bias"),
+                         {layer.count, source.rows});
   const Tensor biases = Tensor::empty(DType::f32, {layer.count * source.outputs});
   for (std::int64_t i = 0; i < biases.size(); ++i) store(biases, i, load(stored, source(i)));
   return biases;

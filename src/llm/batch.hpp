@@ -2,22 +2,28 @@
 #pragma once
 
 #include "anybit/llm/kv_cache.hpp"
+#include "llm/trail/trail.hpp"
 
 namespace anybit::llm {
 
-/// The most pages that a plan takes in a KV cache.
+/// The most pages that a plan takes in a KV cache, and the most cells of recurrent state.
 inline constexpr std::int64_t kMostPages = std::int64_t{1} << 22;
+inline constexpr std::int64_t kMostCells = 1024;
 
-/// The graph's first inputs, all i32. Each layer's keys and values follow. Its one output holds
-/// the logits of the wanted rows.
+/// The graph's first inputs, all i32. Each layer's state follows. Its one output holds
+/// the logits of the wanted rows, or what else the model's task gives.
 template <class T>
 struct BatchInputs {
   /// A row for each token.
   T tokens, positions, sequences, adapters;
   /// A row for each token whose logits are wanted.
   T wanted_rows, wanted_adapters;
-  /// A row for each sequence.
-  T page_table;
+  /// A row for each sequence. The second is for the layers that keep only their window.
+  T page_table, window_table;
+  /// A row for each token, as the recurrent ops take them.
+  T from_cells, to_cells;
+  /// A row for each token: 1 in the second text of a pair.
+  T segments;
 };
 inline constexpr std::size_t kBatchInputs = sizeof(BatchInputs<char>);
 
@@ -31,22 +37,44 @@ struct Piece {
   PageList pages = {};
   /// The place of its adapter among the model's, from 1; or 0 for none.
   std::int32_t adapter = 0;
+  /// For a model that has cells. It must reach `start`.
+  Trail* trail = nullptr;
+  /// The last so many tokens may be taken back.
+  std::size_t guesses = 0;
+  /// The wanted tokens are the first instead.
+  bool wants_first = false;
+  /// Where the second segment begins among its tokens.
+  std::size_t second = SIZE_MAX;
 };
+
+/// A copy of a tensor of state, with another number of pages or cells. The new ones are left as
+/// they are, since no op uses what it has not written. So they take up no RAM until then.
+Tensor resized(const Tensor& old, std::int64_t count);
 
 /// Throws InvalidArgument unless the model can read these tokens after so many others, within a
 /// context of this length.
 void check_tokens(const ModelInfo& info, std::span<const std::int32_t> tokens, std::size_t after,
                   std::int64_t context);
 
-/// The working memory for batches. Running one allocates nothing.
+/// Gives the model. Throws InvalidArgument unless it generates text.
+const Model& expect_generator(const Model& model);
+
+/// Throws FileError if what the model computes can no longer be stored under its key.
+void check_not_overwritten(const ModelInfo& info);
+
+/// The working memory for batches. Running one allocates nothing, but for new cells.
 class BatchRunner {
  public:
   BatchRunner(const Model& model, std::int64_t most_pieces);
 
   /// `logits` has a row for each wanted token, in the order of the pieces.
   void run(std::span<const Piece> pieces, const KvCache& cache, const Tensor& logits);
+  /// For the trails of its pieces, which must go before it does.
+  CellPool& cells() { return cells_; }
 
  private:
+  const ModelInfo& info_;
+  CellPool cells_;
   Executor executor_;
   BatchInputs<Tensor> buffers_;
   std::vector<Tensor> inputs_;

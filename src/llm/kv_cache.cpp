@@ -5,21 +5,10 @@
 #include <utility>
 
 #include "anybit/core/parallel.hpp"
-#include "core/allocator.hpp"
 #include "llm/batch.hpp"
 
 namespace anybit::llm {
 namespace {
-
-/// A copy with another number of pages. The new ones are left as they are, since attention uses
-/// nothing that it has not written. So they take up no RAM until then.
-Tensor resized(const Tensor& old, std::int64_t pages) {
-  Tensor result =
-      allocate_tensor({old.dtype(), old.shape().with(0, pages)}, WhenFreed::release, old.device());
-  const std::int64_t kept = std::min(pages, old.shape()[0]);
-  copy(old.slice(0, kept), result.slice(0, kept));
-  return result;
-}
 
 enum class Direction : bool { out_of_pages, into_pages };
 
@@ -66,8 +55,8 @@ struct Exchange {
 
 KvCache::KvCache(const Model& model)
     : max_pages_(ops::KvLayout::pages_for(model.info().planned_positions)) {
-  for (const auto& [dtype, layout] : model.info().state) {
-    Device* device = model.plan()->input_device(kBatchInputs + tensors_.size());
+  for (const auto& [dtype, layout, input] : model.info().state) {
+    Device* device = model.plan()->input_device(input);
     tensors_.push_back(Tensor::empty({dtype, layout.keys(0)}, device));
     tensors_.push_back(Tensor::empty({dtype, layout.values(0)}, device));
   }
@@ -102,8 +91,7 @@ void KvCache::write(const PrefixCache::Segment& from, std::size_t first, std::si
 void KvCache::store(PrefixCache& prefixes, const ModelInfo& info, const CacheKey& key,
                     std::span<const std::int32_t> tokens, PageList pages) const {
   prefixes.store(key, tokens, [&](const PrefixCache::Segment& segment) {
-    if (info.overwritten && info.overwritten())
-      throw FileError("the model's files have been overwritten since it was loaded");
+    check_not_overwritten(info);
     read(segment, pages);
   });
 }

@@ -46,13 +46,21 @@ Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& optio
     : weights_(weights),
       graph_(graph),
       info_(info),
-      quantization_(method == io::Method::none ? options.quantization : Quantization::none),
+      quantization_(method == io::Method::none ? Quantization{options.quantization}
+                                               : Quantization::none),
+      asked_for_(options.quantization),
       double_quant_(options.double_quant),
       all_as_stored_(quantization_of(method).has_value()) {
   info.quantization = quantization_of(method).value_or(quantization_);
   info.already_quantized = all_as_stored_;
   info.precision =
       options.precision.value_or(method == io::Method::gguf ? Precision::fastest : Precision::fast);
+}
+
+void Matrices::spare_unless_chosen() {
+  rounds_floats_ = info_.precision != Precision::exact;
+  if (quantization_ != Quantization::none)
+    info_.quantization = quantization_ = asked_for_.value_or(Quantization::none);
 }
 
 Matrix Matrices::quantized(const WeightFormat& format, const Shape& shape,
@@ -124,7 +132,8 @@ Matrix Matrices::of_layer(const LinearLayer& layer, std::int64_t inputs) {
   ValueId weight = own ? own : plain_weights(layer.name, stored_shape, role);
   if (layer.transposed) weight = weights_.convert(ops::Transpose{}, weight)[0];
   // A layer that was trained in full is not quantized again.
-  if (own || layer.stays_as_stored || quantization_ == Quantization::none) return plain_matrix(weight, shape);
+  if (own || layer.stays_as_stored || quantization_ == Quantization::none)
+    return plain_matrix(weight, shape);
   return quantize(weight, shape);
 }
 
@@ -154,9 +163,13 @@ Matrix Matrices::narrowed(const Matrix& head, const Embedding& table) {
 
 ValueId Matrices::multiply(ValueId x, const Matrix& matrix, ValueId bias) {
   count_loaded(matrix);
-  if (matrix.product.format.family == Family::floats)
-    return graph_.add(ops::Linear{}, {x, matrix.tensors[0], bias});
-  return graph_.add(matrix.product, followed_by({ordered_for(x, matrix), bias}, matrix.tensors));
+  x = ordered_for(x, matrix);
+  ops::QuantizedMatmul product = matrix.product;
+  if (product.format.family == Family::floats) {
+    if (!rounds_floats_) return graph_.add(ops::Linear{}, {x, matrix.tensors[0], bias});
+    product = {.shape = product.shape, .precision = Precision::fast, .rounds_floats = true};
+  }
+  return graph_.add(product, followed_by({x, bias}, matrix.tensors));
 }
 
 ValueId Matrices::ordered_for(ValueId x, const Matrix& matrix) {
@@ -191,11 +204,13 @@ ValueId Matrices::multiply_experts(ValueId x, ValueId chosen, const io::ExpertLa
     count_loaded(matrix);
     const ops::QuantizedMatmul& product = matrix.product;
     const ValueId bias =
-        biases.defined() ? graph_.constant(biases.slice(stack.first * layer.shape[0], product.shape[0]))
-                         : ValueId{};
-    const ValueId y = graph_.add(
-        ops::RoutedMatmul{product.format, product.shape, product.precision, stack.first, stack.count},
-        followed_by({ordered_for(x, matrix), chosen, bias}, matrix.tensors));
+        biases.defined()
+            ? graph_.constant(biases.slice(stack.first * layer.shape[0], product.shape[0]))
+            : ValueId{};
+    const ValueId y =
+        graph_.add(ops::RoutedMatmul{product.format, product.shape, product.precision, stack.first,
+                                     stack.count},
+                   followed_by({ordered_for(x, matrix), chosen, bias}, matrix.tensors));
     sum = sum ? graph_.add(ops::Add{}, {sum, y}) : y;
   }
   return sum;
@@ -221,7 +236,8 @@ Tensor Matrices::expand(const Matrix& matrix) {
         static_cast<std::ptrdiff_t>(std::min(ops::input_names(op).size(), matrix.tensors.size()));
     return weights_.evaluate(op, {matrix.tensors.begin(), matrix.tensors.begin() + count});
   };
-  if (format.family == Family::floats) return evaluate(ops::Cast{DType::f32});
+  if (format.family == Family::floats && !matrix.inputs.defined())
+    return evaluate(ops::Cast{DType::f32});
   if (format == ops::int8_format()) return evaluate(ops::Int8VectorwiseDequant{});
   if (const std::optional<Quant4> type = find_quant4(format))
     return evaluate(ops::Dequantize4Bit{*type, format.group, shape});

@@ -4,6 +4,7 @@
 
 #include "anybit/backends/platform.hpp"
 #include "anybit/core/memory.hpp"
+#include "core/mapped_file.hpp"
 #include "core/text.hpp"
 #include "llm/architectures/architectures.hpp"
 #include "llm/lora.hpp"
@@ -110,7 +111,35 @@ Digest digest_of_weights(const io::Checkpoint& checkpoint) {
   return depends ? files.then(Digest::of(checkpoint.quantization().text())) : files;
 }
 
+/// Marks as many experts as it takes for the rest to fit, beside the one stack that is being packed
+/// and an eighth of the memory for everything else.
+void page_out_experts(ir::Graph& graph, std::size_t weight_bytes, const Note& note) {
+  const std::size_t limit = get_memory_limit();
+  const std::size_t room =
+      (limit - std::min(limit, get_memory_by_device().front().figures.active)) / 8 * 7;
+  std::size_t paged = 0;
+  for (std::size_t i = 0; i < graph.nodes().size(); ++i) {
+    auto* product = std::get_if<ops::RoutedMatmul>(&graph.op_of(i));
+    if (product == nullptr) continue;
+    std::size_t bytes = 0;
+    for (const ValueId input :
+         std::span(graph.nodes()[i].inputs).subspan(ops::RoutedMatmul::at.matrix.codes))
+      bytes += input ? graph.type(input).bytes() : 0;
+    product->pageable = weight_bytes - paged + 2 * bytes > room;
+    paged += product->pageable ? bytes : 0;
+  }
+  if (paged == 0 || !note) return;
+  note(concat("the experts do not fit the memory limit, so ", paged / 1'000'000 + 1,
+              " MB of them run from a mapped file in ", paging_folder().string(),
+              ", which is slower"));
+}
+
 }  // namespace
+
+std::string_view to_string(Task task) {
+  constexpr std::array kNames{"generation", "embedding", "classification"};
+  return kNames.at(static_cast<std::size_t>(task));
+}
 
 void check_config(const std::filesystem::path& folder) {
   const io::Checkpoint checkpoint(folder, io::Checkpoint::Parts::config_only);
@@ -144,7 +173,9 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
   ModelInfo& info = builder.info();
   const Digest base = digest_of_weights(checkpoint);
   builder.weights().set_fingerprints(base);
-  auto plan = std::make_shared<const Plan>(builder.take_graph(), registry, options.progress);
+  ir::Graph graph = builder.take_graph();
+  page_out_experts(graph, info.weight_bytes, options.note);
+  auto plan = std::make_shared<const Plan>(std::move(graph), registry, options.progress);
   info.weights = adapter ? base.then(adapter->digest()) : base;
   info.cache_key = make_cache_key(info, *plan, checkpoint, options);
   std::vector<FileStamp> stamps = checkpoint.stamps();

@@ -26,16 +26,20 @@ void ModelBuilder::take_text_model() {
   if (!text.is_object()) text.reject("the config of the text model");
   config_ = Config(text);
   prefix_ = "model.language_model.";
-  // As transformers 4 named them.
-  weights_.allow_other_prefix(prefix_, "language_model.model.", "embed_tokens");
-  weights_.allow_other_prefix(kHead, concat("language_model.", kHead), "");
   weights_.ignore_all_but_text();
+}
+
+void ModelBuilder::set_task(Task task) {
+  info_.task = task;
+  matrices_.spare_unless_chosen();
+  weights_.ignore(kHead);
 }
 
 void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned) {
   info_.context_length = tokens;
   info_.planned_positions = std::max(tokens, planned);
-  const TensorType rows{DType::i32, {Model::kBatchTokens}};
+  info_.batch_tokens = std::max(Model::kBatchTokens, info_.is_encoder ? tokens : 0);
+  const TensorType rows{DType::i32, {info_.batch_tokens}};
   const Shape table{Model::kBatchSequences, ops::KvLayout::pages_for(info_.planned_positions)};
   inputs_ = {graph_.input("tokens", rows),
              graph_.input("positions", rows),
@@ -43,7 +47,11 @@ void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned)
              graph_.input("adapters", rows),
              graph_.input("wanted_rows", rows),
              graph_.input("wanted_adapters", rows),
-             graph_.input("page_table", {DType::i32, table})};
+             graph_.input("page_table", {DType::i32, table}),
+             graph_.input("window_table", {DType::i32, table}),
+             graph_.input("from_cells", rows),
+             graph_.input("to_cells", rows),
+             graph_.input("segments", rows)};
 }
 
 ValueId ModelBuilder::embedding(const Embedding& table, ValueId ids) {
@@ -103,7 +111,8 @@ ValueId ModelBuilder::experts(ValueId x, ValueId chosen, const io::ExpertLayer& 
 }
 
 ValueId ModelBuilder::filled(std::int64_t size, double value) {
-  return constant(Tensor::from(std::vector(static_cast<std::size_t>(size), static_cast<float>(value))));
+  return constant(
+      Tensor::from(std::vector(static_cast<std::size_t>(size), static_cast<float>(value))));
 }
 
 ValueId ModelBuilder::scaled(ValueId x, double factor) {
@@ -119,8 +128,10 @@ ValueId ModelBuilder::rms_norm(ValueId x, const std::string& name, float eps, fl
 }
 
 ValueId ModelBuilder::layer_norm(ValueId x, const std::string& name, float eps) {
-  return add(ops::LayerNorm{eps}, {x, weights_.vector(name + ".weight", width_of(x)),
-                                   weights_.vector(name + ".bias", width_of(x))});
+  const bool is_old = weights_.has(name + ".gamma");  // As the first BERTs have them.
+  return add(ops::LayerNorm{eps},
+             {x, weights_.vector(name + (is_old ? ".gamma" : ".weight"), width_of(x)),
+              weights_.vector(name + (is_old ? ".beta" : ".bias"), width_of(x))});
 }
 
 ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::string& fallback) {
@@ -137,20 +148,39 @@ ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::str
                            "gelu, gelu_new, gelu_pytorch_tanh, gelu_fast"));
 }
 
-ModelBuilder::KeysAndValues ModelBuilder::cached(ValueId k, ValueId v, std::int64_t head_size) {
-  const ops::KvLayout layout{width_of(k) / head_size, head_size + ops::KvBytes::extra_in(state_dtype_)};
-  info_.state.push_back({state_dtype_, layout});
+ModelBuilder::KeysAndValues ModelBuilder::cached(ValueId k, ValueId v, std::int64_t head_size,
+                                                 std::int64_t window) {
+  const ops::KvLayout layout{width_of(k) / head_size,
+                             head_size + ops::KvBytes::extra_in(state_dtype_)};
+  const std::size_t input = graph_.inputs().size();
+  // Forgetting costs the sharing of pages between requests, so it must save much.
+  const bool forgets = window != 0 && 4 * window <= info_.context_length;
+  if (forgets) {
+    info_.window = std::max(info_.window, window);
+    info_.cells.push_back({{state_dtype_, layout.keys(1)}, input});
+    info_.cells.push_back({{state_dtype_, layout.values(1)}, input + 1});
+  } else {
+    info_.state.push_back({state_dtype_, layout, input});
+  }
   return {k, v, graph_.input("key_cache", {state_dtype_, layout.keys(kMostPages)}),
-          graph_.input("value_cache", {state_dtype_, layout.values(kMostPages)})};
+          graph_.input("value_cache", {state_dtype_, layout.values(kMostPages)}),
+          forgets ? inputs_.window_table : inputs_.page_table};
 }
 
 // A layer that shares keys and values writes them again, which changes nothing and costs little.
 ValueId ModelBuilder::attention(const ops::Attention& op, ValueId q, const KeysAndValues& kv,
                                 ValueId sinks) {
-  ++info_.layers;
   return add(ops::PagedAttention{op.scale, op.window},
              {q, kv.k, kv.v, kv.key_cache, kv.value_cache, inputs_.positions, inputs_.sequences,
-              inputs_.page_table, sinks});
+              kv.page_table, sinks});
+}
+
+ValueId ModelBuilder::recurrent(const ops::Op& op, std::vector<ValueId> inputs,
+                                const Shape& one_cell) {
+  info_.cells.push_back({{DType::f32, one_cell}, graph_.inputs().size()});
+  const ValueId cells = graph_.input("cells", {DType::f32, one_cell.with(0, kMostCells)});
+  inputs.insert(inputs.end(), {cells, inputs_.from_cells, inputs_.to_cells});
+  return add(op, std::move(inputs));
 }
 
 ValueId ModelBuilder::wanted_rows(ValueId x) {
@@ -160,7 +190,12 @@ ValueId ModelBuilder::wanted_rows(ValueId x) {
 
 void ModelBuilder::head(ValueId x, const Embedding& table, float cap) {
   info_.vocab_size = table.shape[0];
-  const ValueId logits = product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, &table);
+  if (info_.task != Task::generation) {
+    info_.output_size = width_of(x);
+    return graph_.output(x);
+  }
+  const ValueId logits =
+      product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, &table);
   graph_.output(cap == 0 ? logits : add(ops::SoftCap{.cap = cap}, {logits}));
 }
 

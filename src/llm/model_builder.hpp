@@ -33,11 +33,15 @@ class ModelBuilder {
   std::int64_t vocab_size(const std::string& table) const {
     return weights_.replaced_vocab_size(table).value_or(config_.size("vocab_size"));
   }
+  /// For a model that generates no text. Call before anything is built.
+  void set_task(Task task);
   /// Call before anything is built. `planned` leaves room for saved sessions that are longer.
   void set_context_length(std::int64_t tokens, std::int64_t planned = 0);
 
   ValueId tokens() const { return inputs_.tokens; }
   ValueId positions() const { return inputs_.positions; }
+  ValueId sequences() const { return inputs_.sequences; }
+  ValueId segments() const { return inputs_.segments; }
   ValueId add(const ops::Op& op, std::vector<ValueId> inputs) {
     return graph_.add(op, std::move(inputs));
   }
@@ -61,15 +65,20 @@ class ModelBuilder {
 
   /// The keys and values of a batch, and the layer of the KV cache that keeps them.
   struct KeysAndValues {
-    ValueId k, v, key_cache, value_cache;
+    ValueId k, v, key_cache, value_cache, page_table;
   };
-  KeysAndValues cached(ValueId k, ValueId v, std::int64_t head_size);
+  /// With a `window`, older positions may be forgotten. Such a model has no recurrent layers.
+  KeysAndValues cached(ValueId k, ValueId v, std::int64_t head_size, std::int64_t window = 0);
   /// Layers may share `kv`.
-  ValueId attention(const ops::Attention& op, ValueId q, const KeysAndValues& kv, ValueId sinks = {});
+  ValueId attention(const ops::Attention& op, ValueId q, const KeysAndValues& kv,
+                    ValueId sinks = {});
+  /// An op of ops/recurrent.hpp. Its cells, each of this shape, and their numbers follow `inputs`.
+  ValueId recurrent(const ops::Op& op, std::vector<ValueId> inputs, const Shape& one_cell);
   /// The rows of x whose logits are wanted. After the last attention no other row matters.
   ValueId wanted_rows(ValueId x);
   bool has_only_wanted_rows() const { return only_wanted_rows_; }
-  /// Ends the graph. `table` is the embedding of the tokens. A `cap` bounds the logits softly.
+  /// Ends the graph. `table` is the embedding of the tokens. A `cap` bounds the logits softly. For
+  /// any task but generation, x itself is the result.
   void head(ValueId x, const Embedding& table, float cap = 0);
 
   std::int64_t width_of(ValueId x) const { return graph_.type(x).shape.columns(); }

@@ -100,6 +100,9 @@ void quantize_checkpoint(const fs::path& folder, const fs::path& out,
   Survey survey;
   ModelBuilder builder({checkpoint, nullptr, &survey}, host_registry(), {Quantization::none});
   build_architecture(builder);
+  if (builder.info().task != Task::generation)
+    throw Unsupported(
+        concat(folder.string(), " generates no text; such a model is quantized as it loads"));
   if (builder.info().has_experts || checkpoint.config()["text_config"]) {
     throw Unsupported(concat(folder.string(),
                              builder.info().has_experts

@@ -15,7 +15,8 @@ void look_up_the_rest(RopeSettings& s, const Config& config, const char* theta_k
   s.rotated_share = either(s.own["partial_rotary_factor"], config["partial_rotary_factor"]);
   // Unlike the others, this one counts first if it is outside.
   const char* key = "original_max_position_embeddings";
-  s.trained_context = config.has(key) ? either(config[key], s.own[key]) : either(s.own[key], config[key]);
+  s.trained_context =
+      config.has(key) ? either(config[key], s.own[key]) : either(s.own[key], config[key]);
   s.type = type_of(s.own).string("default");
   for (char& c : s.type) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
   s.context = config.size("max_position_embeddings");
@@ -74,10 +75,13 @@ void yarn(const RopeSettings& s, Rope& rope) {
     frequency = slowed * frequency / factor + (1 - slowed) * frequency;
   }
 
-  const auto gain = [&](double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; };
+  const auto gain = [&](double weight) {
+    return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
+  };
   const double above = s.own["mscale"].number(0);
   const double below = s.own["mscale_all_dim"].number(0);
-  rope.gain = positive(s.own["attention_factor"], above != 0 && below != 0 ? gain(above) / gain(below) : gain(1));
+  rope.gain = positive(s.own["attention_factor"],
+                       above != 0 && below != 0 ? gain(above) / gain(below) : gain(1));
 }
 
 /// LongRoPE (Ding et al., 2024) has searched for each pair's factor.
@@ -92,7 +96,8 @@ void longrope(const RopeSettings& s, Rope& rope) {
 
 /// The waves are those of a whole head, and only the fastest turn.
 void proportional(const RopeSettings& s, Rope& rope) {
-  const double turning = std::floor(s.rotated_share.number(1) * static_cast<double>(rope.frequencies.size()));
+  const double turning =
+      std::floor(s.rotated_share.number(1) * static_cast<double>(rope.frequencies.size()));
   for (double pair = 0; float& frequency : rope.frequencies)
     frequency = pair++ < turning ? frequency / positive(s.own["factor"], 1) : 0;
 }
@@ -114,7 +119,8 @@ const RopeKind& kind_of(const RopeSettings& s) {
     if (kind.name == s.type) return kind;
     supported.push_back(kind.name);
   }
-  throw Unsupported(concat(type_of(s.own).describe(), ", but the supported kinds are: ", join(supported)));
+  throw Unsupported(
+      concat(type_of(s.own).describe(), ", but the supported kinds are: ", join(supported)));
 }
 
 std::int64_t count_turned(const RopeSettings& s, std::int64_t head_size) {
@@ -122,7 +128,8 @@ std::int64_t count_turned(const RopeSettings& s, std::int64_t head_size) {
   if (share == 1 || s.type == "proportional") return head_size;
   if (!s.may_be_partial)
     throw Unsupported(concat(s.rotated_share.describe(), ", but only 1 is supported"));
-  const auto count = static_cast<std::int64_t>(static_cast<double>(head_size) * std::clamp(share, 0.0, 2.0));
+  const auto count =
+      static_cast<std::int64_t>(static_cast<double>(head_size) * std::clamp(share, 0.0, 2.0));
   if (count == 0 || count > head_size || count % 2 != 0)
     s.rotated_share.reject(concat("an even share of a head's ", head_size, " elements"));
   return count;
@@ -156,7 +163,8 @@ Rope read_rope(const RopeSettings& settings, std::int64_t head_size) {
   const float theta = positive(settings.theta, 10000);
   Rope rope;
   for (std::int64_t i = 0; i < turned; i += 2)
-    rope.frequencies.push_back(1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(turned)));
+    rope.frequencies.push_back(1 /
+                               std::pow(theta, static_cast<float>(i) / static_cast<float>(turned)));
   kind.adjust(settings, rope);
   // A GGUF file may have a number to divide each by.
   if (settings.own["rope_freqs"].is_set()) divide_each(rope, settings.own["rope_freqs"]);

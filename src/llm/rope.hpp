@@ -7,7 +7,8 @@
 
 namespace anybit::llm {
 
-/// The settings, from a config of `transformers` 4 (rope_theta, rope_scaling) or 5 (rope_parameters).
+/// The settings, from a config of `transformers` 4 (rope_theta, rope_scaling) or 5
+/// (rope_parameters).
 struct RopeSettings {
   explicit RopeSettings(const Config& config);
   /// For a model that has one set for "full_attention" and another for "sliding_attention".
@@ -26,8 +27,8 @@ struct RopeSettings {
   bool long_context = false;
 
   /// The context, times the factor of a linear scaling. Most configs state one that includes the
-  /// factor, so this is not the model's. But release 0.1 took it to be, and its saved sessions may be
-  /// that long.
+  /// factor, so this is not the model's. But release 0.1 took it to be, and its saved sessions may
+  /// be that long.
   std::int64_t scaled_context() const;
 };
 

@@ -8,6 +8,7 @@
 #include "core/mapped_file.hpp"
 #include "core/text.hpp"
 #include "llm/batch.hpp"
+#include "llm/engine/speculator.hpp"
 #include "llm/logits.hpp"
 #include "llm/state_format.hpp"
 
@@ -16,12 +17,23 @@ namespace {
 
 constexpr auto kBatch = static_cast<std::size_t>(Model::kBatchTokens);
 
+/// So many tokens or fewer are a step of a generation, and not a prompt.
+constexpr std::size_t kMostInStep = 1 + Speculator::kMostGuesses;
+
 std::span<const std::int32_t> batch_at(std::span<const std::int32_t> tokens, std::size_t first,
                                        std::size_t most) {
   return tokens.subspan(first, std::min(most, tokens.size() - first));
 }
 
 }  // namespace
+
+struct Session::Runner {
+  explicit Runner(const Model& model)
+      : batches(expect_generator(model), 1), trail(Trail::make(model.info(), batches.cells())) {}
+
+  BatchRunner batches;
+  std::unique_ptr<Trail> trail;
+};
 
 Session::Session(const std::shared_ptr<const Model>& model)
     : Session(model, {}, std::make_shared<KvCache>(*model)) {}
@@ -30,7 +42,7 @@ Session::Session(std::shared_ptr<const Model> model, Tokens tokens, std::shared_
     : model_(std::move(model)),
       tokens_(std::move(tokens)),
       cache_(std::move(cache)),
-      runner_(std::make_unique<BatchRunner>(*model_, 1)),
+      runner_(std::make_unique<Runner>(*model_)),
       logits_(Tensor::empty(DType::f32, {model_->info().vocab_size})) {
   tokens_.reserve(static_cast<std::size_t>(model_->info().planned_positions));
 }
@@ -48,15 +60,34 @@ void Session::make_room(std::span<const std::int32_t> tokens) {
   cache_->reserve(std::ssize(tokens_) + std::ssize(tokens));
 }
 
-void Session::run(std::span<const std::int32_t> batch, const Tensor& logits) {
-  const Piece piece{batch, tokens_.size(), static_cast<std::size_t>(logits.shape()[0])};
-  runner_->run({&piece, 1}, *cache_, logits);
+void Session::catch_up(std::size_t coming, bool is_prompt, const Progress& progress) {
+  Trail* trail = runner_->trail.get();
+  if (trail == nullptr) return;
+  if (is_prompt) trail->expect_prompt(tokens_.size(), tokens_.size() + coming);
+  const Tensor no_logits = logits_.reshape({1, logits_.size()}).slice(0, 0);
+  while (trail->reach() < tokens_.size()) {
+    const Piece piece{.tokens = batch_at(tokens_, trail->reach(), kBatch),
+                      .start = trail->reach(),
+                      .trail = trail};
+    runner_->batches.run({&piece, 1}, *cache_, no_logits);
+    if (progress) progress(0, coming);
+  }
+}
+
+void Session::run(std::span<const std::int32_t> batch, const Tensor& logits, std::size_t guesses) {
+  const Piece piece{.tokens = batch,
+                    .start = tokens_.size(),
+                    .wanted = static_cast<std::size_t>(logits.shape()[0]),
+                    .trail = runner_->trail.get(),
+                    .guesses = guesses};
+  runner_->batches.run({&piece, 1}, *cache_, logits);
   // One by one, since the batch may be a part of tokens_ itself. The capacity is reserved.
   for (const std::int32_t token : batch) tokens_.push_back(token);
 }
 
 const Tensor& Session::feed(std::span<const std::int32_t> tokens, const Progress& progress) {
   make_room(tokens);
+  catch_up(tokens.size(), tokens.size() > kMostInStep, progress);
   return run_all(tokens, progress);
 }
 
@@ -73,10 +104,13 @@ const Tensor& Session::run_all(std::span<const std::int32_t> tokens, const Progr
 
 Tensor Session::feed_all(std::span<const std::int32_t> tokens) {
   make_room(tokens);
+  const bool is_step = tokens.size() <= kMostInStep;
+  catch_up(tokens.size(), !is_step, {});
   Tensor logits = Tensor::empty(DType::f32, {std::ssize(tokens), logits_.size()});
   for (std::size_t done = 0; done < tokens.size(); done += kBatch) {
     const auto batch = batch_at(tokens, done, kBatch);
-    run(batch, logits.slice(static_cast<std::int64_t>(done), std::ssize(batch)));
+    run(batch, logits.slice(static_cast<std::int64_t>(done), std::ssize(batch)),
+        is_step ? batch.size() - 1 : 0);
   }
   return logits;
 }
@@ -109,53 +143,77 @@ void Session::rewind(std::size_t length) {
         concat("rewind: length is ", length, ", but the session has ", tokens_.size(), " tokens"));
   }
   tokens_.resize(length);
+  if (runner_->trail) runner_->trail->back_to(length);
 }
 
-std::size_t Session::reusable_prefix(std::span<const std::int32_t> prompt) const {
+std::size_t Session::common_prefix(std::span<const std::int32_t> prompt) const {
   if (prompt.empty()) return 0;
   const auto ends = std::mismatch(prompt.begin(), prompt.end() - 1, tokens_.begin(), tokens_.end());
   return static_cast<std::size_t>(ends.first - prompt.begin());
 }
 
+std::size_t Session::reusable_prefix(std::span<const std::int32_t> prompt) const {
+  const std::size_t common = common_prefix(prompt);
+  return runner_->trail ? runner_->trail->reach(common) : common;
+}
+
 const Tensor& Session::prefill(std::span<const std::int32_t> prompt, const Progress& progress) {
   check(prompt, 0);
-  const std::size_t reused = reusable_prefix(prompt);
-  rewind(reused);
-  return feed(prompt.subspan(reused), progress);
+  rewind(common_prefix(prompt));
+  const auto rest = prompt.subspan(tokens_.size());
+  make_room(rest);
+  catch_up(rest.size(), true, progress);
+  return run_all(rest, progress);
 }
 
 void Session::restore(PrefixCache& prefixes, std::span<const std::int32_t> prompt) {
   check(prompt, 0);
-  const std::size_t held = reusable_prefix(prompt);
+  const CacheKey& key = model_->info().cache_key;
+  const std::size_t held = common_prefix(prompt);
   const auto take = [&](const PrefixCache::Segment& segment, std::size_t end) {
     cache_->reserve(std::ssize(prompt));
-    tokens_.resize(std::max(held, segment.first));
+    rewind(std::max(held, segment.first));
     cache_->write(segment, tokens_.size(), end);
     tokens_.insert(tokens_.end(), prompt.data() + tokens_.size(), prompt.data() + end);
   };
-  prefixes.restore(model_->info().cache_key, prompt.first(prompt.size() - 1), held, take);
+  const std::size_t found = prefixes.restore(key, prompt.first(prompt.size() - 1), held, take);
+  if (!runner_->trail) return;
+  runner_->trail->back_to(found);
+  runner_->trail->restore(prefixes, key, prompt.first(found));
 }
 
+// The keys and values go last, and so stay longest: without them, no checkpoint is of use.
 void Session::store(PrefixCache& prefixes) const {
-  cache_->store(prefixes, model_->info(), model_->info().cache_key, tokens_);
+  const ModelInfo& info = model_->info();
+  if (runner_->trail) runner_->trail->store(prefixes, info, info.cache_key, tokens_);
+  cache_->store(prefixes, info, info.cache_key, tokens_);
 }
 
 void Session::save(const std::filesystem::path& file) const {
   remove_abandoned(file);
   NewFile out(file, NewFile::Access::owner_only);
-  out.append(bytes_of(write_state(*model_, tokens_, *cache_)));
+  const auto trail = runner_->trail ? runner_->trail->save() : std::vector<std::byte>();
+  out.append(bytes_of(write_state(*model_, tokens_, *cache_, trail)));
   out.commit(NewFile::Flush::durable);
 }
 
 Session Session::resume(const std::shared_ptr<const Model>& model,
                         const std::filesystem::path& file, const Progress& progress) {
-  State state = read_state(*model, MappedFile(file).bytes(), file.string());
-  if (state.cache)
-    return {model, std::move(state.tokens), std::make_shared<KvCache>(std::move(*state.cache))};
+  const MappedFile mapped(file);
+  State state = read_state(*model, mapped.bytes(), file.string());
+  if (state.cache) {
+    Session session(model, std::move(state.tokens),
+                    std::make_shared<KvCache>(std::move(*state.cache)));
+    Trail* trail = session.runner_->trail.get();
+    if (trail != nullptr && !trail->load(state.trail, session.tokens_.size()))
+      throw FormatError(concat(file.string(), " has checkpoints that do not suit the model"));
+    return session;
+  }
   Session session(model);
   if (!state.tokens.empty())
     check_tokens(model->info(), state.tokens, 0, model->info().planned_positions);
   session.cache_->reserve(std::ssize(state.tokens));
+  session.catch_up(state.tokens.size(), true, {});
   session.run_all(state.tokens, progress);
   return session;
 }

@@ -24,7 +24,7 @@ static_assert(sizeof(Header) == 56 && std::has_unique_object_representations_v<H
 }  // namespace
 
 std::vector<std::uint8_t> write_state(const Model& model, std::span<const std::int32_t> tokens,
-                                      const KvCache& cache) {
+                                      const KvCache& cache, std::span<const std::byte> trail) {
   const CacheKey& key = model.info().cache_key;
   // Under a key that no model has, the tokens are kept but computed again.
   const bool trusted = !model.info().overwritten || !model.info().overwritten();
@@ -34,11 +34,12 @@ std::vector<std::uint8_t> write_state(const Model& model, std::span<const std::i
                       .key = trusted ? key.digest : Digest()};
   const std::size_t state_bytes = tokens.size() * key.bytes_per_token;
   std::vector<std::uint8_t> bytes(sizeof(Header) + tokens.size_bytes() + state_bytes +
-                                  sizeof(Digest));
+                                  trail.size() + sizeof(Digest));
   const std::span<std::byte> all = writable_bytes_of(bytes);
   const auto after_header = std::ranges::copy(bytes_of(header), all.begin()).out;
   const auto state = std::ranges::copy(bytes_of(tokens), after_header).out;
   cache.read({0, tokens.size(), {state, state_bytes}});
+  std::ranges::copy(trail, state + static_cast<std::ptrdiff_t>(state_bytes));
   const Digest checksum = Digest::of(all.first(all.size() - sizeof(Digest)));
   std::ranges::copy(bytes_of(checksum), all.last(sizeof(Digest)).begin());
   return bytes;
@@ -67,8 +68,9 @@ State read_state(const Model& model, std::span<const std::byte> bytes, const std
   bytes = bytes.subspan(sizeof(Header));
   const std::size_t token_bytes = header.tokens * sizeof(std::int32_t);
   const bool same_key = header.key == info.cache_key.digest;
+  const std::size_t kv_end = token_bytes + header.tokens * info.cache_key.bytes_per_token;
   if (header.tokens > info.planned_positions || bytes.size() < token_bytes ||
-      (same_key && bytes.size() != token_bytes + header.tokens * info.cache_key.bytes_per_token)) {
+      (same_key && (info.cells.empty() ? bytes.size() != kv_end : bytes.size() < kv_end))) {
     throw FormatError(concat(source, " has ", header.tokens,
                              " tokens, which does not suit its size or the model's context"));
   }
@@ -77,7 +79,8 @@ State read_state(const Model& model, std::span<const std::byte> bytes, const std
   if (!same_key) return state;
   KvCache& cache = state.cache.emplace(model);
   cache.reserve(header.tokens);
-  const std::span<const std::byte> rest = bytes.subspan(token_bytes);
+  const std::span<const std::byte> rest = bytes.first(kv_end).subspan(token_bytes);
+  state.trail = bytes.subspan(kv_end);
   cache.write({0, header.tokens, {const_cast<std::byte*>(rest.data()), rest.size()}}, 0,
               header.tokens);
   return state;

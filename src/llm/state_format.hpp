@@ -10,13 +10,15 @@
 namespace anybit::llm {
 
 std::vector<std::uint8_t> write_state(const Model& model, std::span<const std::int32_t> tokens,
-                                      const KvCache& cache);
+                                      const KvCache& cache, std::span<const std::byte> trail = {});
 
 struct State {
   Tokens tokens;
   /// Nothing if they were computed in another way, such as with another precision or instruction
   /// set.
   std::optional<KvCache> cache;
+  /// With a cache, what `Trail::save` gave. It points into the bytes.
+  std::span<const std::byte> trail;
 };
 
 /// Throws FormatError if the bytes are damaged, and InvalidArgument if they are of other weights.

@@ -48,9 +48,9 @@ ValueId Weights::replacement(const std::string& name, const Shape& shape,
   return graph_.constant(*own);
 }
 
-ValueId Weights::vector(const std::string& name, std::int64_t size) {
-  const ValueId own = replacement(name, {size});
-  return graph_.add(ops::Cast{DType::f32}, {own ? own : stored(name, {size})});
+ValueId Weights::floats(const std::string& name, const Shape& shape) {
+  const ValueId own = replacement(name, shape);
+  return graph_.add(ops::Cast{DType::f32}, {own ? own : stored(name, shape)});
 }
 
 Weights::TableSource Weights::table(const Embedding& table, const std::string& module) {
@@ -104,7 +104,13 @@ std::vector<std::optional<io::Lora>> Weights::loras(const std::string& module,
 }
 
 std::pair<std::vector<io::ExpertStack>, Tensor> Weights::experts(io::ExpertLayer layer) {
-  layer.name = *asked_for_.insert(stored_name(layer.name)).first;
+  layer.name = stored_name(layer.name);
+  // MLX's names.
+  for (const std::string& other :
+       {layer.name.substr(0, layer.name.rfind('.')) + ".switch_mlp", layer.name + ".switch_glu"}) {
+    if (io::has_layer(sources_.checkpoint, other + ".down_proj")) layer.name = other;
+  }
+  asked_for_.insert(layer.name);
   return {io::read_experts(sources_.checkpoint, layer),
           layer.like_gpt_oss ? io::read_expert_biases(sources_.checkpoint, layer) : Tensor()};
 }
@@ -179,8 +185,8 @@ void Weights::note_unused(const Note& note) const {
     if (only_text_ && name.find("language_model.") == std::string::npos) return true;
     // Older versions of transformers saved these, which follow from the config.
     // The last two are for a KV cache in 8 bits.
-    for (const char* buffer :
-         {".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".k_scale", ".v_scale"}) {
+    for (const char* buffer : {".rotary_emb.inv_freq", ".position_ids", ".attn.bias",
+                               ".attn.masked_bias", ".k_scale", ".v_scale"}) {
       if (name.ends_with(buffer)) return true;
     }
     for (std::size_t end = name.size(); end != 0 && end != std::string::npos;

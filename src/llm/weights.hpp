@@ -60,6 +60,8 @@ class Weights {
   void ignore(const std::string& module) { asked_for_.insert(stored_name(module)); }
   /// And those of a multimodal checkpoint's other towers.
   void ignore_all_but_text() { only_text_ = true; }
+  const io::Checkpoint& checkpoint() const { return sources_.checkpoint; }
+  bool has(const std::string& name) const { return checkpoint().has(stored_name(name)); }
   /// What the checkpoint calls it.
   std::string stored_name(const std::string& name) const;
   /// The rows of an embedding that the adapter brings, which may have more or fewer tokens.
@@ -71,7 +73,8 @@ class Weights {
   ValueId replacement(const std::string& name, const Shape& shape,
                       io::Adapter::Saved where = io::Adapter::Saved::anywhere);
   /// Either, as f32. For small tensors.
-  ValueId vector(const std::string& name, std::int64_t size);
+  ValueId floats(const std::string& name, const Shape& shape);
+  ValueId vector(const std::string& name, std::int64_t size) { return floats(name, {size}); }
 
   /// Where the matrix of `module` is, which is the table's name or kHead.
   struct TableSource {

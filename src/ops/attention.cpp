@@ -66,12 +66,32 @@ OutputTypes PagedAttention::infer(const Types& in) const {
   return out;
 }
 
+OutputTypes SelfAttention::infer(const Types& in) const {
+  const Shape& q = in.q.floating().of_rank(2, 2).shape();
+  if (heads < 1 || q[1] < heads || q[1] % heads != 0)
+    reject("heads", concat(heads), concat("a divisor of the width, ", q[1]));
+  in.k.expect(in.q.type());
+  in.v.expect(in.q.type());
+  in.sequences.expect({DType::i32, {q[0]}});
+  return in.q.type();
+}
+
+void SelfAttention::check_values(std::span<const Tensor> in) {
+  if (!std::ranges::is_sorted(in[at.sequences].span<std::int32_t>()))
+    throw InvalidArgument(concat(name, ": sequences must ascend"));
+}
+
+std::int64_t SelfAttention::end_of_sequence(const Tensor& sequences, std::int64_t first) {
+  const std::int32_t* all = sequences.data<std::int32_t>();
+  return std::upper_bound(all + first, all + sequences.size(), all[first]) - all;
+}
+
 void PagedAttention::for_each_sequence(const Inputs<const Tensor&>& in,
                                        FunctionRef<void(const Rows&)> visit) {
   const std::int32_t* sequences = in.sequences.data<std::int32_t>();
   const std::int64_t all = in.sequences.size();
   for (std::int64_t first = 0, end = 0; first < all; first = end) {
-    while (end < all && sequences[end] == sequences[first]) ++end;
+    end = SelfAttention::end_of_sequence(in.sequences, first);
     visit({first, end - first, in.positions.data<std::int32_t>()[first],
            in.page_table.data<std::int32_t>() + sequences[first] * in.page_table.shape()[1]});
   }

@@ -22,7 +22,8 @@ OutputTypes RoutedMatmul::infer(const Types& in) const {
   in.bias.expect_bias(shape[0]);
   const Shape& slots = in.experts.of_dtype({DType::i32}).of_rank(2, 2).shape();
   const bool shared = in.x.shape().rank() == 2;
-  in.x.expect({DType::f32, shared ? Shape{slots[0], shape[1]} : Shape{slots[0], slots[1], shape[1]}});
+  in.x.expect(
+      {DType::f32, shared ? Shape{slots[0], shape[1]} : Shape{slots[0], slots[1], shape[1]}});
   return TensorType{DType::f32, {slots[0], slots[1], width()}};
 }
 

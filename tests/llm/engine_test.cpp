@@ -145,6 +145,40 @@ TEST_F(Engines, GiveEachRequestInACrowdTheBitsThatItGetsAlone) {
   }
 }
 
+TEST(EnginesWithCheckpoints, GiveEachRequestInACrowdTheBitsThatItGetsAlone) {
+  const auto request_of = [](RequestId id) {
+    Request request = seeded_request(static_cast<unsigned>(id));
+    request.adapter.clear();
+    return request;
+  };
+  for (const auto edit : {as_hybrid, as_windowed}) {
+    const TinyModel tiny(edit);
+    const auto model = tiny.load();
+    const auto draft = tiny.load({.quantization = Quantization::fp4});
+    const std::vector<EngineOptions> settings{
+        {.parallel = 64, .prompt_piece = 7, .speculation = {true, draft, false}},
+        {.parallel = 16,
+         .memory = 20 * kPageTokens * model->info().state_bytes_per_token(),
+         .cache = std::make_shared<PrefixCache>(),
+         .speculation = {true, {}, false}}};
+    for (const EngineOptions& setting : settings) {
+      Engine engine(model, setting);
+      for (RequestId id = 1; id <= 40; ++id) engine.submit(request_of(id));
+      std::int64_t guessed_right = 0;
+      std::int64_t reused = 0;
+      for (const auto& [id, answer] : drain(engine)) {
+        EXPECT_TRUE(answer.tokens == alone(model, request_of(id))) << "request " << id;
+        guessed_right += answer.stats.guessed_right;
+        reused += answer.stats.reused_prefix_len;
+      }
+      EXPECT_GT(guessed_right, 0);
+      EXPECT_EQ(reused > 0, setting.cache != nullptr);
+      EXPECT_EQ(engine.stats().set_aside > 0, setting.memory != 0);
+      EXPECT_EQ(engine.stats().held_bytes, 0);
+    }
+  }
+}
+
 TEST_F(Engines, SharePrefixPagesButNotBetweenAdapters) {
   Engine engine(with_adapters());
   for (const char* adapter : {"a", "a", "b", ""})

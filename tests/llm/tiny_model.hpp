@@ -120,6 +120,36 @@ inline void as_gpt2(nlohmann::json& config, NamedTensors& weights) {
   }
 }
 
+/// An edit that makes it a Qwen 3.5, whose first layer is recurrent.
+inline void as_hybrid(nlohmann::json& config, NamedTensors& weights) {
+  config.update(nlohmann::json::parse(R"({"model_type": "qwen3_5_text", "head_dim": 16,
+      "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+      "linear_key_head_dim": 8, "linear_value_head_dim": 12})"));
+  std::erase_if(weights, [](const auto& named) {
+    return named.first.starts_with("model.layers.0.self_attn");
+  });
+  const std::map<std::string, Shape> recurrent{{"in_proj_qkv.weight", {40, 64}},
+                                               {"in_proj_z.weight", {24, 64}},
+                                               {"in_proj_a.weight", {2, 64}},
+                                               {"in_proj_b.weight", {2, 64}},
+                                               {"conv1d.weight", {40, 1, 4}},
+                                               {"A_log", {2}},
+                                               {"dt_bias", {2}},
+                                               {"norm.weight", {12}},
+                                               {"out_proj.weight", {64, 24}}};
+  for (const auto& [name, shape] : recurrent)
+    weights.add("model.layers.0.linear_attn." + name, shape);
+  weights.add("model.layers.1.self_attn.q_proj.weight", {128, 64});
+  weights.add("model.layers.1.self_attn.q_norm.weight", {16});
+  weights.add("model.layers.1.self_attn.k_norm.weight", {16});
+}
+
+/// An edit that makes it a SmolLM3, whose first layer sees 40 positions.
+inline void as_windowed(nlohmann::json& config, NamedTensors& /*weights*/) {
+  config.update(nlohmann::json::parse(R"({"model_type": "smollm3", "use_sliding_window": true,
+      "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]})"));
+}
+
 /// The logits after 20 tokens, at exact precision.
 inline std::vector<float> exact_logits(const std::filesystem::path& folder,
                                        Quantization quantization = Quantization::none,

@@ -59,6 +59,16 @@ GEMMA4 = LLAMA | {
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
 }
+QWEN3_5 = LLAMA | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 5,
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 14,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 1, 1]},
+}
 
 #: Those that GGUF can hold.
 FAMILIES = {
@@ -67,6 +77,17 @@ FAMILIES = {
     "phi3": PHI3 | {"sliding_window": 17},
     "phi3-partial": PHI3_LONG | {"original_max_position_embeddings": 100},
     "qwen3-moe": QWEN3_MOE,
+    "qwen3.5": QWEN3_5,
+    "qwen3.5-moe": QWEN3_5
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 4,
+        "linear_num_value_heads": 4,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "shared_expert_intermediate_size": 50,
+    },
     "gpt-oss": GPT_OSS,
     "gemma3": GEMMA3,
     "gemma4": GEMMA4,
@@ -112,6 +133,8 @@ def save_multimodal(folder, text_settings, **options):
         "intermediate_size": 16,
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
+        "depth": 1,
+        "num_heads": 2,
     }
     config = AutoConfig.for_model(
         text_settings["model_type"].removesuffix("_text"),

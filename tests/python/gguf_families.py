@@ -7,6 +7,8 @@ import numpy as np
 
 NAMES = {
     "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "gpt_oss": "gpt-oss",
@@ -65,6 +67,43 @@ def _phi3(config, tensors):
     return keys
 
 
+def _qwen35(config, tensors):
+    key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    values = heads * config["linear_value_head_dim"]
+
+    def in_turns(rows):
+        return rows.reshape(key_heads, heads // key_heads, -1).swapaxes(0, 1).reshape(rows.shape)
+
+    for key in list(tensors):
+        data = tensors.pop(key)
+        if "linear_attn.out_proj" in key:
+            data = np.ascontiguousarray(in_turns(data.T).T)
+        elif "in_proj_qkv" in key or "conv1d" in key:
+            data = np.concatenate([data[:-values], in_turns(data[-values:])]).squeeze()
+        elif "linear_attn" in key:
+            data = data if "norm" in key else in_turns(data)
+        elif key.endswith("norm.weight"):
+            data = data + 1
+        tensors[key.replace("dt_bias", "dt_proj.bias")] = (
+            -np.exp(data) if "A_log" in key else data[0] if "shared_expert_gate" in key else data
+        )
+    # The dense model's files join these, and the mixture's do not.
+    for joined, parts in {"attn_qkv_gate": ("qkv", "z"), "ssm_beta_alpha": ("b", "a")}.items():
+        for i in range(0 if "num_experts" in config else config["num_hidden_layers"]):
+            keys = [f"model.layers.{i}.linear_attn.in_proj_{part}.weight" for part in parts]
+            if keys[0] in tensors:
+                tensors[f"blk.{i}.{joined}.weight"] = np.concatenate([*map(tensors.pop, keys)])
+    share = config["rope_parameters"]["partial_rotary_factor"]
+    return {
+        "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+        "ssm.state_size": config["linear_key_head_dim"],
+        "ssm.group_count": key_heads,
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": values,
+        "rope.dimension_count": int(config["head_dim"] * share),
+    }
+
+
 def _stack_experts(name, tensors):
     """Each projection becomes [experts, outputs, inputs]."""
     for key in sorted(tensors, key=lambda key: (len(key), key)):
@@ -92,7 +131,9 @@ def convert(name, config, tensors):
     for key, spellings in {
         "expert_count": ("num_local_experts", "num_experts"),
         "expert_used_count": ("num_experts_per_tok", "top_k_experts"),
-        "expert_feed_forward_length": ("moe_intermediate_size",),
+        "expert_feed_forward_length": ("intermediate_size",) * (name == "gpt-oss")
+        or ("moe_intermediate_size",),
+        "expert_shared_feed_forward_length": ("shared_expert_intermediate_size",),
         "attention.sliding_window": ("sliding_window",),
         "final_logit_softcapping": ("final_logit_softcapping",),
     }.items():
@@ -100,5 +141,5 @@ def convert(name, config, tensors):
     _stack_experts(name, tensors)
     if name == "gemma3":
         tensors |= {key: data + 1 for key, data in tensors.items() if key.endswith("norm.weight")}
-    own = {"gemma4": _gemma4, "phi3": _phi3}.get(name)
+    own = {"gemma4": _gemma4, "phi3": _phi3, "qwen35": _qwen35, "qwen35moe": _qwen35}.get(name)
     return keys | (own(config, tensors) if own else {})

@@ -117,15 +117,7 @@ def _settings(config):
     }
 
 
-def write_gguf(folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(), **options):
-    """The matrices take `types` in turn. Those that the package cannot quantize get random blocks.
-
-    `vocabulary` has the keys under tokenizer.ggml, and `keys` and `tensors` any others.
-    """
-    config = json.loads((folder / "config.json").read_text())
-    name = gguf_families.NAMES.get(config["model_type"], config["model_type"])
-    stored = {key: x.float().numpy() for key, x in load_file(folder / "model.safetensors").items()}
-    settings = _settings(config) | gguf_families.convert(name, config, stored)
+def _start(path, name, settings, vocabulary, keys=(), **options):
     writer = gguf.GGUFWriter(path, name, **options)
     metadata = {f"{name}.{key}": value for key, value in settings.items()}
     metadata |= {f"tokenizer.ggml.{key}": value for key, value in (vocabulary or {}).items()}
@@ -136,7 +128,34 @@ def write_gguf(folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(
             writer.add_uint32(key, value)
         else:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    return writer
 
+
+def _finish(writer, tensors):
+    for key, data in dict(tensors).items():
+        writer.add_tensor(key, data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_file(path, name, settings, vocabulary, tensors):
+    """Of tensors that have their names in GGUF already."""
+    _finish(_start(path, name, settings, vocabulary), tensors)
+    return path
+
+
+def write_gguf(folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(), **options):
+    """The matrices take `types` in turn. Those that the package cannot quantize get random blocks.
+
+    `vocabulary` has the keys under tokenizer.ggml, and `keys` and `tensors` any others.
+    """
+    config = json.loads((folder / "config.json").read_text())
+    name = gguf_families.NAMES.get(config["model_type"], config["model_type"])
+    stored = {key: x.float().numpy() for key, x in load_file(folder / "model.safetensors").items()}
+    settings = _settings(config) | gguf_families.convert(name, config, stored)
+    writer = _start(path, name, settings, vocabulary, keys, **options)
     architecture = next(key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == name)
     names = gguf.get_tensor_name_map(architecture, settings["block_count"])
     random = np.random.default_rng(0)
@@ -155,12 +174,7 @@ def write_gguf(folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(
             except NotImplementedError:
                 data = random_blocks(kind, data.shape, random)
         writer.add_tensor(names.get_name(key, (".weight", ".bias")) or key, data, raw_dtype=kind)
-    for key, data in dict(tensors).items():
-        writer.add_tensor(key, data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _finish(writer, tensors)
     return path
 
 

@@ -14,7 +14,7 @@ TEMPLATE = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }}{
 WIDTH = 128
 
 
-def write_scripted(folder, scripts, template=TEMPLATE, special=()):
+def write_scripted(folder, scripts, template=TEMPLATE, special=(), end="<|end|>"):
     """`scripts` has, by the prompt's last character, the pieces of the answer. Each piece is a
     token, or a single byte, and must be the only one of its spelling, but for a last one that
     makes a loop."""
@@ -28,14 +28,15 @@ def write_scripted(folder, scripts, template=TEMPLATE, special=()):
         spelling = piece if piece in special else to_bytes.pre_tokenize_str(piece)[0][0]
         return vocabulary.setdefault(spelling, len(vocabulary))
 
-    end = vocabulary.setdefault("<|end|>", len(vocabulary))
+    special = [end, *special]
+    end = token(end)
     following = {}
     for start, pieces in scripts.items():
         chain = [token(start), *map(token, pieces), end]
         for before, after in pairwise(chain):
             assert following.setdefault(before, after) == after or after == end, pieces
     tokenizer = Tokenizer.from_str(json.dumps(content))
-    tokenizer.add_special_tokens(["<|end|>", *special])
+    tokenizer.add_special_tokens(special)
 
     size = tokenizer.get_vocab_size()
     embedding, head = np.zeros((2, size, WIDTH), np.float32)

@@ -23,7 +23,9 @@ GPT2 = {"model_type": "gpt2", "n_embd": 48, "n_layer": 2, "n_head": 4, "n_positi
 
 def save_seeded(folder, settings, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**{"vocab_size": 97, "bos_token_id": 1, "eos_token_id": 2} | copy.deepcopy(settings))
+    config = AutoConfig.for_model(
+        **{"vocab_size": 97, "bos_token_id": 1, "eos_token_id": 2} | copy.deepcopy(settings)
+    )
     model = AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         parameter.data += 0.15 * torch.randn_like(parameter)

@@ -1,6 +1,10 @@
 """The ways in which a mixture's experts are stored, or quantized while they load."""
 
+import gc
+
 import gguf
+import mlx.core as mx
+import mlx_lm.utils
 import numpy as np
 import pytest
 import torch
@@ -12,7 +16,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import anybit
 from checkpoints import edit_json
-from families import GPT_OSS, QWEN3_MOE
+from families import FAMILIES, GPT_OSS, QWEN3_MOE, save_multimodal
 from gguf_files import write_gguf
 from oracle import load_oracle, oracle_logits, relative_error
 from seeded import TOKENS, logits, save_seeded
@@ -65,7 +69,9 @@ def test_experts_that_bitsandbytes_quantized_twice(tmp_path):
     def stored(name, tensor):
         if is_layer(name):
             codes, state = codes_and_state(tensor)
-            return {name: codes} | {f"{name}.{k}": t.clone() for k, t in state.as_dict(True).items()}
+            return {name: codes} | {
+                f"{name}.{k}": t.clone() for k, t in state.as_dict(True).items()
+            }
 
     def rounded(name, tensor):
         if is_layer(name):
@@ -99,7 +105,8 @@ def test_a_mixture_in_which_the_router_and_some_experts_are_not_quantized(tmp_pa
     group = {"targets": ["Linear"], "weights": scheme.model_dump(mode="json")}
     settings = {"format": "int-quantized", "config_groups": {"all": group}}
     edit_json(
-        folder / "config.json", quantization_config={"quant_method": "compressed-tensors"} | settings
+        folder / "config.json",
+        quantization_config={"quant_method": "compressed-tensors"} | settings,
     )
     expected = expected_of(rewrite(save_seeded(tmp_path / "rounded", QWEN3_MOE), rounded))
     assert relative_error(logits(folder), expected) < 1e-4
@@ -135,8 +142,61 @@ def test_experts_in_the_types_of_gguf(tmp_path, kind):
 
     def rounded(name, tensor):
         if tensor.ndim == 2:
-            return {name: torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), number), number))}
+            return {
+                name: torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), number), number))
+            }
 
     base = save_seeded(tmp_path / "base", WHOLE_BLOCKS)
     path = write_gguf(base, tmp_path / "model.gguf", [kind], VOCABULARY)
     assert relative_error(logits(path), expected_of(rewrite(base, rounded))) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        WHOLE_BLOCKS | {"rope_theta": 1e4},
+        GPT_OSS | {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]},
+        FAMILIES["gemma4-moe"]
+        | {
+            "head_dim": 16,
+            "global_head_dim": 32,
+            "intermediate_size": 96,
+            "moe_intermediate_size": 32,
+        },
+        FAMILIES["qwen3.5-moe"]
+        | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "moe_intermediate_size": 32},
+    ],
+    ids=lambda settings: settings["model_type"],
+)
+def test_mlx_has_names_and_layouts_of_its_own(tmp_path, settings):
+    base = tmp_path / "base"
+    if "qwen3_5" in settings["model_type"]:
+        save_multimodal(base, settings, save_original_format=False)
+    else:
+        save_seeded(base, settings)
+    if settings["model_type"] == "gpt_oss":  # MLX takes its matrices only as in MXFP4.
+        rewrite(base, lambda n, t: {f"{n}.weight": t.mT} if n.endswith("_proj") else None)
+    if "qwen3_5" not in settings["model_type"]:  # MLX reads them as transformers 4 spelled them.
+        edit_json(base / "config.json", **settings)
+    model, config = mlx_lm.utils.load_model(base)
+    model, config = mlx_lm.utils.quantize_model(model, config, 32, 4)
+    mlx_lm.utils.save_model(tmp_path / "stored", model)
+    mlx_lm.utils.save_config(config, tmp_path / "stored/config.json")
+    expected = np.array(model(mx.array([TOKENS]))[0])
+    assert relative_error(logits(tmp_path / "stored"), expected) < 1e-4
+
+
+def test_experts_past_the_memory_limit_run_from_a_mapped_file(tmp_path, monkeypatch):
+    many = {"num_hidden_layers": 8, "num_experts": 64, "moe_intermediate_size": 128}
+    folder = save_seeded(tmp_path / "model", WHOLE_BLOCKS | many)
+    expected = logits(folder)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    gc.collect()
+    usual = anybit.get_memory_limit()
+    anybit.set_memory_limit(anybit.get_active_memory() + 20_000_000)  # The experts take 50 MB.
+    try:
+        with pytest.warns(UserWarning, match="experts do not fit the memory limit"):
+            assert np.array_equal(logits(folder), expected)
+    finally:
+        anybit.set_memory_limit(usual)
+    assert list(tmp_path.iterdir()) == [folder]

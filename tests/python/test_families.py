@@ -14,6 +14,7 @@ from families import (
     GEMMA3,
     GEMMA4,
     PHI3_LONG,
+    QWEN3_5,
     QWEN3_MOE,
     VARIANTS,
     save_multimodal,
@@ -72,18 +73,20 @@ def test_the_same_bits_alone_batched_cached_and_resumed(tmp_path, name):
     for answers in zip(alone, together, cached, strict=True):
         assert len({answer.finish() for answer in answers}) == 1
         assert answers[0].logprobs == answers[1].logprobs == answers[2].logprobs
-    assert all(answer.stats["reused_prefix_len"] > 20 for answer in cached)
+    assert all(answer.reused_prefix_len > 20 for answer in cached)
 
 
-@pytest.mark.parametrize("name", ["phi3", "smollm3", "gemma3", "gemma4"])
+@pytest.mark.parametrize("name", ["phi3", "smollm3", "gemma3", "gemma4", "qwen3.5"])
 def test_nf4_is_that_of_bitsandbytes_and_can_be_stored(tmp_path, name):
     base = save_seeded(tmp_path / "base", FAMILIES[name])
-    assert relative_error(logits(base, "nf4"), oracle_logits(load_oracle(base, "nf4"), TOKENS)) < 1e-4
+    assert (
+        relative_error(logits(base, "nf4"), oracle_logits(load_oracle(base, "nf4"), TOKENS)) < 1e-4
+    )
     anybit.quantize(base, tmp_path / "stored")
     assert np.array_equal(logits(tmp_path / "stored"), logits(base, "nf4"))
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma4"])
+@pytest.mark.parametrize("name", ["phi3", "gemma4", "qwen3.5"])
 def test_adapters_run(tmp_path, name):
     base = save_seeded(tmp_path / "base", FAMILIES[name])
     path = write_gguf(base, tmp_path / "model.gguf", vocabulary=VOCABULARY)
@@ -108,7 +111,9 @@ def test_longrope_has_one_context_for_short_texts_and_one_for_long(tmp_path, con
     expected = oracle_logits(oracle, TOKENS)
     assert relative_error(in_pieces(long), expected) < 1e-4
     session.save(tmp_path / "saved")
-    assert relative_error(long.resume(tmp_path / "saved").feed_all(TOKENS[50:]), expected[50:]) < 1e-4
+    assert (
+        relative_error(long.resume(tmp_path / "saved").feed_all(TOKENS[50:]), expected[50:]) < 1e-4
+    )
 
 
 def rewrite_config(folder, change):
@@ -139,12 +144,12 @@ def test_gemma4_config_without_per_layer_config(tmp_path):
 
 @pytest.mark.filterwarnings("error:.*has no place")
 @pytest.mark.parametrize("old_names", [False, True])
-@pytest.mark.parametrize("settings", [GEMMA3, GEMMA4], ids=["gemma3", "gemma4"])
+@pytest.mark.parametrize("settings", [GEMMA3, GEMMA4, QWEN3_5], ids=lambda s: s["model_type"])
 def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, settings, old_names):
     oracle = save_multimodal(tmp_path / "base", settings, save_original_format=old_names)
     with torch.no_grad():
         expected = oracle(input_ids=torch.tensor([TOKENS])).logits[0].numpy()
-    assert any("vision" in name for name in load_file(tmp_path / "base/model.safetensors"))
+    assert any("vis" in name for name in load_file(tmp_path / "base/model.safetensors"))
     assert relative_error(logits(tmp_path / "base"), expected) < 1e-4
     with pytest.raises(anybit.Unsupported, match="is multimodal"):
         anybit.quantize(tmp_path / "base", tmp_path / "out")

@@ -2,10 +2,15 @@
 
 import json
 
+import llguidance
 import pytest
 
+from anybit.server.call_grammar import grammar_of_calls
 from anybit.server.parts import Splitter
 from anybit.server.tools import HERMES, Tools, find_syntax
+from anybit.text import reasoning
+from checkpoints import byte_tokenizer
+from command import anybit_command
 from scripted import TEMPLATE, write_scripted
 from serving import serve
 
@@ -37,6 +42,22 @@ FAMILIES = {
         "[TOOL_CALLS][ARGS]",
         (),
         f"[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]weather[CALL_ID]abc[ARGS]{ROME}",
+    ),
+    "qwen 3.5": (
+        "<tool_call> <function=",
+        (),
+        "\n".join(
+            f"<tool_call>\n<function=weather>\n<parameter=city>\n{city}\n</parameter>\n</function>\n</tool_call>"
+            for city in ("Oslo", "Rome")
+        ),
+    ),
+    "gemma 4": (
+        "<|tool_call>",
+        ("<|tool_call>",),
+        "".join(
+            f'<|tool_call>call:weather{{city:<|"|>{city}<|"|>}}<tool_call|>'
+            for city in ("Oslo", "Rome")
+        ),
     ),
 }
 
@@ -119,8 +140,8 @@ def test_a_model_may_reason_before_it_fits_a_schema(tmp_path, opened):
     assert made.choices[0].message.content in (OSLO, ROME)
 
 
-def split(text, size, syntax=HERMES):
-    splitter, joined = Splitter(syntax, Tools([{"name": "weather"}]), thinking=False), []
+def split(text, size, syntax=HERMES, **style):
+    splitter, joined = Splitter(syntax, Tools([{"name": "weather"}]), thinking=False, **style), []
     parts = [part for i in range(0, len(text), size) for part in splitter.add(text[i : i + size])]
     for part in [*parts, *splitter.add("", last=True)]:
         if part.kind != "call" and joined and joined[-1][0] == part.kind:
@@ -151,3 +172,103 @@ def test_the_parts_do_not_depend_on_the_cuts(size):
         assert split(text, size) == [("text", text)]
     llama = find_syntax('tools "parameters": ')
     assert split('{"name": "Ada"}', size, llama) == [("text", '{"name": "Ada"}')]
+
+
+TYPED = {
+    "type": "object",
+    "properties": {
+        "days": {"type": "integer"},
+        "zip": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "where": {"type": "object"},
+        "city": {"$ref": "#/$defs/city"},
+        "exact": {"type": "boolean"},
+    },
+    "required": ["city"],
+    "$defs": SCHEMA["$defs"],
+}
+ARGUMENTS = {
+    "days": 3,
+    "zip": '12\n<a>: {"',
+    "where": {"x": [1, "y"]},
+    "city": "Oslo",
+    "exact": True,
+}
+WRITTEN = {
+    "qwen 3.5": "<tool_call>\n<function=weather>\n"
+    + "".join(
+        f"<parameter={key}>\n{value if key == 'zip' else json.dumps(value).strip(chr(34))}\n</parameter>\n"
+        for key, value in ARGUMENTS.items()
+    )
+    + "</function>\n</tool_call>",
+    "gemma 4": '<|tool_call>call:weather{days:3,zip:<|"|>12\n<a>: {"<|"|>,where:{"x": [1, "y"]},'
+    'city:<|"|>Oslo<|"|>,exact:true}<tool_call|>',
+}
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+def test_arguments_that_are_written_one_by_one_keep_their_types(family):
+    syntax = find_syntax(f"tools {FAMILIES[family][0]}")
+    tools, text = Tools([{"name": "weather", "parameters": TYPED}]), WRITTEN[family]
+    bare = text.replace('{"x": [1, "y"]}', '{x:[1,<|"|>y<|"|>]}') if "gemma" in family else text
+    for written in (text, bare, text.replace("\ntrue\n", "\nTrue\n")):
+        (call,) = Splitter(syntax, tools, thinking=False).add(written, last=True)
+        assert (call.name, json.loads(call.text)) == ("weather", ARGUMENTS)
+
+    content = byte_tokenizer()
+    vocabulary = llguidance.LLTokenizer(content.to_str(), eos_token=content.encode("\0").ids[0])
+    grammar = llguidance.grammar_from("lark", grammar_of_calls(syntax, tools, {}))
+
+    def fits(written):
+        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+        return matcher.consume_tokens(content.encode(written).ids) and matcher.is_accepting()
+
+    assert fits(text)
+    assert not any(
+        fits(text.replace(*change)) for change in [("Oslo", "Bonn"), ("3", "x"), ("city", "town")]
+    )
+
+
+HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+HARMONY_THOUGHT = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize("size", [1, 3, 999])
+def test_the_channels_of_gpt_oss_and_of_gemma(size):
+    harmony = {"syntax": find_syntax("tools <|channel|>"), "style": reasoning.HARMONY}
+    final = HARMONY_THOUGHT + "<|channel|>final<|message|>A <b"
+    assert split(final, size, **harmony) == [("reasoning", "hm"), ("text", "A <b")]
+    assert split("and so on", size, **harmony) == [("text", "and so on")]
+    before = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+    for header in (
+        "<|channel|>commentary to=functions.weather <|constrain|>json",
+        " to=functions.weather<|channel|>commentary json",
+    ):
+        text = f"{HARMONY_THOUGHT}{before}{header}<|message|>{OSLO}"
+        assert split(text, size, **harmony) == [
+            ("reasoning", "hm"),
+            ("text", "Wait."),
+            ("call", OSLO),
+        ]
+        assert split(text[:-2], size, **harmony)[-1] == ("text", "Wait." + OSLO[:-2])
+    thought = "<|channel>thought\nhm\n<channel|>Yes."
+    assert split(thought, size, style=reasoning.GEMMA) == [("reasoning", "hm"), ("text", "Yes.")]
+
+
+def test_gpt_oss_reasons_before_a_schema_and_before_a_call(tmp_path):
+    """After `<|message|>` this model ends a message, wherever a grammar lets it."""
+    script = ["<|channel|>", "analysis", "<|message|>", "hm", "<|end|>", "<|start|>", "assistant"]
+    template = "{# <|channel|> #}{{ reasoning_effort }}" + TEMPLATE
+    model = write_scripted(tmp_path / "m", {"1": script}, template, HARMONY_MARKERS, end="<|call|>")
+    ask = {"model": "any", "messages": [{"role": "user", "content": "1"}], "max_tokens": 200}
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}
+    with serve(model) as server:
+        create = server.openai.chat.completions.create
+        shaped = create(**ask, response_format=form).choices[0].message
+        called = create(**ask, tools=TOOLS, tool_choice="required").choices[0].message
+        longer = create(**ask, reasoning_effort="high").usage.prompt_tokens
+    assert (shaped.reasoning_content, shaped.content in (OSLO, ROME)) == ("hm", True)
+    assert (called.reasoning_content, called.content) == ("hm", None)
+    assert [call.function.arguments in (OSLO, ROME) for call in called.tool_calls] == [True]
+    assert longer == len("high1")
+    shown = anybit_command("run", model, "1")
+    assert (shown.stdout, shown.stderr[:2]) == (b"\n", b"hm")

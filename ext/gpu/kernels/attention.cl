@@ -293,22 +293,22 @@ DEVICE void attend(Tensor q, const Context* c, const Heads* size, i64 query, int
 
 // The groups go by row, kv head, *crew* of TEAMS query heads, and split. `splits` is 1 or SPLITS.
 // The cache's dtype is a constant, so that loads can overlap.
-#define ATTEND_KERNEL(name, cache_dtype)                                                   \
-  KERNEL name(TENSOR(q), CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 splits) {             \
-    OPEN(q);                                                                               \
-    OPEN(partials);                                                                        \
-    OPEN(sinks); \
-    OPEN(out); \
-    const Results results = {sinks, out}; \
-    SHARED Desk desk;                                                                      \
-    const u32 sharers = (u32)size.heads / (u32)size.kv_heads;                              \
-    const u32 crews = (sharers + TEAMS - 1) / TEAMS;                                       \
-    const u32 crew = (u32)group_id() / (u32)splits;                                        \
-    const u32 member = crew % crews * TEAMS + local_id() / TEAM;                           \
-    OPEN_CONTEXT(c, crew / crews / (u32)size.kv_heads, crew / crews % (u32)size.kv_heads); \
-    c.keys.dtype = c.values.dtype = cache_dtype;                                           \
-    attend(q, &c, &size, member < sharers ? (i64)(crew / crews) * sharers + member : -1,   \
-           splits == 1 ? -1 : (int)(group_id() % SPLITS), partials, &results, &desk);           \
+#define ATTEND_KERNEL(name, cache_dtype)                                                      \
+  KERNEL name(TENSOR(q), CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 splits) { \
+    OPEN(q);                                                                                  \
+    OPEN(partials);                                                                           \
+    OPEN(sinks);                                                                              \
+    OPEN(out);                                                                                \
+    const Results results = {sinks, out};                                                     \
+    SHARED Desk desk;                                                                         \
+    const u32 sharers = (u32)size.heads / (u32)size.kv_heads;                                 \
+    const u32 crews = (sharers + TEAMS - 1) / TEAMS;                                          \
+    const u32 crew = (u32)group_id() / (u32)splits;                                           \
+    const u32 member = crew % crews * TEAMS + local_id() / TEAM;                              \
+    OPEN_CONTEXT(c, crew / crews / (u32)size.kv_heads, crew / crews % (u32)size.kv_heads);    \
+    c.keys.dtype = c.values.dtype = cache_dtype;                                              \
+    attend(q, &c, &size, member < sharers ? (i64)(crew / crews) * sharers + member : -1,      \
+           splits == 1 ? -1 : (int)(group_id() % SPLITS), partials, &results, &desk);         \
   }
 
 ATTEND_KERNEL(attend_f32, kF32)

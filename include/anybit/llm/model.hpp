@@ -39,22 +39,32 @@ std::vector<std::string> supported_architectures();
 /// Told of what is odd in a checkpoint but does not stop it from loading, a line at a time.
 using Note = std::function<void(const std::string&)>;
 
-/// A `Precision` that knows whether it was chosen. One that was not is `fast`, but GGUF files then
-/// run at `fastest`.
-class ModelPrecision {
+/// A setting that knows whether it was chosen. One that was not reads as `kUsual`, but some models
+/// then take another.
+template <class T, T kUsual>
+class Choice {
  public:
-  ModelPrecision() = default;
-  ModelPrecision(Precision chosen) : chosen_(chosen) {}
-  operator Precision() const { return value_or(Precision::fast); }
-  Precision value_or(Precision usual) const { return chosen_.value_or(usual); }
+  Choice() = default;
+  Choice(T chosen) : chosen_(chosen) {}
+  operator T() const { return value_or(kUsual); }
+  T value_or(T usual) const { return chosen_.value_or(usual); }
 
  private:
-  std::optional<Precision> chosen_;
+  std::optional<T> chosen_;
 };
+
+/// GGUF files run at `fastest`.
+using ModelPrecision = Choice<Precision, Precision::fast>;
+/// Embedders and classifiers are not quantized.
+using ModelQuantization = Choice<Quantization, Quantization::nf4>;
+
+/// What a model gives for a text.
+enum class Task : std::uint8_t { generation, embedding, classification };
+std::string_view to_string(Task task);
 
 struct ModelOptions {
   /// A checkpoint that is already quantized runs as it is stored, whatever this is.
-  Quantization quantization = Quantization::nf4;
+  ModelQuantization quantization;
   /// All but `exact` also keep the KV cache in f16 and, with nf4, fp4 or int8, narrow the head.
   ModelPrecision precision;
   /// The backends to run on; `default_registry()` if null.
@@ -81,11 +91,21 @@ struct ModelOptions {
 struct LayerState {
   DType dtype;
   ops::KvLayout layout;
+  /// The graph's input for the keys. That for the values follows.
+  std::size_t input = 0;
 
   /// Of the keys, and as many of the values.
   std::size_t bytes_per_token() const {
     return static_cast<std::size_t>(layout.width() * size_of(dtype));
   }
+};
+
+/// A tensor of a recurrent layer's state, or a window's keys or values. Not API.
+struct CellTensor {
+  /// With one cell.
+  TensorType type;
+  /// Of the graph.
+  std::size_t input;
 };
 
 struct ModelInfo {
@@ -95,7 +115,7 @@ struct ModelInfo {
   std::int64_t vocab_size = 0;
   std::int64_t context_length = 0;
   std::int64_t layers = 0;
-  /// By layer, but for those that read another's. Not API.
+  /// By layer, but for those that read another's or have `cells`. Not API.
   std::vector<LayerState> state;
   /// From config.json and generation_config.json.
   Tokens end_tokens;
@@ -124,12 +144,36 @@ struct ModelInfo {
   /// What `ModelOptions::long_context` gives, whether or not it is set; 0 if it changes nothing.
   std::int64_t long_context_length = 0;
   bool has_experts = false;
+  Task task = Task::generation;
+  /// The length of an embedding, or the number of a classifier's labels.
+  std::int64_t output_size = 0;
+  /// Every token sees the whole text, as in BERT. A batch then holds whole texts.
+  bool is_encoder = false;
+  /// The most rows of a batch, and the position of a text's first token. Not API.
+  std::int64_t batch_tokens = 0, first_position = 0;
+  /// How many segments a text can have. Not API.
+  std::int64_t segments = 1;
+  /// The state that does not grow with the text. Not API.
+  std::vector<CellTensor> cells;
+  /// If `cells` are pages of keys and values: how many positions their layers see. Not API.
+  std::int64_t window = 0;
 
   /// What each token of a sequence takes in the KV cache.
   std::size_t state_bytes_per_token() const {
     std::size_t bytes = 0;
     for (const LayerState& layer : state) bytes += 2 * layer.bytes_per_token();
     return bytes;
+  }
+  /// Not API.
+  std::size_t cell_bytes() const {
+    std::size_t bytes = 0;
+    for (const CellTensor& tensor : cells) bytes += tensor.type.bytes();
+    return bytes;
+  }
+  /// What a sequence takes besides, however long it is: its recurrent state, or its full windows.
+  /// Each of its checkpoints takes up to as much again.
+  std::size_t fixed_state_bytes() const {
+    return cell_bytes() * static_cast<std::size_t>(1 + ops::KvLayout::pages_for(window));
   }
 };
 

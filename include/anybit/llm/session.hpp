@@ -9,10 +9,6 @@
 #include "anybit/llm/kv_cache.hpp"
 #include "anybit/llm/model.hpp"
 
-namespace anybit::llm {
-class BatchRunner;
-}
-
 #pragma GCC visibility push(default)
 namespace anybit::llm {
 
@@ -35,7 +31,8 @@ class Session {
   Tensor feed_all(std::span<const std::int32_t> tokens);
   /// Appends tokens and gives the log probability of each but the first.
   std::vector<double> score(std::span<const std::int32_t> tokens, const Progress& progress = {});
-  /// Forgets all but the first `length` tokens.
+  /// Forgets all but the first `length` tokens. A model with recurrent layers or windows may go
+  /// back to a checkpoint, so the next call may compute some of them again.
   void rewind(std::size_t length);
   /// Makes the session hold exactly `prompt`, computing only what follows the part that it already
   /// holds, and gives the logits as `feed` does. The last token is always computed.
@@ -66,16 +63,21 @@ class Session {
 
  private:
   void check(std::span<const std::int32_t> tokens, std::size_t after) const;
+  /// With the tokens that it holds, but for the prompt's last.
+  std::size_t common_prefix(std::span<const std::int32_t> prompt) const;
   void make_room(std::span<const std::int32_t> tokens);
+  /// Brings the trail to the end of `tokens_`, before so many more come.
+  void catch_up(std::size_t coming, bool is_prompt, const Progress& progress);
   /// `feed`, once there is room.
   const Tensor& run_all(std::span<const std::int32_t> tokens, const Progress& progress);
   /// One batch. `logits` takes those of as many last tokens as it has rows.
-  void run(std::span<const std::int32_t> batch, const Tensor& logits);
+  void run(std::span<const std::int32_t> batch, const Tensor& logits, std::size_t guesses = 0);
 
   std::shared_ptr<const Model> model_;
   Tokens tokens_;
   std::shared_ptr<KvCache> cache_;
-  std::unique_ptr<BatchRunner> runner_;
+  struct __attribute__((visibility("hidden"))) Runner;
+  std::unique_ptr<Runner> runner_;
   Tensor logits_;
 };
 

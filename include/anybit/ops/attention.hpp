@@ -79,8 +79,8 @@ struct Attention {
 /// page_table[s, p] of the caches; all three are i32. Sequences ascend, and the positions of one
 /// are consecutive. They may share the pages that none of them writes to.
 ///
-/// The caches may also be of i8; see `KvBytes`. With sinks f32[heads], a head's softmax has that one
-/// more score, whose value is zero.
+/// The caches may also be of i8; see `KvBytes`. With sinks f32[heads], a head's softmax has that
+/// one more score, whose value is zero.
 struct PagedAttention {
   static constexpr std::string_view name = "paged_attention";
   ANYBIT_INPUTS(q, k, v, key_cache, value_cache, positions, sequences, page_table, sinks);
@@ -113,6 +113,21 @@ struct PagedAttention {
   /// Goes through the sequences of a valid node, whose inputs that it inspects are on the host.
   static void for_each_sequence(const Inputs<const Tensor&>& in,
                                 FunctionRef<void(const Rows&)> visit);
+};
+
+/// An encoder's attention: each row of q sees all rows of its own sequence, and nothing is kept.
+/// q, k, v and the output are [t, heads · d], and sequences i32[t] ascends.
+struct SelfAttention {
+  static constexpr std::string_view name = "self_attention";
+  ANYBIT_INPUTS(q, k, v, sequences);
+  static constexpr std::array inspects{at.sequences};
+  std::int64_t heads = 1;
+  ANYBIT_ATTRIBUTES(heads);
+
+  OutputTypes infer(const Types& in) const;
+  static void check_values(std::span<const Tensor> in);
+  /// Where the sequence ends that begins at row `first`.
+  static std::int64_t end_of_sequence(const Tensor& sequences, std::int64_t first);
 };
 
 }  // namespace anybit::ops

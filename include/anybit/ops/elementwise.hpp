@@ -52,6 +52,11 @@ struct Silu : Unary {
   static constexpr std::string_view name = "silu";
 };
 
+/// 1 / (1 + exp(-x))
+struct Sigmoid : Unary {
+  static constexpr std::string_view name = "sigmoid";
+};
+
 /// x Φ(x), or its tanh approximation, which GPT-2 was trained with.
 struct Gelu : Unary {
   static constexpr std::string_view name = "gelu";

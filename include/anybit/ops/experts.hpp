@@ -12,8 +12,8 @@
 namespace anybit::ops {
 
 /// scores[t, all] → experts i32[t, slots] and their weights[t, slots], in f32. The best come first,
-/// and of equals the earlier; a NaN is better than any number. A weight is the softmax of its score,
-/// times factors[expert] if those are given.
+/// and of equals the earlier; a NaN is better than any number. A weight is the softmax of its
+/// score, times factors[expert] if those are given.
 struct ChooseExperts {
   static constexpr std::string_view name = "choose_experts";
   ANYBIT_INPUTS(scores, factors);
@@ -50,7 +50,9 @@ struct RoutedMatmul {
   Precision precision = Precision::exact;
   std::int64_t first = 0;
   std::int64_t count = 1;
-  ANYBIT_ATTRIBUTES(format, shape, precision, first, count);
+  /// Asks a backend to keep constant matrices in a file, and not in memory. It changes no result.
+  bool pageable = false;
+  ANYBIT_ATTRIBUTES(format, shape, precision, first, count, pageable);
 
   OutputTypes infer(const Types& in) const;
   /// The outputs of one expert.

@@ -14,6 +14,7 @@
 #include "anybit/ops/normalization.hpp"
 #include "anybit/ops/optimizer.hpp"
 #include "anybit/ops/product.hpp"
+#include "anybit/ops/recurrent.hpp"
 #include "anybit/ops/scatter.hpp"
 
 #pragma GCC visibility push(default)
@@ -34,7 +35,9 @@ using Op =
                  Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
                  Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit,
                  OptimizerStep, ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul,
-                 FusedLinear, QuantizedEmbedding, GatherColumns, PagedAttention, AddLora, SoftCap, ClampedSwiglu, ChooseExperts, RoutedMatmul, MixExperts>;
+                 FusedLinear, QuantizedEmbedding, GatherColumns, PagedAttention, AddLora, SoftCap,
+                 ClampedSwiglu, ChooseExperts, RoutedMatmul, MixExperts, Sigmoid, CausalConv,
+                 DeltaRule, SelfAttention>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

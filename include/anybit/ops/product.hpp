@@ -33,12 +33,14 @@ struct QuantizedMatmul {
 
   WeightFormat format;
   Shape shape;
-  /// `floats` and `fp8` are always multiplied exactly.
+  /// `fp8` is always multiplied exactly, and so is `floats` without `rounds_floats`.
   Precision precision = Precision::exact;
   bool backward = false;
   /// For x in bf16: lets a backend round the codebook to bf16, and use such instructions.
   bool bf16_codebook = false;
-  ANYBIT_ATTRIBUTES(format, shape, precision, backward, bf16_codebook);
+  /// For `floats`: lets a backend round the weights to 12 bits, as `fast` does with a codebook.
+  bool rounds_floats = false;
+  ANYBIT_ATTRIBUTES(format, shape, precision, backward, bf16_codebook, rounds_floats);
 
   OutputTypes infer(const Types& in) const;
   /// The columns of x, and those of the output.

@@ -81,6 +81,8 @@ class Graph {
   /// Not API.
   Tensor take_constant(ValueId value);
   std::function<Tensor()> take_maker(ValueId value);
+  /// For changing attributes that no type depends on. Not API.
+  ops::Op& op_of(std::size_t node) { return nodes_.at(node).op; }
   /// Hands the nodes over for rewriting. The values stay. Not API.
   std::vector<Node> take_nodes() { return std::exchange(nodes_, {}); }
 

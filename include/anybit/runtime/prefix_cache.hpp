@@ -17,6 +17,7 @@
 
 #include "anybit/core/digest.hpp"
 #include "anybit/core/function_ref.hpp"
+#include "anybit/core/tensor.hpp"
 
 namespace anybit::cache {
 class Tiers;
@@ -77,6 +78,12 @@ class PrefixCache {
   /// Calls `fill(segment)` for the parts of `tokens` that a tier lacks, and stores them.
   void store(const CacheKey& key, std::span<const std::int32_t> tokens,
              FunctionRef<void(const Segment&)> fill);
+
+  /// For a state that belongs to all of `tokens` and has no part for each. It takes
+  /// `key.bytes_per_token` in all. The first gives it as u8, or nothing. Not API.
+  Tensor find_whole(const CacheKey& key, std::span<const std::int32_t> tokens);
+  void store_whole(const CacheKey& key, std::span<const std::int32_t> tokens,
+                   FunctionRef<void(std::span<std::byte>)> fill);
 
   /// These two throw FileError.
   std::vector<Entry> list();

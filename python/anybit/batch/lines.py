@@ -85,5 +85,5 @@ async def answer(service: Service, line: Line) -> Json:
     if "body" not in given:
         first = made["choices"][0]
         result["text"] = first["message"]["content"] if "message" in first else first["text"]
-    response = {"status_code": 200, "request_id": made["id"], "body": made}
+    response = {"status_code": 200, "request_id": made.get("id", line.id), "body": made}
     return result | {"response": response, "error": None}

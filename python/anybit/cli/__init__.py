@@ -10,7 +10,19 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import anybit
-from anybit.cli import batch, bench, cache, chat, check, info, perplexity, quantize, run, serve
+from anybit.cli import (
+    batch,
+    bench,
+    cache,
+    chat,
+    check,
+    embed,
+    info,
+    perplexity,
+    quantize,
+    run,
+    serve,
+)
 from anybit.cli.output import note
 from anybit.terminal import say, tell
 
@@ -32,7 +44,19 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="anybit", description="Run quantized language models on any CPU.")
     parser.add_argument("--version", action="version", version=f"anybit {anybit.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (run, chat, serve, batch, quantize, perplexity, cache, info, check, bench):
+    for command in (
+        run,
+        chat,
+        serve,
+        batch,
+        embed,
+        quantize,
+        perplexity,
+        cache,
+        info,
+        check,
+        bench,
+    ):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

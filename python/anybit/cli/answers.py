@@ -7,22 +7,50 @@ import anybit
 from anybit.cli.cache_options import print_cache_notes
 from anybit.cli.explain import CopyMeter, format_explanation
 from anybit.cli.process_memory import peak_resident_bytes
+from anybit.server.parts import Part, Splitter
+from anybit.server.tools import Tools
 from anybit.terminal import format_bytes, say, tell
+from anybit.text.reasoning import find_thinking
 
 _STOP_NOTES = {"max_tokens": "stopped at --max-tokens", "context_full": "the context is full"}
 
 
-def _stream(generation: anybit.Generation) -> None:
+def _splitter(model: anybit.Model) -> Splitter | None:
+    """Tags such as `<think>` are shown as they are. Special tokens would leave no trace."""
+    style = find_thinking(model.tokenizer)
+    return Splitter(None, Tools(), thinking=False, style=style) if style.markers else None
+
+
+def answer_in(model: anybit.Model, generation: anybit.Generation) -> str:
+    """Its text so far, without any reasoning that special tokens set apart."""
+    if splitter := _splitter(model):
+        parts = splitter.add(generation.text, last=True)
+        return "".join(part.text for part in parts if part.kind == "text")
+    return generation.text
+
+
+def _stream(model: anybit.Model, generation: anybit.Generation) -> None:
+    splitter, reasoning = _splitter(model), False
+
+    def show(piece: str, *, last: bool = False) -> None:
+        nonlocal reasoning
+        for part in splitter.add(piece, last=last) if splitter else [Part("text", piece)]:
+            if reasoning and part.kind == "text":
+                tell("\n")
+            reasoning = part.kind == "reasoning"
+            (tell if reasoning else say)(part.text, end="")
+
     try:
         for piece in generation:
-            say(piece, end="")
+            show(piece)
+        show("", last=True)
     finally:
         say()
 
 
 def _report(model: anybit.Model, generation: anybit.Generation) -> dict[str, object]:
     return {
-        "text": generation.text,
+        "text": answer_in(model, generation),
         "tokens": generation.tokens,
         "stop_reason": generation.stop_reason,
         "seed": generation.seed,
@@ -60,7 +88,7 @@ def show_answer(
     if args.json:
         generation.finish()
     else:
-        _stream(generation)
+        _stream(model, generation)
     meter.end_phase("output")
     print_cache_notes(model)
     if args.json:

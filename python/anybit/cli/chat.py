@@ -9,7 +9,7 @@ from typing import Any
 import anybit
 from anybit.chat_template import TooLong
 from anybit.cli import documents
-from anybit.cli.answers import show_answer
+from anybit.cli.answers import answer_in, show_answer
 from anybit.cli.cache_options import add_cache_arguments, open_cache
 from anybit.cli.conversation import read_messages, without_oldest, write_messages
 from anybit.cli.explain import CopyMeter
@@ -102,7 +102,10 @@ class _Chat:
             return False
         if generation.stop_reason == "context_full":
             note(f"the context is full, so the answer is cut off. {_HINT}")
-        self._messages += [message, {"role": "assistant", "content": generation.text}]
+        self._messages += [
+            message,
+            {"role": "assistant", "content": answer_in(self._model, generation)},
+        ]
         self._attached = []
         return True
 

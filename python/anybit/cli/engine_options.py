@@ -59,6 +59,8 @@ def start_service(args: argparse.Namespace, queue: int) -> "Service":
     adapters = _adapters(args)
     args.adapter = adapters.pop("", None)
     model = load_model(args, open_cache(args), adapters)
+    if model.task != "generation":
+        return Service(model, args.model, queue)
     engine = anybit.Engine(
         model, parallel=args.parallel, memory=args.memory, **speculation_options(args)
     )

@@ -8,6 +8,7 @@ import anybit
 from anybit.cli.model_options import add_speculation_arguments
 from anybit.files import expand, parse_object, read_text
 from anybit.options import DEFAULT_MAX_TOKENS
+from anybit.text.reasoning import find_thinking
 
 T = TypeVar("T")
 #: The options of `anybit.Options` that have a flag of the same name.
@@ -124,4 +125,5 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, once: bool) -> 
 def generation_options(model: anybit.Model, args: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in _SAME if getattr(args, name) is not None}
     defaults = model.sampling_defaults if args.model_defaults else {}
+    given["keep_special"] = find_thinking(model.tokenizer).markers
     return defaults | given | {"continue_final_message": args.begun is not None, "progress": True}

@@ -63,7 +63,7 @@ def _describe_model(args: argparse.Namespace) -> None:
         args.model, args.adapter, progress=True, **source_options(args)
     )
     options = _core.ModelOptions(
-        args.quant or "nf4", args.precision, adapter, args.double_quant, args.kv_bits, {}, args.long_context
+        args.quant, args.precision, adapter, args.double_quant, args.kv_bits, {}, args.long_context
     )
     report = _core.describe_model(path, options)
     if args.json:
@@ -81,6 +81,8 @@ def _describe_model(args: argparse.Namespace) -> None:
         ["memory", f"{format_bytes(report['weight_bytes'])} of weights, {how}"],
         ["", f"+ {format_bytes(1000 * per_token)} for each 1,000 tokens of a conversation"],
     ]
+    if fixed := report["fixed_state_bytes"]:
+        rows.append(["", f"+ {format_bytes(fixed)} for each conversation, and for each checkpoint"])
     say(format_table(rows))
 
 

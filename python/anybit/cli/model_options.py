@@ -54,7 +54,8 @@ def add_model_arguments(
         "--quant",
         type=str.lower,
         choices=get_args(anybit.Quant),
-        help="what the linear layers are quantized to (default: nf4, unless they already are)",
+        help="what the linear layers are quantized to unless they already are "
+        "(default: nf4, or none for embedders and encoders)",
     )
     group.add_argument(
         "--double-quant",
@@ -126,7 +127,7 @@ def load_model(
     set_threads(args)
     model = anybit.load(
         args.model,
-        quant=args.quant or "nf4",
+        quant=args.quant,
         double_quant=args.double_quant,
         precision=args.precision,
         kv_bits=args.kv_bits,

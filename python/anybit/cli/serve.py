@@ -86,6 +86,6 @@ def main(args: argparse.Namespace) -> int:
         shown = f"[{address}]" if ":" in address else address
         tell(f"anybit: serving {args.model} at http://{shown}:{port}")
         server.run([listener])
-    service.engine.close()
-    print_cache_notes(service.engine.model)
+    service.close()
+    print_cache_notes(service.model)
     return 0

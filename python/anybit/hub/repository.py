@@ -16,6 +16,7 @@ from anybit.chat_template import ADDITIONAL, find_templates
 from anybit.files import read_optional_json
 from anybit.hub import gguf_files
 from anybit.terminal import tell
+from anybit.text.sentence_settings import FILES as SENTENCE_FILES
 
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -138,12 +139,12 @@ class Repository:
         not. So a missing chat template is known to be missing without the network."""
         snapshot = self._snapshot(folder)
         absent = snapshot.parents[1] / ".no_exist" / snapshot.name / self.subfolder  # The client's.
-        absent.mkdir(parents=True, exist_ok=True)
         templates = [name for name in listed if re.fullmatch(rf"{ADDITIONAL}/[^/]+\.jinja", name)]
         for name in (*sorted(templates), *names):
             if name in listed:
                 self._fetch(name, snapshot.name)
             else:
+                (absent / name).parent.mkdir(parents=True, exist_ok=True)
                 (absent / name).touch()
 
     def _top_up(self, folder: Path, names: Iterable[str]) -> None:
@@ -215,6 +216,8 @@ class Repository:
         else:
             needed = [_CONFIG, *_weight_files(folder, [file.name for file in folder.iterdir()])]
             optional.append("generation_config.json")
+            if has(SENTENCE_FILES[0]) or b"bert" in (folder / _CONFIG).read_bytes():
+                optional += SENTENCE_FILES
         if not all(map(has, needed)):
             return None
         self._top_up(folder, optional)
@@ -244,7 +247,9 @@ class Repository:
 
         if progress and not (folder / first).exists():
             tell(f"downloading {self.name}")
-        others = [] if adapter else ["generation_config.json", "LICENSE", "LICENSE.txt"]
+        others = (
+            [] if adapter else ["generation_config.json", "LICENSE", "LICENSE.txt", *SENTENCE_FILES]
+        )
         self._settle(folder, [*_TEXT_FILES, *_OLDER_TEXT_FILES, *others], listed)
         self._fetch(first, commit)
         for name in [] if adapter else _weight_files(folder, listed)[1:]:

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from anybit.server.errors import Refusal, refusal_for
 from anybit.server.protocol import Call
+from anybit.server.search import Search
 from anybit.server.service import Reply, Service
 from anybit.server.tools import Json
 from anybit.terminal import tell
@@ -43,7 +44,11 @@ def _name(service: Service, call: Call) -> str:
     return service.adapter_for(call.model) or service.name
 
 
-async def whole_answer(service: Service, call: Call) -> Json:
+async def whole_answer(service: Service, call: Call | Search) -> Json:
+    if isinstance(call, Search):
+        found = await service.search(call.model, call.find)
+        usage = {"prompt_tokens": found.tokens, "total_tokens": found.tokens}
+        return call.whole(found) | {"model": service.name, "usage": usage}
     async with service.answering(call.ask()) as replies:
         for reply in replies:
             await reply.finish()
@@ -51,14 +56,12 @@ async def whole_answer(service: Service, call: Call) -> Json:
 
 
 class Answer(Response):
-    def __init__(self, service: Service, call: Call) -> None:
+    def __init__(self, service: Service, call: Call | Search) -> None:
         super().__init__()
         self._service = service
         self._call = call
 
-    async def _stream(self, replies: Sequence[Reply], send: Send) -> None:
-        call = self._call
-
+    async def _stream(self, call: Call, replies: Sequence[Reply], send: Send) -> None:
         async def write(text: str, *, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
@@ -76,9 +79,9 @@ class Answer(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._call.stream:
+            if isinstance(self._call, Call) and self._call.stream:
                 async with self._service.answering(self._call.ask()) as replies:
-                    return await self._stream(replies, send)
+                    return await self._stream(self._call, replies, send)
             response = as_json(await whole_answer(self._service, self._call))
         except Exception as error:
             response = refuse(scope["path"], explain(error))

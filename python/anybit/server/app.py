@@ -22,6 +22,7 @@ from anybit.server.errors import Refusal, invalid
 from anybit.server.guard import Access, Guard
 from anybit.server.messages import Messages
 from anybit.server.protocol import Call
+from anybit.server.search import Search
 from anybit.server.service import Service
 from anybit.server.tools import Json
 
@@ -36,7 +37,7 @@ def _page() -> HTMLResponse:
     return HTMLResponse(html, headers={"content-security-policy": policy})
 
 
-def _add_call(app: FastAPI, service: Service, path: str, kind: type[Call]) -> None:
+def _add_call(app: FastAPI, service: Service, path: str, kind: type[Call | Search]) -> None:
     async def answer(call: Any) -> Response:
         return Answer(service, call)
 
@@ -48,13 +49,12 @@ def _add_models(app: FastAPI, service: Service) -> None:
     created = int(time.time())
 
     def describe(name: str) -> Json:
-        length = service.engine.context_length
         fields = {"id": name, "object": "model", "created": created, "owned_by": "anybit"}
-        return fields | {"max_model_len": length}
+        return fields | {"max_model_len": service.context_length}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        names = (service.name, *service.engine.model.adapters)
+        names = (service.name, *service.model.adapters)
         return as_json({"object": "list", "data": list(map(describe, names))})
 
     @app.get("/v1/models/{name:path}")

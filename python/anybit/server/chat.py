@@ -114,7 +114,7 @@ class ChatCompletion(WithChoices):
 
     def ask(self) -> Ask:
         options = self.options(
-            thinking=None if self.reasoning_effort is None else self.reasoning_effort != "none",
+            effort=self.reasoning_effort,
             max_tokens=self.max_tokens,
             logprobs=self.top_logprobs or 0 if self._scored else None,
             schema=self.response_format and self.response_format.wanted(),

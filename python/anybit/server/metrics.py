@@ -19,7 +19,7 @@ _OF_THE_ENGINE = {
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | None) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         counter = partial(Counter, namespace="anybit", registry=self.registry)
@@ -33,10 +33,13 @@ class Metrics:
         )
         for name, meaning in _OF_THE_ENGINE.items():
             gauge = Gauge(f"anybit_{name}", meaning, registry=self.registry)
-            gauge.set_function(partial(lambda key: engine.stats[key], name))
+            gauge.set_function(partial(lambda key: engine.stats[key] if engine else 0, name))
+
+    def count_read(self, tokens: int) -> None:
+        self._tokens.labels("prompt").inc(tokens)
 
     def count(self, generation: Generation) -> None:
-        self._tokens.labels("prompt").inc(generation.prompt_tokens)
+        self.count_read(generation.prompt_tokens)
         self._tokens.labels("cached").inc(generation.reused_prefix_len)
         self._tokens.labels("generated").inc(len(generation.tokens))
         self._tokens.labels("guessed").inc(generation.guessed_right)

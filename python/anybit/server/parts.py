@@ -1,18 +1,18 @@
 """Takes a model's text apart as it comes: first its reasoning, then its answer, then tool calls."""
 
-import json
 import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Literal
 
+from anybit.server.call_readers import begins_call, read_call
 from anybit.server.tools import Syntax, Tools
-from anybit.text.constraints import END_THINK, THINK
+from anybit.text.reasoning import HARMONY, TAGS, Thinking
 from anybit.text.stops import begun
 
-_BARE_NAME = re.compile(r"([^\s\[\]{}]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
-_CLOSING = re.compile(r"\A\s*(?:</tool_call>|\])?\s*")
+_CLOSING = re.compile(r"\A\s*(?:</tool_call>|<tool_call\|>|\])?\s*")
+_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 
 
 @dataclass
@@ -24,18 +24,21 @@ class Part:
     id: str = ""
 
 
-def _no_number(name: str) -> NoReturn:
-    raise ValueError(name)
-
-
 class Splitter:
     """What it gives does not depend on how the text was cut into pieces. Text that looks like a
     call and is none, or was cut off, stays text."""
 
-    def __init__(self, syntax: Syntax | None, tools: Tools, *, thinking: bool) -> None:
+    def __init__(
+        self, syntax: Syntax | None, tools: Tools, *, thinking: bool, style: Thinking = TAGS
+    ) -> None:
+        """With `thinking`, the prompt has opened the reasoning."""
+        self._think, self._end_think = style.start + style.title, style.end
         self._syntax = syntax
         self._tools = tools
         self._state = self._reasoning if thinking else self._start
+        if style is HARMONY:
+            self._state = self._harmony_header
+        self._header = ""
         self._held = ""
         self._trim = thinking
         self._calls = 0
@@ -64,17 +67,21 @@ class Splitter:
 
     def _start(self, last: bool) -> Iterator[Part]:
         text = self._held.lstrip()
-        if text.startswith(THINK):
-            self._held, self._trim, self._state = text.removeprefix(THINK), True, self._reasoning
-        elif last or not THINK.startswith(text):
+        if text.startswith(self._think):
+            self._held, self._trim, self._state = (
+                text.removeprefix(self._think),
+                True,
+                self._reasoning,
+            )
+        elif last or not self._think.startswith(text):
             self._state = self._first_word
         yield from ()
 
     def _reasoning(self, last: bool) -> Iterator[Part]:
-        text, found = self._until(END_THINK, last)
+        text, found = self._until(self._end_think, last)
         yield Part("reasoning", text)
         if found:
-            self._held = self._held.lstrip().removeprefix(END_THINK)
+            self._held = self._held.lstrip().removeprefix(self._end_think)
             self._trim, self._state = True, self._first_word
 
     def _first_word(self, last: bool) -> Iterator[Part]:
@@ -97,12 +104,10 @@ class Splitter:
         opening = self._syntax.opening
         while True:
             rest = re.sub(rf"\A(?:{filler})*", "", self._held)
-            if found := self._read_call(rest, self._syntax):
-                call, self._held = found
-                self._calls += 1
-                if self._tools.parallel or self._calls == 1:
-                    yield call
-            elif opening and opening in rest and not (rest[0] == "{" or _BARE_NAME.match(rest)):
+            if found := read_call(rest, self._syntax, self._tools):
+                name, arguments, self._held = found
+                yield from self._call(name, arguments)
+            elif opening and opening in rest and not begins_call(rest):
                 unread = self._unread()  # Text stands before the next call.
                 end = len(unread) - len(rest) + rest.index(opening)
                 yield Part("text", unread[:end].rstrip())
@@ -116,21 +121,39 @@ class Splitter:
         """Without what closes the last call."""
         return _CLOSING.sub("", self._held) if self._calls else self._held
 
-    def _read_call(self, text: str, syntax: Syntax) -> tuple[Part, str] | None:
-        named = _BARE_NAME.match(text)
-        try:
-            decoder = json.JSONDecoder(parse_constant=_no_number)
-            value, end = decoder.raw_decode(text, named.end() if named else 0)
-            call: Any = {"name": named[1], "arguments": value} if named else value
-            name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return None
-        # Without a marker, only the name tells a call from an answer in JSON.
-        meant = syntax.opening or any(name == tool["name"] for tool in self._tools.functions)
-        if not (meant and isinstance(name, str) and isinstance(arguments, dict)):
-            return None
+    def _call(self, name: str, arguments: str) -> Iterator[Part]:
+        assert self._syntax
+        self._calls += 1
         letters = secrets.token_hex(12)
-        call_id = letters[: syntax.id_length] or f"call_{letters}"
-        return Part("call", written, name, call_id), text[end:]
+        if self._tools.parallel or self._calls == 1:
+            yield Part(
+                "call", arguments, name, letters[: self._syntax.id_length] or f"call_{letters}"
+            )
+
+    def _harmony_header(self, last: bool) -> Iterator[Part]:
+        """Such as `<|start|>assistant<|channel|>commentary to=functions.f json<|message|>`."""
+        header, found, body = self._held.partition("<|message|>")
+        # An answer that was begun for the model has none.
+        opens = any(o.startswith(header[: len(o)]) for o in ("<|channel|>", "<|start|>", " to="))
+        if found or not opens:
+            self._header, self._held = (header, body) if opens else ("", self._held)
+            self._state = self._harmony_body
+        yield from ()
+
+    def _harmony_body(self, last: bool) -> Iterator[Part]:
+        recipient = self._syntax and _RECIPIENT.search(self._header)
+        if recipient and not (last or HARMONY.end in self._held):
+            return
+        text, found = self._until(HARMONY.end, last)
+        call = (
+            self._syntax
+            and recipient
+            and read_call(f"{recipient[1]}[ARGS]{text}", self._syntax, self._tools)
+        )
+        if call:
+            yield from self._call(*call[:2])
+        else:
+            yield Part("reasoning" if "<|channel|>analysis" in self._header else "text", text)
+        if found:
+            self._held = self._held.lstrip().removeprefix(HARMONY.end)
+            self._state = self._harmony_header

@@ -20,6 +20,15 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+#: gpt-oss knows three.
+_EFFORTS = {
+    "none": "low",
+    "minimal": "low",
+    "low": "low",
+    "medium": "medium",
+    "high": "high",
+    "xhigh": "high",
+}
 
 
 def _refuse_if_set(value: Any) -> Any:
@@ -93,11 +102,16 @@ class Call(Fields):
     grammar: str | None = _also("grammar", "guided_grammar")
     chat_template_kwargs: Json | None = None
 
-    def options(self, *, thinking: bool | None = None, **own: Any) -> Json:
+    def options(
+        self, *, thinking: bool | None = None, effort: str | None = None, **own: Any
+    ) -> Json:
         """Those of `anybit.Options` that this request sets."""
         same = ("temperature", "min_p", "logit_bias", "regex", "choices", "grammar")
         penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-        switch = {} if thinking is None else {"enable_thinking": thinking}
+        thinking = thinking if effort is None else effort != "none"
+        switch: Json = {} if thinking is None else {"enable_thinking": thinking}
+        if effort in _EFFORTS:
+            switch["reasoning_effort"] = _EFFORTS[effort]
         options = {name: getattr(self, name) for name in (*same, *penalties)} | {
             "top_p": None if self.top_p is None else max(self.top_p, 1e-9),  # 0 keeps one token.
             "top_k": self.top_k and max(self.top_k, 0),

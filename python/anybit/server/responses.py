@@ -125,9 +125,8 @@ class Response(Call):
         return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ())
 
     def ask(self) -> Ask:
-        effort = self.reasoning and self.reasoning.effort
         options = self.options(
-            thinking=None if effort is None else effort != "none",
+            effort=self.reasoning.effort if self.reasoning else None,
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs or 0 if self._scored else None,
             schema=self.text and self.text.format and self.text.format.wanted(),

@@ -1,7 +1,9 @@
 """What all protocols share: one kind of request, the limit on the queue, and the metrics."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,13 +12,18 @@ from anybit import chat_template
 from anybit._core import InvalidArgument
 from anybit.engine import Engine, EngineGeneration
 from anybit.generation import Piece
+from anybit.model import Model
 from anybit.options import Options
+from anybit.progress import Progress
 from anybit.request import encode
+from anybit.search import Found, Searcher
+from anybit.server.call_grammar import grammar_of_calls
 from anybit.server.errors import Refusal
 from anybit.server.metrics import Metrics
 from anybit.server.parts import Part, Splitter
-from anybit.server.tools import HERMES, Json, Syntax, Tools, find_syntax, grammar_of_calls, teach
-from anybit.text.constraints import THINK, prompt_tail
+from anybit.server.tools import HARMONY, HERMES, Json, Syntax, Tools, as_harmony, find_syntax, teach
+from anybit.text.constraints import prompt_tail
+from anybit.text.reasoning import find_thinking
 from anybit.tokenizer import Tokenizer
 
 
@@ -87,19 +94,36 @@ class Reply:
 class Service:
     """For one event loop."""
 
-    def __init__(self, engine: Engine, name: str, queue: int) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine | Model, name: str, queue: int) -> None:
+        """A model that generates no text comes without an engine."""
+        self._engine = engine if isinstance(engine, Engine) else None
+        self.model = model = engine.model if isinstance(engine, Engine) else engine
+        self.context_length = engine.context_length
         self.name = name
-        self.metrics = Metrics(engine)
+        self.metrics = Metrics(self._engine)
         self._queue = queue
         self._open = 0
-        self._defaults = {"max_tokens": None} | engine.model.sampling_defaults
-        for adapter in (None, *engine.model.adapters):
-            engine.model.tokenizer_for(adapter)  # A bad file is refused now, and not in a request.
+        self._defaults = {"max_tokens": None} | model.sampling_defaults
+        self._searching = ThreadPoolExecutor(1)
+        for adapter in (None, *model.adapters):
+            model.tokenizer_for(adapter)  # A bad file is refused now, and not in a request.
+        if self._engine is None:
+            self.context_length = model._searcher.settings.limit
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            route = "embeddings" if self.model.task == "embedding" else "rerank"
+            raise InvalidArgument(f"{self.name} generates no text; it answers at /v1/{route}")
+        return self._engine
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
 
     def adapter_for(self, model: str | None) -> str | None:
         """Without adapters any name will do, as many clients insist on their own."""
-        adapters = self.engine.model.adapters
+        adapters = self.model.adapters
         if model in adapters:
             return model
         if adapters and model not in (None, self.name, self.name.rpartition("/")[2]):
@@ -112,27 +136,31 @@ class Service:
     ) -> tuple[list[Json], Json, Syntax | None]:
         """The messages and options for this template, and the syntax of the calls to look for."""
         tools = ask.tools
-        options: Json = ask.options | {"think_first": True}
+        options: Json = ask.options | {
+            "think_first": True,
+            "keep_special": find_thinking(tokenizer).markers,
+        }
         offered = bool(tools.functions)
         syntax = find_syntax(
             chat_template.choose(tokenizer.chat_templates, None, has_tools=offered)
         )
-        messages = list(ask.messages)
+        messages = list(map(as_harmony, ask.messages) if syntax is HARMONY else ask.messages)
         if syntax is None and (
             offered or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
         ):
             messages = teach(messages, tools if tools.may_call else Tools())
         elif offered and tools.may_call:
             given = options.get("template_args") or {}
-            options["template_args"] = given | {"tools": tools.for_template()}
+            options["template_args"] = given | {"tools": tools.for_template(syntax)}
         if not (tools.must_call or (offered and tools.may_call)):
             return messages, options, None
         syntax = syntax or HERMES
-        options["keep_special"] = syntax.markers
+        options["keep_special"] += syntax.markers
         if tools.must_call:
             ids = {marker: tokenizer.token_id(marker) for marker in syntax.markers}
             special = {m: t for m, t in ids.items() if t is not None and tokenizer.is_control(t)}
             options |= {"schema": None, "grammar": grammar_of_calls(syntax, tools, special)}
+            options["think_first"] = syntax is not HARMONY  # Its grammar has the reasoning.
         return messages, options, syntax
 
     def count_tokens(self, ask: Ask) -> int:
@@ -161,20 +189,47 @@ class Service:
             ]
         messages, options, syntax = self._conversation(ask, tokenizer)
         generations = submit([messages], options)
-        thinking = prompt_tail(tokenizer, generations[0].prompt).endswith(THINK)
+        style = find_thinking(tokenizer)
+        thinking = prompt_tail(tokenizer, generations[0].prompt).endswith(style.start + style.title)
         return [
-            Reply(generation, tokenizer, Splitter(syntax, ask.tools, thinking=thinking))
+            Reply(
+                generation, tokenizer, Splitter(syntax, ask.tools, thinking=thinking, style=style)
+            )
             for generation in generations
         ]
+
+    def _admit(self, count: int) -> None:
+        if count > self._queue:
+            raise InvalidArgument(f"it asks for {count} answers, and the limit is {self._queue}")
+        if self._open + count > self._queue:
+            raise Refusal(429, f"the queue is full: it holds {self._queue} answers; try again")
+        self._open += count
+
+    async def search(self, model: str | None, find: Callable[[Searcher, Progress], Found]) -> Found:
+        """One request at a time. If it is cancelled, its work ends with the next batch."""
+        if self.adapter_for(model):
+            raise InvalidArgument("an adapter that has a name is only for generating text")
+        left = threading.Event()
+
+        def check(*_: int) -> None:
+            if left.is_set():
+                raise asyncio.CancelledError
+
+        self._admit(1)
+        try:
+            work = self._searching.submit(lambda: find(self.model._searcher, check))
+            found = await asyncio.wrap_future(work)
+        finally:
+            self._open -= 1
+            left.set()
+        self.metrics.count_read(found.tokens)
+        return found
 
     @asynccontextmanager
     async def answering(self, ask: Ask) -> AsyncIterator[list[Reply]]:
         """The replies, which have been started. However this is left, their work ends."""
         count = max(len(ask.prompts), 1) * ask.n
-        if count > self._queue:
-            raise InvalidArgument(f"it asks for {count} answers, and the limit is {self._queue}")
-        if self._open + count > self._queue:
-            raise Refusal(429, f"the queue is full: it holds {self._queue} answers; try again")
+        self._admit(count)
 
         def leave(started: "asyncio.Future[list[Reply]]") -> None:
             self._open -= count
@@ -183,7 +238,6 @@ class Service:
                     reply.generation.close()
                     self.metrics.count(reply.generation)
 
-        self._open += count
         # Tokenizing and compiling a schema take a while, and a thread cannot be interrupted.
         starting = asyncio.ensure_future(asyncio.to_thread(self._start, ask))
         try:

@@ -1,12 +1,14 @@
-"""How each family of models writes a tool call, and a grammar that makes it write one."""
+"""How each family of models writes a tool call."""
 
+import contextlib
+import functools
 import json
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anybit._core import InvalidArgument
-from anybit.text.constraints import laid_out
+from anybit.text import reasoning
 
 Json = dict[str, Any]
 
@@ -18,7 +20,7 @@ class Syntax:
     #: Where the calls begin. If it is empty, they can only be the whole answer.
     opening: str
     #: The calls, piece by piece: `first call between call ... last`. NAME stands for the tool's
-    #: name as JSON, BARE for the name itself, and ARGUMENTS for a JSON object.
+    #: name as JSON, BARE for the name itself, ARGUMENTS for a JSON object, and ANY for any text.
     call: tuple[str, ...]
     first: tuple[str, ...] = ()
     between: tuple[str, ...] | None = ()
@@ -27,6 +29,11 @@ class Syntax:
     markers: tuple[str, ...] = ()
     #: A call's id must have so many letters, if not 0.
     id_length: int = 0
+    #: If not empty, ARGUMENTS are written one by one, as KEY and VALUE, with `comma` between them.
+    #: A string then has `quote` on both sides, and nothing in it is escaped.
+    argument: tuple[str, ...] = ()
+    comma: str = ""
+    quote: str = ""
 
 
 def _object(key: str) -> tuple[str, ...]:
@@ -43,7 +50,37 @@ HERMES = Syntax(
     between=("\n",),
     markers=_TAGS,
 )
+QWEN_XML = Syntax(
+    "<function=",
+    _TAGS[0],
+    (_TAGS[0], "\n<function=", "BARE", ">\n", "ARGUMENTS", "</function>\n", _TAGS[1]),
+    between=("\n",),
+    markers=_TAGS,
+    argument=("<parameter=", "KEY", ">\n", "VALUE", "\n</parameter>\n"),
+)
+_GEMMA = ("<|tool_call>", "<tool_call|>", '<|"|>')
+GEMMA = Syntax(
+    _GEMMA[0],
+    _GEMMA[0],
+    (_GEMMA[0], "call:", "BARE", "{", "ARGUMENTS", "}", _GEMMA[1]),
+    markers=_GEMMA,
+    argument=("KEY", ":", "VALUE"),
+    comma=",",
+    quote=_GEMMA[2],
+)
+_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = reasoning.HARMONY.markers
+HARMONY = Syntax(
+    _CHANNEL,
+    _CHANNEL,
+    (_CHANNEL, "commentary to=functions.", "BARE", " ", _CONSTRAIN, "json", _MESSAGE, "ARGUMENTS"),
+    first=(_CHANNEL, "analysis", _MESSAGE, "ANY", _END, _START, "assistant"),
+    between=None,
+    markers=reasoning.HARMONY.markers,
+)
 SYNTAXES = (
+    HARMONY,
+    GEMMA,
+    QWEN_XML,
     HERMES,
     # Mistral, since and before its 11th tokenizer.
     Syntax(
@@ -65,8 +102,30 @@ class Tools:
     chosen: str | None = None
     parallel: bool = True
 
-    def for_template(self) -> list[Json]:
-        return [{"type": "function", "function": function} for function in self.functions]
+    def for_template(self, syntax: Syntax | None) -> list[Json]:
+        needed = {"description": ""} if syntax in (HARMONY, GEMMA) else {}
+        return [{"type": "function", "function": needed | f} for f in self.functions]
+
+    def argument_schemas(self, name: str) -> Json:
+        """By key. One that only refers to a definition is replaced by that."""
+        whole = next((f.get("parameters") for f in self.functions if f["name"] == name), None) or {}
+
+        def resolved(schema: Any) -> Json:
+            with contextlib.suppress(AttributeError, LookupError, TypeError):
+                schema = functools.reduce(operator.getitem, schema["$ref"].split("/")[1:], whole)
+            return schema if isinstance(schema, dict) else {}
+
+        listed = whole.get("properties")
+        return {k: resolved(v) for k, v in listed.items()} if isinstance(listed, dict) else {}
+
+
+def takes_text(schema: Json) -> bool:
+    kinds, choices, forms = (schema.get(key) for key in ("type", "enum", "anyOf"))
+    return (
+        "string" in (kinds if isinstance(kinds, list) else [kinds])
+        or (isinstance(choices, list) and all(isinstance(choice, str) for choice in choices))
+        or (isinstance(forms, list) and any(isinstance(f, dict) and takes_text(f) for f in forms))
+    )
 
 
 def find_syntax(template: str) -> Syntax | None:
@@ -74,25 +133,10 @@ def find_syntax(template: str) -> Syntax | None:
     return next((s for s in SYNTAXES if s.sign in template and "tools" in template), None)
 
 
-def grammar_of_calls(syntax: Syntax, tools: Tools, special: Mapping[str, int]) -> str:
-    """In Lark. `special` has the ids of the markers that a grammar cannot spell."""
-    functions = [f for f in tools.functions if tools.chosen in (None, f["name"])]
-    if not functions:
-        raise InvalidArgument(f"tool_choice asks for {tools.chosen or 'a tool'}, which tools lacks")
-
-    def spelled(pieces: Sequence[str], function: Json | None = None) -> str:
-        rules = {marker: f"<[{token}]>" for marker, token in special.items()}
-        if function:
-            schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
-            rules["BARE"] = json.dumps(function["name"])
-            rules["NAME"] = json.dumps(rules["BARE"])
-            rules["ARGUMENTS"] = "%json " + json.dumps(laid_out({**schema, "type": "object"}))
-        return " ".join(rules.get(piece) or json.dumps(piece) for piece in pieces)
-
-    several = tools.parallel and tools.chosen is None and syntax.between is not None
-    more = f"({spelled(syntax.between or ())} call)*" if several else ""
-    calls = "\n  | ".join(spelled(syntax.call, function) for function in functions)
-    return f"start: {spelled(syntax.first)} call {more} {spelled(syntax.last)}\ncall: {calls}\n"
+def as_harmony(message: Json) -> Json:
+    """Its template has another name for the reasoning, and takes a call's text for that."""
+    thought = None if message.get("content") else message.get("reasoning_content")
+    return message | {"thinking": thought, "content": message.get("content") or ""}
 
 
 def text_of(message: Json) -> str:

@@ -2,12 +2,13 @@
 
 import json
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from anybit._core import InvalidArgument, Unsupported
 from anybit.options import Options
+from anybit.text.reasoning import find_thinking
 from anybit.tokenizer import Tokenizer
 
 #: The most characters of any of the four.
@@ -17,7 +18,6 @@ MOST_GBNF_RULES = 1000
 #: llguidance recurses along a chain of rules. The longest that fits the limit takes about 20 MB.
 _STACK_BYTES = 256 * 2**20
 _stack_size_lock = threading.Lock()
-THINK, END_THINK = "<think>", "</think>"
 #: JSON as `json.dumps` spaces it. Given a free hand, a small model writes blanks without end.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -81,42 +81,67 @@ def _check(matcher: Any, kind: str) -> None:
         raise InvalidArgument(f"the {kind} cannot be used: {reason:.400}")
 
 
-class _Filter:
-    """Given the answer's last token, it returns a bit for each token that may follow."""
-
-    def __init__(self, matcher: Any, kind: str, reasoning: "_Reasoning | None") -> None:
-        self._matcher = matcher.deep_copy()
-        self._kind = kind
-        self._reasoning = reasoning
-        self._thinks = reasoning is not None and reasoning.begun
-
-    def __call__(self, last: int | None) -> bytes:
-        reasoning = self._reasoning
-        if reasoning and (self._thinks or last == reasoning.start):
-            self._thinks = last != reasoning.end
-            if self._thinks:
-                return reasoning.free
-            reasoning = self._reasoning = None
-        elif last is not None:
-            reasoning = self._reasoning = None
-            self._matcher.consume_token(last)
-        mask = bytearray(self._matcher.compute_bitmask())
-        _check(self._matcher, self._kind)
-        if reasoning:
-            mask[reasoning.start // 8] |= 1 << reasoning.start % 8
-        return bytes(mask)
+#: Given the answer's last token, it returns a bit for each token that may follow.
+Filter = Callable[[int | None], bytes]
 
 
+@dataclass(frozen=True)
 class _Reasoning:
-    def __init__(self, start: int, end: int, begun: bool, size: int, ends: Sequence[int]) -> None:
-        self.start, self.end, self.begun = start, end, begun
-        #: All tokens but those that would end the text before its answer.
-        self.free = ((1 << size) - 1 - sum(1 << t for t in ends)).to_bytes(size // 8 + 1, "little")
+    start: int
+    end: int
+    #: Whether it begins whatever the model wants; the tokens that must then open it, and follow it.
+    certain: bool
+    opening: Sequence[int]
+    closing: Sequence[int]
+    #: All tokens but those that would end the text before its answer.
+    free: bytes
+
+
+def _masks(matcher: Any, kind: str, reasoning: _Reasoning | None) -> Generator[bytes, Any, None]:
+    """Each `yield` gets the token that was then picked."""
+
+    def mask(*also: int, base: bytes | None = None) -> bytes:
+        bits = bytearray(base or matcher.compute_bitmask())
+        _check(matcher, kind)
+        for token in also:
+            bits[token // 8] |= 1 << token % 8
+        return bytes(bits)
+
+    if reasoning:
+        nothing = bytes(len(reasoning.free))
+        first = reasoning.start if reasoning.certain else (yield mask(reasoning.start))
+        if first == reasoning.start:
+            for token in reasoning.opening:
+                yield mask(token, base=nothing)
+            while (yield reasoning.free) != reasoning.end:
+                pass
+            for token in reasoning.closing:
+                yield mask(token, base=nothing)
+        else:
+            matcher.consume_token(first)
+    while True:
+        matcher.consume_token((yield mask()))
+
+
+def _find_reasoning(
+    tokenizer: Tokenizer, prompt: Sequence[int], size: int, ends: Sequence[int]
+) -> _Reasoning | None:
+    thinking = find_thinking(tokenizer)
+    start, end = tokenizer.token_id(thinking.start), tokenizer.token_id(thinking.end)
+    tail = prompt_tail(tokenizer, prompt)
+    # By closing the reasoning itself, a template switches it off.
+    if start is None or end is None or tail.endswith(thinking.end):
+        return None
+    texts = (thinking.start + thinking.title if thinking.then else "", thinking.then)
+    opening, closing = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
+    certain = bool(opening) or tail.endswith(thinking.start + thinking.title)
+    free = ((1 << size) - 1 - sum(1 << t for t in ends)).to_bytes(size // 8 + 1, "little")
+    return _Reasoning(start, end, certain, opening, closing, free)
 
 
 def compile_filter(
     tokenizer: Tokenizer, options: Options, prompt: Sequence[int], size: int, ends: Sequence[int]
-) -> Callable[[], _Filter] | None:
+) -> Callable[[], Filter] | None:
     """What makes a filter for each answer, if the options ask for one. The model has `size` tokens,
     of which `ends` end a text."""
     kinds = [
@@ -138,10 +163,5 @@ def compile_filter(
     matcher = _compile(tokenizer.for_grammars(tuple(ends)), grammar)
     _check(matcher, kind)
 
-    start, end = tokenizer.token_id(THINK), tokenizer.token_id(END_THINK)
-    reasoning = None
-    if options.think_first and start is not None and end is not None:
-        tail = prompt_tail(tokenizer, prompt)
-        if not tail.endswith(END_THINK):  # With that, a template switches reasoning off.
-            reasoning = _Reasoning(start, end, tail.endswith(THINK), size, ends)
-    return partial(_Filter, matcher, kind, reasoning)
+    reasoning = _find_reasoning(tokenizer, prompt, size, ends) if options.think_first else None
+    return lambda: _masks(matcher.deep_copy(), kind, reasoning).send

@@ -57,7 +57,9 @@ def _class_name(config: Json, model: Json) -> str:
     kind = model.get("model_type")
     if kind in ("qwen2", "mistral"):  # Whatever their files say.
         return "Qwen2Tokenizer" if kind == "qwen2" else ""
-    usual = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}.get(str(kind), "")
+    usual = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer", "qwen3_moe": "Qwen2Tokenizer"}.get(
+        str(kind), ""
+    )
     name = config.get("tokenizer_class") or model.get("tokenizer_class") or usual
     return str(name).removesuffix("Fast")
 

@@ -1,5 +1,6 @@
 """The tokenizer in a GGUF file's metadata, as the `tokenizers` library's files would have it."""
 
+import base64
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,16 @@ _END_TOKENS = (
 _HARMONY_ENDS = ("<|return|>", "<|call|>")
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+
+#: What the keys of the named tokens begin with; and their ids where a file is silent, by its model.
+_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
+_USUAL_IDS: dict[Any, dict[str, int]] = {
+    "gpt2": {},
+    "llama": {"unk": 0, "bos": 1, "eos": 2},
+    "gemma4": {},
+    "bert": {"unk": 100, "bos": 101, "sep": 102},
+    "t5": {"bos": 0, "eos": 2, "unk": 3},
+}
 
 _ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -67,6 +78,13 @@ _SPLITTINGS = {
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "tekken": _Splitting((_pattern(_BY_CASE, 1, "/"),), like_llama3=True),
+    "qwen35": _Splitting(
+        (
+            _QWEN2.patterns[0]
+            .replace(r"\p{L}+", r"[\p{L}\p{M}]+")
+            .replace(r"\s\p{L}", r"\s\p{L}\p{M}"),
+        )
+    ),
     "smaug-bpe": _Splitting(_LLAMA3.patterns),
     "gpt-4o": _Splitting((_pattern(f"(?:{_BY_CASE})(?i:{_ENDINGS})?", 3, "/"),)),
 }
@@ -156,6 +174,47 @@ def _sentencepiece(stored: Json, ids: dict[str, int], pieces: list[str]) -> tupl
     return content, True
 
 
+def _word_pieces(stored: Json, types: dict[str, int], unknown: str) -> Json:
+    """BERT marks the pieces that continue a word, and GGUF those that begin one."""
+    vocab = {
+        text if sort != _NORMAL else text[1:] if text.startswith("▁") else f"##{text}": i
+        for i, (text, sort) in enumerate(types.items())
+    }
+    normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
+    normalizer |= {
+        key: stored.get(f"normalizer.{key}", True) for key in ("lowercase", "strip_accents")
+    }
+    model = {
+        "type": "WordPiece",
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 100,
+    }
+    return {
+        "normalizer": normalizer,
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "model": model | {"vocab": vocab, "unk_token": unknown},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+    }
+
+
+def _unigram(stored: Json, ids: dict[str, int], unknown: str) -> Json:
+    """XLM-RoBERTa's."""
+    table = base64.b64encode(
+        bytes(byte % 256 for byte in stored.get("precompiled_charsmap", ()))
+    ).decode()
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    vocab = list(zip(ids, map(float, stored["scores"]), strict=True))
+    return {
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": table} if table else None,
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [{"type": "WhitespaceSplit"}, spaces],
+        },
+        "model": {"type": "Unigram", "vocab": vocab, "unk_id": ids[unknown]},
+        "decoder": spaces,
+    }
+
+
 def _surrounding(before: list[str], after: list[str], ids: dict[str, int]) -> Json:
     text = {"Sequence": {"id": "A", "type_id": 0}}
     start, end = (
@@ -175,10 +234,10 @@ def read_tokenizer(file: Path) -> tuple[Json, Json]:
     metadata = json.loads(_core.gguf_metadata(file, long_lists=True))
     prefix = "tokenizer.ggml."
     stored = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
-    if (kind := stored.get("model")) not in ("gpt2", "llama", "gemma4"):
+    if (kind := stored.get("model")) not in list(_USUAL_IDS):
         raise Unsupported(
-            f"{file}: tokenizer.ggml.model is {kind!r:.60}, "
-            "but the supported ones are: gpt2, llama, gemma4"
+            f"{file}: tokenizer.ggml.model is {kind!r:.60}, but the supported ones are: "
+            + ", ".join(_USUAL_IDS)
         )
     ids: dict[str, int] = {}
     for i, text in enumerate(stored["tokens"]):
@@ -187,20 +246,38 @@ def read_tokenizer(file: Path) -> tuple[Json, Json]:
     types = dict(zip(tokens, stored.get("token_type") or [_NORMAL] * len(tokens), strict=True))
     types |= dict.fromkeys(end_tokens(ids.__contains__), _CONTROL)
 
-    if kind == "gpt2":
-        content, starts = _byte_level(file, stored, ids)
-        usual = {}
-    else:
-        content, starts = _sentencepiece(stored, ids, [t for t in tokens if types[t] == _NORMAL])
-        usual = {"unknown": 0, "bos": 1, "eos": 2}
     named = {}
-    for name, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
-        if 0 <= (place := stored.get(f"{key}_token_id", usual.get(key, -1))) < len(tokens):
+    for name, key in _KEYS.items():
+        place = stored.get(f"{key}_token_id", _USUAL_IDS[kind].get(name, -1))
+        if 0 <= place < len(tokens):
             named[name] = tokens[place]
-    before = [named["bos"]] if stored.get("add_bos_token", starts) else []
-    after = [named["eos"]] if stored.get("add_eos_token") else []
-    content["post_processor"] = _surrounding(before, after, ids)
-    content["model"] |= {"type": "BPE", "vocab": ids}
+    if kind in ("bert", "t5"):
+        unknown = named["unk"]
+        content = (
+            _word_pieces(stored, types, unknown)
+            if kind == "bert"
+            else _unigram(stored, ids, unknown)
+        )
+        first, last = (
+            named[name] for name in (("bos", "sep") if kind == "bert" else ("bos", "eos"))
+        )
+        content["post_processor"] = {
+            "type": "BertProcessing" if kind == "bert" else "RobertaProcessing",
+            "cls": (first, ids[first]),
+            "sep": (last, ids[last]),
+        } | ({} if kind == "bert" else {"trim_offsets": False, "add_prefix_space": False})
+    else:
+        pieces = [token for token in tokens if types[token] == _NORMAL]
+        content, starts = (
+            _byte_level(file, stored, ids)
+            if kind == "gpt2"
+            else _sentencepiece(stored, ids, pieces)
+        )
+        before = [named["bos"]] if stored.get("add_bos_token", starts) else []
+        after = [named["eos"]] if stored.get("add_eos_token") else []
+        content["post_processor"] = _surrounding(before, after, ids)
+        content["model"] |= {"type": "BPE", "vocab": ids}
+        named.pop("sep", None)
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     content["added_tokens"] = [
         {"id": ids[token], "content": token, "special": sort != _USER_DEFINED} | flags

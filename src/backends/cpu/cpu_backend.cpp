@@ -13,8 +13,9 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const InstructionSet& set) : set_(set), kernels_(set.extensions) {
     add_movement(kernels_);
-    for (const auto add : {add_elementwise, add_normalization, add_products, add_experts, add_int8_products,
-                           add_attention, add_four_bit, add_blockwise, add_int8, add_optimizer}) {
+    for (const auto add :
+         {add_elementwise, add_normalization, add_products, add_experts, add_int8_products,
+          add_attention, add_recurrent, add_four_bit, add_blockwise, add_int8, add_optimizer}) {
       add(kernels_, set.target);
     }
     add_lora(kernels_);

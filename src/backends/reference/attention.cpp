@@ -70,7 +70,29 @@ struct Cache {
   }
 };
 
-/// `in` is the inputs of either op.
+/// One head of one row, which begins at element `at` of q and of the output:
+/// softmax(scale · q · keysᵀ) · values. `key(p, i)` is element i of key p, from 0 to `count`.
+void attend_one(const Tensor& q, std::int64_t at, std::int64_t d, double scale, std::int64_t count,
+                const auto& key, const auto& value, double sink, const Tensor& out) {
+  std::vector<double> weights;
+  double largest = -HUGE_VAL;
+  for (std::int64_t p = 0; p < count; ++p) {
+    double dot = 0;
+    for (std::int64_t i = 0; i < d; ++i) dot += load(q, at + i) * key(p, i);
+    largest = max_or_nan(largest, weights.emplace_back(dot * scale));
+  }
+  double total = std::exp(sink - largest);
+  for (double& weight : weights) total += weight = std::exp(weight - largest);
+
+  for (std::int64_t i = 0; i < d; ++i) {
+    double sum = 0;
+    std::int64_t p = 0;
+    for (const double weight : weights) sum += weight * value(p++, i);
+    store(out, at + i, sum / total);
+  }
+}
+
+/// `in` is the inputs of `attention` or `paged_attention`.
 void attend(const ops::Attention& op, const auto& in, const ops::PagedAttention::Rows& rows,
             const Tensor& sinks, const Tensor& out) {
   const Tensor& q = in.q;
@@ -95,27 +117,14 @@ void attend(const ops::Attention& op, const auto& in, const ops::PagedAttention:
     const std::int64_t position = position_of(query / size.heads);
     const std::int64_t kv_head = query % size.heads / (size.heads / size.kv_heads);
     const std::int64_t first = op.first_visible(position);
-
-    std::vector<double> weights;
-    double largest = -HUGE_VAL;
-    for (std::int64_t p = first; p <= position; ++p) {
-      double dot = 0;
-      for (std::int64_t i = 0; i < d; ++i) {
-        dot += load(q, query * d + i) * keys.read(kv_head, rows.place_of(p), i);
-      }
-      largest = max_or_nan(largest, weights.emplace_back(dot * op.scale_for(d)));
-    }
-    double total = sinks.defined() ? std::exp(load(sinks, query % size.heads) - largest) : 0;
-    for (double& weight : weights) total += weight = std::exp(weight - largest);
-
-    for (std::int64_t i = 0; i < d; ++i) {
-      double sum = 0;
-      std::int64_t p = first;
-      for (const double weight : weights) {
-        sum += weight * values.read(kv_head, rows.place_of(p++), i);
-      }
-      store(out, query * d + i, sum / total);
-    }
+    const auto key = [&](std::int64_t p, std::int64_t i) {
+      return keys.read(kv_head, rows.place_of(first + p), i);
+    };
+    const auto value = [&](std::int64_t p, std::int64_t i) {
+      return values.read(kv_head, rows.place_of(first + p), i);
+    };
+    const double sink = sinks.defined() ? load(sinks, query % size.heads) : -HUGE_VAL;
+    attend_one(q, query * d, d, op.scale_for(d), position + 1 - first, key, value, sink, out);
   }
 }
 
@@ -126,8 +135,27 @@ void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) {
 }
 
 void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor& out) {
-  ops::PagedAttention::for_each_sequence(
-      in, [&](const ops::PagedAttention::Rows& rows) { attend(op.plain(), in, rows, in.sinks, out); });
+  ops::PagedAttention::for_each_sequence(in, [&](const ops::PagedAttention::Rows& rows) {
+    attend(op.plain(), in, rows, in.sinks, out);
+  });
+}
+
+void run(const ops::SelfAttention& op, In<ops::SelfAttention> in, const Tensor& out) {
+  const std::int64_t width = in.q.shape()[1];
+  const std::int64_t d = width / op.heads;
+  for (std::int64_t first = 0, end = 0; first < in.sequences.size(); first = end) {
+    end = ops::SelfAttention::end_of_sequence(in.sequences, first);
+    for (std::int64_t at = first * width; at < end * width; at += d) {
+      const std::int64_t head = first * width + at % width;
+      const auto key = [&](std::int64_t p, std::int64_t i) {
+        return load(in.k, head + p * width + i);
+      };
+      const auto value = [&](std::int64_t p, std::int64_t i) {
+        return load(in.v, head + p * width + i);
+      };
+      attend_one(in.q, at, d, 1 / std::sqrt(d), end - first, key, value, -HUGE_VAL, out);
+    }
+  }
 }
 
 }  // namespace anybit::reference

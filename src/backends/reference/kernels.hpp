@@ -19,6 +19,7 @@ void run(const ops::Silu& op, In<ops::Silu> in, const Tensor& out);
 void run(const ops::Gelu& op, In<ops::Gelu> in, const Tensor& out);
 void run(const ops::Add& op, In<ops::Add> in, const Tensor& out);
 void run(const ops::Mul& op, In<ops::Mul> in, const Tensor& out);
+void run(const ops::Sigmoid& op, In<ops::Sigmoid> in, const Tensor& out);
 void run(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out);
 void run(const ops::ClampedSwiglu& op, In<ops::ClampedSwiglu> in, const Tensor& out);
 
@@ -39,6 +40,7 @@ void run(const ops::RopeTable& op, In<ops::RopeTable> in, const Tensor& out);
 void run(const ops::Rope& op, In<ops::Rope> in, const Tensor& out);
 void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out);
 void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor& out);
+void run(const ops::SelfAttention& op, In<ops::SelfAttention> in, const Tensor& out);
 
 void run(const ops::Quantize4Bit& op, In<ops::Quantize4Bit> in, Out<ops::Quantize4Bit> out);
 void run(const ops::Dequantize4Bit& op, In<ops::Dequantize4Bit> in, const Tensor& out);
@@ -64,6 +66,9 @@ void run(const ops::QuantizeBlockInt8& op, In<ops::QuantizeBlockInt8> in,
 void run(const ops::QuantizedMatmul& op, In<ops::QuantizedMatmul> in, const Tensor& out);
 void run(const ops::QuantizedEmbedding& op, In<ops::QuantizedEmbedding> in, const Tensor& out);
 void run(const ops::FusedLinear& op, In<ops::FusedLinear> in, Out<ops::FusedLinear> out);
+
+void run(const ops::CausalConv& op, In<ops::CausalConv> in, const Tensor& out);
+void run(const ops::DeltaRule& op, In<ops::DeltaRule> in, const Tensor& out);
 
 void run(const ops::ChooseExperts& op, In<ops::ChooseExperts> in, Out<ops::ChooseExperts> out);
 void run(const ops::RoutedMatmul& op, In<ops::RoutedMatmul> in, const Tensor& out);

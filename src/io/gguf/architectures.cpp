@@ -1,30 +1,32 @@
 #include "io/gguf/architectures.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace anybit::io {
 namespace {
 
-constexpr auto kLlamaNames = std::to_array<Renamed>({{"token_embd", "model.embed_tokens"},
-                                                     {"output_norm", "model.norm"},
-                                                     {"output", "lm_head"},
-                                                     {"blk", "model.layers"},
-                                                     {"attn_norm", "input_layernorm"},
-                                                     {"attn_q", "self_attn.q_proj"},
-                                                     {"attn_k", "self_attn.k_proj"},
-                                                     {"attn_v", "self_attn.v_proj"},
-                                                     {"attn_q_norm", "self_attn.q_norm"},
-                                                     {"attn_k_norm", "self_attn.k_norm"},
-                                                     {"attn_output", "self_attn.o_proj"},
-                                                     {"ffn_norm", "post_attention_layernorm"},
-                                                     {"ffn_gate", "mlp.gate_proj"},
-                                                     {"ffn_up", "mlp.up_proj"},
-                                                     {"ffn_down", "mlp.down_proj"},
-                                                     {"ffn_gate_inp", "mlp.gate"},
-                                                     {"ffn_gate_exps", "mlp.experts.gate_proj"},
-                                                     {"ffn_up_exps", "mlp.experts.up_proj"},
-                                                     {"ffn_gate_up_exps", "mlp.experts.gate_up_proj"},
-                                                     {"ffn_down_exps", "mlp.experts.down_proj"}});
+constexpr auto kLlamaNames =
+    std::to_array<Renamed>({{"token_embd", "model.embed_tokens"},
+                            {"output_norm", "model.norm"},
+                            {"output", "lm_head"},
+                            {"blk", "model.layers"},
+                            {"attn_norm", "input_layernorm"},
+                            {"attn_q", "self_attn.q_proj"},
+                            {"attn_k", "self_attn.k_proj"},
+                            {"attn_v", "self_attn.v_proj"},
+                            {"attn_q_norm", "self_attn.q_norm"},
+                            {"attn_k_norm", "self_attn.k_norm"},
+                            {"attn_output", "self_attn.o_proj"},
+                            {"ffn_norm", "post_attention_layernorm"},
+                            {"ffn_gate", "mlp.gate_proj"},
+                            {"ffn_up", "mlp.up_proj"},
+                            {"ffn_down", "mlp.down_proj"},
+                            {"ffn_gate_inp", "mlp.gate"},
+                            {"ffn_gate_exps", "mlp.experts.gate_proj"},
+                            {"ffn_up_exps", "mlp.experts.up_proj"},
+                            {"ffn_gate_up_exps", "mlp.experts.gate_up_proj"},
+                            {"ffn_down_exps", "mlp.experts.down_proj"}});
 
 constexpr auto kGpt2Names = std::to_array<Renamed>({{"token_embd", "transformer.wte"},
                                                     {"position_embd", "transformer.wpe"},
@@ -67,6 +69,56 @@ constexpr auto kGemmaNames =
                             {"ffn_gate_up_exps", "experts.gate_up_proj"},
                             {"ffn_down_exps", "experts.down_proj"}});
 
+constexpr auto kQwen35Names =
+    std::to_array<Renamed>({{"post_attention_norm", "post_attention_layernorm"},
+                            {"attn_qkv", "linear_attn.in_proj_qkv"},
+                            {"attn_gate", "linear_attn.in_proj_z"},
+                            {"ssm_alpha", "linear_attn.in_proj_a"},
+                            {"ssm_beta", "linear_attn.in_proj_b"},
+                            {"ssm_conv1d", "linear_attn.conv1d"},
+                            {"ssm_a", "linear_attn.A_log"},
+                            {"ssm_dt.bias", "linear_attn.dt_bias"},
+                            {"ssm_norm", "linear_attn.norm"},
+                            {"ssm_out", "linear_attn.out_proj"},
+                            {"ffn_gate_inp_shexp", "mlp.shared_expert_gate"},
+                            {"ffn_gate_shexp", "mlp.shared_expert.gate_proj"},
+                            {"ffn_up_shexp", "mlp.shared_expert.up_proj"},
+                            {"ffn_down_shexp", "mlp.shared_expert.down_proj"}});
+
+constexpr auto kBertNames =
+    std::to_array<Renamed>({{"token_embd", "bert.embeddings.word_embeddings"},
+                            {"token_types", "bert.embeddings.token_type_embeddings"},
+                            {"position_embd", "bert.embeddings.position_embeddings"},
+                            {"token_embd_norm", "bert.embeddings.LayerNorm"},
+                            {"blk", "bert.encoder.layer"},
+                            {"attn_q", "attention.self.query"},
+                            {"attn_k", "attention.self.key"},
+                            {"attn_v", "attention.self.value"},
+                            {"attn_output", "attention.output.dense"},
+                            {"attn_output_norm", "attention.output.LayerNorm"},
+                            {"ffn_up", "intermediate.dense"},
+                            {"ffn_down", "output.dense"},
+                            {"layer_output_norm", "output.LayerNorm"},
+                            {"cls", "bert.pooler.dense"},
+                            {"cls.output.weight", "classifier.weight"},
+                            {"cls.output.bias", "classifier.bias"}});
+
+using Place = GgufModel::Place;
+
+/// llama.cpp rotates neighbours in a head, where transformers rotates its two halves. So Llama's Q
+/// and K are stored with the halves of each head interleaved.
+void undo_interleaving(GgufConfig& c) {
+  const std::int64_t size = c.head_size();
+  for (const char* end : {"q_proj.weight", "q_proj.bias", "k_proj.weight", "k_proj.bias"}) {
+    c.for_each_tensor(end, [&](Place& place) {
+      place.stored_row = [size](std::int64_t row) {
+        const std::int64_t within = row % size;
+        return row - within + within % (size / 2) * 2 + within / (size / 2);
+      };
+    });
+  }
+}
+
 void configure_window(GgufConfig& c) {
   const std::int64_t window = c.key("attention.sliding_window").integer(0, 1 << 24, 0);
   if (window != 0) c.set("sliding_window", window);
@@ -74,11 +126,13 @@ void configure_window(GgufConfig& c) {
 
 /// Mistral's files say llama.
 void configure_llama(GgufConfig& c) {
+  undo_interleaving(c);
   configure_window(c);
   if (c.has("sliding_window")) c.set("model_type", R"("mistral")");
 }
 
 void configure_smollm3(GgufConfig& c) {
+  undo_interleaving(c);
   std::vector<int> rotates;
   for (const Json& item : c.key("attention.rope_pattern").items())
     rotates.push_back(item.boolean() ? 1 : 0);
@@ -88,6 +142,71 @@ void configure_smollm3(GgufConfig& c) {
 void configure_qwen3_moe(GgufConfig& c) {
   c.read_experts();
   c.set("norm_topk_prob", true);
+}
+
+/// transformers has the value heads of one key head side by side. In GGUF the key heads take turns.
+void undo_order_of_value_heads(GgufConfig& c, std::int64_t key_heads, std::int64_t heads,
+                               std::int64_t value_size) {
+  const auto order = [=](std::int64_t first, std::int64_t size) {
+    return [=, sharing = heads / key_heads](std::int64_t row) {
+      if (row < first) return row;
+      const std::int64_t head = (row - first) / size;
+      return first + (head % sharing * key_heads + head / sharing) * size + (row - first) % size;
+    };
+  };
+  const auto reorder = [&](const char* end, std::int64_t first, std::int64_t size) {
+    c.for_each_tensor(end, [&](Place& place) {
+      place.stored_row = [inner = order(first, size), outer = place.stored_row](std::int64_t row) {
+        return outer ? outer(inner(row)) : inner(row);
+      };
+    });
+  };
+  const std::int64_t first_value = 2 * key_heads * c.size("ssm.state_size");
+  reorder("in_proj_qkv.weight", first_value, value_size);
+  reorder("conv1d.weight", first_value, value_size);
+  reorder("in_proj_z.weight", 0, value_size);
+  for (const char* end : {"in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias"})
+    reorder(end, 0, 1);
+  const Tensor inputs = Tensor::empty(DType::i32, {heads * value_size});
+  for (std::int32_t i = 0; i < inputs.size(); ++i)
+    inputs.data<std::int32_t>()[order(0, value_size)(i)] = i;
+  c.for_each_tensor("out_proj.weight", [&](Place& place) { place.inputs = inputs; });
+}
+
+void configure_qwen35(GgufConfig& c) {
+  const std::int64_t key_heads = c.size("ssm.group_count");
+  const std::int64_t heads = c.size("ssm.time_step_rank");
+  const std::int64_t value_size = c.size("ssm.inner_size") / heads;
+  c.set("linear_num_key_heads", key_heads).set("linear_num_value_heads", heads);
+  c.set("linear_key_head_dim", c.size("ssm.state_size")).set("linear_value_head_dim", value_size);
+  c.set("linear_conv_kernel_dim", c.size("ssm.conv_kernel")).set("norms_include_one", true);
+  std::vector<std::string_view> types;
+  for (std::int64_t i = 0; i < c.layers(); ++i) {
+    const bool recurrent = c.has_tensor(concat("model.layers.", i, ".linear_attn.A_log"));
+    types.emplace_back(recurrent ? R"("linear_attention")" : R"("full_attention")");
+  }
+  c.set("layer_types", "[", join(types), "]");
+
+  // Newer files join the matrices that read the same input.
+  c.split("attn_qkv_gate.weight", "linear_attn.in_proj_qkv.weight", "linear_attn.in_proj_z.weight",
+          heads * value_size);
+  c.split("ssm_beta_alpha.weight", "linear_attn.in_proj_b.weight", "linear_attn.in_proj_a.weight",
+          heads);
+  if (heads > key_heads && heads % key_heads == 0)
+    undo_order_of_value_heads(c, key_heads, heads, value_size);
+  c.for_each_tensor("A_log",
+                    [](Place& place) { place.restore = [](double x) { return std::log(-x); }; });
+  c.for_each_tensor("conv1d.weight", [](Place& place) {
+    place.shape = {place.shape.rows(), 1, place.shape.columns()};
+  });
+}
+
+void configure_qwen35_moe(GgufConfig& c) {
+  configure_qwen35(c);
+  c.read_experts();
+  c.set("shared_expert_intermediate_size", c.size("expert_shared_feed_forward_length"));
+  c.for_each_tensor("shared_expert_gate.weight",
+                    [](Place& place) { place.shape = {1, place.shape.size()}; });
 }
 
 void configure_gpt_oss(GgufConfig& c) {
@@ -128,7 +247,8 @@ void configure_gemma4(GgufConfig& c) {
     own.set("head_dim", slides[i] ? window_head_size : c.head_size());
     for (const auto& [key, name] : {std::pair{"attention.head_count_kv", "num_key_value_heads"},
                                     {"feed_forward_length", "intermediate_size"}}) {
-      if (const std::vector<Json> items = c.key(key).items(); i < items.size()) own.copy(name, items[i]);
+      if (const std::vector<Json> items = c.key(key).items(); i < items.size())
+        own.copy(name, items[i]);
     }
     by_layer.set(concat(i), own.text());
     const std::string attention = concat("model.layers.", i, ".self_attn.");
@@ -137,24 +257,40 @@ void configure_gemma4(GgufConfig& c) {
   }
   c.set("per_layer_config", by_layer.text());
   c.copy("num_kv_shared_layers", c.key("attention.shared_kv_layers"));
-  c.set("hidden_size_per_layer_input", c.key("embedding_length_per_layer_input").integer(0, 1 << 24, 0));
+  c.set("hidden_size_per_layer_input",
+        c.key("embedding_length_per_layer_input").integer(0, 1 << 24, 0));
   c.set("vocab_size_per_layer_input", c.rows_of("model.embed_tokens_per_layer.weight", 1));
   if (c.key("expert_count").number(0) == 0) return;
   c.read_experts();
   c.set("enable_moe_block", true).set("top_k_experts", c.size("expert_used_count"));
 }
 
+/// XLM-RoBERTa's files say bert too, and lack the positions before its first.
+void configure_bert(GgufConfig& c) {
+  c.set("layer_norm_eps", c.key("attention.layer_norm_epsilon").number());
+  for (const char* matrix : {"token_type_embeddings.weight", "classifier.weight"})
+    c.for_each_tensor(
+        matrix, [](Place& place) { place.shape = {place.shape.rows(), place.shape.columns()}; });
+  c.set("type_vocab_size", c.rows_of("bert.embeddings.token_type_embeddings.weight", 1));
+  if (!c.has_tensor("classifier.weight")) return;
+  c.set("architectures", R"(["BertForSequenceClassification"])")
+      .set("num_labels", c.rows_of("classifier.weight", 1));
+}
+
 constexpr auto kGgufArchitectures = std::to_array<GgufArchitecture>({
-    {"llama", "llama", {}, configure_llama, true},
+    {"llama", "llama", {}, configure_llama},
     {"qwen2", "qwen2"},
     {"qwen3", "qwen3"},
     {"gpt2", "gpt2", kGpt2Names},
     {"qwen3moe", "qwen3_moe", {}, configure_qwen3_moe},
+    {"qwen35", "qwen3_5_text", kQwen35Names, configure_qwen35},
+    {"qwen35moe", "qwen3_5_moe_text", kQwen35Names, configure_qwen35_moe},
     {"gemma3", "gemma3_text", kGemmaNames, configure_gemma3},
     {"gemma4", "gemma4_text", kGemmaNames, configure_gemma4},
     {"gpt-oss", "gpt_oss", kGptOssNames, configure_gpt_oss},
     {"phi3", "phi3", kPhi3Names, configure_window},
-    {"smollm3", "smollm3", {}, configure_smollm3, true},
+    {"smollm3", "smollm3", {}, configure_smollm3},
+    {"bert", "bert", kBertNames, configure_bert},
 });
 
 }  // namespace

@@ -18,10 +18,8 @@ struct GgufArchitecture {
   std::string_view model_type;
   /// Its names that are not Llama's.
   std::span<const Renamed> names = {};
-  /// Adds its own settings to those that all have.
+  /// Adds its own settings to those that all have, and says what has been done to its tensors.
   void (*configure)(GgufConfig& config) = nullptr;
-  /// The rows of Q and K are stored in another order.
-  bool interleaves_heads = false;
 
   std::optional<std::string_view> our_name(std::string_view gguf) const;
 };

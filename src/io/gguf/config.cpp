@@ -30,17 +30,22 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Tens
       end_tokens.push_back(id.integer(INT32_MIN, INT32_MAX));
   }
   const bool gpt2 = architecture == "gpt2";
-  set("is_causal", key("attention.causal").boolean(true));
-  set("vocab_size", table->second.file->entries().at(table->second.name).shape.rows());
+  const bool bert = architecture == "bert";
+  set("is_causal", key("attention.causal").boolean(!bert));
+  if (key("pooling_type").number(0) > 0) copy("pooling_type", key("pooling_type"));
+  set("vocab_size", table->second.shape.rows());
   set("max_position_embeddings", size("context_length"));
   set("num_hidden_layers", layers());
   set("hidden_size", size("embedding_length"));
   set("num_attention_heads", heads);
   set("num_key_value_heads", size("attention.head_count_kv", heads));
   set("head_dim", head_size());
-  set(gpt2 ? "n_inner" : "intermediate_size", size("feed_forward_length"));
+  // A mixture need not have any dense layers.
+  if (key("feed_forward_length") || !key("expert_count"))
+    set(gpt2 ? "n_inner" : "intermediate_size", size("feed_forward_length"));
   set(gpt2 ? "layer_norm_epsilon" : "rms_norm_eps",
-      key(gpt2 ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon").number());
+      key(gpt2 || bert ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon")
+          .number());
   set("attention_bias", has_tensor("model.layers.0.self_attn.o_proj.bias"));
   set("mlp_bias", has_tensor("model.layers.0.mlp.up_proj.bias"));
   set("tie_word_embeddings", !has_tensor("lm_head.weight"));
@@ -48,6 +53,11 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Tens
   if (key("final_logit_softcapping").number(0) != 0)
     copy("final_logit_softcapping", key("final_logit_softcapping"));
   read_rope();
+  for (std::int64_t i = layers(); i < size("block_count"); ++i) {
+    const std::string unused = concat("blk.", i, ".");
+    std::erase_if(tensors_,
+                  [&](const auto& named) { return named.second.name.starts_with(unused); });
+  }
 }
 
 std::int64_t GgufConfig::size(std::string_view name, std::optional<std::int64_t> fallback) const {
@@ -72,7 +82,8 @@ bool GgufConfig::take_factors(const std::string& tensor, const std::string& name
   const Tensor stored = place.mapped().file->tensor(place.mapped().name);
   std::vector<std::string> factors;
   for (std::int64_t i = 0; i < std::min<std::int64_t>(stored.size(), 4096); ++i)
-    factors.push_back(concat(std::setprecision(9), std::isfinite(load(stored, i)) ? load(stored, i) : 0));
+    factors.push_back(
+        concat(std::setprecision(9), std::isfinite(load(stored, i)) ? load(stored, i) : 0));
   rope.set(name, "[", join(factors), "]");
   return true;
 }
@@ -101,10 +112,31 @@ void GgufConfig::read_rope() {
   if (type == "yarn" || type == "longrope")
     rope.copy("original_max_position_embeddings", key("rope.scaling.original_context_length"));
   rope.set("rope_type", io::quoted(type));
+  const bool partial = architecture_ == "phi3" || architecture_.starts_with("qwen35");
+  if (partial) rope.set("partial_rotary_factor", 1);
   // Half an element more, so that rounding down gives the count again.
-  if (const std::int64_t turned = size("rope.dimension_count", head_size()); turned != head_size()) {
-    if (architecture_ != "phi3") expect("rope.dimension_count", head_size());
-    rope.set("partial_rotary_factor", (static_cast<double>(turned) + 0.5) / static_cast<double>(head_size()));
+  if (const std::int64_t turned = size("rope.dimension_count", head_size());
+      turned != head_size()) {
+    if (!partial) expect("rope.dimension_count", head_size());
+    rope.set("partial_rotary_factor",
+             (static_cast<double>(turned) + 0.5) / static_cast<double>(head_size()));
+  }
+}
+
+void GgufConfig::split(const char* whole, const char* upper, const char* lower, std::int64_t rows) {
+  for (std::int64_t i = 0; i < layers(); ++i) {
+    const std::string layer = concat("model.layers.", i, ".");
+    const auto found = tensors_.find(layer + whole);
+    if (found == tensors_.end() || found->second.shape.rank() != 2 ||
+        found->second.shape[0] <= rows)
+      continue;
+    const GgufModel::Place place = tensors_.extract(found).mapped();
+    const auto add = [&](const char* name, std::int64_t first, std::int64_t count) {
+      tensors_[layer + name] = {place.file, place.name, place.shape.with(0, count),
+                                [first](std::int64_t row) { return first + row; }};
+    };
+    add(upper, 0, place.shape[0] - rows);
+    add(lower, place.shape[0] - rows, rows);
   }
 }
 
@@ -112,8 +144,7 @@ void GgufConfig::read_experts() {
   has_experts_ = true;
   set("num_experts", size("expert_count"));
   set("num_experts_per_tok", size("expert_used_count"));
-  const std::int64_t inner = size("expert_feed_forward_length", size("feed_forward_length"));
-  set("moe_intermediate_size", inner);
+  set("moe_intermediate_size", size("expert_feed_forward_length"));
 }
 
 std::vector<bool> GgufConfig::read_sliding_layers(std::int64_t period) {
@@ -121,7 +152,8 @@ std::vector<bool> GgufConfig::read_sliding_layers(std::int64_t period) {
   const Json pattern = key("attention.sliding_window_pattern");
   const std::vector<Json> listed = pattern.items();
   if (listed.size() == 1) period = pattern.integer(1, 4096);
-  if (listed.size() > 1 && std::ssize(listed) != layers()) pattern.reject("one item for each layer");
+  if (listed.size() > 1 && std::ssize(listed) != layers())
+    pattern.reject("one item for each layer");
   std::vector<bool> slides;
   std::vector<std::string_view> types;
   for (std::int64_t i = 0; i < layers(); ++i) {

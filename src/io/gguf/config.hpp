@@ -42,11 +42,24 @@ class GgufConfig : public JsonMembers {
   std::int64_t rows_of(const std::string& tensor, std::int64_t fallback) const {
     return has_tensor(tensor) ? tensors_.at(tensor).shape.rows() : fallback;
   }
-  std::int64_t layers() const { return key("block_count").integer(1, 4096); }
+  /// But for those that guess further tokens.
+  std::int64_t layers() const {
+    const std::int64_t blocks = key("block_count").integer(1, 4096);
+    return blocks - key("nextn_predict_layers").integer(0, blocks - 1, 0);
+  }
+  /// Calls `change` for each tensor whose name ends so.
+  void for_each_tensor(std::string_view end, FunctionRef<void(GgufModel::Place&)> change) {
+    for (auto& [name, place] : tensors_) {
+      if (name.ends_with(end)) change(place);
+    }
+  }
   std::int64_t head_size() const;
   /// Throws Unsupported if the key has another value.
   void expect(std::string_view name, std::int64_t usual) const;
 
+  /// In each layer that has the matrix `whole`, its last `rows` become `lower` and the others
+  /// `upper`.
+  void split(const char* whole, const char* upper, const char* lower, std::int64_t rows);
   /// Sets the experts' counts and size, under Qwen's names.
   void read_experts();
   /// Sets `layer_types`, and gives whether each layer slides. Unless the file says otherwise, every

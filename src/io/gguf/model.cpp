@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/elements.hpp"
 #include "core/text.hpp"
 #include "io/gguf/architectures.hpp"
 #include "io/gguf/blocks.hpp"
@@ -18,15 +19,7 @@ std::string renamed(std::string_view name, const GgufArchitecture& architecture)
     result.append(".");
     name.remove_prefix(dot + 1);
   }
-  return result.append(name);
-}
-
-/// llama.cpp rotates neighbours in a head, where transformers rotates its two halves. So Llama's Q
-/// and K are stored with the halves of each head interleaved.
-std::int64_t interleaved_row(std::int64_t row, std::int64_t head_size) {
-  if (head_size == 0) return row;
-  const std::int64_t within = row % head_size;
-  return row - within + within % (head_size / 2) * 2 + within / (head_size / 2);
+  return result.append(architecture.our_name(name).value_or(name));
 }
 
 }  // namespace
@@ -41,39 +34,36 @@ GgufModel::GgufModel(const std::filesystem::path& path) {
   const Json& metadata = first_->metadata();
   if (const Json kind = metadata["general.type"]; kind.string("model") == "adapter")
     throw Unsupported(concat(kind.describe(), ", but adapters load only as PEFT saves them"));
+  metadata["prism.hadamard.version"].refuse_if_set();  // Its weights are for rotated inputs.
   const GgufArchitecture& architecture =
       find_gguf_architecture(metadata["general.architecture"].string(), first_->source());
   for (const auto& part : parts) {
     for (const auto& entry : part->entries()) {
-      if (!tensors_.emplace(renamed(entry.first, architecture), Place{part, entry.first}).second)
+      if (!tensors_
+               .emplace(renamed(entry.first, architecture),
+                        Place{part, entry.first, entry.second.shape})
+               .second)
         throw FormatError(concat(part->source(), ": tensor ", entry.first, " is there twice"));
     }
   }
   config_ = Json::parse(bytes_of(write_config(architecture, *first_, tensors_)), first_->source());
-  if (architecture.interleaves_heads) interleaved_head_size_ = config_["head_dim"].integer(0, 1 << 24);
-}
-
-std::int64_t GgufModel::interleaving(const std::string& name) const {
-  const std::string& own = tensors_.at(name).name;
-  const bool rotated =
-      own.find(".attn_q.") != std::string::npos || own.find(".attn_k.") != std::string::npos;
-  return rotated ? interleaved_head_size_ : 0;
 }
 
 QuantizedLayer GgufModel::layer(const std::string& name) const {
   const Place& place = tensors_.at(name);
-  const Shape& stored = place.file->entries().at(place.name).shape;
-  const Shape shape = stored.rank() == 1 ? Shape{stored[0], 1} : stored;
-  const std::int64_t head_size = interleaving(name);
+  const Shape shape{place.shape[0], place.shape.product(1, place.shape.rank())};
   QuantizedLayer layer =
-      rows(name, shape, [head_size](std::int64_t row) { return interleaved_row(row, head_size); });
-  if (layer.format.family == Family::floats && head_size == 0)
-    layer.read = [=] { return MatrixInputs<Tensor>{place.file->tensor(place.name).reshape(shape)}; };
+      rows(name, shape, place.stored_row ? place.stored_row : RowOrder(std::identity()));
+  layer.inputs = place.inputs;
+  if (layer.format.family == Family::floats && !place.stored_row)
+    layer.read = [=] {
+      return MatrixInputs<Tensor>{place.file->tensor(place.name).reshape(shape)};
+    };
   return layer;
 }
 
 QuantizedLayer GgufModel::rows(const std::string& name, const Shape& shape,
-                               std::function<std::int64_t(std::int64_t)> stored_row) const {
+                               RowOrder stored_row) const {
   const Place& place = tensors_.at(name);
   const std::string& type_name = place.file->entries().at(place.name).dtype_name;
   const GgufType& type = *std::ranges::find(gguf_types(), type_name, &GgufType::name);
@@ -97,8 +87,13 @@ QuantizedLayer GgufModel::rows(const std::string& name, const Shape& shape,
 
 Tensor GgufModel::vector(const std::string& name) const {
   const Place& place = tensors_.at(name);
-  const Tensor stored = place.file->tensor(place.name);
-  return interleaving(name) == 0 ? stored : layer(name).read().codes.reshape(stored.shape());
+  Tensor floats = (place.stored_row ? layer(name).read().codes : place.file->tensor(place.name))
+                      .reshape(place.shape);
+  if (place.restore == nullptr) return floats;
+  const Tensor restored = Tensor::empty(DType::f32, place.shape);
+  for (std::int64_t i = 0; i < floats.size(); ++i)
+    store(restored, i, place.restore(load(floats, i)));
+  return restored;
 }
 
 }  // namespace anybit::io

@@ -17,10 +17,19 @@ class GgufModel {
   /// `path` is the file, or any one of its parts.
   explicit GgufModel(const std::filesystem::path& path);
 
+  /// Gives the stored row of a row of ours.
+  using RowOrder = std::function<std::int64_t(std::int64_t)>;
+  /// A tensor as transformers has it.
   struct Place {
     std::shared_ptr<const GgufFile> file;
     /// Its name there.
     std::string name;
+    Shape shape;
+    /// What llama.cpp has changed, if anything: the order of the rows, that of the columns as in
+    /// `QuantizedLayer`, and the values. The last gives ours back.
+    RowOrder stored_row = {};
+    Tensor inputs = {};
+    double (*restore)(double) = nullptr;
   };
   /// By transformers' names.
   const std::map<std::string, Place>& tensors() const { return tensors_; }
@@ -30,17 +39,12 @@ class GgufModel {
   QuantizedLayer layer(const std::string& name) const;
   Tensor vector(const std::string& name) const;
   /// A matrix of `shape` whose rows are some of that tensor's.
-  QuantizedLayer rows(const std::string& name, const Shape& shape,
-                      std::function<std::int64_t(std::int64_t)> stored_row) const;
+  QuantizedLayer rows(const std::string& name, const Shape& shape, RowOrder stored_row) const;
 
  private:
-  /// The head size, if llama.cpp has put the tensor's rows in another order; otherwise 0.
-  std::int64_t interleaving(const std::string& name) const;
-
   std::shared_ptr<const GgufFile> first_;
   std::map<std::string, Place> tensors_;
   Json config_;
-  std::int64_t interleaved_head_size_ = 0;
 };
 
 /// Throws Unsupported unless models of this `general.architecture` load.

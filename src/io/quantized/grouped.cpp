@@ -120,12 +120,15 @@ StoredTensor LayerTensors::get(const char* suffix, std::initializer_list<std::st
       dtypes, [&](std::string_view name) { return equal_ignoring_case(name, entry.dtype_name); });
   if (dtype == dtypes.end())
     reject(suffix, concat(dtypes.size() > 1 ? "one of " : "", join(dtypes)));
-  if (shape && entry.shape != *shape) reject(suffix, concat("of shape ", *shape));
+  // MLX stacks the matrices of experts.
+  const Shape flat =
+      entry.shape.rank() == 3 ? Shape{entry.shape.rows(), entry.shape.columns()} : entry.shape;
+  if (shape && flat != *shape) reject(suffix, concat("of shape ", *shape));
   const Tensor bytes = checkpoint_.bytes(name_ + suffix);
   const std::int64_t size = entry.dtype ? size_of(*entry.dtype) : *dtype == "U32" ? 4 : 1;
-  if (bytes.size() != entry.shape.size() * size || bytes.size() == 0 || entry.shape.rank() > 2)
+  if (bytes.size() != entry.shape.size() * size || bytes.size() == 0 || flat.rank() > 2)
     reject(suffix, concat("a matrix whose elements fill its ", bytes.size(), " bytes"));
-  return {std::string(*dtype), entry.dtype, entry.shape, bytes};
+  return {std::string(*dtype), entry.dtype, flat, bytes};
 }
 
 void LayerTensors::reject(const char* suffix, const std::string& needs) const {

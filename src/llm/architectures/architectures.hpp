@@ -13,12 +13,16 @@ void build_mistral(ModelBuilder& b);
 void build_qwen2(ModelBuilder& b);
 void build_qwen3(ModelBuilder& b);
 void build_qwen3_moe(ModelBuilder& b);
+void build_qwen3_5(ModelBuilder& b);
+void build_qwen3_5_moe(ModelBuilder& b);
 void build_gemma3(ModelBuilder& b);
 void build_gemma4(ModelBuilder& b);
 void build_gpt_oss(ModelBuilder& b);
 void build_phi3(ModelBuilder& b);
 void build_smollm3(ModelBuilder& b);
 void build_gpt2(ModelBuilder& b);
+void build_bert(ModelBuilder& b);
+void build_xlm_roberta(ModelBuilder& b);
 
 struct Architecture {
   /// `model_type` and `architectures` in config.json.
@@ -27,6 +31,7 @@ struct Architecture {
   void (*build)(ModelBuilder&);
   /// `build` is for the text model in it.
   bool multimodal = false;
+  Task task = Task::generation;
 };
 
 inline constexpr std::array kArchitectures{
@@ -36,6 +41,10 @@ inline constexpr std::array kArchitectures{
     Architecture{"qwen3", "Qwen3ForCausalLM", build_qwen3},
     Architecture{"gpt2", "GPT2LMHeadModel", build_gpt2},
     Architecture{"qwen3_moe", "Qwen3MoeForCausalLM", build_qwen3_moe},
+    Architecture{"qwen3_5_text", "Qwen3_5ForCausalLM", build_qwen3_5},
+    Architecture{"qwen3_5", "Qwen3_5ForConditionalGeneration", build_qwen3_5, true},
+    Architecture{"qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", build_qwen3_5_moe},
+    Architecture{"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", build_qwen3_5_moe, true},
     Architecture{"gemma3_text", "Gemma3ForCausalLM", build_gemma3},
     Architecture{"gemma3", "Gemma3ForConditionalGeneration", build_gemma3, true},
     Architecture{"gemma4_text", "Gemma4ForCausalLM", build_gemma4},
@@ -43,6 +52,14 @@ inline constexpr std::array kArchitectures{
     Architecture{"gpt_oss", "GptOssForCausalLM", build_gpt_oss},
     Architecture{"phi3", "Phi3ForCausalLM", build_phi3},
     Architecture{"smollm3", "SmolLM3ForCausalLM", build_smollm3},
+    Architecture{"qwen3", "Qwen3Model", build_qwen3, false, Task::embedding},
+    Architecture{"bert", "BertModel", build_bert, false, Task::embedding},
+    Architecture{"bert", "BertForMaskedLM", build_bert, false, Task::embedding},
+    Architecture{"bert", "BertForSequenceClassification", build_bert, false, Task::classification},
+    Architecture{"xlm-roberta", "XLMRobertaModel", build_xlm_roberta, false, Task::embedding},
+    Architecture{"xlm-roberta", "XLMRobertaForMaskedLM", build_xlm_roberta, false, Task::embedding},
+    Architecture{"xlm-roberta", "XLMRobertaForSequenceClassification", build_xlm_roberta, false,
+                 Task::classification},
 };
 
 /// Builds the one that the config names. Throws Unsupported.

@@ -36,7 +36,11 @@ Decoder::Decoder(ModelBuilder& builder, RopeSettings rope_settings)
       eps(static_cast<float>(config["rms_norm_eps"].number(1e-6))),
       tokens(token_table(b)),
       rope_(std::move(rope_settings)) {
-  b.weights().allow_other_prefix(b.prefix(), "", "embed_tokens");
+  b.info().layers = layers;
+  // Saved without its head, or as a part of a multimodal model by transformers 5, or by 4 and MLX.
+  for (const char* other : {"", "model.language_model.", "language_model.model."})
+    b.weights().allow_other_prefix(b.prefix(), other, "embed_tokens");
+  b.weights().allow_other_prefix(kHead, concat("language_model.", kHead), "");
   const std::int64_t trained = rope_.type == "longrope"
                                    ? rope_.trained_context.integer(1, INT32_MAX, rope_.context)
                                    : rope_.context;
@@ -78,7 +82,8 @@ Rotation Decoder::rotation(const RopeSettings& settings, std::int64_t head_size)
   const std::int64_t turned = 2 * std::ssize(frequencies);
   frequencies.resize(static_cast<std::size_t>(head_size / 2), 0);
   gains.resize(frequencies.size(), 1);
-  const ValueId table = b.add(ops::RopeTable{}, {b.positions(), b.constant(Tensor::from(frequencies))});
+  const ValueId table =
+      b.add(ops::RopeTable{}, {b.positions(), b.constant(Tensor::from(frequencies))});
   if (gain == 1) return {table, turned};
   return {b.add(ops::ScaleColumns{}, {table, b.constant(Tensor::from(gains))}), turned};
 }
@@ -115,7 +120,8 @@ ValueId Decoder::attention(ValueId h, std::int64_t layer, const AttentionStyle& 
   const std::string name = name_of(layer) + "self_attn.";
   const std::int64_t q_width = heads * style.head_size;
   const std::int64_t kv_width = style.kv_heads * style.head_size;
-  const ValueId qkv = style.fused ? b.linear(h, {name + "qkv_proj", q_width + 2 * kv_width}) : ValueId{};
+  const ValueId qkv =
+      style.fused ? b.linear(h, {name + "qkv_proj", q_width + 2 * kv_width}) : ValueId{};
   const auto project = [&](const char* part, std::int64_t first, std::int64_t count) {
     if (style.fused) return b.add(ops::Slice{.first = first, .count = count}, {qkv});
     return b.linear(h, {concat(name, part, "_proj"), count, style.qkv_bias});
@@ -124,19 +130,25 @@ ValueId Decoder::attention(ValueId h, std::int64_t layer, const AttentionStyle& 
     return rotated(style.qk_norm ? norm_in_pieces(x, style.head_size, name + norm_name) : x, style);
   };
 
-  const ValueId q = placed(project("q", 0, q_width), "q_norm");
+  const ValueId queries = project("q", 0, (style.output_gate ? 2 : 1) * q_width);
+  const auto of_each_head = [&](std::int64_t first) {
+    const ValueId both = b.add(ops::Reshape{{heads, 2 * style.head_size}}, {queries});
+    return b.add(ops::Reshape{{q_width}}, {b.add(ops::Slice{first, style.head_size}, {both})});
+  };
+  const ValueId q = placed(style.output_gate ? of_each_head(0) : queries, "q_norm");
   if (kv.k) {
     for (const char* unused : {"k_proj", "v_proj", "k_norm"}) b.weights().ignore(name + unused);
   } else {
     const ValueId k = project("k", q_width, kv_width);
     ValueId v = style.values_from_keys ? k : project("v", q_width + kv_width, kv_width);
     if (style.v_norm) v = norm_in_pieces(v, style.head_size, "");
-    kv = b.cached(placed(k, "k_norm"), v, style.head_size);
+    kv = b.cached(placed(k, "k_norm"), v, style.head_size, forgets ? style.window : 0);
   }
   const ValueId sinks = style.sinks ? b.weights().vector(name + "sinks", heads) : ValueId{};
   h = b.attention({style.scale, style.window}, q, kv, sinks);
-  if (layer == layers - 1) h = b.wanted_rows(h);
-  return b.linear(h, {name + "o_proj", width, style.output_bias});
+  if (style.output_gate)
+    h = b.add(ops::Mul{}, {h, b.add(ops::Sigmoid{}, {of_each_head(style.head_size)})});
+  return b.linear(narrowed_if_last(h, layer), {name + "o_proj", width, style.output_bias});
 }
 
 ValueId Decoder::mlp(ValueId h, const std::string& name, std::int64_t inner, bool bias) {
@@ -145,15 +157,18 @@ ValueId Decoder::mlp(ValueId h, const std::string& name, std::int64_t inner, boo
   return b.linear(gated(gate, up), {name + ".down_proj", width, bias});
 }
 
-ValueId Decoder::experts(ValueId h, ValueId scores, const std::string& name, const ExpertStyle& style) {
+ValueId Decoder::experts(ValueId h, ValueId scores, const std::string& name,
+                         const ExpertStyle& style) {
   if (style.choice.slots > style.count) {
     const io::Json usual = config["num_experts_per_tok"];
-    (usual ? usual : config["top_k_experts"]).reject(concat("at most the ", style.count, " experts"));
+    (usual ? usual : config["top_k_experts"])
+        .reject(concat("at most the ", style.count, " experts"));
   }
   const std::vector<ValueId> chosen = b.add_node(style.choice, {scores, style.factors});
   const auto project = [&](ValueId x, io::Projection projection, std::int64_t outputs) {
-    return b.experts(x, chosen[0],
-                     {name, projection, style.count, {outputs, b.width_of(x)}, style.gpt_oss.has_value()});
+    return b.experts(
+        x, chosen[0],
+        {name, projection, style.count, {outputs, b.width_of(x)}, style.gpt_oss.has_value()});
   };
   const ValueId gate = project(h, io::Projection::gate, style.inner);
   const ValueId up = project(h, io::Projection::up, style.inner);

@@ -34,6 +34,8 @@ struct AttentionStyle {
   bool values_from_keys = false;
   /// Each head has a score that takes a share of its attention, and gives nothing.
   bool sinks = false;
+  /// After each head's query, Q has a gate for its output.
+  bool output_gate = false;
 };
 
 struct ExpertStyle {
@@ -61,6 +63,9 @@ class Decoder {
   /// What is added to the stored weights of every norm.
   float norm_offset = 0;
   const char* activation_key = "hidden_act";
+  /// What has left a layer's window is dropped. Not so for the families whose released cache files
+  /// hold every position of every layer.
+  bool forgets = true;
 
   /// What the names of a layer's modules begin with.
   std::string name_of(std::int64_t layer) const;
@@ -84,6 +89,10 @@ class Decoder {
   /// The last attention gives only the rows whose logits are wanted. This does the same to a value
   /// from before an attention.
   ValueId remaining_rows(ValueId x) { return b.has_only_wanted_rows() ? b.wanted_rows(x) : x; }
+  /// For what a layer has mixed in from earlier tokens: those rows, if it is the last.
+  ValueId narrowed_if_last(ValueId h, std::int64_t layer) {
+    return layer == layers - 1 ? b.wanted_rows(h) : h;
+  }
   ValueId mlp(ValueId h, const std::string& name, std::int64_t inner, bool bias = false);
   /// `scores` are the router's.
   ValueId experts(ValueId h, ValueId scores, const std::string& name, const ExpertStyle& style);

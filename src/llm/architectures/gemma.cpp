@@ -53,7 +53,8 @@ ValueId embed_for_each_layer(Decoder& d, ValueId x, std::int64_t size) {
   const Shape table{d.config.size("vocab_size_per_layer_input", d.tokens.shape[0]), all};
   const ValueId own = b.embedding({b.prefix() + "embed_tokens_per_layer", table}, b.tokens());
   ValueId h = b.linear(x, {b.prefix() + "per_layer_model_projection", all});
-  h = d.norm_in_pieces(b.scaled(h, 1 / std::sqrt(d.width)), size, b.prefix() + "per_layer_projection_norm");
+  h = d.norm_in_pieces(b.scaled(h, 1 / std::sqrt(d.width)), size,
+                       b.prefix() + "per_layer_projection_norm");
   return b.scaled(d.sum(h, b.scaled(own, std::sqrt(size))), 1 / std::numbers::sqrt2);
 }
 
@@ -61,21 +62,25 @@ ValueId embed_for_each_layer(Decoder& d, ValueId x, std::int64_t size) {
 ValueId gemma4_experts(Decoder& d, ValueId x, const std::string& layer) {
   ModelBuilder& b = d.b;
   const std::int64_t count = d.config.size("num_experts");
-  const ValueId scale = b.scaled(b.weights().vector(layer + "router.scale", d.width), 1 / std::sqrt(d.width));
-  const ValueId scores = b.linear(b.add(ops::RmsNorm{d.eps}, {x, scale}),
-                                  {.name = layer + "router.proj", .outputs = count, .stays_as_stored = true});
+  const ValueId scale =
+      b.scaled(b.weights().vector(layer + "router.scale", d.width), 1 / std::sqrt(d.width));
+  const ValueId scores =
+      b.linear(b.add(ops::RmsNorm{d.eps}, {x, scale}),
+               {.name = layer + "router.proj", .outputs = count, .stays_as_stored = true});
   const ExpertStyle style{count,
                           d.config.size("moe_intermediate_size"),
                           {d.config.size("top_k_experts")},
                           b.weights().vector(layer + "router.per_expert_scale", count)};
   const ValueId h = d.norm(x, layer + "pre_feedforward_layernorm_2");
-  return d.norm(d.experts(h, scores, layer + "experts", style), layer + "post_feedforward_layernorm_2");
+  return d.norm(d.experts(h, scores, layer + "experts", style),
+                layer + "post_feedforward_layernorm_2");
 }
 
 /// x times a tensor of one number.
 ValueId times_stored(Decoder& d, ValueId x, const std::string& name) {
-  const ValueId repeated = d.b.add(
-      ops::GatherColumns{}, {d.b.weights().vector(name, 1), d.b.constant(Tensor::zeros(DType::i32, {d.width}))});
+  const ValueId repeated =
+      d.b.add(ops::GatherColumns{},
+              {d.b.weights().vector(name, 1), d.b.constant(Tensor::zeros(DType::i32, {d.width}))});
   return d.b.add(ops::ScaleColumns{}, {x, repeated});
 }
 
@@ -83,7 +88,8 @@ ValueId times_stored(Decoder& d, ValueId x, const std::string& name) {
 
 void build_gemma3(ModelBuilder& b) {
   Config& config = b.config();
-  set_gemma_defaults(config, R"("vocab_size": 262208, "num_hidden_layers": 26, "sliding_window": 4096)");
+  set_gemma_defaults(config,
+                     R"("vocab_size": 262208, "num_hidden_layers": 26, "sliding_window": 4096)");
   config.refuse_if_set("use_bidirectional_attention");
   Decoder d(b, RopeSettings(config, false));
   d.activation_key = "hidden_activation";
@@ -104,7 +110,8 @@ void build_gemma3(ModelBuilder& b) {
     ValueId h = d.attention(d.norm(x, layer + "input_layernorm"), i, slides ? sliding : full, kv);
     x = d.sum(d.remaining_rows(x), d.norm(h, layer + "post_attention_layernorm"));
 
-    h = d.mlp(d.norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp", config.size("intermediate_size"));
+    h = d.mlp(d.norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp",
+              config.size("intermediate_size"));
     x = d.sum(x, d.norm(h, layer + "post_feedforward_layernorm"));
   }
   finish_gemma(d, x);
@@ -112,14 +119,16 @@ void build_gemma3(ModelBuilder& b) {
 
 void build_gemma4(ModelBuilder& b) {
   Config& config = b.config();
-  set_gemma_defaults(config, R"("vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512,
+  set_gemma_defaults(config,
+                     R"("vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512,
       "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144,
       "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}})");
   if (config["use_bidirectional_attention"].is_set())
     config["use_bidirectional_attention"].refuse_unless_one_of({"vision"});
   Decoder d(b, RopeSettings(config, false));
   d.activation_key = "hidden_activation";
-  const std::int64_t first_sharer = d.layers - config["num_kv_shared_layers"].integer(0, d.layers, 0);
+  const std::int64_t first_sharer =
+      d.layers - config["num_kv_shared_layers"].integer(0, d.layers, 0);
   const std::int64_t own_size = config.size_or_zero("hidden_size_per_layer_input");
   const bool bias = config["attention_bias"].boolean(false);
   // By whether a layer slides, and its head size. The last layers read the latest of their kind.
@@ -134,22 +143,25 @@ void build_gemma4(ModelBuilder& b) {
     auto& [rotation, kv] = kinds[{slides, size.head_size}];
     if (!rotation.table) rotation = d.rotation(RopeSettings(config, slides), size.head_size);
     if (i < first_sharer) kv = {};
-    if (i >= first_sharer && !kv.k) config["num_kv_shared_layers"].reject("less than the layers of each type");
-    const AttentionStyle style{.kv_heads = size.kv_heads,
-                               .head_size = size.head_size,
-                               .rotation = rotation,
-                               .window = slides ? config.size("sliding_window") : 0,
-                               .scale = 1,
-                               .qkv_bias = bias,
-                               .output_bias = bias,
-                               .qk_norm = true,
-                               .v_norm = true,
-                               .values_from_keys = !slides && config["attention_k_eq_v"].boolean(false)};
+    if (i >= first_sharer && !kv.k)
+      config["num_kv_shared_layers"].reject("less than the layers of each type");
+    const AttentionStyle style{
+        .kv_heads = size.kv_heads,
+        .head_size = size.head_size,
+        .rotation = rotation,
+        .window = slides ? config.size("sliding_window") : 0,
+        .scale = 1,
+        .qkv_bias = bias,
+        .output_bias = bias,
+        .qk_norm = true,
+        .v_norm = true,
+        .values_from_keys = !slides && config["attention_k_eq_v"].boolean(false)};
     ValueId h = d.attention(d.norm(x, layer + "input_layernorm"), i, style, kv);
     x = d.sum(d.remaining_rows(x), d.norm(h, layer + "post_attention_layernorm"));
 
     const bool wide = i >= first_sharer && config["use_double_wide_mlp"].boolean(false);
-    h = d.mlp(d.norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp", (wide ? 2 : 1) * size.inner);
+    h = d.mlp(d.norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp",
+              (wide ? 2 : 1) * size.inner);
     if (config["enable_moe_block"].boolean(false)) {
       h = d.norm(h, layer + "post_feedforward_layernorm_1");
       h = d.sum(h, gemma4_experts(d, x, layer));
@@ -157,7 +169,8 @@ void build_gemma4(ModelBuilder& b) {
     x = d.sum(x, d.norm(h, layer + "post_feedforward_layernorm"));
 
     if (own_embeddings) {
-      const ValueId own = d.remaining_rows(b.add(ops::Slice{.first = i * own_size, .count = own_size}, {own_embeddings}));
+      const ValueId own = d.remaining_rows(
+          b.add(ops::Slice{.first = i * own_size, .count = own_size}, {own_embeddings}));
       h = d.gated(b.linear(x, {layer + "per_layer_input_gate", own_size}), own);
       h = b.linear(h, {layer + "per_layer_projection", d.width});
       x = d.sum(x, d.norm(h, layer + "post_per_layer_input_norm"));

@@ -24,6 +24,7 @@ void build_gpt2(ModelBuilder& b) {
   const double scale = config["scale_attn_weights"].boolean(true) ? 1 / std::sqrt(head_size) : 1;
   const bool scale_by_layer = config["scale_attn_by_inverse_layer_idx"].boolean(false);
   b.set_context_length(context);
+  b.info().layers = layers;
 
   b.weights().allow_other_prefix("transformer.", "", "wte");
   // A few elements of GPT-2's last hidden state are in the hundreds, and they multiply the head's

@@ -28,7 +28,8 @@ void build_gpt_oss(ModelBuilder& b) {
   d.build_like_llama(attention, [&](ValueId h, std::int64_t layer) {
     const std::string name = d.name_of(layer) + "mlp.";
     const ValueId scores = b.linear(
-        h, {.name = name + "router", .outputs = experts.count, .bias = true, .stays_as_stored = true});
+        h,
+        {.name = name + "router", .outputs = experts.count, .bias = true, .stays_as_stored = true});
     return d.experts(h, scores, name + "experts", experts);
   });
 }

@@ -25,6 +25,7 @@ void build_mistral(ModelBuilder& b) {
   config.refuse_if_set("attention_bias");
   config.refuse_if_set("mlp_bias");
   Decoder d(b);
+  d.forgets = false;
   AttentionStyle style = d.usual_attention();
   d.build_like_llama([&](std::int64_t layer) {
     style.window = d.window_of(layer, true);
@@ -45,8 +46,9 @@ void build_smollm3(ModelBuilder& b) {
   if (!listed.empty() && std::ssize(listed) < d.layers)
     config["no_rope_layers"].reject("a list with an item for each layer");
   d.build_like_llama([&](std::int64_t layer) {
-    const bool rotates = listed.empty() ? (layer + 1) % config.size("no_rope_layer_interval", 4) != 0
-                                        : listed[static_cast<std::size_t>(layer)].integer(0, 1) == 1;
+    const bool rotates = listed.empty()
+                             ? (layer + 1) % config.size("no_rope_layer_interval", 4) != 0
+                             : listed[static_cast<std::size_t>(layer)].integer(0, 1) == 1;
     AttentionStyle style = usual;
     if (!rotates) style.rotation = {};
     style.window = d.window_of(layer, !rotates && config["use_sliding_window"].boolean(false));

@@ -50,13 +50,14 @@ Digest Job::next_name() const {
 Batcher::Batcher(std::shared_ptr<const Model> model, const EngineOptions& options)
     : model_(std::move(model)),
       options_(checked(options)),
-      page_bytes_(kPageTokens * model_->info().state_bytes_per_token()),
-      runner_(*model_, options.parallel),
+      page_bytes_(std::max<std::size_t>(kPageTokens * model_->info().state_bytes_per_token(), 1)),
+      runner_(expect_generator(*model_), options.parallel),
       logits_(Tensor::empty(DType::f32, {kLogitRows, model_->info().vocab_size})),
       speculator_(options.speculation, *model_),
       pool_(make_pool(*model_, options.memory, page_bytes_)),
       context_(std::min(model_->info().context_length,
-                        static_cast<std::int64_t>(pool_.limit() * kPageTokens))) {}
+                        static_cast<std::int64_t>(pool_.limit() * kPageTokens))),
+      shares_pages_(model_->info().cells.empty()) {}
 
 Job Batcher::make_job(Request request) const {
   const ModelInfo& info = model_->info();
@@ -71,7 +72,7 @@ Job Batcher::make_job(Request request) const {
 EngineStats Batcher::stats() {
   return {running_.size(),
           waiting_.size(),
-          pool_.held() * page_bytes_,
+          pool_.held() * page_bytes_ + runner_.cells().held_bytes(),
           pool_.idle() * page_bytes_,
           pool_.limit() * page_bytes_,
           steps_,
@@ -94,6 +95,8 @@ void Batcher::end(RequestId id, StopReason reason, std::exception_ptr error) {
   if (!node) return;
   Job& job = node.mapped();
   if (options_.cache && reason != StopReason::error) {
+    if (job.trail)
+      job.trail->store(*options_.cache, model_->info(), *job.key, job.sequence.tokens());
     pool_.cache().store(*options_.cache, model_->info(), *job.key,
                         job.sequence.tokens().first(job.computed), job.pages);
   }
@@ -108,6 +111,7 @@ void Batcher::drop_pages(Job& job) {
   pool_.release(job.pages);
   job.computed = 0;
   job.names.clear();
+  job.trail.reset();
 }
 
 /// Each running job gets a page for its last token, if need be from the youngest.
@@ -130,7 +134,7 @@ void Batcher::admit() {
   for (auto next = waiting_.begin();
        next != waiting_.end() && std::ssize(running_) < options_.parallel;) {
     const auto job = next++;
-    if (follows_another(job->second)) continue;
+    if (shares_pages_ && follows_another(job->second)) continue;
     if (place(job->second)) {
       running_.insert(waiting_.extract(job));
     } else if (running_.empty()) {
@@ -160,9 +164,11 @@ bool Batcher::place(Job& job) {
     job.names.push_back(job.next_name());
     job.computed += kPageTokens;
   }
-  // A page is left for each running job, or this one would soon be set aside.
+  // A page is left for each running job, or this one would soon be set aside. Their cells count
+  // too.
   const std::size_t needed = (job.sequence.length() - job.computed + kPageTokens - 1) / kPageTokens;
-  if (pool_.held() + needed + running_.size() > pool_.limit() ||
+  const std::size_t each = 1 + model_->info().fixed_state_bytes() / page_bytes_;
+  if (pool_.held() + needed + running_.size() * each > pool_.limit() ||
       !pool_.extend(job.pages, job.sequence.length())) {
     drop_pages(job);
     return false;
@@ -176,13 +182,27 @@ bool Batcher::place(Job& job) {
         options_.cache->restore(*job.key, job.sequence.tokens().first(reusable), shared, take);
     name_full_pages(job);
   }
+  if (!shares_pages_) place_trail(job);
   if (!std::exchange(job.has_run, true))
     job.sequence.stats().reused_prefix_len = static_cast<std::int64_t>(job.computed);
   return true;
 }
 
+/// Of what the job's pages hold, only the part up to a checkpoint counts as computed.
+void Batcher::place_trail(Job& job) {
+  job.trail = Trail::make(model_->info(), runner_.cells());
+  if (options_.cache) {
+    try {
+      job.trail->restore(*options_.cache, *job.key, job.sequence.tokens().first(job.computed));
+    } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): its first step will say so.
+    }
+    job.trail->expect_prompt(job.computed, job.sequence.length());
+  }
+  job.computed = job.trail->reach();
+}
+
 void Batcher::name_full_pages(Job& job) {
-  while ((job.names.size() + 1) * kPageTokens <= job.computed) {
+  while (shares_pages_ && (job.names.size() + 1) * kPageTokens <= job.computed) {
     job.names.push_back(job.next_name());
     pool_.name(job.pages[job.names.size() - 1], job.names.back());
   }
@@ -205,7 +225,10 @@ std::vector<Batcher::Part> Batcher::choose_parts(std::size_t& guesses) {
     if (end == job.computed) return;
     const auto tokens = job.sequence.tokens().subspan(job.computed, end - job.computed);
     const std::size_t wanted = end - std::min(end, first_wanted);
-    parts.push_back({entry.first, {tokens, job.computed, wanted, job.pages, job.adapter}});
+    const std::size_t guessed = end - std::min(end, job.sequence.length());
+    parts.push_back(
+        {entry.first,
+         {tokens, job.computed, wanted, job.pages, job.adapter, job.trail.get(), guessed}});
     rows -= tokens.size();
     logit_rows -= wanted;
   };
@@ -270,6 +293,10 @@ void Batcher::take(const Part& part, const Tensor& logits) {
   GenerationStats& stats = job.sequence.stats();
   const bool had_answer = job.sequence.has_answer();
   job.computed = job.sequence.take(logits, part.piece.start + part.piece.tokens.size());
+  if (job.trail) {
+    job.trail->back_to(job.computed);
+    job.computed = job.trail->reach();
+  }
   name_full_pages(job);
   if (!had_answer) stats.prefill_seconds = job.age.seconds();
   if (had_answer) stats.decode_seconds = job.age.seconds() - stats.prefill_seconds;

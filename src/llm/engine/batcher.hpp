@@ -27,6 +27,8 @@ struct Job {
   std::size_t computed = 0;
   /// The names of its full pages.
   std::vector<Digest> names = {};
+  /// While it runs, on a model that has cells.
+  std::unique_ptr<Trail> trail = {};
   bool has_run = false;
   Stopwatch age = {};
 
@@ -58,6 +60,7 @@ class Batcher {
   void admit();
   bool follows_another(const Job& job) const;
   bool place(Job& job);
+  void place_trail(Job& job);
   void make_room_to_generate();
   void drop_pages(Job& job);
   std::vector<Part> choose_parts(std::size_t& guesses);
@@ -74,6 +77,8 @@ class Batcher {
   Speculator speculator_;
   PagePool pool_;
   std::int64_t context_;
+  /// Not with cells: from its checkpoint on, a job writes its pages again.
+  bool shares_pages_;
   Jobs waiting_;
   Jobs running_;
   std::vector<Update> updates_;

@@ -181,6 +181,43 @@ void PrefixCache::store(const CacheKey& key, TokenSpan tokens,
   }
 }
 
+// Such a state is a segment of just the last token.
+Tensor PrefixCache::find_whole(const CacheKey& key, TokenSpan tokens) {
+  const Digest id = id_at(key, tokens, tokens.size() - 1);
+  const auto locked = tiers_->lock();
+  for (const std::unique_ptr<Tier>& tier : locked->tiers) {
+    Tensor state = unless_damaged(*tier, id, locked->notes, [&] {
+      const std::optional<Stored> stored = tier->find(key, id);
+      return stored ? stored->read() : Tensor();
+    });
+    if (!state.defined()) continue;
+    tier->touch({&id, 1});
+    return state;
+  }
+  return {};
+}
+
+void PrefixCache::store_whole(const CacheKey& key, TokenSpan tokens,
+                              FunctionRef<void(std::span<std::byte>)> fill) {
+  const Digest id = id_at(key, tokens, tokens.size() - 1);
+  const auto locked = tiers_->lock();
+  for (const std::unique_ptr<Tier>& tier : locked->tiers) {
+    try {
+      if (tier->cost(key, 1) > tier->budget()) continue;
+      if (!unless_damaged(*tier, id, locked->notes, [&] { return tier->find(key, id); })) {
+        tier->trim(tier->cost(key, 1));
+        const Tensor state =
+            Tensor::empty(DType::u8, {static_cast<std::int64_t>(key.bytes_per_token)});
+        fill({state.raw(), state.bytes()});
+        tier->put(key, id, tokens.last(1), state);
+      }
+      tier->touch({&id, 1});
+    } catch (const Error& error) {
+      locked->notes.add(concat("did not cache the prompt: ", error.what()));
+    }
+  }
+}
+
 std::vector<PrefixCache::Entry> PrefixCache::list() {
   const auto locked = tiers_->lock();
   std::vector<Entry> entries;

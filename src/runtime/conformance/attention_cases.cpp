@@ -121,10 +121,33 @@ void add_rope_cases(Cases& cases) {
   }
 }
 
+void add_self_attention_cases(Cases& cases) {
+  const std::vector<std::vector<std::size_t>> batches{
+      {}, {1}, {7, 1, 33}, {290, 32}, std::vector<std::size_t>(70, 2)};
+  for (const auto& lengths : batches) {
+    std::vector<std::int32_t> sequences;
+    for (const std::size_t length : lengths)
+      sequences.insert(sequences.end(), length, static_cast<std::int32_t>(sequences.size()));
+    for (const auto& [heads, head_size] : {std::pair<std::int64_t, std::int64_t>{1, 5}, {3, 32}}) {
+      const DType dtype = cases.pick(kFloatTypes);
+      const auto rows = [&, width = heads * head_size] {
+        return cases.normal(dtype, {std::ssize(sequences), width});
+      };
+      const Case test{ops::SelfAttention{heads},
+                      {rows(), rows(), rows(), Tensor::from(sequences)},
+                      within(0, 64 * kEpsilon)};
+      // A NaN must stay in its own sequence.
+      if (lengths.size() > 2) store(test.inputs[ops::SelfAttention::at.v], 0, NAN);
+      cases.add(test);
+    }
+  }
+}
+
 }  // namespace
 
 void add_attention_cases(Cases& cases) {
   add_rope_cases(cases);
+  add_self_attention_cases(cases);
   constexpr std::array<AttentionShape, 16> kShapes{{{0, 0, 2, 1, 8, 0},
                                                     {0, 1, 1, 1, 1, 0},
                                                     {0, 7, 2, 2, 5, 0},

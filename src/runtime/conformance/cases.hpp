@@ -106,5 +106,6 @@ void add_int8_cases(Cases& cases);
 void add_optimizer_cases(Cases& cases);
 void add_scatter_cases(Cases& cases);
 void add_product_cases(Cases& cases);
+void add_recurrent_cases(Cases& cases);
 
 }  // namespace anybit::conformance

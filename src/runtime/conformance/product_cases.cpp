@@ -201,10 +201,13 @@ void add_routed(Cases& cases, const WeightFormat& format, std::int64_t rows, std
   const std::int64_t width = cases.pick(std::array{5, 70, 64});
   const std::int64_t depth = depth_for(format, cases.pick(std::array{30, 128}));
   const std::int64_t slots = cases.pick(std::array{1, 3});
-  const Layer layer = random_layer(cases, {format, {}, cases.pick(kPrecisions)}, count * width, depth);
-  const ops::RoutedMatmul op{format, layer.op.shape, layer.op.precision, cases.coin() ? 0 : 2, count};
+  const Layer layer =
+      random_layer(cases, {format, {}, cases.pick(kPrecisions)}, count * width, depth);
+  const ops::RoutedMatmul op{format, layer.op.shape, layer.op.precision, cases.coin() ? 0 : 2,
+                             count};
   const bool shared = cases.coin();
-  const Tensor x = cases.normal(DType::f32, shared ? Shape{rows, depth} : Shape{rows, slots, depth});
+  const Tensor x =
+      cases.normal(DType::f32, shared ? Shape{rows, depth} : Shape{rows, slots, depth});
   const Tensor experts = cases.uniform(DType::i32, {rows, slots}, -1, op.first + count);
   std::vector<Tensor> inputs = inputs_of(layer, x);
   inputs.insert(inputs.begin() + 1, experts);
@@ -262,6 +265,10 @@ void add_product_cases(Cases& cases) {
     if (depth_for(format, hard.shape().columns()) != hard.shape().columns()) continue;
     for (const Precision precision : {Precision::fast, Precision::fastest})
       add_product(cases, {format, {}, precision}, hard, 9);
+  }
+  for (const auto& [rows, width, depth] : kProductShapes) {
+    add_product(cases, {.precision = Precision::fast, .rounds_floats = true},
+                cases.normal(cases.pick(kFloatTypes), {rows, depth}), width);
   }
   for (const ProductShape& size : kProductShapes) {
     for (const std::size_t count : {1U, 2U, 2U, 3U}) add_fused(cases, formats, size, count);

@@ -81,7 +81,8 @@ bool runs_by_sequence(const Backend& backend, const ir::Node& node, InputTypes i
   if (op == nullptr || runs_itself(backend, node, inputs)) return false;
   const Paged::Types in = ops::named_types<Paged>(inputs);
   const PlainNode plain(*op, in);
-  return is_floating(in.key_cache.dtype()) && !in.sinks.given() && runs_itself(backend, plain.node, plain.types);
+  return is_floating(in.key_cache.dtype()) && !in.sinks.given() &&
+         runs_itself(backend, plain.node, plain.types);
 }
 
 std::unique_ptr<Kernel> prepare_by_sequence(const Backend& backend, const KernelRequest& request) {

@@ -1,11 +1,5 @@
-// Attention in tiles: a block of queries that share a kv head, against a stretch of positions.
-//
-// Keys are stored transposed, so scores and weighted values both come from one small kernel in
-// which a lane is an output and nothing is summed across lanes. Stretches lie at fixed positions;
-// each gives a partial result on its own, and the partials are merged in order. A query thus gets
-// the same bits in a batch as among a few, where its stretches are spread over the threads instead.
-#include <algorithm>
-#include <cmath>
+// The three attention ops, over the tiles of attention_tiles-inl.hpp.
+#include <numeric>
 
 #include "anybit/core/atomics.hpp"
 #include "anybit/core/parallel.hpp"
@@ -15,323 +9,11 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/floats/attention.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/floats/attention_steps-inl.hpp"
+#include "backends/cpu/floats/attention_tiles-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 namespace {
-
-constexpr std::int64_t kStretch = 256;
-constexpr std::int64_t kBlockRows = std::int64_t{4} * kQueryRows;
-/// Bounds the buffers on the stack. Larger heads fall back to the next backend.
-constexpr std::int64_t kMaxHeadSize = 512;
-/// The scratch memory has room for so many tokens' partials of so many stretches.
-constexpr std::int64_t kFewTokens = 16;
-constexpr std::int64_t kWave = 32;
-using ops::kPageTokens;
-using InBytes = ops::KvBytes;
-using Rows = ops::PagedAttention::Rows;
-
-/// What both ops have in common.
-struct Operands {
-  ops::Attention op;
-  const Tensor &q, &k, &v, &key_cache, &value_cache, &sinks, &out;
-  std::span<float> scratch;
-};
-
-ops::Attention::Extents extents_of(const Shape& q, const TensorType& keys) {
-  return ops::Attention::extents(q, keys.shape, InBytes::extra_in(keys.dtype));
-}
-
-/// The rows of one sequence, on a cache of T. The queries of a kv head are numbered token by token.
-template <class T>
-class Call {
- public:
-  Call(const Operands& in, const Rows& rows)
-      : in_(in),
-        rows_(rows),
-        size_(extents_of(in.q.shape().with(0, rows.count), in.key_cache.type())),
-        d_(size_.head_size),
-        sharing_(size_.heads / size_.kv_heads),
-        keys_(in.key_cache.data<T>()),
-        values_(in.value_cache.data<T>()),
-        blocks_(ceil_div(size_.tokens * sharing_, kBlockRows)) {}
-
-  /// First the keys and values go into the cache, a head of a token at a time.
-  std::int64_t appends() const { return size_.kv_heads * size_.tokens; }
-  void append(std::int64_t index) const { append_head(index / size_.tokens, index % size_.tokens); }
-
-  /// Then come the blocks of queries. One reuses each stretch while that is in the CPU's cache.
-  std::int64_t blocks() const { return size_.kv_heads * blocks_; }
-  void attend_block(std::int64_t index) const {
-    float queries[kBlockRows * kMaxHeadSize];
-    float totals[kBlockRows * (kMaxHeadSize + kPartialExtra)];
-    float partials[kQueryRows * (kMaxHeadSize + kPartialExtra)];
-    const Block rows = block(index);
-    load_queries(rows, queries);
-    for (std::int64_t r = 0; r < rows.rows; ++r) clear_partial(totals + r * partial_size(), d_);
-    for (std::int64_t base = in_.op.first_visible(position(rows.first)) & -kStretch;
-         base <= position(rows.first + rows.rows - 1); base += kStretch) {
-      for (std::int64_t r = 0; r < rows.rows; ++r) {
-        if (r % kQueryRows == 0) attend(tile_of(rows, r), queries + r * d_, base, partials);
-        merge_partial(partials + r % kQueryRows * partial_size(), d_, totals + r * partial_size());
-      }
-    }
-    for (std::int64_t r = 0; r < rows.rows; ++r)
-      finish(rows.kv_head, rows.first + r, totals + r * partial_size());
-  }
-
-  /// All blocks, where they are too few to keep the threads busy.
-  void attend_few() const {
-    if (size_.tokens > 0 && stretches().size() > 1 && wave() > 1) return split_stretches();
-    parallel_for(blocks(), grain(), [&](std::int64_t begin, std::int64_t end) {
-      for (std::int64_t index = begin; index < end; ++index) attend_block(index);
-    });
-  }
-
- private:
-  static constexpr bool kInBytes = std::is_same_v<T, std::int8_t>;
-
-  struct Block {
-    std::int64_t kv_head;
-    std::int64_t first;
-    std::int64_t rows;
-  };
-
-  Block block(std::int64_t index) const {
-    const std::int64_t first = index % blocks_ * kBlockRows;
-    return {index / blocks_, first, std::min(kBlockRows, size_.tokens * sharing_ - first)};
-  }
-  std::int64_t position(std::int64_t query) const { return rows_.start + query / sharing_; }
-  /// Where a query is in q and in the output.
-  std::int64_t offset(std::int64_t kv_head, std::int64_t query) const {
-    const std::int64_t row = rows_.first + query / sharing_;
-    return (row * size_.heads + kv_head * sharing_ + query % sharing_) * d_;
-  }
-  T* key_at(std::int64_t kv_head, std::int64_t position, std::int64_t i = 0) const {
-    return keys_ + size_.key_index(kv_head, rows_.place_of(position), i);
-  }
-  T* value_at(std::int64_t kv_head, std::int64_t position, std::int64_t i = 0) const {
-    return values_ + size_.value_index(kv_head, rows_.place_of(position), i);
-  }
-  std::int64_t partial_size() const { return d_ + kPartialExtra; }
-
-  /// The numbers of the stretches that any query sees.
-  Range stretches() const {
-    return {in_.op.first_visible(rows_.start) / kStretch,
-            ceil_div(rows_.start + size_.tokens, kStretch)};
-  }
-  /// In bytes, for prefetching: while a stretch's keys are read its values are fetched, and while
-  /// those are read, the next stretch's keys.
-  static std::uintptr_t distance(const T* from, const T* to) {
-    return reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from);
-  }
-  std::uintptr_t to_next_keys(std::int64_t kv_head, std::int64_t position) const {
-    const std::int64_t page = position & -kPageTokens;
-    if (page + kStretch >= rows_.start + size_.tokens) return 0;
-    return distance(value_at(kv_head, page), key_at(kv_head, page + kStretch));
-  }
-
-  /// One key or value as the cache holds it.
-  void narrow(const Tensor& x, std::int64_t first, T* out) const {
-    float buffer[kMaxHeadSize];
-    const float* wide = as_floats(x, first, d_, buffer);
-    if constexpr (kInBytes) {
-      const std::uint8_t byte = InBytes::byte_for(absmax_of(wide, d_));
-      const Floats scale = splat(InBytes::scale_of(byte));
-      for_each_vector(0, d_, [&](std::int64_t i, auto part) HWY_ATTR {
-        const Floats steps = hn::Div(part.load(wide + i), scale);
-        part.store_bytes(hn::NearestInt(hn::IfThenElseZero(hn::Eq(steps, steps), steps)), out + i);
-      });
-      out[d_] = static_cast<T>(byte);
-    } else {
-      convert_floats(wide, d_, out);
-    }
-  }
-
-  void append_head(std::int64_t head, std::int64_t token) const {
-    const std::int64_t source = ((rows_.first + token) * size_.kv_heads + head) * d_;
-    T key[kMaxHeadSize + InBytes::kScaleBytes];
-    narrow(in_.k, source, key);
-    T* column = key_at(head, rows_.start + token);
-    for (std::int64_t i = 0, count = size_.layout().head_size; i < count; ++i)
-      column[i * kPageTokens] = key[i];
-    narrow(in_.v, source, value_at(head, rows_.start + token));
-  }
-
-  /// Multiplies the rows' scores or weights with the scales of a cache in bytes. `first_byte` gives
-  /// a page's first, and the others are `stride` apart.
-  template <class FirstByte>
-  void apply_scales(Range range, std::int64_t stride, std::int64_t rows, float* scores,
-                    const FirstByte& first_byte) const {
-    for (std::int64_t page = range.begin & -kPageTokens; page < range.end; page += kPageTokens) {
-      const auto* stored = reinterpret_cast<const std::uint8_t*>(first_byte(page));
-      std::uint8_t bytes[kPageTokens];
-      for (std::int64_t i = 0; i < kPageTokens; ++i) bytes[i] = stored[i * stride];
-      for (std::int64_t i = 0; i < kPageTokens; i += kLanes) {
-        const Ints byte = load_widened(bytes + i);
-        const Ints bits =
-            hn::ShiftLeft<InBytes::kScaleShift>(hn::Add(byte, splat_int(InBytes::kFirstScale)));
-        const Floats scale = hn::BitCast(
-            df, hn::IfThenElse(hn::Eq(byte, splat_int(255)), bits_of(splat(NAN)), bits));
-        for (std::int64_t at = page + i; at < rows * kStretch; at += kStretch)
-          hn::Store(hn::Mul(hn::Load(df, scores + at), scale), df, scores + at);
-      }
-    }
-  }
-
-  /// The scores of whole pages, or pairs of pages if a page is one strip, that cover `range`.
-  void score(const Block& tile, const float* queries, std::int64_t base, Range range,
-             float* scores) const {
-    constexpr std::int64_t kStep = kStrips * kStrip;
-    static_assert(kStrips == 1 || kStrip == kPageTokens);
-    for (std::int64_t i = range.begin & -std::max(kStep, kPageTokens);
-         i < ceil_div(range.end, kPageTokens) * kPageTokens; i += kStep) {
-      const std::int64_t second = kStrips > 1 && i + kStrip < range.end ? kStrip : 0;
-      const T* keys = key_at(tile.kv_head, base + i);
-      strips_product<T>(tile.rows)(
-          {queries, d_}, {keys, kPageTokens, key_at(tile.kv_head, base + i + second) - keys}, d_,
-          distance(keys_, values_), false, {scores + i, kStretch, second});
-    }
-    if constexpr (kInBytes) {
-      apply_scales(range, 1, tile.rows, scores,
-                   [&](std::int64_t i) { return key_at(tile.kv_head, base + i, d_); });
-    }
-  }
-
-  void load_queries(const Block& block, float* queries) const {
-    for (std::int64_t r = 0; r < block.rows; ++r) {
-      read_floats(in_.q, offset(block.kv_head, block.first + r), d_, queries + r * d_);
-    }
-    const Floats scale = splat(in_.op.scale_for(d_));
-    for_each_vector(0, block.rows * d_, [&](std::int64_t i, auto part) HWY_ATTR {
-      part.store(hn::Mul(part.load(queries + i), scale), queries + i);
-    });
-  }
-
-  void finish(std::int64_t kv_head, std::int64_t query, float* total) const {
-    const std::int64_t head = kv_head * sharing_ + query % sharing_;
-    const float sink =
-        in_.sinks.defined() ? std::exp(in_.sinks.template data<float>()[head] - total[d_]) : 0;
-    const Floats sum = splat(total[d_ + 1] + sink);
-    for_each_vector(0, d_, [&](std::int64_t i, auto part) HWY_ATTR {
-      part.store(hn::Div(part.load(total + i), sum), total + i);
-    });
-    write_floats(total, d_, in_.out, offset(kv_head, query));
-  }
-
-  /// Adds the weighted values of `range`, which counts from `base`, page by page.
-  void add_values(std::int64_t kv_head, std::int64_t base, Range range, const float* weights,
-                  std::int64_t rows, float* partials) const {
-    for (std::int64_t i = range.begin; i < range.end;) {
-      const std::int64_t next = std::min(range.end, (i / kPageTokens + 1) * kPageTokens);
-      multiply_add<T>(rows, {weights + i, kStretch},
-                      {value_at(kv_head, base + i), size_.layout().head_size}, d_, next - i,
-                      to_next_keys(kv_head, base + i), {partials, partial_size()});
-      i = next;
-    }
-  }
-
-  /// The partials of up to kQueryRows queries for the stretch that begins at `base`.
-  void attend(const Block& tile, const float* queries, std::int64_t base, float* partials) const {
-    Range visible[kQueryRows] = {};
-    for (std::int64_t r = 0; r < tile.rows; ++r) {
-      const std::int64_t own = position(tile.first + r);
-      visible[r] = {std::max<std::int64_t>(in_.op.first_visible(own) - base, 0),
-                    std::min(own + 1 - base, kStretch)};
-      clear_partial(partials + r * partial_size(), d_);
-    }
-    const Range any{visible[0].begin, visible[tile.rows - 1].end};
-    const Range all{visible[tile.rows - 1].begin, visible[0].end};
-
-    HWY_ALIGN float scores[kQueryRows * kStretch];
-    if (any.empty()) return;
-    score(tile, queries, base, any, scores);
-    for (std::int64_t r = 0; r < tile.rows; ++r) {
-      if (!visible[r].empty())
-        weigh(scores + r * kStretch, visible[r], partials + r * partial_size() + d_);
-    }
-    if constexpr (kInBytes) {
-      apply_scales(any, size_.layout().head_size, tile.rows, scores,
-                   [&](std::int64_t i) { return value_at(tile.kv_head, base + i, d_); });
-    }
-    // What all rows see is done together, and the rest row by row, in order of position. A value
-    // that a row must not see is never multiplied, not even by zero: it might be a NaN.
-    const auto alone = [&](std::int64_t r, Range range) {
-      add_values(tile.kv_head, base, range, scores + r * kStretch, 1,
-                 partials + r * partial_size());
-    };
-    for (std::int64_t r = 0; r < tile.rows; ++r)
-      alone(r, all.empty() ? visible[r] : Range{visible[r].begin, all.begin});
-    if (all.empty()) return;
-    add_values(tile.kv_head, base, all, scores, tile.rows, partials);
-    for (std::int64_t r = 0; r < tile.rows; ++r) alone(r, {all.end, visible[r].end});
-  }
-
-  static Block tile_of(const Block& block, std::int64_t row) {
-    return {block.kv_head, block.first + row, std::min<std::int64_t>(kQueryRows, block.rows - row)};
-  }
-
-  std::int64_t grain() const {
-    return grain_for(size_.tokens * std::min(rows_.start + size_.tokens, kStretch) * d_);
-  }
-
-  /// The scratch memory is a count of finished tasks for each block, and then sets of partials: one
-  /// of totals, and one for each stretch of a *wave*.
-  std::int64_t queries() const { return size_.tokens * size_.heads; }
-  std::int64_t wave() const {
-    return (std::ssize(in_.scratch) / queries() - 1) / partial_size() - 1;
-  }
-  float* partials_of(std::int64_t set, const Block& rows) const {
-    const std::int64_t query = rows.kv_head * size_.tokens * sharing_ + rows.first;
-    return in_.scratch.data() + queries() + (set * queries() + query) * partial_size();
-  }
-
-  /// Adds a wave's partials to a block's totals.
-  void merge_wave(const Block& rows, Range wave) const {
-    for (std::int64_t r = 0; r < rows.rows; ++r) {
-      float* total = partials_of(0, rows) + r * partial_size();
-      if (wave.begin == stretches().begin) clear_partial(total, d_);
-      for (std::int64_t set = 1; set <= wave.size(); ++set)
-        merge_partial(partials_of(set, rows) + r * partial_size(), d_, total);
-      if (wave.end == stretches().end) finish(rows.kv_head, rows.first + r, total);
-    }
-  }
-
-  /// Few tokens have too few queries to share out, so a task is a block of them and one stretch.
-  /// Whoever finishes a block's last task merges its partials, which saves a second round of tasks.
-  void split_stretches() const {
-    auto* finished = reinterpret_cast<std::int32_t*>(in_.scratch.data());
-    for (Range part{0, stretches().begin}; part.end < stretches().end;) {
-      part = {part.end, std::min(part.end + wave(), stretches().end)};
-      std::fill_n(finished, blocks(), 0);
-      parallel_for(blocks() * part.size(), grain(), [&](std::int64_t begin, std::int64_t end) {
-        float queries[kBlockRows * kMaxHeadSize];
-        for (std::int64_t task = begin; task < end; ++task) {
-          const Block rows = block(task / part.size());
-          const std::int64_t set = task % part.size();
-          load_queries(rows, queries);
-          for (std::int64_t r = 0; r < rows.rows; r += kQueryRows) {
-            attend(tile_of(rows, r), queries + r * d_, (part.begin + set) * kStretch,
-                   partials_of(1 + set, rows) + r * partial_size());
-          }
-          if (atomics::add(finished + task / part.size(), 1, atomics::Order::acq_rel) ==
-              part.size() - 1)
-            merge_wave(rows, part);
-        }
-      });
-    }
-  }
-
-  const Operands& in_;
-  Rows rows_;
-  ops::Attention::Extents size_;
-  std::int64_t d_;
-  std::int64_t sharing_;  ///< Query heads per kv head.
-  T* keys_;
-  T* values_;
-  std::int64_t blocks_;  ///< Blocks of queries per kv head.
-};
 
 using EachSequence = FunctionRef<void(FunctionRef<void(const Rows&)>)>;
 
@@ -391,7 +73,8 @@ class AttentionKernel final : public Kernel {
     const auto in = ops::named_inputs<Op>(args.inputs);
     const std::span scratch(reinterpret_cast<float*>(args.scratch), scratch_floats_);
     const Tensor& sinks = ops::tensor_at(args.inputs, ops::PagedAttention::at.sinks);
-    const Operands operands{op_, in.q, in.k, in.v, in.key_cache, in.value_cache, sinks, args.outputs[0], scratch};
+    const Operands operands{
+        op_, in.q, in.k, in.v, in.key_cache, in.value_cache, sinks, args.outputs[0], scratch};
     const auto each_sequence = [&](FunctionRef<void(const Rows&)> visit) {
       if constexpr (std::is_same_v<Op, ops::PagedAttention>) {
         Op::for_each_sequence(in, visit);
@@ -409,6 +92,62 @@ class AttentionKernel final : public Kernel {
   std::size_t scratch_floats_ = 0;
 };
 
+/// Its scratch memory is a KV cache, in which each sequence begins a page. So a row's bits do not
+/// depend on where its sequence is in the batch.
+class SelfAttentionKernel final : public Kernel {
+ public:
+  using Op = ops::SelfAttention;
+
+  static std::unique_ptr<Kernel> make(const Op& op, const KernelRequest& request) {
+    return std::make_unique<SelfAttentionKernel>(op,
+                                                 ops::named_types<Op>(request.inputs).q.shape());
+  }
+  static bool head_fits(const ir::Node& node, InputTypes inputs) {
+    return ops::named_types<Op>(inputs).q.shape()[1] / std::get<Op>(node.op).heads <= kMaxHeadSize;
+  }
+
+  SelfAttentionKernel(const Op& op, const Shape& q)
+      : layout_{op.heads, q[1] / op.heads},
+        pages_(static_cast<std::size_t>(ops::KvLayout::pages_for(q[0]) + kSlackPages)) {
+    std::iota(pages_.begin(), pages_.end(), 0);
+  }
+
+  std::size_t scratch_bytes() const override { return 2 * keys_type().bytes(); }
+
+  void run(const KernelArgs& args) const override {
+    const auto in = ops::named_inputs<Op>(args.inputs);
+    const Tensor keys = Tensor::borrow(static_cast<void*>(args.scratch), keys_type());
+    const Tensor values = Tensor::borrow(static_cast<void*>(args.scratch + keys.bytes()),
+                                         {DType::f32, layout_.values(std::ssize(pages_))});
+    const Tensor no_sinks;
+    const Operands operands{{}, in.q, in.k, in.v, keys, values, no_sinks, args.outputs[0],
+                            {}, false};
+    // Goes through as many sequences from `first` on as there are pages for, and gives their end.
+    const auto go_through = [&](std::int64_t first, FunctionRef<void(const Rows&)> visit) {
+      for (std::int64_t page = 0; first < in.sequences.size();) {
+        const Rows rows{first, Op::end_of_sequence(in.sequences, first) - first, 0,
+                        pages_.data() + page};
+        page += ops::KvLayout::pages_for(rows.count);
+        if (page > std::ssize(pages_)) break;
+        visit(rows);
+        first += rows.count;
+      }
+      return first;
+    };
+    for (std::int64_t first = 0; first < in.sequences.size();
+         first = go_through(first, [](const Rows&) {}))
+      attend_all<float>(operands,
+                        [&](FunctionRef<void(const Rows&)> visit) { go_through(first, visit); });
+  }
+
+ private:
+  static constexpr std::int64_t kSlackPages = 32;
+  TensorType keys_type() const { return {DType::f32, layout_.keys(std::ssize(pages_))}; }
+
+  ops::KvLayout layout_;
+  std::vector<std::int32_t> pages_;
+};
+
 }  // namespace
 
 void add_attention(KernelTable& table) {
@@ -416,6 +155,7 @@ void add_attention(KernelTable& table) {
   using Paged = AttentionKernel<ops::PagedAttention>;
   table.add(Plain::make).supports = Plain::head_fits;
   table.add(Paged::make).supports = Paged::head_fits;
+  table.add(SelfAttentionKernel::make).supports = SelfAttentionKernel::head_fits;
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

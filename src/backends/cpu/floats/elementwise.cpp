@@ -40,6 +40,10 @@ void gelu(const ops::Gelu& op, In<ops::Gelu> in, const Tensor& out) {
   activate(op.tanh_approximation ? Activation::gelu_tanh : Activation::gelu, in.x, out);
 }
 
+void logistic(const ops::Sigmoid& /*op*/, In<ops::Sigmoid> in, const Tensor& out) {
+  map(out, [](Floats x) HWY_ATTR { return sigmoid(x); }, in.x);
+}
+
 void soft_cap(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out) {
   const auto capped = [&](Floats x) HWY_ATTR {
     const Floats u = hn::Div(x, splat(op.cap));
@@ -152,6 +156,7 @@ void add_elementwise(KernelTable& table) {
   table.add(relu);
   table.add(silu);
   table.add(gelu);
+  table.add(logistic);
   table.add(soft_cap);
   table.add(clamped_swiglu);
   table.add(add);

@@ -6,6 +6,7 @@
 
 #include "backends/cpu/kernel_table.hpp"
 #include "core/allocator.hpp"
+#include "core/mapped_file.hpp"
 #include "core/wired.hpp"
 #include "ops/spellings.hpp"
 #include "runtime/weight_store.hpp"
@@ -24,7 +25,8 @@ namespace {
 void find_best(std::span<const float> scores, std::span<std::int32_t> best) {
   for (std::size_t expert = 0; expert < scores.size(); ++expert) {
     std::size_t place = std::min(expert, best.size());
-    for (; place > 0 && ops::ChooseExperts::is_better(scores[expert], scores.data()[best[place - 1]]);
+    for (;
+         place > 0 && ops::ChooseExperts::is_better(scores[expert], scores.data()[best[place - 1]]);
          --place) {
       if (place < best.size()) best[place] = best[place - 1];
     }
@@ -87,7 +89,8 @@ class RoutedKernel final : public Kernel {
 
   RoutedKernel(const ops::RoutedMatmul& op, const KernelRequest& request, Extensions extensions)
       : op_(op),
-        matrix_(request, extensions, {op.format, op.shape, op.precision}, kAt.matrix, absorbed_),
+        matrix_(request, extensions, {op.format, op.shape, op.precision}, kAt.matrix, absorbed_,
+                op.pageable),
         preparer_(matrix_.preparer()),
         bricks_(ceil_div(op.shape[1], kBrickDepth)),
         most_slots_(static_cast<std::size_t>(request.type(kAt.experts).shape.size())) {}
@@ -106,7 +109,8 @@ class RoutedKernel final : public Kernel {
     const std::int64_t mean_rows = ceil_div(args.inputs[kAt.experts].size(), sorted.slab_count + 1);
     parallel_for(sorted.slab_count, 2 * grain_for(mean_rows * depth),
                  [&](std::int64_t begin, std::int64_t end) {
-                   for (std::int64_t i = begin; i < end; ++i) prepare(args, sorted, sorted.slabs[i]);
+                   for (std::int64_t i = begin; i < end; ++i)
+                     prepare(args, sorted, sorted.slabs[i]);
                  });
     // An expert whose outputs are no whole panels may lie across two more.
     const std::int64_t panels = op_.width() / kPanel + (op_.width() % kPanel == 0 ? 0 : 2);
@@ -182,11 +186,13 @@ class RoutedKernel final : public Kernel {
     const std::int64_t end = std::min((panel + 1) * kPanel, slab.first_output + op_.width());
     if (begin >= end) return;
     HWY_ALIGN Word totals[kSlabRows * kPanel];
-    const Task task{.panel = panel, .rows = slab.rows, .bricks = bricks_, .first_chunk = slab.first * bricks_};
+    const Task task{
+        .panel = panel, .rows = slab.rows, .bricks = bricks_, .first_chunk = slab.first * bricks_};
     matrix_.multiply(args, task, args.scratch, totals);
     add_bias(task, args.inputs[kAt.bias], totals);
     for (std::int64_t row = 0; row < slab.rows; ++row) {
-      float* out = args.outputs.front().data<float>() + sorted.slots[slab.first + row] * op_.width();
+      float* out =
+          args.outputs.front().data<float>() + sorted.slots[slab.first + row] * op_.width();
       convert_floats(totals + row * kPanel + begin % kPanel, end - begin,
                      out + (begin - slab.first_output));
     }

@@ -1,5 +1,4 @@
-// The matrices whose bricks hold floats: the family `floats`, and weights that are dequantized as
-// they are packed.
+// The family `floats`, and weights that are dequantized to floats as they are packed.
 #include <algorithm>
 #include <cstring>
 
@@ -146,9 +145,58 @@ class DequantizingMatrix final : public Matrix {
   ops::QuantizedMatmul op_;
 };
 
+/// Floats on the 16-bit route. Each column of a brick is a chunk of that route, with a smaller
+/// range: 32 words of weights, and then one with their scale.
+class RoundedMatrix final : public Matrix {
+ public:
+  explicit RoundedMatrix(const ops::QuantizedMatmul& op)
+      : Matrix(op, WithScale(), {}, true), depth_(op.depth()) {}
+  Preparer preparer() const override { return preparer_of<IntegerRoute>(); }
+
+ protected:
+  void with_packer(const StoredMatrix& stored, FunctionRef<void(Packer)> use) const override {
+    use([&](std::int64_t panel, std::int64_t brick, std::int64_t /*count*/, Word* out) HWY_ATTR {
+      IntegerRoute::Chunk columns[kPanel] = {};
+      for (std::int64_t i = 0; i < std::min(kPanel, width() - panel * kPanel); ++i)
+        columns[i] = rounded(stored.codes, panel * kPanel + i, brick * kBrickDepth);
+      for (std::int64_t i = 0; i < kPanel; i += kLanes)
+        pack_words<WithScale>(reinterpret_cast<const std::uint8_t*>(columns + i),
+                              sizeof(columns[0]), out + i);
+    });
+  }
+  void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
+                       Word* totals) const override {
+    const auto one_by_one = [&](std::int64_t brick) {
+      const BrickRun run = source(brick);
+      return BrickRun{run.words, run.upcoming, 1, {run.words + IntegerRoute::kSteps * kPanel}};
+    };
+    multiply_panel(Decoded<IntegerRoute>(), one_by_one, task, prepared, totals);
+  }
+
+ private:
+  struct WithScale : Decoded<IntegerRoute> {
+    static constexpr int kWords = sizeof(IntegerRoute::Chunk) / sizeof(Word);
+  };
+
+  IntegerRoute::Chunk rounded(const Tensor& weights, std::int64_t row, std::int64_t first) const {
+    float wide[kBrickDepth] = {};
+    read_floats(weights, row * depth_ + first, std::min(kBrickDepth, depth_ - first), wide);
+    IntegerRoute::Chunk chunk{};
+    IntegerRoute::prepare(wide, {}, chunk);
+    for (std::int16_t& value : chunk.values)
+      value = static_cast<std::int16_t>((value + 3 + (value >> 3 & 1)) >> 3);
+    chunk.scale *= 8;
+    return chunk;
+  }
+
+  std::int64_t depth_;
+};
+
 }  // namespace
 
 std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype) {
+  if (op.rounds_floats && op.precision != Precision::exact)
+    return std::make_unique<RoundedMatrix>(op);
   return visit_floating(dtype, [&]<class T>(T) { return make_matrix(op, DenseFormat<T>()); });
 }
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backends/cpu/kernel_table.hpp"
+#include "core/mapped_file.hpp"
 #include "core/wired.hpp"
 #include "ops/spellings.hpp"
 #include "runtime/weight_store.hpp"

@@ -1,0 +1,178 @@
+#include "anybit/llm/embedding.hpp"
+
+#include <cmath>
+#include <numeric>
+
+#include "core/text.hpp"
+#include "llm/batch.hpp"
+
+namespace anybit::llm {
+namespace {
+
+/// Pools the states of one text's tokens, one after the other.
+class Pool {
+ public:
+  Pool(const EmbedOptions& options, std::span<float> vector) : options_(options), vector_(vector) {
+    std::ranges::fill(vector_, options.pooling == Pooling::max ? -INFINITY : 0);
+  }
+
+  void add(const float* state, std::size_t position) {
+    if (position < options_.skip || (options_.pooling == Pooling::cls && weights_ > 0)) return;
+    const float weight =
+        options_.pooling == Pooling::weightedmean ? static_cast<float>(position + 1) : 1;
+    weights_ += weight;
+    if (options_.pooling == Pooling::max) {
+      for (float& most : vector_) most = std::max(*state++, most);
+    } else {
+      for (float& sum : vector_) sum += weight * *state++;
+    }
+  }
+
+  void finish() {
+    double divisor =
+        options_.pooling == Pooling::mean_sqrt_len_tokens ? std::sqrt(weights_) : weights_;
+    if (options_.pooling == Pooling::max) divisor = 1;
+    if (options_.normalize)
+      divisor = std::sqrt(std::inner_product(vector_.begin(), vector_.end(), vector_.begin(), 0.0));
+    for (float& element : vector_) element = static_cast<float>(element / std::max(divisor, 1e-12));
+  }
+
+ private:
+  const EmbedOptions& options_;
+  std::span<float> vector_;
+  double weights_ = 0;
+};
+
+/// Fills batches with texts. Only a decoder's can be longer than a batch, and is then cut.
+class Reader {
+ public:
+  Reader(const Model& model, const EmbedOptions& options)
+      : info_(model.info()),
+        options_(options),
+        runner_(model, Model::kBatchSequences),
+        cache_(model),
+        states_(Tensor::empty(DType::f32, {info_.batch_tokens, info_.output_size})),
+        pages_(static_cast<std::size_t>(ops::KvLayout::pages_for(info_.planned_positions + kRows) +
+                                        Model::kBatchSequences)) {
+    std::iota(pages_.begin(), pages_.end(), 0);
+    texts_.reserve(Model::kBatchSequences);
+  }
+
+  void read(const Text& text, std::span<float> vector) {
+    const auto most = static_cast<std::size_t>(info_.batch_tokens);
+    if (rows_ + text.tokens.size() > std::min(most, kRows) ||
+        std::ssize(texts_) == Model::kBatchSequences)
+      finish();
+    texts_.push_back({{options_, vector}, Trail::make(info_, runner_.cells())});
+    const PageList pages = PageList(pages_).subspan(static_cast<std::size_t>(used_pages_));
+    used_pages_ += ops::KvLayout::pages_for(info_.first_position + std::ssize(text.tokens));
+    if (used_pages_ > cache_.pages()) cache_.grow_to(used_pages_);
+
+    for (std::size_t start = 0; start < text.tokens.size(); start += most) {
+      if (start > 0) run();
+      const auto tokens =
+          std::span(text.tokens).subspan(start, std::min(most, text.tokens.size() - start));
+      Piece piece{tokens, static_cast<std::size_t>(info_.first_position) + start, tokens.size(),
+                  pages};
+      piece.trail = texts_.back().trail.get();
+      piece.second = info_.segments > 1 ? text.second : SIZE_MAX;
+      piece.wants_first = options_.pooling == Pooling::cls;
+      if (piece.wants_first) piece.wanted = std::min(options_.skip + 1, tokens.size());
+      if (options_.pooling == Pooling::lasttoken)
+        piece.wanted = start + most >= text.tokens.size() ? 1 : 0;
+      pieces_.push_back(piece);
+      rows_ += tokens.size();
+    }
+    if (text.tokens.size() > most) finish();
+  }
+
+  void finish() {
+    if (!pieces_.empty()) run();
+    for (Open& text : texts_) text.pool.finish();
+    texts_.clear();
+    used_pages_ = 0;
+  }
+
+  std::size_t tokens_read() const { return done_; }
+
+ private:
+  /// More in one batch would leave the CPU's caches, and gain nothing.
+  static constexpr std::size_t kRows = 512;
+
+  struct Open {
+    Pool pool;
+    std::unique_ptr<Trail> trail;
+  };
+
+  void run() {
+    std::int64_t wanted = 0;
+    for (const Piece& piece : pieces_) wanted += static_cast<std::int64_t>(piece.wanted);
+    runner_.run(pieces_, cache_, states_.slice(0, wanted));
+    const float* state = states_.data<float>();
+    for (std::size_t i = 0; i < pieces_.size(); ++i) {
+      const Piece& piece = pieces_[i];
+      const std::size_t first = piece.start - static_cast<std::size_t>(info_.first_position) +
+                                (piece.wants_first ? 0 : piece.tokens.size() - piece.wanted);
+      for (std::size_t row = 0; row < piece.wanted; ++row, state += info_.output_size)
+        texts_[i].pool.add(state, first + row);
+    }
+    pieces_.clear();
+    done_ += std::exchange(rows_, 0);
+  }
+
+  const ModelInfo& info_;
+  const EmbedOptions& options_;
+  BatchRunner runner_;
+  KvCache cache_;
+  Tensor states_;
+  std::vector<std::int32_t> pages_;
+  std::int64_t used_pages_ = 0;
+  /// Those of the batch that is being filled.
+  std::vector<Open> texts_;
+  std::vector<Piece> pieces_;
+  std::size_t rows_ = 0, done_ = 0;
+};
+
+}  // namespace
+
+Pooling parse_pooling(std::string_view name) {
+  constexpr std::array<std::string_view, 6> kNames{"cls",          "mean", "mean_sqrt_len_tokens",
+                                                   "weightedmean", "max",  "lasttoken"};
+  const auto* found = std::ranges::find(kNames, name);
+  if (found == kNames.end())
+    throw Unsupported(concat("the pooling is ", name.substr(0, 60),
+                             ", but the supported ones are: ", join(kNames)));
+  return static_cast<Pooling>(found - kNames.begin());
+}
+
+Tensor embed(const Model& model, std::span<const Text> texts, const EmbedOptions& options) {
+  const ModelInfo& info = model.info();
+  if (info.task == Task::generation)
+    throw InvalidArgument("the model generates text, and is not for embeddings");
+  const EmbedOptions used = info.task == Task::embedding ? options : EmbedOptions{Pooling::cls};
+  if (used.dimensions < 0 || used.dimensions > info.output_size)
+    throw InvalidArgument(concat("dimensions is ", used.dimensions,
+                                 ", but the model's vectors have ", info.output_size));
+  std::size_t total = 0;
+  for (const Text& text : texts) {
+    check_tokens(info, text.tokens, 0, info.context_length);
+    if (text.tokens.size() <= used.skip)
+      throw InvalidArgument("a text has no tokens beyond its prompt");
+    total += text.tokens.size();
+  }
+
+  Tensor vectors = Tensor::empty(
+      DType::f32, {std::ssize(texts), used.dimensions != 0 ? used.dimensions : info.output_size});
+  Reader reader(model, used);
+  std::int64_t row = 0;
+  for (const Text& text : texts) {
+    const std::size_t before = reader.tokens_read();
+    reader.read(text, vectors.slice(row++, 1).span<float>());
+    if (options.progress && reader.tokens_read() != before)
+      options.progress(reader.tokens_read(), total);
+  }
+  reader.finish();
+  return vectors;
+}
+
+}  // namespace anybit::llm
