@@ -19,7 +19,7 @@ def seeded_files(shape: Shape, formats: list[str]) -> dict[str, Path]:
     return gguf_files(shape, seeded_weights(shape), formats, WEIGHTS)
 
 
-def _peers(settings: Settings, file: Path) -> Engines:
+def peers_on(settings: Settings, file: Path) -> Engines:
     further = {name: LlamaBench(command, file) for name, command in settings.llama_benches.items()}
     return {"llama.cpp": Engine("llama.cpp", file), **further}
 
@@ -36,7 +36,7 @@ def _on_file(settings: Settings, shape: Shape, kind: str, file: Path) -> Iterato
     engines: Engines = {"anybit": Engine.anybit(file), "read": MemoryRead(file)}
     if kind == "Q4_0":
         engines["nf4"] = Engine.anybit(checkpoint(shape, WEIGHTS))
-    engines |= _peers(settings, file)
+    engines |= peers_on(settings, file)
     peers = measure(engines, settings.threads, (256, 32), rounds=3 if settings.short else 7)
     ours, read, nf4 = peers.pop("anybit"), peers.pop("read"), peers.pop("nf4", None)
 
@@ -65,7 +65,7 @@ def long_comparisons(settings: Settings) -> Iterator[Comparison]:
     for shape in (SMOLLM2_135M, LLAMA_1B):
         file = seeded_files(shape, ["Q4_0"])["Q4_0"]
         engines: Engines = {"anybit": Engine.anybit(file), "bytes": Engine.anybit(file, kv_bits=8)}
-        peers = measure(engines | _peers(settings, file), settings.threads, (4000, 32), rounds=3)
+        peers = measure(engines | peers_on(settings, file), settings.threads, (4000, 32), rounds=3)
         ours, in_bytes = peers.pop("anybit"), peers.pop("bytes")
         for work, label in (("prefill", "prefill of 4,000"), ("decode", "decode at 4,000")):
             name = f"{label}, {shape.name} Q4_0"

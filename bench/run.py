@@ -11,6 +11,8 @@ from pathlib import Path
 
 import adapter
 import anybit
+import embeddings
+import families
 import formats
 import instruction_sets
 import models
@@ -27,6 +29,8 @@ SUITES = {
     "long": models.long_comparisons,
     "rows": models.row_comparisons,
     "serving": serving.comparisons,
+    "families": families.comparisons,
+    "embeddings": embeddings.comparisons,
     "own": models.own_comparisons,
     "sets": instruction_sets.comparisons,
     "stored": stored.comparisons,
