@@ -132,9 +132,10 @@ def _find_reasoning(
     # By closing the reasoning itself, a template switches it off.
     if start is None or end is None or tail.endswith(thinking.end):
         return None
-    texts = (thinking.start + thinking.title if thinking.then else "", thinking.then)
-    opening, closing = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
-    certain = bool(opening) or tail.endswith(thinking.start + thinking.title)
+    begun = tail.endswith(thinking.start + thinking.title)
+    lead = "" if begun else thinking.start * bool(thinking.then) + thinking.title
+    opening, closing = (tokenizer.encode(t, add_special_tokens=False) for t in (lead, thinking.then))
+    certain = begun or bool(thinking.then)
     free = ((1 << size) - 1 - sum(1 << t for t in ends)).to_bytes(size // 8 + 1, "little")
     return _Reasoning(start, end, certain, opening, closing, free)
 
