@@ -67,7 +67,9 @@ def _hybrid() -> Layout:
         "ffn_down.weight": (width, inner),
     }
     layers = [(attention if i % 4 == 3 else recurrent) | rest for i in range(24)]
-    tensors = {f"blk.{i}.{name}": shape for i, one in enumerate(layers) for name, shape in one.items()}
+    tensors = {
+        f"blk.{i}.{name}": shape for i, one in enumerate(layers) for name, shape in one.items()
+    }
     return keys, tensors | {"token_embd.weight": (248320, width), "output_norm.weight": (width,)}
 
 
@@ -143,9 +145,13 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
                 path.with_suffix(".tmp").rename(path)
             peers = models.peers_on(settings, path)
             engines = {"anybit": Engine.anybit(path), **peers}
-            samples = measure(engines, settings.threads, (256, 32), rounds=3 if settings.short else 5)
+            samples = measure(
+                engines, settings.threads, (256, 32), rounds=3 if settings.short else 5
+            )
             for work, label, target in (("prefill", "prompt", 1.2), ("decode", "generation", 1.1)):
                 ours = samples["anybit"][work]
                 for peer in peers:
                     theirs = samples[peer][work]
-                    yield Comparison(f"{path.stem}, {label}", peer, "tokens/s", ours, theirs, target)
+                    yield Comparison(
+                        f"{path.stem}, {label}", peer, "tokens/s", ours, theirs, target
+                    )

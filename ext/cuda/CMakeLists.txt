@@ -33,5 +33,4 @@ function(anybit_add_cuda_program target)
   anybit_embed(${target} ${text}.fatbin)
 endfunction()
 
-anybit_add_gpu_plugin(cuda anybit_add_cuda_program ${ext_dir}/gpu/tiles.hpp
-                      ${ext_dir}/cuda/instructions.cuh ${ext_dir}/cuda/tensor_cores.cuh)
+anybit_add_gpu_plugin(cuda anybit_add_cuda_program)

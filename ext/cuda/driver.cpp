@@ -66,12 +66,6 @@ class Cuda final : public Driver {
     const Current current(context_);
     ANYBIT_CHECKED(cuModuleLoadData, &module_, binary.data());
     ANYBIT_CHECKED(cuStreamCreate, &recorder_, CU_STREAM_NON_BLOCKING);
-    // The code that was loaded may be for an older GPU than this one.
-    CUfunction spread = nullptr;
-    features_.tensor_cores =
-        ANYBIT_CUDA(cuModuleGetFunction)(&spread, module_, "spread_halves") == CUDA_SUCCESS;
-    if (features_.tensor_cores)
-      ANYBIT_CHECKED(cuFuncGetAttribute, &compiled_for_, CU_FUNC_ATTRIBUTE_PTX_VERSION, spread);
   }
 
   Description describe() const override {
@@ -81,7 +75,7 @@ class Cuda final : public Driver {
     ANYBIT_CHECKED(cuDeviceTotalMem, &capacity, device_);
     return {"cuda", std::string("cuda (") + name.data() + ")", capacity};
   }
-  Features features() const override { return features_; }
+  Features features() const override { return {}; }
 
   void* allocate(std::size_t bytes) override {
     const Current current(context_);
@@ -170,43 +164,26 @@ class Cuda final : public Driver {
     decltype(&cuCtxPopCurrent) pop;
   };
 
-  CUfunction find_kernel(const std::string& name, int local_bytes) {
+  CUfunction find_kernel(const std::string& name) {
     if (const auto found = kernels_.find(name); found != kernels_.end()) return found->second;
     CUfunction kernel = nullptr;
     ANYBIT_CHECKED(cuModuleGetFunction, &kernel, module_, name.c_str());
-    ANYBIT_CHECKED(cuFuncSetAttribute, kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                   local_bytes);
     return kernels_[name] = kernel;
   }
 
-  void enqueue(const std::string& name, const Grid& grid,
+  void enqueue(const std::string& name, std::int64_t groups,
                std::span<const Argument> arguments) override {
     const Current current(context_);
     pointers_.clear();
     for (const Argument& argument : arguments)
       pointers_.push_back(const_cast<void*>(argument.data));
-    CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-    early.value.programmaticStreamSerializationAllowed = 1;
-    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid.groups),
-                                .gridDimY = 1,
-                                .gridDimZ = 1,
-                                .blockDimX = static_cast<unsigned>(grid.threads),
-                                .blockDimY = 1,
-                                .blockDimZ = 1,
-                                .sharedMemBytes = static_cast<unsigned>(grid.local_bytes),
-                                .hStream = stream_,
-                                .attrs = &early,
-                                .numAttrs = grid.starts_early && compiled_for_ >= 90 ? 1U : 0U};
-    ANYBIT_CHECKED(cuLaunchKernelEx, &config, find_kernel(name, grid.local_bytes), pointers_.data(),
-                   nullptr);
+    ANYBIT_CHECKED(cuLaunchKernel, find_kernel(name), static_cast<unsigned>(groups), 1, 1,
+                   kWorkGroup, 1, 1, 0, stream_, pointers_.data(), nullptr);
   }
 
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   CUmodule module_ = nullptr;
-  Features features_;
-  /// A compute capability, as 90 for 9.0.
-  int compiled_for_ = 0;
   /// Where kernels go: the default stream, but `recorder_` while a graph is recorded.
   CUstream stream_ = nullptr;
   CUstream recorder_ = nullptr;

@@ -1,13 +1,12 @@
 # What the OpenCL and CUDA plug-ins share.
 
 add_library(anybit_gpu STATIC attention.cpp backend.cpp float_ops.cpp matrix.cpp products.cpp
-            quantized_ops.cpp tensor_cores.cpp)
+            quantized_ops.cpp)
 anybit_set_options(anybit_gpu)
 target_link_libraries(anybit_gpu PUBLIC anybit_extension)
 
 # Makes the plug-in `name`, and its test of the atomics, on the library anybit_<name>_driver.
-# `add_program(target files...)` is the command that builds kernels into a target. Further
-# arguments are files of kernels that only this plug-in has.
+# `add_program(target files...)` is the command that builds kernels into a target.
 function(anybit_add_gpu_plugin name add_program)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(kernels elements elementwise scatter normalization attention blockwise weights products
@@ -18,7 +17,7 @@ function(anybit_add_gpu_plugin name add_program)
 
   anybit_add_plugin(${name} ${here}/plugin.cpp)
   target_link_libraries(anybit_${name} PRIVATE anybit_${name}_driver)
-  cmake_language(CALL ${add_program} anybit_${name} ${kernels} ${ARGN})
+  cmake_language(CALL ${add_program} anybit_${name} ${kernels})
 
   if(ANYBIT_BUILD_TESTS)
     set(test ${name}_atomics_test)

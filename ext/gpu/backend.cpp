@@ -13,9 +13,7 @@ class Backend final : public Extension {
   }
 
   Device& device() override { return *driver_; }
-  const char* revision() const override {
-    return driver_->features().tensor_cores ? "2, on tensor cores" : "2";
-  }
+  const char* revision() const override { return "2"; }
 
   const char* objection(Node node) const override {
     const auto found = launchers_.find(node.op());

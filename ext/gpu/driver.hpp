@@ -27,17 +27,6 @@ struct Features {
   /// Subnormal floats, and division that rounds correctly.
   bool exact_arithmetic = true;
   bool atomics_64 = true;
-  /// The kernels of cuda/tensor_cores.cuh can run.
-  bool tensor_cores = false;
-};
-
-struct Grid {
-  std::int64_t groups;
-  // Only the kernels on tensor cores set the rest.
-  int threads = kWorkGroup;
-  int local_bytes = 0;
-  /// It may start while the kernel before it runs, and waits for that one itself.
-  bool starts_early = false;
 };
 
 class Driver : public Device {
@@ -47,17 +36,12 @@ class Driver : public Device {
   /// Queues a kernel. A Tensor is the three parameters of TENSOR, a whole number is an i64, a real
   /// one a float, a tuple is its members, and a struct is itself.
   template <class... Parameters>
-  void launch(const std::string& kernel, const Grid& grid, const Parameters&... parameters) {
-    if (grid.groups == 0) return;
-    if (grid.groups > INT32_MAX)
-      throw std::runtime_error("the tensors are too large for one launch");
+  void launch(const std::string& kernel, std::int64_t groups, const Parameters&... parameters) {
+    if (groups == 0) return;
+    if (groups > INT32_MAX) throw std::runtime_error("the tensors are too large for one launch");
     Packer packer;
     (packer.add(parameters), ...);
-    enqueue(kernel, grid, {packer.arguments.data(), packer.count});
-  }
-  template <class... Parameters>
-  void launch(const std::string& kernel, std::int64_t groups, const Parameters&... parameters) {
-    launch(kernel, Grid{groups}, parameters...);
+    enqueue(kernel, groups, {packer.arguments.data(), packer.count});
   }
 
   /// Queues what `launches` queues. That is the same whenever the key is, so a driver may replay
@@ -67,7 +51,7 @@ class Driver : public Device {
   }
 
  protected:
-  virtual void enqueue(const std::string& kernel, const Grid& grid,
+  virtual void enqueue(const std::string& kernel, std::int64_t groups,
                        std::span<const Argument> arguments) = 0;
 
  private:

@@ -24,11 +24,6 @@ Format format_of(Family family, std::int64_t bits, std::int64_t group, std::int6
           .per_unit = 1};
 }
 
-Precision precision_of(Node n, const std::string& name) {
-  if (!n.has(name.c_str())) return Precision::exact;
-  return choice<Precision>(n.text(name.c_str()), {"exact", "fast", "fastest"});
-}
-
 }  // namespace
 
 Matrix dense_matrix(const Tensor& weights) {
@@ -46,7 +41,6 @@ Matrix four_bit_matrix(Node n) {
                             expands ? size(n.out()) : shape[1]);
   matrix.format.scale_storage = given(matrix.nested_scales) ? Scales::nested : Scales::plain;
   std::copy_n(n.attribute("codebook").reals, matrix.codebook.size(), matrix.codebook.begin());
-  matrix.precision = precision_of(n, "precision");
   return matrix;
 }
 
@@ -55,7 +49,6 @@ Matrix eight_bit_matrix(Node n) {
   matrix.format = format_of(Family::bytes, 8, matrix.scales.rank == 2 ? 64 : 0, rows(matrix.codes),
                             columns(matrix.codes));
   matrix.format.per_unit = 1.0F / 127;
-  matrix.precision = precision_of(n, "precision");
   return matrix;
 }
 
@@ -78,7 +71,6 @@ Matrix stored_matrix(Node n, const std::string& prefix) {
                       {"none", "middle", "zero_points", "plain", "two_level", "shared"});
   format.per_unit = static_cast<float>(1 / attribute("unit").real);
   std::copy_n(attribute("codebook").reals, matrix.codebook.size(), matrix.codebook.begin());
-  matrix.precision = precision_of(n, prefix + "precision");
   return matrix;
 }
 

@@ -26,15 +26,12 @@ struct Format {
   int bits() const { return low_bits + high_bits; }
 };
 
-enum class Precision : std::uint8_t { exact, fast, fastest };
-
 struct Matrix {
   Tensor codes;
   Tensor scales = kAbsent, nested_scales = kAbsent, nested_code = kAbsent, nested_offset = kAbsent,
          offsets = kAbsent;
   Format format{};
   std::array<float, 16> codebook{};
-  Precision precision = Precision::exact;
 
   /// Those of MATRIX.
   auto parameters() const {

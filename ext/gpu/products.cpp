@@ -1,7 +1,5 @@
 // Products with weights in any format, and the ops that expand such weights.
-#include <utility>
-
-#include "gpu/route.hpp"
+#include "gpu/matrix.hpp"
 
 namespace anybit::ext::gpu {
 namespace {
@@ -10,11 +8,28 @@ namespace {
 constexpr std::int64_t kRun = 16;
 constexpr std::int64_t kStripe = kTeam * kRun;
 
-void multiply_floats(Driver& gpu, const Tensor& spread, std::int64_t rows, const Matrix& matrix,
+std::int64_t bytes_of_spread(Node n) {
+  const Tensor& x = n.in(n.op() == "matmul" ? "a" : "x");
+  const std::int64_t padded_rows = ceil_div(rows(x), kProductRows) * kProductRows;
+  return padded_rows * ceil_div(columns(x), kStripe) * kStripe * kFloatBytes;
+}
+
+/// Writes x, after its norm, into the scratch memory in the order in which the products read it.
+void spread(Driver& gpu, const Normed& normed, const Tensor& scratch) {
+  // Each part of a row measures all of it for a norm, which pays only while rows are few.
+  const std::int64_t count = rows(normed.x);
+  const std::int64_t stripes = ceil_div(columns(normed.x), kStripe);
+  const bool whole_rows = count > 32 && given(normed.weight);
+  const std::int64_t parts = std::min<std::int64_t>(stripes, whole_rows ? 2 : stripes);
+  gpu.launch("spread_rows", count * parts, normed.parameters(), scratch, parts);
+}
+
+/// So many rows that are spread, times the matrix. Every kernel sums an output in the same order.
+void multiply_spread(Driver& gpu, const Tensor& x, std::int64_t rows, const Matrix& matrix,
                      const Ending& ending) {
   const auto launch = [&](const std::string& kernel, std::int64_t height, std::int64_t lines) {
-    gpu.launch(kernel, ceil_div(rows, height) * ceil_div(matrix.format.rows, kTeams * lines),
-               spread, rows, matrix.parameters(), ending.parameters());
+    gpu.launch(kernel, ceil_div(rows, height) * ceil_div(matrix.format.rows, kTeams * lines), x,
+               rows, matrix.parameters(), ending.parameters());
   };
   if (!matrix.is_aligned(kRun)) return launch("unaligned_rows", kProductRows, 1);
   constexpr std::array kFamilies{"floats", "lookup", "bytes", "affine", "fp8"};
@@ -23,46 +38,13 @@ void multiply_floats(Driver& gpu, const Tensor& spread, std::int64_t rows, const
   launch(family + "_rows", kProductRows, 4);
 }
 
-constexpr Route kFloatRoute{"spread_rows", multiply_floats};
-
-/// Either route needs 4 bytes for an element, and that on tensor cores one more float for 64.
-std::int64_t bytes_of_spread(Node n) {
-  const Tensor& x = n.in(n.op() == "matmul" ? "a" : "x");
-  const std::int64_t padded_rows = ceil_div(rows(x), kProductRows) * kProductRows;
-  return padded_rows * ceil_div(columns(x), kStripe) * (kStripe + kStripe / 64) * kFloatBytes;
-}
-
-/// Multiplies one x by several matrices. It is spread again only where the route changes.
-class Multiplier {
- public:
-  Multiplier(Driver& gpu, const Normed& normed, const Tensor& scratch)
-      : gpu_(gpu), normed_(normed), scratch_(scratch) {}
-
-  void multiply(const Matrix& matrix, const Ending& ending) {
-    const std::int64_t count = rows(normed_.x);
-    const Route* route = tensor_core_route(gpu_.features(), matrix);
-    if (route == nullptr) route = &kFloatRoute;
-    if (std::exchange(spread_for_, route) != route) {
-      // Each part of a row measures all of it for a norm, which pays only while rows are few.
-      const std::int64_t stripes = ceil_div(columns(normed_.x), kStripe);
-      const bool whole_rows = count > 32 && given(normed_.weight);
-      const std::int64_t parts = std::min<std::int64_t>(stripes, whole_rows ? 2 : stripes);
-      gpu_.launch(route->spread_kernel, count * parts, normed_.parameters(), scratch_, parts);
-    }
-    route->multiply(gpu_, scratch_, count, matrix, ending);
-  }
-
- private:
-  Driver& gpu_;
-  Normed normed_;
-  Tensor scratch_;
-  const Route* spread_for_ = nullptr;
-};
-
 void product(Driver& gpu, Node n, const Tensor& x, const Matrix& matrix, const Tensor& bias,
              bool backward) {
   const Ending ending{n.out(), bias};
-  if (!backward) return Multiplier(gpu, {x}, n.scratch()).multiply(matrix, ending);
+  if (!backward) {
+    spread(gpu, {x}, n.scratch());
+    return multiply_spread(gpu, n.scratch(), rows(x), matrix, ending);
+  }
   gpu.launch("down_columns",
              ceil_div(rows(x), kProductRows) * ceil_div(matrix.format.columns, kTeam), x, rows(x),
              matrix.parameters(), ending.parameters());
@@ -87,11 +69,11 @@ Matrix only_matrix(Node n) { return stored_matrix(n); }
 void fused_linear(Driver& gpu, Node n) {
   const Normed normed{n.in("x"), n.in("norm_weight"), n.in("norm_bias"), n.text("norm") == "layer",
                       n.real("eps")};
-  Multiplier multiplier(gpu, normed, n.scratch());
+  spread(gpu, normed, n.scratch());
   const auto multiply = [&](std::size_t layer, Ending ending) {
     const std::string prefix = "layers." + std::to_string(layer) + ".";
     ending.bias = n.in((prefix + "bias").c_str());
-    multiplier.multiply(stored_matrix(n, prefix), ending);
+    multiply_spread(gpu, n.scratch(), rows(normed.x), stored_matrix(n, prefix), ending);
   };
   // The second layer of a gated pair waits in the output for the first.
   const bool gated = n.flag("gated");

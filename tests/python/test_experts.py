@@ -155,7 +155,13 @@ def test_experts_in_the_types_of_gguf(tmp_path, kind):
     "settings",
     [
         WHOLE_BLOCKS | {"rope_theta": 1e4},
-        GPT_OSS | {"head_dim": 16, "rope_theta": 1e4, "rope_scaling": {"rope_type": "default"}, "layer_types": ["sliding_attention", "full_attention"]},
+        GPT_OSS
+        | {
+            "head_dim": 16,
+            "rope_theta": 1e4,
+            "rope_scaling": {"rope_type": "default"},
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
         FAMILIES["gemma4-moe"]
         | {
             "head_dim": 16,

@@ -134,7 +134,9 @@ def _find_reasoning(
         return None
     begun = tail.endswith(thinking.start + thinking.title)
     lead = "" if begun else thinking.start * bool(thinking.then) + thinking.title
-    opening, closing = (tokenizer.encode(t, add_special_tokens=False) for t in (lead, thinking.then))
+    opening, closing = (
+        tokenizer.encode(t, add_special_tokens=False) for t in (lead, thinking.then)
+    )
     certain = begun or bool(thinking.then)
     free = ((1 << size) - 1 - sum(1 << t for t in ends)).to_bytes(size // 8 + 1, "little")
     return _Reasoning(start, end, certain, opening, closing, free)
