@@ -37,7 +37,7 @@ class Found:
 
 
 def _shares(first: int, second: int, room: int) -> tuple[int, int]:
-    """How much of two texts fits. The longer loses first; of an odd room, it keeps the larger half."""
+    """How much of two texts fits. The longer loses first, and keeps an odd token of the room."""
     if first > second:
         return _shares(second, first, room)[::-1]
     first = min(first, max(room // 2, room - second))
@@ -159,7 +159,7 @@ class Searcher:
         return self._tokenizer.encode_chat(messages, template_args={"enable_thinking": False})
 
     def _ask(
-        self, query: str, documents: Sequence[object], task: str, report: Progress | None
+        self, query: str, documents: Sequence[object], prompt: str, report: Progress | None
     ) -> Found:
         """How much likelier the answer is yes than no. What the questions share is read once."""
         import numpy as np
@@ -167,13 +167,13 @@ class Searcher:
         yes, no = (self._tokenizer.token_id(word) for word in ("yes", "no"))
         if yes is None or no is None:
             raise InvalidArgument("the model is no reranker: it has no tokens for yes and no")
-        limit, empty = self.settings.limit, self._question(query, "", task)
+        limit, empty = self.settings.limit, self._question(query, "", prompt)
         if len(empty) >= limit:
             raise TooLong(f"the query leaves no room for a document in {limit} tokens")
         session = _core.Session(self._core)
         scores, count, cut = np.zeros(len(documents), np.float32), 0, 0
         for i, document in enumerate(documents):
-            tokens = self._question(query, document, task)
+            tokens = self._question(query, document, prompt)
             if len(tokens) > limit:
                 closing = len(os.path.commonprefix([tokens[::-1], empty[::-1]]))  # noqa: RUF071
                 tokens[limit - closing : len(tokens) - closing] = []

@@ -1,5 +1,5 @@
-"""Settings for small seeded models of the newer families. Their sizes are awkward, and their windows
-and trained contexts are shorter than the test's tokens."""
+"""Settings for small seeded models of the newer families. Their sizes are awkward, and their
+windows and trained contexts are shorter than the test's tokens."""
 
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText

@@ -137,7 +137,8 @@ def convert(name, config, tensors):
         "attention.sliding_window": ("sliding_window",),
         "final_logit_softcapping": ("final_logit_softcapping",),
     }.items():
-        keys |= {key: config[spelling] for spelling in spellings if config.get(spelling)}
+        if value := next(filter(None, map(config.get, spellings)), None):
+            keys[key] = value
     _stack_experts(name, tensors)
     if name == "gemma3":
         tensors |= {key: data + 1 for key, data in tensors.items() if key.endswith("norm.weight")}

@@ -49,7 +49,7 @@ def test_each_kind_of_line(tmp_path, encoding):
     lines = [
         {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body},
         {"prompt": "1", "stop": "ee"},
-        {"custom_id": "c", "url": "/v1/embeddings", "body": {}},
+        {"custom_id": "c", "url": "/v1/images", "body": {}},
         {"prompt": "1", "temperature": -1},
         ["no object"],
         {"prompt": 5},

@@ -54,6 +54,7 @@ def test_experts_are_quantized_while_they_load_and_the_router_is_not(tmp_path):
     def rounded(name, tensor):
         if is_layer(name):
             return {name: dequantize_4bit(*quantize_4bit(tensor, blocksize=64, quant_type="nf4"))}
+        return None
 
     base = save_seeded(tmp_path / "base", WHOLE_BLOCKS)
     expected = expected_of(rewrite(save_seeded(tmp_path / "rounded", WHOLE_BLOCKS), rounded))
@@ -72,10 +73,12 @@ def test_experts_that_bitsandbytes_quantized_twice(tmp_path):
             return {name: codes} | {
                 f"{name}.{k}": t.clone() for k, t in state.as_dict(True).items()
             }
+        return None
 
     def rounded(name, tensor):
         if is_layer(name):
             return {name: dequantize_4bit(*codes_and_state(tensor))}
+        return None
 
     folder = rewrite(save_seeded(tmp_path / "stored", WHOLE_BLOCKS), stored)
     edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
@@ -92,14 +95,17 @@ def test_a_mixture_in_which_the_router_and_some_experts_are_not_quantized(tmp_pa
         if is_layer(name) and ".experts.2." not in name and ".experts.6.up" not in name:
             scales = tensor.abs().amax(dim=1, keepdim=True) / 127
             return quantize(tensor, scales, None, scheme, torch.int8), scales
+        return None
 
     def stored(name, tensor):
         if both := codes_and_scales(name, tensor):
             return {name: both[0], f"{name}_scale": both[1]}
+        return None
 
     def rounded(name, tensor):
         if both := codes_and_scales(name, tensor):
             return {name: dequantize(*both, None, scheme)}
+        return None
 
     folder = rewrite(save_seeded(tmp_path / "stored", QWEN3_MOE), stored)
     group = {"targets": ["Linear"], "weights": scheme.model_dump(mode="json")}
@@ -120,14 +126,17 @@ def test_the_mxfp4_of_gpt_oss(tmp_path):
             groups = (experts, outputs, inputs // 32)
             blocks = torch.randint(0, 256, (*groups, 16), dtype=torch.uint8)
             return blocks, torch.randint(121, 124, groups, dtype=torch.uint8)
+        return None
 
     def stored(name, tensor):
         if both := blocks_and_scales(name, tensor):
             return {f"{name}_blocks": both[0], f"{name}_scales": both[1]}
+        return None
 
     def expanded(name, tensor):
         if both := blocks_and_scales(name, tensor):
             return {name: convert_moe_packed_tensors(*both, dtype=torch.float32)}
+        return None
 
     folder = rewrite(save_seeded(tmp_path / "stored", GPT_OSS), stored)
     edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
@@ -145,6 +154,7 @@ def test_experts_in_the_types_of_gguf(tmp_path, kind):
             return {
                 name: torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), number), number))
             }
+        return None
 
     base = save_seeded(tmp_path / "base", WHOLE_BLOCKS)
     path = write_gguf(base, tmp_path / "model.gguf", [kind], VOCABULARY)

@@ -71,7 +71,7 @@ def test_none_means_no_limit(tiny):
         (lambda model: model.session().feed("Hi"), "tokens"),
         (lambda model: model.session().rewind(None), "length"),
         (lambda model: model.session().save(None), "file"),
-        (lambda model: anybit.load(model.folder, quant=None), "quant"),
+        (lambda model: anybit.load(model.folder, quant=4), "quant"),
         (lambda _: anybit.load(None), "model"),
         (lambda _: anybit.set_num_threads(None), "threads"),
     ],
@@ -83,8 +83,9 @@ def test_an_argument_of_the_wrong_type_is_named(tiny, call, named):
 
 def test_the_typed_choices_are_those_that_work(tiny):
     hints = get_type_hints(anybit.load)
+    assert hints["quant"] == anybit.Quant | None
     assert hints["precision"] == anybit.Precision | None
-    for name, hint, count in (("quant", hints["quant"], 4), ("precision", anybit.Precision, 3)):
+    for name, hint, count in (("quant", anybit.Quant, 4), ("precision", anybit.Precision, 3)):
         choices = get_args(hint)
         assert len(choices) == count
         assert [getattr(anybit.load(tiny, **{name: x}), name) for x in choices] == list(choices)

@@ -241,7 +241,7 @@ def test_info_says_what_a_model_holds_and_needs(base, tmp_path):
         ({"keys": {"general.type": "adapter"}}, "only as PEFT saves them"),
         ({"keys": {"llama.expert_count": 8}}, "llama.expert_count is 8"),
         ({"keys": {"llama.rope.dimension_count": 16}}, "rope.dimension_count is 16"),
-        ({"keys": {"llama.rope.scaling.type": "yarn"}}, "yarn"),
+        ({"keys": {"llama.rope.scaling.type": "dynamic"}}, "dynamic"),
         ({"keys": {"llama.attention.causal": False}}, "causal"),
         ({"tensors": {"blk.0.attn_q.scale": np.ones(1, np.float32)}}, "blk.0.attn_q.scale"),
         ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),

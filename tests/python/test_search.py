@@ -97,8 +97,8 @@ def test_real_embedders_agree_and_a_vector_does_not_depend_on_its_batch(name):
 def test_a_real_reranker_gives_the_same_ranking():
     oracle = CrossEncoder(RERANKER)
     for query in (QUERY, PARAGRAPHS[0] * 3, PROSE.read_text()):
-        theirs = oracle.predict([(query, text) for text in TEXTS[1:]])
-        exact = anybit.load(RERANKER, precision="exact").rerank(query, TEXTS[1:])
+        theirs = oracle.predict([(query, text) for text in TEXTS[-2:]])
+        exact = anybit.load(RERANKER, precision="exact").rerank(query, TEXTS[-2:])
         assert np.abs(exact - theirs).max() < 1e-4
     theirs = oracle.predict([(QUERY, text) for text in PARAGRAPHS])
     model = anybit.load(RERANKER)

@@ -196,7 +196,7 @@ ARGUMENTS = {
 WRITTEN = {
     "qwen 3.5": "<tool_call>\n<function=weather>\n"
     + "".join(
-        f"<parameter={key}>\n{value if key == 'zip' else json.dumps(value).strip(chr(34))}\n</parameter>\n"
+        f"<parameter={key}>\n{value if type(value) is str else json.dumps(value)}\n</parameter>\n"
         for key, value in ARGUMENTS.items()
     )
     + "</function>\n</tool_call>",

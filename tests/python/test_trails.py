@@ -1,4 +1,4 @@
-"""Recurrent states and windows cannot be rewound. Checkpoints bound the work, and change no bits."""
+"""Recurrent states and windows cannot be rewound. Checkpoints bound the work, in the same bits."""
 
 import random
 

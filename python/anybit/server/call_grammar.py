@@ -41,7 +41,7 @@ class _Writer:
         return self._rule(self.spelled(pieces, KEY=json.dumps(key), VALUE=value))
 
     def _one_by_one(self, name: str, whole: Json) -> str:
-        definitions = {key: whole[key] for key in ("$defs", "definitions") if key in whole}
+        definitions: Json = {key: whole[key] for key in ("$defs", "definitions") if key in whole}
         required = whole["required"] if isinstance(whole.get("required"), list) else []
         comma = self.spelled([self._syntax.comma])
         # From the last: the ways to begin with this argument or a later one, and to go on.

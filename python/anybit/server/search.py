@@ -40,7 +40,7 @@ class Embeddings(Search):
         given = self.input
         texts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
         return searcher.embed(
-            texts,  # type: ignore[arg-type]
+            texts,
             prompt_name=self.prompt_name,
             dimensions=self.dimensions,
             report=report,

@@ -142,7 +142,7 @@ def _byte_level(file: Path, stored: Json, ids: dict[str, int]) -> tuple[Json, bo
 
 
 def _merges_by_score(stored: Json, ids: dict[str, int], pieces: list[str]) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the piece of the best score; of equals, the leftmost.
+    """SentencePiece joins the neighbours whose piece has the best score, leftmost first.
 
     That is a merge for each way to cut a piece in two; of equals, the one that goes on growing.
     """

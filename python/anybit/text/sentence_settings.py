@@ -1,4 +1,4 @@
-"""How a model's texts become vectors or scores, from the files that sentence-transformers writes."""
+"""How a model's texts become vectors or scores, from sentence-transformers' files."""
 
 import json
 from dataclasses import dataclass, field
