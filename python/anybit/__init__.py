@@ -83,7 +83,7 @@ from anybit.ops.int8 import (
 )
 from anybit.ops.optimizer import OptimizerState, make_optimizer_state, optimizer_step
 from anybit.options import Options
-from anybit.quantizing import quantize
+from anybit.quantizing import QuantizeReport, quantize
 from anybit.tokenizer import Tokenizer
 
 __all__ = [
@@ -103,6 +103,7 @@ __all__ = [
     "Precision",
     "PrefixCache",
     "Quant",
+    "QuantizeReport",
     "Quantized4Bit",
     "QuantizedBlockwise",
     "QuantizedInt8",

@@ -176,7 +176,30 @@ def quantize_checkpoint(
     quant: str,
     double_quant: bool,
     progress: Callable[[int, int], None] | None = None,
-) -> None: ...
+    calibration: Sequence[Sequence[int]] = ...,
+    adapter: str | os.PathLike[str] | None = None,
+    gguf: tuple[float, str] | None = None,
+    only_check: bool = False,
+) -> QuantizeReport: ...
+
+class Divergence:
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def kl(self) -> float: ...
+    @property
+    def top1(self) -> float: ...
+    def score(
+        self, base: Model, other: Model, tokens: Sequence[int], progress: Callable[[int, int], None] | None
+    ) -> list[float]: ...
+
+class QuantizeReport:
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def weights(self) -> int: ...
+    @property
+    def divergence(self) -> Divergence: ...
 
 @type_check_only
 class CacheEntry(TypedDict):

@@ -21,6 +21,7 @@ from anybit.options import DEFAULT_MAX_TOKENS, Options, read_sampling_defaults
 from anybit.progress import progress_bar
 from anybit.request import Prompt, prepare, whole
 from anybit.search import Found, Searcher
+from anybit.text.sentence_settings import MODULES
 from anybit.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -37,6 +38,10 @@ class Perplexity:
     perplexity: float
     #: How many tokens were predicted: all but the first.
     tokens: int
+    #: With `against`: the mean Kullback-Leibler divergence from that model's predictions, and how
+    #: often both have the same likeliest token.
+    kl: float | None = None
+    top1: float | None = None
 
 
 class _Cancelled(Exception):
@@ -301,26 +306,37 @@ class Model:
         return self._values(found)
 
     def perplexity(
-        self, text: str, *, window: int | None = None, progress: bool = False
+        self, text: str, *, window: int | None = None, against: "Model | None" = None, progress: bool = False
     ) -> Perplexity:
         """exp of the mean negative log probability of each token but the first.
 
         The text is read in windows of `window` tokens (by default 1,024, or the context length if
-        that is less). Each starts afresh from the last token of the one before.
+        that is less). Each starts afresh from the last token of the one before. `against` is a model
+        with the same vocabulary, such as the one that this was quantized from.
         """
+        if not isinstance(against, Model | None):
+            raise InvalidArgument(f"against is {against!r:.60}, but must be a model from `load`")
+        context = min(self.context_length, (against or self).context_length)
         if window is None:
-            window = min(DEFAULT_WINDOW, self.context_length)
-        if not 2 <= whole("window", window, 63) <= self.context_length:
+            window = min(DEFAULT_WINDOW, context)
+        if not 2 <= whole("window", window, 63) <= context:
             raise InvalidArgument(
                 f"window is {window}, but must be from 2 to the context length, "
-                f"{self.context_length}"
+                f"{context}"
             )
         tokens = self.tokenizer.encode(text)
         if len(tokens) < 2:
             raise InvalidArgument(
                 f"perplexity needs 2 tokens or more, but the text has {len(tokens)}"
             )
-        session = self.session()
+        if against and against.vocab_size != self.vocab_size:
+            raise InvalidArgument(
+                f"the models' vocabularies differ: {self.vocab_size} and {against.vocab_size} tokens"
+            )
+        plain = {"add_special_tokens": False}
+        if against and against.tokenizer.encode(text, **plain) != self.tokenizer.encode(text, **plain):
+            raise InvalidArgument("the models' vocabularies differ: they cut the text into other tokens")
+        session, divergence = self.session(), _core.Divergence()
         scores: list[float] = []
         with progress_bar("scoring", enabled=progress) as report:
 
@@ -329,12 +345,17 @@ class Model:
                     report(len(scores) + done, len(tokens))
 
             for first in range(0, len(tokens) - 1, window - 1):
-                session.rewind(0)
-                scores += session.score(tokens[first : first + window], report_window)
+                part = tokens[first : first + window]
+                if against:
+                    scores += divergence.score(against._core, self._core, part, report_window)
+                else:
+                    session.rewind(0)
+                    scores += session.score(part, report_window)
         mean = -math.fsum(scores) / len(scores)
         if not mean < 700:
             raise _core.Error(f"the model gave a mean loss of {mean}; its weights are damaged")
-        return Perplexity(math.exp(mean), len(scores))
+        compared = (divergence.kl, divergence.top1) if against else ()
+        return Perplexity(math.exp(mean), len(scores), *compared)
 
 
 def load(
@@ -392,6 +413,8 @@ def load(
     folder, lora = hub.resolve_with_adapter(
         model, adapter, revision=revision, subfolder=subfolder, update=update, progress=progress
     )
+    if quant is None and (folder / MODULES).exists():  # Such as Qwen3's reranker.
+        quant = "none"
     prefixes = PrefixCache() if cache is True else cache or None
     options = _core.ModelOptions(
         quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context)

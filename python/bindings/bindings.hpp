@@ -45,6 +45,7 @@ void bind_backends(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_prefix_cache(nb::module_& module);
 void bind_llm(nb::module_& module);
+void bind_quantize(nb::module_& module);
 void bind_requests(nb::module_& module);
 
 }  // namespace anybit::python

@@ -18,11 +18,6 @@ namespace {
 
 using namespace nb::literals;
 
-void warn(const std::string& note) {
-  const nb::gil_scoped_acquire gil;
-  nb::module_::import_("warnings").attr("warn")(to_text(note));
-}
-
 Tokens expect_tokens(nb::handle tokens) {
   return expect<Tokens>(tokens, "tokens", "a list of token ids");
 }
@@ -74,15 +69,6 @@ nb::dict describe_model(const std::filesystem::path& path, const llm::ModelOptio
   result["state_bytes_per_token"] = info.state_bytes_per_token();
   result["fixed_state_bytes"] = info.fixed_state_bytes();
   return result;
-}
-
-void quantize_checkpoint(const std::filesystem::path& folder, const std::filesystem::path& out,
-                         nb::handle quant, bool double_quant, nb::handle progress) {
-  const llm::QuantizeOptions options{
-      llm::parse_quantization(expect<std::string>(quant, "quant", "a name")), double_quant,
-      progress_to(progress), warn};
-  const nb::gil_scoped_release released;
-  llm::quantize_checkpoint(folder, out, options);
 }
 
 /// `seconds` is empty, or has an item for each text.
@@ -163,8 +149,6 @@ void bind_model(nb::module_& module) {
   module.def("check_config", llm::check_config, "folder"_a);
   module.def("check_adapter_config", llm::check_adapter_config, "folder"_a);
   module.def("supported_architectures", llm::supported_architectures);
-  module.def("quantize_checkpoint", quantize_checkpoint, "folder"_a, "out"_a, "quant"_a.none(),
-             "double_quant"_a, "progress"_a = nb::none());
 }
 
 void bind_session(nb::module_& module) {

@@ -17,6 +17,11 @@ inline Progress progress_to(nb::handle callback) {
   };
 }
 
+inline void warn(const std::string& note) {
+  const nb::gil_scoped_acquire gil;
+  nb::module_::import_("warnings").attr("warn")(to_text(note));
+}
+
 struct ModelHandle {
   std::shared_ptr<const llm::Model> model;
   const llm::ModelInfo& info() const { return model->info(); }

@@ -53,5 +53,6 @@ NB_MODULE(_core, module) {
   bind_ops(module);
   bind_prefix_cache(module);
   bind_llm(module);
+  bind_quantize(module);
   bind_requests(module);
 }

@@ -58,10 +58,10 @@ std::filesystem::path paging_folder() {
   return chosen != nullptr && *chosen != 0 ? chosen : "/var/tmp";
 }
 
-Tensor paged_out(const Tensor& tensor) {
-  NewFile file(paging_folder() / "anybit-experts", NewFile::Access::owner_only);
+std::shared_ptr<MappedFile> paged_out(const Tensor& tensor) {
+  NewFile file(paging_folder() / "anybit-paged", NewFile::Access::owner_only);
   file.append({tensor.raw(), tensor.bytes()});
-  return std::make_shared<MappedFile>(file.partial_path())->tensor(0, tensor.type());
+  return std::make_shared<MappedFile>(file.partial_path());
 }
 
 std::size_t get_mapped_memory() { return mapped_bytes; }

@@ -37,7 +37,7 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
 
 /// Where `paged_out` writes: TMPDIR, or else /var/tmp, which unlike /tmp is seldom in RAM.
 std::filesystem::path paging_folder();
-/// A read-only copy in a mapped file that has no name. Throws FileError.
-Tensor paged_out(const Tensor& tensor);
+/// A copy of its bytes, in a file that has no name. Throws FileError.
+std::shared_ptr<MappedFile> paged_out(const Tensor& tensor);
 
 }  // namespace anybit

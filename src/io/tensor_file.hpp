@@ -33,8 +33,8 @@ class TensorFile {
   Tensor tensor(const std::string& name) const;
   /// The same as flat u8, whatever its dtype.
   Tensor bytes(const std::string& name) const;
-  /// Of all its bytes. It reads them, but they do not stay in the resident set.
-  Digest digest() const;
+  /// Of the whole file, or of one tensor's bytes.
+  Digest digest(const Entry* only = nullptr) const;
   const FileStamp& stamp() const { return file_->stamp(); }
 
  protected:

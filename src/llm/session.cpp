@@ -115,7 +115,7 @@ Tensor Session::feed_all(std::span<const std::int32_t> tokens) {
   return logits;
 }
 
-std::vector<double> Session::score(std::span<const std::int32_t> tokens, const Progress& progress) {
+std::vector<double> Session::score(std::span<const std::int32_t> tokens, const Progress& progress, const std::function<void(const Tensor&)>& look) {
   // Smaller batches than usual, because here every row has logits.
   constexpr std::size_t kScoreBatch = 64;
   make_room(tokens);
@@ -124,6 +124,7 @@ std::vector<double> Session::score(std::span<const std::int32_t> tokens, const P
     const auto batch = batch_at(tokens, done, kScoreBatch);
     const Tensor logits = feed_all(batch);
     const auto rows = static_cast<std::int64_t>(std::min(batch.size(), scores.size() - done));
+    if (look && rows > 0) look(logits.slice(0, rows));
     parallel_for(rows, 1, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t row = begin; row < end; ++row) {
         const std::size_t index = done + static_cast<std::size_t>(row);

@@ -7,6 +7,7 @@ from pathlib import Path
 from checkpoints import ROOT
 
 LAYERS = ["core", "ops", "runtime", "backends/reference", "backends/cpu", "backends", "io", "llm"]
+LAYERS += ["quantize"]
 SOURCES = [
     file
     for folder in ("src", "include/anybit")
@@ -43,7 +44,7 @@ def test_public_headers_need_no_private_ones():
 
 
 def test_the_model_runner_has_no_private_path_to_kernels():
-    for file in (ROOT / "src/llm").rglob("*.?pp"):
+    for file in (*(ROOT / "src/llm").rglob("*.?pp"), *(ROOT / "src/quantize").iterdir()):
         backends = {header for header in includes(file) if "backends/" in header}
         assert backends <= {"anybit/backends/platform.hpp"}, file  # That has only registries.
 

@@ -4,6 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
+import anybit
 from anybit.cli.documents import file_argument, read_document
 from anybit.cli.model_options import add_model_arguments, load_model
 from anybit.model import DEFAULT_WINDOW
@@ -21,18 +22,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"tokens read at a time (default: {DEFAULT_WINDOW}, or the context length if less)",
     )
+    parser.add_argument(
+        "--against",
+        metavar="BASE",
+        help="also measure how far the predictions are from this model's, which runs as it is stored",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def main(args: argparse.Namespace) -> int:
     text = read_document(args.file)
     model = load_model(args)
-    result = model.perplexity(text, window=args.window, progress=True)
+    base = None
+    if args.against is not None:
+        base = anybit.load(args.against, quant="none", backend=args.backend, cache=False, progress=True)
+    result = model.perplexity(text, window=args.window, against=base, progress=True)
     if args.json:
-        say(json.dumps({**asdict(result), "quant": model.quant, "precision": model.precision}))
+        figures = {name: value for name, value in asdict(result).items() if value is not None}
+        say(json.dumps({**figures, "quant": model.quant, "precision": model.precision}))
     else:
         say(
             f"perplexity {result.perplexity:.4f} over {result.tokens} tokens "
             f"({model.quant}, {model.precision})"
         )
+        if base:
+            say(f"KL divergence {result.kl:.4f}; the same top token {result.top1:.1%} of the time")
     return 0

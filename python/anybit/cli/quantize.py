@@ -1,24 +1,29 @@
-"""Write a quantized checkpoint that anybit and transformers load."""
+"""Write a quantized checkpoint for transformers, or a GGUF file for llama.cpp."""
 
 import argparse
 import json
+from dataclasses import asdict
 from typing import get_args
 
 import anybit
+from anybit.calibration import DEFAULT_TOKENS
 from anybit.choices import StoredQuant
+from anybit.cli.documents import file_argument, read_document
 from anybit.cli.model_options import (
     add_source_arguments,
     add_threads_argument,
+    between,
     set_threads,
     source_options,
 )
 from anybit.files import expand
+from anybit.quantizing import DEFAULT_BITS, is_gguf
 from anybit.terminal import format_bytes, say, tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint folder, or a hub id")
-    parser.add_argument("out", metavar="OUT", help="a new folder")
+    parser.add_argument("out", metavar="OUT", help="a new folder, or a new file that ends in .gguf")
     parser.add_argument(
         "--quant",
         type=str.lower,
@@ -29,6 +34,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--double-quant", action="store_true", help="store the scales of 4-bit weights in 8 bits"
     )
+    parser.add_argument("--adapter", help="a LoRA adapter to merge first")
+    group = parser.add_argument_group("tuning")
+    group.add_argument(
+        "--tune", action="store_true", help="choose the scales and codes that change the model least"
+    )
+    group.add_argument(
+        "--bits",
+        type=float,
+        metavar="B",
+        help=f"for GGUF, which is always tuned: the file's size, for each weight (default: {DEFAULT_BITS:g})",
+    )
+    group.add_argument("--calibration", metavar="FILE", help="the text to tune on (default: the model writes its own)")
+    group.add_argument(
+        "--calibration-tokens",
+        type=between(1, 2**24),
+        default=DEFAULT_TOKENS,
+        metavar="N",
+        help="how much of it is used (default: %(default)s)",
+    )
     add_source_arguments(parser)
     add_threads_argument(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -36,17 +60,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     set_threads(args)
-    anybit.quantize(
+    made = anybit.quantize(
         args.model,
         args.out,
         quant=args.quant,
         double_quant=args.double_quant,
+        tune=args.tune,
+        bits=args.bits,
+        calibration=None if args.calibration is None else read_document(file_argument(args.calibration)),
+        calibration_tokens=args.calibration_tokens,
+        adapter=args.adapter,
         progress=True,
         **source_options(args),
     )
-    size = (expand(args.out) / "model.safetensors").stat().st_size
+    place, quant = ("file", "gguf") if is_gguf(args.out) else ("folder", args.quant)
     if args.json:
-        say(json.dumps({"folder": str(expand(args.out)), "quant": args.quant, "bytes": size}))
-    else:
-        tell(f"wrote {args.out}: {args.quant}, {format_bytes(size)}")
+        figures = {name: value for name, value in asdict(made).items() if value is not None}
+        say(json.dumps({place: str(expand(args.out)), "quant": quant, **figures}))
+        return 0
+    tell(f"wrote {args.out}: {quant}, {format_bytes(made.bytes)}, {made.bits_per_weight:.2f} bits for each weight")
+    if made.kl is not None:
+        tell(f"on text that it was not tuned on: KL divergence {made.kl:.4f}, the same top token {made.top1:.1%}")
     return 0

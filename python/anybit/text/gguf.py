@@ -25,10 +25,10 @@ _END_TOKENS = (
 )
 _HARMONY_ENDS = ("<|return|>", "<|call|>")
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 #: What the keys of the named tokens begin with; and their ids where a file is silent, by its model.
-_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
+KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
 _USUAL_IDS: dict[Any, dict[str, int]] = {
     "gpt2": {},
     "llama": {"unk": 0, "bos": 1, "eos": 2},
@@ -68,7 +68,7 @@ class _Splitting(NamedTuple):
 _LLAMA3 = _Splitting((_pattern(_ANY_CASE, 3),), like_llama3=True)
 _QWEN2 = _Splitting((_pattern(_ANY_CASE, 1),))
 #: By `tokenizer.ggml.pre`.
-_SPLITTINGS = {
+SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
     "smollm": _Splitting((r"\p{N}", _GPT2)),
     "llama-bpe": _LLAMA3,
@@ -111,12 +111,12 @@ def sentencepiece_decoder(*, spaced: bool) -> Json:
 
 
 def _byte_level(file: Path, stored: Json, ids: dict[str, int]) -> tuple[Json, bool]:
-    splitting = _SPLITTINGS.get(stored.get("pre", ""))
+    splitting = SPLITTINGS.get(stored.get("pre", ""))
     if splitting is None:
         name = f"{stored['pre']!r:.60}" if "pre" in stored else "missing"
         raise Unsupported(
             f"{file}: tokenizer.ggml.pre is {name}, but the supported pre-tokenizers are: "
-            + ", ".join(_SPLITTINGS)
+            + ", ".join(SPLITTINGS)
         )
     to_bytes = {
         "type": "ByteLevel",
@@ -177,7 +177,7 @@ def _sentencepiece(stored: Json, ids: dict[str, int], pieces: list[str]) -> tupl
 def _word_pieces(stored: Json, types: dict[str, int], unknown: str) -> Json:
     """BERT marks the pieces that continue a word, and GGUF those that begin one."""
     vocab = {
-        text if sort != _NORMAL else text[1:] if text.startswith("▁") else f"##{text}": i
+        text if sort != NORMAL else text[1:] if text.startswith("▁") else f"##{text}": i
         for i, (text, sort) in enumerate(types.items())
     }
     normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
@@ -234,6 +234,11 @@ def read_tokenizer(file: Path) -> tuple[Json, Json]:
     metadata = json.loads(_core.gguf_metadata(file, long_lists=True))
     prefix = "tokenizer.ggml."
     stored = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
+    return tokenizer_from(file, stored)
+
+
+def tokenizer_from(file: Path, stored: Json) -> tuple[Json, Json]:
+    """The same, from the keys that follow `tokenizer.ggml.`."""
     if (kind := stored.get("model")) not in list(_USUAL_IDS):
         raise Unsupported(
             f"{file}: tokenizer.ggml.model is {kind!r:.60}, but the supported ones are: "
@@ -243,11 +248,11 @@ def read_tokenizer(file: Path) -> tuple[Json, Json]:
     for i, text in enumerate(stored["tokens"]):
         ids[text if text and text not in ids else f"{text}[UNUSED {i}]"] = i
     tokens = list(ids)
-    types = dict(zip(tokens, stored.get("token_type") or [_NORMAL] * len(tokens), strict=True))
-    types |= dict.fromkeys(end_tokens(ids.__contains__), _CONTROL)
+    types = dict(zip(tokens, stored.get("token_type") or [NORMAL] * len(tokens), strict=True))
+    types |= dict.fromkeys(end_tokens(ids.__contains__), CONTROL)
 
     named = {}
-    for name, key in _KEYS.items():
+    for name, key in KEYS.items():
         place = stored.get(f"{key}_token_id", _USUAL_IDS[kind].get(name, -1))
         if 0 <= place < len(tokens):
             named[name] = tokens[place]
@@ -267,7 +272,7 @@ def read_tokenizer(file: Path) -> tuple[Json, Json]:
             "sep": (last, ids[last]),
         } | ({} if kind == "bert" else {"trim_offsets": False, "add_prefix_space": False})
     else:
-        pieces = [token for token in tokens if types[token] == _NORMAL]
+        pieces = [token for token in tokens if types[token] == NORMAL]
         content, starts = (
             _byte_level(file, stored, ids)
             if kind == "gpt2"
@@ -280,11 +285,11 @@ def read_tokenizer(file: Path) -> tuple[Json, Json]:
         named.pop("sep", None)
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     content["added_tokens"] = [
-        {"id": ids[token], "content": token, "special": sort != _USER_DEFINED} | flags
+        {"id": ids[token], "content": token, "special": sort != USER_DEFINED} | flags
         for token, sort in types.items()
-        if sort in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        if sort in (UNKNOWN, CONTROL, USER_DEFINED)
     ]
     # To be named makes a token special, which one that pads with ordinary text must not become.
-    if types.get(named.get("pad", "")) == _NORMAL:
+    if types.get(named.get("pad", "")) == NORMAL:
         del named["pad"]
     return content, {f"{name}_token": token for name, token in named.items()}

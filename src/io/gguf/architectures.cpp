@@ -105,16 +105,11 @@ constexpr auto kBertNames =
 
 using Place = GgufModel::Place;
 
-/// llama.cpp rotates neighbours in a head, where transformers rotates its two halves. So Llama's Q
-/// and K are stored with the halves of each head interleaved.
 void undo_interleaving(GgufConfig& c) {
   const std::int64_t size = c.head_size();
   for (const char* end : {"q_proj.weight", "q_proj.bias", "k_proj.weight", "k_proj.bias"}) {
     c.for_each_tensor(end, [&](Place& place) {
-      place.stored_row = [size](std::int64_t row) {
-        const std::int64_t within = row % size;
-        return row - within + within % (size / 2) * 2 + within / (size / 2);
-      };
+      place.stored_row = [size](std::int64_t row) { return interleaved_row(row, size); };
     });
   }
 }
@@ -301,6 +296,15 @@ std::optional<std::string_view> GgufArchitecture::our_name(std::string_view gguf
     if (found != table.end()) return found->ours;
   }
   return std::nullopt;
+}
+
+std::string llama_name_in_gguf(std::string name) {
+  name = "." + name;
+  for (const Renamed& part : kLlamaNames) {
+    if (const std::size_t at = name.find(concat(".", part.ours, ".")); at != std::string::npos)
+      name.replace(at + 1, part.ours.size(), part.gguf);
+  }
+  return name.substr(1);
 }
 
 const GgufArchitecture& find_gguf_architecture(const std::string& name, const std::string& source) {

@@ -24,6 +24,16 @@ struct GgufArchitecture {
   std::optional<std::string_view> our_name(std::string_view gguf) const;
 };
 
+/// llama.cpp rotates neighbours in a head, where transformers rotates its two halves. So Llama's Q
+/// and K are stored with the halves of each head interleaved. This gives where a row of ours is.
+inline std::int64_t interleaved_row(std::int64_t row, std::int64_t head_size) {
+  const std::int64_t within = row % head_size;
+  return row - within + within % (head_size / 2) * 2 + within / (head_size / 2);
+}
+
+/// Of a tensor of Llama's, or of a model that has the same names.
+std::string llama_name_in_gguf(std::string name);
+
 /// Throws Unsupported.
 const GgufArchitecture& find_gguf_architecture(const std::string& name, const std::string& source);
 

@@ -50,7 +50,7 @@ class PlacedMatrix {
     const Digest form = Digest::of(typeid(matrix).name()).then(fingerprint_of(op));
     packed_ = request.shared_form(form, given, [&] {
       const Tensor packed = matrix.pack(ops::matrix_at(request.constants, at));
-      return pageable ? paged_out(packed) : as_weights(packed);
+      return pageable ? paged_out(packed)->tensor(0, packed.type()) : as_weights(packed);
     });
     for (const std::size_t input : given) absorbed[input] = true;
   }

@@ -1,0 +1,116 @@
+"""anybit's quantizer beside llama.cpp's, at the same sizes and on the same calibration text.
+
+It writes build/quantizers.json. Files that it has made before are used again.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import anybit
+from anybit import calibration, hub
+from anybit.tokenizer import Tokenizer
+
+ROOT = Path(__file__).parents[1]
+TEXT = ROOT / "examples/prose.txt"
+REPORT = ROOT / "build/quantizers.json"
+WINDOW = 512
+
+
+class Contest:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.model = hub.resolve(args.model)
+        self.folder = ROOT / "build/bench-models/quantizers" / Path(args.model).name
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def _tool(self, name: str, *words: object) -> str:
+        command = [self.args.tools / f"llama-{name}", *map(str, words)]
+        ran = subprocess.run(command, capture_output=True, text=True, check=False)
+        if ran.returncode != 0:
+            raise SystemExit(f"llama-{name} failed:\n{ran.stderr[-2000:]}")
+        return ran.stdout + ran.stderr
+
+    def prepare(self) -> None:
+        """The calibration text, the unquantized file, its importance matrix, and its logits."""
+        names = ("calibration.txt", "f16.gguf", "imatrix.gguf", "logits")
+        text, whole, matrix, logits = (self.folder / name for name in names)
+        if not text.exists():
+            decode = Tokenizer(self.model).decode
+            sampled = calibration.sample(self.model, None, calibration.DEFAULT_TOKENS)
+            text.write_text("\n".join(decode(tokens, keep_special=True) for tokens in sampled))
+        if not whole.exists():
+            convert = [self.args.converter, self.model, "--outtype", "f16", "--outfile", whole]
+            subprocess.run([sys.executable, *convert], check=True, capture_output=True)
+        common = ["-m", whole, "-c", WINDOW, "-t", anybit.get_num_threads()]
+        if not matrix.exists():
+            self._tool("imatrix", *common, "-f", text, "--parse-special", "--no-ppl", "-o", matrix)
+        if not logits.exists():
+            self._tool("perplexity", *common, "-f", TEXT, "--kl-divergence-base", logits)
+
+    def _scored(self, file: Path) -> dict[str, Any]:
+        """By llama.cpp, which takes the second half of each window."""
+        against = ["--kl-divergence", "--kl-divergence-base", self.folder / "logits"]
+        threads = anybit.get_num_threads()
+        said = self._tool("perplexity", "-m", file, "-c", WINDOW, "-t", threads, *against)
+        kl, top1 = (re.findall(rf"{key}:\s*(\S+)", said)[0] for key in (r"Mean\s+KLD", "Same top p"))
+        return {"bytes": file.stat().st_size, "kl": float(kl), "top1": float(top1) / 100}
+
+    def _tuned(self, name: str, **options: Any) -> tuple[Path, float]:
+        """And the seconds that it took."""
+        out, timing = self.folder / name, self.folder / f"{name}.seconds"
+        if not out.exists():
+            start = time.perf_counter()
+            text = (self.folder / "calibration.txt").read_text()
+            anybit.quantize(self.model, out, tune=True, calibration=text, **options)
+            timing.write_text(str(time.perf_counter() - start))
+        return out, float(timing.read_text())
+
+    def at_the_size_of(self, kind: str) -> dict[str, Any]:
+        import gguf
+
+        theirs = self.folder / f"{kind}.gguf"
+        if not theirs.exists():
+            matrix = ["--imatrix", self.folder / "imatrix.gguf"]
+            self._tool("quantize", *matrix, self.folder / "f16.gguf", theirs, kind)
+        weights = sum(int(tensor.n_elements) for tensor in gguf.GGUFReader(theirs).tensors)
+        bits = 8 * theirs.stat().st_size / weights
+        ours, seconds = self._tuned(f"anybit-{kind}.gguf", bits=bits)
+        scores = {"anybit": self._scored(ours), "peer": self._scored(theirs)}
+        return {"name": kind, "bits": bits, "seconds": seconds, **scores}
+
+    def in_nf4(self) -> dict[str, Any]:
+        """Scored by anybit, beside NF4 that is not tuned."""
+        ours, seconds = self._tuned("nf4")
+        base, text = anybit.load(self.model, quant="none"), TEXT.read_text()
+        scores = {}
+        for name, path in (("anybit", ours), ("peer", self.model)):
+            scored = anybit.load(path).perplexity(text, window=WINDOW, against=base)
+            scores[name] = {"kl": scored.kl, "top1": scored.top1}
+        return {"name": "NF4", "seconds": seconds, **scores}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a hub id, or a folder")
+    parser.add_argument("kinds", nargs="+", metavar="KIND", help="NF4, or a type such as Q4_K_M")
+    parser.add_argument("--tools", type=Path, required=True, help="has llama-quantize and the rest")
+    parser.add_argument("--converter", type=Path, required=True, help="convert_hf_to_gguf.py")
+    args = parser.parse_args()
+    contest = Contest(args)
+    contest.prepare()
+    results = json.loads(REPORT.read_text()) if REPORT.exists() else {}
+    for kind in args.kinds:
+        row = contest.in_nf4() if kind == "NF4" else contest.at_the_size_of(kind)
+        print(f"{row['anybit']['kl'] / row['peer']['kl']:.2f}x: {row}", flush=True)
+        results.setdefault(contest.folder.name, {})[kind] = row
+        REPORT.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""A tokenizer as the keys of a GGUF file: the reverse of gguf.py, which also checks the result."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from anybit._core import Unsupported
+from anybit.files import read_optional_json
+from anybit.text import gguf
+from anybit.text.definition import Json, build, read_definition
+from anybit.tokenizer import Tokenizer
+
+_PREFIX = "tokenizer.ggml."
+#: Each rule for cutting words shows in this.
+_PROBE = (
+    "It's 1234567 o'clock; THEY'LL pay 3.14²/camelCase!!/\n\n\tGrüße  Жизнь, 日本語 हिन्दी 🦉.\r\n"
+    "def f(x):\n        return  x[10]+2000 "
+)
+
+
+def _vocabulary(content: Json, size: int) -> Json:
+    added = {token["content"]: token["special"] for token in content["added_tokens"]}
+    by_id = {i: text for text, i in content["model"]["vocab"].items()}
+    find = build(content).token_to_id
+    by_id |= {find(text): text for text in added}
+
+    def sort(text: str | None) -> int:
+        if text is None:
+            return gguf.UNUSED
+        if text in added:
+            return gguf.CONTROL if added[text] else gguf.USER_DEFINED
+        is_byte = content["model"].get("byte_fallback") and re.fullmatch("<0x..>", text)
+        return gguf.BYTE if is_byte else gguf.NORMAL
+
+    return {
+        "tokens": [by_id.get(i, f"[PAD{i}]") for i in range(size)],
+        "token_type": [sort(by_id.get(i)) for i in range(size)],
+    }
+
+
+def _ways(content: Json, tokens: list[str]) -> Iterator[Json]:
+    """The kinds of tokenizer that it might be."""
+    merges = [m.split(" ") if isinstance(m, str) else m for m in content["model"]["merges"]]
+    if content["model"].get("byte_fallback"):
+        ranks = {"".join(pair): -1.0 - rank for rank, pair in reversed(list(enumerate(merges)))}
+        scores = [ranks.get(token, 0.0) for token in tokens]
+        for spaced in (True, False):
+            yield {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
+        return
+    written = json.dumps(content["pre_tokenizer"])
+    stated = [name for name, rule in gguf.SPLITTINGS.items() if json.dumps(rule.patterns[0]) in written]
+    whole_words = bool(content["model"].get("ignore_merges"))
+    for name in dict.fromkeys([*stated, *gguf.SPLITTINGS]):
+        if gguf.SPLITTINGS[name].like_llama3 == whole_words:
+            yield {"model": "gpt2", "pre": name, "merges": list(map(" ".join, merges)) or ["a b"]}
+
+
+def describe(folder: Path, adapter: Path | None, vocab_size: int) -> dict[str, Any]:
+    """With the chat templates, and the tokens that end an answer."""
+    tokenizer, definition = Tokenizer(folder, adapter), read_definition(folder, adapter)
+    content = definition.content
+    refusal = Unsupported(f"{folder}: anybit cannot write this tokenizer to GGUF; llama.cpp's converter may")
+    if "merges" not in content["model"]:
+        raise refusal
+    (before, after), _ = tokenizer.frame(1)
+    stored = _vocabulary(content, vocab_size)
+    stored |= {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+    for name, key in gguf.KEYS.items():
+        if (token := tokenizer.token_id(definition.named.get(f"{name}_token", ""))) is not None:
+            stored[f"{key}_token_id"] = token
+    if before:
+        stored["bos_token_id"] = before[0]
+    listed = read_optional_json(folder / "generation_config.json").get("eos_token_id")
+    ends = [*tokenizer.end_tokens, *(listed if isinstance(listed, list) else [listed])]
+    ends = list(dict.fromkeys(token for token in ends if isinstance(token, int)))
+    stored |= dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), ends, strict=False))
+
+    def pieces(built: Any) -> Any:
+        cutter = getattr(built, "pre_tokenizer", None) if "pre_tokenizer" in content else None
+        words = cutter.pre_tokenize_str(_PROBE) if cutter and not content["model"].get("byte_fallback") else ()
+        return list(built.encode(_PROBE).ids), [span for _, span in words]
+
+    wanted = pieces(build(content))
+    for way in _ways(content, stored["tokens"]):
+        if pieces(build(gguf.tokenizer_from(folder, stored | way)[0])) == wanted:
+            keys = {_PREFIX + key: value for key, value in (stored | way).items()}
+            for name, template in tokenizer.chat_templates.items():
+                keys["tokenizer.chat_template" + f".{name}" * (name != "default")] = template
+            return keys
+    raise refusal

@@ -1,0 +1,22 @@
+#include "quantize/outputs.hpp"
+
+namespace anybit::llm {
+
+QuantizeReport quantize_checkpoint(const std::filesystem::path& folder, const std::filesystem::path& out,
+                                   const QuantizeOptions& options) {
+  return quantizer::write_bitsandbytes(folder, out, options);
+}
+
+QuantizeReport quantize_to_gguf(const std::filesystem::path& folder, const std::filesystem::path& out,
+                                const QuantizeOptions& options, const GgufOptions& gguf) {
+  return quantizer::write_gguf(folder, out, options, gguf);
+}
+
+void check_quantize(const std::filesystem::path& folder, const std::filesystem::path& out,
+                    const QuantizeOptions& options, const GgufOptions* gguf) {
+  quantizer::Source source(folder, options);
+  if (gguf != nullptr) return quantizer::check_gguf(source, out, *gguf);
+  quantizer::check_bitsandbytes(out, options);
+}
+
+}  // namespace anybit::llm

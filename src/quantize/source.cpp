@@ -1,0 +1,85 @@
+#include "quantize/source.hpp"
+
+#include "core/text.hpp"
+#include "llm/architectures/architectures.hpp"
+
+namespace anybit::quantizer {
+namespace {
+
+io::Checkpoint open_original(const std::filesystem::path& folder) {
+  llm::check_config(folder);
+  io::Checkpoint checkpoint(folder);
+  if (const io::Method method = io::quantization_method(checkpoint); method != io::Method::none) {
+    throw Unsupported(concat(folder.string(),
+                             method == io::Method::gguf ? " is GGUF" : " is already quantized",
+                             "; it runs as it is, and another "
+                             "format has to be made from the original"));
+  }
+  return checkpoint;
+}
+
+Tensor merged(const Tensor& stored, const io::Lora& lora) {
+  const Tensor weight = compute(ops::Cast{DType::f32}, stored);
+  const Tensor b = compute(ops::Cast{DType::f32}, lora.b);
+  for (float& element : b.span<float>()) element = static_cast<float>(element * lora.scale);
+  Tensor sum = compute(ops::Add{}, weight, compute(ops::Matmul{}, b, compute(ops::Cast{DType::f32}, lora.a)));
+  if (!lora.magnitude.defined()) return sum;
+  const Tensor factors = llm::dora_factors(host_registry(), weight, lora);
+  for (std::int64_t row = 0; row < factors.size(); ++row) {
+    for (float& element : sum.slice(row, 1).span<float>()) element *= factors.data<float>()[row];
+  }
+  return sum;
+}
+
+}  // namespace
+
+Source::Source(const std::filesystem::path& folder, const llm::QuantizeOptions& options)
+    : checkpoint_(open_original(folder)),
+      builder_({checkpoint_, nullptr, &survey_}, host_registry(), {llm::Quantization::none}) {
+  llm::build_architecture(builder_);
+  const char* obstacle = info().task != llm::Task::generation ? "generates no text"
+                         : info().has_experts ? "has experts, which anybit cannot write"
+                         : checkpoint_.config()["text_config"] ? "is multimodal, and anybit would keep only its text model"
+                                                               : nullptr;
+  if (obstacle != nullptr)
+    throw Unsupported(concat(folder.string(), " ", obstacle, "; run it as it is, and it is quantized as it loads"));
+  builder_.weights().note_unused(options.note);
+  graph_ = builder_.take_graph();
+  if (options.adapter.empty()) return;
+  adapter_.emplace(options.adapter);
+  for (const auto& named : survey_) change_of(named.first);
+  adapter_->check_all_used(
+      "it is for another model, or changes an embedding or a tied head, which cannot be merged");
+}
+
+std::int64_t Source::weight_count() const {
+  std::int64_t count = 0;
+  for (const auto& named : survey_) count += named.second.type.shape.size();
+  return count;
+}
+
+TensorType Source::type_of(const std::string& name) const {
+  const auto& [type, role] = survey_.at(name);
+  return {type.dtype, role == llm::Role::transposed_linear ? Shape{type.shape[1], type.shape[0]} : type.shape};
+}
+
+Source::Change Source::change_of(const std::string& name) {
+  const auto& [type, role] = survey_.at(name);
+  const bool is_layer = role != llm::Role::plain || name == concat(llm::kHead, kWeight);
+  if (!adapter_ || (!is_layer && type.shape.rank() > 1)) return {};
+  Change change{adapter_->replacement(name, type.shape)};
+  if (is_layer) change.lora = adapter_->lora(module_of(name), type_of(name).shape);
+  if (change.lora && change.lora->bias.defined())
+    throw Unsupported("lora_bias is set, and such an adapter cannot be merged");
+  return change;
+}
+
+Tensor Source::read(const std::string& name) {
+  const auto& [type, role] = survey_.at(name);
+  const auto [whole, lora] = change_of(name);
+  Tensor data = whole ? *whole : checkpoint_.weights(builder_.weights().stored_name(name), type.shape);
+  if (role == llm::Role::transposed_linear) data = compute(ops::Transpose{}, data);
+  return lora ? merged(data, *lora) : data;
+}
+
+}  // namespace anybit::quantizer
