@@ -58,7 +58,9 @@ class Contest:
         against = ["--kl-divergence", "--kl-divergence-base", self.folder / "logits"]
         threads = anybit.get_num_threads()
         said = self._tool("perplexity", "-m", file, "-c", WINDOW, "-t", threads, *against)
-        kl, top1 = (re.findall(rf"{key}:\s*(\S+)", said)[0] for key in (r"Mean\s+KLD", "Same top p"))
+        kl, top1 = (
+            re.findall(rf"{key}:\s*(\S+)", said)[0] for key in (r"Mean\s+KLD", "Same top p")
+        )
         return {"bytes": file.stat().st_size, "kl": float(kl), "top1": float(top1) / 100}
 
     def _tuned(self, name: str, **options: Any) -> tuple[Path, float]:

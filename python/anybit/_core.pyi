@@ -190,7 +190,11 @@ class Divergence:
     @property
     def top1(self) -> float: ...
     def score(
-        self, base: Model, other: Model, tokens: Sequence[int], progress: Callable[[int, int], None] | None
+        self,
+        base: Model,
+        other: Model,
+        tokens: Sequence[int],
+        progress: Callable[[int, int], None] | None,
     ) -> list[float]: ...
 
 class QuantizeReport:

@@ -13,12 +13,35 @@ from anybit.tokenizer import Tokenizer
 LENGTH, FEWEST = 256, 8
 DEFAULT_TOKENS = 16384
 
-_SUBJECTS = (
-    "a medieval war; cell biology; a rock band; tax law; a river in Asia; baking bread; a football "
-    "season; black holes; a railway line; insomnia; a video game; inflation; an old novel; a "
-    "hurricane; the Roman senate; car engines; a television series; prime numbers; coral reefs; a "
-    "painter's life; climbing; an election; vaccines; a cathedral; chemistry at home; grief; a warship"
-).split("; ")
+_SUBJECTS = [
+    "a medieval war",
+    "cell biology",
+    "a rock band",
+    "tax law",
+    "a river in Asia",
+    "baking bread",
+    "a football season",
+    "black holes",
+    "a railway line",
+    "insomnia",
+    "a video game",
+    "inflation",
+    "an old novel",
+    "a hurricane",
+    "the Roman senate",
+    "car engines",
+    "a television series",
+    "prime numbers",
+    "coral reefs",
+    "a painter's life",
+    "climbing",
+    "an election",
+    "vaccines",
+    "a cathedral",
+    "chemistry at home",
+    "grief",
+    "a warship",
+]
 _REQUESTS = (
     "Write an encyclopedia article about {}, with names, dates and figures.",
     "Explain {} to a child.",
@@ -28,17 +51,22 @@ _REQUESTS = (
     "Two friends argue about {}. Write their dialogue.",
     "Invent an arithmetic problem about {}, and solve it step by step.",
 )
-_PROGRAMS = (
-    "sorts records by date; parses a CSV file; finds the shortest path in a graph; serves JSON over "
-    "HTTP; counts words; multiplies matrices; keeps a cache of recent results"
-).split("; ")
+_PROGRAMS = [
+    "sorts records by date",
+    "parses a CSV file",
+    "finds the shortest path in a graph",
+    "serves JSON over HTTP",
+    "counts words",
+    "multiplies matrices",
+    "keeps a cache of recent results",
+]
 _LANGUAGES = ("Python", "C++", "JavaScript", "SQL", "Rust", "Bash", "Java")
 _ABROAD = (
     "Erkläre ausführlich, wie ein Gewitter entsteht.",
     "Raconte l'histoire d'une ville de France.",
     "Escribe una receta y explica cada paso.",
     "请介绍一下中国古代的重要发明。",
-    "Расскажи подробно о том, как работает сердце.",
+    "Расскажи подробно, как работает сердце.",
     "日本の四季について説明してください。",
     "Descreva uma viagem pelo Brasil.",
     "اكتب مقالاً قصيراً عن أهمية الماء.",
@@ -83,9 +111,18 @@ def _write(model: Model, tokens: int, progress: bool) -> list[list[int]]:
     try:
         with progress_bar("writing calibration text", enabled=progress) as report:
             while (missing := tokens - sum(map(len, texts))) > 0 or len(texts) < FEWEST:
-                prompts = [_prompt(model.tokenizer, choose)[: length // 2] for _ in range(max(missing // length, FEWEST))]
+                prompts = [
+                    _prompt(model.tokenizer, choose)[: length // 2]
+                    for _ in range(max(missing // length, FEWEST))
+                ]
                 answers = [
-                    engine.submit(prompt, max_tokens=length - len(prompt), temperature=1, min_p=0.01, seed=len(texts) + i)
+                    engine.submit(
+                        prompt,
+                        max_tokens=length - len(prompt),
+                        temperature=1,
+                        min_p=0.01,
+                        seed=len(texts) + i,
+                    )
                     for i, prompt in enumerate(prompts)
                 ]
                 for prompt, answer in zip(prompts, answers, strict=True):
@@ -98,9 +135,13 @@ def _write(model: Model, tokens: int, progress: bool) -> list[list[int]]:
     return texts
 
 
-def sample(folder: Path, adapter: Path | None, tokens: int, *, progress: bool = False) -> list[list[int]]:
+def sample(
+    folder: Path, adapter: Path | None, tokens: int, *, progress: bool = False
+) -> list[list[int]]:
     """Texts that the model writes itself, always the same. For that it is loaded in NF4."""
-    return _write(load(folder, adapter=adapter, kv_bits=8, backend="cpu", cache=False), tokens, progress)
+    return _write(
+        load(folder, adapter=adapter, kv_bits=8, backend="cpu", cache=False), tokens, progress
+    )
 
 
 def cut(text: str, tokenizer: Tokenizer, context_length: int, tokens: int) -> list[list[int]]:

@@ -306,13 +306,18 @@ class Model:
         return self._values(found)
 
     def perplexity(
-        self, text: str, *, window: int | None = None, against: "Model | None" = None, progress: bool = False
+        self,
+        text: str,
+        *,
+        window: int | None = None,
+        against: "Model | None" = None,
+        progress: bool = False,
     ) -> Perplexity:
         """exp of the mean negative log probability of each token but the first.
 
         The text is read in windows of `window` tokens (by default 1,024, or the context length if
-        that is less). Each starts afresh from the last token of the one before. `against` is a model
-        with the same vocabulary, such as the one that this was quantized from.
+        that is less). Each starts afresh from the last token of the one before. `against` is a
+        model with the same vocabulary, such as the one that this was quantized from.
         """
         if not isinstance(against, Model | None):
             raise InvalidArgument(f"against is {against!r:.60}, but must be a model from `load`")
@@ -321,8 +326,7 @@ class Model:
             window = min(DEFAULT_WINDOW, context)
         if not 2 <= whole("window", window, 63) <= context:
             raise InvalidArgument(
-                f"window is {window}, but must be from 2 to the context length, "
-                f"{context}"
+                f"window is {window}, but must be from 2 to the context length, {context}"
             )
         tokens = self.tokenizer.encode(text)
         if len(tokens) < 2:
@@ -331,11 +335,15 @@ class Model:
             )
         if against and against.vocab_size != self.vocab_size:
             raise InvalidArgument(
-                f"the models' vocabularies differ: {self.vocab_size} and {against.vocab_size} tokens"
+                f"the vocabularies differ: {self.vocab_size} and {against.vocab_size} tokens"
             )
         plain = {"add_special_tokens": False}
-        if against and against.tokenizer.encode(text, **plain) != self.tokenizer.encode(text, **plain):
-            raise InvalidArgument("the models' vocabularies differ: they cut the text into other tokens")
+        if against and against.tokenizer.encode(text, **plain) != self.tokenizer.encode(
+            text, **plain
+        ):
+            raise InvalidArgument(
+                "the models' vocabularies differ: they cut the text into other tokens"
+            )
         session, divergence = self.session(), _core.Divergence()
         scores: list[float] = []
         with progress_bar("scoring", enabled=progress) as report:

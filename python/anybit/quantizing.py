@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from anybit import _core, calibration as texts, hub
+from anybit import _core, hub
+from anybit import calibration as texts
 from anybit._core import InvalidArgument
 from anybit.choices import StoredQuant
 from anybit.files import expand
@@ -79,7 +80,9 @@ def quantize(
         model, adapter, revision=revision, subfolder=subfolder, update=update, progress=progress
     )
     target: str | Path = os.fspath(out) and expand(out)
-    run = partial(_core.quantize_checkpoint, folder, target, quant, bool(double_quant), adapter=lora)
+    run = partial(
+        _core.quantize_checkpoint, folder, target, quant, bool(double_quant), adapter=lora
+    )
 
     samples: list[list[int]] = []
     if tune:  # All that can be refused is, before minutes of work.

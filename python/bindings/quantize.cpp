@@ -14,27 +14,38 @@ using namespace nb::literals;
 using Path = std::filesystem::path;
 
 /// With `gguf`, the bits and the metadata of such a file. With `only_check`, nothing is written.
-llm::QuantizeReport quantize_model(const Path& folder, const Path& out, nb::handle quant, bool double_quant,
-                                   nb::handle progress, std::vector<Tokens> calibration, const std::optional<Path>& adapter,
-                                   const std::optional<std::pair<double, std::string>>& gguf, bool only_check) {
-  const llm::QuantizeOptions options{llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
-                                     double_quant, progress_to(progress), only_check ? llm::Note() : warn,
-                                     std::move(calibration), adapter.value_or("")};
-  const llm::GgufOptions as_gguf = gguf ? llm::GgufOptions{gguf->first, gguf->second} : llm::GgufOptions();
+llm::QuantizeReport quantize_model(const Path& folder, const Path& out, nb::handle quant,
+                                   bool double_quant, nb::handle progress,
+                                   std::vector<Tokens> calibration,
+                                   const std::optional<Path>& adapter,
+                                   const std::optional<std::pair<double, std::string>>& gguf,
+                                   bool only_check) {
+  const llm::QuantizeOptions options{
+      llm::parse_quantization(expect<std::string>(quant, "quant", "a name")),
+      double_quant,
+      progress_to(progress),
+      only_check ? llm::Note() : warn,
+      std::move(calibration),
+      adapter.value_or("")};
+  const llm::GgufOptions as_gguf =
+      gguf ? llm::GgufOptions{gguf->first, gguf->second} : llm::GgufOptions();
   const nb::gil_scoped_release released;
   if (!only_check)
-    return gguf ? llm::quantize_to_gguf(folder, out, options, as_gguf) : llm::quantize_checkpoint(folder, out, options);
+    return gguf ? llm::quantize_to_gguf(folder, out, options, as_gguf)
+                : llm::quantize_checkpoint(folder, out, options);
   llm::check_quantize(folder, out, options, gguf ? &as_gguf : nullptr);
   return {};
 }
 
 /// `Session::score` from the start of both models, which also adds their predictions' divergence.
-std::vector<double> score_against(llm::Divergence& divergence, const ModelHandle& base, const ModelHandle& other,
-                                  const Tokens& tokens, nb::handle progress) {
+std::vector<double> score_against(llm::Divergence& divergence, const ModelHandle& base,
+                                  const ModelHandle& other, const Tokens& tokens,
+                                  nb::handle progress) {
   const nb::gil_scoped_release released;
   llm::Session original(base.model);
   return llm::Session(other.model).score(tokens, progress_to(progress), [&](const Tensor& logits) {
-    const auto fed = std::span(tokens).subspan(original.tokens().size(), static_cast<std::size_t>(logits.shape()[0]));
+    const auto fed = std::span(tokens).subspan(original.tokens().size(),
+                                               static_cast<std::size_t>(logits.shape()[0]));
     divergence.add(original.feed_all(fed), logits);
   });
 }
@@ -52,9 +63,9 @@ void bind_quantize(nb::module_& module) {
       .def_ro("bytes", &llm::QuantizeReport::bytes)
       .def_ro("weights", &llm::QuantizeReport::weights)
       .def_ro("divergence", &llm::QuantizeReport::divergence);
-  module.def("quantize_checkpoint", quantize_model, "folder"_a, "out"_a, "quant"_a.none(), "double_quant"_a,
-             "progress"_a = nb::none(), "calibration"_a = nb::list(), "adapter"_a = nb::none(),
-             "gguf"_a = nb::none(), "only_check"_a = false);
+  module.def("quantize_checkpoint", quantize_model, "folder"_a, "out"_a, "quant"_a.none(),
+             "double_quant"_a, "progress"_a = nb::none(), "calibration"_a = nb::list(),
+             "adapter"_a = nb::none(), "gguf"_a = nb::none(), "only_check"_a = false);
 }
 
 }  // namespace anybit::python

@@ -2,13 +2,15 @@
 
 namespace anybit::llm {
 
-QuantizeReport quantize_checkpoint(const std::filesystem::path& folder, const std::filesystem::path& out,
+QuantizeReport quantize_checkpoint(const std::filesystem::path& folder,
+                                   const std::filesystem::path& out,
                                    const QuantizeOptions& options) {
   return quantizer::write_bitsandbytes(folder, out, options);
 }
 
-QuantizeReport quantize_to_gguf(const std::filesystem::path& folder, const std::filesystem::path& out,
-                                const QuantizeOptions& options, const GgufOptions& gguf) {
+QuantizeReport quantize_to_gguf(const std::filesystem::path& folder,
+                                const std::filesystem::path& out, const QuantizeOptions& options,
+                                const GgufOptions& gguf) {
   return quantizer::write_gguf(folder, out, options, gguf);
 }
 

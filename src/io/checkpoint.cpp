@@ -197,12 +197,15 @@ std::vector<FileStamp> Checkpoint::stamps() const {
 
 Digest Checkpoint::digest() const {
   Digest all;
-  const auto is_text = [](const std::string& name) { return name.find("language_model.") != std::string::npos; };
+  const auto is_text = [](const std::string& name) {
+    return name.find("language_model.") != std::string::npos;
+  };
   if (config_["text_config"] && std::ranges::any_of(names(), is_text)) {
     for (const auto& [name, place] : places_) {
       const TensorFile::Entry& own = entry(name);
       if (is_text(name) || name.starts_with("lm_head."))
-        all = all.then(Digest::of(concat(name, own.dtype_name, own.shape))).then(place.file->digest(&own));
+        all = all.then(Digest::of(concat(name, own.dtype_name, own.shape)))
+                  .then(place.file->digest(&own));
     }
     return all;
   }

@@ -50,7 +50,8 @@ class Checkpoint {
   /// Each checks as that does, and reads nothing.
   TensorType weights_type(const std::string& name, const Shape& shape) const;
   void expect_shape(const std::string& name, const Shape& shape) const;
-  /// Of the contents of the files with weights; of a multimodal model, only of its text model's tensors.
+  /// Of the contents of the files with weights; of a multimodal model, only of its text model's
+  /// tensors.
   Digest digest() const;
   std::vector<FileStamp> stamps() const;
 

@@ -18,7 +18,8 @@ TensorFile::TensorFile(const std::filesystem::path& path)
 Digest TensorFile::digest(const Entry* only) const {
   constexpr std::int64_t kPiece = std::int64_t{4} << 20;
   const std::size_t start = only != nullptr ? data_offset_ + only->begin : 0;
-  const auto size = static_cast<std::int64_t>(only != nullptr ? only->end - only->begin : file_->bytes().size());
+  const auto size =
+      static_cast<std::int64_t>(only != nullptr ? only->end - only->begin : file_->bytes().size());
   std::vector<Digest> pieces(static_cast<std::size_t>(ceil_div(size, kPiece)));
   parallel_for(std::ssize(pieces), 1, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) {

@@ -29,13 +29,12 @@ void check_tokens(const ModelInfo& info, std::span<const std::int32_t> tokens, s
   }
 }
 
-const Model& expect_generator(const Model& model) {
+void expect_generator(const Model& model) {
   if (const Task task = model.info().task; task != Task::generation) {
     throw InvalidArgument(concat("the model is for ", to_string(task),
                                  ", and generates no text; use ",
                                  task == Task::embedding ? "embed" : "rerank"));
   }
-  return model;
 }
 
 void check_not_overwritten(const ModelInfo& info) {

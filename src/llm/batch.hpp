@@ -56,8 +56,8 @@ Tensor resized(const Tensor& old, std::int64_t count);
 void check_tokens(const ModelInfo& info, std::span<const std::int32_t> tokens, std::size_t after,
                   std::int64_t context);
 
-/// Gives the model. Throws InvalidArgument unless it generates text.
-const Model& expect_generator(const Model& model);
+/// Throws InvalidArgument unless the model generates text.
+void expect_generator(const Model& model);
 
 /// Throws FileError if what the model computes can no longer be stored under its key.
 void check_not_overwritten(const ModelInfo& info);

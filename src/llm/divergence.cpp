@@ -9,10 +9,11 @@
 
 namespace anybit::llm {
 
-// With p and q the two softmaxes, and a and b their logits: Σ p · (a - b) + log Σ eᵇ - log Σ eᵃ. The
-// last two follow from each one's likeliest token, whose probability cannot have underflowed.
+// With p and q the two softmaxes, and a and b their logits: Σ p · (a - b) + log Σ eᵇ - log Σ eᵃ.
+// The last two follow from each one's likeliest token, whose probability cannot have underflowed.
 void Divergence::add(const Tensor& base, const Tensor& other) {
-  if (base.type() != other.type() || base.dtype() != DType::f32 || base.shape().rank() != 2 || base.shape()[1] == 0) {
+  if (base.type() != other.type() || base.dtype() != DType::f32 || base.shape().rank() != 2 ||
+      base.shape()[1] == 0) {
     throw InvalidArgument(concat("the logits are ", base.type(), " and ", other.type(),
                                  ", but must be f32 of the same tokens and vocabulary"));
   }

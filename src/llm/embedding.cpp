@@ -52,8 +52,9 @@ class Reader {
         runner_(model, Model::kBatchSequences),
         cache_(model),
         states_(Tensor::empty(DType::f32, {info_.batch_tokens, info_.output_size})),
-        pages_(static_cast<std::size_t>(ops::KvLayout::pages_for(info_.planned_positions + kRows) +
-                                        Model::kBatchSequences)) {
+        pages_(static_cast<std::size_t>(
+            ops::KvLayout::pages_for(info_.planned_positions + std::int64_t{kRows}) +
+            Model::kBatchSequences)) {
     std::iota(pages_.begin(), pages_.end(), 0);
     texts_.reserve(Model::kBatchSequences);
   }

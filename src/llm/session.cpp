@@ -29,7 +29,9 @@ std::span<const std::int32_t> batch_at(std::span<const std::int32_t> tokens, std
 
 struct Session::Runner {
   explicit Runner(const Model& model)
-      : batches(expect_generator(model), 1), trail(Trail::make(model.info(), batches.cells())) {}
+      : batches(model, 1), trail(Trail::make(model.info(), batches.cells())) {
+    expect_generator(model);
+  }
 
   BatchRunner batches;
   std::unique_ptr<Trail> trail;
@@ -115,7 +117,8 @@ Tensor Session::feed_all(std::span<const std::int32_t> tokens) {
   return logits;
 }
 
-std::vector<double> Session::score(std::span<const std::int32_t> tokens, const Progress& progress, const std::function<void(const Tensor&)>& look) {
+std::vector<double> Session::score(std::span<const std::int32_t> tokens, const Progress& progress,
+                                   const std::function<void(const Tensor&)>& look) {
   // Smaller batches than usual, because here every row has logits.
   constexpr std::size_t kScoreBatch = 64;
   make_room(tokens);

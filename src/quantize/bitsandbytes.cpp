@@ -41,25 +41,30 @@ io::LayerFormat format_for(const llm::QuantizeOptions& options) {
 }
 
 /// The same tensors as `nearest_codes` gives. A scale may be negative, which mirrors the codebook.
-std::vector<Tensor> tuned_codes(const Tensor& weight, const Feedback& feedback, const io::LayerFormat& format) {
+std::vector<Tensor> tuned_codes(const Tensor& weight, const Feedback& feedback,
+                                const io::LayerFormat& format) {
   constexpr std::int64_t kBlock = io::LayerFormat::kBlocksize;
-  const std::vector<Tensor> stored{Tensor::empty(DType::u8, {weight.size() / 2}), Tensor::empty(DType::f32, {weight.size() / kBlock})};
+  const std::vector<Tensor> stored{Tensor::empty(DType::u8, {weight.size() / 2}),
+                                   Tensor::empty(DType::f32, {weight.size() / kBlock})};
   const WeightFormat plain = format_of(format.type.value_or(Quant4::nf4), kBlock, false);
   round_matrix(weight, feedback, plain, DType::f32, [&](const Rounded& rows) {
     const std::int64_t first = rows.first * weight.shape()[1];
     const std::uint8_t* codes = rows.stored.codes.data<std::uint8_t>();
-    for (std::uint8_t& pair : stored[0].slice(first / 2, rows.weights.size() / 2).span<std::uint8_t>()) {
+    for (std::uint8_t& pair :
+         stored[0].slice(first / 2, rows.weights.size() / 2).span<std::uint8_t>()) {
       pair = static_cast<std::uint8_t>(codes[0] << 4 | codes[1]);
       codes += 2;
     }
     copy(rows.stored.scales, stored[1].slice(first / kBlock, rows.stored.scales.size()));
   });
-  const auto run = [](const ops::Op& op, const std::vector<Tensor>& inputs) { return host_registry().run(op, inputs); };
+  const auto run = [](const ops::Op& op, const std::vector<Tensor>& inputs) {
+    return host_registry().run(op, inputs);
+  };
   return format.double_quant ? ops::double_quantize(stored, dynamic_codebook(), run) : stored;
 }
 
 std::vector<Tensor> nearest_codes(const std::string& name, const Tensor& weight,
-                             const io::LayerFormat& format) {
+                                  const io::LayerFormat& format) {
   const auto run = [&](const ops::Op& op, const std::vector<Tensor>& inputs) {
     std::vector<Tensor> outputs = host_registry().run(op, inputs);
     for (const float absmax : outputs[1].span<float>()) {  // Each quantizer gives those second.
@@ -101,7 +106,8 @@ void check_bitsandbytes(const fs::path& out, const llm::QuantizeOptions& options
   const io::NewFolder trial(out);
 }
 
-llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& out, const llm::QuantizeOptions& options) {
+llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& out,
+                                       const llm::QuantizeOptions& options) {
   const io::LayerFormat format = format_for(options);
   Source source(folder, options);
   std::optional<Calibration> calibration;
@@ -129,13 +135,15 @@ llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& o
     const TensorType type = source.type_of(name);
     if (source.survey().at(name).role == Role::plain) return Tensor();
     if (type.shape[1] % io::LayerFormat::kBlocksize == 0 && tuned.insert(name).second) {
-      format.write(file, module_of(name), type, tuned_codes(source.read(name), matrix.feedback, format));
+      format.write(file, module_of(name), type,
+                   tuned_codes(source.read(name), matrix.feedback, format));
     } else if (options.note) {
       options.note(concat(name, " is not tuned, since its rows are no whole blocks of 64"));
     }
     return Tensor();
   };
-  if (calibration) calibration->sweep(std::array{io::LayerFormat::kBlocksize}, tune, options.progress);
+  if (calibration)
+    calibration->sweep(std::array{io::LayerFormat::kBlocksize}, tune, options.progress);
 
   std::size_t done = 0;
   for (const auto& [name, tensor] : source.survey()) {
@@ -144,7 +152,9 @@ llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& o
     if (tensor.role != Role::plain) {
       format.write(file, module_of(name), source.type_of(name), nearest_codes(name, data, format));
     } else {
-      file.write(name, data.dtype() == tensor.type.dtype ? data : compute(ops::Cast{tensor.type.dtype}, data));
+      file.write(name, data.dtype() == tensor.type.dtype
+                           ? data
+                           : compute(ops::Cast{tensor.type.dtype}, data));
     }
     if (options.progress && !calibration) options.progress(done += tensor.type.bytes(), total);
   }
@@ -154,10 +164,12 @@ llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& o
   // Last, so that a folder which a crash leaves behind is either no checkpoint or a whole one.
   const std::string changes = concat(R"({"transformers_weights": null, "quantization_config": )",
                                      format.quantization_config(computes_in), "}");
-  write_durably(target.partial() / "config.json", bytes_of(source.checkpoint().config().patched(changes)));
+  write_durably(target.partial() / "config.json",
+                bytes_of(source.checkpoint().config().patched(changes)));
   const std::size_t bytes = InputFile(weights).size();
   target.commit("config.json");
-  return {bytes, source.weight_count(), calibration ? calibration->compare(out) : llm::Divergence()};
+  return {bytes, source.weight_count(),
+          calibration ? calibration->compare(out) : llm::Divergence()};
 }
 
 }  // namespace anybit::quantizer

@@ -20,7 +20,8 @@ void advance(StageRunner& runner, std::vector<Stream>& streams) {
 }
 
 /// `head` is the last stage, and `originals` have been through theirs.
-double kl_after(StageRunner& head, const std::vector<Stream>& streams, const std::vector<Stream>& originals) {
+double kl_after(StageRunner& head, const std::vector<Stream>& streams,
+                const std::vector<Stream>& originals) {
   llm::Divergence divergence;
   for (std::size_t i = 0; i < streams.size(); ++i)
     divergence.add(originals[i].carried.begin()->second, head.run(streams[i]).begin()->second);
@@ -32,21 +33,25 @@ double kl_after(StageRunner& head, const std::vector<Stream>& streams, const std
 Calibration::Calibration(Source& source, const std::vector<Tokens>& texts)
     : source_(source), stages_(cut_into_stages(source.graph())) {
   if (texts.size() < kFewestTexts)
-    throw InvalidArgument(concat("the calibration has ", texts.size(), " texts, but needs ", kFewestTexts));
+    throw InvalidArgument(
+        concat("the calibration has ", texts.size(), " texts, but needs ", kFewestTexts));
   const std::size_t every = std::max(kFewestTexts, texts.size() / kMostHeldOut);
   for (std::size_t i = 0; i < texts.size(); ++i) {
-    llm::check_tokens(source.info(), texts[i], 0, std::min(llm::Model::kBatchTokens, source.info().context_length));
+    llm::check_tokens(source.info(), texts[i], 0,
+                      std::min(llm::Model::kBatchTokens, source.info().context_length));
     (i % every == every / 2 ? held_out_ : sample_).push_back({texts[i]});
   }
   while (probes_.size() < kProbes) {
-    const auto taken = sample_.begin() + static_cast<std::ptrdiff_t>(sample_.size() * probes_.size() / kProbes);
+    const auto taken =
+        sample_.begin() + static_cast<std::ptrdiff_t>(sample_.size() * probes_.size() / kProbes);
     probes_.push_back(*taken);
     probes_.back().tokens.resize(std::min(taken->tokens.size(), kProbeTokens));
     sample_.erase(taken);
   }
 }
 
-Calibration::MomentsByInput Calibration::gather(const Stage& stage, bool is_last, const std::function<void()>& tick) {
+Calibration::MomentsByInput Calibration::gather(const Stage& stage, bool is_last,
+                                                const std::function<void()>& tick) {
   MomentsByInput moments;
   std::vector<ir::ValueId> wanted = is_last ? std::vector<ir::ValueId>() : stage.handed_on;
   for (const Use& use : stage.uses) {
@@ -69,7 +74,8 @@ Calibration::MomentsByInput Calibration::gather(const Stage& stage, bool is_last
   return moments;
 }
 
-std::vector<double> Calibration::sweep(std::span<const std::int64_t> groups, Visit visit, const Progress& progress) {
+std::vector<double> Calibration::sweep(std::span<const std::int64_t> groups, Visit visit,
+                                       const Progress& progress) {
   /// The probes, once for each matrix that has been replaced.
   std::vector<Streams> damaged;
   std::vector<double> divergences;

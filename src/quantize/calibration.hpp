@@ -22,7 +22,8 @@ class Calibration {
 
   /// Visits each use of a matrix in turn. Gives the KL divergence that each set of other weights
   /// causes by itself, in the same order. `groups` is as `Moments::feedback` takes it.
-  std::vector<double> sweep(std::span<const std::int64_t> groups, Visit visit, const Progress& progress);
+  std::vector<double> sweep(std::span<const std::int64_t> groups, Visit visit,
+                            const Progress& progress);
   /// After that: how far a stored model is from the original, on the texts that were held out.
   llm::Divergence compare(const std::filesystem::path& model);
 

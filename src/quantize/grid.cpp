@@ -28,20 +28,22 @@ void Extremes::include(const Lanes& x) {
 Grid::Grid(const WeightFormat& format, DType floats)
     : format_(format),
       floats_(floats),
-      has_offsets_(format.offset_storage == OffsetStorage::plain || format.has_two_level_offsets()) {
+      has_offsets_(format.offset_storage == OffsetStorage::plain ||
+                   format.has_two_level_offsets()) {
   const int count = 1 << format.bits;
   for (int code = 0; code < count; ++code) {
     const int signed_code = format.family == Family::bytes ? (code ^ 128) - 128 : code - count / 2;
-    const float level = format.family == Family::lookup ? format.codebook.at(static_cast<std::size_t>(code))
-                                                        : static_cast<float>(has_offsets_ ? code : signed_code);
+    const float level = format.family == Family::lookup
+                            ? format.codebook.at(static_cast<std::size_t>(code))
+                            : static_cast<float>(has_offsets_ ? code : signed_code);
     if (level != -128) levels_.emplace_back(level, code);  // llama.cpp's kernels negate bytes.
   }
   std::ranges::sort(levels_);
 
   // GGUF keeps the factors in 4 bits for Q2_K, in 8 for Q6_K, and otherwise in 6.
-  const float factors = format.bits == 2 ? 16 : format.bits == 6 ? 256 : 64;
-  least_factor_ = has_offsets_ ? 0 : -factors / 2;
-  most_factor_ = least_factor_ + factors - 1;
+  const int factors = format.bits == 2 ? 16 : format.bits == 6 ? 256 : 64;
+  least_factor_ = has_offsets_ ? 0 : static_cast<float>(factors) / -2;
+  most_factor_ = least_factor_ + static_cast<float>(factors - 1);
 
   // With few levels it pays to give up on the largest weights. With many, one tries for luck.
   const float least = 1 - std::min(0.45F, 2.6F / static_cast<float>(count));
@@ -73,7 +75,8 @@ void Grid::round(Lanes& x) const {
 }
 
 std::uint8_t Grid::code_of(float level) const {
-  if (format_.family != Family::lookup) return levels_[static_cast<std::size_t>(level - levels_.front().first)].second;
+  if (format_.family != Family::lookup)
+    return levels_[static_cast<std::size_t>(level - levels_.front().first)].second;
   return std::ranges::find(levels_, level, &decltype(levels_)::value_type::first)->second;
 }
 
@@ -86,7 +89,8 @@ Scaling Grid::ideal(const Attempt& attempt, const Extremes& group) const {
       result.scale[i] = (high * group.most[i] - result.offset[i]) / levels_.back().first;
     } else {
       const float largest = group.most[i] > -group.least[i] ? group.most[i] : group.least[i];
-      result.scale[i] = largest * (low > 0 ? low / levels_.front().first : -low / levels_.back().first);
+      result.scale[i] =
+          largest * (low > 0 ? low / levels_.front().first : -low / levels_.back().first);
     }
   }
   return result;
@@ -141,10 +145,13 @@ void Grid::store(const Scaling& scaling, const Scaling& units, std::size_t lane,
     return;
   }
   const std::int64_t span = index * format_.group / kTwoLevelSpan;
-  const auto scale = static_cast<int>(nearest_within(scaling.scale[lane] / units.scale[lane], least_factor_, most_factor_));
-  const auto offset = static_cast<int>(nearest_within(-scaling.offset[lane] / units.offset[lane], 0, most_factor_));
+  const auto scale = static_cast<int>(
+      nearest_within(scaling.scale[lane] / units.scale[lane], least_factor_, most_factor_));
+  const auto offset =
+      static_cast<int>(nearest_within(-scaling.offset[lane] / units.offset[lane], 0, most_factor_));
   const bool shared = format_.offset_storage == OffsetStorage::shared;
-  out.scales.data<std::int8_t>()[index] = static_cast<std::int8_t>(shared ? scale | offset << 4 : scale);
+  out.scales.data<std::int8_t>()[index] =
+      static_cast<std::int8_t>(shared ? scale | offset << 4 : scale);
   anybit::store(out.nested_scales, span, units.scale[lane]);
   if (has_offsets_) anybit::store(out.nested_offset, span, units.offset[lane]);
   if (out.offsets.defined()) anybit::store(out.offsets, index, offset);

@@ -10,23 +10,27 @@
 namespace anybit::quantizer {
 namespace {
 
-/// Sorts pieces by their importance, the single columns within the shortest runs first.
-std::vector<std::int32_t> order_by(const std::vector<double>& importance, std::span<const std::int64_t> groups) {
+/// By the importance of the longest run that a column is in, then of the next, and last its own.
+std::vector<std::int32_t> order_by(const std::vector<double>& importance,
+                                   std::span<const std::int64_t> groups) {
+  std::vector<std::vector<std::pair<double, std::int64_t>>> keys(importance.size());
+  const auto add_keys = [&](std::int64_t length) {
+    for (std::int64_t first = 0; first < std::ssize(keys); first += length) {
+      const double sum =
+          std::accumulate(importance.begin() + first, importance.begin() + first + length, 0.0);
+      for (auto& key : std::span(keys.begin() + first, keys.begin() + first + length))
+        key.emplace_back(-sum, first);
+    }
+  };
+  for (auto length = groups.rbegin(); length != groups.rend(); ++length) {
+    if (std::ssize(keys) % *length == 0) add_keys(*length);
+  }
+  add_keys(1);
   std::vector<std::int32_t> order(importance.size());
   std::iota(order.begin(), order.end(), 0);
-  const std::int64_t all = std::ssize(order);
-  std::vector<std::int64_t> lengths;
-  std::ranges::copy_if(groups, std::back_inserter(lengths), [&](std::int64_t n) { return all % n == 0; });
-  lengths.push_back(all);
-  std::int64_t piece = 1;
-  for (const std::int64_t length : lengths) {
-    std::vector<double> sums(importance.size());
-    const auto sum_of = [&](std::int32_t column) -> double& { return sums[static_cast<std::size_t>(column / piece)]; };
-    for (const std::int32_t column : order) sum_of(column) += importance[static_cast<std::size_t>(column)];
-    for (auto first = order.begin(); first != order.end(); first += length)
-      std::stable_sort(first, first + length, [&](std::int32_t a, std::int32_t b) { return sum_of(a) > sum_of(b); });
-    piece = length;
-  }
+  std::ranges::sort(order, {}, [&](std::int32_t column) -> const auto& {
+    return keys[static_cast<std::size_t>(column)];
+  });
   return order;
 }
 
@@ -48,7 +52,8 @@ std::vector<float> factorize(Triangle& h) {
     };
     eliminate(first, end);
     parallel_for(first / Triangle::kRows, 1, [&](std::int64_t begin, std::int64_t stop) {
-      for (std::int64_t i = begin; i < stop; ++i) eliminate(i * Triangle::kRows, (i + 1) * Triangle::kRows);
+      for (std::int64_t i = begin; i < stop; ++i)
+        eliminate(i * Triangle::kRows, (i + 1) * Triangle::kRows);
     });
 
     const Tensor roots = Tensor::empty(DType::f32, {end - first, first});
@@ -79,7 +84,8 @@ void Triangle::add_square(const Tensor& x, float factor) {
       const Tensor sums = panel(i % 2 == 0 ? count - 1 - i / 2 : i / 2);
       const std::int64_t rows = sums.shape()[0];
       const std::int64_t end = sums.shape()[1];
-      const Tensor part = compute(ops::Linear{}, columns.slice(end - rows, rows), columns.slice(0, end));
+      const Tensor part =
+          compute(ops::Linear{}, columns.slice(end - rows, rows), columns.slice(0, end));
       std::ranges::transform(sums.span<float>(), part.span<float>(), sums.data<float>(),
                              [&](float sum, float term) { return sum + factor * term; });
     }
@@ -99,6 +105,7 @@ Feedback Moments::feedback(std::span<const std::int64_t> groups, double extra) c
   const auto tokens = static_cast<double>(std::max<std::int64_t>(tokens_, 1));
   const double damping = 0.02 + 6 * static_cast<double>(sums_.size) / tokens;
   std::vector<double> squares;
+  squares.reserve(static_cast<std::size_t>(sums_.size));
   for (std::int64_t i = 0; i < sums_.size; ++i) squares.push_back(sums_.row(i)[i] / tokens);
   if (!std::isfinite(std::accumulate(squares.begin(), squares.end(), 0.0)))
     throw FormatError("the model computes a NaN or an infinity; its weights are damaged");
@@ -112,7 +119,8 @@ Feedback Moments::feedback(std::span<const std::int64_t> groups, double extra) c
       float* row = result.shares.row(j);
       const std::int32_t* order = result.order.data();
       for (std::int64_t i = 0; i <= j; ++i)
-        row[i] = static_cast<float>(sums_.row(std::max(order[i], order[j]))[std::min(order[i], order[j])] / tokens);
+        row[i] = static_cast<float>(
+            sums_.row(std::max(order[i], order[j]))[std::min(order[i], order[j])] / tokens);
       row[j] = static_cast<float>(row[j] * (1 + damping) + floor + extra);
     }
   });

@@ -1,8 +1,8 @@
 // What a layer's inputs say about its weights' errors.
 //
 // If a row of weights is off by e, its output is off by e · x, whose mean square is e · H · eᵀ with
-// H = mean(xᵀ · x). Written as H = Lᵀ · D · L, where L is lower triangular with ones on its diagonal,
-// that is a sum of squares:
+// H = mean(xᵀ · x). Written as H = Lᵀ · D · L, where L is lower triangular with ones on its
+// diagonal, that is a sum of squares:
 //
 //   loss = Σⱼ Dⱼ · (eⱼ + Σᵢ₍ᵢ<ⱼ₎ Lⱼᵢ · eᵢ)²
 //
@@ -30,7 +30,8 @@ struct Triangle {
     return elements.unowned().slice(start(p), shape.size()).reshape(shape);
   }
   float* row(std::int64_t i) const {
-    return reinterpret_cast<float*>(elements.raw()) + start(i / kRows) + i % kRows * width(i / kRows);
+    return reinterpret_cast<float*>(elements.raw()) + start(i / kRows) +
+           i % kRows * width(i / kRows);
   }
   /// Adds factor · xᵀ · x, for f32 x[any, n]. That changes its first n rows.
   void add_square(const Tensor& x, float factor);
@@ -58,7 +59,8 @@ class Moments {
   /// f32[tokens, columns]
   void add(const Tensor& x);
   /// The columns with the largest inputs go first, since others can then make up for them. But the
-  /// runs of each length in `groups`, which ascends, stay together. `extra` is added to H's diagonal.
+  /// runs of each length in `groups`, which ascends, stay together. `extra` is added to H's
+  /// diagonal.
   Feedback feedback(std::span<const std::int64_t> groups, double extra = 0) const;
 
  private:

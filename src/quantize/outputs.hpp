@@ -6,11 +6,13 @@
 namespace anybit::quantizer {
 
 void check_bitsandbytes(const std::filesystem::path& out, const llm::QuantizeOptions& options);
-llm::QuantizeReport write_bitsandbytes(const std::filesystem::path& folder, const std::filesystem::path& out,
+llm::QuantizeReport write_bitsandbytes(const std::filesystem::path& folder,
+                                       const std::filesystem::path& out,
                                        const llm::QuantizeOptions& options);
 
 void check_gguf(Source& source, const std::filesystem::path& out, const llm::GgufOptions& gguf);
-llm::QuantizeReport write_gguf(const std::filesystem::path& folder, const std::filesystem::path& out,
+llm::QuantizeReport write_gguf(const std::filesystem::path& folder,
+                               const std::filesystem::path& out,
                                const llm::QuantizeOptions& options, const llm::GgufOptions& gguf);
 
 }  // namespace anybit::quantizer

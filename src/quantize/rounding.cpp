@@ -40,10 +40,12 @@ class Tile {
     const std::int64_t count = debts.shape()[0];
     for (std::int64_t j = 0; j < count; ++j) {
       at(weights_, j) = lanes_at(work_.weights, first + j, first_row_);
-      std::ranges::transform(at(weights_, j), lanes_at(debts, j, first_row_), at(targets_, j).begin(), std::minus());
+      std::ranges::transform(at(weights_, j), lanes_at(debts, j, first_row_),
+                             at(targets_, j).begin(), std::minus());
     }
     for (std::int64_t begin = 0; begin < count; begin += work_.format.group) {
-      if (work_.format.scale_storage == ScaleStorage::two_level && (first + begin) % kTwoLevelSpan == 0)
+      if (work_.format.scale_storage == ScaleStorage::two_level &&
+          (first + begin) % kTwoLevelSpan == 0)
         choose_units(first + begin);
       const std::int64_t end = begin + work_.format.group;
       keep(begin, end, best_scaling(begin, end));
@@ -71,19 +73,22 @@ class Tile {
   void choose_units(std::int64_t first) {
     std::vector<Extremes> groups(static_cast<std::size_t>(kTwoLevelSpan / work_.format.group));
     for (std::int64_t j = 0; j < kTwoLevelSpan; ++j)
-      groups[static_cast<std::size_t>(j / work_.format.group)].include(lanes_at(work_.weights, first + j, first_row_));
+      groups[static_cast<std::size_t>(j / work_.format.group)].include(
+          lanes_at(work_.weights, first + j, first_row_));
     units_ = work_.grid.units_for(groups);
   }
 
   /// Rounds a group into `levels_` and `errors_`, and gives each row's loss.
   Lanes try_scaling(std::int64_t begin, std::int64_t end, const Scaling& scaling) {
     Lanes inverse;
-    std::ranges::transform(scaling.scale, inverse.begin(), [](float s) { return s == 0 ? 0 : 1 / s; });
+    std::ranges::transform(scaling.scale, inverse.begin(),
+                           [](float s) { return s == 0 ? 0 : 1 / s; });
     Lanes loss{};
     for (std::int64_t j = begin; j < end; ++j) {
       const Lanes wanted = target(j, begin, j);
       Lanes level;
-      for (std::size_t i = 0; i < kLanes; ++i) level[i] = (wanted[i] - scaling.offset[i]) * inverse[i];
+      for (std::size_t i = 0; i < kLanes; ++i)
+        level[i] = (wanted[i] - scaling.offset[i]) * inverse[i];
       work_.grid.round(level);
       const float cost = work_.feedback.costs[static_cast<std::size_t>(first_ + j)];
       Lanes error = at(weights_, j);
@@ -118,14 +123,17 @@ class Tile {
         best.offset[i] = scaling.offset[i];
       }
     };
-    for (std::size_t i = 0; i < work_.grid.attempts(); ++i) consider(work_.grid.attempt(i, extremes, units_));
-    for (const float direction : {0.4F, -0.4F, 0.15F, -0.15F}) consider(work_.grid.nudged(best, direction, units_));
+    for (std::size_t i = 0; i < work_.grid.attempts(); ++i)
+      consider(work_.grid.attempt(i, extremes, units_));
+    for (const float direction : {0.4F, -0.4F, 0.15F, -0.15F})
+      consider(work_.grid.nudged(best, direction, units_));
     return best;
   }
 
   void keep(std::int64_t begin, std::int64_t end, const Scaling& scaling) {
     const Lanes loss = try_scaling(begin, end, scaling);
-    for (std::int64_t j = begin; j < end; ++j) lanes_at(work_.errors, first_ + j, first_row_) = at(errors_, j);
+    for (std::int64_t j = begin; j < end; ++j)
+      lanes_at(work_.errors, first_ + j, first_row_) = at(errors_, j);
     const Rounded& out = work_.result;
     const Shape& shape = out.weights.shape();
     const std::int32_t* columns = work_.feedback.order.data() + first_;
@@ -137,7 +145,8 @@ class Tile {
         codes[columns[j]] = work_.grid.code_of(at(levels_, j)[lane]);
         weights[columns[j]] = at(weights_, j)[lane] + at(errors_, j)[lane];
       }
-      work_.grid.store(scaling, units_, lane, (row * shape[1] + columns[begin]) / work_.format.group, out.stored);
+      work_.grid.store(scaling, units_, lane,
+                       (row * shape[1] + columns[begin]) / work_.format.group, out.stored);
       loss_ += loss[lane];
     }
   }
@@ -153,11 +162,13 @@ class Tile {
 
 /// With the rows along the lanes.
 Tensor in_order_of(const Feedback& feedback, const Tensor& rows) {
-  const Tensor padded = Tensor::zeros(DType::f32, rows.shape().with(0, ceil_div(rows.shape()[0], kTileRows) * kTileRows));
+  const Tensor padded = Tensor::zeros(
+      DType::f32, rows.shape().with(0, ceil_div(rows.shape()[0], kTileRows) * kTileRows));
   copy(compute(ops::Cast{DType::f32}, rows), padded.slice(0, rows.shape()[0]));
   if (!std::ranges::all_of(padded.span<float>(), [](float x) { return std::isfinite(x); }))
     throw FormatError("a weight is a NaN or an infinity");
-  return compute(ops::Transpose{}, compute(ops::GatherColumns{}, padded, Tensor::from(feedback.order)));
+  return compute(ops::Transpose{},
+                 compute(ops::GatherColumns{}, padded, Tensor::from(feedback.order)));
 }
 
 }  // namespace
@@ -170,13 +181,17 @@ double round_matrix(const Tensor& weights, const Feedback& feedback, const Weigh
     const Tensor rows = weights.slice(first, std::min(kRowsAtOnce, weights.shape()[0] - first));
     auto types = ops::storage_types(format, rows.shape(), floats);
     types.codes = {DType::u8, rows.shape()};
-    Rounded result{first, transformed(types, [](const auto& type) { return type ? Tensor::empty(*type) : Tensor(); }),
-                   Tensor::empty(DType::f32, rows.shape())};
+    Rounded result{
+        first,
+        transformed(types, [](const auto& type) { return type ? Tensor::empty(*type) : Tensor(); }),
+        Tensor::empty(DType::f32, rows.shape())};
     const Tensor ordered = in_order_of(feedback, rows);
-    const Work work{feedback, format, grid, result, ordered, Tensor::zeros(DType::f32, ordered.shape())};
+    const Work work{feedback, format,  grid,
+                    result,   ordered, Tensor::zeros(DType::f32, ordered.shape())};
     std::vector<Tile> tiles;
     tiles.reserve(kRowsAtOnce / kTileRows);
-    for (std::int64_t row = 0; row < rows.shape()[0]; row += kTileRows) tiles.emplace_back(work, row);
+    for (std::int64_t row = 0; row < rows.shape()[0]; row += kTileRows)
+      tiles.emplace_back(work, row);
 
     for (std::int64_t panel = 0; panel < feedback.shares.panels(); ++panel) {
       const Tensor shares = feedback.shares.panel(panel);

@@ -22,7 +22,8 @@ Tensor merged(const Tensor& stored, const io::Lora& lora) {
   const Tensor weight = compute(ops::Cast{DType::f32}, stored);
   const Tensor b = compute(ops::Cast{DType::f32}, lora.b);
   for (float& element : b.span<float>()) element = static_cast<float>(element * lora.scale);
-  Tensor sum = compute(ops::Add{}, weight, compute(ops::Matmul{}, b, compute(ops::Cast{DType::f32}, lora.a)));
+  Tensor sum = compute(ops::Add{}, weight,
+                       compute(ops::Matmul{}, b, compute(ops::Cast{DType::f32}, lora.a)));
   if (!lora.magnitude.defined()) return sum;
   const Tensor factors = llm::dora_factors(host_registry(), weight, lora);
   for (std::int64_t row = 0; row < factors.size(); ++row) {
@@ -39,16 +40,18 @@ Source::Source(const std::filesystem::path& folder, const llm::QuantizeOptions& 
   llm::build_architecture(builder_);
   const char* obstacle = info().task != llm::Task::generation ? "generates no text"
                          : info().has_experts ? "has experts, which anybit cannot write"
-                         : checkpoint_.config()["text_config"] ? "is multimodal, and anybit would keep only its text model"
-                                                               : nullptr;
+                         : checkpoint_.config()["text_config"]
+                             ? "is multimodal, and anybit would keep only its text model"
+                             : nullptr;
   if (obstacle != nullptr)
-    throw Unsupported(concat(folder.string(), " ", obstacle, "; run it as it is, and it is quantized as it loads"));
+    throw Unsupported(concat(folder.string(), " ", obstacle,
+                             "; run it as it is, and it is quantized as it loads"));
   builder_.weights().note_unused(options.note);
   graph_ = builder_.take_graph();
   if (options.adapter.empty()) return;
-  adapter_.emplace(options.adapter);
+  const io::Adapter& adapter = adapter_.emplace(options.adapter);
   for (const auto& named : survey_) change_of(named.first);
-  adapter_->check_all_used(
+  adapter.check_all_used(
       "it is for another model, or changes an embedding or a tied head, which cannot be merged");
 }
 
@@ -60,7 +63,8 @@ std::int64_t Source::weight_count() const {
 
 TensorType Source::type_of(const std::string& name) const {
   const auto& [type, role] = survey_.at(name);
-  return {type.dtype, role == llm::Role::transposed_linear ? Shape{type.shape[1], type.shape[0]} : type.shape};
+  return {type.dtype,
+          role == llm::Role::transposed_linear ? Shape{type.shape[1], type.shape[0]} : type.shape};
 }
 
 Source::Change Source::change_of(const std::string& name) {
@@ -77,7 +81,8 @@ Source::Change Source::change_of(const std::string& name) {
 Tensor Source::read(const std::string& name) {
   const auto& [type, role] = survey_.at(name);
   const auto [whole, lora] = change_of(name);
-  Tensor data = whole ? *whole : checkpoint_.weights(builder_.weights().stored_name(name), type.shape);
+  Tensor data =
+      whole ? *whole : checkpoint_.weights(builder_.weights().stored_name(name), type.shape);
   if (role == llm::Role::transposed_linear) data = compute(ops::Transpose{}, data);
   return lora ? merged(data, *lora) : data;
 }

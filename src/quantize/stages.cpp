@@ -18,9 +18,13 @@ std::vector<const ir::Node*> producers_in(const ir::Graph& graph) {
 }
 
 /// Of the tensor that a value is, also if that is stored transposed.
-const std::string& name_of(const ir::Graph& graph, std::span<const ir::Node* const> producers, ValueId value) {
+const std::string& name_of(const ir::Graph& graph, std::span<const ir::Node* const> producers,
+                           ValueId value) {
   const ir::Node* node = producers[value.index];
-  return graph.info(node != nullptr && std::holds_alternative<ops::Transpose>(node->op) ? node->inputs[0] : value).name;
+  return graph
+      .info(node != nullptr && std::holds_alternative<ops::Transpose>(node->op) ? node->inputs[0]
+                                                                                : value)
+      .name;
 }
 
 /// Copies into a new graph what some values of the whole one follow from.
@@ -42,17 +46,21 @@ struct Excerpt {
     if (!value) return value;
     if (const auto known = copies.find(value.index); known != copies.end()) return known->second;
     if (const std::string& name = name_of(whole, producers, value); source.survey().contains(name))
-      return copies[value.index] = graph.constant(others.contains(name) ? others.at(name) : source.read(name));
+      return copies[value.index] =
+                 graph.constant(others.contains(name) ? others.at(name) : source.read(name));
     const ir::Graph::ValueInfo& info = whole.info(value);
-    if (info.origin == ir::Graph::Origin::constant) return copies[value.index] = graph.constant(info.constant);
+    if (info.origin == ir::Graph::Origin::constant)
+      return copies[value.index] = graph.constant(info.constant);
     if (info.origin == ir::Graph::Origin::input) return as_input(value);
 
     const ir::Node& node = *producers[value.index];
     std::vector<ValueId> own;
+    own.reserve(node.inputs.size());
     for (const ValueId input : node.inputs) own.push_back(copy_of(input));
     ops::Op op = node.op;
     if (std::holds_alternative<ops::Linear>(op)) {  // 12 bits are plenty for measuring, and faster.
-      op = ops::QuantizedMatmul{.shape = graph.type(own[1]).shape, .precision = Precision::fast, .rounds_floats = true};
+      op = ops::QuantizedMatmul{
+          .shape = graph.type(own[1]).shape, .precision = Precision::fast, .rounds_floats = true};
       own = {own[0], own.size() > 2 ? own[2] : ValueId{}, own[1]};
     }
     const std::vector<ValueId> outputs = graph.add_node(op, own);
@@ -66,7 +74,8 @@ Tensor input_for(const ir::Graph::ValueInfo& input, const Tokens& tokens) {
   const auto& [dtype, shape] = input.type;
   if (input.name == "tokens") return Tensor::from(tokens);
   if (dtype != DType::i32 && shape.rank() > 1) {
-    const std::int64_t count = input.name == "cells" ? 1 : ops::KvLayout::pages_for(std::ssize(tokens));
+    const std::int64_t count =
+        input.name == "cells" ? 1 : ops::KvLayout::pages_for(std::ssize(tokens));
     return Tensor::empty(dtype, shape.with(0, count));
   }
   Tensor numbers = Tensor::zeros(dtype, shape.with(0, shape.rank() == 1 ? std::ssize(tokens) : 1));
@@ -93,7 +102,9 @@ std::vector<Stage> cut_into_stages(const ir::Graph& graph) {
   std::vector<ValueId> alive;
   std::vector<Stage> stages(1);
   for (const ir::Node& node : graph.nodes()) {
-    const auto is_alive = [&](ValueId value) { return value == tokens || std::ranges::count(alive, value) != 0; };
+    const auto is_alive = [&](ValueId value) {
+      return value == tokens || std::ranges::count(alive, value) != 0;
+    };
     if (std::ranges::none_of(node.inputs, is_alive)) continue;
     alive.insert(alive.end(), node.outputs.begin(), node.outputs.end());
     std::erase_if(alive, [&](ValueId value) { return last_reader[value.index] <= &node; });
@@ -117,7 +128,8 @@ StageRunner::StageRunner(Source& source, const Stage& stage, std::vector<ValueId
     : wanted_(std::move(wanted)), whole_(source.graph()) {
   Excerpt excerpt{source, others};
   for (const ValueId value : stage.taken) excerpt.as_input(value);
-  for (const ValueId value : wanted_) excerpt.graph.output(excerpt.graph.add(ops::Identity{}, {excerpt.copy_of(value)}));
+  for (const ValueId value : wanted_)
+    excerpt.graph.output(excerpt.graph.add(ops::Identity{}, {excerpt.copy_of(value)}));
   inputs_ = excerpt.inputs;
   executor_.emplace(std::make_shared<const Plan>(std::move(excerpt.graph), host_registry()));
 }
@@ -126,9 +138,12 @@ std::map<std::size_t, Tensor> StageRunner::run(const Stream& stream) {
   std::vector<Tensor> inputs;
   for (const ValueId input : inputs_) {
     const auto carried = stream.carried.find(input.index);
-    inputs.push_back(carried != stream.carried.end() ? carried->second : input_for(whole_.info(input), stream.tokens));
+    inputs.push_back(carried != stream.carried.end()
+                         ? carried->second
+                         : input_for(whole_.info(input), stream.tokens));
   }
-  const std::vector<Tensor> outputs = executor_->run(inputs);  // NOLINT(bugprone-unchecked-optional-access)
+  const std::vector<Tensor> outputs =
+      executor_->run(inputs);  // NOLINT(bugprone-unchecked-optional-access)
   std::map<std::size_t, Tensor> results;
   for (std::size_t i = 0; i < outputs.size(); ++i) results[wanted_[i].index] = outputs[i];
   return results;

@@ -1,5 +1,5 @@
-// A model's graph, cut after each addition to its residual stream. Many texts can then go through one
-// *stage* before any goes through the next, and only that stage's weights are in memory.
+// A model's graph, cut after each addition to its residual stream. Many texts can then go through
+// one *stage* before any goes through the next, and only that stage's weights are in memory.
 #pragma once
 
 #include <map>

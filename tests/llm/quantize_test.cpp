@@ -22,14 +22,18 @@ TEST(QuantizedCheckpoint, IsNearerToItsOriginalOnceItIsTuned) {
   QuantizeOptions options;
   for (std::size_t i = 0; i < 12; ++i) options.calibration.push_back(TinyModel::prompt(30 + i));
   const auto divergence_of = [&](const fs::path& path) {
-    const auto logits = [](const std::shared_ptr<const Model>& model) { return Session(model).feed_all(TinyModel::prompt(35)); };
+    const auto logits = [](const std::shared_ptr<const Model>& model) {
+      return Session(model).feed_all(TinyModel::prompt(35));
+    };
     Divergence divergence;
-    divergence.add(logits(tiny.load({.quantization = Quantization::none})), logits(Model::load(path)));
+    divergence.add(logits(tiny.load({.quantization = Quantization::none})),
+                   logits(Model::load(path)));
     return divergence.kl();
   };
   const TemporaryFolder out;
   quantize_checkpoint(tiny.path(), out.path() / "tuned", options);
-  const QuantizeReport report = quantize_to_gguf(tiny.path(), out.path() / "m.gguf", options, {.bits = 5});
+  const QuantizeReport report =
+      quantize_to_gguf(tiny.path(), out.path() / "m.gguf", options, {.bits = 5});
   EXPECT_LT(divergence_of(out.path() / "tuned"), 0.8 * divergence_of(tiny.path()));
   EXPECT_LT(divergence_of(out.path() / "m.gguf"), 0.8 * divergence_of(tiny.path()));
   EXPECT_EQ(report.bytes, fs::file_size(out.path() / "m.gguf"));

@@ -1,6 +1,7 @@
 """The newer families against transformers, on small seeded models."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -151,6 +152,14 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, settings, old_names
         expected = oracle(input_ids=torch.tensor([TOKENS])).logits[0].numpy()
     assert any("vis" in name for name in load_file(tmp_path / "base/model.safetensors"))
     assert relative_error(logits(tmp_path / "base"), expected) < 1e-4
+    # A session resumes only with the same weights, and the other towers' are not among those.
+    anybit.load(tmp_path / "base").session().save(tmp_path / "saved")
+    tensors = load_file(tmp_path / "base/model.safetensors")
+    for part in ("vis", "layers.0.input_layernorm"):
+        tensors |= {name: x + 1 for name, x in tensors.items() if part in name}
+        save_file(tensors, tmp_path / "base/model.safetensors")
+        with nullcontext() if part == "vis" else pytest.raises(anybit.InvalidArgument):
+            anybit.load(tmp_path / "base").resume(tmp_path / "saved")
     with pytest.raises(anybit.Unsupported, match="is multimodal"):
         anybit.quantize(tmp_path / "base", tmp_path / "out")
 

@@ -1,6 +1,7 @@
 """Tuned checkpoints and GGUF files, as the tools that they are for read them."""
 
 import shutil
+from itertools import pairwise
 
 import gguf
 import numpy as np
@@ -127,7 +128,7 @@ def test_every_type_is_written_as_the_gguf_package_reads_it_and_more_bits_do_les
         assert error.std() < 4 * original.std() * 2 ** -(8 * up.n_bytes / up.n_elements - 0.6)
         damages.append(kl_by_anybit(base, out))
     assert types >= {"Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q5_K", "Q6_K", "Q8_0"}
-    assert all(less < 0.8 * more for more, less in zip(damages, damages[1:], strict=False))
+    assert all(less < 0.8 * more for more, less in pairwise(damages))
 
 
 @pytest.mark.parametrize(
@@ -149,9 +150,14 @@ def test_transformers_reads_the_model_from_the_file(tmp_path, settings):
 
 def test_a_scaled_rope_and_a_window_are_kept(tmp_path):
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
-    base = save(tmp_path / "base", LLAMA | {"model_type": "mistral", "sliding_window": 9, "rope_parameters": rope})
+    base = save(
+        tmp_path / "base",
+        LLAMA | {"model_type": "mistral", "sliding_window": 9, "rope_parameters": rope},
+    )
     anybit.quantize(base, tmp_path / "m.gguf", bits=17, **SHORT)
-    assert relative_error(logits(tmp_path / "m.gguf"), oracle_logits(load_oracle(base), TOKENS)) < 0.01
+    assert (
+        relative_error(logits(tmp_path / "m.gguf"), oracle_logits(load_oracle(base), TOKENS)) < 0.01
+    )
 
 
 @pytest.mark.parametrize("dora", [False, True])
@@ -160,14 +166,19 @@ def test_an_adapter_is_merged(tmp_path, dora):
     adapter = train(base, tmp_path / "lora", target_modules="all-linear", use_dora=dora)
     anybit.quantize(base, tmp_path / "m.gguf", bits=17, adapter=adapter, **SHORT)
     wanted = oracle_logits(PeftModel.from_pretrained(load_oracle(base), adapter), TOKENS)
-    assert relative_error(logits(tmp_path / "m.gguf"), wanted) < 0.01 < relative_error(logits(base), wanted)
+    assert (
+        relative_error(logits(tmp_path / "m.gguf"), wanted)
+        < 0.01
+        < relative_error(logits(base), wanted)
+    )
 
 
 def test_the_same_inputs_give_the_same_file_on_any_number_of_threads(tmp_path):
     base = save(tmp_path / "base", LLAMA)
     options = ("--bits", 9, "--calibration-tokens", 2000)
     one, two = (
-        anybit_json("quantize", base, tmp_path / f"{n}.gguf", *options, "--threads", n) for n in (1, 3)
+        anybit_json("quantize", base, tmp_path / f"{n}.gguf", *options, "--threads", n)
+        for n in (1, 3)
     )
     assert (tmp_path / "1.gguf").read_bytes() == (tmp_path / "3.gguf").read_bytes()
     assert (one["kl"], one["quant"]) == (two["kl"], "gguf")

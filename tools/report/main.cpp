@@ -120,9 +120,10 @@ class Report {
     const bool passed = result["ok"];
     json_["ok"] = ok() && passed;
     std::cout << backend << ", " << part.name << ": " << (passed ? "ok " : "FAILED ")
-              << result.value("error", "") << std::endl;
+              << result.value("error", "") << '\n'
+              << std::flush;
     const Json& stored = json_[backend][part.name] = result;
-    if (!(std::ofstream(file_) << json_.dump(1) << std::endl))
+    if (!(std::ofstream(file_) << json_.dump(1) << '\n' << std::flush))
       throw std::system_error(errno, std::generic_category(), file_.string());
     return stored;
   }
@@ -176,7 +177,7 @@ bool write_report(const fs::path& file, const Setting& setting, const std::vecto
   const Json machine = report.add("machine", {"devices", describe_machine});
   const Json unavailable = machine.value("unavailable", Json::object());
   for (const auto& [name, reason] : unavailable.items())
-    std::cout << name << " is left out: " << reason.get<std::string>() << std::endl;
+    std::cout << name << " is left out: " << reason.get<std::string>() << '\n' << std::flush;
   for (const auto& [backend, part] : jobs) {
     const std::string runtime = machine.value("backends", Json::object()).value(backend, "");
     const bool times = part.run == time_products || part.run == time_models;

@@ -16,8 +16,9 @@ struct QuantizeOptions {
   /// Told how much of the work is done.
   Progress progress;
   Note note;
-  /// Texts of 2 to `Model::kBatchTokens` tokens each, and at least 8 of them. With these, scales and
-  /// codes are *tuned*: chosen to change the model's results least. A few are held out for the report.
+  /// Texts of 2 to `Model::kBatchTokens` tokens each, and at least 8 of them. With these, scales
+  /// and codes are *tuned*: chosen to change the model's results least. A few are held out for the
+  /// report.
   std::vector<Tokens> calibration;
   /// The folder of a LoRA adapter to merge first; none if empty.
   std::filesystem::path adapter;
@@ -42,11 +43,13 @@ struct QuantizeReport {
 /// Writes the checkpoint in `folder` to the new folder `out`, as transformers saves one that
 /// bitsandbytes has quantized. It holds a layer or two at a time, and `out` appears whole or not at
 /// all.
-QuantizeReport quantize_checkpoint(const std::filesystem::path& folder, const std::filesystem::path& out,
-                         const QuantizeOptions& options = {});
+QuantizeReport quantize_checkpoint(const std::filesystem::path& folder,
+                                   const std::filesystem::path& out,
+                                   const QuantizeOptions& options = {});
 /// The same into a new GGUF file, in which each matrix has the type that does most for its bytes.
-QuantizeReport quantize_to_gguf(const std::filesystem::path& folder, const std::filesystem::path& out,
-                         const QuantizeOptions& options, const GgufOptions& gguf);
+QuantizeReport quantize_to_gguf(const std::filesystem::path& folder,
+                                const std::filesystem::path& out, const QuantizeOptions& options,
+                                const GgufOptions& gguf);
 /// Throws what either would throw for its arguments, but for the calibration. Not API.
 void check_quantize(const std::filesystem::path& folder, const std::filesystem::path& out,
                     const QuantizeOptions& options, const GgufOptions* gguf);

@@ -31,7 +31,8 @@ class Session {
   Tensor feed_all(std::span<const std::int32_t> tokens);
   /// Appends tokens and gives the log probability of each but the first. `look` gets the logits
   /// that those come from, some rows at a time.
-  std::vector<double> score(std::span<const std::int32_t> tokens, const Progress& progress = {}, const std::function<void(const Tensor&)>& look = {});
+  std::vector<double> score(std::span<const std::int32_t> tokens, const Progress& progress = {},
+                            const std::function<void(const Tensor&)>& look = {});
   /// Forgets all but the first `length` tokens. A model with recurrent layers or windows may go
   /// back to a checkpoint, so the next call may compute some of them again.
   void rewind(std::size_t length);

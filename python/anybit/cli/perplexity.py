@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--against",
         metavar="BASE",
-        help="also measure how far the predictions are from this model's, which runs as it is stored",
+        help="also measure how far the predictions are from those of this model, as it is stored",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -35,7 +35,9 @@ def main(args: argparse.Namespace) -> int:
     model = load_model(args)
     base = None
     if args.against is not None:
-        base = anybit.load(args.against, quant="none", backend=args.backend, cache=False, progress=True)
+        base = anybit.load(
+            args.against, quant="none", backend=args.backend, cache=False, progress=True
+        )
     result = model.perplexity(text, window=args.window, against=base, progress=True)
     if args.json:
         figures = {name: value for name, value in asdict(result).items() if value is not None}

@@ -37,15 +37,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--adapter", help="a LoRA adapter to merge first")
     group = parser.add_argument_group("tuning")
     group.add_argument(
-        "--tune", action="store_true", help="choose the scales and codes that change the model least"
+        "--tune",
+        action="store_true",
+        help="choose the scales and codes that change the model least",
     )
     group.add_argument(
         "--bits",
         type=float,
         metavar="B",
-        help=f"for GGUF, which is always tuned: the file's size, for each weight (default: {DEFAULT_BITS:g})",
+        help=f"a GGUF file's size, for each weight (default: {DEFAULT_BITS:g})",
     )
-    group.add_argument("--calibration", metavar="FILE", help="the text to tune on (default: the model writes its own)")
+    group.add_argument(
+        "--calibration",
+        metavar="FILE",
+        help="the text to tune on (default: the model writes its own)",
+    )
     group.add_argument(
         "--calibration-tokens",
         type=between(1, 2**24),
@@ -67,7 +73,9 @@ def main(args: argparse.Namespace) -> int:
         double_quant=args.double_quant,
         tune=args.tune,
         bits=args.bits,
-        calibration=None if args.calibration is None else read_document(file_argument(args.calibration)),
+        calibration=None
+        if args.calibration is None
+        else read_document(file_argument(args.calibration)),
         calibration_tokens=args.calibration_tokens,
         adapter=args.adapter,
         progress=True,
@@ -78,7 +86,8 @@ def main(args: argparse.Namespace) -> int:
         figures = {name: value for name, value in asdict(made).items() if value is not None}
         say(json.dumps({place: str(expand(args.out)), "quant": quant, **figures}))
         return 0
-    tell(f"wrote {args.out}: {quant}, {format_bytes(made.bytes)}, {made.bits_per_weight:.2f} bits for each weight")
+    size = f"{format_bytes(made.bytes)}, {made.bits_per_weight:.2f} bits for each weight"
+    tell(f"wrote {args.out}: {quant}, {size}")
     if made.kl is not None:
-        tell(f"on text that it was not tuned on: KL divergence {made.kl:.4f}, the same top token {made.top1:.1%}")
+        tell(f"on held-out text: KL divergence {made.kl:.4f}, the same top token {made.top1:.1%}")
     return 0

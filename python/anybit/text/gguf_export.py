@@ -50,7 +50,9 @@ def _ways(content: Json, tokens: list[str]) -> Iterator[Json]:
             yield {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
         return
     written = json.dumps(content["pre_tokenizer"])
-    stated = [name for name, rule in gguf.SPLITTINGS.items() if json.dumps(rule.patterns[0]) in written]
+    stated = [
+        name for name, rule in gguf.SPLITTINGS.items() if json.dumps(rule.patterns[0]) in written
+    ]
     whole_words = bool(content["model"].get("ignore_merges"))
     for name in dict.fromkeys([*stated, *gguf.SPLITTINGS]):
         if gguf.SPLITTINGS[name].like_llama3 == whole_words:
@@ -61,7 +63,9 @@ def describe(folder: Path, adapter: Path | None, vocab_size: int) -> dict[str, A
     """With the chat templates, and the tokens that end an answer."""
     tokenizer, definition = Tokenizer(folder, adapter), read_definition(folder, adapter)
     content = definition.content
-    refusal = Unsupported(f"{folder}: anybit cannot write this tokenizer to GGUF; llama.cpp's converter may")
+    refusal = Unsupported(
+        f"{folder}: anybit cannot write this tokenizer to GGUF; llama.cpp's converter may"
+    )
     if "merges" not in content["model"]:
         raise refusal
     (before, after), _ = tokenizer.frame(1)
@@ -79,7 +83,11 @@ def describe(folder: Path, adapter: Path | None, vocab_size: int) -> dict[str, A
 
     def pieces(built: Any) -> Any:
         cutter = getattr(built, "pre_tokenizer", None) if "pre_tokenizer" in content else None
-        words = cutter.pre_tokenize_str(_PROBE) if cutter and not content["model"].get("byte_fallback") else ()
+        words = (
+            cutter.pre_tokenize_str(_PROBE)
+            if cutter and not content["model"].get("byte_fallback")
+            else ()
+        )
         return list(built.encode(_PROBE).ids), [span for _, span in words]
 
     wanted = pieces(build(content))

@@ -13,7 +13,9 @@ void run(const ops::ChooseExperts& op, In<ops::ChooseExperts> in, Out<ops::Choos
     const float* scores = in.scores.data<float>() + t * all;
     std::vector<std::int64_t> ranking(static_cast<std::size_t>(all));
     std::iota(ranking.begin(), ranking.end(), 0);
-    std::ranges::stable_sort(ranking, op.is_better, [&](std::int64_t e) { return scores[e]; });
+    std::ranges::sort(ranking, [&](std::int64_t a, std::int64_t b) {
+      return op.is_better(scores[a], scores[b]) || (!op.is_better(scores[b], scores[a]) && a < b);
+    });
     if (op.renormalize) ranking.resize(static_cast<std::size_t>(op.slots));
 
     const double best = scores[ranking.front()];

@@ -27,7 +27,10 @@ class HeaderText {
     const bool is_list = given.is_array();
     const nlohmann::json& first = is_list ? given.at(0) : given;
     const Kind whole = is_list ? Kind::i32 : Kind::u32;
-    const Kind kind = first.is_string() ? Kind::string : first.is_boolean() ? Kind::truth : first.is_number_float() ? Kind::f32 : whole;
+    const Kind kind = first.is_string()         ? Kind::string
+                      : first.is_boolean()      ? Kind::truth
+                      : first.is_number_float() ? Kind::f32
+                                                : whole;
     if (is_list) number(Kind::list);
     number(kind);
     if (!is_list) return item(kind, given);
@@ -82,12 +85,14 @@ std::string GgufWriter::header(std::span<const std::string> metadata, const Entr
   return out.text;
 }
 
-GgufWriter::GgufWriter(const std::filesystem::path& path, std::span<const std::string> metadata, Entries entries)
+GgufWriter::GgufWriter(const std::filesystem::path& path, std::span<const std::string> metadata,
+                       Entries entries)
     : file_(path, NewFile::Access::usual), entries_(std::move(entries)) {
   const std::string text = header(metadata, entries_);
   file_.append(bytes_of(text));
   std::size_t offset = text.size();
-  for (const auto& [name, entry] : entries_) offsets_[name] = std::exchange(offset, offset + entry.bytes());
+  for (const auto& [name, entry] : entries_)
+    offsets_[name] = std::exchange(offset, offset + entry.bytes());
   file_.write(offset - 1, bytes_of(std::uint8_t{0}));  // The last padding.
 }
 
@@ -98,7 +103,8 @@ GgufWriter::Layout GgufWriter::layout_of(const GgufType& type) {
   std::vector<std::uint8_t> block(static_cast<std::size_t>(type.bytes));
   const auto read = [&] {
     Members m{};
-    type.read(block.data(), block.data() + block.size(), {m[0].data(), m[1].data(), m[2].data(), m[3].data(), m[4].data(), m[5].data()});
+    type.read(block.data(), block.data() + block.size(),
+              {m[0].data(), m[1].data(), m[2].data(), m[3].data(), m[4].data(), m[5].data()});
     return m;
   };
   const Members zero = read();
@@ -107,7 +113,8 @@ GgufWriter::Layout GgufWriter::layout_of(const GgufType& type) {
     block[i / 8] = static_cast<std::uint8_t>(1U << i % 8);
     const Members changed = read();
     block[i / 8] = 0;
-    const auto member = static_cast<std::size_t>(std::ranges::mismatch(zero, changed).in1 - zero.begin());
+    const auto member =
+        static_cast<std::size_t>(std::ranges::mismatch(zero, changed).in1 - zero.begin());
     const auto [was, is] = std::ranges::mismatch(zero.at(member), changed.at(member));
     const auto byte = static_cast<std::size_t>(was - zero[member].begin());
     const int bit = std::countr_zero(static_cast<unsigned>(*was ^ *is));
@@ -119,8 +126,10 @@ GgufWriter::Layout GgufWriter::layout_of(const GgufType& type) {
 
 void GgufWriter::write(const std::string& name, std::int64_t index, const RowOut& row) {
   const Entry& entry = entries_.at(name);
-  const std::size_t offset = offsets_.at(name) + static_cast<std::size_t>(index) * entry.row_bytes();
-  if (entry.type->read == nullptr) return file_.write(offset, std::as_bytes(std::span(row.codes, entry.row_bytes())));
+  const std::size_t offset =
+      offsets_.at(name) + static_cast<std::size_t>(index) * entry.row_bytes();
+  if (entry.type->read == nullptr)
+    return file_.write(offset, std::as_bytes(std::span(row.codes, entry.row_bytes())));
   if (!layouts_.contains(entry.type)) layouts_[entry.type] = layout_of(*entry.type);
   const Layout& layout = layouts_[entry.type];
 
@@ -130,7 +139,9 @@ void GgufWriter::write(const std::string& name, std::int64_t index, const RowOut
     for (auto origin = layout.origins.begin(); origin != layout.origins.end(); ++out) {
       int byte = 0;
       for (int bit = 0; bit < 8; ++bit, ++origin)
-        byte |= ((members[origin->member][origin->byte] >> origin->bit & 1) ^ (origin->inverted ? 1 : 0)) << bit;
+        byte |= ((members[origin->member][origin->byte] >> origin->bit & 1) ^
+                 (origin->inverted ? 1 : 0))
+                << bit;
       *out = static_cast<std::uint8_t>(byte);
     }
     for (std::size_t i = 0; i < members.size(); ++i) members[i] += layout.bytes[i];

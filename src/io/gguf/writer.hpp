@@ -14,7 +14,9 @@ class GgufWriter {
     const GgufType* type;
     Shape shape;
 
-    std::size_t row_bytes() const { return static_cast<std::size_t>(shape.columns() / type->weights * type->bytes); }
+    std::size_t row_bytes() const {
+      return static_cast<std::size_t>(shape.columns() / type->weights * type->bytes);
+    }
     /// With the padding that follows it.
     std::size_t bytes() const;
   };
@@ -25,7 +27,8 @@ class GgufWriter {
   /// numbers become u32, or i32 in a list, and the others f32.
   static std::string header(std::span<const std::string> metadata, const Entries& entries);
 
-  GgufWriter(const std::filesystem::path& path, std::span<const std::string> metadata, Entries entries);
+  GgufWriter(const std::filesystem::path& path, std::span<const std::string> metadata,
+             Entries entries);
 
   /// Each row once. `row` is as the type's reader gives it; for floats, those are its codes.
   void write(const std::string& name, std::int64_t index, const RowOut& row);

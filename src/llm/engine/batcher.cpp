@@ -24,6 +24,7 @@ EngineOptions checked(const EngineOptions& options) {
 }
 
 PagePool make_pool(const Model& model, std::size_t budget, std::size_t page_bytes) {
+  expect_generator(model);
   const std::size_t limit = get_memory_limit();
   const std::size_t left = limit - std::min(limit, get_memory_by_device().front().figures.active);
   const std::size_t bytes = budget != 0 ? budget : std::max(left / 2, page_bytes);
@@ -51,7 +52,7 @@ Batcher::Batcher(std::shared_ptr<const Model> model, const EngineOptions& option
     : model_(std::move(model)),
       options_(checked(options)),
       page_bytes_(std::max<std::size_t>(kPageTokens * model_->info().state_bytes_per_token(), 1)),
-      runner_(expect_generator(*model_), options.parallel),
+      runner_(*model_, options.parallel),
       logits_(Tensor::empty(DType::f32, {kLogitRows, model_->info().vocab_size})),
       speculator_(options.speculation, *model_),
       pool_(make_pool(*model_, options.memory, page_bytes_)),
