@@ -23,11 +23,12 @@ run: .venv/base.stamp
 	$(call build_module,$(if $(shell grep -sx 'ANYBIT_QUICK_BUILD:BOOL=OFF' $(CACHE)),OFF,ON))
 	$(BIN)/anybit run "$(MODEL)" "$$PROMPT"
 
+SECOND_HALF := $(patsubst %,tests/python/test_%.py,experts families search trails tuning)
 test: .venv/test.stamp test-cpp
 	@scripts/system-packages.sh test
 	@# Side by side, since most of their time is spent on one core.
-	$(BIN)/pytest tests/adapter >$(BUILD)/adapter.log 2>&1 & adapter=$$!; \
-	  $(BIN)/pytest tests/python; status=$$?; \
+	($(BIN)/pytest tests/adapter && $(BIN)/pytest $(SECOND_HALF)) >$(BUILD)/adapter.log 2>&1 & adapter=$$!; \
+	  $(BIN)/pytest tests/python $(SECOND_HALF:%=--ignore=%); status=$$?; \
 	  wait $$adapter || status=1; cat $(BUILD)/adapter.log; exit $$status
 
 test-cpp: build

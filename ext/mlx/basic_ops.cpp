@@ -25,7 +25,7 @@ void relu(Node n) {
   write(n.out(), mx::where(x < 0.0F, mx::array(0.0F), x));
 }
 
-/// Along the last axis. On the CPU, MLX adds one by one, in `softmax` and `rms_norm` too, and the
+/// Along the last axis. On the CPU, MLX adds one by one, in `softmax` and the norms too, and the
 /// error of a long line grows. Runs of 64 keep it small.
 mx::array sum_in_runs(const mx::array& x) {
   const int runs = narrow(ceil_div(x.shape(-1), 64));
@@ -52,16 +52,21 @@ void softmax(Node n) {
   write(n.out(), mx::swapaxes(weights / sum_in_runs(weights), dim, -1));
 }
 
-void rms_norm(Node n) {
-  const mx::array x = matrix(n.in("x"));
-  const mx::array mean = sum_in_runs(x * x) / static_cast<float>(x.shape(1));
-  write(n.out(), x / mx::sqrt(mean + static_cast<float>(n.real("eps"))) * floats(n.in("weight")));
+mx::array mean_of_rows(const mx::array& x) {
+  return sum_in_runs(x) / static_cast<float>(x.shape(1));
 }
 
+mx::array normalized(Node n, const mx::array& x) {
+  return x / mx::sqrt(mean_of_rows(x * x) + static_cast<float>(n.real("eps"))) *
+         floats(n.in("weight"));
+}
+
+void rms_norm(Node n) { write(n.out(), normalized(n, matrix(n.in("x")))); }
+
 void layer_norm(Node n) {
-  const auto bias = given(n.in("bias")) ? std::optional(floats(n.in("bias"))) : std::nullopt;
-  const auto eps = static_cast<float>(n.real("eps"));
-  write(n.out(), mx::fast::layer_norm(matrix(n.in("x")), floats(n.in("weight")), bias, eps));
+  const mx::array x = matrix(n.in("x"));
+  const mx::array y = normalized(n, x - mean_of_rows(x));
+  write(n.out(), given(n.in("bias")) ? y + floats(n.in("bias")) : y);
 }
 
 void linear(Node n) {
