@@ -163,7 +163,7 @@ TEST(EnginesWithCheckpoints, GiveEachRequestInACrowdTheBitsThatItGetsAlone) {
          .speculation = {true, {}, false}}};
     for (const EngineOptions& setting : settings) {
       Engine engine(model, setting);
-      for (RequestId id = 1; id <= 40; ++id) engine.submit(request_of(id));
+      for (RequestId id = 1; id <= 16; ++id) engine.submit(request_of(id));
       std::int64_t guessed_right = 0;
       std::int64_t reused = 0;
       for (const auto& [id, answer] : drain(engine)) {

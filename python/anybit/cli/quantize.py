@@ -83,7 +83,7 @@ def main(args: argparse.Namespace) -> int:
     )
     place, quant = ("file", "gguf") if is_gguf(args.out) else ("folder", args.quant)
     if args.json:
-        figures = {name: value for name, value in asdict(made).items() if value is not None}
+        figures = {"bytes": made.bytes} if made.kl is None else asdict(made)
         say(json.dumps({place: str(expand(args.out)), "quant": quant, **figures}))
         return 0
     size = f"{format_bytes(made.bytes)}, {made.bits_per_weight:.2f} bits for each weight"
