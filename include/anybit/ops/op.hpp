@@ -16,6 +16,7 @@
 #include "anybit/ops/product.hpp"
 #include "anybit/ops/recurrent.hpp"
 #include "anybit/ops/scatter.hpp"
+#include "anybit/ops/training.hpp"
 
 #pragma GCC visibility push(default)
 namespace anybit::ops {
@@ -37,7 +38,7 @@ using Op =
                  OptimizerStep, ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul,
                  FusedLinear, QuantizedEmbedding, GatherColumns, PagedAttention, AddLora, SoftCap,
                  ClampedSwiglu, ChooseExperts, RoutedMatmul, MixExperts, Sigmoid, CausalConv,
-                 DeltaRule, SelfAttention>;
+                 DeltaRule, SelfAttention, RmsNormBackward, Gate, GateBackward, CrossEntropy>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

@@ -33,12 +33,13 @@ struct QuantizedMatmul {
 
   WeightFormat format;
   Shape shape;
-  /// `fp8` is always multiplied exactly, and so is `floats` without `rounds_floats`.
+  /// Without `rounds_floats`, `floats` and `backward` are multiplied exactly. So is `fp8`.
   Precision precision = Precision::exact;
   bool backward = false;
   /// For x in bf16: lets a backend round the codebook to bf16, and use such instructions.
   bool bf16_codebook = false;
-  /// For `floats`: lets a backend round the weights to 12 bits, as `fast` does with a codebook.
+  /// For `floats` or `backward`: lets a backend round the weights to 12 bits, as `fast` does with a
+  /// codebook.
   bool rounds_floats = false;
   ANYBIT_ATTRIBUTES(format, shape, precision, backward, bf16_codebook, rounds_floats);
 

@@ -74,6 +74,10 @@ void run(const ops::ChooseExperts& op, In<ops::ChooseExperts> in, Out<ops::Choos
 void run(const ops::RoutedMatmul& op, In<ops::RoutedMatmul> in, const Tensor& out);
 void run(const ops::MixExperts& op, In<ops::MixExperts> in, const Tensor& out);
 
+void run(const ops::RmsNormBackward& op, In<ops::RmsNormBackward> in, const Tensor& out);
+void run(const ops::Gate& op, In<ops::Gate> in, const Tensor& out);
+void run(const ops::GateBackward& op, In<ops::GateBackward> in, Out<ops::GateBackward> out);
+void run(const ops::CrossEntropy& op, In<ops::CrossEntropy> in, const Tensor& out);
 void run(const ops::OptimizerStep& op, In<ops::OptimizerStep> in, const Tensor& out);
 
 void run(const ops::ScatterReduce& op, In<ops::ScatterReduce> in, const Tensor& out);

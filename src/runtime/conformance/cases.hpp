@@ -107,5 +107,6 @@ void add_optimizer_cases(Cases& cases);
 void add_scatter_cases(Cases& cases);
 void add_product_cases(Cases& cases);
 void add_recurrent_cases(Cases& cases);
+void add_training_cases(Cases& cases);
 
 }  // namespace anybit::conformance

@@ -250,6 +250,7 @@ std::vector<OpConformance> check_conformance(const Backend& backend, const Backe
   conformance::add_scatter_cases(cases);
   conformance::add_product_cases(cases);
   conformance::add_recurrent_cases(cases);
+  conformance::add_training_cases(cases);
 
   std::vector<ops::Op> wanted = options.ops.empty() ? ops::tensor_ops() : std::vector<ops::Op>();
   for (const std::string& name : options.ops) wanted.push_back(ops::parse(name));

@@ -267,8 +267,14 @@ void add_product_cases(Cases& cases) {
       add_product(cases, {format, {}, precision}, hard, 9);
   }
   for (const auto& [rows, width, depth] : kProductShapes) {
-    add_product(cases, {.precision = Precision::fast, .rounds_floats = true},
+    add_product(cases,
+                {.precision = Precision::fast, .backward = cases.coin(), .rounds_floats = true},
                 cases.normal(cases.pick(kFloatTypes), {rows, depth}), width);
+  }
+  for (const WeightFormat& format : formats) {
+    add_product(cases,
+                {format, {}, Precision::fast, /*backward=*/true, false, /*rounds_floats=*/true},
+                cases.normal(DType::f32, {5, 130}), depth_for(format, 96));
   }
   for (const ProductShape& size : kProductShapes) {
     for (const std::size_t count : {1U, 2U, 2U, 3U}) add_fused(cases, formats, size, count);

@@ -45,13 +45,7 @@ void logistic(const ops::Sigmoid& /*op*/, In<ops::Sigmoid> in, const Tensor& out
 }
 
 void soft_cap(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out) {
-  const auto capped = [&](Floats x) HWY_ATTR {
-    const Floats u = hn::Div(x, splat(op.cap));
-    const Floats small = exp_of_negative(hn::Mul(hn::Abs(u), splat(-2)));
-    const Floats size = hn::Div(hn::Sub(splat(1), small), hn::Add(splat(1), small));
-    return hn::Mul(hn::CopySign(size, u), splat(op.cap));
-  };
-  map(out, capped, in.x);
+  map(out, [&](Floats x) HWY_ATTR { return soft_capped(x, op.cap); }, in.x);
 }
 
 void clamped_swiglu(const ops::ClampedSwiglu& op, In<ops::ClampedSwiglu> in, const Tensor& out) {

@@ -108,8 +108,9 @@ void read_backward(const ops::QuantizedMatmul& op, const Reader& reader, std::in
   }
 }
 
-/// x · Wᵀ, where groups straddle the stored rows.
-void read_irregular(const ops::QuantizedMatmul& op, const LookupReader& reader, std::int64_t panel,
+/// x · Wᵀ: they are transposed.
+template <class Reader>
+void read_forward(const ops::QuantizedMatmul& op, const Reader& reader, std::int64_t panel,
                     std::int64_t brick, Word* out) {
   const std::int64_t count = std::min(kBrickDepth, op.depth() - brick * kBrickDepth);
   for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
@@ -123,7 +124,7 @@ void read_irregular(const ops::QuantizedMatmul& op, const LookupReader& reader, 
   }
 }
 
-template <class Reader, auto kReadBrick = read_backward<Reader>>
+template <class Reader, auto kReadBrick>
 class DequantizingMatrix final : public Matrix {
  public:
   explicit DequantizingMatrix(const ops::QuantizedMatmul& op)
@@ -145,23 +146,46 @@ class DequantizingMatrix final : public Matrix {
   ops::QuantizedMatmul op_;
 };
 
-/// Floats on the 16-bit route. Each column of a brick is a chunk of that route, with a smaller
-/// range: 32 words of weights, and then one with their scale.
+/// A brick of floats as one of the 16-bit route: 32 words of weights, and then one with their scale.
+void round_brick(const Word* HWY_RESTRICT floats, Word* HWY_RESTRICT out) {
+  constexpr float kLimit = IntegerRoute::kWeightLimit;
+  for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
+    const auto row = [&](std::int64_t i)
+                         HWY_ATTR { return hn::Load(df, floats + i * kPanel + lane); };
+    Ints largest = bits_of(splat(0x1p-110F));
+    for (std::int64_t i = 0; i < kBrickDepth; ++i)
+      largest = hn::Max(largest, magnitude_bits(row(i)));
+    const Floats absmax = hn::BitCast(df, largest);
+    const Floats inverse = hn::Div(splat(kLimit), absmax);
+    // Adding 1.5 · 2^23 rounds to an integer and leaves it in the low half of the lane.
+    const auto rounded = [&](std::int64_t i) HWY_ATTR {
+      return bits_of(hn::MulAdd(row(i), inverse, splat(0x1.8p23F)));
+    };
+    for (std::int64_t step = 0; step < IntegerRoute::kSteps; ++step) {
+      const std::int64_t first = 2 * step - (step & 1);
+      const Ints pair = hn::Or(hn::And(rounded(first), splat_int(0xFFFF)),
+                               hn::ShiftLeft<16>(rounded(first + 2)));
+      hn::Store(hn::BitCast(df, pair), df, out + step * kPanel + lane);
+    }
+    hn::Store(hn::Mul(absmax, splat(1 / kLimit)), df, out + IntegerRoute::kSteps * kPanel + lane);
+  }
+}
+
+/// For `rounds_floats`.
+template <class Reader, auto kReadBrick>
 class RoundedMatrix final : public Matrix {
  public:
   explicit RoundedMatrix(const ops::QuantizedMatmul& op)
-      : Matrix(op, WithScale(), {}, true), depth_(op.depth()) {}
+      : Matrix(op, WithScale(), {}, !op.backward), op_(op) {}
   Preparer preparer() const override { return preparer_of<IntegerRoute>(); }
 
  protected:
   void with_packer(const StoredMatrix& stored, FunctionRef<void(Packer)> use) const override {
+    const Reader reader(op_, stored);
     use([&](std::int64_t panel, std::int64_t brick, std::int64_t /*count*/, Word* out) HWY_ATTR {
-      IntegerRoute::Chunk columns[kPanel] = {};
-      for (std::int64_t i = 0; i < std::min(kPanel, width() - panel * kPanel); ++i)
-        columns[i] = rounded(stored.codes, panel * kPanel + i, brick * kBrickDepth);
-      for (std::int64_t i = 0; i < kPanel; i += kLanes)
-        pack_words<WithScale>(reinterpret_cast<const std::uint8_t*>(columns + i),
-                              sizeof(columns[0]), out + i);
+      HWY_ALIGN Word floats[kBrickDepth * kPanel];
+      kReadBrick(op_, reader, panel, brick, floats);
+      round_brick(floats, out);
     });
   }
   void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
@@ -175,40 +199,39 @@ class RoundedMatrix final : public Matrix {
 
  private:
   struct WithScale : Decoded<IntegerRoute> {
-    static constexpr int kWords = sizeof(IntegerRoute::Chunk) / sizeof(Word);
+    static constexpr int kWords = IntegerRoute::kSteps + 1;
   };
 
-  IntegerRoute::Chunk rounded(const Tensor& weights, std::int64_t row, std::int64_t first) const {
-    float wide[kBrickDepth] = {};
-    read_floats(weights, row * depth_ + first, std::min(kBrickDepth, depth_ - first), wide);
-    IntegerRoute::Chunk chunk{};
-    IntegerRoute::prepare(wide, {}, chunk);
-    for (std::int16_t& value : chunk.values)
-      value = static_cast<std::int16_t>((value + 3 + (value >> 3 & 1)) >> 3);
-    chunk.scale *= 8;
-    return chunk;
-  }
-
-  std::int64_t depth_;
+  ops::QuantizedMatmul op_;
 };
+
+bool rounds(const ops::QuantizedMatmul& op) {
+  return op.rounds_floats && op.precision != Precision::exact;
+}
+
+template <class Reader>
+std::unique_ptr<Matrix> backward_matrix(const ops::QuantizedMatmul& op) {
+  if (rounds(op)) return std::make_unique<RoundedMatrix<Reader, read_backward<Reader>>>(op);
+  return std::make_unique<DequantizingMatrix<Reader, read_backward<Reader>>>(op);
+}
 
 }  // namespace
 
 std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype) {
-  if (op.rounds_floats && op.precision != Precision::exact)
-    return std::make_unique<RoundedMatrix>(op);
-  return visit_floating(dtype, [&]<class T>(T) { return make_matrix(op, DenseFormat<T>()); });
+  return visit_floating(dtype, [&]<class T>(T) -> std::unique_ptr<Matrix> {
+    if (!rounds(op)) return make_matrix(op, DenseFormat<T>());
+    return std::make_unique<RoundedMatrix<FloatReader<T>, read_forward<FloatReader<T>>>>(op);
+  });
 }
 
 std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op, DType codes) {
   const Family family = op.format.family;
-  if (!op.backward) return std::make_unique<DequantizingMatrix<LookupReader, read_irregular>>(op);
-  if (family == Family::lookup) return std::make_unique<DequantizingMatrix<LookupReader>>(op);
-  if (family == Family::bytes) return std::make_unique<DequantizingMatrix<ByteReader>>(op);
-  if (family != Family::floats) return std::make_unique<DequantizingMatrix<AnyReader>>(op);
-  return visit_floating(codes, [&]<class T>(T) -> std::unique_ptr<Matrix> {
-    return std::make_unique<DequantizingMatrix<FloatReader<T>>>(op);
-  });
+  if (!op.backward)  // Groups straddle the stored rows.
+    return std::make_unique<DequantizingMatrix<LookupReader, read_forward<LookupReader>>>(op);
+  if (family == Family::lookup) return backward_matrix<LookupReader>(op);
+  if (family == Family::bytes) return backward_matrix<ByteReader>(op);
+  if (family != Family::floats) return backward_matrix<AnyReader>(op);
+  return visit_floating(codes, [&]<class T>(T) { return backward_matrix<FloatReader<T>>(op); });
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

@@ -47,6 +47,14 @@ HWY_INLINE Floats sigmoid(Floats x) {
   return hn::Div(numerator, hn::Add(small, splat(1)));
 }
 
+/// cap · tanh(x / cap)
+HWY_INLINE Floats soft_capped(Floats x, float cap) {
+  const Floats u = hn::Div(x, splat(cap));
+  const Floats small = exp_of_negative(hn::Mul(hn::Abs(u), splat(-2)));
+  const Floats size = hn::Div(hn::Sub(splat(1), small), hn::Add(splat(1), small));
+  return hn::Mul(hn::CopySign(size, u), splat(cap));
+}
+
 /// The normal distribution function, to 1e-7 (Abramowitz and Stegun, formula 7.1.26).
 HWY_INLINE Floats normal_cdf(Floats x) {
   const Floats z = hn::Mul(hn::Abs(x), splat(std::numbers::sqrt2_v<float> / 2));
@@ -58,27 +66,55 @@ HWY_INLINE Floats normal_cdf(Floats x) {
   return hn::IfThenElse(hn::Lt(x, hn::Zero(df)), tail, hn::Sub(splat(1), tail));
 }
 
-/// Calls `visitor` with the activation as a function of a vector. For `none` it does not.
+/// An activation is x times a share of it that passes.
+struct Share {
+  Floats value, slope;
+};
+
+/// Calls `visitor` with the activation's share as a function of a vector.
 template <class Visitor>
-HWY_INLINE void visit_activation(Activation activation, const Visitor& visitor) {
+HWY_INLINE void visit_share(Activation activation, const Visitor& visitor) {
+  using std::numbers::inv_sqrtpi, std::numbers::sqrt2;
   // (1 + tanh u) / 2 = sigmoid(2 u)
-  constexpr auto kSlope = static_cast<float>(2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
+  constexpr auto kScale = static_cast<float>(2 * sqrt2 * inv_sqrtpi);
+  const auto sigmoid_of = [](Floats u, Floats slope_of_u) HWY_ATTR {
+    const Floats value = sigmoid(u);
+    return Share{value, hn::Mul(hn::NegMulAdd(value, value, value), slope_of_u)};
+  };
   switch (activation) {
     case Activation::relu:
-      return visitor([](Floats x)
-                         HWY_ATTR { return hn::IfThenZeroElse(hn::Lt(x, hn::Zero(df)), x); });
-    case Activation::silu:
-      return visitor([](Floats x) HWY_ATTR { return hn::Mul(x, sigmoid(x)); });
-    case Activation::gelu:
-      return visitor([](Floats x) HWY_ATTR { return hn::Mul(x, normal_cdf(x)); });
-    case Activation::gelu_tanh:
       return visitor([](Floats x) HWY_ATTR {
-        return hn::Mul(x,
-                       sigmoid(hn::Mul(x, polynomial(hn::Mul(x, x), kSlope, kSlope * 0.044715F))));
+        return Share{hn::IfThenElseZero(hn::Gt(x, hn::Zero(df)), splat(1)), hn::Zero(df)};
+      });
+    case Activation::silu:
+      return visitor([=](Floats x) HWY_ATTR { return sigmoid_of(x, splat(1)); });
+    case Activation::gelu:
+      return visitor([](Floats x) HWY_ATTR {
+        const Floats bell = exp_of_negative(hn::Mul(hn::Mul(x, x), splat(-0.5F)));
+        return Share{normal_cdf(x), hn::Mul(bell, splat(static_cast<float>(inv_sqrtpi / sqrt2)))};
+      });
+    case Activation::gelu_tanh:
+      return visitor([=](Floats x) HWY_ATTR {
+        const Floats square = hn::Mul(x, x);
+        return sigmoid_of(hn::Mul(x, polynomial(square, kScale, kScale * 0.044715F)),
+                          polynomial(square, kScale, 3 * kScale * 0.044715F));
       });
     case Activation::none:
-      return;
+      return visitor([](Floats /*x*/) HWY_ATTR { return Share{splat(1), hn::Zero(df)}; });
   }
+}
+
+/// The same with the activation itself. For `none` it does not.
+template <class Visitor>
+HWY_INLINE void visit_activation(Activation activation, const Visitor& visitor) {
+  if (activation == Activation::none) return;
+  if (activation == Activation::relu) {  // 0 · x would be NaN for -∞.
+    return visitor([](Floats x)
+                       HWY_ATTR { return hn::IfThenZeroElse(hn::Lt(x, hn::Zero(df)), x); });
+  }
+  visit_share(activation, [&](const auto& share) HWY_ATTR {
+    visitor([&](Floats x) HWY_ATTR { return hn::Mul(x, share(x).value); });
+  });
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE
