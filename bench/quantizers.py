@@ -41,8 +41,9 @@ class Contest:
         names = ("calibration.txt", "f16.gguf", "imatrix.gguf", "logits")
         text, whole, matrix, logits = (self.folder / name for name in names)
         if not text.exists():
-            decode = Tokenizer(self.model).decode
+            decode, start = Tokenizer(self.model).decode, time.perf_counter()
             sampled = calibration.sample(self.model, None, calibration.DEFAULT_TOKENS)
+            print(f"the model wrote its text in {time.perf_counter() - start:.0f} s", flush=True)
             text.write_text("\n".join(decode(tokens, keep_special=True) for tokens in sampled))
         if not whole.exists():
             convert = [self.args.converter, self.model, "--outtype", "f16", "--outfile", whole]
@@ -106,10 +107,10 @@ def main() -> None:
     args = parser.parse_args()
     contest = Contest(args)
     contest.prepare()
-    results = json.loads(REPORT.read_text()) if REPORT.exists() else {}
     for kind in args.kinds:
         row = contest.in_nf4() if kind == "NF4" else contest.at_the_size_of(kind)
         print(f"{row['anybit']['kl'] / row['peer']['kl']:.2f}x: {row}", flush=True)
+        results = json.loads(REPORT.read_text()) if REPORT.exists() else {}
         results.setdefault(contest.folder.name, {})[kind] = row
         REPORT.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -8,12 +8,6 @@
 namespace anybit::quantizer {
 namespace {
 
-/// The nearest whole number within the bounds, in a form that compilers make vectors of.
-float nearest_within(float x, float least, float most) {
-  constexpr float kShift = 0x1.8p23F;
-  return std::min(most, std::max(least, x)) + kShift - kShift;
-}
-
 float as_half(float x) { return static_cast<float>(Float16(std::clamp(x, -65504.0F, 65504.0F))); }
 
 }  // namespace
@@ -39,6 +33,10 @@ Grid::Grid(const WeightFormat& format, DType floats)
     if (level != -128) levels_.emplace_back(level, code);  // llama.cpp's kernels negate bytes.
   }
   std::ranges::sort(levels_);
+  for (std::size_t k = 0; format.family == Family::lookup && k < levels_.size(); ++k) {
+    sorted_[k] = levels_[k].first;
+    borders_[k] = k == 0 ? -INFINITY : (sorted_[k - 1] + sorted_[k]) / 2;
+  }
 
   // GGUF keeps the factors in 4 bits for Q2_K, in 8 for Q6_K, and otherwise in 6.
   const int factors = format.bits == 2 ? 16 : format.bits == 6 ? 256 : 64;
@@ -57,27 +55,11 @@ Grid::Grid(const WeightFormat& format, DType floats)
   }
 }
 
-void Grid::round(Lanes& x) const {
-  if (format_.family != Family::lookup) {
-    const float least = levels_.front().first;
-    const float most = levels_.back().first;
-    for (float& value : x) value = nearest_within(value, least, most);
-    return;
-  }
-  Lanes nearest;
-  nearest.fill(levels_.front().first);
-  for (std::size_t k = 1; k < levels_.size(); ++k) {
-    const float level = levels_[k].first;
-    const float border = (levels_[k - 1].first + level) / 2;
-    for (std::size_t i = 0; i < kLanes; ++i) nearest[i] = x[i] > border ? level : nearest[i];
-  }
-  x = nearest;
-}
-
 std::uint8_t Grid::code_of(float level) const {
   if (format_.family != Family::lookup)
     return levels_[static_cast<std::size_t>(level - levels_.front().first)].second;
-  return std::ranges::find(levels_, level, &decltype(levels_)::value_type::first)->second;
+  const auto below = std::ranges::count_if(sorted_, [&](float other) { return other < level; });
+  return levels_[static_cast<std::size_t>(below)].second;
 }
 
 Scaling Grid::ideal(const Attempt& attempt, const Extremes& group) const {

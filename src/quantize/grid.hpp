@@ -1,6 +1,7 @@
 // The values that a format's weights can take, and which scales are worth trying for a group.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "anybit/ops/format.hpp"
@@ -21,6 +22,12 @@ struct Extremes {
   /// Zero is always among them.
   void include(const Lanes& x);
 };
+
+/// The nearest whole number within the bounds, in a form that compilers make vectors of.
+inline float nearest_within(float x, float least, float most) {
+  constexpr float kShift = 0x1.8p23F;
+  return std::min(most, std::max(least, x)) + kShift - kShift;
+}
 
 class Grid {
  public:
@@ -55,10 +62,30 @@ class Grid {
   bool has_offsets_;
   /// They ascend, with their codes.
   std::vector<std::pair<float, std::uint8_t>> levels_;
+  /// For a codebook: the same levels, and what lies halfway below each.
+  std::array<float, 16> sorted_{}, borders_{};
   /// The multiples of its unit that a two-level scale can be; an offset goes from 0 to the most.
   float least_factor_ = 0, most_factor_ = 0;
   std::vector<Attempt> attempts_;
   float step_ = 0;
 };
+
+inline void Grid::round(Lanes& x) const {
+  if (format_.family != Family::lookup) {
+    const float least = levels_.front().first;
+    const float most = levels_.back().first;
+    for (float& value : x) value = nearest_within(value, least, most);
+    return;
+  }
+  for (float& value : x) {
+    float nearest = sorted_[0];
+#pragma GCC unroll 15
+    for (std::size_t k = 1; k < sorted_.size(); ++k) {
+      const float level = sorted_[k];
+      nearest = value > borders_[k] ? level : nearest;
+    }
+    value = nearest;
+  }
+}
 
 }  // namespace anybit::quantizer

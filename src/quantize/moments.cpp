@@ -65,7 +65,7 @@ std::vector<float> factorize(Triangle& h) {
       std::transform(row, row + j, row, [&](float x) { return x / cost; });
       std::fill(row + j, row + end, 0.0F);
     }
-    h.add_square(roots, -1);
+    h.add_square(roots, -1, Precision::exact);
   }
   return costs;
 }
@@ -75,7 +75,7 @@ std::vector<float> factorize(Triangle& h) {
 Triangle::Triangle(std::int64_t columns)
     : size(columns), elements(Tensor::zeros(DType::f32, {start(panels())})) {}
 
-void Triangle::add_square(const Tensor& x, float factor) {
+void Triangle::add_square(const Tensor& x, float factor, Precision precision) {
   const Tensor columns = compute(ops::Transpose{}, x);
   const std::int64_t count = ceil_div(x.shape()[1], kRows);
   // The shortest and the longest take turns, so that each thread gets as much.
@@ -84,8 +84,11 @@ void Triangle::add_square(const Tensor& x, float factor) {
       const Tensor sums = panel(i % 2 == 0 ? count - 1 - i / 2 : i / 2);
       const std::int64_t rows = sums.shape()[0];
       const std::int64_t end = sums.shape()[1];
-      const Tensor part =
-          compute(ops::Linear{}, columns.slice(end - rows, rows), columns.slice(0, end));
+      const Tensor others = columns.slice(0, end);
+      const Tensor part = compute(
+          ops::QuantizedMatmul{
+              .shape = others.shape(), .precision = precision, .rounds_floats = true},
+          columns.slice(end - rows, rows), Tensor(), others);
       std::ranges::transform(sums.span<float>(), part.span<float>(), sums.data<float>(),
                              [&](float sum, float term) { return sum + factor * term; });
     }
@@ -93,7 +96,7 @@ void Triangle::add_square(const Tensor& x, float factor) {
 }
 
 void Moments::add(const Tensor& x) {
-  sums_.add_square(x, 1);
+  sums_.add_square(x, 1, Precision::fast);  // It errs far less than the damping.
   tokens_ += x.shape()[0];
 }
 

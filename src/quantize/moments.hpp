@@ -12,7 +12,7 @@
 
 #include <vector>
 
-#include "anybit/core/tensor.hpp"
+#include "anybit/ops/signature.hpp"
 
 namespace anybit::quantizer {
 
@@ -34,7 +34,7 @@ struct Triangle {
            i % kRows * width(i / kRows);
   }
   /// Adds factor · xᵀ · x, for f32 x[any, n]. That changes its first n rows.
-  void add_square(const Tensor& x, float factor);
+  void add_square(const Tensor& x, float factor, Precision precision);
 
   std::int64_t size;
   Tensor elements;

@@ -49,7 +49,7 @@ class Tile {
         choose_units(first + begin);
       const std::int64_t end = begin + work_.format.group;
       keep(begin, end, best_scaling(begin, end));
-      for (std::int64_t j = end; j < count; ++j) at(targets_, j) = target(j, begin, end);
+      for (std::int64_t j = end; j < count; ++j) aim(j, begin, end, at(targets_, j));
     }
   }
 
@@ -60,14 +60,21 @@ class Tile {
   static Lanes& at(Panel& panel, std::int64_t j) { return panel[static_cast<std::size_t>(j)]; }
 
   /// What place j should come to, after the errors of the places from `begin` to `end`.
-  Lanes target(std::int64_t j, std::int64_t begin, std::int64_t end) {
+  void aim(std::int64_t j, std::int64_t begin, std::int64_t end, Lanes& out) {
     const float* shares = work_.feedback.shares.row(first_ + j) + first_;
-    Lanes sum = at(targets_, j);
+    // In plain loops over the lanes, GCC keeps the sums in memory.
+    using Eight [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
+    constexpr std::size_t kParts = kLanes / 8;
+    const auto parts = [](Lanes& lanes) { return reinterpret_cast<Eight*>(lanes.data()); };
+    Eight sums[kParts];
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < kParts; ++k) sums[k] = parts(at(targets_, j))[k];
     for (std::int64_t i = begin; i < end; ++i) {
-      const Lanes& error = at(errors_, i);
-      for (std::size_t lane = 0; lane < kLanes; ++lane) sum[lane] -= shares[i] * error[lane];
+#pragma GCC unroll 4
+      for (std::size_t k = 0; k < kParts; ++k) sums[k] -= shares[i] * parts(at(errors_, i))[k];
     }
-    return sum;
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < kParts; ++k) parts(out)[k] = sums[k];
   }
 
   void choose_units(std::int64_t first) {
@@ -85,20 +92,17 @@ class Tile {
                            [](float s) { return s == 0 ? 0 : 1 / s; });
     Lanes loss{};
     for (std::int64_t j = begin; j < end; ++j) {
-      const Lanes wanted = target(j, begin, j);
-      Lanes level;
+      aim(j, begin, j, wanted_);
+      Lanes& level = at(levels_, j);
       for (std::size_t i = 0; i < kLanes; ++i)
-        level[i] = (wanted[i] - scaling.offset[i]) * inverse[i];
+        level[i] = (wanted_[i] - scaling.offset[i]) * inverse[i];
       work_.grid.round(level);
       const float cost = work_.feedback.costs[static_cast<std::size_t>(first_ + j)];
-      Lanes error = at(weights_, j);
       for (std::size_t i = 0; i < kLanes; ++i) {
         const float value = level[i] * scaling.scale[i] + scaling.offset[i];
-        loss[i] += cost * (value - wanted[i]) * (value - wanted[i]);
-        error[i] = value - error[i];
+        loss[i] += cost * (value - wanted_[i]) * (value - wanted_[i]);
+        at(errors_, j)[i] = value - at(weights_, j)[i];
       }
-      at(levels_, j) = level;
-      at(errors_, j) = error;
     }
     return loss;
   }
@@ -107,9 +111,9 @@ class Tile {
     // The scale has to cover what the weights would come to if the group were not rounded.
     Extremes extremes;
     for (std::int64_t j = begin; j < end; ++j) {
-      const Lanes wanted = target(j, begin, j);
-      extremes.include(wanted);
-      std::ranges::transform(wanted, at(weights_, j), at(errors_, j).begin(), std::minus());
+      aim(j, begin, j, wanted_);
+      extremes.include(wanted_);
+      std::ranges::transform(wanted_, at(weights_, j), at(errors_, j).begin(), std::minus());
     }
     Scaling best;
     Lanes least;
@@ -155,10 +159,26 @@ class Tile {
   std::int64_t first_row_;
   /// The place at which the panel begins.
   std::int64_t first_ = 0;
-  Panel weights_{}, targets_{}, levels_{}, errors_{};
+  alignas(64) Panel weights_{}, targets_{}, levels_{}, errors_{};
+  Lanes wanted_{};
   Scaling units_;
   double loss_ = 0;
 };
+
+/// The same bits from vectors that are twice as wide as those of every x86-64.
+#ifdef __x86_64__
+[[gnu::target("avx2"), gnu::flatten]] void round_panel_with_avx2(Tile& tile, std::int64_t first,
+                                                                 const Tensor& debts) {
+  tile.round_panel(first, debts);
+}
+#endif
+
+void round_panel(Tile& tile, std::int64_t first, const Tensor& debts) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return round_panel_with_avx2(tile, first, debts);
+#endif
+  tile.round_panel(first, debts);
+}
 
 /// With the rows along the lanes.
 Tensor in_order_of(const Feedback& feedback, const Tensor& rows) {
@@ -199,7 +219,7 @@ double round_matrix(const Tensor& weights, const Feedback& feedback, const Weigh
       const Tensor debts = compute(ops::Matmul{}, shares, work.errors.slice(0, end));
       parallel_for(std::ssize(tiles), 1, [&](std::int64_t begin, std::int64_t stop) {
         for (std::int64_t i = begin; i < stop; ++i)
-          tiles[static_cast<std::size_t>(i)].round_panel(end - shares.shape()[0], debts);
+          round_panel(tiles[static_cast<std::size_t>(i)], end - shares.shape()[0], debts);
       });
     }
     for (const Tile& tile : tiles) loss += tile.loss();
