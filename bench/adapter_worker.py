@@ -1,9 +1,10 @@
 """Times ordinary bitsandbytes code. ANYBIT_DISABLE decides who does the work.
 
-Usage: adapter_worker.py THREADS. Each input line names a piece of work and its arguments, and is
-answered with its milliseconds. A new line is set up and warmed up first.
+Usage: adapter_worker.py THREADS. Each input line names a unit, ms or MB, and a piece of work with
+its arguments. It is answered with that work's time or peak memory.
 """
 
+import ctypes
 import itertools
 import logging
 import sys
@@ -11,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import bitsandbytes as bnb
@@ -19,7 +21,6 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 SIZE = 4096
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 Work = Callable[[], object]
 
@@ -61,6 +62,13 @@ def quantize() -> Work:
     return lambda: bnb.functional.quantize_4bit(weight, quant_type="nf4")
 
 
+def dequantize(dtype: str) -> Work:
+    quantized = bnb.functional.quantize_4bit(
+        torch.randn(SIZE, SIZE).to(DTYPES[dtype]), quant_type="nf4"
+    )
+    return lambda: bnb.functional.dequantize_4bit(*quantized)
+
+
 def adamw(bits: str) -> Work:
     param = torch.nn.Parameter(torch.randn(SIZE, SIZE))
     param.grad = torch.randn(SIZE, SIZE)
@@ -68,12 +76,15 @@ def adamw(bits: str) -> Work:
     return step
 
 
-def _model(dtype: str) -> Any:
+def _model(dtype: str, size: str = "135M") -> Any:
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=DTYPES[dtype]
     )
     return AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype=DTYPES[dtype], quantization_config=nf4, device_map="cpu"
+        f"HuggingFaceTB/SmolLM2-{size}-Instruct",
+        dtype=DTYPES[dtype],
+        quantization_config=nf4,
+        device_map="cpu",
     )
 
 
@@ -82,14 +93,16 @@ def generate(dtype: str) -> Work:
     return lambda: model.generate(prompt, min_new_tokens=16, max_new_tokens=16, do_sample=False)
 
 
-def qlora(dtype: str, accelerated: str = "") -> Work:
-    model = get_peft_model(_model(dtype), LoraConfig(r=16, target_modules="all-linear")).train()
-    if accelerated:
+def qlora(dtype: str, size: str, texts: str, tokens: str, precision: str = "") -> Work:
+    """With a `precision`, it calls `accelerate`."""
+    lora = LoraConfig(r=16, target_modules="all-linear")
+    model = get_peft_model(_model(dtype, size), lora).train()
+    if precision:
         from anybit.torch import accelerate
 
-        accelerate(model)
+        accelerate(model, precision="fast" if precision == "fast" else "exact")
     optimizer = bnb.optim.AdamW8bit([p for p in model.parameters() if p.requires_grad])
-    batch = torch.arange(100, 228)[None]
+    batch = 100 + torch.arange(int(texts) * int(tokens)).view(int(texts), -1)
 
     def step() -> None:
         model(input_ids=batch, labels=batch, use_cache=False).loss.backward()
@@ -103,8 +116,28 @@ def qlora(dtype: str, accelerated: str = "") -> Work:
 def _set_up(line: str) -> Work:
     name, *arguments = line.split()
     work: Work = globals()[name](*arguments)
-    work()
     return work
+
+
+def _megabytes(key: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0]) / 1000
+
+
+def _peak_memory(work: Work) -> float:
+    """Above what the process holds before, once it has given back all that it can. For Linux."""
+    ctypes.CDLL(None).malloc_trim(0)
+    before = _megabytes("RssAnon")
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    work()
+    return _megabytes("VmHWM") - _megabytes("RssFile") - before
+
+
+def _milliseconds(work: Work) -> float:
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < 0.2:
+        work()
+        count += 1
+    return 1000 * elapsed / count
 
 
 def main() -> None:
@@ -112,12 +145,8 @@ def main() -> None:
     logging.disable(logging.WARNING)
     torch.set_num_threads(int(sys.argv[1]))
     for line in sys.stdin:
-        work = _set_up(line)
-        start, count = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < 0.2:
-            work()
-            count += 1
-        print(1000 * elapsed / count, flush=True)
+        unit, rest = line.split(maxsplit=1)
+        print((_peak_memory if unit == "MB" else _milliseconds)(_set_up(rest)), flush=True)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ SUITES = {
     "prefix": prefix.comparisons,
     "products": products.comparisons,
     "adapter": adapter.comparisons,
+    "finetuning": adapter.finetuning,
 }
 SHORT_SUITES = ["models", "rows", "sets"]
 REPORT = Path(__file__).parents[1] / "build/bench.json"

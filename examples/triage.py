@@ -1,14 +1,13 @@
 """From a QLoRA adapter to labels that fit a schema, each with a confidence.
 
-It teaches a small model to send support tickets to a team, with finetune.py, which takes a few
-minutes and needs PyTorch. Then it labels new tickets, with the adapter and without.
+It teaches a small model to send support tickets to a team, with finetune.py, which takes about
+a minute and needs PyTorch. Then it labels new tickets, with the adapter and without.
 
     python examples/triage.py OUT
 """
 
 import json
 import math
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -58,25 +57,20 @@ SCHEMA = {
 
 
 def train(out: Path) -> None:
-    tokenizer = anybit.load(MODEL).tokenizer
     chats = [
-        tokenizer.encode_chat(
-            [
-                {"role": "system", "content": SYSTEM},
-                {"role": "user", "content": ticket},
-                {"role": "assistant", "content": json.dumps({"team": team})},
-            ],
-            template_args={"add_generation_prompt": False},
-        )
+        [
+            {"role": "system", "content": SYSTEM},
+            {"role": "user", "content": ticket},
+            {"role": "assistant", "content": json.dumps({"team": team})},
+        ]
         for team, tickets in EXAMPLES.items()
-        for ticket in tickets * 5
+        for ticket in tickets
     ]
-    random.Random(0).shuffle(chats)
     out.mkdir(parents=True, exist_ok=True)
-    text = out / "tickets.txt"
-    text.write_text("".join(tokenizer.decode(chat, keep_special=True) for chat in chats))
+    data = out / "tickets.jsonl"
+    data.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     script = Path(__file__).with_name("finetune.py")
-    options = ["--text", str(text), "--steps", "80", "--lr", "1e-3"]
+    options = ["--chats", str(data), "--steps", "40", "--batch", "6"]
     subprocess.run([sys.executable, str(script), str(out), *options], check=True)
 
 

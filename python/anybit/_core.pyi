@@ -89,6 +89,7 @@ def call(
     host_threads: int,
     on_cpu: bool = False,
 ) -> list[Any]: ...
+def call_each(pairs: list[tuple[Op, list[Any]]], host_threads: int) -> None: ...
 
 NESTED_BLOCKSIZE: int
 

@@ -20,17 +20,28 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=CPU)
 
 
+def _capsules(tensors: Sequence[Tensor | None]) -> list[object]:
+    return [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
+
+
 def run(operation: _core.Op, inputs: Sequence[Tensor | None], *outputs: Tensor) -> Tensor:
     """Write the outputs, and return the first."""
     _core.call(
         operation,
-        [None if tensor is None else to_dlpack(tensor) for tensor in inputs],
+        _capsules(inputs),
         [to_dlpack(tensor) for tensor in outputs],
         False,
         torch.get_num_threads(),
         True,  # The caller chose the CPU, and its weights are there.
     )
     return outputs[0]
+
+
+def run_each(calls: Sequence[tuple[_core.Op, Sequence[Tensor | None]]]) -> None:
+    """Ops that change their inputs and share none of those, side by side. Outputs are dropped."""
+    _core.call_each(
+        [(operation, _capsules(inputs)) for operation, inputs in calls], torch.get_num_threads()
+    )
 
 
 def product(operation: _core.Op, width: int, x: Tensor, *others: Tensor | None) -> Tensor:

@@ -85,37 +85,66 @@ nb::object to_array(const Tensor& tensor, bool as_capsule) {
   return as_capsule ? to_capsule(tensor) : to_numpy(tensor);
 }
 
+/// A call of an op, whose arguments are taken with the GIL and which then runs without it.
+class Call {
+ public:
+  Call(const OpHandle& handle, const nb::list& inputs, const nb::list& outputs)
+      : op_(handle.op), input_count_(inputs.size()) {
+    const auto names = ops::input_names(op_);
+    arrays_.reserve(input_count_ + outputs.size());
+    for (const nb::handle input : inputs) {
+      const std::size_t i = arrays_.size();
+      arrays_.emplace_back(input, ops::updates(op_, i), ops::name(op_),
+                           i < names.size() ? names[i] : "an input");
+    }
+    for (const nb::handle out : outputs) arrays_.emplace_back(out, true, ops::name(op_), "out");
+  }
+
+  std::vector<Tensor> run(const Registry& registry) {
+    std::vector<Tensor> tensors;
+    tensors.reserve(arrays_.size());
+    for (ArrayArgument& array : arrays_) tensors.push_back(array.tensor());
+    tensors = registry.run(op_, std::span(tensors).first(input_count_),
+                           std::span(tensors).subspan(input_count_));
+    for (const ArrayArgument& array : arrays_) array.write_back();
+    return tensors;
+  }
+
+ private:
+  const ops::Op& op_;
+  std::size_t input_count_;
+  std::vector<ArrayArgument> arrays_;
+};
+
 /// With `host_threads`, runs on that many threads of the process's OpenMP runtime, if it has one.
 /// With `on_cpu`, no plug-in is used.
 nb::list call(const OpHandle& handle, const nb::list& inputs, const nb::list& outputs,
               bool as_capsules, int host_threads, bool on_cpu) {
-  const ops::Op& op = handle.op;
-  const auto names = ops::input_names(op);
-  const std::size_t input_count = inputs.size();
-  std::vector<ArrayArgument> arrays;
-  arrays.reserve(input_count + outputs.size());
-  for (const nb::handle input : inputs) {
-    const std::size_t i = arrays.size();
-    arrays.emplace_back(input, ops::updates(op, i), ops::name(op),
-                        i < names.size() ? names[i] : "an input");
-  }
-  for (const nb::handle output : outputs) arrays.emplace_back(output, true, ops::name(op), "out");
-
+  Call one(handle, inputs, outputs);
   std::vector<Tensor> tensors;
   {
     const nb::gil_scoped_release released;
     const HostThreads threads(host_threads);
-    tensors.reserve(arrays.size());
-    for (ArrayArgument& array : arrays) tensors.push_back(array.tensor());
-    const Registry& registry = on_cpu ? host_registry() : default_registry();
-    tensors = registry.run(op, std::span(tensors).first(input_count),
-                           std::span(tensors).subspan(input_count));
-    for (const ArrayArgument& array : arrays) array.write_back();
+    tensors = one.run(on_cpu ? host_registry() : default_registry());
   }
   nb::list results;
-  for (std::size_t i = 0; arrays.size() == input_count && i < tensors.size(); ++i)
+  for (std::size_t i = 0; outputs.size() == 0 && i < tensors.size(); ++i)
     results.append(to_array(tensors[i], as_capsules));
   return results;
+}
+
+/// Pairs of an op and its inputs, on the CPU and each on one thread, for what they change in place.
+void call_each(const nb::list& pairs, int host_threads) {
+  std::vector<Call> calls;
+  calls.reserve(pairs.size());
+  for (const nb::handle pair : pairs)
+    calls.emplace_back(nb::cast<const OpHandle&>(pair[0]), nb::cast<nb::list>(pair[1]), nb::list());
+  const nb::gil_scoped_release released;
+  const HostThreads threads(host_threads);
+  parallel_for(std::ssize(calls), 1, [&](std::int64_t begin, std::int64_t end) {
+    for (Call& one : std::span(calls.begin() + begin, calls.begin() + end))
+      one.run(host_registry());
+  });
 }
 
 using Arrays = std::vector<nb::object>;
@@ -176,6 +205,7 @@ void bind_ops(nb::module_& module) {
       .def("__call__", &PlannedOp::run, "x"_a);
   module.def("call", call, "op"_a, "inputs"_a, "outputs"_a, "as_capsules"_a, "host_threads"_a,
              "on_cpu"_a = false);
+  module.def("call_each", call_each, "pairs"_a, "host_threads"_a);
   module.attr("NESTED_BLOCKSIZE") = kNestedBlock;
   module.def("double_quantize", double_quantize, "quantized"_a, "code"_a, "run"_a);
   module.def("optimizer_state", optimizer_state, "optimizer"_a, "shape"_a, "bits"_a,

@@ -11,11 +11,16 @@ os.environ.pop("ANYBIT_DISABLE", None)
 def reached(monkeypatch):
     """The names of the ops that reach anybit's C++ library."""
     names = []
-    call = _core.call
+    call, call_each = _core.call, _core.call_each
 
     def spy(op, *args):
         call(op, *args)
         names.append(op.name)
 
+    def spy_each(calls, threads):
+        call_each(calls, threads)
+        names.extend(op.name for op, _ in calls)
+
     monkeypatch.setattr(_core, "call", spy)
+    monkeypatch.setattr(_core, "call_each", spy_each)
     return names

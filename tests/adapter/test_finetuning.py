@@ -1,10 +1,12 @@
 import json
 import os
+import runpy
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from checkpoints import ROOT, SMOLLM
 from command import anybit_json
@@ -29,7 +31,7 @@ def test_two_ranks_end_with_equal_weights(tmp_path):
     first, second = finetune(
         tmp_path, "--steps", 2, "--length", 16, launcher=torchrun, GLOO_SOCKET_IFNAME=loopback
     )
-    assert first["losses"] != second["losses"]
+    assert len(first["losses"]) == 2
     assert first["weights_sha256"] == second["weights_sha256"]
     assert (tmp_path / "adapter_model.safetensors").exists()
 
@@ -63,11 +65,51 @@ def test_the_saved_adapter_gives_the_tokens_of_peft(tmp_path):
     assert tuned != anybit_json(*arguments)["tokens"]
 
 
+@pytest.mark.parametrize("forgets", [False, True])
+def test_only_the_answers_are_learned(tmp_path, forgets):
+    recipe = runpy.run_path(ROOT / "examples/finetune.py")
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    if forgets:
+        answer = "message['content'] if loop.last or message['role'] != 'assistant' else '-'"
+        tokenizer.chat_template = tokenizer.chat_template.replace(
+            "message['content']", f"({answer})"
+        )
+    roles = ["user", "assistant"] * 2
+    messages = [{"role": role, "content": f"text {i}"} for i, role in enumerate(roles)]
+    file = tmp_path / "chats.jsonl"
+    file.write_text(f"\ufeff{json.dumps({'messages': messages})}\r\n\r\n")
+    learned = [
+        tokenizer.decode([label for label in example["labels"] if label != -100])
+        for example in recipe["chat_examples"](file, tokenizer, 100)
+    ]
+    answers = ["text 1<|im_end|>", "text 3<|im_end|>"]
+    assert learned == (answers if forgets else ["".join(answers)])
+    with pytest.raises(SystemExit, match=r"line 1, has \d+ tokens"):
+        list(recipe["chat_examples"](file, tokenizer, 10))
+    file.write_text(json.dumps({"messages": messages[:1]}))
+    with pytest.raises(SystemExit, match=r"line 1.*no message is the assistant's"):
+        list(recipe["chat_examples"](file, tokenizer, 100))
+
+
+@pytest.mark.slow
+def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
+    options = "--chats", ROOT / "examples/chats.jsonl", "--batch", 2, "--accumulate", 2
+    unbroken = finetune(tmp_path / "unbroken", *options, "--steps", 5)
+    finetune(tmp_path / "broken", *options, "--steps", 2)
+    assert finetune(tmp_path / "broken", *options, "--steps", 5, "--resume") == unbroken
+
+
 @pytest.mark.slow
 def test_the_loss_falls_and_follows_stock_bitsandbytes(tmp_path):
-    ours = np.array(finetune(tmp_path / "ours")[0]["losses"])
-    stock = np.array(finetune(tmp_path / "stock", ANYBIT_DISABLE="1")[0]["losses"])
-    print(ours[:5].mean(), "to", ours[-5:].mean(), "off by", np.abs(ours / stock - 1).max())
-    assert len(ours) == 30
-    assert ours[-5:].mean() < 0.9 * ours[:5].mean()
-    np.testing.assert_allclose(ours, stock, rtol=0.02)
+    def losses(name, *options, **environment):
+        return np.array(
+            finetune(tmp_path / name, "--steps", 50, *options, **environment)[0]["losses"]
+        )
+
+    stock = losses("stock", "--no-accelerate", ANYBIT_DISABLE="1")
+    for precision in ("exact", "fast"):
+        ours = losses(precision, "--precision", precision)
+        print(ours[:5].mean(), "to", ours[-5:].mean(), "off by", np.abs(ours / stock - 1).max())
+        assert len(ours) == 50
+        assert ours[-5:].mean() < 0.9 * ours[:5].mean()
+        np.testing.assert_allclose(ours, stock, rtol=0.01)

@@ -261,3 +261,13 @@ def test_an_empty_batch_has_an_empty_gradient():
     x = torch.empty(0, layer.in_features, requires_grad=True)
     layer(x).sum().backward()
     assert x.grad.shape == x.shape
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_vmap_over_a_layer(grad):
+    layer, x = linear_4bit().requires_grad_(False), randn(3, 2, INPUTS).requires_grad_(grad)
+    y = torch.vmap(layer)(x)
+    assert_rounds_to(y, x.double() @ weight_of(layer).T + layer.bias)
+    if grad:
+        y.sum().backward()
+        assert_rounds_to(x.grad, weight_of(layer).sum(0).expand(x.shape))

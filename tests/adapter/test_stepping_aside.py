@@ -61,9 +61,9 @@ def test_it_can_be_switched_off():
     ("file", "content", "cause"),
     [
         (
-            "bitsandbytes-0.99.0.dist-info/METADATA",
-            "Name: bitsandbytes\nVersion: 0.99.0\n",
-            "not 0.99.0",
+            "bitsandbytes-0.48.0.dist-info/METADATA",
+            "Name: bitsandbytes\nVersion: 0.48.0\n",
+            "not 0.48.0",
         ),
         ("sitecustomize.py", "import sys; sys.modules['anybit._core'] = None", "anybit._core"),
     ],
@@ -82,21 +82,45 @@ def test_it_steps_aside_for_a_bad_setting():
     assert not served
 
 
-def test_it_leaves_what_has_changed_and_serves_the_rest(tmp_path):
-    package = tmp_path / "bitsandbytes"
+def release(folder, version, *changes):
+    """A copy of bitsandbytes, with some texts replaced."""
+    package = folder / "bitsandbytes"
     shutil.copytree(
         Path(find_spec("bitsandbytes").origin).parent,
         package,
         ignore=shutil.ignore_patterns("*_cuda*", "*_rocm*", "__pycache__"),
     )
-    for file, old, new in [
+    for file, old, new in changes:
+        text = (package / file).read_text()
+        assert old in text
+        (package / file).write_text(text.replace(old, new))
+    about = folder / f"bitsandbytes-{version}.dist-info"
+    about.mkdir()
+    (about / "METADATA").write_text(f"Name: bitsandbytes\nVersion: {version}\n")
+    return folder
+
+
+def test_it_leaves_what_has_changed_and_serves_the_rest(tmp_path):
+    changes = [
         ("_ops.py", "(Tensor A, Tensor stats)", "(Tensor A, Tensor stats, int axis=0)"),
         ("autograd/_functions.py", "ctx.grad_shape = A.shape", "ctx.grad_shape = A.size()"),
         ("nn/modules.py", "cpu = has_avx512bf16()", "cpu = bool(has_avx512bf16())"),
-    ]:
-        (package / file).write_text((package / file).read_text().replace(old, new))
-    (warning,), served = probe(tmp_path)
+    ]
+    (warning,), served = probe(release(tmp_path, "0.51.0", *changes))
     for name in ("int8_vectorwise_dequant", "MatMul8bitFp", "gemv_4bit"):
         assert name in warning
         assert name not in served
     assert {"quantize_4bit", "MatMul4Bit"} <= set(served)
+
+
+def test_a_newer_version_is_served_where_it_computes_the_same(tmp_path):
+    release(tmp_path, "1.2.0", ("backends/default/ops.py", "6.200124e-05", "3.1e-05"))
+    report = anybit_json("info", PYTHONPATH=f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
+    adapter = report["bitsandbytes"]
+    assert (adapter["version"], adapter["self_checked"]) == ("1.2.0", True)
+    assert adapter["causes"] == dict.fromkeys(
+        ("int8_mm_dequant", "int8_scaled_mm", "int8_mixed_scaled_mm"),
+        "it gave other results in the self-check",
+    )
+    assert {"quantize_4bit", "optimizer_update_32bit"} <= set(adapter["ops"])
+    assert "MatMul4Bit" in adapter["patches"]

@@ -38,7 +38,8 @@ using Op =
                  OptimizerStep, ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul,
                  FusedLinear, QuantizedEmbedding, GatherColumns, PagedAttention, AddLora, SoftCap,
                  ClampedSwiglu, ChooseExperts, RoutedMatmul, MixExperts, Sigmoid, CausalConv,
-                 DeltaRule, SelfAttention, RmsNormBackward, Gate, GateBackward, CrossEntropy>;
+                 DeltaRule, SelfAttention, RmsNormBackward, Gate, GateBackward, CrossEntropy,
+                 LoraBranch, LoraBranchBackward>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

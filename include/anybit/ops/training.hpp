@@ -36,6 +36,28 @@ struct GateBackward {
   static OutputTypes infer(const Types& in);
 };
 
+/// A LoRA branch, in f32. It gives narrow[rows, rank] = x[..., k] · a[rank, k]ᵀ, and adds
+/// scale · narrow · b[n, rank]ᵀ to y[..., n].
+struct LoraBranch {
+  static constexpr std::string_view name = "lora_branch";
+  ANYBIT_INPUTS(x, a, b, y);
+  static constexpr std::array updates{at.y};
+  float scale = 1;
+  ANYBIT_ATTRIBUTES(scale);
+  static OutputTypes infer(const Types& in);
+};
+
+/// The gradients of `LoraBranch`'s a and b. That of x is added to `for_x`, if that is given.
+struct LoraBranchBackward {
+  static constexpr std::string_view name = "lora_branch_backward";
+  ANYBIT_INPUTS(grad, x, a, b, narrow, for_x);
+  ANYBIT_OUTPUTS(for_a, for_b);
+  static constexpr std::array updates{at.for_x};
+  float scale = 1;
+  ANYBIT_ATTRIBUTES(scale);
+  static OutputTypes infer(const Types& in);
+};
+
 /// logits[rows, n] and i64 labels[rows] → f32[rows]: each row's loss, -log softmax(z)[label].
 /// z is the logits, or with a `cap`, `SoftCap` of them. The logits become that loss's gradient.
 struct CrossEntropy {

@@ -3,6 +3,7 @@
 Importing this module does not import PyTorch; `activate` does.
 """
 
+import re
 from dataclasses import dataclass, field
 from importlib import metadata
 
@@ -10,7 +11,8 @@ from anybit import _core
 
 __all__ = ["Status", "status"]
 
-SUPPORTED_VERSIONS = ("0.49", "0.50", "0.51")
+#: The versions that have been tested. An op of a later one is served if it passes a self-check.
+OLDEST, NEWEST = (0, 49), (0, 51)
 
 
 @dataclass
@@ -24,6 +26,10 @@ class Status:
     patches: list[str] = field(default_factory=list)
     #: What it leaves to bitsandbytes, because that is not as expected.
     declined: list[str] = field(default_factory=list)
+    #: For each of those, why.
+    causes: dict[str, str] = field(default_factory=dict)
+    #: Whether bitsandbytes is newer than anybit, so that each op was first held against its own.
+    self_checked: bool = False
 
     @property
     def active(self) -> bool:
@@ -40,9 +46,12 @@ def activate() -> str | None:
     try:
         # bitsandbytes calls us before it has set its __version__.
         status.version = metadata.version("bitsandbytes")
-        if ".".join(status.version.split(".")[:2]) not in SUPPORTED_VERSIONS:
-            known = f"{SUPPORTED_VERSIONS[0]} to {SUPPORTED_VERSIONS[-1]}"
-            raise _core.Unsupported(f"it supports bitsandbytes {known}, not {status.version}")
+        version = tuple(map(int, re.findall(r"\d+", status.version)[:2]))
+        if version < OLDEST:
+            needed = f"{OLDEST[0]}.{OLDEST[1]}"
+            raise _core.Unsupported(
+                f"it needs bitsandbytes {needed} or newer, not {status.version}"
+            )
         _core.host_runtime()  # A bad ANYBIT_ variable shows here, and not in the user's first op.
 
         import torch
@@ -52,11 +61,13 @@ def activate() -> str | None:
 
         from anybit.bnb import patches, registration
 
-        status.patches, status.declined = patches.apply()
-        # Repacked weights reach gemv_4bit in a layout of their own.
-        avoid = ("gemv_4bit", "gemv_4bit.out") if patches.REPACKING in status.declined else ()
-        status.ops, declined_ops = registration.register(avoid)
-        status.declined += declined_ops
+        status.self_checked = version > NEWEST
+        causes = registration.find_changes(self_check=status.self_checked)
+        status.patches = patches.apply(causes)
+        if patches.REPACKING in causes:  # Such weights reach these in a layout of their own.
+            causes |= dict.fromkeys(("gemv_4bit", "gemv_4bit.out"), "weights may be repacked")
+        status.ops = registration.register(causes)
+        status.declined, status.causes = list(causes), causes
     except Exception as error:
         status.reason = str(error)
         return f"anybit leaves bitsandbytes alone: {error}"

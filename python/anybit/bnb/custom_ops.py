@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from anybit.bnb.kernels import gemm_4bit
+from anybit.bnb.kernels import product_4bit
 from anybit.torch_calls import op, product
 
 
@@ -16,12 +16,8 @@ def grad_4bit(
     quant_type: str,
     scales: list[Tensor],
 ) -> Tensor:
-    """`scales` is the absmax, and then what double quantization adds, as for `gemm_4bit`."""
-    absmax, *nested = scales
     with torch.autocast("cpu", enabled=False):
-        return gemm_4bit(
-            grad, packed, shape, absmax, blocksize, quant_type, None, *nested, backward=True
-        )
+        return product_4bit(grad, packed, shape, blocksize, quant_type, scales, backward=True)
 
 
 @grad_4bit.register_fake

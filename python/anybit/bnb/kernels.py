@@ -1,5 +1,6 @@
 """The CPU kernel of each `torch.ops.bitsandbytes` op. schemas.py has their signatures."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from anybit import _core
+from anybit.bnb.optimizers import optimizer_update_8bit_blockwise, optimizer_update_32bit
 from anybit.ops._call import dtype_name
-from anybit.torch_calls import autocast, empty, op, product, run
+from anybit.torch_calls import CPU, autocast, empty, op, product, run
 
 # With bf16 instructions, PyTorch multiplies many rows faster than float32 can. anybit has those of
 # AVX512-BF16 for the forward pass, but not AMX's tiles.
@@ -23,7 +25,7 @@ def _blocks(x: Tensor, blocksize: int) -> Tensor:
     return empty((-(-x.numel() // max(blocksize, 32)),), torch.float32)
 
 
-def _bytes(packed: Tensor, shape: Sequence[int]) -> Tensor:
+def bytes_of(packed: Tensor, shape: Sequence[int]) -> Tensor:
     """Without the padding that fills the last element of a wider storage dtype."""
     if packed.dtype == torch.uint8:
         return packed
@@ -78,9 +80,16 @@ def dequantize_4bit(
     )
     return run(
         operation,
-        (_bytes(packed, shape), absmax.float()),
+        (bytes_of(packed, shape), absmax.float()),
         empty(shape, dtype) if out is None else out,
     )
+
+
+@functools.cache
+def codebook(quant_type: str) -> tuple[float, ...]:
+    codes = torch.tensor([0x22 * i + 1 for i in range(8)], dtype=torch.uint8, device=CPU)
+    one = torch.ones(1, device=CPU)
+    return tuple(dequantize_4bit(codes, one, 64, quant_type, (16,), torch.float32).tolist())
 
 
 def gemm_4bit(
@@ -94,26 +103,37 @@ def gemm_4bit(
     absmax_codes: Tensor | None = None,
     absmax_code: Tensor | None = None,
     absmax_offset: Tensor | None = None,
-    *,
-    backward: bool = False,
 ) -> Tensor:
-    x = autocast(x)
-    if absmax.dtype is not torch.float32:
-        absmax = absmax.float()
-    scales: tuple[Tensor | None, ...] = (absmax,)
+    scales: tuple[Tensor | None, ...] = (absmax.float(),)
     if absmax_codes is not None:
         offset = None if absmax_offset is None else absmax_offset.float()
-        scales = (absmax_codes, absmax, absmax_code, offset)
+        scales = (absmax_codes, absmax.float(), absmax_code, offset)
+    return product_4bit(autocast(x), packed, shape, blocksize, quant_type, scales, bias)
+
+
+def product_4bit(
+    x: Tensor,
+    packed: Tensor,
+    shape: Sequence[int],
+    blocksize: int,
+    quant_type: str,
+    scales: Sequence[Tensor | None],
+    bias: Tensor | None = None,
+    backward: bool = False,
+) -> Tensor:
     native = NATIVE_BF16 and x.dtype is torch.bfloat16
-    if native and (backward or NATIVE_TILES) and x.numel() >= _MANY_ROWS * x.shape[-1]:
+    # Under vmap, bitsandbytes does not see that x needs a gradient, and counts on PyTorch's ops.
+    if (
+        torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    ) or (native and (backward or NATIVE_TILES) and x.numel() >= _MANY_ROWS * x.shape[-1]):
         operation = op(
             "dequantize_4bit",
             type=quant_type,
             blocksize=blocksize,
             shape=tuple(shape),
-            dtype="bf16",
+            dtype=dtype_name(x.dtype),
         )
-        weight = run(operation, (_bytes(packed, shape), *scales), empty(shape, x.dtype))
+        weight = run(operation, (bytes_of(packed, shape), *scales), empty(shape, x.dtype))
         return torch.nn.functional.linear(
             x, weight.T if backward else weight, None if bias is None else bias.to(x.dtype)
         )
@@ -125,7 +145,24 @@ def gemm_4bit(
         backward=backward,
         bf16_codebook=native,
     )
-    return product(operation, shape[-1 if backward else 0], x, bias, _bytes(packed, shape), *scales)
+    return product(
+        operation, shape[-1 if backward else 0], x, bias, bytes_of(packed, shape), *scales
+    )
+
+
+def scales_of(state: Any) -> list[Tensor]:
+    """Those of a `QuantState`, in the order of anybit's ops."""
+    if state.nested:
+        return [state.absmax, state.state2.absmax, state.state2.code, state.offset.float()]
+    return [state.absmax.float()]
+
+
+def layer_4bit(
+    x: Tensor, packed: Tensor, state: Any, bias: Tensor | None, *, backward: bool = False
+) -> Tensor:
+    return product_4bit(
+        x, packed, state.shape, state.blocksize, state.quant_type, scales_of(state), bias, backward
+    )
 
 
 def gemv_4bit(
@@ -232,87 +269,6 @@ def int8_mixed_scaled_mm(
     return run(op("int8_mixed_matmul"), (a, bias, b, b_absmax, a_absmax, x, columns), out), x[
         ..., columns
     ]
-
-
-def _step(inputs: Sequence[Tensor | None], **attributes: object) -> Tensor:
-    return run(_core.Op("optimizer_step", **attributes), inputs, empty((), torch.float32))
-
-
-def optimizer_update_32bit(
-    name: str,
-    grad: Tensor,
-    param: Tensor,
-    state1: Tensor,
-    state2: Tensor | None,
-    update_norm: Tensor | None,
-    max_unorm: float,
-    param_norm: float,
-    beta1: float,
-    beta2: float,
-    beta3: float,
-    alpha: float,
-    eps: float,
-    weight_decay: float,
-    step: int,
-    lr: float,
-    gnorm_scale: float,
-    skip_zeros: bool = False,
-) -> None:
-    norm = _step(
-        (grad, param, state1, state2),
-        optimizer=name,
-        step=step,
-        lr=lr,
-        beta1=beta1,
-        beta2=beta2,
-        beta3=beta3,
-        alpha=alpha,
-        eps=eps,
-        weight_decay=weight_decay,
-        gnorm_scale=gnorm_scale,
-        max_unorm=max_unorm,
-        param_norm=param_norm,
-        skip_zeros=skip_zeros,
-    )
-    if update_norm is not None and max_unorm > 0:
-        update_norm.fill_(norm)
-
-
-def optimizer_update_8bit_blockwise(
-    name: str,
-    grad: Tensor,
-    param: Tensor,
-    state1: Tensor,
-    state2: Tensor | None,
-    beta1: float,
-    beta2: float,
-    beta3: float,
-    alpha: float,
-    eps: float,
-    step: int,
-    lr: float,
-    code1: Tensor,
-    code2: Tensor | None,
-    absmax1: Tensor,
-    absmax2: Tensor | None,
-    weight_decay: float,
-    gnorm_scale: float,
-    skip_zeros: bool = False,
-) -> None:
-    _step(
-        (grad, param, state1, state2, absmax1, absmax2, code1, code2),
-        optimizer=name,
-        step=step,
-        lr=lr,
-        beta1=beta1,
-        beta2=beta2,
-        beta3=beta3,
-        alpha=alpha,
-        eps=eps,
-        weight_decay=weight_decay,
-        gnorm_scale=gnorm_scale,
-        skip_zeros=skip_zeros,
-    )
 
 
 def _out_form(kernel: Callable[..., Tensor]) -> Callable[..., None]:

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import inspect
 import re
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -20,28 +19,19 @@ from bitsandbytes.nn import modules
 from torch import Tensor
 
 from anybit.bnb.custom_ops import grad_4bit, grad_8bit, product_8bit
-from anybit.bnb.kernels import gemm_4bit
+from anybit.bnb.kernels import layer_4bit, scales_of
+from anybit.bnb.optimizers import in_one_call
 from anybit.ops.blockwise import NESTED_BLOCKSIZE
+from anybit.sources import fingerprint, with_globals
 from anybit.torch_calls import FLOATS, autocast, is_plain, op, product
 
 REPACKING = "Linear4bit without repacking"
+_IN_ONE_CALL = "optimizer steps in one call"
+_CHANGED = "its source has changed"
 
 
 def _is_traced(x: Tensor) -> bool:
     return torch.compiler.is_compiling() and x.device.type == "cpu" and x.dtype in FLOATS
-
-
-def _scales(state: Any) -> list[Tensor]:
-    if state.nested:
-        return [state.state2.absmax, state.absmax, state.state2.code, state.offset]
-    return [state.absmax]
-
-
-def _product_4bit(x: Tensor, packed: Tensor, state: Any, bias: Tensor | None) -> Tensor:
-    absmax, *nested = _scales(state)
-    return gemm_4bit(
-        x, packed, state.shape, absmax, state.blocksize, state.quant_type, bias, *nested
-    )
 
 
 def _serves_4bit(packed: Tensor, state: Any, packed_axis: int) -> bool:
@@ -59,7 +49,7 @@ def _forward_4bit(
         return stock.forward(ctx, x, packed, out, bias, state)
     ctx.is_empty, ctx.state, ctx.tensors = False, state, (None, packed)
     ctx.dtype_bias = None if bias is None else bias.dtype
-    return _product_4bit(x, packed, state, bias)
+    return layer_4bit(autocast(x), packed, state, bias)
 
 
 def _forward_8bit(
@@ -82,7 +72,7 @@ def _grad_4bit(packed_axis: int) -> Callable[[Any, Tensor], Tensor | None]:
         if not _serves_4bit(packed, state, packed_axis):
             return None
         result: Tensor = grad_4bit(
-            grad, packed, list(state.shape), state.blocksize, state.quant_type, _scales(state)
+            grad, packed, list(state.shape), state.blocksize, state.quant_type, scales_of(state)
         )
         return result
 
@@ -144,7 +134,7 @@ def _with_shortcut(stock: Callable[..., Any]) -> Callable[..., Any]:
             and not getattr(quant_state, "packing_format_for_cpu", False)
             and (not quant_state.nested or quant_state.state2.blocksize == NESTED_BLOCKSIZE)
         ):
-            return _product_4bit(A, B, quant_state, bias)
+            return layer_4bit(autocast(A), B, quant_state, bias)
         return stock(A, B, quant_state, out, bias)
 
     return matmul_4bit
@@ -158,9 +148,7 @@ def _allow_cpu(function: Any) -> Any:
         if not all(tensor is None or tensor.is_cpu for tensor in tensors):
             functional.is_on_gpu(tensors)
 
-    names = function.__globals__ | {"is_on_gpu": check}
-    copy = types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
-    return functools.update_wrapper(copy, function)
+    return with_globals(function, is_on_gpu=check)
 
 
 # That of 0.50 and 0.51. In 0.49 the function does not go through the dispatcher.
@@ -191,28 +179,62 @@ def _fingerprint(name: str) -> str:
     return hashlib.sha256(_source(_functions, name).encode()).hexdigest()[:12]
 
 
-def apply() -> tuple[list[str], list[str]]:
-    """Returns what was replaced, and what was left alone."""
-    applied, declined = [], []
+# `Optimizer8bit.step`, and each `update_step` that it may call.
+_STEP = "6190b0d800c1"
+_UPDATES = ("8bd2de930c70", "119ae9b5af0d", "0b717b1d89e5", "71c60e6b7dea", "ad43c69cb13b")
+
+
+def _is_known(update: Any) -> bool:
+    """bitsandbytes decorates its own with PyTorch's `no_grad`, and with nothing else."""
+    by_torch = getattr(update, "__globals__", {}).get("__name__", "").startswith("torch.")
+    return fingerprint(getattr(update, "__wrapped__", None) if by_torch else update) in _UPDATES
+
+
+def _has_known_updates(optimizer: object) -> bool:
+    """But for the abstract one, which comes last."""
+    owners = map(vars, (optimizer, *type(optimizer).__mro__))
+    return all(map(_is_known, [own["update_step"] for own in owners if "update_step" in own][:-1]))
+
+
+def _patch_optimizers(causes: dict[str, str]) -> list[str]:
+    from bitsandbytes.optim.optimizer import Optimizer8bit
+
+    applied = []
+    refuses_cpu = 'on_gpu&=t.device.type!="cpu"' in _source(functional, "is_on_gpu")
+    for name in ("optimizer_update_32bit", "optimizer_update_8bit_blockwise"):
+        if refuses_cpu and f"torch.ops.bitsandbytes.{name}(" in _source(functional, name):
+            setattr(functional, name, _allow_cpu(getattr(functional, name)))
+            applied.append(f"{name} on the CPU")
+    if fingerprint(inspect.unwrap(Optimizer8bit.step)) != _STEP:
+        causes[_IN_ONE_CALL] = _CHANGED
+        return applied
+    Optimizer8bit.step = in_one_call(Optimizer8bit.step, _has_known_updates)
+    return [*applied, _IN_ONE_CALL]
+
+
+def apply(causes: dict[str, str]) -> list[str]:
+    """Returns what was replaced. `causes` has the changed ops, and gains what is left alone."""
+    applied = []
     for name, known in _REPLACEMENTS.items():
-        if parts := known.get(_fingerprint(name)):
+        # A patch reads the stored weights itself, so it trusts them to be as this op makes them.
+        maker = "dequantize_4bit" if name == "MatMul4Bit" else "int8_vectorwise_quant"
+        if maker in causes:
+            causes[name] = f"{maker} has changed"
+        elif parts := known.get(_fingerprint(name)):
             setattr(_functions, name, _subclass(getattr(_functions, name), *parts))
             applied.append(name)
         else:
-            declined.append(name)
-    if _fingerprint("matmul_4bit") == _MATMUL_4BIT:
+            causes[name] = _CHANGED
+    if _fingerprint("matmul_4bit") == _MATMUL_4BIT and not {"dequantize_4bit", "gemm_4bit"} & set(
+        causes
+    ):
         bitsandbytes.matmul_4bit = _with_shortcut(_functions.matmul_4bit)
         applied.append("matmul_4bit")
-    refuses_cpu = 'on_gpu&=t.device.type!="cpu"' in _source(functional, "is_on_gpu")
-    for name in ("optimizer_update_32bit", "optimizer_update_8bit_blockwise"):
-        source = _source(functional, name)
-        if refuses_cpu and f"torch.ops.bitsandbytes.{name}(" in source:
-            setattr(functional, name, _allow_cpu(getattr(functional, name)))
-            applied.append(f"{name} on the CPU")
+    applied += _patch_optimizers(causes)
     # With AVX512-BF16, Linear4bit would rewrite its stored weights for a kernel of its own.
     if "self.support_avx512bf16_for_cpu=has_avx512bf16()" in _source(modules, "Linear4bit"):
         modules.has_avx512bf16 = lambda: False
         applied.append(REPACKING)
     else:
-        declined.append(REPACKING)
-    return applied, declined
+        causes[REPACKING] = _CHANGED
+    return applied

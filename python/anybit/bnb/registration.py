@@ -1,7 +1,7 @@
 """Entering the kernels in PyTorch's op registry, for the CPU alone."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from anybit import _core
 from anybit.bnb.kernels import KERNELS
 from anybit.bnb.schemas import SCHEMAS
+from anybit.bnb.self_check import disagreement
 
 # The registrations last as long as this object.
 _library = torch.library.Library("bitsandbytes", "IMPL")
@@ -54,22 +55,32 @@ def _with_fallback(name: str, kernel: Callable[..., Any], stock: Any) -> Callabl
     return opaque
 
 
-def register(avoid: Collection[str]) -> tuple[list[str], list[str]]:
-    """Returns the ops that are served now, and those that exist but are left alone."""
-    served, declined = [], []
+def find_changes(*, self_check: bool) -> dict[str, str]:
+    """The ops that exist but are not as expected, and how."""
+    causes = {}
     for name, schema in SCHEMAS.items():
         if (op := _find(name)) is None:
             continue
-        if name in avoid or not _has_schema(op, schema):
-            declined.append(name)
+        if not _has_schema(op, schema):
+            causes[name] = "its schema has changed"
+        elif self_check and (cause := disagreement(name, op)):
+            causes[name] = cause
+    return causes
+
+
+def register(causes: dict[str, str]) -> list[str]:
+    """Serves the ops that have no cause against them, and returns them. It may add causes."""
+    served = []
+    for name in SCHEMAS:
+        if name in causes or (op := _find(name)) is None:
             continue
         kernel = _with_fallback(name, KERNELS[name], _stock_kernel(op))
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Overriding is the very purpose.
                 _library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
-        except (RuntimeError, TypeError):
-            declined.append(name)
+        except (RuntimeError, TypeError) as error:
+            causes[name] = f"PyTorch refuses the kernel: {error}"
         else:
             served.append(name)
-    return served, declined
+    return served

@@ -42,19 +42,12 @@ def _print_adapter() -> None:
         say(f"bitsandbytes adapter: not active ({status.reason})")
         return
     say(f"bitsandbytes adapter: active, for bitsandbytes {status.version}")
-    for label, names in [
-        ("serves", status.ops + status.patches),
-        ("leaves alone", status.declined),
-    ]:
-        if names:
-            say(
-                textwrap.fill(
-                    f"{label}: {', '.join(names)}",
-                    100,
-                    initial_indent="  ",
-                    subsequent_indent="    ",
-                )
-            )
+    if status.self_checked:
+        say("  this version is newer than anybit, so each op has been held against its own")
+    served = f"serves: {', '.join(status.ops + status.patches)}"
+    say(textwrap.fill(served, 100, initial_indent="  ", subsequent_indent="    "))
+    for name, cause in status.causes.items():
+        say(f"  leaves alone {name}: {cause}")
 
 
 def _describe_model(args: argparse.Namespace) -> None:

@@ -1,62 +1,58 @@
-"""`accelerate`: fast bfloat16 and float16 Linear layers on CPUs that lack such instructions."""
+"""`accelerate`: faster fine-tuning of a PyTorch model on the CPU."""
 
-from typing import Any, TypeVar
+import functools
+import types
+from typing import Any, Literal, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from anybit.torch_calls import autocast, is_plain, op, product
+from anybit._core import InvalidArgument
+from anybit.torch.dense import Linear
+from anybit.torch.modules import Fusion, fusion_for, has_own_code
 
-__all__ = ["Linear", "accelerate"]
+__all__ = ["Linear", "accelerate", "explain"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    if torch.is_grad_enabled() or not is_plain(a):  # A second derivative, or a traced backward.
-        return a @ b
-    return product(op("matmul"), b.shape[1], a, b)
+def _install(module: nn.Module, fusion: Fusion) -> None:
+    """On the instance, so that the class stays what transformers and PEFT look for."""
+    stock = type(module).forward
+
+    @functools.wraps(stock)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        fuses = type(self).forward is stock and not torch.compiler.is_compiling()
+        result = fusion.forward(self, *args, **kwargs) if fuses else None
+        return type(self).forward(self, *args, **kwargs) if result is None else result
+
+    vars(forward)["fusion"] = forward, fusion.name  # Who wraps it copies this too.
+    module.forward = types.MethodType(forward, module)
 
 
-class _LinearFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        for_x, for_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
-        ctx.x_shape = x.shape
-        return product(op("linear"), len(weight), x, weight, bias)
+def accelerate(model: _Model, *, precision: Literal["exact", "fast"] = "exact") -> _Model:
+    """Fuse what surrounds the model's products, forward and backward, and return the model.
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        rows = grad.reshape(-1, grad.shape[-1])
-        return (
-            None if weight is None else _matmul(rows, weight).view(ctx.x_shape),
-            None if x is None else _matmul(rows.T, x.reshape(-1, x.shape[-1])),
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
-        )
+    Call it after adding adapters. Parameters, state dicts and hooks stay as they are, and so does
+    any module that it does not know. `explain` lists what it did.
 
-
-class Linear(nn.Linear):
-    """Computes in 16-bit dtypes on the CPU with anybit, and otherwise as `torch.nn.Linear`."""
-
-    def forward(self, input: Tensor) -> Tensor:  # noqa: A002 - the name in torch.nn.Linear.
-        if is_plain(input) and is_plain(self.weight) and input.numel() and self.weight.numel():
-            x, weight = autocast(input), autocast(self.weight)
-            if x.dtype == weight.dtype != torch.float32:
-                result: Tensor = _LinearFunction.apply(x, weight, self.bias)
-                return result
-        return super().forward(input)
-
-
-def accelerate(model: _Model) -> _Model:
-    """Make the model's plain `torch.nn.Linear` layers run on anybit, forward and backward.
-
-    Only their class changes: parameters, state dicts and hooks stay as they are. It takes effect
-    for bfloat16 and float16 on the CPU, also under autocast. Call it after adding adapters.
-    Returns the model.
+    Args:
+        precision: With `fast`, weights that are not trained are multiplied as 16-bit integers.
     """
+    if precision not in ("exact", "fast"):
+        raise InvalidArgument(f"precision is {precision!r}, but must be 'exact' or 'fast'")
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
+        elif has_own_code(module) and (fusion := fusion_for(module, precision)):
+            _install(module, fusion)
     return model
+
+
+def explain(model: nn.Module) -> dict[str, str]:
+    """What anybit computes for each module that `accelerate` has changed, by the module's name."""
+    return {
+        name: "dense product" if type(module) is Linear else module.forward.fusion[1]
+        for name, module in model.named_modules()
+        if type(module) is Linear or hasattr(module.forward, "fusion")
+    }

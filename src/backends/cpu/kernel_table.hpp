@@ -103,6 +103,7 @@ void add_blockwise(KernelTable& table, Target target);
 void add_int8(KernelTable& table, Target target);
 void add_optimizer(KernelTable& table, Target target);
 void add_training(KernelTable& table, Target target);
+void add_thin_products(KernelTable& table, Target target);
 /// Ops that only move data, and are the same on every instruction set.
 void add_movement(KernelTable& table);
 /// It is made of kernels that the table has by then.

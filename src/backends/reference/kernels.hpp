@@ -77,6 +77,9 @@ void run(const ops::MixExperts& op, In<ops::MixExperts> in, const Tensor& out);
 void run(const ops::RmsNormBackward& op, In<ops::RmsNormBackward> in, const Tensor& out);
 void run(const ops::Gate& op, In<ops::Gate> in, const Tensor& out);
 void run(const ops::GateBackward& op, In<ops::GateBackward> in, Out<ops::GateBackward> out);
+void run(const ops::LoraBranch& op, In<ops::LoraBranch> in, const Tensor& out);
+void run(const ops::LoraBranchBackward& op, In<ops::LoraBranchBackward> in,
+         Out<ops::LoraBranchBackward> out);
 void run(const ops::CrossEntropy& op, In<ops::CrossEntropy> in, const Tensor& out);
 void run(const ops::OptimizerStep& op, In<ops::OptimizerStep> in, const Tensor& out);
 

@@ -33,6 +33,25 @@ Share share_of(Activation activation, double x) {
   return {1, 0};
 }
 
+/// Element (i, j) of a matrix, or of its transpose.
+auto plain(const Tensor& x) {
+  return [&](std::int64_t i, std::int64_t j) { return load(x, i * x.shape().columns() + j); };
+}
+auto transposed(const Tensor& x) {
+  return [&](std::int64_t i, std::int64_t j) { return plain(x)(j, i); };
+}
+
+/// out = scale · left · right + base, where the base may be undefined.
+void multiply(const auto& left, const auto& right, std::int64_t depth, double scale,
+              const Tensor& base, const Tensor& out) {
+  const std::int64_t width = out.shape().columns();
+  for (std::int64_t i = 0; i < out.size(); ++i) {
+    double sum = 0;
+    for (std::int64_t k = 0; k < depth; ++k) sum += left(i / width, k) * right(k, i % width);
+    store(out, i, scale * sum + (base.defined() ? load(base, i) : 0));
+  }
+}
+
 }  // namespace
 
 void run(const ops::RmsNormBackward& op, In<ops::RmsNormBackward> in, const Tensor& out) {
@@ -65,6 +84,22 @@ void run(const ops::GateBackward& op, In<ops::GateBackward> in, Out<ops::GateBac
     store(out.for_a, i, load(in.grad, i) * load(in.b, i) * (share.value + a * share.slope));
     store(out.for_b, i, load(in.grad, i) * a * share.value);
   }
+}
+
+void run(const ops::LoraBranch& op, In<ops::LoraBranch> in, const Tensor& out) {
+  multiply(plain(in.x), transposed(in.a), in.a.shape()[1], 1, Tensor(), out);
+  multiply(plain(out), transposed(in.b), in.a.shape()[0], op.scale, in.y, in.y);
+}
+
+void run(const ops::LoraBranchBackward& op, In<ops::LoraBranchBackward> in,
+         Out<ops::LoraBranchBackward> out) {
+  const Tensor for_narrow = Tensor::empty(in.narrow.type());
+  const std::int64_t rows = in.narrow.shape()[0];
+  multiply(plain(in.grad), plain(in.b), in.b.shape()[0], op.scale, Tensor(), for_narrow);
+  multiply(transposed(for_narrow), plain(in.x), rows, 1, Tensor(), out.for_a);
+  multiply(transposed(in.grad), plain(in.narrow), rows, op.scale, Tensor(), out.for_b);
+  if (in.for_x.defined())
+    multiply(plain(for_narrow), plain(in.a), in.a.shape()[0], 1, in.for_x, in.for_x);
 }
 
 void run(const ops::CrossEntropy& op, In<ops::CrossEntropy> in, const Tensor& out) {

@@ -5,6 +5,22 @@
 namespace anybit::conformance {
 
 void add_training_cases(Cases& cases) {
+  // Sums of small whole numbers are exact in any order.
+  const auto whole = [&](std::int64_t rows, std::int64_t columns) {
+    return cases.uniform(DType::f32, {rows, columns}, -3, 3);
+  };
+  for (const auto& [rows, width, depth] : kProductShapes) {
+    const std::int64_t rank = cases.pick(std::array{1, 4, 16, 35});
+    const Tensor x = whole(rows, depth);
+    const Tensor a = whole(rank, depth);
+    const Tensor b = whole(width, rank);
+    cases.add({ops::LoraBranch{0.5}, {x, a, b, whole(rows, width)}, within(0)});
+    cases.add({ops::LoraBranchBackward{0.5},
+               {whole(rows, width), x, a, b, whole(rows, rank),
+                cases.coin() ? whole(rows, depth) : Tensor()},
+               within(0)});
+  }
+
   const std::vector<Shape> lines{{0, 4}, {5, 1}, {3, 33}, {37, 576}, {2, 9001}};
   for (const DType dtype : kFloatTypes) {
     for (const Shape& shape : lines) {

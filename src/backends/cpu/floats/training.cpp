@@ -114,8 +114,9 @@ float cross_entropy_row(T* logits, std::int64_t width, std::int64_t label, float
     return hn::Mul(for_z, hn::NegMulAdd(tanh, tanh, splat(1)));
   };
   const Floats right = z(label, Tail{1});
-  for_each_vector(0, width, [&](std::int64_t i, auto part)
-                                HWY_ATTR { part.store(gradient(z(i, part), 0), logits + i); });
+  for_each_vector(0, width, [&](std::int64_t i, auto part) HWY_ATTR {
+    part.store(gradient(z(i, part), 0), logits + i);
+  });
   Tail{1}.store(gradient(right, 1), logits + label);
   return static_cast<float>(std::log(sum) + hn::GetLane(shift) - hn::GetLane(right));
 }

@@ -111,7 +111,7 @@ void read_backward(const ops::QuantizedMatmul& op, const Reader& reader, std::in
 /// x · Wᵀ: they are transposed.
 template <class Reader>
 void read_forward(const ops::QuantizedMatmul& op, const Reader& reader, std::int64_t panel,
-                    std::int64_t brick, Word* out) {
+                  std::int64_t brick, Word* out) {
   const std::int64_t count = std::min(kBrickDepth, op.depth() - brick * kBrickDepth);
   for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
     const std::int64_t row = panel * kPanel + lane;
@@ -146,7 +146,8 @@ class DequantizingMatrix final : public Matrix {
   ops::QuantizedMatmul op_;
 };
 
-/// A brick of floats as one of the 16-bit route: 32 words of weights, and then one with their scale.
+/// A brick of floats as one of the 16-bit route: 32 words of weights, and then one with their
+/// scale.
 void round_brick(const Word* HWY_RESTRICT floats, Word* HWY_RESTRICT out) {
   constexpr float kLimit = IntegerRoute::kWeightLimit;
   for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
@@ -163,8 +164,8 @@ void round_brick(const Word* HWY_RESTRICT floats, Word* HWY_RESTRICT out) {
     };
     for (std::int64_t step = 0; step < IntegerRoute::kSteps; ++step) {
       const std::int64_t first = 2 * step - (step & 1);
-      const Ints pair = hn::Or(hn::And(rounded(first), splat_int(0xFFFF)),
-                               hn::ShiftLeft<16>(rounded(first + 2)));
+      const Ints pair =
+          hn::Or(hn::And(rounded(first), splat_int(0xFFFF)), hn::ShiftLeft<16>(rounded(first + 2)));
       hn::Store(hn::BitCast(df, pair), df, out + step * kPanel + lane);
     }
     hn::Store(hn::Mul(absmax, splat(1 / kLimit)), df, out + IntegerRoute::kSteps * kPanel + lane);
