@@ -19,13 +19,35 @@ void advance(StageRunner& runner, std::vector<Stream>& streams) {
   for (Stream& stream : streams) stream.carried = runner.run(stream);
 }
 
+/// What a model predicts from a text's first token can be thousands of times as fragile as the
+/// rest, and nobody samples from it.
+Tensor after_the_first(const Tensor& rows) {
+  const std::int64_t skipped = rows.shape()[0] > 1 ? 1 : 0;
+  return rows.slice(skipped, rows.shape()[0] - skipped);
+}
+
 /// `head` is the last stage, and `originals` have been through theirs.
 double kl_after(StageRunner& head, const std::vector<Stream>& streams,
                 const std::vector<Stream>& originals) {
   llm::Divergence divergence;
-  for (std::size_t i = 0; i < streams.size(); ++i)
-    divergence.add(originals[i].carried.begin()->second, head.run(streams[i]).begin()->second);
+  for (std::size_t i = 0; i < streams.size(); ++i) {
+    divergence.add(after_the_first(originals[i].carried.begin()->second),
+                   after_the_first(head.run(streams[i]).begin()->second));
+  }
   return divergence.kl();
+}
+
+/// To bytes with a scale for each block, and back.
+Tensor rounded_to_bytes(const Tensor& x, std::int64_t block) {
+  const Tensor rounded = Tensor::empty(x.type());
+  for (std::int64_t first = 0; first < x.size(); first += block) {
+    const std::span<const float> values(x.data<float>() + first, x.data<float>() + first + block);
+    const auto [least, most] = std::ranges::minmax(values);
+    const float step = std::max({-least, most, 1e-30F}) / 127;
+    std::ranges::transform(values, rounded.data<float>() + first,
+                           [&](float value) { return std::round(value / step) * step; });
+  }
+  return rounded;
 }
 
 }  // namespace
@@ -67,6 +89,7 @@ Calibration::MomentsByInput Calibration::gather(const Stage& stage, bool is_last
       if (index == ir::ValueId().index) continue;
       const Tensor& x = stream.carried.at(index);
       own->add(x.reshape({x.shape().rows(), x.shape().columns()}));
+      if (is_last && head_inputs_.size() < kProbes) head_inputs_.push_back(after_the_first(x));
       if (std::ranges::count(stage.handed_on, ir::ValueId{index}) == 0) stream.carried.erase(index);
     }
     tick();
@@ -113,6 +136,16 @@ std::vector<double> Calibration::sweep(std::span<const std::int64_t> groups, Vis
   sample_.clear();
   probes_.clear();
   return divergences;
+}
+
+double Calibration::damage_of_byte_inputs(std::int64_t block) {
+  const Tensor weights = source_.read(head());
+  llm::Divergence divergence;
+  for (const Tensor& x : head_inputs_) {
+    divergence.add(compute(ops::Linear{}, x, weights, Tensor()),
+                   compute(ops::Linear{}, rounded_to_bytes(x, block), weights, Tensor()));
+  }
+  return divergence.kl();
 }
 
 llm::Divergence Calibration::compare(const std::filesystem::path& model) {

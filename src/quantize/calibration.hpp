@@ -24,7 +24,11 @@ class Calibration {
   /// causes by itself, in the same order. `groups` is as `Moments::feedback` takes it.
   std::vector<double> sweep(std::span<const std::int64_t> groups, Visit visit,
                             const Progress& progress);
-  /// After that: how far a stored model is from the original, on the texts that were held out.
+  /// The name of the matrix that gives the logits.
+  const std::string& head() const { return stages_.back().uses.back().name; }
+  /// After the sweep: the KL divergence if only the head's inputs are rounded to 8 bits, in blocks.
+  double damage_of_byte_inputs(std::int64_t block);
+  /// After the sweep: how far a stored model is from the original, on the texts that were held out.
   llm::Divergence compare(const std::filesystem::path& model);
 
  private:
@@ -37,6 +41,7 @@ class Calibration {
   std::vector<Stage> stages_;
   /// The texts for the moments, for measuring damage, and for the report.
   Streams sample_, probes_, held_out_;
+  std::vector<Tensor> head_inputs_;
 };
 
 }  // namespace anybit::quantizer

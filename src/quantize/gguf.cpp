@@ -194,6 +194,16 @@ void GgufJob::measure(Calibration& calibration, const Progress& progress) {
     }
   }
   for (const auto& named : matrices_) estimate_others(named.first);
+
+  // llama.cpp rounds a product's inputs to 8 bits, in blocks as long as the type's. The head's have
+  // outliers, so in blocks of 256 that can do more harm than its weights do.
+  std::map<std::int64_t, double> by_block;
+  for (Choice& choice : matrices_.at(calibration.head()).choices) {
+    const std::int64_t block = choice.entry.type->weights;
+    if (block > 1 && !by_block.contains(block))
+      by_block[block] = calibration.damage_of_byte_inputs(block);
+    choice.damage += by_block[block];
+  }
 }
 
 /// From a few rows.

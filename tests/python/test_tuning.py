@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anybit
@@ -129,6 +129,24 @@ def test_every_type_is_written_as_the_gguf_package_reads_it_and_more_bits_do_les
         damages.append(kl_by_anybit(base, out))
     assert types >= {"Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q5_K", "Q6_K", "Q8_0"}
     assert all(less < 0.8 * more for more, less in pairwise(damages))
+
+
+def test_a_head_whose_inputs_have_an_outlier_gets_short_blocks(tmp_path):
+    """llama.cpp rounds the inputs to bytes, and the outlier ruins the rest of its block."""
+
+    def block_of_the_head(name, outlier):
+        base = save(tmp_path / name, WIDE | {"num_hidden_layers": 2})
+        weights = load_file(base / "model.safetensors")
+        weights["model.norm.weight"][0] *= outlier
+        weights["lm_head.weight"][:, 0] /= outlier
+        save_file(weights, base / "model.safetensors", {"format": "pt"})
+        anybit.quantize(base, tmp_path / f"{name}.gguf", bits=6, **SHORT)
+        tensors = gguf.GGUFReader(tmp_path / f"{name}.gguf").tensors
+        head = next(tensor for tensor in tensors if tensor.name == "output.weight")
+        return gguf.GGML_QUANT_SIZES[head.tensor_type][0]
+
+    assert block_of_the_head("plain", 1) == 256
+    assert block_of_the_head("outlier", 100) <= 32
 
 
 @pytest.mark.parametrize(
