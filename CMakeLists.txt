@@ -26,6 +26,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Files that are compiled in groups share their headers and the code of templates, which halves a
+# fresh build. But an edit then recompiles its whole group.
+if(ANYBIT_QUICK_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 
 include(GNUInstallDirs)
 include(cmake/Options.cmake)

@@ -11,6 +11,8 @@ CACHE := $(BUILD)/CMakeCache.txt
 JOBS := $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 ON_LINUX := $(if $(filter Linux,$(shell uname)),ON,OFF)
 WITH_PLUGINS := -DANYBIT_USE_MLX=ON -DANYBIT_USE_OPENCL=$(ON_LINUX) -DANYBIT_USE_CUDA=$(ON_LINUX)
+# CI builds only once, so it compiles files in groups.
+CONFIGURE_DEV := cmake --preset dev -DANYBIT_WERROR=$(WERROR) -DCMAKE_UNITY_BUILD=$(if $(CI),ON,OFF)
 export PROMPT PYTHON WITH_PLUGINS
 # The version of Clang and its tools. Versions disagree, so lint is defined by this one.
 export LLVM ?= 22
@@ -44,7 +46,7 @@ sdks: .venv/plugins.stamp
 	command -v nvcc >/dev/null || test -x /usr/local/cuda/bin/nvcc || test $(ON_LINUX) = OFF \
 	  || $(BIN)/pip install --quiet $$($(BIN)/python scripts/requirements.py nvcc)
 	grep -qsx 'ANYBIT_USE_MLX:BOOL=ON' $(CACHE) \
-	  || cmake --preset dev -DANYBIT_WERROR=$(WERROR) $(WITH_PLUGINS)
+	  || $(CONFIGURE_DEV) $(WITH_PLUGINS)
 
 test-plugins: .venv/test.stamp .venv/conda.stamp plugins $(if $(filter ON,$(ON_LINUX)),gpu-bundle)
 	cmake --build $(BUILD)
@@ -91,7 +93,7 @@ define build_module
 @scripts/system-packages.sh build
 @test -f $(BUILD)/build.ninja && grep -qx 'ANYBIT_WERROR:BOOL=$(WERROR)' $(CACHE) \
   && grep -qx 'ANYBIT_QUICK_BUILD:BOOL=$(1)' $(CACHE) \
-  || cmake --preset dev -DANYBIT_WERROR=$(WERROR) -DANYBIT_QUICK_BUILD=$(1)
+  || $(CONFIGURE_DEV) -DANYBIT_QUICK_BUILD=$(1)
 @cmake --build $(BUILD) --target _core plugins
 endef
 

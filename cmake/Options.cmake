@@ -13,6 +13,8 @@ function(anybit_set_options target)
     # Left to itself, the compiler fuses a multiply and an add in one copy of a loop and not in
     # another, and results would depend on how the work was cut up.
     -ffp-contract=off)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_CODE_BEFORE_INCLUDE
+                        "// NOLINTNEXTLINE(bugprone-suspicious-include)")
 endfunction()
 
 # For a library that is loaded into another's process, where the first libstdc++ to be loaded serves

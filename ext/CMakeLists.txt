@@ -50,6 +50,7 @@ function(anybit_embed target file)
   add_custom_command(OUTPUT ${source} DEPENDS ${file} ${ext_dir}/embed.cmake VERBATIM
     COMMAND ${CMAKE_COMMAND} -DINPUTS=${file} -DOUTPUT=${source} -P ${ext_dir}/embed.cmake)
   target_sources(${target} PRIVATE ${source})
+  set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
 # The module that .venv imports in place finds the plug-ins beside itself.

@@ -23,8 +23,14 @@ shellcheck scripts/*.sh tools/report/run.sh .ci/run
 # A build folder of its own, only configured: clang cannot read GCC's precompiled header, and one
 # instruction set shows all the code, where six would show it six times.
 read -ra plugins <<<"$WITH_PLUGINS"
+rm -rf build/lint
 cmake --preset dev -B build/lint --log-level=WARNING -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
-  -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC "${plugins[@]}" >/dev/null
-printf '%s\n' "${sources[@]}" | grep -E '\.c(pp)?$' |
-  xargs -P "$(nproc)" -n 4 "clang-tidy-$LLVM" -p build/lint --quiet
+  -DCMAKE_UNITY_BUILD=ON -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC "${plugins[@]}" >/dev/null
+# Most of the time goes into headers, so files are read in CMake's groups where they have one.
+mapfile -t groups < <(find build/lint -path '*/Unity/*' -type f -not -path '*/nanobind*')
+{
+  printf '%s\n' "${groups[@]}"
+  printf '%s\n' "${sources[@]}" | grep -E '\.c(pp)?$' |
+    grep -vxFf <(sed -n "s|^#include \"$PWD/\(.*\)\"|\1|p" "${groups[@]}")
+} | xargs -P "$(nproc)" -n 1 "clang-tidy-$LLVM" -p build/lint --quiet
 echo "lint: no findings in ${#sources[@]} C and C++ files or the Python code"

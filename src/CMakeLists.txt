@@ -33,9 +33,8 @@ if(ANYBIT_SIMD)
   target_precompile_headers(anybit PRIVATE <hwy/base.h>)
 endif()
 
-# In groups, they also share the code of templates. But an edit then recompiles its whole group.
-if(ANYBIT_QUICK_BUILD)
-  set_target_properties(anybit PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+if(CMAKE_UNITY_BUILD)
+  set_target_properties(anybit PROPERTIES UNITY_BUILD_MODE GROUP)
   target_precompile_headers(anybit PRIVATE <anybit/runtime/backend.hpp>)
   foreach(source ${sources})
     file(RELATIVE_PATH path ${CMAKE_CURRENT_SOURCE_DIR} ${source})

@@ -6,7 +6,6 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
 anybit_set_options(_core)
-set_target_properties(_core PROPERTIES UNITY_BUILD ${ANYBIT_QUICK_BUILD} UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_core PRIVATE anybit ${CMAKE_DL_LIBS})
 # Another copy of anybit in the process must not take the place of this one.
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs=ALL,-Bsymbolic>)

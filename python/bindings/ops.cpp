@@ -128,7 +128,7 @@ nb::list call(const OpHandle& handle, const nb::list& inputs, const nb::list& ou
     tensors = one.run(on_cpu ? host_registry() : default_registry());
   }
   nb::list results;
-  for (std::size_t i = 0; outputs.size() == 0 && i < tensors.size(); ++i)
+  for (std::size_t i = 0; outputs.empty() && i < tensors.size(); ++i)
     results.append(to_array(tensors[i], as_capsules));
   return results;
 }

@@ -61,7 +61,8 @@ def test_pkg_config_builds_a_c_program(library, tmp_path):
 def test_the_library_is_versioned_and_exports_the_public_api_and_no_more(prefix, library):
     abi = anybit.__version__.rsplit(".", 1)[0]
     assert f"[libanybit.so.{abi}]" in run("readelf", "--dynamic", library)
-    symbols = run("nm", "--dynamic", "--defined-only", "--demangle", "--just-symbols", library)
+    readable = ["--demangle", "--no-recurse-limit"]  # A name that lists every op is a long one.
+    symbols = run("nm", "--dynamic", "--defined-only", "--just-symbols", *readable, library)
     symbols = set(symbols.splitlines())
 
     declared = set(re.findall(r"\b(anybit_\w+)\(", (prefix / "include/anybit.h").read_text()))

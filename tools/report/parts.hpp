@@ -34,10 +34,12 @@ double median_seconds(int warm_ups, const Work& work) {
   using Clock = std::chrono::steady_clock;
   for (int i = 0; i < warm_ups; ++i) work();
   std::vector<double> seconds;
-  for (double spent = 0; seconds.size() < 3 || spent < 0.05; spent += seconds.back()) {
+  double spent = 0;
+  while (seconds.size() < 3 || spent < 0.05) {
     const Clock::time_point start = Clock::now();
     work();
     seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+    spent += seconds.back();
   }
   std::ranges::sort(seconds);
   return seconds[seconds.size() / 2];
