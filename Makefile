@@ -10,6 +10,7 @@ BUILD := build/dev
 CACHE := $(BUILD)/CMakeCache.txt
 JOBS := $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 ON_LINUX := $(if $(filter Linux,$(shell uname)),ON,OFF)
+ONEAPI := build/oneapi/bin/icpx
 WITH_PLUGINS := -DANYBIT_USE_MLX=ON -DANYBIT_USE_OPENCL=$(ON_LINUX) -DANYBIT_USE_CUDA=$(ON_LINUX)
 # CI builds only once, so it compiles files in groups.
 CONFIGURE_DEV := cmake --preset dev -DANYBIT_WERROR=$(WERROR) -DCMAKE_UNITY_BUILD=$(if $(CI),ON,OFF)
@@ -17,7 +18,7 @@ export PROMPT PYTHON WITH_PLUGINS
 # The version of Clang and its tools. Versions disagree, so lint is defined by this one.
 export LLVM ?= 22
 
-.PHONY: run test test-cpp test-plugins plugins sdks check-cuda gpu-bundle lint lint-workflows format bench build clean
+.PHONY: run test test-cpp test-plugins plugins sdks check-cuda gpu-bundle wheel lint lint-workflows format bench build clean
 .NOTPARALLEL:
 
 # A first run takes the quick build. Any other target makes it a full one, which it then stays.
@@ -63,9 +64,18 @@ gpu-bundle: plugins
 	cmake --build $(BUILD) --target anybit-report cuda_atomics_test opencl_atomics_test
 	scripts/gpu-bundle.sh $(BUILD) build/gpu-bundle
 
+# A wheel and an RPM file that need no compiler, in build/dist.
+WHEEL_PYTHON ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+wheel: .venv/conda.stamp
+	scripts/system-packages.sh test
+	scripts/packages.sh $(WHEEL_PYTHON)
+
 include scripts/lanes.mk
 
-lint: .venv/lint.stamp .venv/conda.stamp .venv/test.stamp plugins
+$(ONEAPI): | .venv/conda.stamp
+	$(BIN)/python scripts/conda_environment.py "$(CURDIR)/build/oneapi" 'dpcpp_linux-64=2025.3' 'intel-opencl-rt=2025.3'
+
+lint: .venv/lint.stamp .venv/conda.stamp .venv/test.stamp plugins $(ONEAPI)
 	scripts/system-packages.sh lint
 	scripts/lint.sh
 

@@ -1,10 +1,12 @@
-"""Draw build/quantizers.json. Usage: quantizers_chart.py > docs/quantizing.svg"""
+"""Draw the table in docs/quantizing.md. Usage: quantizers_chart.py > docs/quantizing.svg"""
 
-import json
 import math
+import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+ROW = re.compile(r"^\| (\S+) \| (\w+) \| ([\d,]+) \| ([\d.]+) \| ([\d.]+) \|", re.MULTILINE)
 PANEL, LEFT, TOP, WIDTH, HEIGHT = 430, 55, 40, 330, 240
 SIDES = {"peer": ("llama.cpp", "#d9822b"), "anybit": ("anybit", "#2a7ab9")}
 
@@ -14,7 +16,7 @@ def _text(x: float, y: float, text: object, anchor: str = "middle", colour: str 
 
 
 def _panel(left: int, model: str, rows: list[dict[str, Any]]) -> None:
-    sizes = [row["peer"]["bytes"] / 1e6 for row in rows]
+    sizes = [row["MB"] for row in rows]
     least, most = 0.97 * min(sizes), 1.03 * max(sizes)
 
     def place(megabytes: float, kl: float) -> tuple[float, float]:
@@ -30,7 +32,7 @@ def _panel(left: int, model: str, rows: list[dict[str, Any]]) -> None:
         for line, label in enumerate((f"{size:.0f} MB", row["name"]), 1):
             _text(place(size, 1)[0], TOP + HEIGHT + 16 * line, label)
     for side, (name, colour) in SIDES.items():
-        points = sorted(place(row[side]["bytes"] / 1e6, row[side]["kl"]) for row in rows)
+        points = sorted(place(row["MB"], row[side]) for row in rows)
         path = " ".join(f"{x:.0f},{y:.0f}" for x, y in points)
         print(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
         for x, y in points:
@@ -39,13 +41,17 @@ def _panel(left: int, model: str, rows: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    results = json.loads((Path(__file__).parents[1] / "build/quantizers.json").read_text())
+    page = (Path(__file__).parents[1] / "docs/quantizing.md").read_text()
+    results = defaultdict(list)
+    for model, name, size, ours, theirs in ROW.findall(page):
+        figures = {"MB": int(size.replace(",", "")), "anybit": float(ours), "peer": float(theirs)}
+        results[f"SmolLM2-{model}"].append({"name": name, **figures})
     print(
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {PANEL * len(results) + 20} 325" '
         'font-family="sans-serif" font-size="11">\n<rect width="100%" height="100%" fill="white"/>'
     )
     for i, (model, rows) in enumerate(results.items()):
-        _panel(LEFT + i * PANEL, model, [row for row in rows.values() if "bits" in row])
+        _panel(LEFT + i * PANEL, model, rows)
     print("</svg>")
 
 

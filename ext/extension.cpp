@@ -81,7 +81,8 @@ const anybit_plugin* open_extension(std::unique_ptr<Extension> (*make)(), Messag
                    .runtime = opened->description.runtime.c_str(),
                    .accelerator_rank = 0,  // None of these has passed the kit on a GPU.
                    .capacity = opened->description.capacity,
-                   .state_key = opened->extension->revision()};
+                   .state_key = opened->extension->revision(),
+                   .largest_buffer = opened->description.largest_buffer};
   add_kernels(opened->table);
   add_memory(opened->table);
   return &opened->table;

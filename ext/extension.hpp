@@ -92,6 +92,7 @@ struct Description {
   std::string name;
   std::string runtime;
   std::uint64_t capacity = 0;
+  std::uint64_t largest_buffer = 0;
   std::uint32_t capabilities = ANYBIT_PLUGIN_TENSOR;
 };
 

@@ -11,8 +11,8 @@ WITH_CLANG := CC=clang-$(LLVM) CXX=clang++-$(LLVM)
 # The best instruction set of most hosts, and the plainest.
 FEW_TARGETS := -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE3'
 
-LANES := test-slow test-peers test-installs test-portable test-emulated test-sanitizers test-threads \
-  test-oclgrind fuzz coverage
+LANES := test-slow test-peers test-installs test-packages test-portable test-emulated test-sanitizers \
+  test-threads test-sycl test-oclgrind fuzz coverage
 .PHONY: test-all $(LANES) test-newest test-emulated-x86 test-emulated-arm configure-fuzz
 
 test-all: run test test-plugins $(LANES)
@@ -32,12 +32,26 @@ test-peers: .venv/test.stamp .venv/bench.stamp build
 	PYTHONPATH=$$(echo $(CURDIR)/build/gptqmodel/lib/*/site-packages) $(BIN)/pytest tests/peers $(PYTEST_ARGS)
 
 test-installs: .venv/test.stamp build
-	$(BIN)/pytest tests/installs
+	$(BIN)/pytest tests/installs/test_pip_install.py
+
+test-packages: .venv/test.stamp build wheel
+	scripts/system-packages.sh plugins
+	$(BIN)/pytest tests/installs/test_packages.py
+
+# On Intel's runtime for CPUs, which needs conda-forge's C++ library. From then on, every build of this folder has the plug-in.
+test-sycl: .venv/test.stamp $(ONEAPI) build
+	$(CONFIGURE_DEV) -DANYBIT_USE_SYCL=ON
+	cmake --build $(BUILD) --target plugins sycl_atomics_test
+	LD_PRELOAD=$(CURDIR)/build/oneapi/lib/libstdc++.so.6 OCL_ICD_VENDORS=$(CURDIR)/build/oneapi/etc/OpenCL/vendors \
+	  $(BIN)/pytest tests/plugins -m sycl
 
 # The kit on a simulated OpenCL device, which reports races, stray accesses and unset values.
 test-oclgrind: plugins
 	scripts/system-packages.sh oclgrind
-	oclgrind --data-races --uninitialized --log $(BUILD)/oclgrind.log $(BUILD)/bin/anybit-check opencl
+	cmake --build $(BUILD) --target oclgrind_check
+	@# It cannot follow all the instructions that optimizing and inlining make.
+	oclgrind --data-races --uninitialized --build-options '-cl-opt-disable -Dalways_inline=' \
+	  --log $(BUILD)/oclgrind.log $(BUILD)/bin/oclgrind_check
 	! grep . $(BUILD)/oclgrind.log
 
 test-portable:

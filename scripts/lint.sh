@@ -25,7 +25,8 @@ shellcheck scripts/*.sh tools/report/run.sh .ci/run
 read -ra plugins <<<"$WITH_PLUGINS"
 rm -rf build/lint
 cmake --preset dev -B build/lint --log-level=WARNING -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
-  -DCMAKE_UNITY_BUILD=ON -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC "${plugins[@]}" >/dev/null
+  -DCMAKE_UNITY_BUILD=ON -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC "${plugins[@]}" \
+  -DANYBIT_USE_SYCL=ON >/dev/null
 # Most of the time goes into headers, so files are read in CMake's groups where they have one.
 mapfile -t groups < <(find build/lint -path '*/Unity/*' -type f -not -path '*/nanobind*')
 {

@@ -20,9 +20,11 @@ jobs:
           - test-slow
           - test-peers
           - test-installs
+          - test-packages
           - test-portable test-threads
           - test-emulated
           - test-sanitizers fuzz
+          - test-sycl test-oclgrind
           - test-newest
           - coverage
     runs-on: ubuntu-24.04

@@ -20,7 +20,8 @@ target_link_libraries(anybit_cuda_driver PRIVATE ${CMAKE_DL_LIBS})
 
 function(anybit_add_cuda_program target)
   set(text ${CMAKE_CURRENT_BINARY_DIR}/${target}.cu)
-  anybit_join(${text} ${ext_dir}/cuda/atomics.cuh ${ext_dir}/cuda/dialect.cuh ${ARGN})
+  anybit_join(${text} ${ext_dir}/cuda/atomics.cuh ${ext_dir}/cuda/dialect.cuh
+              ${ext_dir}/gpu/atomic_words.hpp ${ARGN})
   set(flags -std=c++20 --expt-relaxed-constexpr --fmad=false
        $<$<BOOL:${ANYBIT_WERROR}>:--Werror=all-warnings>)
   foreach(architecture IN LISTS ANYBIT_CUDA_ARCHITECTURES)

@@ -17,25 +17,12 @@ using f64 = double;
 
 // Without the 3, nvcc spills registers so that more groups fit a multiprocessor than are of any
 // use.
-#define KERNEL extern "C" __global__ __launch_bounds__(GROUP, 3) void
+#define KERNEL(name, ...) extern "C" __global__ __launch_bounds__(GROUP, 3) void name(__VA_ARGS__)
 #define DEVICE __device__ __forceinline__
 #define GLOBAL
 #define LOCAL
-#define SHARED __shared__
-
-#define ATOMICS_64
-#define ATOMICS_F64
-#define ATOMIC(operation, type) anybit::cuda_atomics::operation<type>
-#define ATTEMPT(type) anybit::cuda_atomics::Attempt<type>
-#define CHANGE(type) anybit::cuda_atomics::Change<type>
-#define MODIFY(type, change, place, expression, order) \
-  change = anybit::cuda_atomics::modify(               \
-      place, [&](type before_) { return change.before = before_, (type)(expression); }, order)
-#define RELAXED anybit::cuda_atomics::Order::relaxed
-#define ACQUIRE anybit::cuda_atomics::Order::acquire
-#define RELEASE anybit::cuda_atomics::Order::release
-#define ACQ_REL anybit::cuda_atomics::Order::acq_rel
-#define SEQ_CST anybit::cuda_atomics::Order::seq_cst
+#define SHARED(type, name, count) __shared__ type name[count]
+#define ATOMIC_SPACE anybit::cuda_atomics
 
 DEVICE int local_id() { return threadIdx.x; }
 DEVICE i64 group_id() { return blockIdx.x; }

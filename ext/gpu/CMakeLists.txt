@@ -1,7 +1,7 @@
-# What the OpenCL and CUDA plug-ins share.
+# What the OpenCL, CUDA and SYCL plug-ins share.
 
 add_library(anybit_gpu STATIC attention.cpp backend.cpp float_ops.cpp matrix.cpp products.cpp
-            quantized_ops.cpp)
+            quantized_ops.cpp recurrent.cpp)
 anybit_set_options(anybit_gpu)
 target_link_libraries(anybit_gpu PUBLIC anybit_extension)
 
@@ -10,7 +10,7 @@ target_link_libraries(anybit_gpu PUBLIC anybit_extension)
 function(anybit_add_gpu_plugin name add_program)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(kernels elements elementwise scatter normalization attention blockwise weights products
-      optimizer)
+      experts recurrent optimizer)
   list(TRANSFORM kernels REPLACE "(.+)" "${here}/kernels/\\1.cl")
   anybit_set_options(anybit_${name}_driver)
   target_link_libraries(anybit_${name}_driver PUBLIC anybit_gpu)

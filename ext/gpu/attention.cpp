@@ -8,6 +8,7 @@ namespace {
 
 /// As in kernels/attention.cl.
 constexpr std::int64_t kLargestHead = 256;
+constexpr const char* kLargeHeads = "heads are larger than 256";
 constexpr std::int64_t kSplits = 32;
 struct Heads {
   std::int64_t heads, kv_heads, head_size;
@@ -68,7 +69,7 @@ void attention(Driver& gpu, Node n) {
 }
 
 const char* objection_to_attention(Features features, Node n) {
-  if (heads_of(n).head_size > kLargestHead) return "heads are larger than 256";
+  if (heads_of(n).head_size > kLargestHead) return kLargeHeads;
   const bool rounds = n.in("key_cache").dtype == ANYBIT_PLUGIN_I8;
   return rounds && !features.exact_arithmetic ? kInexact : nullptr;
 }
@@ -79,6 +80,13 @@ std::int64_t bytes_of_partials(Node n) {
   return queries * kSplits * (2 + size.head_size) * kFloatBytes;
 }
 
+std::int64_t encoder_head_size(Node n) { return columns(n.out()) / n.integer("heads"); }
+
+void self_attention(Driver& gpu, Node n) {
+  gpu.launch("self_attention", rows(n.out()) * n.integer("heads"), n.in("q"), n.in("k"), n.in("v"),
+             n.in("sequences"), n.out(), rows(n.out()), n.integer("heads"), encoder_head_size(n));
+}
+
 }  // namespace
 
 void add_attention_ops(Launchers& table) {
@@ -87,6 +95,9 @@ void add_attention_ops(Launchers& table) {
                 {"rope", {rope}},
                 {"attention", either},
                 {"paged_attention", either}});
+  table["self_attention"] = {self_attention, [](Features /*features*/, Node n) {
+                               return encoder_head_size(n) > kLargestHead ? kLargeHeads : nullptr;
+                             }};
 }
 
 }  // namespace anybit::ext::gpu

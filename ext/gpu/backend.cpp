@@ -10,6 +10,7 @@ class Backend final : public Extension {
     add_attention_ops(launchers_);
     add_products(launchers_);
     add_quantized_ops(launchers_);
+    add_recurrent_ops(launchers_);
   }
 
   Device& device() override { return *driver_; }

@@ -1,5 +1,5 @@
-// What OpenCL and CUDA each supply, so that they can share the kernels and the code that launches
-// them.
+// What OpenCL, CUDA and SYCL each supply, so that they can share the kernels and the code that
+// launches them.
 #pragma once
 
 #include <array>
@@ -16,7 +16,7 @@ namespace anybit::ext::gpu {
 inline constexpr std::int64_t kWorkGroup = 128;
 inline constexpr std::int64_t kTeam = 32;
 
-/// A kernel's parameter, in the form that both drivers take. For a buffer, `data` points to its
+/// A kernel's parameter, in the form that the drivers take. For a buffer, `data` points to its
 /// handle.
 struct Argument {
   const void* data;
@@ -92,8 +92,8 @@ class Driver : public Device {
 /// The backend on a driver that was opened with the kernels of this folder.
 std::unique_ptr<Extension> make_extension(std::unique_ptr<Driver> driver);
 
-/// Opens the best device. Each of ext/opencl and ext/cuda defines it: `program` is source text for
-/// the one and a fat binary for the other, and must outlive the driver. Throws if there is no
+/// Opens the best device. Each plug-in defines it. `program` is source text for OpenCL and a fat
+/// binary for CUDA, and must outlive the driver. Throws if there is no
 /// device.
 std::unique_ptr<Driver> open_driver(std::string_view program);
 

@@ -9,8 +9,10 @@ void map(Driver& gpu, Node n) {
   const Function function =
       kFunction == Function::gelu && n.flag("tanh_approximation") ? Function::gelu_tanh : kFunction;
   constexpr bool kBinary = kFunction >= Function::add;
+  const auto setting = [&](const char* name) { return n.has(name) ? n.real(name) : 0; };
   gpu.launch("map_elements", groups_for(size(n.out())), n.in(kBinary ? "a" : "x"),
-             kBinary ? n.in("b") : kAbsent, n.out(), size(n.out()), function);
+             kBinary ? n.in("b") : kAbsent, n.out(), size(n.out()), function,
+             setting(kFunction == Function::soft_cap ? "cap" : "limit"), setting("alpha"));
 }
 
 void identity(Driver& gpu, Node n) {
@@ -71,6 +73,17 @@ void gather_columns(Driver& gpu, Node n) {
              size(n.out()), columns(n.in("x")), columns(n.out()));
 }
 
+void choose_experts(Driver& gpu, Node n) {
+  const Tensor& scores = n.in("scores");
+  gpu.launch("choose_experts", rows(scores), scores, n.in("factors"), n.out("experts"),
+             n.out("weights"), columns(scores), n.integer("slots"), n.flag("renormalize"));
+}
+
+void mix_experts(Driver& gpu, Node n) {
+  gpu.launch("mix_experts", groups_for(size(n.out())), n.in("y"), n.in("weights"), n.out(),
+             size(n.out()), columns(n.in("weights")), columns(n.out()));
+}
+
 }  // namespace
 
 void add_float_ops(Launchers& table) {
@@ -80,6 +93,9 @@ void add_float_ops(Launchers& table) {
                 {"relu", {map<Function::relu>}},
                 {"silu", {map<Function::silu>}},
                 {"gelu", {map<Function::gelu>}},
+                {"sigmoid", {map<Function::sigmoid>}},
+                {"soft_cap", {map<Function::soft_cap>}},
+                {"clamped_swiglu", {map<Function::clamped_swiglu>}},
                 {"add", {map<Function::add>}},
                 {"mul", {map<Function::mul>}},
                 {"softmax", {softmax}},
@@ -87,6 +103,8 @@ void add_float_ops(Launchers& table) {
                 {"layer_norm", {normalize<true>}},
                 {"scale_columns", {scale_columns}},
                 {"gather_columns", {gather_columns}},
+                {"choose_experts", {choose_experts}},
+                {"mix_experts", {mix_experts}},
                 {"transpose", {transpose}},
                 {"slice", {slice}},
                 {"embedding", {embedding}}});

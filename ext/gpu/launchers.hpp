@@ -21,6 +21,7 @@ void add_float_ops(Launchers& table);
 void add_attention_ops(Launchers& table);
 void add_products(Launchers& table);
 void add_quantized_ops(Launchers& table);
+void add_recurrent_ops(Launchers& table);
 
 inline constexpr Tensor kAbsent{.dtype = ANYBIT_PLUGIN_ABSENT};
 /// Stored bytes must not depend on the device that made them.
@@ -31,7 +32,18 @@ inline constexpr std::int64_t kTeams = kWorkGroup / kTeam;
 inline constexpr std::int64_t kProductRows = 8;
 
 /// As in kernels/elementwise.cl. The first five are in the order of anybit's `Activation`.
-enum class Function : std::uint8_t { unchanged, relu, silu, gelu, gelu_tanh, add, mul };
+enum class Function : std::uint8_t {
+  unchanged,
+  relu,
+  silu,
+  gelu,
+  gelu_tanh,
+  sigmoid,
+  soft_cap,
+  add,
+  mul,
+  clamped_swiglu
+};
 
 /// The groups for a thread per item.
 inline std::int64_t groups_for(std::int64_t items) { return ceil_div(items, kWorkGroup); }

@@ -1,4 +1,4 @@
-// The entry point of both the OpenCL and the CUDA plug-in.
+// The entry point of the OpenCL, CUDA and SYCL plug-ins.
 #include "embedded.hpp"
 #include "gpu/driver.hpp"
 

@@ -24,22 +24,30 @@ void spread(Driver& gpu, const Normed& normed, const Tensor& scratch) {
   gpu.launch("spread_rows", count * parts, normed.parameters(), scratch, parts);
 }
 
-/// So many rows that are spread, times the matrix. Every kernel sums an output in the same order.
+/// As in kernels/products.cl.
+struct Stack {
+  std::int64_t first = 0, count = 1, sharing = 1;
+};
+
+/// Rows that are spread, times the matrix. Every kernel sums an output in the same order.
 void multiply_spread(Driver& gpu, const Tensor& x, std::int64_t rows, const Matrix& matrix,
-                     const Ending& ending) {
-  const auto launch = [&](const std::string& kernel, std::int64_t height, std::int64_t lines) {
-    gpu.launch(kernel, ceil_div(rows, height) * ceil_div(matrix.format.rows, kTeams * lines), x,
-               rows, matrix.parameters(), ending.parameters());
-  };
-  if (!matrix.is_aligned(kRun)) return launch("unaligned_rows", kProductRows, 1);
+                     const Ending& ending, const Tensor& experts = kAbsent,
+                     const Stack& stack = {}) {
   constexpr std::array kFamilies{"floats", "lookup", "bytes", "affine", "fp8"};
-  const std::string family = kFamilies.at(static_cast<std::size_t>(matrix.format.family));
-  if (rows == 1) return launch(family + "_one_row", 1, 2);
-  launch(family + "_rows", kProductRows, 4);
+  const bool aligned = matrix.is_aligned(kRun);
+  const std::string family =
+      aligned ? kFamilies.at(static_cast<std::size_t>(matrix.format.family)) : "unaligned";
+  const auto launch = [&](const char* shape, std::int64_t height, std::int64_t lines) {
+    const std::int64_t across = ceil_div(matrix.format.rows / stack.count, kTeams * lines);
+    gpu.launch(family + shape, ceil_div(rows, height) * across, x, rows, experts, stack,
+               matrix.parameters(), ending.parameters());
+  };
+  if (rows == 1 || given(experts)) return launch("_one_row", 1, 2);
+  launch("_rows", kProductRows, aligned ? 4 : 1);
 }
 
-void product(Driver& gpu, Node n, const Tensor& x, const Matrix& matrix, const Tensor& bias,
-             bool backward) {
+void multiply(Driver& gpu, Node n, const Tensor& x, const Matrix& matrix, const Tensor& bias,
+              bool backward) {
   const Ending ending{n.out(), bias};
   if (!backward) {
     spread(gpu, {x}, n.scratch());
@@ -52,39 +60,48 @@ void product(Driver& gpu, Node n, const Tensor& x, const Matrix& matrix, const T
 
 void matmul(Driver& gpu, Node n) {
   // In a dot product, b is one row of weights.
-  product(gpu, n, n.in("a"), dense_matrix(n.in("b")), kAbsent, n.in("a").rank == 2);
+  multiply(gpu, n, n.in("a"), dense_matrix(n.in("b")), kAbsent, n.in("a").rank == 2);
 }
 
 void linear(Driver& gpu, Node n) {
-  product(gpu, n, n.in("x"), dense_matrix(n.in("weight")), n.in("bias"), false);
+  multiply(gpu, n, n.in("x"), dense_matrix(n.in("weight")), n.in("bias"), false);
 }
 
 template <Matrix (*kMatrixOf)(Node)>
 void quantized_product(Driver& gpu, Node n) {
-  product(gpu, n, n.in("x"), kMatrixOf(n), n.in("bias"), n.flag("backward"));
+  multiply(gpu, n, n.in("x"), kMatrixOf(n), n.in("bias"), n.flag("backward"));
 }
 
 Matrix only_matrix(Node n) { return stored_matrix(n); }
+
+void routed_matmul(Driver& gpu, Node n) {
+  const Tensor& x = n.in("x");
+  const Tensor& experts = n.in("experts");
+  spread(gpu, {x}, n.scratch());
+  multiply_spread(gpu, n.scratch(), size(experts), stored_matrix(n), {n.out(), n.in("bias")},
+                  experts,
+                  {n.integer("first"), n.integer("count"), x.rank == 2 ? columns(experts) : 1});
+}
 
 void fused_linear(Driver& gpu, Node n) {
   const Normed normed{n.in("x"), n.in("norm_weight"), n.in("norm_bias"), n.text("norm") == "layer",
                       n.real("eps")};
   spread(gpu, normed, n.scratch());
-  const auto multiply = [&](std::size_t layer, Ending ending) {
+  const auto multiply_layer = [&](std::size_t layer, Ending ending) {
     const std::string prefix = "layers." + std::to_string(layer) + ".";
     ending.bias = n.in((prefix + "bias").c_str());
     multiply_spread(gpu, n.scratch(), rows(normed.x), stored_matrix(n, prefix), ending);
   };
   // The second layer of a gated pair waits in the output for the first.
   const bool gated = n.flag("gated");
-  if (gated) multiply(1, {n.out()});
-  multiply(0, {.out = n.out(),
-               .gate = gated ? n.out() : kAbsent,
-               .residual = n.in("residual"),
-               .function = choice<Function>(n.text("activation"),
-                                            {"none", "relu", "silu", "gelu", "gelu_tanh"})});
+  if (gated) multiply_layer(1, {n.out()});
+  multiply_layer(0, {.out = n.out(),
+                     .gate = gated ? n.out() : kAbsent,
+                     .residual = n.in("residual"),
+                     .function = choice<Function>(n.text("activation"),
+                                                  {"none", "relu", "silu", "gelu", "gelu_tanh"})});
   for (std::size_t layer = 1; layer < n.raw().output_count; ++layer)
-    multiply(layer, {n.raw().outputs[layer]});
+    multiply_layer(layer, {n.raw().outputs[layer]});
 }
 
 void expand_rows(Driver& gpu, const Matrix& matrix, const Tensor& ids, const Tensor& out) {
@@ -121,6 +138,7 @@ void add_products(Launchers& table) {
                 {"matmul_4bit", with_spread(quantized_product<four_bit_matrix>)},
                 {"matmul_8bit", with_spread(quantized_product<eight_bit_matrix>)},
                 {"quantized_matmul", with_spread(quantized_product<only_matrix>)},
+                {"routed_matmul", with_spread(routed_matmul)},
                 {"fused_linear", with_spread(fused_linear)},
                 {"quantized_embedding", {quantized_embedding}},
                 {"dequantize_4bit", {dequantize_4bit}},

@@ -1,9 +1,48 @@
 #include "arrays.hpp"
 
+#include <algorithm>
 #include <array>
-#include <cstring>
+#include <ranges>
+#include <utility>
 
 namespace anybit::ext::mlx {
+namespace {
+
+/// A result that is not in its buffer yet.
+struct Held {
+  void* buffer;
+  std::size_t offset;
+  mx::array value;
+
+  std::size_t end() const { return offset + value.nbytes(); }
+  bool overlaps(const Held& other) const {
+    return buffer == other.buffer && offset < other.end() && other.offset < end();
+  }
+  bool lies_in(const Held& other) const {
+    return buffer == other.buffer && offset >= other.offset && end() <= other.end();
+  }
+};
+
+/// The oldest first.
+thread_local std::vector<Held> held;
+
+}  // namespace
+
+void flush() {
+  const std::vector<Held> results = std::exchange(held, {});
+  std::vector<mx::array> values;
+  values.reserve(results.size());
+  for (const Held& result : results) values.push_back(result.value);
+  mx::eval(values);
+  // A value may be a view of where another belongs, so all are read before any is written.
+  std::vector<std::string> bytes;
+  bytes.reserve(values.size());
+  for (const mx::array& value : values) bytes.emplace_back(value.data<char>(), value.nbytes());
+  for (std::size_t i = 0; i < results.size(); ++i)
+    std::ranges::copy(bytes[i], bytes_of(results[i].buffer, results[i].offset));
+}
+
+void discard() { held.clear(); }
 
 mx::Dtype dtype_of(const Tensor& tensor) {
   constexpr std::array kDtypes{mx::float32, mx::float16, mx::bfloat16, mx::int8,
@@ -23,6 +62,14 @@ mx::array view(const Tensor& tensor) {
   flat.copy_shared_buffer(*static_cast<const mx::array*>(tensor.buffer), {1}, {true, true, true},
                           flat.size(), static_cast<std::int64_t>(tensor.offset / flat.itemsize()));
   flat.set_status(mx::array::Status::available);
+  const Held wanted{tensor.buffer, tensor.offset, flat};
+  for (const Held& result : std::views::reverse(held)) {
+    if (!result.overlaps(wanted)) continue;
+    if (result.lies_in(wanted) && wanted.lies_in(result) && result.value.dtype() == flat.dtype())
+      return mx::reshape(result.value, shape_of(tensor));
+    flush();
+    break;
+  }
   return mx::reshape(flat, shape_of(tensor));
 }
 
@@ -35,11 +82,12 @@ mx::array range(const mx::array& x, std::size_t axis, std::int64_t first, std::i
 }
 
 void write(const Tensor& tensor, const mx::array& value, std::int64_t first) {
-  mx::array dense = mx::contiguous(mx::astype(value, dtype_of(tensor)));
-  dense.eval();
+  const mx::array dense = mx::contiguous(mx::astype(value, dtype_of(tensor)));
   const std::size_t skipped = static_cast<std::size_t>(first) * dense.itemsize();
-  std::memmove(bytes_of(tensor.buffer, tensor.offset + skipped), dense.data<char>(),
-               dense.nbytes());
+  const Held result{tensor.buffer, tensor.offset + skipped, dense};
+  std::erase_if(held, [&](const Held& older) { return older.lies_in(result); });
+  held.push_back(result);
+  if (std::cmp_less(dense.size(), size(tensor))) flush();  // Ops work in parts to bound memory.
 }
 
 void write_product(const Tensor& out, const mx::array& product, const Tensor& bias) {

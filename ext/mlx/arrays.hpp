@@ -1,8 +1,8 @@
 // anybit's tensors as MLX arrays.
 //
 // A buffer is an array of bytes from MLX's allocator, which both the CPU and Metal can address. An
-// input is a view of one, with no copy. MLX's ops make new arrays, so a result is evaluated and
-// then copied into its buffer.
+// input is a view of one, with no copy. MLX's ops make new arrays, so a result is held, and later
+// ops take it from there. `flush` evaluates all that are held at once, and copies them out.
 #pragma once
 
 #include <mlx/mlx.h>
@@ -39,6 +39,10 @@ mx::array range(const mx::array& x, std::size_t axis, std::int64_t first, std::i
 void write(const Tensor& tensor, const mx::array& value, std::int64_t first = 0);
 /// The same for a product, which gets its bias first if there is one.
 void write_product(const Tensor& out, const mx::array& product, const Tensor& bias);
+/// Brings the buffers up to date.
+void flush();
+/// Forgets the results that are held.
+void discard();
 
 /// By op. None is called if the output is empty.
 using Kernels = std::map<std::string_view, void (*)(Node)>;
@@ -47,5 +51,7 @@ void add_basic_ops(Kernels& table);
 void add_attention_ops(Kernels& table);
 void add_four_bit_ops(Kernels& table);
 void scatter_reduce(Node n);
+void quantized_matmul(Node n);
+const char* objection_to_quantized_matmul(Node n);
 
 }  // namespace anybit::ext::mlx

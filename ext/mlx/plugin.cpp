@@ -28,12 +28,14 @@ class Mlx final : public Extension, public Device {
     add_attention_ops(kernels_);
     add_four_bit_ops(kernels_);
     kernels_["scatter_reduce"] = scatter_reduce;
+    kernels_["quantized_matmul"] = quantized_matmul;
   }
 
   Device& device() override { return *this; }
   Description describe() const override {
     return {"mlx", std::string("mlx ") + mx::version() + (on_gpu() ? " (gpu)" : " (cpu)"),
-            mx::get_memory_limit(), ANYBIT_PLUGIN_TENSOR | ANYBIT_PLUGIN_BATCH_DEPENDENT};
+            mx::get_memory_limit(), /*largest_buffer=*/0,
+            ANYBIT_PLUGIN_TENSOR | ANYBIT_PLUGIN_BATCH_DEPENDENT};
   }
 
   const char* objection(Node n) const override {
@@ -46,15 +48,16 @@ class Mlx final : public Extension, public Device {
       return "MLX's casts to integers do not saturate";
     if (n.op() == "scatter_reduce" && on_gpu() && n.out().dtype == ANYBIT_PLUGIN_I64)
       return "Metal has no 64-bit atomics";
-    return nullptr;
+    return n.op() == "quantized_matmul" ? objection_to_quantized_matmul(n) : nullptr;
   }
 
   void run(Node node) override {
-    if (size(node.out()) == 0) return;
-    const mx::StreamContext current(device_);
-    // By default, MLX rounds the factors of float32 products to 10 bits on GPUs that gain by it.
-    const mx::config::ScopedUpdate full_precision(mx::config::ConfigDict{{"MLX_ENABLE_TF32", 0}});
-    kernels_.at(node.op())(node);
+    evaluate([&] { trace(node); });
+  }
+  void run_series(const Series& series) override {
+    evaluate([&] {
+      for (std::size_t i = 0; i < series.size(); ++i) trace(series[i]);
+    });
   }
 
   void* allocate(std::size_t bytes) override {
@@ -74,7 +77,7 @@ class Mlx final : public Extension, public Device {
     buffers_ -= array->buffer_size();
   }
 
-  // Every op is evaluated before it returns, so the bytes are always current.
+  // Every run is evaluated before it returns, so the bytes are always current.
   void upload(const void* from, void* buffer, std::size_t offset, std::size_t bytes) override {
     std::memcpy(bytes_of(buffer, offset), from, bytes);
   }
@@ -104,6 +107,24 @@ class Mlx final : public Extension, public Device {
 
  private:
   bool on_gpu() const { return device_ == mx::Device::gpu; }
+
+  void trace(Node node) const {
+    if (size(node.out()) != 0) kernels_.at(node.op())(node);
+  }
+
+  template <class Body>
+  void evaluate(const Body& body) const {
+    const mx::StreamContext current(device_);
+    // By default, MLX rounds the factors of float32 products to 10 bits on GPUs that gain by it.
+    const mx::config::ScopedUpdate full_precision(mx::config::ConfigDict{{"MLX_ENABLE_TF32", 0}});
+    try {
+      body();
+    } catch (...) {
+      discard();
+      throw;
+    }
+    flush();
+  }
 
   mx::Device device_ = choose_device();
   Kernels kernels_;

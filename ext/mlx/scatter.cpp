@@ -24,6 +24,7 @@ template <class T>
 void on_cpu(Node n, mx::array targets) {
   write(n.out(), view(n.in("x")));
   if (targets.size() == 0) return;
+  flush();
   targets.eval();
   const auto combine = atomic_for<T>(n.text("reduction"));
   T* out = reinterpret_cast<T*>(bytes_of(n.out().buffer, n.out().offset));

@@ -6,11 +6,12 @@ typedef char i8;
 typedef uchar u8;
 typedef ushort u16;
 
-#define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
+#define KERNEL(name, ...) \
+  __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name(__VA_ARGS__)
 #define DEVICE static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local
-#define SHARED __local
+#define SHARED(type, name, count) __local type name[count]
 
 #define ATOMIC(operation, type) atomics_##operation##_##type
 #define ATTEMPT(type) atomics_attempt_##type

@@ -124,7 +124,8 @@ class OpenCl final : public Driver {
   Description describe() const override {
     const bool gpu = is_gpu(device_);
     return {"opencl", "opencl (" + text(device_, CL_DEVICE_NAME) + (gpu ? ", gpu)" : ", cpu)"),
-            info<cl_ulong>(device_, CL_DEVICE_GLOBAL_MEM_SIZE)};
+            info<cl_ulong>(device_, CL_DEVICE_GLOBAL_MEM_SIZE),
+            info<cl_ulong>(device_, CL_DEVICE_MAX_MEM_ALLOC_SIZE)};
   }
   Features features() const override { return features_; }
 

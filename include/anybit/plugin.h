@@ -229,6 +229,8 @@ typedef struct anybit_plugin {
    * that has recorded the work of this key can replay that, and need not look at any node. */
   int (*run_series)(void* context, const anybit_plugin_series* series,
                     anybit_plugin_message* message);
+  /* The most bytes that `allocate` can give at once. Optional. */
+  uint64_t largest_buffer;
 } anybit_plugin;
 
 /* Starts the plug-in. Gives a table that stays valid, or NULL and the reason, such as that there

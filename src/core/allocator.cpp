@@ -94,6 +94,11 @@ struct Pool {
                                held.active, " in use would pass the memory limit of ",
                                memory_limit));
     }
+    if (device && size > device->largest_buffer()) {
+      throw OutOfMemory(concat("out of memory", where(), ": ", size,
+                               " bytes are more than its largest buffer, of ",
+                               device->largest_buffer()));
+    }
     if (void* data = take_from_system(size)) return data;
     shrink_cache_to(0);
     if (void* data = take_from_system(size)) return data;
@@ -175,6 +180,8 @@ std::shared_ptr<void> allocate(std::size_t bytes, WhenFreed when_freed, Device* 
   const Buffer buffer = LockedHeap()->pool_of(device).take(bytes);
   return {buffer.data, [=](void*) { LockedHeap()->pool_of(device).give_back(buffer, when_freed); }};
 }
+
+std::size_t room_on(const Device* device) { return LockedHeap()->pool_of(device).room(); }
 
 void set_wired_limit_of_devices(std::size_t limit) {
   const LockedHeap heap;

@@ -23,6 +23,8 @@ enum class WhenFreed : bool { cache, release };
 std::shared_ptr<void> allocate(std::size_t bytes, WhenFreed when_freed = WhenFreed::cache,
                                Device* device = nullptr);
 Tensor allocate_tensor(const TensorType& type, WhenFreed when_freed, Device* device);
+/// What the memory limit leaves there. Null is the host.
+std::size_t room_on(const Device* device);
 
 /// Also of those that are added later.
 void set_wired_limit_of_devices(std::size_t limit);

@@ -4,6 +4,7 @@
 
 #include "anybit/backends/platform.hpp"
 #include "anybit/core/memory.hpp"
+#include "core/allocator.hpp"
 #include "core/mapped_file.hpp"
 #include "core/text.hpp"
 #include "llm/architectures/architectures.hpp"
@@ -114,9 +115,7 @@ Digest digest_of_weights(const io::Checkpoint& checkpoint) {
 /// Marks as many experts as it takes for the rest to fit, beside the one stack that is being packed
 /// and an eighth of the memory for everything else.
 void page_out_experts(ir::Graph& graph, std::size_t weight_bytes, const Note& note) {
-  const std::size_t limit = get_memory_limit();
-  const std::size_t room =
-      (limit - std::min(limit, get_memory_by_device().front().figures.active)) / 8 * 7;
+  const std::size_t room = room_on(nullptr) / 8 * 7;
   std::size_t paged = 0;
   for (std::size_t i = 0; i < graph.nodes().size(); ++i) {
     auto* product = std::get_if<ops::RoutedMatmul>(&graph.op_of(i));
@@ -175,7 +174,13 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
   builder.weights().set_fingerprints(base);
   ir::Graph graph = builder.take_graph();
   page_out_experts(graph, info.weight_bytes, options.note);
-  auto plan = std::make_shared<const Plan>(std::move(graph), registry, options.progress);
+  auto plan = std::make_shared<const Plan>(std::move(graph), registry, options.progress,
+                                           Plan::Overflow::to_host);
+  if (plan->overflow_bytes() != 0 && options.note) {
+    options.note(concat("the model does not fit the device, so ",
+                        plan->overflow_bytes() / 1'000'000 + 1,
+                        " MB of its weights run on the CPU"));
+  }
   info.weights = adapter ? base.then(adapter->digest()) : base;
   info.cache_key = make_cache_key(info, *plan, checkpoint, options);
   std::vector<FileStamp> stamps = checkpoint.stamps();

@@ -1,5 +1,6 @@
-"""The MLX, OpenCL and CUDA plug-ins, as `make plugins` builds them."""
+"""The plug-ins as `make plugins` builds them, and SYCL as `make test-sycl` does."""
 
+import json
 import re
 import subprocess
 import sys
@@ -13,12 +14,22 @@ import pytest
 import anybit
 from checkpoints import ROOT, SMOLLM, write_tiny_llama
 from command import anybit_command, anybit_json, assert_one_line_error, run
+from families import FAMILIES, VARIANTS
 from gguf_files import TYPES, write_gguf
 from plugin_builds import BUILD
 from seeded import LLAMA, TOKENS, save_seeded, train
 
 on_linux = pytest.mark.only_on("linux")
-RUNNABLE = ["mlx", pytest.param("opencl", marks=on_linux)]
+SYCL = pytest.param("sycl", marks=pytest.mark.sycl)
+# These run the kernels of ext/gpu.
+SHARING = [pytest.param("opencl", marks=on_linux), SYCL]
+RUNNABLE = ["mlx", *SHARING]
+# As on Intel's runtime for CPUs.
+WITHOUT_EXACT_DIVISION = {
+    "quantize_4bit": "no",
+    "quantize_blockwise": "no",
+    "paged_attention": "some",
+}
 
 
 @cache
@@ -106,9 +117,9 @@ assert os.wait()[1] == 0
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
-@on_linux
-def test_opencl_logits_do_not_depend_on_how_the_prompt_is_cut(tmp_path):
-    model = anybit.load(write_tiny_llama(tmp_path / "tiny"), backend="opencl")
+@pytest.mark.parametrize("backend", SHARING)
+def test_logits_do_not_depend_on_how_the_prompt_is_cut(backend, tmp_path):
+    model = anybit.load(write_tiny_llama(tmp_path / "tiny"), backend=backend)
     tokens = list(range(150))
     session = model.session()
     for piece in (tokens[:1], tokens[1:140], tokens[140:149]):
@@ -116,9 +127,9 @@ def test_opencl_logits_do_not_depend_on_how_the_prompt_is_cut(tmp_path):
     assert session.feed(tokens[149:]).tobytes() == model.session().feed(tokens).tobytes()
 
 
-@on_linux
-def test_opencl_atomics_under_contention():
-    subprocess.run([BUILD / "bin/opencl_atomics_test", "--gtest_brief"], check=True)
+@pytest.mark.parametrize("backend", SHARING)
+def test_atomics_under_contention(backend):
+    subprocess.run([BUILD / f"bin/{backend}_atomics_test", "--gtest_brief"], check=True)
 
 
 @on_linux
@@ -147,11 +158,11 @@ cl_int clGetDeviceInfo(cl_device_id id, cl_device_info what, size_t size, void* 
 }"""
 # array::eval, which shows the setting that a GPU's kernels would read.
 EVALUATIONS_SHOW_TF32 = """
-void _ZN3mlx4core5array4evalEv(void* array) {
+void _ZN3mlx4core4evalESt6vectorINS0_5arrayESaIS2_EE(void* arrays) {
   void* mlx = dlopen("libmlx.so", RTLD_NOW);
   int (*setting)(const char*, int) = dlsym(mlx, "_ZN3mlx4core6config3getEPKci");
   fprintf(stderr, "tf32=%d\\n", setting("MLX_ENABLE_TF32", 1));
-  ((void (*)(void*))dlsym(mlx, __func__))(array);
+  ((void (*)(void*))dlsym(mlx, __func__))(arrays);
 }"""
 
 
@@ -168,6 +179,21 @@ def test_mlx_never_computes_in_tf32(tmp_path):
     watched = preloading(tmp_path, EVALUATIONS_SHOW_TF32)
     result = anybit_command("check", "mlx", "--op", "linear", MLX_ENABLE_TF32="1", **watched)
     assert set(result.stderr.split()) == {b"tf32=0"}
+
+
+@on_linux
+def test_mlx_evaluates_the_nodes_between_two_attentions_at_once(tmp_path):
+    folder, watched = (
+        write_tiny_llama(tmp_path / "tiny"),
+        preloading(tmp_path, EVALUATIONS_SHOW_TF32),
+    )
+
+    def evaluations(tokens):
+        options = ("--backend", "mlx", "--max-tokens", tokens, "--no-cache")
+        return anybit_command("run", folder, "A fish.", *options, **watched).stderr.count(b"tf32=")
+
+    layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
+    assert 0 < evaluations("3") - evaluations("2") <= 5 * layers + 2
 
 
 @on_linux
@@ -204,14 +230,22 @@ def test_the_documented_capabilities_are_those_of_the_code():
 
 @pytest.mark.parametrize(
     ("backend", "column"),
-    [("cpu", "cpu"), ("mlx", "mlx"), pytest.param("opencl", "opencl, cuda", marks=on_linux)],
+    [
+        ("cpu", "cpu"),
+        ("mlx", "mlx"),
+        pytest.param("opencl", "opencl, cuda, sycl", marks=on_linux),
+        pytest.param("sycl", "opencl, cuda, sycl", marks=pytest.mark.sycl),
+    ],
 )
 def test_the_documented_ops_are_those_of_the_code(backend, column):
     found = {
         op: "no" if not counts["passed"] else "some" if counts["declined"] else "yes"
         for op, counts in checked(backend)["ops"].items()
     }
-    assert {op: row[column].split(":")[0] for op, row in documented("op").items()} == found
+    wanted = {op: row[column].split(":")[0] for op, row in documented("op").items()}
+    if backend == "sycl":
+        wanted |= WITHOUT_EXACT_DIVISION
+    assert wanted == found
 
 
 @pytest.mark.parametrize("backend", RUNNABLE)
@@ -228,28 +262,28 @@ def backends_of(model):
     return {place["backend"] for place in model.placements if not place["folded"]}
 
 
-@on_linux
-def test_opencl_runs_every_gguf_type_with_nothing_falling_back(tmp_path):
+@pytest.mark.parametrize("backend", SHARING)
+def test_a_device_runs_every_gguf_type_with_nothing_falling_back(backend, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3}
     vocabulary = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
     base = save_seeded(tmp_path / "base", LLAMA | sizes)
     path = write_gguf(base, tmp_path / "model.gguf", TYPES[::-1], vocabulary)
-    on_device, on_cpu = (anybit.load(path, backend=b, precision="exact") for b in ("opencl", "cpu"))
-    assert backends_of(on_device) == {"opencl"}
+    on_device, on_cpu = (anybit.load(path, backend=b, precision="exact") for b in (backend, "cpu"))
+    assert backends_of(on_device) == {backend}
     got, wanted = (model.session().feed_all(TOKENS) for model in (on_device, on_cpu))
     assert np.abs(got - wanted).max() < 1e-4 * np.abs(wanted).max()
     assert (got.argmax(axis=1) == wanted.argmax(axis=1)).all()
 
 
-@on_linux
-def test_opencl_serves_an_adapter_for_each_request_with_nothing_falling_back(tmp_path):
+@pytest.mark.parametrize("backend", SHARING)
+def test_a_device_serves_an_adapter_for_each_request_with_nothing_falling_back(backend, tmp_path):
     base = write_tiny_llama(tmp_path / "tiny")
     adapters = {
         "a": train(base, tmp_path / "a", r=4, target_modules=["q_proj", "v_proj"]),
         "b": train(base, tmp_path / "b", r=8, target_modules="all-linear", use_dora=True),
     }
-    model = anybit.load(base, backend="opencl", precision="exact", adapters=adapters)
-    assert backends_of(model) == {"opencl"}
+    model = anybit.load(base, backend=backend, precision="exact", adapters=adapters)
+    assert backends_of(model) == {backend}
     options = {"max_tokens": 20, "temperature": 2, "seed": 1}
     engine = anybit.Engine(model)
     answers = {name: engine.submit("A fish.", adapter=name, **options) for name in (None, "a", "b")}
@@ -258,3 +292,57 @@ def test_opencl_serves_an_adapter_for_each_request_with_nothing_falling_back(tmp
         assert answer.finish() == alone.generate("A fish.", **options).finish()
     engine.close()
     assert len({answer.text for answer in answers.values()}) == 3
+
+
+@pytest.mark.parametrize("backend", SHARING)
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gpt-oss", "gemma4-moe", "gemma3-capped"])
+def test_a_device_runs_mixtures_and_hybrids_with_nothing_falling_back(backend, family, tmp_path):
+    folder = save_seeded(tmp_path, (FAMILIES | VARIANTS)[family])
+    on_device, on_cpu = (
+        anybit.load(folder, backend=b, precision="exact") for b in (backend, "cpu")
+    )
+    assert backends_of(on_device) == {backend}
+    got, wanted = (model.session().feed_all(TOKENS) for model in (on_device, on_cpu))
+    assert np.abs(got - wanted).max() < 1e-4 * np.abs(wanted).max()
+    assert (got.argmax(axis=1) == wanted.argmax(axis=1)).all()
+    session = on_device.session()
+    session.feed(TOKENS[:40])
+    assert np.array_equal([session.feed([token]) for token in TOKENS[40:44]], got[40:44])
+
+
+@pytest.mark.parametrize("backend", SHARING)
+def test_a_device_embeds_as_the_cpu_does(backend):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A fish.", "Two fish. " * 50]
+    on_device, on_cpu = (anybit.load(name, backend=b, precision="exact") for b in (backend, "cpu"))
+    assert backends_of(on_device) == {backend}
+    assert np.abs(on_device.embed(texts) - on_cpu.embed(texts)).max() < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q4_K"])
+def test_mlx_multiplies_evenly_spaced_codes_as_they_are_stored(kind, tmp_path):
+    base = save_seeded(tmp_path / "base", LLAMA | {"hidden_size": 256, "intermediate_size": 512})
+    vocabulary = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
+    path = write_gguf(base, tmp_path / "model.gguf", [kind], vocabulary)
+    on_mlx, on_cpu = (anybit.load(path, backend=b, precision="exact") for b in ("mlx", "cpu"))
+    places = {(place["op"], place["backend"]) for place in on_mlx.placements if not place["folded"]}
+    assert ("quantized_matmul", "mlx") in places
+    assert {op for op, backend in places if backend != "mlx"} <= {"quantized_embedding"}
+    got, wanted = (model.session().feed_all(TOKENS) for model in (on_mlx, on_cpu))
+    assert np.abs(got - wanted).max() < 1e-4 * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize("backend", RUNNABLE)
+def test_layers_that_the_device_has_no_room_for_run_on_the_cpu(backend, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 16}
+    folder = save_seeded(tmp_path, LLAMA | sizes | {"max_position_embeddings": 96})
+    options = {"quant": "none", "precision": "exact"}
+    wanted = anybit.load(folder, backend="cpu", **options).session().feed_all(TOKENS)
+    previous = anybit.set_memory_limit(50_000_000)  # The weights take 63 MB.
+    try:
+        with pytest.warns(UserWarning, match=r"does not fit the device, so \d\d MB"):
+            model = anybit.load(folder, backend=backend, **options)
+        got = model.session().feed_all(TOKENS)
+    finally:
+        anybit.set_memory_limit(previous)
+    assert backends_of(model) == {backend, "cpu"}
+    assert np.abs(got - wanted).max() < 1e-3 * np.abs(wanted).max()

@@ -37,9 +37,9 @@ class Server:
 
 
 @contextmanager
-def serve(model, *options, cache=("--no-cache",)):
+def serve(model, *options, cache=("--no-cache",), program=ANYBIT):
     """It must end well, and print nothing after its address: no prompt and no traceback."""
-    command = [ANYBIT, "serve", model, "--port", "0", *cache, *options]
+    command = [program, "serve", model, "--port", "0", *cache, *options]
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:

@@ -53,9 +53,9 @@ def test_libraries_stay_in_their_layers_and_no_sdk_is_included():
     homes = {"hwy/": "src/backends/cpu/", "nlohmann/": "src/io/", "xxhash": "src/core/"}
     for file in SOURCES:
         for header in includes(file, "<>") + includes(file):
-            assert not re.search(r"(?i)mlx|cuda|opencl|\bCL/|metal|intrin\.h|arm_neon", header), (
-                file
-            )
+            assert not re.search(
+                r"(?i)mlx|cuda|sycl|opencl|\bCL/|metal|intrin\.h|arm_neon", header
+            ), file
             for library, home in homes.items():
                 assert not header.startswith(library) or file.is_relative_to(ROOT / home), file
 

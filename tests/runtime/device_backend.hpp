@@ -16,6 +16,7 @@ class FakeDevice final : public Device {
 
   std::string_view tag() const override { return tag_; }
   std::size_t capacity() const override { return std::size_t{1} << 28; }
+  std::size_t largest_buffer() const override { return largest; }
   void* allocate(std::size_t size) override { return new Buffer(size, std::byte{0xFF}); }
   void free(void* buffer) noexcept override { delete static_cast<Buffer*>(buffer); }
   void upload(std::span<const std::byte> from, DeviceAddress to) override {
@@ -32,6 +33,7 @@ class FakeDevice final : public Device {
   }
 
   std::size_t wired_limit = 0;
+  std::size_t largest = SIZE_MAX;
 
  private:
   using Buffer = std::vector<std::byte>;

@@ -102,6 +102,37 @@ TEST(Device, WeightsAndTheKvCacheStayThere) {
   }
 }
 
+TEST(Device, APlanKeepsOnTheHostWhatTheDeviceHasNoRoomFor) {
+  const auto gpu = std::make_shared<DeviceBackend>("gpu", Ops{}, true);
+  const Registry registry = before_reference({gpu});
+  const auto plan_on = [](const Registry& backends, Plan::Overflow overflow) {
+    ir::Graph graph;
+    ir::ValueId x = graph.input("x", {DType::f32, {1, 64}});
+    for (const std::int64_t width : {64, 512, 8, 64, 64, 8, 8}) {
+      const Tensor weight = random_floats({width, graph.type(x).shape[1]}, 1);
+      x = graph.add(ops::Linear{}, {x, graph.constant(weight)});
+    }
+    graph.output(x);
+    return std::make_shared<const Plan>(std::move(graph), backends, Progress(), overflow);
+  };
+  const Tensor input = random_floats({1, 64}, 2);
+  const Tensor expected =
+      Executor(plan_on(registry_for("reference"), Plan::Overflow::throws)).run({&input, 1})[0];
+  const Tensor taken = Tensor::empty({DType::u8, {(1 << 28) - 49'152}}, gpu->device());
+  dynamic_cast<FakeDevice&>(*gpu->device()).largest = 20'000;
+  EXPECT_THROW(plan_on(registry, Plan::Overflow::throws), OutOfMemory);
+  EXPECT_THAT([&] { Tensor::empty({DType::u8, {30'000}}, gpu->device()); },
+              fails_with<OutOfMemory>("its largest buffer, of 20000"));
+
+  // 49,152 bytes are left. The first, third and fourth weights take 34,816, and the fifth 16,384.
+  const auto plan = plan_on(registry, Plan::Overflow::to_host);
+  std::string places;
+  for (const Plan::Step& step : plan->steps()) places += step.backend->name().front();
+  EXPECT_EQ(places, "grggrrr");
+  EXPECT_EQ(plan->overflow_bytes(), 4 * (512 * 64 + 64 * 64 + 8 * 64 + 8 * 8));
+  EXPECT_TRUE(same_bits(Executor(plan).run({&input, 1})[0], expected));
+}
+
 TEST(Device, TheConformanceKitRunsOnIt) {
   const DeviceBackend gpu("gpu", {"attention"});
   const auto reports =

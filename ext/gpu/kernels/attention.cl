@@ -3,7 +3,7 @@
 #define PAGE 32
 #define LARGEST_HEAD 256
 
-KERNEL rope_table(TENSOR(positions), TENSOR(frequencies), TENSOR(out), i64 size, i64 angles) {
+KERNEL(rope_table, TENSOR(positions), TENSOR(frequencies), TENSOR(out), i64 size, i64 angles) {
   OPEN(positions);
   OPEN(frequencies);
   OPEN(out);
@@ -16,7 +16,7 @@ KERNEL rope_table(TENSOR(positions), TENSOR(frequencies), TENSOR(out), i64 size,
 }
 
 // A thread per pair of elements.
-KERNEL rope(TENSOR(x), TENSOR(table), TENSOR(out), i64 pairs, i64 width, i64 angles) {
+KERNEL(rope, TENSOR(x), TENSOR(table), TENSOR(out), i64 pairs, i64 width, i64 angles) {
   OPEN(x);
   OPEN(table);
   OPEN(out);
@@ -105,12 +105,12 @@ DEVICE void write_line(Tensor x, i64 from, Tensor cache, i64 to, int step, int h
 }
 
 // A group for each key, and one for each value.
-KERNEL fill_cache(TENSOR(k), TENSOR(v), CONTEXT) {
+KERNEL(fill_cache, TENSOR(k), TENSOR(v), CONTEXT) {
   OPEN(k);
   OPEN(v);
   const i64 head = group_id() / 2;
   OPEN_CONTEXT(c, head / size.kv_heads, head % size.kv_heads);
-  SHARED float room[GROUP];
+  SHARED(float, room, GROUP);
   const bool is_key = group_id() % 2 == 0;
   const i64 to = page_of(&c, c.position) + c.position % PAGE * (is_key ? 1 : c.line);
   write_line(is_key ? k : v, head * size.head_size, is_key ? keys : values, to, is_key ? PAGE : 1,
@@ -293,22 +293,22 @@ DEVICE void attend(Tensor q, const Context* c, const Heads* size, i64 query, int
 
 // The groups go by row, kv head, *crew* of TEAMS query heads, and split. `splits` is 1 or SPLITS.
 // The cache's dtype is a constant, so that loads can overlap.
-#define ATTEND_KERNEL(name, cache_dtype)                                                      \
-  KERNEL name(TENSOR(q), CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 splits) { \
-    OPEN(q);                                                                                  \
-    OPEN(partials);                                                                           \
-    OPEN(sinks);                                                                              \
-    OPEN(out);                                                                                \
-    const Results results = {sinks, out};                                                     \
-    SHARED Desk desk;                                                                         \
-    const u32 sharers = (u32)size.heads / (u32)size.kv_heads;                                 \
-    const u32 crews = (sharers + TEAMS - 1) / TEAMS;                                          \
-    const u32 crew = (u32)group_id() / (u32)splits;                                           \
-    const u32 member = crew % crews * TEAMS + local_id() / TEAM;                              \
-    OPEN_CONTEXT(c, crew / crews / (u32)size.kv_heads, crew / crews % (u32)size.kv_heads);    \
-    c.keys.dtype = c.values.dtype = cache_dtype;                                              \
-    attend(q, &c, &size, member < sharers ? (i64)(crew / crews) * sharers + member : -1,      \
-           splits == 1 ? -1 : (int)(group_id() % SPLITS), partials, &results, &desk);         \
+#define ATTEND_KERNEL(name, cache_dtype)                                                       \
+  KERNEL(name, TENSOR(q), CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 splits) { \
+    OPEN(q);                                                                                   \
+    OPEN(partials);                                                                            \
+    OPEN(sinks);                                                                               \
+    OPEN(out);                                                                                 \
+    const Results results = {sinks, out};                                                      \
+    SHARED(Desk, desk, 1);                                                                     \
+    const u32 sharers = (u32)size.heads / (u32)size.kv_heads;                                  \
+    const u32 crews = (sharers + TEAMS - 1) / TEAMS;                                           \
+    const u32 crew = (u32)group_id() / (u32)splits;                                            \
+    const u32 member = crew % crews * TEAMS + local_id() / TEAM;                               \
+    OPEN_CONTEXT(c, crew / crews / (u32)size.kv_heads, crew / crews % (u32)size.kv_heads);     \
+    c.keys.dtype = c.values.dtype = cache_dtype;                                               \
+    attend(q, &c, &size, member < sharers ? (i64)(crew / crews) * sharers + member : -1,       \
+           splits == 1 ? -1 : (int)(group_id() % SPLITS), partials, &results, desk);           \
   }
 
 ATTEND_KERNEL(attend_f32, kF32)
@@ -317,7 +317,7 @@ ATTEND_KERNEL(attend_bf16, kBf16)
 ATTEND_KERNEL(attend_i8, kI8)
 
 // A team per query head.
-KERNEL merge_splits(CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 queries) {
+KERNEL(merge_splits, CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 queries) {
   OPEN(partials);
   OPEN(sinks);
   OPEN(out);
@@ -337,4 +337,47 @@ KERNEL merge_splits(CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 q
     merge(&all, &part);
   }
   store_head(&results, query, &size, &all);
+}
+
+// An encoder's attention. A group per query head, which meets its sequence a block at a time.
+KERNEL(self_attention, TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(sequences), TENSOR(out), i64 rows,
+       i64 heads, i64 head_size) {
+  OPEN(q);
+  OPEN(k);
+  OPEN(v);
+  OPEN(sequences);
+  OPEN(out);
+  SHARED(float, room, GROUP);
+  GLOBAL const i32* sequence = AS(i32, sequences);
+  const i64 row = group_id() / heads;
+  i64 first = row;
+  i64 end = row;
+  while (first > 0 && sequence[first - 1] == sequence[row]) --first;
+  while (end < rows && sequence[end] == sequence[row]) ++end;
+
+  const i64 width = heads * head_size;
+  const i64 left = group_id() % heads * head_size;
+  Partial all = nothing_seen();
+  for (i64 block = first; block < end; block += GROUP) {
+    const i64 count = least(GROUP, end - block);
+    float score = local_id() < count ? 0.0f : -INFINITY;
+    for (i64 i = left; local_id() < count && i < left + head_size; ++i)
+      score = fma(load(q, row * width + i), load(k, (block + local_id()) * width + i), score);
+    score /= sqrt((float)head_size);
+
+    Partial seen = nothing_seen();
+    seen.largest = group_max(room, score);
+    seen.total = group_sum(room, exp(score - seen.largest));
+    share(room, exp(score - seen.largest));
+    UNROLLED for (int j = 0; j < LARGEST_HEAD / GROUP; ++j) {
+      const int i = j * GROUP + local_id();
+      for (i64 p = 0; i < head_size && p < count; ++p)
+        seen.sums[j] = fma(room[p], load(v, (block + p) * width + left + i), seen.sums[j]);
+    }
+    merge(&all, &seen);
+  }
+  UNROLLED for (int j = 0; j < LARGEST_HEAD / GROUP; ++j) {
+    const int i = j * GROUP + local_id();
+    if (i < head_size) store(out, row * width + left + i, all.sums[j] / all.total);
+  }
 }

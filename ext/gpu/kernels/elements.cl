@@ -1,8 +1,9 @@
 // Tensors, threads and reductions: what every kernel uses.
 //
-// These files are compiled as OpenCL C 1.2 and as CUDA, joined behind a dialect header. That gives
-// the types i8 to u64, the qualifiers KERNEL, DEVICE, GLOBAL, LOCAL and SHARED, thread ids,
-// `group_barrier`, `swap_in_team`, bit casts, and ATOMIC. Nothing else may differ between the two.
+// These files are compiled as OpenCL C 1.2, as CUDA and as SYCL, each behind its dialect. That
+// gives the types i8 to u64, the qualifiers DEVICE, GLOBAL and LOCAL, KERNEL(name, parameters...),
+// SHARED(type, name, count), thread ids, `group_barrier`, `swap_in_team`, bit casts, and ATOMIC.
+// Nothing else may differ between them.
 
 // Threads in a work-group. A *team* is a run of them that reads adjacent memory, as a warp does.
 #define GROUP 128
@@ -74,9 +75,15 @@ DEVICE void share(LOCAL float* room, float value) {
   group_barrier();
 }
 
+// Of the threads that have the same place in each team.
+DEVICE float sum_over_teams(LOCAL float* room, float value) {
+  share(room, value);
+  LOCAL const float* own = room + local_id() % TEAM;
+  return (own[0] + own[TEAM]) + (own[2 * TEAM] + own[3 * TEAM]);
+}
+
 DEVICE float group_sum(LOCAL float* room, float value) {
-  share(room, team_sum(room, value));
-  return (room[0] + room[TEAM]) + (room[2 * TEAM] + room[3 * TEAM]);
+  return sum_over_teams(room, team_sum(room, value));
 }
 
 DEVICE float group_max(LOCAL float* room, float value) {

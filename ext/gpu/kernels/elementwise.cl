@@ -26,7 +26,7 @@ DEVICE i64 truncate_saturating(float value) {
   return (i64)value;
 }
 
-KERNEL cast_elements(TENSOR(x), TENSOR(out), i64 size) {
+KERNEL(cast_elements, TENSOR(x), TENSOR(out), i64 size) {
   OPEN(x);
   OPEN(out);
   const i64 i = global_id();
@@ -45,34 +45,46 @@ KERNEL cast_elements(TENSOR(x), TENSOR(out), i64 size) {
 }
 
 // As `Function` on the host.
-enum { kUnchanged, kRelu, kSilu, kGelu, kGeluTanh, kAdd, kMul };
+enum { kUnchanged, kRelu, kSilu, kGelu, kGeluTanh, kSigmoid, kSoftCap, kAdd, kMul, kClampedSwiglu };
 
-DEVICE float apply(i64 function, float x, float y) {
+DEVICE float sigmoid(float x) { return 1 / (1 + exp(-x)); }
+DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }  // NaN stays.
+
+DEVICE float activate(i64 function, float x) {
   if (function == kUnchanged) return x;
   if (function == kRelu) return x < 0 ? 0.0f : x;
   if (function == kSilu) return x / (1 + exp(-x));
   if (function == kGelu) return x / 2 * erfc(x * -0.70710678f);
   // (1 + tanh z) / 2 is 1 / (1 + exp(-2z)), in which nothing cancels.
-  if (function == kGeluTanh) return x / (1 + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
-  return function == kAdd ? x + y : x * y;
+  return x / (1 + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
 }
 
-KERNEL map_elements(TENSOR(x), TENSOR(y), TENSOR(out), i64 size, i64 function) {
+DEVICE float apply(i64 function, float x, float y, float limit, float alpha) {
+  if (function <= kGeluTanh) return activate(function, x);
+  if (function == kSigmoid) return sigmoid(x);
+  if (function == kSoftCap) return limit * tanh(x / limit);
+  if (function != kClampedSwiglu) return function == kAdd ? x + y : x * y;
+  const float gate = at_most(x, limit);
+  return gate * sigmoid(alpha * gate) * (1 - at_most(-at_most(y, limit), limit));
+}
+
+KERNEL(map_elements, TENSOR(x), TENSOR(y), TENSOR(out), i64 size, i64 function, float limit,
+       float alpha) {
   OPEN(x);
   OPEN(y);
   OPEN(out);
   const i64 i = global_id();
-  if (i < size) store(out, i, apply(function, load(x, i), load_or_zero(y, i)));
+  if (i < size) store(out, i, apply(function, load(x, i), load_or_zero(y, i), limit, alpha));
 }
 
-KERNEL slice_columns(TENSOR(x), TENSOR(out), i64 size, i64 columns, i64 first, i64 count) {
+KERNEL(slice_columns, TENSOR(x), TENSOR(out), i64 size, i64 columns, i64 first, i64 count) {
   OPEN(x);
   OPEN(out);
   const i64 i = global_id();
   if (i < size) store_bits(out, i, load_bits(x, i / count * columns + first + i % count));
 }
 
-KERNEL gather_columns(TENSOR(x), TENSOR(columns), TENSOR(out), i64 size, i64 width, i64 count) {
+KERNEL(gather_columns, TENSOR(x), TENSOR(columns), TENSOR(out), i64 size, i64 width, i64 count) {
   OPEN(x);
   OPEN(columns);
   OPEN(out);
@@ -82,7 +94,7 @@ KERNEL gather_columns(TENSOR(x), TENSOR(columns), TENSOR(out), i64 size, i64 wid
   store_bits(out, i, column >= 0 && column < width ? load_bits(x, i / count * width + column) : 0);
 }
 
-KERNEL scale_columns(TENSOR(x), TENSOR(weight), TENSOR(bias), TENSOR(out), i64 size, i64 width) {
+KERNEL(scale_columns, TENSOR(x), TENSOR(weight), TENSOR(bias), TENSOR(out), i64 size, i64 width) {
   OPEN(x);
   OPEN(weight);
   OPEN(bias);
@@ -92,7 +104,7 @@ KERNEL scale_columns(TENSOR(x), TENSOR(weight), TENSOR(bias), TENSOR(out), i64 s
     store(out, i, fma(load(x, i), load(weight, i % width), load_or_zero(bias, i % width)));
 }
 
-KERNEL embedding(TENSOR(table), TENSOR(ids), TENSOR(out), i64 size, i64 width) {
+KERNEL(embedding, TENSOR(table), TENSOR(ids), TENSOR(out), i64 size, i64 width) {
   OPEN(table);
   OPEN(ids);
   OPEN(out);
@@ -101,10 +113,11 @@ KERNEL embedding(TENSOR(table), TENSOR(ids), TENSOR(out), i64 size, i64 width) {
 }
 
 // A group turns a square in local memory, so that it both reads and writes along rows.
-KERNEL transpose_tiles(TENSOR(x), TENSOR(out), i64 rows, i64 columns) {
+KERNEL(transpose_tiles, TENSOR(x), TENSOR(out), i64 rows, i64 columns) {
   OPEN(x);
   OPEN(out);
-  SHARED u64 tile[TEAM][TEAM + 1];
+  typedef u64 Line[TEAM + 1];
+  SHARED(Line, tile, TEAM);
   const i64 across = (columns + TEAM - 1) / TEAM;
   const i64 top = group_id() / across * TEAM;
   const i64 left = group_id() % across * TEAM;

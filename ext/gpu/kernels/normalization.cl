@@ -1,9 +1,9 @@
 // A group per line. Its threads stride along the line, and meet in a reduction.
 
-KERNEL softmax(TENSOR(x), TENSOR(out), i64 count, i64 inner) {
+KERNEL(softmax, TENSOR(x), TENSOR(out), i64 count, i64 inner) {
   OPEN(x);
   OPEN(out);
-  SHARED float room[GROUP];
+  SHARED(float, room, GROUP);
   const i64 first = group_id() / inner * count * inner + group_id() % inner;
   float largest = -INFINITY;
   for (i64 i = local_id(); i < count; i += GROUP)
@@ -29,7 +29,7 @@ typedef struct {
   OPEN(x);                     \
   OPEN(weight);                \
   OPEN(bias);                  \
-  SHARED float room[GROUP];    \
+  SHARED(float, room, GROUP);  \
   const NormedRow name = measure_row(x, weight, bias, (row) * width, width, centre, eps, room)
 
 // Of a thread's share of a row, less `mean`. Its loads come in batches, so that they overlap.
@@ -67,7 +67,7 @@ DEVICE float normed_at(const NormedRow* row, i64 i) {
              load_or_zero(row->bias, i));
 }
 
-KERNEL normalize_rows(NORMED, TENSOR(out)) {
+KERNEL(normalize_rows, NORMED, TENSOR(out)) {
   OPEN_NORMED(row, group_id());
   OPEN(out);
   for (i64 i = local_id(); i < width; i += GROUP) store(out, row.first + i, normed_at(&row, i));

@@ -18,9 +18,9 @@ typedef struct {
   OPEN(out);              \
   const Ending name = {bias, gate, residual, out, function}
 
-DEVICE void finish(const Ending* end, i64 row, i64 column, i64 width, float sum) {
-  const i64 i = row * width + column;
-  float value = apply(end->function, sum + load_or_zero(end->bias, column), 0);
+// Output `i`, which is that of row `line` of the weights.
+DEVICE void finish(const Ending* end, i64 i, i64 line, float sum) {
+  float value = activate(end->function, sum + load_or_zero(end->bias, line));
   if (end->gate.dtype != kAbsent) value *= load(end->gate, i);
   if (end->residual.dtype != kAbsent) value += load(end->residual, i);
   store(end->out, i, value);
@@ -34,7 +34,7 @@ DEVICE void finish(const Ending* end, i64 row, i64 column, i64 width, float sum)
 #define STRIPE (TEAM * RUN)
 
 // `parts` groups share a row.
-KERNEL spread_rows(NORMED, TENSOR(spread), i64 parts) {
+KERNEL(spread_rows, NORMED, TENSOR(spread), i64 parts) {
   OPEN_NORMED(row, group_id() / parts);
   OPEN(spread);
   const i64 stripes = ceil_div(width, STRIPE);
@@ -49,25 +49,36 @@ KERNEL spread_rows(NORMED, TENSOR(spread), i64 parts) {
 // The most rows of the weights that a team takes.
 #define LINES 4
 
-// x · Wᵀ. A team takes `lines` rows of W for `height` rows of x; both are constants. Its threads'
-// sums meet in `room`, whose padding spreads their readers over the banks.
-DEVICE void along_rows(Tensor spread, i64 rows, const Matrix* m, const Ending* end, int family,
-                       int height, int lines, LOCAL float* room) {
-  const i64 width = m->format.rows;
+// The host has the same struct. The weights are a stack of `count` experts' matrices, from number
+// `first` on, and so many rows of the output share a row of x. A plain product has one expert.
+typedef struct {
+  i64 first, count, sharing;
+} Stack;
+
+// x · Wᵀ. A team takes `lines` rows of W for `height` rows of the output; both are constants. With
+// `experts`, which names each row's, the height is 1. Its threads' sums meet in `room`, whose
+// padding spreads their readers over the banks.
+DEVICE void along_rows(Tensor spread, i64 rows, Tensor experts, Stack stack, const Matrix* m,
+                       const Ending* end, int family, int height, int lines, LOCAL float* room) {
+  const bool routed = height == 1 && experts.dtype != kAbsent;
+  const i64 width = routed ? m->format.rows / stack.count : m->format.rows;
   const i64 padded = ceil_div(m->format.columns, STRIPE) * STRIPE;
   const int team = local_id() / TEAM;
   const int lane = local_id() % TEAM;
   const u32 tiles = (u32)ceil_div(rows, height);
   const i64 top = (i64)((u32)group_id() % tiles) * height;
   const i64 left = ((i64)((u32)group_id() / tiles) * TEAMS + team) * lines;
+  const i64 expert = routed ? AS(i32, experts)[top] - stack.first : 0;
+  const bool held = !routed || (expert >= 0 && expert < stack.count);
+  const i64 first_x = routed ? top / stack.sharing : top;
 
   float sums[ROWS][LINES] = {{0}};
-  for (i64 stripe = 0; stripe + lane * RUN < m->format.columns; stripe += STRIPE) {
+  for (i64 stripe = 0; held && stripe + lane * RUN < m->format.columns; stripe += STRIPE) {
     float runs[LINES][RUN];
-    UNROLLED for (int n = 0; n < lines; ++n)
-        load_run(m, family, least(left + n, width - 1), stripe + lane * RUN, runs[n]);
+    UNROLLED for (int n = 0; n < lines; ++n) load_run(
+        m, family, expert * width + least(left + n, width - 1), stripe + lane * RUN, runs[n]);
     UNROLLED for (int r = 0; r < height; ++r) {
-      GLOBAL const float* x = AS(float, spread) + least(top + r, rows - 1) * padded + stripe;
+      GLOBAL const float* x = AS(float, spread) + least(first_x + r, rows - 1) * padded + stripe;
       UNROLLED for (int j = 0; j < RUN; j += 4) {
         const float4 four = ((GLOBAL const float4*)x)[j / 4 * TEAM + lane];
         UNROLLED for (int n = 0; n < lines; ++n) {
@@ -85,16 +96,22 @@ DEVICE void along_rows(Tensor spread, i64 rows, const Matrix* m, const Ending* e
   if (lane >= outputs || top + lane / lines >= rows || left + lane % lines >= width) return;
   float sum = 0;
   for (int i = 0; i < TEAM; ++i) sum += room[(team * outputs + lane) * (TEAM + 1) + i];
-  finish(end, top + lane / lines, left + lane % lines, width, sum);
+  const i64 column = left + lane % lines;
+  if (held) {
+    finish(end, (top + lane / lines) * width + column, expert * width + column, sum);
+  } else {
+    store(end->out, top * width + column, 0);
+  }
 }
 
-#define PRODUCT_KERNEL(name, family, height, lines)                       \
-  KERNEL name(TENSOR(spread), i64 rows, MATRIX, ENDING) {                 \
-    OPEN(spread);                                                         \
-    OPEN_MATRIX(matrix);                                                  \
-    OPEN_ENDING(end);                                                     \
-    SHARED float room[TEAMS * height * lines * (TEAM + 1)];               \
-    along_rows(spread, rows, &matrix, &end, family, height, lines, room); \
+#define PRODUCT_KERNEL(name, family, height, lines)                                       \
+  KERNEL(name, TENSOR(spread), i64 rows, TENSOR(experts), Stack stack, MATRIX, ENDING) {  \
+    OPEN(spread);                                                                         \
+    OPEN(experts);                                                                        \
+    OPEN_MATRIX(matrix);                                                                  \
+    OPEN_ENDING(end);                                                                     \
+    SHARED(float, room, TEAMS * height * lines * (TEAM + 1));                             \
+    along_rows(spread, rows, experts, stack, &matrix, &end, family, height, lines, room); \
   }
 #define PRODUCT_KERNELS(name, family)          \
   PRODUCT_KERNEL(name##_one_row, family, 1, 2) \
@@ -105,14 +122,15 @@ PRODUCT_KERNELS(lookup, kLookup)
 PRODUCT_KERNELS(bytes, kBytes)
 PRODUCT_KERNELS(affine, kAffine)
 PRODUCT_KERNELS(fp8, kFp8)
+PRODUCT_KERNEL(unaligned_one_row, kAnyFamily, 1, 2)
 PRODUCT_KERNEL(unaligned_rows, kAnyFamily, ROWS, 1)
 
 // x · W. A team's threads take adjacent columns, and the teams share the depth.
-KERNEL down_columns(TENSOR(x), i64 rows, MATRIX, ENDING) {
+KERNEL(down_columns, TENSOR(x), i64 rows, MATRIX, ENDING) {
   OPEN(x);
   OPEN_MATRIX(matrix);
   OPEN_ENDING(end);
-  SHARED float room[ROWS * GROUP];
+  SHARED(float, room, ROWS* GROUP);
   const i64 tiles = ceil_div(rows, ROWS);
   const i64 top = group_id() % tiles * ROWS;
   const int count = (int)least(ROWS, rows - top);
@@ -132,17 +150,17 @@ KERNEL down_columns(TENSOR(x), i64 rows, MATRIX, ENDING) {
   for (int r = team; n < format.columns && r < count; r += TEAMS) {
     float sum = 0;
     for (int i = 0; i < TEAMS; ++i) sum += room[r * GROUP + i * TEAM + lane];
-    finish(&end, top + r, n, format.columns, sum);
+    finish(&end, (top + r) * format.columns + n, n, sum);
   }
 }
 
 // The first half of `add_lora`, x · aᵀ. A group per output.
-KERNEL lora_down(TENSOR(x), TENSOR(adapters), TENSOR(a), TENSOR(narrow), i64 rank, i64 depth) {
+KERNEL(lora_down, TENSOR(x), TENSOR(adapters), TENSOR(a), TENSOR(narrow), i64 rank, i64 depth) {
   OPEN(x);
   OPEN(adapters);
   OPEN(a);
   OPEN(narrow);
-  SHARED float room[GROUP];
+  SHARED(float, room, GROUP);
   const i64 row = group_id() / rank;
   const i64 adapter = load_integer(adapters, row) - 1;
   const i64 line = (adapter * rank + group_id() % rank) * depth;
@@ -154,8 +172,8 @@ KERNEL lora_down(TENSOR(x), TENSOR(adapters), TENSOR(a), TENSOR(narrow), i64 ran
 }
 
 // And the second. A thread per output.
-KERNEL lora_up(TENSOR(y), TENSOR(adapters), TENSOR(b), TENSOR(narrow), TENSOR(out), i64 size,
-               i64 rank, i64 width) {
+KERNEL(lora_up, TENSOR(y), TENSOR(adapters), TENSOR(b), TENSOR(narrow), TENSOR(out), i64 size,
+       i64 rank, i64 width) {
   OPEN(y);
   OPEN(adapters);
   OPEN(b);
@@ -172,15 +190,15 @@ KERNEL lora_up(TENSOR(y), TENSOR(adapters), TENSOR(b), TENSOR(narrow), TENSOR(ou
 }
 
 // a · bᵀ of two int8 matrices. A team takes a row of b. With scales, the result is dequantized.
-KERNEL int8_product(TENSOR(a), TENSOR(b), TENSOR(a_absmax), TENSOR(b_absmax), TENSOR(bias),
-                    TENSOR(out), i64 rows, i64 width, i64 depth) {
+KERNEL(int8_product, TENSOR(a), TENSOR(b), TENSOR(a_absmax), TENSOR(b_absmax), TENSOR(bias),
+       TENSOR(out), i64 rows, i64 width, i64 depth) {
   OPEN(a);
   OPEN(b);
   OPEN(a_absmax);
   OPEN(b_absmax);
   OPEN(bias);
   OPEN(out);
-  SHARED i32 room[ROWS * TEAMS * (TEAM + 1)];
+  SHARED(i32, room, ROWS * TEAMS * (TEAM + 1));
   const i64 tiles = (rows + ROWS - 1) / ROWS;
   const i64 top = group_id() % tiles * ROWS;
   const int count = (int)least(ROWS, rows - top);

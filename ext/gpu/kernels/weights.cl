@@ -46,7 +46,7 @@ typedef struct {
   const Matrix name = {format,      codes,         scales,  nested_scales, \
                        nested_code, nested_offset, offsets, codebook}
 #define OPEN_MATRIX(name)                                                  \
-  SHARED float codebook[16];                                               \
+  SHARED(float, codebook, 16);                                             \
   if (local_id() < 16) codebook[local_id()] = entry_of(&book, local_id()); \
   group_barrier();                                                         \
   OPEN_MATRIX_ON(name, codebook)
@@ -150,7 +150,7 @@ DEVICE float weight_at(const Matrix* m, i64 row, i64 column) {
 }
 
 // A thread per weight: the rows that `ids` names, or without it all of them.
-KERNEL expand_rows(MATRIX, TENSOR(ids), TENSOR(out), i64 size) {
+KERNEL(expand_rows, MATRIX, TENSOR(ids), TENSOR(out), i64 size) {
   OPEN_MATRIX(matrix);
   OPEN(ids);
   OPEN(out);

@@ -1,7 +1,7 @@
 // Atomics on ordinary memory, for 32- and 64-bit integers and floats.
 //
-// CUDA, OpenCL C and Metal have the same words, each in a header of its extension. docs/atomics.md
-// is the contract for all four.
+// CUDA, SYCL, OpenCL C and Metal have the same words, each in a header of its extension.
+// docs/atomics.md is the contract for all four.
 #pragma once
 
 #include <atomic>

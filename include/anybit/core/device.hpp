@@ -37,6 +37,7 @@ class Device {
   virtual std::string_view tag() const = 0;
   /// Its default memory limit.
   virtual std::size_t capacity() const = 0;
+  virtual std::size_t largest_buffer() const { return SIZE_MAX; }
 
   /// Null if there is no room.
   virtual void* allocate(std::size_t bytes) = 0;

@@ -7,6 +7,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,6 +23,8 @@ struct ConformanceOptions {
   std::vector<std::string> ops;
   /// The longest prompt that a token backend gets.
   std::size_t prompt_tokens = 40;
+  /// If given, only the cases that it takes are run: for a simulator that is too slow for all.
+  std::function<bool(const ops::Op&, std::span<const Tensor> inputs)> takes = nullptr;
 };
 
 struct OpConformance {

@@ -46,8 +46,12 @@ class Plan {
     std::vector<std::string> stands_for;
   };
 
+  /// What becomes of nodes whose weights their device has no room for.
+  enum class Overflow : bool { throws, to_host };
+
   /// Each constant is freed as soon as it has been folded or packed, so move the graph in.
-  Plan(ir::Graph graph, const Registry& registry, const Progress& progress = {});
+  Plan(ir::Graph graph, const Registry& registry, const Progress& progress = {},
+       Overflow overflow = Overflow::throws);
   Plan(Plan&&) noexcept;
   ~Plan();
 
@@ -58,6 +62,8 @@ class Plan {
   const std::string& arithmetic() const { return arithmetic_; }
   /// The working memory of one executor, on all devices.
   std::size_t arena_bytes() const;
+  /// Of the weights that stayed on the host for lack of room.
+  std::size_t overflow_bytes() const { return overflow_bytes_; }
   /// Where the graph's input number `index` must be. That is the host (null), except for one that
   /// is changed in place, such as a KV cache: it stays with the backend that changes it.
   Device* input_device(std::size_t index) const;
@@ -73,6 +79,7 @@ class Plan {
   std::vector<Step> steps_;
   std::vector<Placement> placements_;
   std::string arithmetic_;
+  std::size_t overflow_bytes_ = 0;
   std::unique_ptr<SlotMap> map_;
 };
 

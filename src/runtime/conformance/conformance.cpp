@@ -258,7 +258,8 @@ std::vector<OpConformance> check_conformance(const Backend& backend, const Backe
   for (const ops::Op& op : wanted) {
     OpConformance& report = reports.emplace_back(OpConformance{std::string(ops::name(op))});
     for (const Case& test : cases.all()) {
-      if (test.op.index() == op.index()) check_case(backend, reference, test, report);
+      if (test.op.index() == op.index() && (!options.takes || options.takes(test.op, test.inputs)))
+        check_case(backend, reference, test, report);
     }
   }
   return reports;

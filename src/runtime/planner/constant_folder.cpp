@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/run_once.hpp"
 #include "runtime/weight_store.hpp"
 
 namespace anybit {
 
-ConstantFolder::ConstantFolder(ir::Graph& graph, const std::vector<PlacedNode>& nodes,
-                               const Registry& registry)
-    : registry_(registry), values_(graph.value_count()) {
+ConstantFolder::ConstantFolder(ir::Graph& graph, const std::vector<PlacedNode>& nodes)
+    : values_(graph.value_count()) {
   for (std::size_t i = 0; i < values_.size(); ++i) {
     Entry& entry = values_[i];
     entry.data = graph.take_constant({i});
@@ -34,7 +34,7 @@ ConstantFolder::ConstantFolder(ir::Graph& graph, const std::vector<PlacedNode>& 
     for (const ir::ValueId output : node.outputs) {
       if (made) made = made->then({});  // Another for each output.
       values_[output.index] = {.constant = true,
-                               .producer = &node,
+                               .producer = &placed,
                                .readers = values_[output.index].readers,
                                .fingerprint = made};
     }
@@ -65,8 +65,9 @@ std::vector<Tensor> ConstantFolder::take_inputs(const ir::Node& node) {
     Entry& entry = values_[node.inputs[i].index];
     if (entry.make) entry.data = std::exchange(entry.make, nullptr)();
     if (!entry.data.defined()) {
-      const ir::Node& producer = *entry.producer;
-      std::vector<Tensor> outputs = registry_.run(producer.op, take_inputs(producer));
+      const ir::Node& producer = entry.producer->node;
+      const auto backend = [&](InputTypes) -> const Backend& { return *entry.producer->backend; };
+      std::vector<Tensor> outputs = run_once(producer, take_inputs(producer), {}, backend);
       for (std::size_t j = 0; j < outputs.size(); ++j) {
         values_[producer.outputs[j].index].data = std::move(outputs[j]);
       }

@@ -12,8 +12,8 @@ namespace anybit {
 /// tensor: at no time do all the weights exist in two forms.
 class ConstantFolder {
  public:
-  /// Takes the constants out of `graph`. The other arguments must outlive the folder.
-  ConstantFolder(ir::Graph& graph, const std::vector<PlacedNode>& nodes, const Registry& registry);
+  /// Takes the constants out of `graph`. The nodes must outlive the folder.
+  ConstantFolder(ir::Graph& graph, const std::vector<PlacedNode>& nodes);
 
   bool is_constant(ir::ValueId value) const { return value && values_[value.index].constant; }
   /// The bytes of the graph's own constants that the node's constant inputs come from.
@@ -27,7 +27,7 @@ class ConstantFolder {
  private:
   struct Entry {
     bool constant = false;
-    const ir::Node* producer = nullptr;
+    const PlacedNode* producer = nullptr;
     std::size_t readers = 0;
     std::size_t source_bytes = 0;
     std::optional<Digest> fingerprint;
@@ -35,7 +35,6 @@ class ConstantFolder {
     Tensor data;
   };
 
-  const Registry& registry_;
   std::vector<Entry> values_;
 };
 

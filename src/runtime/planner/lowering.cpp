@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/text.hpp"
 #include "ops/spellings.hpp"
 #include "runtime/planner/rewrites.hpp"
 
@@ -61,7 +62,11 @@ std::vector<ir::Node> lowered(const ir::Node& node, ir::Graph& graph) {
 
 class Placer {
  public:
-  Placer(ir::Graph& graph, const Registry& registry) : graph_(graph), registry_(registry) {
+  Placer(ir::Graph& graph, const Registry& registry, DeviceBudget* budget)
+      : graph_(graph), registry_(registry), budget_(budget) {
+    for (const auto& [backend, priority, use] : registry.entries()) {
+      if (backend->device() == nullptr) on_host_.add(backend, priority, use);
+    }
     for (std::size_t i = 0; i < graph.value_count(); ++i)
       constant_.push_back(graph.info({i}).origin == ir::Graph::Origin::constant);
   }
@@ -73,8 +78,9 @@ class Placer {
       return;
     }
     PlacedNode& placed = nodes.emplace_back(PlacedNode{node, nullptr, {}, folded, stands_for});
-    choose_backend(placed);
     for (const ValueId output : node.outputs) constant_[output.index] = folded;
+    choose_backend(placed);
+    keep_to_budget(placed);
   }
 
   std::vector<PlacedNode> nodes;
@@ -93,6 +99,17 @@ class Placer {
       }
       ++asked;
     }
+  }
+
+  void keep_to_budget(PlacedNode& placed) const {
+    const Device* device = placed.backend->device();
+    if (budget_ == nullptr || device == nullptr) return;
+    const char* objection = budget_->objection(*device, graph_, placed.node, constant_);
+    if (objection == nullptr) return;
+    placed.declined.push_back(concat(placed.backend->name(), ": ", objection));
+    placed.backend = on_host_.select(placed.node, graph_.input_types(placed.node));
+    placed.by_sequence =
+        runs_by_sequence(*placed.backend, placed.node, graph_.input_types(placed.node));
   }
 
   bool folds(const ir::Node& node) {
@@ -123,14 +140,17 @@ class Placer {
 
   ir::Graph& graph_;
   const Registry& registry_;
+  Registry on_host_;
+  DeviceBudget* budget_;
   /// By value.
   std::vector<bool> constant_;
 };
 
 }  // namespace
 
-std::vector<PlacedNode> place_nodes(ir::Graph& graph, const Registry& registry) {
-  Placer placer(graph, registry);
+std::vector<PlacedNode> place_nodes(ir::Graph& graph, const Registry& registry,
+                                    DeviceBudget* budget) {
+  Placer placer(graph, registry, budget);
   for (const ir::Node& node : graph.take_nodes()) placer.place(node);
   return std::move(placer.nodes);
 }

@@ -23,15 +23,18 @@ std::shared_ptr<const Tensor> share_on(Device* device, const Tensor& constant,
 
 }  // namespace
 
-Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress)
+Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress, Overflow overflow)
     : graph_(std::move(graph)) {
-  std::vector<PlacedNode> nodes = place_nodes(graph_, registry);
+  DeviceBudget budget;
+  std::vector<PlacedNode> nodes =
+      place_nodes(graph_, registry, overflow == Overflow::to_host ? &budget : nullptr);
+  overflow_bytes_ = budget.refused();
   for (const PlacedNode& placed : nodes) {
     if (!placed.folded) arithmetic_ += concat("\n", placed.backend->arithmetic());
   }
   nodes = fuse_nodes(graph_, std::move(nodes));
 
-  ConstantFolder folder(graph_, nodes, registry);
+  ConstantFolder folder(graph_, nodes);
   for (const PlacedNode& placed : nodes) {
     count(placed);
     if (!placed.folded) steps_.push_back({placed.node, placed.backend, nullptr});

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "anybit/runtime/registry.hpp"
+#include "runtime/planner/device_budget.hpp"
 
 namespace anybit {
 
@@ -38,8 +39,10 @@ inline bool runs_itself(const Backend& backend, const ir::Node& node, InputTypes
 bool runs_by_sequence(const Backend& backend, const ir::Node& node, InputTypes inputs);
 std::unique_ptr<Kernel> prepare_by_sequence(const Backend& backend, const KernelRequest& request);
 
-/// Takes the nodes out of the graph, and gives each a backend, lowering it if need be.
-std::vector<PlacedNode> place_nodes(ir::Graph& graph, const Registry& registry);
+/// Takes the nodes out of the graph, and gives each a backend, lowering it if need be. With a
+/// `budget`, what does not fit its device goes to a backend on the host.
+std::vector<PlacedNode> place_nodes(ir::Graph& graph, const Registry& registry,
+                                    DeviceBudget* budget);
 
 /// Gathers products with what surrounds them into `FusedLinear`, where their backend has that.
 std::vector<PlacedNode> fuse_nodes(const ir::Graph& graph, std::vector<PlacedNode> nodes);

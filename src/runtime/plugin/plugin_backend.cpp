@@ -24,6 +24,9 @@ class PluginDevice final : public Device {
   std::size_t capacity() const override {
     return plugin_->table().capacity != 0 ? plugin_->table().capacity : SIZE_MAX;
   }
+  std::size_t largest_buffer() const override {
+    return plugin_->table().largest_buffer != 0 ? plugin_->table().largest_buffer : SIZE_MAX;
+  }
 
   void* allocate(std::size_t bytes) override {
     if (plugin_->forked()) plugin_->throw_forked("allocate");

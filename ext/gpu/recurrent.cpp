@@ -1,0 +1,33 @@
+// Layers with a state.
+#include "gpu/launchers.hpp"
+
+namespace anybit::ext::gpu {
+namespace {
+
+/// The parameters of CELLS in kernels/recurrent.cl.
+auto cells_of(Node n) {
+  const Tensor& cells = n.in("cells");
+  return std::tuple<const Tensor&, const Tensor&, const Tensor&, std::int64_t, std::int64_t>(
+      cells, n.in("from"), n.in("to"), rows(n.out()), product(cells, 1, cells.rank));
+}
+
+void causal_conv(Driver& gpu, Node n) {
+  const Tensor& weight = n.in("weight");
+  gpu.launch("causal_conv", groups_for(columns(weight)), n.in("x"), weight, cells_of(n), n.out(),
+             rows(weight), columns(weight));
+}
+
+void delta_rule(Driver& gpu, Node n) {
+  const std::int64_t* cell = n.in("cells").shape + 1;
+  gpu.launch("delta_rule", cell[0] * ceil_div(cell[2], kTeam), n.in("qkv"), n.in("a"), n.in("b"),
+             n.in("log_rates"), n.in("bias"), cells_of(n), n.out(), n.integer("key_heads"), cell[0],
+             cell[1], cell[2]);
+}
+
+}  // namespace
+
+void add_recurrent_ops(Launchers& table) {
+  table.insert({{"causal_conv", {causal_conv}}, {"delta_rule", {delta_rule}}});
+}
+
+}  // namespace anybit::ext::gpu

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Writes build/dist: a manylinux_2_28 wheel for Python VERSION, and an RPM file. Both run wherever
+# there is glibc 2.28 or newer. Usage: packages.sh VERSION
+set -euo pipefail
+cd "$(dirname "$0")/.."
+machine=$(uname -m)
+platform=linux-${machine/x86_64/64}
+tools=$PWD/build/manylinux-$1
+build=$PWD/build/packages
+
+test -d "$tools" || .venv/bin/python scripts/conda_environment.py "$tools" "python=$1" pip \
+  "gxx_$platform=14" "sysroot_$platform=2.28" libhwy=1.2 nlohmann_json xxhash ocl-icd opencl-headers patchelf
+"$tools/bin/python" -m pip install --quiet auditwheel
+export CC=$tools/bin/$machine-conda-linux-gnu-gcc CXX=$tools/bin/$machine-conda-linux-gnu-g++
+# Such old systems have an old C++ library too.
+export LDFLAGS='-static-libstdc++ -static-libgcc' CMAKE_PREFIX_PATH=$tools
+
+rm -rf "$build/wheel" build/dist
+"$tools/bin/python" -m pip wheel --no-deps --wheel-dir "$build/wheel" . -C "build-dir=$build" \
+  -Ccmake.define.{ANYBIT_USE_OPENCL=ON,ANYBIT_INSTALL=ON,CMAKE_UNITY_BUILD=ON,CMAKE_INSTALL_LIBDIR=lib64}
+# OpenCL's loader comes with a device's driver.
+PATH=$tools/bin:$PATH auditwheel repair --plat "manylinux_2_28_$machine" --only-plat \
+  --exclude libOpenCL.so.1 --wheel-dir build/dist "$build"/wheel/*.whl
+cpack --config "$build/CPackConfig.cmake" -G RPM -B "$build/rpm"
+cp "$build"/rpm/*.rpm build/dist
+ls build/dist
