@@ -45,7 +45,7 @@ test-sycl: .venv/test.stamp $(ONEAPI) build
 	LD_PRELOAD=$(CURDIR)/build/oneapi/lib/libstdc++.so.6 OCL_ICD_VENDORS=$(CURDIR)/build/oneapi/etc/OpenCL/vendors \
 	  $(BIN)/pytest tests/plugins -m sycl
 
-# The kit on a simulated OpenCL device, which reports races, stray accesses and unset values.
+# Part of the kit on a simulated OpenCL device, which reports races, stray accesses and unset values.
 test-oclgrind: plugins
 	scripts/system-packages.sh oclgrind
 	cmake --build $(BUILD) --target oclgrind_check

@@ -8,12 +8,19 @@ platform=linux-${machine/x86_64/64}
 tools=$PWD/build/manylinux-$1
 build=$PWD/build/packages
 
-test -d "$tools" || .venv/bin/python scripts/conda_environment.py "$tools" "python=$1" pip \
-  "gxx_$platform=14" "sysroot_$platform=2.28" libhwy=1.2 nlohmann_json xxhash ocl-icd opencl-headers patchelf
+if [ ! -d "$tools" ]; then
+  .venv/bin/python scripts/conda_environment.py "$tools" "python=$1" pip "gxx_$platform=14" \
+    "sysroot_$platform=2.28" nlohmann_json xxhash ocl-icd opencl-headers patchelf
+  # Debian 12's Highway runs on old systems. conda-forge's needs a newer libgcc than they have.
+  (cd /usr && cp -a --parents include/hwy lib/*/libhwy* lib/*/cmake/hwy "$tools")
+  # This compiler would write its own folder into every library's search path.
+  sed -i "s|-rpath $tools/lib||" "$tools"/lib/gcc/*/*/specs
+fi
 "$tools/bin/python" -m pip install --quiet auditwheel
 export CC=$tools/bin/$machine-conda-linux-gnu-gcc CXX=$tools/bin/$machine-conda-linux-gnu-g++
 # Such old systems have an old C++ library too.
-export LDFLAGS='-static-libstdc++ -static-libgcc' CMAKE_PREFIX_PATH=$tools
+export LDFLAGS="-static-libstdc++ -static-libgcc -Wl,-rpath-link,$tools/lib" CMAKE_PREFIX_PATH=$tools
+export hwy_DIR=$tools/lib/$machine-linux-gnu/cmake/hwy
 
 rm -rf "$build/wheel" build/dist
 "$tools/bin/python" -m pip wheel --no-deps --wheel-dir "$build/wheel" . -C "build-dir=$build" \

@@ -25,7 +25,7 @@ typedef ushort u16;
 
 DEVICE int local_id(void) { return (int)get_local_id(0); }
 DEVICE i64 group_id(void) { return (i64)get_group_id(0); }
-DEVICE void group_barrier(void) { barrier(CLK_LOCAL_MEM_FENCE); }
+DEVICE void group_barrier(void) { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); }
 
 // The value of the thread whose id differs in `bit`. OpenCL 1.2 has no sub-groups.
 DEVICE float swap_in_team(LOCAL float* room, float value, int bit) {

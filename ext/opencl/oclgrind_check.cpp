@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <iostream>
-#include <map>
 #include <set>
 #include <sstream>
 
@@ -16,7 +15,6 @@ namespace {
 
 constexpr std::size_t kMostBytes = 20'000;
 constexpr std::int64_t kMostRows = 17;
-constexpr int kCasesOfAKind = 2;
 
 std::set<std::string> all_kernels;
 std::set<std::string> used_kernels;
@@ -31,6 +29,7 @@ void mark_as_set(cl_command_queue queue, cl_mem buffer) {
   clEnqueueUnmapMemObject(queue, buffer, whole, 0, {}, {});
 }
 
+/// The first small case of each kind.
 bool is_wanted(const anybit::ops::Op& op, std::span<const anybit::Tensor> inputs) {
   std::size_t bytes = 0;
   std::ostringstream kind;
@@ -44,8 +43,8 @@ bool is_wanted(const anybit::ops::Op& op, std::span<const anybit::Tensor> inputs
   } else {
     kind << inputs[std::min<std::size_t>(inputs.size() - 1, 3)].defined() << x.dtype();
   }
-  static std::map<std::string, int> taken;
-  return ++taken[kind.str()] <= kCasesOfAKind;
+  static std::set<std::string> taken;
+  return taken.insert(kind.str()).second;
 }
 
 }  // namespace

@@ -49,9 +49,10 @@ def test_the_rpm_runs_on_the_c_library_of_an_old_distribution(tmp_path):
     run("rpm", "--install", "--nodeps", "--dbpath", tmp_path / "db", "--prefix", tmp_path, rpm)
     system = TOOLS / f"{platform.machine()}-conda-linux-gnu/sysroot/lib64"
     [loader] = system.glob("ld-linux*")
-    libraries = f"{system}:{tmp_path}/lib64:{TOOLS}/lib"  # The last has Highway.
+    # The last two have Highway, and the C++ library that it needs.
+    libraries = f"{system}:{tmp_path}/lib64:{TOOLS}/lib/{platform.machine()}-linux-gnu:{TOOLS}/lib"
     command = (loader, "--library-path", libraries)
     assert f"{system}/libc.so.6" in run(*command, "--list", tmp_path / "bin/anybit-check")
-    assert json.loads(run(*command, tmp_path / "bin/anybit-check", "cpu", "--json"))["ok"]
+    assert ", 0 failed" in run(*command, tmp_path / "bin/anybit-check", "cpu")
     for program in ("bin/anybit-check", "lib64/libanybit.so"):
         assert str(ROOT) not in run("readelf", "--dynamic", tmp_path / program)
