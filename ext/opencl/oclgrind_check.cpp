@@ -32,16 +32,22 @@ void mark_as_set(cl_command_queue queue, cl_mem buffer) {
 /// The first small case of each kind.
 bool is_wanted(const anybit::ops::Op& op, std::span<const anybit::Tensor> inputs) {
   std::size_t bytes = 0;
-  std::ostringstream kind;
-  for (const anybit::Tensor& input : inputs) bytes += input.defined() ? input.bytes() : 0;
+  for (const anybit::Tensor& input : inputs) {
+    if (input.defined() && input.size() == 0) return false;
+    bytes += input.defined() ? input.bytes() : 0;
+  }
   const anybit::Tensor& x = inputs.front();
   if (x.size() < 5 || x.shape().rows() > kMostRows || bytes > kMostBytes) return false;
+  std::ostringstream kind;
   kind << op.index() << ' ' << (x.shape().rows() == 1);
   if (const auto* product = std::get_if<anybit::ops::QuantizedMatmul>(&op)) {
     kind << static_cast<int>(product->format.family) << product->backward
          << (x.shape().columns() % 16 == 0);
+  } else if (const auto* step = std::get_if<anybit::ops::OptimizerStep>(&op)) {
+    kind << static_cast<int>(step->optimizer) << (step->max_unorm == 0) << inputs[2].dtype();
   } else {
-    kind << inputs[std::min<std::size_t>(inputs.size() - 1, 3)].defined() << x.dtype();
+    // Attention has a kernel for each type of its fourth input, the cache.
+    kind << (inputs.size() > 3 && inputs[3].defined() ? inputs[3] : x).dtype();
   }
   static std::set<std::string> taken;
   return taken.insert(kind.str()).second;
