@@ -11,6 +11,7 @@ import argparse
 import hashlib
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,20 +65,19 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def answers_in(messages: list[Any], tokenizer: Any) -> Iterator[tuple[str, list[range]]]:
+def answers_in(chat: dict[str, Any], tokenizer: Any) -> Iterator[tuple[str, list[range]]]:
     """The chat as text, and where the assistant speaks. It is one text, unless the template
     rewrites earlier turns, as those that drop old reasoning do."""
-    text = ""
+    messages, text = chat["messages"], ""
+    render = partial(tokenizer.apply_chat_template, tools=chat.get("tools"), tokenize=False)
     spans: list[range] = []
     for turn, message in enumerate(messages):
         if any(token in (message.get("content") or "") for token in tokenizer.all_special_tokens):
             raise ValueError("a message spells out one of the model's control tokens")
         if message["role"] != "assistant":
             continue
-        prompt, whole = (
-            tokenizer.apply_chat_template(part, tokenize=False, add_generation_prompt=asks)
-            for part, asks in ((messages[:turn], True), (messages[: turn + 1], False))
-        )
+        prompt = render(messages[:turn], add_generation_prompt=True)
+        whole = render(messages[: turn + 1])
         if not whole.startswith(text):
             yield text, spans
             spans = []
@@ -91,12 +91,17 @@ def answers_in(messages: list[Any], tokenizer: Any) -> Iterator[tuple[str, list[
     yield text, spans
 
 
+def read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"{path} is not UTF-8: {error}") from None
+
+
 def chat_examples(path: Path, tokenizer: Any, length: int) -> Iterator[Example]:
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
+    for number, line in enumerate(read(path).split("\n"), 1):
         try:
-            texts = (
-                list(answers_in(json.loads(line)["messages"], tokenizer)) if line.strip() else []
-            )
+            texts = list(answers_in(json.loads(line), tokenizer)) if line.strip() else []
         except Exception as error:  # Templates raise errors of their own.
             raise SystemExit(f"{path}, line {number}, is no chat to learn: {error!r}") from None
         for text, spans in texts:
@@ -111,7 +116,7 @@ def chat_examples(path: Path, tokenizer: Any, length: int) -> Iterator[Example]:
 
 
 def text_examples(path: Path, tokenizer: Any, length: int) -> Iterator[Example]:
-    tokens = tokenizer(path.read_text(encoding="utf-8-sig")).input_ids
+    tokens = tokenizer(read(path)).input_ids
     for start in range(0, len(tokens) - length + 1, length // 2):
         yield dict.fromkeys(("input_ids", "labels"), tokens[start : start + length])
 

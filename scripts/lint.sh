@@ -31,7 +31,12 @@ cmake --preset dev -B build/lint --log-level=WARNING -DCMAKE_DISABLE_PRECOMPILE_
 mapfile -t groups < <(find build/lint -path '*/Unity/*' -type f -not -path '*/nanobind*')
 {
   printf '%s\n' "${groups[@]}"
-  printf '%s\n' "${sources[@]}" | grep -E '\.c(pp)?$' |
+  printf '%s\n' "${sources[@]}" | grep -E '\.c(pp)?$' | grep -v sycl/program.cpp |
     grep -vxFf <(sed -n "s|^#include \"$PWD/\(.*\)\"|\1|p" "${groups[@]}")
 } | xargs -P "$(nproc)" -n 1 "clang-tidy-$LLVM" -p build/lint --quiet
+# CMake records no command for this file, since oneAPI's compiler builds it. The kernels, which
+# use its declarations, are left out.
+"clang-tidy-$LLVM" --quiet --checks=-misc-unused-using-decls ext/sycl/program.cpp -- -std=c++20 \
+  -Iext -Iinclude -isystem build/oneapi/include -Wno-unknown-attributes \
+  -DKERNELS='"/dev/null"' -DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING
 echo "lint: no findings in ${#sources[@]} C and C++ files or the Python code"

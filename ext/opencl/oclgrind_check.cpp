@@ -56,7 +56,7 @@ bool is_wanted(const anybit::ops::Op& op, std::span<const anybit::Tensor> inputs
 }  // namespace
 
 // The plug-in finds these before Oclgrind's.
-#define NEXT(function) reinterpret_cast<decltype(function)*>(dlsym(RTLD_NEXT, #function))
+#define NEXT(function) (reinterpret_cast<decltype(&(function))>(dlsym(RTLD_NEXT, #function)))
 #pragma GCC visibility push(default)
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 cl_int clEnqueueWriteBuffer(cl_command_queue queue, cl_mem to, cl_bool blocking, size_t offset,

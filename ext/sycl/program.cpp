@@ -64,8 +64,10 @@ using float4 = Four<float>;
 #define DEVICE [[maybe_unused, gnu::always_inline]] static inline
 #define GLOBAL
 #define LOCAL
+// NOLINTBEGIN(bugprone-macro-parentheses): it is a declaration.
 #define SHARED(type, name, count) \
   auto& name = *sycl::ext::oneapi::group_local_memory_for_overwrite<type[count]>(own_group())
+// NOLINTEND(bugprone-macro-parentheses)
 
 #define ATOMIC_SPACE anybit::sycl_atomics
 #include "gpu/atomic_words.hpp"

@@ -121,7 +121,26 @@ def test_gradient_checkpointing(reentrant):
     "options", [{"use_dora": True}, {"use_rslora": True}, {"modules_to_save": ["lm_head", "norm"]}]
 )
 def test_other_kinds_of_adapter(options):
-    check(qlora(**options))
+    model = qlora(**options)
+    check(model)
+    listed = set(explain(model).values())
+    assert ("4-bit product with LoRA" in listed) == ("use_dora" not in options)
+    assert ("head and loss" in listed) == ("modules_to_save" not in options)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_the_head_of_a_multimodal_class(name):
+    text = FAMILIES[name] | {"vocab_size": 97, "final_logit_softcapping": 2.0}
+    sight = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = AutoConfig.for_model(name, text_config=text, vision_config=sight)
+    model = AutoModelForCausalLM.from_config(config).train()
+    check(model, token_type_ids=torch.zeros_like(TOKENS), within=1e-4)
+    assert explain(model)[""] == "head and loss"
+
+
+def test_a_tuple_keeps_the_loss_of_the_router_before_the_logits():
+    model = qlora(FAMILIES["qwen3-moe"])
+    check(model, lambda got: got[1] + got[2].std(), output_router_logits=True, return_dict=False)
 
 
 def test_everything_trained_without_an_adapter():
@@ -183,14 +202,18 @@ def test_a_changed_module_is_left_alone(monkeypatch):
     assert ALL - set(explain(model).values()) == {"RMSNorm", "rope", "head and loss"}
 
 
-def test_a_copy_is_a_model_of_its_own():
+def test_a_copy_is_a_model_of_its_own(reached):
     model = accelerate(qlora())
     expected, twin, buffer = step(model), copy.deepcopy(model), io.BytesIO()
     torch.save(model, buffer)
     for parameter in model.parameters():
         parameter.data.zero_()
+    reached.clear()
     assert_alike(step(twin), expected)
-    assert_alike(step(torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)), expected)
+    assert "gate_backward" in reached
+    loaded = torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+    assert_alike(step(loaded), expected)
+    assert explain(accelerate(loaded)) == explain(twin)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -203,7 +226,10 @@ def test_the_logits_exist_only_for_who_reads_them(family):
     outputs.loss.backward()
     assert outputs.logits.shape == expected.shape
     assert outputs.logits.values_now.cache_info().currsize == 0
-    assert_alike([torch.tensor(outputs.logits.tolist())], [expected])
+    with torch.inference_mode():
+        assert_alike([outputs.logits[:, 1:]], [expected[:, 1:]])
+    for read in (outputs.logits.tolist(), outputs.logits.numpy(force=True)):
+        assert_alike([torch.tensor(read)], [expected])
 
 
 def test_batches_of_unequal_length_add_up_to_one_batch():

@@ -89,6 +89,14 @@ def test_only_the_answers_are_learned(tmp_path, forgets):
     file.write_text(json.dumps({"messages": messages[:1]}))
     with pytest.raises(SystemExit, match=r"line 1.*no message is the assistant's"):
         list(recipe["chat_examples"](file, tokenizer, 100))
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    file.write_text(json.dumps({"messages": messages[:2], "tools": tools}))
+    tokenizer.chat_template = "{{ tools[0].function.name }}" + tokenizer.chat_template
+    [example] = recipe["chat_examples"](file, tokenizer, 100)
+    assert tokenizer.decode(example["input_ids"]).startswith("weather")
+    file.write_text(file.read_text(), encoding="utf-16")
+    with pytest.raises(SystemExit, match="not UTF-8"):
+        list(recipe["chat_examples"](file, tokenizer, 100))
 
 
 @pytest.mark.slow

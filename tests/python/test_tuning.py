@@ -67,7 +67,10 @@ def test_the_divergence_is_that_of_the_logits(tmp_path):
     got = anybit_json("perplexity", base, tmp_path / "text", *options)
     assert got["kl"] == pytest.approx(kl_of(p, q), rel=0.01)
     assert got["top1"] == pytest.approx(np.mean(p.argmax(1) == q.argmax(1)), abs=0.01)
-    other = anybit_command("perplexity", base, tmp_path / "text", "--against", SMOLLM)
+    same = anybit_json("perplexity", base, tmp_path / "text", *options, "--quant", "none")
+    assert (same["kl"], same["top1"]) == (0, 1)
+    save_seeded(tmp_path / "wider", LLAMA | {"vocab_size": 300})
+    other = anybit_command("perplexity", base, tmp_path / "text", "--against", tmp_path / "wider")
     assert_one_line_error(other, "vocabularies differ")
 
 
@@ -200,6 +203,14 @@ def test_the_same_inputs_give_the_same_file_on_any_number_of_threads(tmp_path):
     )
     assert (tmp_path / "1.gguf").read_bytes() == (tmp_path / "3.gguf").read_bytes()
     assert (one["kl"], one["quant"]) == (two["kl"], "gguf")
+
+
+def test_the_end_tokens_of_the_config_are_kept(tmp_path):
+    base = save(tmp_path / "base", LLAMA | {"eos_token_id": [10, 11, 12, 13]})
+    (base / "generation_config.json").unlink()
+    with pytest.warns(UserWarning, match=r"13\] may not end"):
+        keys = gguf_export.describe(base, None, 300)
+    assert {10, 11} <= {keys[f"tokenizer.ggml.{name}_token_id"] for name in ("eos", "eot", "eom")}
 
 
 def test_tokenizers_survive_the_way_through_gguf(tmp_path):

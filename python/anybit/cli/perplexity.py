@@ -35,9 +35,8 @@ def main(args: argparse.Namespace) -> int:
     model = load_model(args)
     base = None
     if args.against is not None:
-        base = anybit.load(
-            args.against, quant="none", backend=args.backend, cache=False, progress=True
-        )
+        alike = {name: getattr(args, name) for name in ("precision", "long_context", "backend")}
+        base = anybit.load(args.against, quant="none", cache=False, progress=True, **alike)
     result = model.perplexity(text, window=args.window, against=base, progress=True)
     if args.json:
         figures = {name: value for name, value in asdict(result).items() if value is not None}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from anybit.text.definition import Json, build, read_definition
 from anybit.tokenizer import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
+_END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 #: Each rule for cutting words shows in this.
 _PROBE = (
     "It's 1234567 o'clock; THEY'LL pay 3.14²/camelCase!!/\n\n\tGrüße  Жизнь, 日本語 हिन्दी 🦉.\r\n"
@@ -76,10 +78,14 @@ def describe(folder: Path, adapter: Path | None, vocab_size: int) -> dict[str, A
             stored[f"{key}_token_id"] = token
     if before:
         stored["bos_token_id"] = before[0]
-    listed = read_optional_json(folder / "generation_config.json").get("eos_token_id")
-    ends = [*tokenizer.end_tokens, *(listed if isinstance(listed, list) else [listed])]
+    ends: list[Any] = list(tokenizer.end_tokens)
+    for file in ("generation_config.json", "config.json"):
+        listed = read_optional_json(folder / file).get("eos_token_id")
+        ends += listed if isinstance(listed, list) else [listed]
     ends = list(dict.fromkeys(token for token in ends if isinstance(token, int)))
-    stored |= dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), ends, strict=False))
+    stored |= dict(zip(_END_KEYS, ends, strict=False))
+    if lost := ends[len(_END_KEYS) :]:
+        warnings.warn(f"GGUF holds three end tokens, so {lost} may not end an answer", stacklevel=2)
 
     def pieces(built: Any) -> Any:
         cutter = getattr(built, "pre_tokenizer", None) if "pre_tokenizer" in content else None

@@ -26,4 +26,6 @@ NORMS = {
 HEADS = {
     **dict.fromkeys(("18c215eb514e", "f7cf4da2cde0", "85c15ee60afa", "b6cf5b7172e1"), False),
     **dict.fromkeys(("caef88c356c3", "f23ecf766c68"), True),
+    "924249fe2c09": False,  # The multimodal classes of Gemma 3, Mistral 3 and Qwen 3.5
+    "9862cd7883d1": True,  # and of Gemma 4
 }

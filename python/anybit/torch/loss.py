@@ -99,6 +99,9 @@ class _Deferred(Tensor):
     def tolist(self) -> list[Any]:
         return self.detach().tolist()
 
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().__reduce_ex__(protocol)
 
@@ -112,7 +115,13 @@ class _DeferredLogits(torch.autograd.Function):
         inputs = hidden.detach(), weight.clone() if weight.requires_grad else weight
         shape = (*hidden.shape[:-1], len(weight))
         logits = Tensor._make_wrapper_subclass(_Deferred, shape, dtype=dtype, device=hidden.device)
-        logits.values_now = cache(without_autocast(lambda: _logits(cap, *inputs).to(dtype)))
+
+        @without_autocast
+        def values() -> Tensor:
+            with torch.inference_mode(False), torch.no_grad():
+                return _logits(cap, *inputs).to(dtype)
+
+        logits.values_now = cache(values)
         return logits
 
     @staticmethod

@@ -35,9 +35,11 @@ class Fusion(NamedTuple):
 def has_own_code(module: nn.Module) -> bool:
     """False if anyone else has replaced its forward pass, also by wrapping a fused one."""
     forward = vars(module).get("forward")
-    return forward is None or getattr(forward, "fusion", (None,))[0] is getattr(
-        forward, "__func__", forward
-    )
+    if forward is None:
+        return True
+    # Unpickling leaves the class's own on the instance.
+    own = type(module).forward, getattr(forward, "fusion", (None,))[0]
+    return getattr(forward, "__func__", forward) in own
 
 
 def _is_bare(module: nn.Module) -> bool:
@@ -114,8 +116,10 @@ def _norm(eps_name: str, kind: str, self: Any, x: Tensor) -> Tensor | None:
     return functions.rms_norm(x, 1 + weight.float() if kind == "from one" else weight, eps)
 
 
-def _gated(activation: str, act_fn: nn.Module, self: Any, x: Tensor) -> Any:
-    if self.act_fn is not act_fn or not (_takes(x) and _is_bare(act_fn)):
+def _gated(activation: str, checked: nn.Module, self: Any, x: Tensor) -> Any:
+    act_fn = self.act_fn
+    is_same = act_fn is checked or _activation_of(act_fn) == activation
+    if not (is_same and _takes(x) and _is_bare(act_fn)):
         return None
     a, b = self.gate_proj(x), self.up_proj(x)
     alike = is_plain(a) and is_plain(b) and (a.dtype, a.shape) == (b.dtype, b.shape)
@@ -187,7 +191,7 @@ def _causal(precision: str, caps: bool, loss: object, self: Any, *args: Any, **k
     ):
         return None
     weight, read = head.weight, []
-    cap = (self.config.final_logit_softcapping if caps else None) or 0.0
+    cap = (self.config.get_text_config().final_logit_softcapping if caps else None) or 0.0
 
     def no_logits(hidden: Tensor) -> Tensor:
         read.append(hidden)
@@ -204,7 +208,8 @@ def _causal(precision: str, caps: bool, loss: object, self: Any, *args: Any, **k
     outputs = type(self).forward(twin, *args, **kwargs)
     logits = deferred_logits(read[0], weight, cap)
     if isinstance(outputs, tuple):
-        return outputs[0], logits, *outputs[2:]
+        empty = read[0][..., :0].shape
+        return tuple(logits if getattr(part, "shape", ()) == empty else part for part in outputs)
     outputs.logits = logits
     return outputs
 
@@ -221,6 +226,8 @@ def _causal_fusion(module: Any, precision: str) -> Fusion | None:
     loss = None if caps is None else getattr(module, "loss_function", None)
     helper = getattr(loss, "__globals__", {}).get("fixed_cross_entropy")
     if caps is None or fingerprint(loss, helper) not in known.LOSSES:
+        return None
+    if type(module.lm_head) not in (nn.Linear, Linear):
         return None
     return Fusion("head and loss", partial(_causal, precision, caps, loss))
 
@@ -249,7 +256,9 @@ def fusion_for(module: Any, precision: str) -> Fusion | None:
     if source in known.LINEARS_4BIT:
         return Fusion("4-bit product", _of_one_input(_linear_4bit, precision))
     if source in known.LORAS and fingerprint(type(module.base_layer).forward) in known.LINEARS_4BIT:
-        return Fusion("4-bit product with LoRA", _of_one_input(_lora, precision))
+        is_plain_lora = any(name not in module.lora_variant for name in module.lora_A)
+        fusion = Fusion("4-bit product with LoRA", _of_one_input(_lora, precision))
+        return fusion if is_plain_lora else None
     if norm := known.NORMS.get(fingerprint(kind.forward, getattr(kind, "_norm", None))):
         return Fusion("RMSNorm", _of_one_input(_norm, *norm))
     if source in known.GATES and (activation := _activation_of(module.act_fn)):
