@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include "anybit/anybit.hpp"
 #include "anybit/ops/attributes.hpp"
@@ -85,6 +86,19 @@ nb::object to_array(const Tensor& tensor, bool as_capsule) {
   return as_capsule ? to_capsule(tensor) : to_numpy(tensor);
 }
 
+/// An output this large comes fresh from the system, and faulting its small pages in would take
+/// longer than most ops.
+void ask_for_huge_pages([[maybe_unused]] const Tensor& out) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  if (!out.defined() || out.bytes() < 16 * kHugePage) return;
+  void* first = out.raw();
+  std::size_t size = out.bytes();
+  if (std::align(kHugePage, kHugePage, first, size) != nullptr)
+    madvise(first, size / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 /// A call of an op, whose arguments are taken with the GIL and which then runs without it.
 class Call {
  public:
@@ -104,6 +118,7 @@ class Call {
     std::vector<Tensor> tensors;
     tensors.reserve(arrays_.size());
     for (ArrayArgument& array : arrays_) tensors.push_back(array.tensor());
+    for (const Tensor& out : std::span(tensors).subspan(input_count_)) ask_for_huge_pages(out);
     tensors = registry.run(op_, std::span(tensors).first(input_count_),
                            std::span(tensors).subspan(input_count_));
     for (const ArrayArgument& array : arrays_) array.write_back();

@@ -86,7 +86,8 @@ def test_each_family_is_fused_and_keeps_its_gradients(name, reached):
 @pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bf16_is_no_further_from_float32_than_without(autocast, native, monkeypatch):
-    monkeypatch.setattr("anybit.bnb.kernels.NATIVE_BF16", native)
+    for name in ("NATIVE_BF16", "NATIVE_TILES"):
+        monkeypatch.setattr(f"anybit.bnb.kernels.{name}", native)
     model = qlora(dtype=torch.bfloat16)
     wide = copy.deepcopy(model).float()
     for module in wide.modules():

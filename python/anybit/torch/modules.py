@@ -151,7 +151,7 @@ def _rope(stock: Callable[..., Any], *args: Any, unsqueeze_dim: int = 1) -> Any:
 
 class _AttentionInFloat32:
     """Stands for transformers' table of attention functions. PyTorch's backward pass in 16 bits is
-    several times as slow without instructions for them."""
+    twice as slow even with AVX512-BF16."""
 
     def __init__(self, table: Any) -> None:
         self.table = table
@@ -170,7 +170,7 @@ class _AttentionInFloat32:
         ) -> Any:
             mask = attention_mask
             dtype = _working_dtype(q.dtype) if is_plain(q) and q.requires_grad else torch.float32
-            if dtype is torch.float32 or (kernels.NATIVE_BF16 and dtype is torch.bfloat16):
+            if dtype is torch.float32 or (kernels.NATIVE_TILES and dtype is torch.bfloat16):
                 return attend(module, q, k, v, mask, **rest)
             if mask is not None and mask.is_floating_point():
                 mask = mask.float()
