@@ -20,6 +20,15 @@ endif()
 # kernel uses.
 set(highway_definitions HWY_BROKEN_EMU128=0 HWY_WANT_AVX3_DL)
 
+# Highway 1.0.3 lets AVX3_DL use AVX-VNNI, which Ice Lake and Zen 4 lack, and GCC 14 takes that up.
+if(hwy_VERSION VERSION_EQUAL 1.0.3)
+  get_target_property(folder hwy::hwy INTERFACE_INCLUDE_DIRECTORIES)
+  file(READ ${folder}/hwy/ops/set_macros-inl.h macros)
+  string(REPLACE avxvnni avx512vnni macros "${macros}")
+  file(GENERATE OUTPUT corrected/hwy/ops/set_macros-inl.h CONTENT "${macros}")
+  target_include_directories(anybit SYSTEM BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/corrected)
+endif()
+
 # Highway says which set a compiler's flags allow, so it is asked with and without this CPU's.
 function(anybit_best_target result)
   FetchContent_GetProperties(highway)

@@ -44,6 +44,14 @@ def test_the_wheel_serves_a_request(make, tmp_path, monkeypatch):
         assert str(ROOT) not in run("readelf", "--dynamic", library)
 
 
+def test_only_the_kernels_for_avx2_have_avx_vnni():
+    """Some CPUs with AVX-512 lack it."""
+    code = run("objdump", "--disassemble", "--demangle", ROOT / "build/packages/bin/anybit-check")
+    users = [function.partition("\n")[0] for function in code.split("\n\n") if "{vex}" in function]
+    assert bool(users) == (platform.machine() == "x86_64")
+    assert [name for name in users if "N_AVX2" not in name] == []
+
+
 def test_the_rpm_runs_on_the_c_library_of_an_old_distribution(tmp_path):
     [rpm] = (ROOT / "build/dist").glob("*.rpm")
     run("rpm", "--install", "--nodeps", "--dbpath", tmp_path / "db", "--prefix", tmp_path, rpm)
