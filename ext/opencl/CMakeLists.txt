@@ -10,11 +10,3 @@ function(anybit_add_opencl_program target)
 endfunction()
 
 anybit_add_gpu_plugin(opencl anybit_add_opencl_program)
-
-if(ANYBIT_BUILD_TESTS)
-  add_executable(oclgrind_check EXCLUDE_FROM_ALL oclgrind_check.cpp)
-  anybit_set_options(oclgrind_check)
-  target_link_libraries(oclgrind_check PRIVATE anybit OpenCL::OpenCL ${CMAKE_DL_LIBS})
-  set_target_properties(oclgrind_check PROPERTIES ENABLE_EXPORTS ON
-                        RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-endif()

@@ -83,6 +83,9 @@ def _are_close(ours: Tensor, theirs: Tensor) -> bool:
 def disagreement(name: str, stock: Any) -> str | None:
     """Call it before the op is replaced."""
     plain = name.removesuffix(".out")
+    if name == "gemv_4bit":
+        # With AVX512-BF16, its CPU kernel takes repacked weights, and ends the process on others.
+        stock = functools.partial(stock._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
     for arguments in _calls()[plain]:
         if name != plain:
             arguments = (*arguments, torch.zeros_like(kernels.KERNELS[plain](*arguments)))
