@@ -266,6 +266,10 @@ def test_an_empty_batch_has_an_empty_gradient():
 @pytest.mark.parametrize("grad", [False, True])
 def test_vmap_over_a_layer(grad):
     layer, x = linear_4bit().requires_grad_(False), randn(3, 2, INPUTS).requires_grad_(grad)
+    if bnb.__version__ < "0.50":  # Its autograd function refuses vmap, with or without anybit.
+        with pytest.raises(RuntimeError, match="setup_context"):
+            torch.vmap(layer)(x)
+        return
     y = torch.vmap(layer)(x)
     assert_rounds_to(y, x.double() @ weight_of(layer).T + layer.bias)
     if grad:
