@@ -7,7 +7,7 @@ that it does not take, which then goes to the module's own code.
 import copy
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -116,16 +116,6 @@ def _norm(eps_name: str, kind: str, self: Any, x: Tensor) -> Tensor | None:
     return functions.rms_norm(x, 1 + weight.float() if kind == "from one" else weight, eps)
 
 
-def _gated(activation: str, checked: nn.Module, self: Any, x: Tensor) -> Any:
-    act_fn = self.act_fn
-    is_same = act_fn is checked or _activation_of(act_fn) == activation
-    if not (is_same and _takes(x) and _is_bare(act_fn)):
-        return None
-    a, b = self.gate_proj(x), self.up_proj(x)
-    alike = is_plain(a) and is_plain(b) and (a.dtype, a.shape) == (b.dtype, b.shape)
-    return self.down_proj(functions.gate(a, b, activation) if alike else act_fn(a) * b)
-
-
 def _activation_of(act_fn: Any) -> str | None:
     """By what it computes, since transformers has several classes for each."""
     if type(act_fn).__module__ not in ("transformers.activations", "torch.nn.modules.activation"):
@@ -136,6 +126,18 @@ def _activation_of(act_fn: Any) -> str | None:
         if y.shape == x.shape and torch.allclose(y, activation(x), rtol=0, atol=1e-8):
             return name
     return None
+
+
+_remembered_activation = lru_cache(maxsize=1024)(_activation_of)
+
+
+def _gated(activation: str, self: Any, x: Tensor) -> Any:
+    act_fn = self.act_fn
+    if not (_takes(x) and _remembered_activation(act_fn) == activation and _is_bare(act_fn)):
+        return None
+    a, b = self.gate_proj(x), self.up_proj(x)
+    alike = is_plain(a) and is_plain(b) and (a.dtype, a.shape) == (b.dtype, b.shape)
+    return self.down_proj(functions.gate(a, b, activation) if alike else act_fn(a) * b)
 
 
 def _rope(stock: Callable[..., Any], *args: Any, unsqueeze_dim: int = 1) -> Any:
@@ -262,5 +264,5 @@ def fusion_for(module: Any, precision: str) -> Fusion | None:
     if norm := known.NORMS.get(fingerprint(kind.forward, getattr(kind, "_norm", None))):
         return Fusion("RMSNorm", _of_one_input(_norm, *norm))
     if source in known.GATES and (activation := _activation_of(module.act_fn)):
-        return Fusion("gated activation", _of_one_input(_gated, activation, module.act_fn))
+        return Fusion("gated activation", _of_one_input(_gated, activation))
     return _rope_fusion(kind.forward) or _causal_fusion(module, precision)
