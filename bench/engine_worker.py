@@ -5,6 +5,7 @@ Usage: engine_worker.py ENGINE MODEL THREADS CONTEXT, where ENGINE is `llama.cpp
 
     PROMPT_TOKENS NEW_TOKENS    the speed of both, and the peak memory
     rows COUNT                  the milliseconds of a step that gives so many tokens' logits
+    load                        the seconds to load the model once more, and get a token's logits
     logits FILE TOKEN...        null, once the logits after each token are in this .npy file
 """
 
@@ -13,6 +14,8 @@ import json
 import re
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -107,7 +110,12 @@ def time_step(engine: Engine, rows: int, steps: int = 4) -> float:
     return 1000 * (time.perf_counter() - start) / steps
 
 
-def answer(engine: Engine, words: list[str]) -> object:
+def answer(engine: Engine, load: Callable[[], Engine], words: list[str]) -> object:
+    if words[0] == "load":
+        start = time.perf_counter()
+        another = load()  # Kept, so that freeing it is not timed.
+        another.feed([0])
+        return time.perf_counter() - start
     if words[0] == "rows":
         return time_step(engine, int(words[1]))
     if words[0] != "logits":
@@ -121,13 +129,14 @@ def answer(engine: Engine, words: list[str]) -> object:
 
 def main() -> None:
     name, path, threads, context = sys.argv[1:]
-    engine: Engine = (
-        LlamaCpp(path, int(threads), int(context))
+    load: Callable[[], Engine] = (
+        partial(LlamaCpp, path, int(threads), int(context))
         if name == "llama.cpp"
-        else Anybit(path, int(threads), json.loads(name))
+        else partial(Anybit, path, int(threads), json.loads(name))
     )
+    engine = load()
     for line in sys.stdin:
-        print(json.dumps(answer(engine, line.split())), flush=True)
+        print(json.dumps(answer(engine, load, line.split())), flush=True)
 
 
 if __name__ == "__main__":

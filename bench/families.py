@@ -143,15 +143,8 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
             if not path.exists():
                 _write(path.with_suffix(".tmp"), architecture, layout(), donor)
                 path.with_suffix(".tmp").rename(path)
-            peers = models.peers_on(settings, path)
-            engines = {"anybit": Engine.anybit(path), **peers}
-            samples = measure(
-                engines, settings.threads, (256, 32), rounds=3 if settings.short else 5
-            )
-            for work, label, target in (("prefill", "prompt", 1.2), ("decode", "generation", 1.1)):
-                ours = samples["anybit"][work]
-                for peer in peers:
-                    theirs = samples[peer][work]
-                    yield Comparison(
-                        f"{path.stem}, {label}", peer, "tokens/s", ours, theirs, target
-                    )
+            engines = {"anybit": Engine.anybit(path), **models.peers_on(settings, path)}
+            peers = measure(engines, settings.threads, (256, 32), rounds=3 if settings.short else 5)
+            ours = peers.pop("anybit")
+            for work, target in (("prefill", 1.2), ("decode", 1.1)):
+                yield models.beside_best(ours, peers, work, f"{work}, {path.stem}", target)

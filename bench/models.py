@@ -1,6 +1,5 @@
 """Whole models: anybit beside llama.cpp and its forks, on the very same GGUF files."""
 
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -24,7 +23,7 @@ def peers_on(settings: Settings, file: Path) -> Engines:
     return {"llama.cpp": Engine("llama.cpp", file), **further}
 
 
-def _beside_best(
+def beside_best(
     ours: Samples, peers: dict[str, Samples], work: str, name: str, target: float
 ) -> Comparison:
     pick, unit = (min, "MB") if work == "memory" else (max, "tokens/s")
@@ -42,16 +41,16 @@ def _on_file(settings: Settings, shape: Shape, kind: str, file: Path) -> Iterato
 
     name = f"{shape.name} {kind}"
     in_16_bits = kind == "IQ4_NL" and anybit.cpu_targets()[0] in ("AVX2", "AVX3")
-    yield _beside_best(
+    yield beside_best(
         ours, peers, "prefill", f"prefill of 256, {name}", 1.15 if in_16_bits else 1.4
     )
-    yield _beside_best(ours, peers, "decode", f"decode, {name}", 1.15)
+    yield beside_best(ours, peers, "decode", f"decode, {name}", 1.15)
     if shape is LLAMA_1B:  # A cache may hold much of the other.
-        yield _beside_best(ours, {"the memory's read": read}, "decode", f"decode, {name}", 0.85)
-        yield _beside_best(ours, peers, "memory", f"peak memory, {name}", 1)
+        yield beside_best(ours, {"the memory's read": read}, "decode", f"decode, {name}", 0.85)
+        yield beside_best(ours, peers, "memory", f"peak memory, {name}", 1)
     if nf4:
-        yield _beside_best(nf4, peers, "prefill", f"prefill of 256, NF4 beside {name}", 1)
-        yield _beside_best(nf4, peers, "decode", f"decode, NF4 beside {name}", 1.1)
+        yield beside_best(nf4, peers, "prefill", f"prefill of 256, NF4 beside {name}", 1)
+        yield beside_best(nf4, peers, "decode", f"decode, NF4 beside {name}", 1.1)
 
 
 def comparisons(settings: Settings) -> Iterator[Comparison]:
@@ -69,10 +68,8 @@ def long_comparisons(settings: Settings) -> Iterator[Comparison]:
         ours, in_bytes = peers.pop("anybit"), peers.pop("bytes")
         for work, label in (("prefill", "prefill of 4,000"), ("decode", "decode at 4,000")):
             name = f"{label}, {shape.name} Q4_0"
-            yield _beside_best(ours, peers, work, name, 1.3)
-            yield _beside_best(
-                in_bytes, {"a KV cache in f16": ours}, work, f"{name}, 8-bit KV", 0.9
-            )
+            yield beside_best(ours, peers, work, name, 1.3)
+            yield beside_best(in_bytes, {"a KV cache in f16": ours}, work, f"{name}, 8-bit KV", 0.9)
 
 
 def row_comparisons(settings: Settings) -> Iterator[Comparison]:
@@ -86,20 +83,20 @@ def row_comparisons(settings: Settings) -> Iterator[Comparison]:
                 yield Comparison.of_pairs(name, "1 row", "ms", times, target)
 
 
-def own_comparisons(_settings: Settings) -> Iterator[Comparison]:
-    """Those that have no peer: two threads beside one, and loading beside a limit."""
-    folder = checkpoint(LLAMA_1B, WEIGHTS)
+def own_comparisons(settings: Settings) -> Iterator[Comparison]:
+    """Loading from the page cache, and two threads beside one."""
+    file = seeded_files(LLAMA_1B, ["Q4_0"])["Q4_0"]
     stored = WEIGHTS / f"{LLAMA_1B.name}-nf4"
     if not stored.exists():
-        anybit.quantize(folder, stored)
+        anybit.quantize(checkpoint(LLAMA_1B, WEIGHTS), stored)
 
-    def load() -> float:
-        start = time.perf_counter()
-        anybit.load(stored, backend="cpu")
-        return time.perf_counter() - start
+    def load(engine: Engine) -> float:
+        with engine.worker(settings.threads, 512) as worker:
+            return float(worker.ask("load"))
 
-    seconds = [(load(), 2.0) for _ in range(6)][1:]
-    yield Comparison.of_pairs(f"loading in NF4, {LLAMA_1B.name}", "a limit", "s", seconds, 1)
+    for kind, model in (("Q4_0", file), ("NF4 beside Q4_0", stored)):
+        seconds = [(load(Engine.anybit(model)), load(Engine("llama.cpp", file))) for _ in range(5)]
+        yield Comparison.of_pairs(f"loading, {LLAMA_1B.name} {kind}", "llama.cpp", "s", seconds, 1)
     with Engine.anybit(stored).worker(2, 0) as two, Engine.anybit(stored).worker(1, 0) as one:
         speeds = [(two.ask(256, 1)["prefill"], one.ask(256, 1)["prefill"]) for _ in range(6)][1:]
     yield Comparison.of_pairs(
