@@ -10,7 +10,11 @@ target_precompile_headers(anybit_tests PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CURRENT_SOURCE_DIR}/testing.hpp>)
 
 include(GoogleTest)
-gtest_discover_tests(anybit_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
+set(timeout 300)
+if(ANYBIT_SANITIZE)
+  set(timeout 1800) # ThreadSanitizer makes the conformance kit take many minutes.
+endif()
+gtest_discover_tests(anybit_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT ${timeout})
 
 if(ANYBIT_FUZZ)
   add_executable(anybit_fuzz fuzz/fuzz.cpp)
