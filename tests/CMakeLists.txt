@@ -11,8 +11,8 @@ target_precompile_headers(anybit_tests PRIVATE
 
 include(GoogleTest)
 set(timeout 300)
-if(ANYBIT_SANITIZE)
-  set(timeout 1800) # ThreadSanitizer makes the conformance kit take many minutes.
+if(ANYBIT_SANITIZE OR CMAKE_CXX_FLAGS_RELEASE MATCHES "--coverage")
+  set(timeout 1800) # Instrumented, the conformance kit takes many minutes.
 endif()
 gtest_discover_tests(anybit_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT ${timeout})
 
