@@ -20,4 +20,7 @@ class Worker(subprocess.Popen[str]):
         assert self.stdout
         time.sleep(0.05)  # Lets another worker's threads stop spinning.
         print(*words, file=self.stdin, flush=True)
-        return json.loads(self.stdout.readline())
+        answer = self.stdout.readline()
+        if not answer:
+            raise subprocess.CalledProcessError(self.wait(), self.args)
+        return json.loads(answer)
