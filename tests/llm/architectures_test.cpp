@@ -37,6 +37,27 @@ TEST(Architecture, Qwen2IsLlamaWithoutABiasOnTheOutput) {
   EXPECT_THAT(logits("qwen2"), Pointwise(FloatNear(1e-4F), logits("llama")));
 }
 
+TEST(Architecture, Phi3IsLlamaWithItsMatricesJoined) {
+  const TinyModel phi3([](nlohmann::json& config, NamedTensors& weights) {
+    config.update({{"model_type", "phi3"}, {"rms_norm_eps", 1e-6}});
+    const auto join = [&](const std::string& module, const char* whole,
+                          const std::vector<std::string>& parts) {
+      std::vector<float> all;
+      for (const std::string& part : parts) {
+        const Tensor matrix = weights.extract(module + part + "_proj.weight").mapped();
+        std::ranges::copy(matrix.span<float>(), std::back_inserter(all));
+      }
+      weights[module + whole + "_proj.weight"] = floats(all, {std::ssize(all) / 64, 64});
+    };
+    for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
+      join(layer + "self_attn.", "qkv", {"q", "k", "v"});
+      join(layer + "mlp.", "gate_up", {"gate", "up"});
+    }
+  });
+  EXPECT_THAT(exact_logits(phi3.path()),
+              Pointwise(FloatNear(1e-4F), exact_logits(TinyModel().path())));
+}
+
 TEST(Architecture, Gpt2GivesTheLogitsOfItsFormula) {
   NamedTensors w;
   const TinyModel gpt2([&](nlohmann::json& config, NamedTensors& weights) {
