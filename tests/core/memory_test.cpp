@@ -1,3 +1,4 @@
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include "core/mapped_file.hpp"
@@ -21,6 +22,17 @@ std::size_t status_bytes(const std::string& field) {
   }
   throw std::runtime_error("no " + field);
 }
+
+/// Of one range, since an emulator's own memory counts as the process's.
+std::size_t resident_bytes(std::byte* start, std::size_t size) {
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  std::size_t bytes = 0;
+  for (std::size_t offset = 0; offset < size; offset += page) {
+    unsigned char state = 0;
+    if (mincore(start + offset, page, &state) == 0 && (state & 1) != 0) bytes += page;
+  }
+  return bytes;
+}
 #endif
 
 class Memory : public testing::Test {
@@ -42,13 +54,13 @@ TEST_F(Memory, CountsActiveAndPeak) {
 }
 
 TEST_F(Memory, ReusesFreedBuffersUntilTheCacheIsCleared) {
-  const std::byte* first = mebibytes(32).raw();
+  std::byte* first = mebibytes(32).raw();
   EXPECT_EQ(get_cache_memory(), 32 * kMiB);
   EXPECT_EQ(mebibytes(32).raw(), first);
 #ifdef __linux__
-  const std::size_t resident = status_bytes("RssAnon:");
+  EXPECT_EQ(resident_bytes(first, 32 * kMiB), 32 * kMiB);
   clear_cache();
-  EXPECT_LT(status_bytes("RssAnon:"), resident - 30 * kMiB);
+  EXPECT_EQ(resident_bytes(first, 32 * kMiB), 0);
 #endif
   clear_cache();
   EXPECT_EQ(get_cache_memory(), 0);
