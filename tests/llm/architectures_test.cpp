@@ -40,18 +40,12 @@ TEST(Architecture, Qwen2IsLlamaWithoutABiasOnTheOutput) {
 TEST(Architecture, Phi3IsLlamaWithItsMatricesJoined) {
   const TinyModel phi3([](nlohmann::json& config, NamedTensors& weights) {
     config.update({{"model_type", "phi3"}, {"rms_norm_eps", 1e-6}});
-    const auto join = [&](const std::string& module, const char* whole,
-                          const std::vector<std::string>& parts) {
-      std::vector<float> all;
-      for (const std::string& part : parts) {
-        const Tensor matrix = weights.extract(module + part + "_proj.weight").mapped();
-        std::ranges::copy(matrix.span<float>(), std::back_inserter(all));
-      }
-      weights[module + whole + "_proj.weight"] = floats(all, {std::ssize(all) / 64, 64});
-    };
     for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
-      join(layer + "self_attn.", "qkv", {"q", "k", "v"});
-      join(layer + "mlp.", "gate_up", {"gate", "up"});
+      const auto matrix = [&](const char* name) { return layer + name + "_proj.weight"; };
+      weights.join(matrix("self_attn.qkv"),
+                   {matrix("self_attn.q"), matrix("self_attn.k"), matrix("self_attn.v")},
+                   {128, 64});
+      weights.join(matrix("mlp.gate_up"), {matrix("mlp.gate"), matrix("mlp.up")}, {384, 64});
     }
   });
   EXPECT_THAT(exact_logits(phi3.path()),

@@ -16,17 +16,17 @@ std::vector<Vector> encoded(Weights& w, const std::string& prefix, const Text& t
   const std::string tables = prefix + "embeddings.";
   const std::string layer = prefix + "encoder.layer.0.";
   std::vector<Vector> states;
-  Memory memory;
+  KeysAndValues kv;
   for (const std::int32_t token : text.tokens) {
     Vector x = w.row(tables + "word_embeddings", 101, token);
     x += w.row(tables + "token_type_embeddings", 2, states.size() >= text.second ? 1 : 0);
     x += w.row(tables + "position_embeddings", 40, first_position + std::ssize(states));
     states.push_back(norm(x, tables));
     const Vector key = w.biased(states.back(), layer + "attention.self.key", 32);
-    memory.add(key, w.biased(states.back(), layer + "attention.self.value", 32));
+    kv.add(key, w.biased(states.back(), layer + "attention.self.value", 32));
   }
   for (Vector& x : states) {
-    Vector h = memory.read(w.biased(x, layer + "attention.self.query", 32));
+    Vector h = kv.read(w.biased(x, layer + "attention.self.query", 32));
     x = norm(x + w.biased(h, layer + "attention.output.dense", 32), layer + "attention.output.");
     h = w.biased(x, layer + "intermediate.dense", 64);
     for (double& z : h) z *= (1 + std::erf(z / std::numbers::sqrt2)) / 2;

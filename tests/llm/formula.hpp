@@ -67,7 +67,7 @@ inline std::map<std::size_t, double> best_experts(const Vector& scores, std::siz
 }
 
 /// One layer's keys and values, and how a query reads them.
-struct Memory {
+struct KeysAndValues {
   std::vector<Vector> keys, values;
   std::size_t head_size = 8;
   double scale = 1 / std::sqrt(8.0);

@@ -5,7 +5,7 @@ namespace {
 
 TEST(Gemma, TheThirdGivesTheLogitsOfItsFormula) {
   Weights w{.norm_offset = 1};
-  std::array memories{Memory{.scale = 0.25, .window = 6}, Memory{.scale = 0.25}};
+  std::array kvs{KeysAndValues{.scale = 0.25, .window = 6}, KeysAndValues{.scale = 0.25}};
   const std::array waves{frequencies(100, 8), Vector(frequencies(1e6, 8) / 8.0)};
   Vector x;
   for (double position = 0; const std::int32_t token : TinyModel::prompt(20)) {
@@ -19,8 +19,8 @@ TEST(Gemma, TheThirdGivesTheLogitsOfItsFormula) {
                       waves[i] * position);
       };
       const Vector key = placed("k", 16);
-      memories[i].add(key, w.dense(h, layer + "self_attn.v_proj", 16));
-      h = w.dense(memories[i].read(placed("q", 32)), layer + "self_attn.o_proj", 32);
+      kvs[i].add(key, w.dense(h, layer + "self_attn.v_proj", 16));
+      h = w.dense(kvs[i].read(placed("q", 32)), layer + "self_attn.o_proj", 32);
       x += w.norm(h, layer + "post_attention_layernorm");
       h = w.mlp(w.norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp", gelu_by_tanh);
       x += w.norm(h, layer + "post_feedforward_layernorm");
@@ -53,7 +53,8 @@ Vector gemma4_mixture(Weights& w, const Vector& x, const std::string& layer) {
 // their keys. The last two layers read the keys and values of the first two.
 TEST(Gemma, TheFourthGivesTheLogitsOfItsFormula) {
   Weights w;
-  std::array memories{Memory{.scale = 1, .window = 6}, Memory{.head_size = 16, .scale = 1}};
+  std::array kvs{KeysAndValues{.scale = 1, .window = 6},
+                 KeysAndValues{.head_size = 16, .scale = 1}};
   std::array waves{frequencies(100, 8), frequencies(1e6, 16)};
   waves[1][std::slice(2, 6, 1)] = 0;
   Vector x;
@@ -66,17 +67,17 @@ TEST(Gemma, TheFourthGivesTheLogitsOfItsFormula) {
     for (std::size_t i = 0; i < 4; ++i) {
       const std::string layer = "model.layers." + std::to_string(i) + ".";
       const std::string attention = layer + "self_attn.";
-      Memory& memory = memories[i % 2];
+      KeysAndValues& kv = kvs[i % 2];
       const auto placed = [&](const Vector& heads, const char* norm) {
-        return turned(w.norm(heads, attention + norm, memory.head_size), waves[i % 2] * position);
+        return turned(w.norm(heads, attention + norm, kv.head_size), waves[i % 2] * position);
       };
       Vector h = w.norm(x, layer + "input_layernorm");
       if (i < 2) {
         const Vector key = w.dense(h, attention + "k_proj", 16);
         const Vector value = i == 1 ? key : w.dense(h, attention + "v_proj", 16);
-        memory.add(placed(key, "k_norm"), normalized(value, memory.head_size));
+        kv.add(placed(key, "k_norm"), normalized(value, kv.head_size));
       }
-      h = memory.read(placed(w.dense(h, attention + "q_proj", i % 2 == 0 ? 32 : 64), "q_norm"));
+      h = kv.read(placed(w.dense(h, attention + "q_proj", i % 2 == 0 ? 32 : 64), "q_norm"));
       x += w.norm(w.dense(h, attention + "o_proj", 32), layer + "post_attention_layernorm");
 
       h = w.mlp(w.norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp", gelu_by_tanh);

@@ -3,11 +3,11 @@
 namespace anybit::llm::formula {
 namespace {
 
-/// The logits after two layers. Each branch takes a layer's number and prefix, and its normed x.
-Vector logits_like_llama(
-    Weights& w,
-    const std::function<Vector(std::size_t, const std::string&, const Vector&)>& attention,
-    const std::function<Vector(std::size_t, const std::string&, const Vector&)>& feed_forward) {
+/// Takes a layer's number, the prefix of its weights, and its normed x.
+using Branch = std::function<Vector(std::size_t, const std::string&, const Vector&)>;
+
+/// After two layers.
+Vector logits_like_llama(Weights& w, const Branch& attention, const Branch& feed_forward) {
   Vector x;
   for (const std::int32_t token : TinyModel::prompt(20)) {
     x = w.row("model.embed_tokens", 101, token);
@@ -24,27 +24,23 @@ Vector logits_like_llama(
 void stack_experts(Weights& w, const std::string& stack,
                    const std::vector<std::string>& projections, const Shape& shape) {
   const std::string experts = "model.layers.1.mlp.experts.";
-  std::vector<float> all;
+  std::vector<std::string> parts;
   for (int i = 0; i < 4; ++i) {
     const std::string expert = experts + std::to_string(i) + ".";
-    for (const std::string& projection : projections) {
-      const std::string name = expert + projection;
-      std::ranges::copy(w.tensors.at(name).span<float>(), std::back_inserter(all));
-      w.tensors.erase(name);
-    }
+    for (const std::string& projection : projections) parts.push_back(expert + projection);
   }
-  w.tensors[experts + stack] = floats(all, shape);
+  w.tensors.join(experts + stack, parts, shape);
 }
 
 TEST(Mixture, Qwen3GivesTheLogitsOfItsFormulaHoweverItsExpertsAreStored) {
   Weights w;
-  std::array<Memory, 2> memories;
+  std::array<KeysAndValues, 2> kvs;
   const auto attention = [&](std::size_t i, const std::string& name, const Vector& x) {
-    const Vector angles = frequencies(1e4, 8) * static_cast<double>(memories[i].keys.size());
+    const Vector angles = frequencies(1e4, 8) * static_cast<double>(kvs[i].keys.size());
     const Vector q = turned(w.norm(w.dense(x, name + "q_proj", 32), name + "q_norm", 8), angles);
     const Vector k = turned(w.norm(w.dense(x, name + "k_proj", 16), name + "k_norm", 8), angles);
-    memories[i].add(k, w.dense(x, name + "v_proj", 16));
-    return w.dense(memories[i].read(q), name + "o_proj", 32);
+    kvs[i].add(k, w.dense(x, name + "v_proj", 16));
+    return w.dense(kvs[i].read(q), name + "o_proj", 32);
   };
   const auto feed_forward = [&](std::size_t i, const std::string& name, const Vector& x) {
     if (i == 0) return w.mlp(x, name, silu);
@@ -91,14 +87,14 @@ TEST(Mixture, GptOssGivesTheLogitsOfItsFormula) {
   const double gain = 1 + 0.1 * std::log(32);
 
   Weights w;
-  std::array memories{Memory{.window = 6}, Memory{}};
+  std::array kvs{KeysAndValues{.window = 6}, KeysAndValues{}};
   const auto attention = [&](std::size_t i, const std::string& name, const Vector& x) {
-    const Vector angles = waves * static_cast<double>(memories[i].keys.size());
+    const Vector angles = waves * static_cast<double>(kvs[i].keys.size());
     const Vector q = gain * turned(w.biased(x, name + "q_proj", 32), angles);
     const Vector k = gain * turned(w.biased(x, name + "k_proj", 16), angles);
-    memories[i].add(k, w.biased(x, name + "v_proj", 16));
-    memories[i].sinks = w.get(name + "sinks", {4});
-    return w.biased(memories[i].read(q), name + "o_proj", 32);
+    kvs[i].add(k, w.biased(x, name + "v_proj", 16));
+    kvs[i].sinks = w.get(name + "sinks", {4});
+    return w.biased(kvs[i].read(q), name + "o_proj", 32);
   };
   const auto feed_forward = [&](std::size_t /*layer*/, const std::string& name, const Vector& x) {
     Vector sum(32);

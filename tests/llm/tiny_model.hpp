@@ -17,6 +17,16 @@ struct NamedTensors : std::map<std::string, Tensor> {
     return (*this)[name] = random_floats(shape, seed, shape.rank() == 1 ? 1 : 0.2F);
   }
 
+  /// Replaces `parts` by one tensor that has their elements end to end.
+  void join(const std::string& name, const std::vector<std::string>& parts, const Shape& shape) {
+    std::vector<float> all;
+    for (const std::string& part : parts) {
+      std::ranges::copy(at(part).span<float>(), std::back_inserter(all));
+      erase(part);
+    }
+    (*this)[name] = floats(all, shape);
+  }
+
   nlohmann::json entries() const {
     nlohmann::json result;
     std::size_t offset = 0;
