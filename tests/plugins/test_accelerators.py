@@ -318,9 +318,11 @@ def test_a_device_embeds_as_the_cpu_does(backend):
     assert np.abs(on_device.embed(texts) - on_cpu.embed(texts)).max() < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q4_K"])
-def test_mlx_multiplies_evenly_spaced_codes_as_they_are_stored(kind, tmp_path):
-    base = save_seeded(tmp_path / "base", LLAMA | {"hidden_size": 256, "intermediate_size": 512})
+@pytest.mark.parametrize(
+    ("kind", "size"), [("Q4_0", 512), ("Q4_1", 512), ("Q4_K", 512), ("MXFP4", 96)]
+)
+def test_mlx_multiplies_the_codes_that_it_knows_as_they_are_stored(kind, size, tmp_path):
+    base = save_seeded(tmp_path / "base", LLAMA | {"hidden_size": 256, "intermediate_size": size})
     vocabulary = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
     path = write_gguf(base, tmp_path / "model.gguf", [kind], vocabulary)
     on_mlx, on_cpu = (anybit.load(path, backend=b, precision="exact") for b in ("mlx", "cpu"))
