@@ -5,7 +5,7 @@ Usage: engine_worker.py ENGINE MODEL THREADS CONTEXT, where ENGINE is `llama.cpp
 
     PROMPT_TOKENS NEW_TOKENS    the speed of both, and the peak memory
     rows COUNT                  the milliseconds of a step that gives so many tokens' logits
-    load                        the seconds to load the model once more, and get a token's logits
+    load                        the seconds that it took to load the model and get a token's logits
     logits FILE TOKEN...        null, once the logits after each token are in this .npy file
 """
 
@@ -14,8 +14,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -110,12 +109,9 @@ def time_step(engine: Engine, rows: int, steps: int = 4) -> float:
     return 1000 * (time.perf_counter() - start) / steps
 
 
-def answer(engine: Engine, load: Callable[[], Engine], words: list[str]) -> object:
+def answer(engine: Engine, load_seconds: float, words: list[str]) -> object:
     if words[0] == "load":
-        start = time.perf_counter()
-        another = load()  # Kept, so that freeing it is not timed.
-        another.feed([0])
-        return time.perf_counter() - start
+        return load_seconds
     if words[0] == "rows":
         return time_step(engine, int(words[1]))
     if words[0] != "logits":
@@ -129,14 +125,19 @@ def answer(engine: Engine, load: Callable[[], Engine], words: list[str]) -> obje
 
 def main() -> None:
     name, path, threads, context = sys.argv[1:]
-    load: Callable[[], Engine] = (
-        partial(LlamaCpp, path, int(threads), int(context))
+    # Only a process's first load counts: in a second one, anybit would share the packed weights.
+    for module in ("llama_cpp", "peers") if name == "llama.cpp" else ("anybit", "numpy"):
+        import_module(module)
+    start = time.perf_counter()
+    engine: Engine = (
+        LlamaCpp(path, int(threads), int(context))
         if name == "llama.cpp"
-        else partial(Anybit, path, int(threads), json.loads(name))
+        else Anybit(path, int(threads), json.loads(name))
     )
-    engine = load()
+    engine.feed([0])
+    load_seconds = time.perf_counter() - start
     for line in sys.stdin:
-        print(json.dumps(answer(engine, load, line.split())), flush=True)
+        print(json.dumps(answer(engine, load_seconds, line.split())), flush=True)
 
 
 if __name__ == "__main__":

@@ -92,9 +92,10 @@ def table(settings: Settings) -> list[Row]:
         eps=config["rms_norm_eps"],
     )
     engines = {
-        quant: Engine.anybit(folder, quant=quant) for quant in ("none", "int8", "nf4", "fp4")
+        quant: Engine.anybit(folder, quant=quant)
+        for quant in ("none", "int8", "int5", "nf4", "fp4")
     }
-    engines["nf4, fastest"] = Engine.anybit(folder, precision="fastest")
+    engines["nf4, fastest"] = Engine.anybit(folder, quant="nf4", precision="fastest")
     engines["none, 8-bit KV"] = Engine.anybit(folder, quant="none", kv_bits=8)
     for kind, file in gguf_files(shape, _real_weights(shape, folder), FORMATS, WEIGHTS).items():
         engines |= {kind: Engine.anybit(file), f"llama.cpp {kind}": Engine("llama.cpp", file)}

@@ -34,7 +34,7 @@ def beside_best(
 def _on_file(settings: Settings, shape: Shape, kind: str, file: Path) -> Iterator[Comparison]:
     engines: Engines = {"anybit": Engine.anybit(file), "read": MemoryRead(file)}
     if kind == "Q4_0":
-        engines["nf4"] = Engine.anybit(checkpoint(shape, WEIGHTS))
+        engines["nf4"] = Engine.anybit(checkpoint(shape, WEIGHTS), quant="nf4")
     engines |= peers_on(settings, file)
     peers = measure(engines, settings.threads, (256, 32), rounds=3 if settings.short else 7)
     ours, read, nf4 = peers.pop("anybit"), peers.pop("read"), peers.pop("nf4", None)
@@ -76,7 +76,7 @@ def row_comparisons(settings: Settings) -> Iterator[Comparison]:
     """A step with a few tokens beside a step with one. Twice the time is a ratio of 0.5."""
     models = seeded_files(LLAMA_1B, FORMATS[: 1 if settings.short else 3])
     for kind, model in (models | {"NF4": checkpoint(LLAMA_1B, WEIGHTS)}).items():
-        with Engine.anybit(model).worker(settings.threads, 0) as worker:
+        with Engine.anybit(model, quant="nf4").worker(settings.threads, 0) as worker:
             for rows, target in {2: 0.5, 4: 0.5, 8: 0.5, 16: 0.25}.items():
                 times = [(worker.ask("rows", rows), worker.ask("rows", 1)) for _ in range(8)][1:]
                 name = f"{rows} rows, {LLAMA_1B.name} {kind}"

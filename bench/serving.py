@@ -110,7 +110,7 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
     folder = WEIGHTS / "SmolLM2-1.7B-nf4"
     if not folder.exists():
         anybit.quantize(hub.resolve(REAL_MODEL), folder)
-    model = anybit.load(folder, backend="cpu", precision="fastest")
+    model = anybit.load(folder, quant="nf4", backend="cpu", precision="fastest")
     prompt = model.tokenizer.encode("Once upon a time, there was a")
     with _server(folder, settings.threads) as connection:
         pairs = [

@@ -109,19 +109,24 @@ def write_gguf(shape: Shape, weights: Weights, path: Path, blocks: object = None
     writer.close()
 
 
+def quantize_with_llama_cpp(source: Path, name: str, out: Path) -> None:
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")
+    unfinished = out.with_suffix(".tmp")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(unfinished), ctypes.byref(options)):
+        raise RuntimeError(f"llama.cpp could not quantize to {name}")
+    unfinished.rename(out)
+
+
 def gguf_files(shape: Shape, weights: Weights, formats: list[str], root: Path) -> dict[str, Path]:
     """The weights, quantized by llama.cpp with its default settings. Each is made once."""
     root.mkdir(parents=True, exist_ok=True)
     paths = {name: root / f"{shape.name}-{name}.gguf" for name in formats}
-    source, unfinished = root / "f16.tmp", root / "quantized.tmp"
+    source = root / "f16.tmp"
     missing = [name for name, path in paths.items() if not path.exists()]
     if missing:
         write_gguf(shape, weights, source)
     for name in missing:
-        options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(unfinished), ctypes.byref(options)):
-            raise RuntimeError(f"llama.cpp could not quantize to {name}")
-        unfinished.rename(paths[name])
+        quantize_with_llama_cpp(source, name, paths[name])
     source.unlink(missing_ok=True)
     return paths

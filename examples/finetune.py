@@ -30,6 +30,7 @@ from anybit.torch import accelerate
 
 #: The label of a token that is not to be learned.
 IGNORE = -100
+ROLES = ("system", "user", "assistant", "tool")
 Example = dict[str, list[int]]
 
 
@@ -65,19 +66,32 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def messages_in(chat: dict[str, Any]) -> list[dict[str, Any]]:
+    """A chat template passes over a role that it does not know, and nothing would be learned."""
+    opening = [{"role": "system", "content": chat["system"]}] if chat.get("system") else []
+    messages = [one | {"role": one["role"].strip().lower()} for one in opening + chat["messages"]]
+    for message in messages:
+        if message["role"] not in ROLES:
+            raise ValueError(f"the role {message['role']!r} is none of {', '.join(ROLES)}")
+    return messages
+
+
 def answers_in(chat: dict[str, Any], tokenizer: Any) -> Iterator[tuple[str, list[range]]]:
     """The chat as text, and where the assistant speaks. It is one text, unless the template
     rewrites earlier turns, as those that drop old reasoning do."""
-    messages, text = chat["messages"], ""
+    messages, text = messages_in(chat), ""
     render = partial(tokenizer.apply_chat_template, tools=chat.get("tools"), tokenize=False)
     spans: list[range] = []
     for turn, message in enumerate(messages):
         if any(token in (message.get("content") or "") for token in tokenizer.all_special_tokens):
             raise ValueError("a message spells out one of the model's control tokens")
-        if message["role"] != "assistant":
+        if message["role"] != "assistant" or message.get("weight") == 0:
             continue
         prompt = render(messages[:turn], add_generation_prompt=True)
         whole = render(messages[: turn + 1])
+        for call in message.get("tool_calls") or ():
+            if call.get("function", call)["name"] not in whole:
+                raise ValueError("the model's chat template leaves out tool calls")
         if not whole.startswith(text):
             yield text, spans
             spans = []

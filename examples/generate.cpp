@@ -1,4 +1,4 @@
-// Loads a checkpoint in NF4, and continues a prompt. The tokenizer is the caller's: ids go in and
+// Loads a checkpoint, and continues a prompt. The tokenizer is the caller's: ids go in and
 // out.
 #include <anybit/anybit.hpp>
 #include <cstdio>

@@ -233,7 +233,7 @@ typedef struct anybit_session anybit_session;
 
 /* NULL, for a field or for them all, means the default. */
 typedef struct anybit_model_options {
-  const char* quant; /* "nf4" by default; "fp4", "int8" or "none". */
+  const char* quant; /* "auto" by default; "int8", "int5", "nf4", "fp4" or "none". */
   const char*
       precision; /* "exact", "fast" or "fastest". By default "fast", but "fastest" for GGUF. */
   const char* adapter; /* The folder of a LoRA adapter. */

@@ -140,7 +140,9 @@ def sample(
 ) -> list[list[int]]:
     """Texts that the model writes itself, always the same. For that it is loaded in NF4."""
     return _write(
-        load(folder, adapter=adapter, kv_bits=8, backend="cpu", cache=False), tokens, progress
+        load(folder, quant="nf4", adapter=adapter, kv_bits=8, backend="cpu", cache=False),
+        tokens,
+        progress,
     )
 
 

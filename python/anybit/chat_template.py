@@ -18,6 +18,7 @@ ADDITIONAL = "additional_chat_templates"
 
 _READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
 _END_OF_TEXT = "THE_TEXT_ENDS_HERE"
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 class TooLong(InvalidArgument):
@@ -102,6 +103,8 @@ def tidy(message: Any, template: str) -> dict[str, Any]:
         kept.pop("tool_calls", None)
     if "role" not in kept or not kept.keys() & {"content", "tool_calls"}:
         raise InvalidArgument(f"a message must have a role and a content, not be {message!r:.60}")
+    if (role := str(kept["role"]).strip().lower()) in _ROLES:
+        kept["role"] = role
     parts = kept.get("content")
     if not isinstance(parts, list):
         return kept
@@ -121,6 +124,18 @@ def _run(template: str, messages: list[dict[str, Any]], variables: dict[str, Any
         if all("content" in message for message in messages):
             raise
         return _run(template, [{"content": ""} | message for message in messages], variables)
+
+
+def check_roles(template: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> None:
+    """Most templates pass over a message whose role they do not know."""
+    odd = {str(m["role"]): i for i, m in enumerate(messages) if m["role"] not in _ROLES}
+    for role, i in odd.items():
+        probe = [*messages[:i], messages[i] | {"content": _END_OF_TEXT}, *messages[i + 1 :]]
+        if _END_OF_TEXT not in render(template, probe, variables, continuing=False):
+            raise InvalidArgument(
+                f"the chat template leaves out a message with the role {role!r:.60}; the usual "
+                f"roles are {', '.join(_ROLES)}"
+            )
 
 
 def render(

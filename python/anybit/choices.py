@@ -4,7 +4,7 @@ from typing import Literal
 
 Quant4 = Literal["nf4", "fp4"]
 StoredQuant = Literal[Quant4, "int8"]
-Quant = Literal[StoredQuant, "none"]
+Quant = Literal["auto", StoredQuant, "int5", "none"]
 #: What `Model.quant` is for a checkpoint that another tool than bitsandbytes has quantized.
 Container = Literal["gguf", "gptq", "awq", "compressed-tensors", "fp8", "mlx", "mxfp4"]
 Precision = Literal["fastest", "fast", "exact"]

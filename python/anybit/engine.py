@@ -101,6 +101,7 @@ class Engine:
         memory: The most bytes for the keys and values of all requests. Past it, requests wait, or
             are set aside and go on later. By default it is half of the memory that is left.
         speculate, draft: As for `Model.generate`.
+        note: Is given the notes of the model's prefix cache as they come, in the engine's thread.
     """
 
     def __init__(
@@ -111,8 +112,10 @@ class Engine:
         memory: int | None = None,
         speculate: bool = True,
         draft: "Model | None" = None,
+        note: Callable[[str], object] | None = None,
     ) -> None:
         self.model = model
+        self._note = note
         self._core = _core.Engine(
             model._core, parallel, memory or 0, model.cache, bool(speculate), model._draft(draft)
         )
@@ -169,6 +172,9 @@ class Engine:
                     return
             try:
                 updates = self._core.step()
+                if updates and self._note and self.model.cache:
+                    for text in self.model.cache.take_notes():
+                        self._note(text)
             except Exception as error:  # No request is to blame, and none may wait for ever.
                 with self._lock:
                     failed, self._open = self._open, {}

@@ -21,6 +21,32 @@ def expand(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises for an unknown user.
 
 
+class Snapshot:
+    """Tells whether a model's small files are still those that it was loaded with."""
+
+    def __init__(self, *places: Path) -> None:
+        """Each is a GGUF file or a folder."""
+        self._places = places
+        self._stamps = self._look()
+
+    def _look(self) -> dict[Path, tuple[int, ...]]:
+        patterns = ("*.json", "*.jinja", "1_Pooling/*.json", "additional_chat_templates/*")
+        files = [file for place in self._places for p in patterns for file in place.glob(p)]
+        found = {file: file.stat() for file in (*self._places, *files) if file.is_file()}
+        return {file: (s.st_ino, s.st_size, s.st_mtime_ns) for file, s in found.items()}
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """What is read within this would belong to another model, if a file has changed."""
+        try:
+            yield
+        finally:
+            now = self._look()
+            for file, stamp in self._stamps.items():
+                if now.get(file) != stamp:
+                    raise FileError(f"{file} has changed since the model was loaded; load it again")
+
+
 @contextmanager
 def decoding(file: Path | None, errors: str = "strict") -> Iterator[TextIO]:
     """UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and line ends become LF."""

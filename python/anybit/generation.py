@@ -39,6 +39,7 @@ class Generation(Iterator[str]):
         self._ended: StopReason | None = None
         self.seed = request.seed
         self.prompt = request.prompt
+        self.is_scored = request.options.logprobs is not None or request.options.score_prompt
         self.text = ""
         #: Those of a stop string are among them, and an end token is not.
         self.tokens: list[int] = []
@@ -75,7 +76,7 @@ class Generation(Iterator[str]):
         self.prompt_logprobs += map(ScoredToken._make, update.prompt)
         for scored in map(ScoredToken._make, update.tokens):
             self._held.append((len(self.text) + len(request.stops.held), scored))
-            if request.options.logprobs is not None or request.options.score_prompt:
+            if self.is_scored:
                 self.logprobs.append(scored)
             if scored.token in request.scored_ends:
                 return self._end("end_token")

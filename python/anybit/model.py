@@ -3,7 +3,6 @@
 import math
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +14,12 @@ from anybit import _core, hub
 from anybit._core import InvalidArgument, PrefixCache, Session
 from anybit.choices import Precision, Quant
 from anybit.engine import Engine, EngineGeneration
-from anybit.files import expand
+from anybit.files import Snapshot, expand
 from anybit.generation import Generation, SessionGeneration
 from anybit.options import DEFAULT_MAX_TOKENS, Options, read_sampling_defaults
 from anybit.progress import progress_bar
 from anybit.request import Prompt, prepare, whole
-from anybit.search import Found, Searcher
+from anybit.search import Searcher
 from anybit.text.sentence_settings import MODULES
 from anybit.tokenizer import Tokenizer
 
@@ -55,11 +54,13 @@ class Model:
         self,
         core: _core.Model,
         folder: Path,
+        files: Snapshot,
         cache: PrefixCache | None = None,
         adapter: Path | None = None,
         adapters: Mapping[str, Path] | None = None,
     ) -> None:
         self._core = core
+        self._files = files
         self._tokenizers: dict[str, Tokenizer] = {}
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
         self.adapter = adapter
@@ -92,7 +93,8 @@ class Model:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Read on first use, so a folder without one still works on token ids."""
-        return Tokenizer(self.folder, self.adapter)
+        with self._files.reading():
+            return Tokenizer(self.folder, self.adapter)
 
     def tokenizer_for(self, adapter: str | None) -> Tokenizer:
         """An adapter may bring a chat template of its own."""
@@ -103,14 +105,17 @@ class Model:
         if adapter not in self._tokenizers:
             folder = self.adapters[adapter]
             own = any(folder.glob("token*.json")) or any(folder.glob("*.jinja"))
-            self._tokenizers[adapter] = Tokenizer(self.folder, folder) if own else self.tokenizer
+            with self._files.reading():
+                tokenizer = Tokenizer(self.folder, folder) if own else self.tokenizer
+            self._tokenizers[adapter] = tokenizer
         return self._tokenizers[adapter]
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
         """The options that generation_config.json recommends. If it is silent, they sample at a
         temperature of 1."""
-        return read_sampling_defaults(self.folder)
+        with self._files.reading():
+            return read_sampling_defaults(self.folder)
 
     def session(self) -> Session:
         """An empty sequence, for working on token ids and logits."""
@@ -146,8 +151,8 @@ class Model:
         parse_special: bool = False,
         max_tokens: int | None = DEFAULT_MAX_TOKENS,
         temperature: float | None = None,
-        top_k: int | None = 0,
-        top_p: float | None = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int | None = None,
         session: Session | None = None,
         progress: bool = False,
@@ -188,11 +193,11 @@ class Model:
             **more,
         )
         ngrams = session is None if speculate is None else bool(speculate)
-        if options.adapter is not None or options.score_prompt:
+        if options.adapter is not None or options.score_prompt or options.cache_scope is not None:
             if session or cancel:
                 raise InvalidArgument(
-                    "adapter and score_prompt run in an engine, which takes no session or cancel; "
-                    "call `close` to stop it"
+                    "adapter, score_prompt and cache_scope run in an engine, which takes no "
+                    "session or cancel; call `close` to stop it"
                 )
             return Engine(self, speculate=ngrams, draft=draft).submit(prompt, **vars(options))
         (request,) = prepare(self, prompt, options, self.context_length)
@@ -243,16 +248,8 @@ class Model:
 
     @cached_property
     def _searcher(self) -> Searcher:
-        return Searcher(self._core, self.folder, self.tokenizer)
-
-    def _values(self, found: Found) -> "NDArray[np.float32]":
-        if found.cut:
-            limit = self._searcher.settings.limit
-            warnings.warn(
-                f"{found.cut} of {len(found.values)} texts were cut to the model's {limit} tokens",
-                stacklevel=3,
-            )
-        return found.values
+        with self._files.reading():
+            return Searcher(self._core, self.folder, self.tokenizer)
 
     def embed(
         self,
@@ -262,12 +259,12 @@ class Model:
         prompt_name: str | None = None,
         dimensions: int | None = None,
         normalize: bool | None = None,
+        truncate: bool = False,
         progress: bool = False,
     ) -> "NDArray[np.float32]":
         """A row for each text, or one vector for a string, as sentence-transformers gives them.
 
-        A vector does not depend on the other texts. A text past the model's limit is cut, with a
-        warning.
+        A vector does not depend on the other texts.
 
         Args:
             texts: What to embed.
@@ -275,6 +272,7 @@ class Model:
             prompt_name: One of the prompts that the model brings, such as `query`.
             dimensions: Keep only the first so many elements, before normalizing.
             normalize: Scale each vector to length 1. By default the model's files decide.
+            truncate: Cut a text that is past the model's limit. Otherwise it is refused.
             progress: Show a bar on a terminal.
         """
         with progress_bar("embedding", enabled=progress, delay=0.5) as report:
@@ -284,10 +282,10 @@ class Model:
                 prompt_name=prompt_name,
                 dimensions=dimensions,
                 normalize=normalize,
+                truncate=truncate,
                 report=report,
             )
-        vectors = self._values(found)
-        return vectors[0, :] if isinstance(texts, str) else vectors
+        return found.values[0, :] if isinstance(texts, str) else found.values
 
     def rerank(
         self,
@@ -295,15 +293,19 @@ class Model:
         documents: Sequence[str],
         *,
         prompt: str | None = None,
+        truncate: bool = False,
         progress: bool = False,
     ) -> "NDArray[np.float32]":
         """A score for each document, in their order. The higher, the better it answers the query.
 
-        `prompt` goes before the query; for Qwen3's reranker it is the instruction.
+        `prompt` goes before the query; for Qwen3's reranker it is the instruction. With `truncate`,
+        what is past the model's limit is cut; otherwise it is refused.
         """
         with progress_bar("reranking", enabled=progress, delay=0.5) as report:
-            found = self._searcher.rerank(query, documents, prompt=prompt, report=report)
-        return self._values(found)
+            found = self._searcher.rerank(
+                query, documents, prompt=prompt, truncate=truncate, report=report
+            )
+        return found.values
 
     def perplexity(
         self,
@@ -388,9 +390,10 @@ def load(
     Args:
         model: A folder, a GGUF file, or a hub id, which is downloaded once. `owner/repo:Q4_K_M`
             is one GGUF file of several. An adapter runs on the base model that its config names.
-        quant: What the linear layers are quantized to: `nf4`, `fp4`, `int8` or `none`. The
-            default is `nf4`, or `none` for embedders and encoders. A checkpoint that
-            is already quantized runs as it is stored.
+        quant: What the linear layers are quantized to: `int8`, `int5`, `nf4`, `fp4` or `none`.
+            The default, `auto`, is `int8` under 3 billion weights and else `int5`; `nf4` with an
+            adapter; and `none` for embedders and encoders. A checkpoint that is already
+            quantized runs as it is stored.
         double_quant: For 4 bits, round the scales to 8 bits, as `bnb_4bit_use_double_quant` does.
             Set it for an adapter that was trained so.
         precision: `exact`, `fast` or `fastest`. The default is `fast`, or `fastest` for GGUF.
@@ -421,7 +424,8 @@ def load(
     folder, lora = hub.resolve_with_adapter(
         model, adapter, revision=revision, subfolder=subfolder, update=update, progress=progress
     )
-    if quant is None and (folder / MODULES).exists():  # Such as Qwen3's reranker.
+    files = Snapshot(folder, *filter(None, [lora]), *named.values())
+    if quant in (None, "auto") and (folder / MODULES).exists():  # Such as Qwen3's reranker.
         quant = "none"
     prefixes = PrefixCache() if cache is True else cache or None
     options = _core.ModelOptions(
@@ -429,4 +433,4 @@ def load(
     )
     with progress_bar("loading", enabled=progress) as report:
         core = _core.load_model(folder, options, backend, report)
-    return Model(core, folder, prefixes, lora, named)
+    return Model(core, folder, files, prefixes, lora, named)

@@ -50,10 +50,10 @@ class Options:
     #: 0 always takes the likeliest token. That is the default, unless `top_k`, `top_p` or `min_p`
     #: is given; then it is 1.
     temperature: float | None = None
-    #: Sample from this many likeliest tokens; 0 or None is all.
-    top_k: int | None = 0
-    #: Sample from the likeliest tokens that add up to this probability; None is 1.
-    top_p: float | None = 1.0
+    #: Sample from this many likeliest tokens; 0 is all.
+    top_k: int | None = None
+    #: Sample from the likeliest tokens that add up to this probability.
+    top_p: float | None = None
     #: Sample from the tokens that are at least this share as likely as the likeliest.
     min_p: float | None = None
     #: Above 1, makes the tokens of the prompt and the answer less likely, as in `transformers`.
@@ -65,7 +65,7 @@ class Options:
     logit_bias: Mapping[int, float] | None = None
     #: Makes sampling repeatable. A random one by default.
     seed: int | None = None
-    #: Options that are left at their defaults take those of `Model.sampling_defaults`.
+    #: Sampling options that are None, and so not given, take those of `Model.sampling_defaults`.
     model_defaults: bool = False
 
     #: Give each token's log probability, with so many alternatives; see `Generation.logprobs`.
@@ -86,9 +86,12 @@ class Options:
 
     #: One of the names that `load` was given in `adapters`.
     adapter: str | None = None
+    #: Share computed prefixes only with the requests that have this same scope, and only in whole
+    #: pages. Then neither the time nor `reused_prefix_len` tells of another's prompt.
+    cache_scope: str | None = None
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Options":
-        unset = (name for name in defaults if getattr(self, name) == getattr(Options, name))
+        unset = (name for name in defaults if getattr(self, name) is None)
         return replace(self, **{name: defaults[name] for name in unset})
 
 

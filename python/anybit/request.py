@@ -29,6 +29,10 @@ def whole(name: str, value: int, bits: int) -> int:
     return int(value)
 
 
+class OverBudget(TooLong):
+    """A text fits the model's context, but not an engine's memory budget."""
+
+
 @dataclass(frozen=True)
 class Encoded:
     tokens: list[int]
@@ -98,15 +102,15 @@ def prepare(
     tokenizer = model.tokenizer_for(options.adapter)
     if options.model_defaults:
         options = options.with_defaults(model.sampling_defaults)
-    encoded = encode(tokenizer, prompt, options, context_length)
+    encoded = encode(tokenizer, prompt, options, model.context_length)
     tokens = encoded.tokens
+    size = f"the prompt has {len(tokens)} tokens"
+    if len(tokens) > model.context_length:
+        raise TooLong(f"{size}, but the model's context length is {model.context_length}")
     if len(tokens) > context_length:
-        limit = (
-            "the model's context length is"
-            if context_length == model.context_length
-            else "the memory budget limits the context length to"
+        raise OverBudget(
+            f"{size}, but the memory budget limits the context length to {context_length}"
         )
-        raise TooLong(f"the prompt has {len(tokens)} tokens, but {limit} {context_length}")
     ends = list(dict.fromkeys(model._core.end_tokens + tokenizer.end_tokens))
     most = context_length if options.max_tokens is None else options.max_tokens
     seed = random.SystemRandom().getrandbits(32) if options.seed is None else options.seed
@@ -116,6 +120,7 @@ def prepare(
         "logprobs": options.logprobs or 0 if options.score_prompt else options.logprobs,
         "score_prompt": bool(options.score_prompt),
         "adapter": options.adapter,
+        "cache_scope": options.cache_scope,
     }
     new_filter = constraints.compile_filter(tokenizer, options, tokens, model.vocab_size, ends)
 

@@ -1,4 +1,4 @@
-"""Embeddings and reranking: from texts to the tokens that the model reads, cut to its limit."""
+"""Embeddings and reranking: from texts to the tokens that the model reads."""
 
 import os
 from collections.abc import Sequence
@@ -31,9 +31,8 @@ _USUAL_TASK = "Given a web search query, retrieve relevant passages that answer 
 class Found:
     #: A row or a number for each text.
     values: "NDArray[np.float32]"
-    #: How many tokens were read, and how many texts were cut to the limit.
+    #: How many tokens were read.
     tokens: int
-    cut: int
 
 
 def _shares(first: int, second: int, room: int) -> tuple[int, int]:
@@ -42,6 +41,13 @@ def _shares(first: int, second: int, room: int) -> tuple[int, int]:
         return _shares(second, first, room)[::-1]
     first = min(first, max(room // 2, room - second))
     return first, min(second, room - first)
+
+
+def _cut(tokens: list[int], limit: int, closing: int) -> list[int]:
+    """At most `limit` of the tokens: the first, and the `closing` last ones."""
+    if len(tokens) <= limit:
+        return tokens
+    return tokens[: max(limit - closing, 0)] + tokens[len(tokens) - closing :]
 
 
 def _listed(name: str, texts: object) -> Sequence[object]:
@@ -73,6 +79,14 @@ class Searcher:
         text = (prompt + text).lower() if self.settings.lowercase else prompt + text
         return self._tokenizer.encode(text, add_special_tokens=False)
 
+    def _check_length(self, what: str, tokens: int, *, truncate: bool) -> None:
+        """Two texts that differ only past the limit would get the same result."""
+        if tokens > self.settings.limit and not truncate:
+            raise TooLong(
+                f"{what} has {tokens} tokens, but the model's maximum context length is "
+                f"{self.settings.limit}; split it, or set the option truncate to cut it"
+            )
+
     def embed(
         self,
         texts: Sequence[str | Sequence[int]],
@@ -81,6 +95,7 @@ class Searcher:
         prompt_name: str | None = None,
         dimensions: int | None = None,
         normalize: bool | None = None,
+        truncate: bool = False,
         report: Progress | None = None,
     ) -> Found:
         """Token ids are read as they are."""
@@ -91,20 +106,16 @@ class Searcher:
             raise InvalidArgument("dimensions is 0, but must be positive")
         prompt = self._prompt(prompt, prompt_name)
         (before, after), _ = self._tokenizer.frame(1)
-        room = max(settings.limit - len(before) - len(after), 0)
-        rows, cut = [], 0
-        for text in _listed("texts", texts):
-            if isinstance(text, list):
-                rows.append(text)
-                continue
-            words = self._words(text, prompt)
-            rows.append([*before, *words[:room], *after])
-            cut += len(words) > room
+        rows = []
+        for i, text in enumerate(_listed("texts", texts)):
+            row = text if isinstance(text, list) else [*before, *self._words(text, prompt), *after]
+            self._check_length(f"text {i}", len(row), truncate=truncate)
+            rows.append(_cut(row, settings.limit, len(after)))
         skip = len(before) + len(self._words(prompt)) if prompt and not settings.pools_prompt else 0
         normalize = settings.normalize if normalize is None else bool(normalize)
         size = dimensions or settings.dimensions or 0
         vectors = self._core.embed(rows, [], settings.pooling, normalize, skip, size, report)
-        return Found(vectors, sum(map(len, rows)), cut)
+        return Found(vectors, sum(map(len, rows)))
 
     def rerank(
         self,
@@ -112,6 +123,7 @@ class Searcher:
         documents: Sequence[str],
         *,
         prompt: str | None = None,
+        truncate: bool = False,
         report: Progress | None = None,
     ) -> Found:
         import numpy as np
@@ -122,25 +134,33 @@ class Searcher:
             score = self._ask
         else:
             raise InvalidArgument("the model is no reranker, which has one label, or is Qwen3's")
-        found = score(query, _listed("documents", documents), self._prompt(prompt, None), report)
+        listed = _listed("documents", documents)
+        found = score(query, listed, self._prompt(prompt, None), truncate, report)
         if not self.settings.sigmoid:
             return found
-        return Found(np.exp(-np.logaddexp(0, -found.values)), found.tokens, found.cut)
+        return Found(np.exp(-np.logaddexp(0, -found.values)), found.tokens)
 
     def _classify(
-        self, query: str, documents: Sequence[object], prompt: str, report: Progress | None
+        self,
+        query: str,
+        documents: Sequence[object],
+        prompt: str,
+        truncate: bool,
+        report: Progress | None,
     ) -> Found:
         (before, between, after), second = self._tokenizer.frame(2)
-        room = max(self.settings.limit - len(before) - len(between) - len(after), 0)
+        frame = len(before) + len(between) + len(after)
+        room = max(self.settings.limit - frame, 0)
         asked = self._words(query, prompt)
-        rows, seconds, cut = [], [], 0
-        for words in map(self._words, documents):
+        rows, seconds = [], []
+        for i, words in enumerate(map(self._words, documents)):
+            length = frame + len(asked) + len(words)
+            self._check_length(f"document {i} with the query", length, truncate=truncate)
             left, right = _shares(len(asked), len(words), room)
             rows.append([*before, *asked[:left], *between, *words[:right], *after])
             seconds.append(len(rows[-1]) if second is None else second + left)
-            cut += left + right < len(asked) + len(words)
         logits = self._core.embed(rows, seconds, "cls", False, 0, 0, report)
-        return Found(logits[:, 0], sum(map(len, rows)), cut)
+        return Found(logits[:, 0], sum(map(len, rows)))
 
     @cached_property
     def _judges(self) -> bool:
@@ -159,7 +179,12 @@ class Searcher:
         return self._tokenizer.encode_chat(messages, template_args={"enable_thinking": False})
 
     def _ask(
-        self, query: str, documents: Sequence[object], prompt: str, report: Progress | None
+        self,
+        query: str,
+        documents: Sequence[object],
+        prompt: str,
+        truncate: bool,
+        report: Progress | None,
     ) -> Found:
         """How much likelier the answer is yes than no. What the questions share is read once."""
         import numpy as np
@@ -170,19 +195,19 @@ class Searcher:
         limit, empty = self.settings.limit, self._question(query, "", prompt)
         if len(empty) >= limit:
             raise TooLong(f"the query leaves no room for a document in {limit} tokens")
-        session = _core.Session(self._core)
-        scores, count, cut = np.zeros(len(documents), np.float32), 0, 0
+        questions = []
         for i, document in enumerate(documents):
             tokens = self._question(query, document, prompt)
-            if len(tokens) > limit:
-                closing = len(os.path.commonprefix([tokens[::-1], empty[::-1]]))  # noqa: RUF071
-                tokens[limit - closing : len(tokens) - closing] = []
-                cut += 1
+            self._check_length(f"document {i} with the query", len(tokens), truncate=truncate)
+            closing = len(os.path.commonprefix([tokens[::-1], empty[::-1]]))  # noqa: RUF071
+            questions.append(_cut(tokens, limit, closing))
+        session = _core.Session(self._core)
+        scores = np.zeros(len(documents), np.float32)
+        for i, tokens in enumerate(questions):
             held = len(os.path.commonprefix([session.tokens, tokens[:-1]]))  # noqa: RUF071
             session.rewind(held)
             logits = session.feed(tokens[held:])
             scores[i] = logits[yes] - logits[no]
-            count += len(tokens)
             if report:
                 report(i + 1, len(documents))
-        return Found(scores, count, cut)
+        return Found(scores, sum(map(len, questions)))

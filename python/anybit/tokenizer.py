@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import groupby
@@ -39,17 +40,18 @@ class Tokenizer:
     """A model's tokenizer and chat templates; see `Model.tokenizer`. An adapter's come first."""
 
     def __init__(self, folder: Path, adapter: Path | None = None) -> None:
-        self._read = partial(read_definition, folder, adapter)
-        definition = self._read()
+        definition = read_definition(folder, adapter)
+        # Grammars and control tokens need it later, when the files may be others.
+        self._json = to_json(definition.content)
         try:
-            self._tokenizer = build(definition.content)
+            self._tokenizer = build(self._json)
         except Exception as error:  # The library raises a plain Exception.
             what = "the tokenizer" if folder.is_file() else "tokenizer.json"
             raise FormatError(f"{folder}: {what} is not valid: {error}") from None
         self._added = definition.content["added_tokens"]
         self._named = definition.named
         self._other_ends = (
-            gguf.end_tokens(lambda token: self.token_id(token) is not None)
+            gguf.end_tokens(lambda token: self.token_id(token) is not None) + definition.ends
             if folder.is_file()
             else []
         )
@@ -67,6 +69,11 @@ class Tokenizer:
         """Their sources, by name; the usual one is `default`."""
         return self._templates
 
+    def fingerprint(self) -> str:
+        """Of all that decides a conversation's tokens, and where its answer ends."""
+        parts = [self._json, self._named, self._templates, self._other_ends]
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
     def token_id(self, spelling: str) -> int | None:
         token = self._tokenizer.token_to_id(spelling)
         return None if token is None else int(token)
@@ -76,9 +83,8 @@ class Tokenizer:
         if end_tokens not in self._for_grammars:
             import llguidance
 
-            text = to_json(self._read().content)
             try:
-                made = llguidance.LLTokenizer(text, eos_token=list(end_tokens) or 0)
+                made = llguidance.LLTokenizer(self._json, eos_token=list(end_tokens) or 0)
             except ValueError as error:
                 raise Unsupported(f"the bytes of this tokenizer are unknown: {error}") from None
             self._for_grammars[end_tokens] = made
@@ -111,7 +117,7 @@ class Tokenizer:
     @cached_property
     def _control(self) -> ControlTokens:
         templates = "\n".join(self._templates.values())
-        return ControlTokens(self._tokenizer, self._added, templates, self._read)
+        return ControlTokens(self._tokenizer, self._added, templates, self._json)
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, context_length: int | None = None
@@ -166,6 +172,7 @@ class Tokenizer:
         if not parse_special:
             given = [self._control.marked(message, message["role"]) for message in given]
             arguments = self._control.marked(arguments)
+        chat_template.check_roles(source, given, self._named | arguments)
         text = chat_template.render(
             source, given, self._named | arguments, continuing=continue_final_message
         )

@@ -56,6 +56,8 @@ void bind_prefix_cache(nb::module_& module) {
           "disk_bytes"_a.none() = defaults.disk_bytes)
       .def("entries", entries, "What each model has in each tier, the most recently used first.")
       .def("clear", &PrefixCache::clear, ReleaseGil(), "Remove everything.")
+      .def("check_folder", &PrefixCache::check_folder, ReleaseGil(),
+           "Try now whether the folder can be written, and leave a note if not.")
       .def("take_notes", notes,
            "What has gone wrong since the last call. It never costs an answer.");
   module.def("default_cache_folder", default_cache_folder,

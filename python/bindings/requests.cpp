@@ -15,20 +15,25 @@ namespace {
 
 using namespace nb::literals;
 
-/// `callback` is given the answer's last token, or None, and returns the mask as bytes.
-llm::TokenFilter filter_from(nb::handle callback) {
-  if (callback.is_none()) return {};
+/// `filter` is an `anybit.text.masks.Filter`.
+void set_filter(llm::Request& request, nb::handle filter) {
   // A step drops a finished request while it does not have the GIL.
-  const std::shared_ptr<PyObject> held(callback.inc_ref().ptr(), [](PyObject* object) {
+  const std::shared_ptr<PyObject> held(filter.inc_ref().ptr(), [](PyObject* object) {
     const nb::gil_scoped_acquire gil;
     nb::handle(object).dec_ref();
   });
-  return [held](std::span<const std::int32_t> answer, std::span<std::uint32_t> allowed) {
+  const auto last = [](std::span<const std::int32_t> answer) {
+    return answer.empty() ? std::nullopt : std::optional(answer.back());
+  };
+  request.filter = [=](std::span<const std::int32_t> answer, std::span<std::uint32_t> allowed) {
     const nb::gil_scoped_acquire gil;
-    const auto last = answer.empty() ? std::nullopt : std::optional(answer.back());
-    const auto mask = nb::cast<nb::bytes>(nb::handle(held.get())(last));
+    const auto mask = nb::cast<nb::bytes>(nb::handle(held.get())(last(answer)));
     std::ranges::fill(allowed, 0);
     std::memcpy(allowed.data(), mask.data(), std::min(mask.size(), allowed.size_bytes()));
+  };
+  request.filter_poll = [=](std::span<const std::int32_t> answer, double seconds) {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<bool>(nb::handle(held.get()).attr("poll")(last(answer), seconds));
   };
 }
 
@@ -56,7 +61,9 @@ void make_request(llm::Request* self, nb::handle prompt, const nb::kwargs& optio
   read_option(options, "logprobs", "a whole number", request.logprobs);
   read_option(options, "score_prompt", "True or False", request.score_prompt);
   read_option(options, "adapter", "a name", request.adapter);
-  if (options.contains("filter")) request.filter = filter_from(options["filter"]);
+  read_option(options, "cache_scope", "a string", request.cache_scope);
+  if (options.contains("filter") && !options["filter"].is_none())
+    set_filter(request, options["filter"]);
   new (self) llm::Request(std::move(request));
 }
 

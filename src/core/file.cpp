@@ -80,21 +80,20 @@ InputFile::InputFile(std::filesystem::path path)
   }
   size_ = static_cast<std::size_t>(status.st_size);
   own_ = status.st_uid == geteuid();
-  inode_ = status.st_ino;
 }
 
 FileStamp InputFile::stamp() const {
-  std::error_code ignored;
-  return {std::filesystem::absolute(path_, ignored), inode_, size_,
-          std::filesystem::last_write_time(path_, ignored)};
-}
-
-bool FileStamp::overwritten() const {
   struct stat status{};
-  std::error_code ignored;
-  return stat(path.c_str(), &status) == 0 && status.st_ino == inode &&
-         (std::cmp_not_equal(status.st_size, size) ||
-          std::filesystem::last_write_time(path, ignored) != modified);
+  if (fstat(descriptor_, &status) != 0) throw_file_error("read", path_, errno);
+  const auto nanoseconds = [](const timespec& time) {
+    return static_cast<std::int64_t>(static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 +
+                                     static_cast<std::uint64_t>(time.tv_nsec));
+  };
+#ifdef __APPLE__
+  return {status.st_size, nanoseconds(status.st_mtimespec), nanoseconds(status.st_ctimespec)};
+#else
+  return {status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
+#endif
 }
 
 InputFile::~InputFile() { close(descriptor_); }

@@ -23,16 +23,13 @@ std::span<std::byte> writable_bytes_of(T& value) {
   return {const_cast<std::byte*>(bytes_of(value).data()), bytes_of(value).size()};
 }
 
-/// A file as it was when it was opened.
+/// What the file system says of a file's contents. The times are in nanoseconds.
 struct FileStamp {
-  std::filesystem::path path;
-  std::uint64_t inode = 0;
-  std::size_t size = 0;
-  std::filesystem::file_time_type modified;
-
-  /// Whether it has been written in place since, which shows through a mapping. One that was
-  /// replaced or removed has not.
-  bool overwritten() const;
+  std::int64_t size = 0;
+  std::int64_t modified = 0;
+  /// Unlike `modified`, no program can set this. But a rename or a new link moves it too.
+  std::int64_t changed = 0;
+  bool operator==(const FileStamp& other) const = default;
 };
 
 class InputFile {
@@ -47,6 +44,7 @@ class InputFile {
   int descriptor() const { return descriptor_; }
   std::size_t size() const { return size_; }
   bool belongs_to_this_user() const { return own_; }
+  /// As it is now, whatever has become of its name.
   FileStamp stamp() const;
   /// Throws FormatError if the file ends first.
   void read(std::size_t offset, std::span<std::byte> to) const;
@@ -56,7 +54,6 @@ class InputFile {
   int descriptor_;
   std::size_t size_ = 0;
   bool own_ = false;
-  std::uint64_t inode_ = 0;
 };
 
 /// A file that appears whole or not at all. Until `commit` it is `path` + ".partial-" + a few

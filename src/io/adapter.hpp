@@ -55,7 +55,7 @@ class Adapter {
   void check_all_used(std::string_view explanation) const;
   /// Of the tensors, and of the numbers from the config that were given out with them.
   Digest digest() const { return file_.digest().then(Digest::of(settings_)); }
-  const FileStamp& stamp() const { return file_.stamp(); }
+  std::weak_ptr<const MappedFile> file() const { return file_.mapping(); }
 
  private:
   std::optional<Tensor> take(const std::string& name, const Shape& shape);

@@ -186,11 +186,11 @@ Tensor Checkpoint::weights(const std::string& name, const Shape& shape) const {
   return gguf_ ? gguf_->vector(name) : tensor(name);
 }
 
-std::vector<FileStamp> Checkpoint::stamps() const {
+std::vector<std::weak_ptr<const MappedFile>> Checkpoint::files() const {
   std::map<const TensorFile*, bool> seen;
-  std::vector<FileStamp> result;
+  std::vector<std::weak_ptr<const MappedFile>> result;
   for (const auto& [name, place] : places_) {
-    if (seen.try_emplace(place.file.get()).second) result.push_back(place.file->stamp());
+    if (seen.try_emplace(place.file.get()).second) result.push_back(place.file->mapping());
   }
   return result;
 }

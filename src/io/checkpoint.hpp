@@ -53,7 +53,7 @@ class Checkpoint {
   /// Of the contents of the files with weights; of a multimodal model, only of its text model's
   /// tensors.
   Digest digest() const;
-  std::vector<FileStamp> stamps() const;
+  std::vector<std::weak_ptr<const MappedFile>> files() const;
 
  private:
   struct Place {

@@ -1,6 +1,5 @@
 #include "io/tensor_file.hpp"
 
-#include "anybit/core/parallel.hpp"
 #include "core/text.hpp"
 
 namespace anybit::io {
@@ -16,19 +15,8 @@ TensorFile::TensorFile(const std::filesystem::path& path)
 }
 
 Digest TensorFile::digest(const Entry* only) const {
-  constexpr std::int64_t kPiece = std::int64_t{4} << 20;
-  const std::size_t start = only != nullptr ? data_offset_ + only->begin : 0;
-  const auto size =
-      static_cast<std::int64_t>(only != nullptr ? only->end - only->begin : file_->bytes().size());
-  std::vector<Digest> pieces(static_cast<std::size_t>(ceil_div(size, kPiece)));
-  parallel_for(std::ssize(pieces), 1, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) {
-      const Tensor piece = file_->tensor(start + static_cast<std::size_t>(i * kPiece),
-                                         {DType::u8, {std::min(kPiece, size - i * kPiece)}});
-      pieces[static_cast<std::size_t>(i)] = Digest::of({piece.raw(), piece.bytes()});
-    }
-  });
-  return Digest::of(bytes_of(pieces));
+  if (only == nullptr) return file_->digest(0, file_->bytes().size());
+  return file_->digest(data_offset_ + only->begin, only->end - only->begin);
 }
 
 Tensor TensorFile::tensor(const std::string& name) const {

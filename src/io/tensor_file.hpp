@@ -35,7 +35,7 @@ class TensorFile {
   Tensor bytes(const std::string& name) const;
   /// Of the whole file, or of one tensor's bytes.
   Digest digest(const Entry* only = nullptr) const;
-  const FileStamp& stamp() const { return file_->stamp(); }
+  std::weak_ptr<const MappedFile> mapping() const { return file_; }
 
  protected:
   /// Throws FileError, or FormatError for a placeholder of Git LFS.

@@ -37,11 +37,6 @@ void expect_generator(const Model& model) {
   }
 }
 
-void check_not_overwritten(const ModelInfo& info) {
-  if (info.overwritten && info.overwritten())
-    throw FileError("the model's files have been overwritten since it was loaded");
-}
-
 Tensor resized(const Tensor& old, std::int64_t count) {
   Tensor result =
       allocate_tensor({old.dtype(), old.shape().with(0, count)}, WhenFreed::release, old.device());
@@ -115,6 +110,7 @@ void BatchRunner::run(std::span<const Piece> pieces, const KvCache& cache, const
   for (std::size_t i = 0; i < cells_.tensors().size(); ++i)
     inputs_[info_.cells[i].input] = cells_.tensors()[i].unowned();
   executor_.run(inputs_, {&logits, 1});
+  if (info_.check_files) info_.check_files();
   for (const Piece& piece : pieces) {
     if (piece.trail != nullptr) piece.trail->commit();
   }

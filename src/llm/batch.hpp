@@ -59,9 +59,6 @@ void check_tokens(const ModelInfo& info, std::span<const std::int32_t> tokens, s
 /// Throws InvalidArgument unless the model generates text.
 void expect_generator(const Model& model);
 
-/// Throws FileError if what the model computes can no longer be stored under its key.
-void check_not_overwritten(const ModelInfo& info);
-
 /// The working memory for batches. Running one allocates nothing, but for new cells.
 class BatchRunner {
  public:

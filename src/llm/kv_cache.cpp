@@ -88,12 +88,9 @@ void KvCache::write(const PrefixCache::Segment& from, std::size_t first, std::si
   Exchange{Direction::into_pages, from, first, end, pages}.with_all(tensors_);
 }
 
-void KvCache::store(PrefixCache& prefixes, const ModelInfo& info, const CacheKey& key,
+void KvCache::store(PrefixCache& prefixes, const CacheKey& key,
                     std::span<const std::int32_t> tokens, PageList pages) const {
-  prefixes.store(key, tokens, [&](const PrefixCache::Segment& segment) {
-    check_not_overwritten(info);
-    read(segment, pages);
-  });
+  prefixes.store(key, tokens, [&](const PrefixCache::Segment& segment) { read(segment, pages); });
 }
 
 KvCache KvCache::clone(std::int64_t tokens) const {

@@ -46,21 +46,13 @@ Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& optio
     : weights_(weights),
       graph_(graph),
       info_(info),
-      quantization_(method == io::Method::none ? Quantization{options.quantization}
-                                               : Quantization::none),
-      asked_for_(options.quantization),
+      quantization_(method == io::Method::none ? options.quantization : Quantization::none),
       double_quant_(options.double_quant),
       all_as_stored_(quantization_of(method).has_value()) {
   info.quantization = quantization_of(method).value_or(quantization_);
   info.already_quantized = all_as_stored_;
   info.precision =
       options.precision.value_or(method == io::Method::gguf ? Precision::fastest : Precision::fast);
-}
-
-void Matrices::spare_unless_chosen() {
-  rounds_floats_ = info_.precision != Precision::exact;
-  if (quantization_ != Quantization::none)
-    info_.quantization = quantization_ = asked_for_.value_or(Quantization::none);
 }
 
 Matrix Matrices::quantized(const WeightFormat& format, const Shape& shape,
@@ -106,6 +98,9 @@ ValueId Matrices::plain_weights(const std::string& module, const Shape& shape, R
 }
 
 Matrix Matrices::quantize(ValueId weight, const Shape& shape) {
+  if (quantization_ == Quantization::int5)
+    return quantized(ops::QuantizeInt5::format, shape,
+                     weights_.convert(ops::QuantizeInt5{}, weight));
   const io::LayerFormat format = layer_format(quantization_, double_quant_);
   const auto run = [&](const ops::Op& op, const std::vector<ValueId>& inputs) {
     return inputs.size() == 1 ? weights_.convert(op, inputs.front()) : graph_.add_node(op, inputs);
@@ -194,8 +189,10 @@ ValueId Matrices::multiply_experts(ValueId x, ValueId chosen, const io::ExpertLa
   const std::string name = concat(layer.name, ".", anybit::to_string(layer.projection));
   if (weights_.only_lists()) {
     const Shape shape{layer.count * layer.shape[0], layer.shape[1]};
+    const ValueId stack = graph_.input(name, {DType::f32, shape});
+    count_stored(name, concat(DType::f32), {stack});
     return graph_.add(ops::RoutedMatmul{.shape = shape, .count = layer.count},
-                      {x, chosen, {}, graph_.input(name, {DType::f32, shape})});
+                      {x, chosen, {}, stack});
   }
   const auto [stacks, biases] = weights_.experts(layer);
   ValueId sum;

@@ -34,9 +34,8 @@ class Matrices {
   Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& options, io::Method method,
            ModelInfo& info);
 
-  /// For a model whose result is its state, which even 8 bits would change too much. Its plain
-  /// layers stay floats, and get 12 bits in products.
-  void spare_unless_chosen();
+  /// From now on, unless the precision is `exact`, products round float weights to 12 bits.
+  void round_floats_in_products() { rounds_floats_ = info_.precision != Precision::exact; }
 
   Matrix of_layer(const LinearLayer& layer, std::int64_t inputs);
   /// x times each slot's expert's matrix, plus its bias.
@@ -72,7 +71,6 @@ class Matrices {
   ModelInfo& info_;
   /// What plain layers are quantized to.
   Quantization quantization_;
-  ModelQuantization asked_for_;
   bool rounds_floats_ = false;
   bool double_quant_;
   /// Only bitsandbytes' formats, which we also make ourselves, get a narrow head.

@@ -1,6 +1,7 @@
 #include "anybit/llm/model.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "anybit/backends/platform.hpp"
 #include "anybit/core/memory.hpp"
@@ -33,32 +34,66 @@ std::string short_name(const std::filesystem::path& folder) {
   return name;
 }
 
-CacheKey make_cache_key(const ModelInfo& info, const Plan& plan, const io::Checkpoint& checkpoint,
-                        const ModelOptions& options) {
+/// Sets the keys and the identity of a model whose `weights` are known.
+void set_keys(ModelInfo& info, const Plan& plan, const io::Checkpoint& checkpoint,
+              const ModelOptions& options, std::span<const io::Adapter> by_request) {
   const std::filesystem::path& adapter = options.adapter;
   const bool rounds_scales = options.double_quant && !info.already_quantized;
   const std::string settings =
       concat(to_string(info.quantization), rounds_scales ? " double" : "", ", ",
              to_string(info.precision), options.kv_bits == 8 ? ", 8-bit KV" : "",
              info.context_length == info.long_context_length ? ", long context" : "");
-  const std::string how =
-      concat(kArithmeticRevision, "\n", settings, "\n", checkpoint.config().text(),
-             plan.arithmetic(), info.has_short_groups ? "\nshort groups" : "");
-  return {info.weights.then(Digest::of(how)), info.state_bytes_per_token(),
-          concat(short_name(checkpoint.path()), adapter.empty() ? "" : " + " + short_name(adapter),
-                 " (", settings, ")")};
+  const std::string what = concat(settings, "\n", checkpoint.config().text());
+  const std::string how = concat(kArithmeticRevision, "\n", what, plan.arithmetic(),
+                                 info.has_short_groups ? "\nshort groups" : "");
+  info.cache_key = {
+      info.weights.then(Digest::of(how)), info.state_bytes_per_token(),
+      concat(short_name(checkpoint.path()), adapter.empty() ? "" : " + " + short_name(adapter),
+             " (", settings, ")")};
+  info.identity = info.weights.then(
+      Digest::of(concat(what, join(info.end_tokens), "\n", join(info.suppressed_tokens))));
+  for (const auto& [name, unused] : options.adapters) {
+    const Digest own = by_request[info.adapters.size()].digest();
+    info.adapters[name] = {info.cache_key.digest.then(own), info.cache_key.bytes_per_token,
+                           concat(info.cache_key.label, " + ", name)};
+    info.identity = info.identity.then(Digest::of(name)).then(own);
+  }
 }
 
-Tokens read_end_tokens(const io::Checkpoint& checkpoint) {
+/// The token ids that any of the checkpoint's configs has under this key.
+Tokens read_tokens(const io::Checkpoint& checkpoint, std::string_view key) {
   Tokens tokens;
+  std::set<std::int32_t> seen;
   for (const io::Json& config :
        {checkpoint.config(), checkpoint.config()["text_config"], checkpoint.generation_config()}) {
-    for (const io::Json& id : config["eos_token_id"].items()) {
+    for (const io::Json& id : config[key].items()) {
       const auto token = static_cast<std::int32_t>(id.integer(INT32_MIN, INT32_MAX));
-      if (std::find(tokens.begin(), tokens.end(), token) == tokens.end()) tokens.push_back(token);
+      if (seen.insert(token).second) tokens.push_back(token);
     }
   }
   return tokens;
+}
+
+/// What the config alone says of a model, with its weights in f32.
+ModelInfo survey_config(const std::filesystem::path& folder) {
+  const io::Checkpoint checkpoint(folder, io::Checkpoint::Parts::config_only);
+  Survey survey;
+  ModelBuilder builder({checkpoint, nullptr, &survey}, host_registry(), {Quantization::none});
+  build_architecture(builder);
+  // Last, since its advice, to use the original, holds only if that would load.
+  io::quantization_method(checkpoint);
+  return builder.info();
+}
+
+ModelOptions settled(const std::filesystem::path& path, ModelOptions options) {
+  parse_quantization(to_string(options.quantization));  // Refuses those that cannot be asked for.
+  if (options.double_quant && options.quantization != Quantization::automatic)
+    layer_format(options.quantization, true);
+  if (!options.adapters.empty() && !options.adapter.empty())
+    throw InvalidArgument("a model has either one adapter of its own, or adapters by name");
+  if (options.adapters.contains("")) throw InvalidArgument("an adapter's name is empty");
+  options.quantization = choose_quantization(options, survey_config(path));
+  return options;
 }
 
 /// A model as a graph. That only points into the mapped files, so every shape is checked before any
@@ -71,7 +106,7 @@ struct Unplanned {
 
   Unplanned(const std::filesystem::path& path, const ModelOptions& options,
             const Registry& registry)
-      : checkpoint(checked(path, options)),
+      : checkpoint(path),
         adapter(options.adapter.empty() ? std::nullopt
                                         : std::optional<io::Adapter>(options.adapter)),
         by_request(open_all(options.adapters)),
@@ -82,7 +117,11 @@ struct Unplanned {
       adapter->check_all_used("the adapter is for another model, or is more than plain LoRA");
     for (const io::Adapter& each : by_request) each.check_all_used(kOnlyLinearLayers);
     builder.weights().note_unused(options.note);
-    builder.info().end_tokens = read_end_tokens(checkpoint);
+    ModelInfo& info = builder.info();
+    info.end_tokens = read_tokens(checkpoint, "eos_token_id");
+    info.suppressed_tokens = read_tokens(checkpoint, "suppress_tokens");
+    std::erase_if(info.suppressed_tokens,
+                  [&](std::int32_t token) { return token < 0 || token >= info.vocab_size; });
   }
 
   static std::vector<io::Adapter> open_all(const decltype(ModelOptions::adapters)& folders) {
@@ -90,17 +129,6 @@ struct Unplanned {
     opened.reserve(folders.size());
     for (const auto& [name, folder] : folders) opened.emplace_back(folder);
     return opened;
-  }
-
-  static std::filesystem::path checked(const std::filesystem::path& path,
-                                       const ModelOptions& options) {
-    parse_quantization(to_string(options.quantization));  // Refuses those that cannot be asked for.
-    if (options.double_quant) layer_format(options.quantization, true);
-    if (!options.adapters.empty() && !options.adapter.empty())
-      throw InvalidArgument("a model has either one adapter of its own, or adapters by name");
-    if (options.adapters.contains("")) throw InvalidArgument("an adapter's name is empty");
-    check_config(path);
-    return path;
   }
 };
 
@@ -140,19 +168,12 @@ std::string_view to_string(Task task) {
   return kNames.at(static_cast<std::size_t>(task));
 }
 
-void check_config(const std::filesystem::path& folder) {
-  const io::Checkpoint checkpoint(folder, io::Checkpoint::Parts::config_only);
-  Survey survey;
-  ModelBuilder builder({checkpoint, nullptr, &survey}, host_registry(), {Quantization::none});
-  build_architecture(builder);
-  // Last, since its advice, to use the original, holds only if that would load.
-  io::quantization_method(checkpoint);
-}
+void check_config(const std::filesystem::path& folder) { survey_config(folder); }
 
 void check_adapter_config(const std::filesystem::path& folder) { io::read_adapter_config(folder); }
 
 ModelInfo describe_model(const std::filesystem::path& path, const ModelOptions& options) {
-  return Unplanned(path, options, host_registry()).builder.info();
+  return Unplanned(path, settled(path, options), host_registry()).builder.info();
 }
 
 std::string gguf_metadata(const std::filesystem::path& file, bool long_lists) {
@@ -167,7 +188,7 @@ void check_gguf_architecture(const std::string& architecture, const std::string&
 std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
                                          const ModelOptions& options) {
   const Registry& registry = options.registry != nullptr ? *options.registry : default_registry();
-  Unplanned model(folder, options, registry);
+  Unplanned model(folder, settled(folder, options), registry);
   auto& [checkpoint, adapter, by_request, builder] = model;
   ModelInfo& info = builder.info();
   const Digest base = digest_of_weights(checkpoint);
@@ -182,20 +203,14 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
                         " MB of its weights run on the CPU"));
   }
   info.weights = adapter ? base.then(adapter->digest()) : base;
-  info.cache_key = make_cache_key(info, *plan, checkpoint, options);
-  std::vector<FileStamp> stamps = checkpoint.stamps();
-  if (adapter) stamps.push_back(adapter->stamp());
-  for (const auto& [name, unused] : options.adapters) {
-    const io::Adapter& each = by_request[info.adapters.size()];
-    stamps.push_back(each.stamp());
-    info.adapters[name] = {info.cache_key.digest.then(each.digest()),
-                           info.cache_key.bytes_per_token,
-                           concat(info.cache_key.label, " + ", name)};
-  }
-  info.overwritten = [stamps] { return std::ranges::any_of(stamps, &FileStamp::overwritten); };
-  // The plan must go then: the weight store would give its weights to a copy of the old file.
-  if (info.overwritten())
-    throw FileError(concat(folder.string(), " was overwritten while it was loading"));
+  set_keys(info, *plan, checkpoint, options, by_request);
+  // If a file has changed, the plan must go: the weight store would give its weights to a copy of
+  // the old file. From then on, only the files that the plan keeps mapped matter.
+  std::vector<std::weak_ptr<const MappedFile>> files = checkpoint.files();
+  if (adapter) files.push_back(adapter->file());
+  for (const io::Adapter& each : by_request) files.push_back(each.file());
+  info.check_files = [files] { check_unchanged(files); };
+  info.check_files();
   clear_cache();  // Nothing after loading asks for buffers of these sizes.
   return std::make_shared<const Model>(std::move(info), std::move(plan));
 }

@@ -31,7 +31,7 @@ void ModelBuilder::take_text_model() {
 
 void ModelBuilder::set_task(Task task) {
   info_.task = task;
-  matrices_.spare_unless_chosen();
+  matrices_.round_floats_in_products();
   weights_.ignore(kHead);
 }
 

@@ -8,7 +8,10 @@
 
 namespace anybit::llm {
 
-/// For any but `none`. Throws InvalidArgument if it cannot be doubly quantized.
+/// What was asked for, with `automatic` decided. `survey` is of the model's config alone, in f32.
+Quantization choose_quantization(const ModelOptions& options, const ModelInfo& survey);
+
+/// For bitsandbytes' formats. Throws InvalidArgument if it cannot be doubly quantized.
 io::LayerFormat layer_format(Quantization quantization, bool double_quant);
 /// None for bitsandbytes, whose layers tell.
 std::optional<Quantization> quantization_of(io::Method method);

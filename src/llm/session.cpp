@@ -188,9 +188,9 @@ void Session::restore(PrefixCache& prefixes, std::span<const std::int32_t> promp
 
 // The keys and values go last, and so stay longest: without them, no checkpoint is of use.
 void Session::store(PrefixCache& prefixes) const {
-  const ModelInfo& info = model_->info();
-  if (runner_->trail) runner_->trail->store(prefixes, info, info.cache_key, tokens_);
-  cache_->store(prefixes, info, info.cache_key, tokens_);
+  const CacheKey& key = model_->info().cache_key;
+  if (runner_->trail) runner_->trail->store(prefixes, key, tokens_);
+  cache_->store(prefixes, key, tokens_);
 }
 
 void Session::save(const std::filesystem::path& file) const {
@@ -205,6 +205,7 @@ Session Session::resume(const std::shared_ptr<const Model>& model,
                         const std::filesystem::path& file, const Progress& progress) {
   const MappedFile mapped(file);
   State state = read_state(*model, mapped.bytes(), file.string());
+  mapped.check_unchanged();
   if (state.cache) {
     Session session(model, std::move(state.tokens),
                     std::make_shared<KvCache>(std::move(*state.cache)));

@@ -26,12 +26,10 @@ static_assert(sizeof(Header) == 56 && std::has_unique_object_representations_v<H
 std::vector<std::uint8_t> write_state(const Model& model, std::span<const std::int32_t> tokens,
                                       const KvCache& cache, std::span<const std::byte> trail) {
   const CacheKey& key = model.info().cache_key;
-  // Under a key that no model has, the tokens are kept but computed again.
-  const bool trusted = !model.info().overwritten || !model.info().overwritten();
   const Header header{.tokens = static_cast<std::uint32_t>(tokens.size()),
                       .bytes_per_token = key.bytes_per_token,
                       .weights = model.info().weights,
-                      .key = trusted ? key.digest : Digest()};
+                      .key = key.digest};
   const std::size_t state_bytes = tokens.size() * key.bytes_per_token;
   std::vector<std::uint8_t> bytes(sizeof(Header) + tokens.size_bytes() + state_bytes +
                                   trail.size() + sizeof(Digest));

@@ -110,7 +110,13 @@ std::pair<std::vector<io::ExpertStack>, Tensor> Weights::experts(io::ExpertLayer
        {layer.name.substr(0, layer.name.rfind('.')) + ".switch_mlp", layer.name + ".switch_glu"}) {
     if (io::has_layer(sources_.checkpoint, other + ".down_proj")) layer.name = other;
   }
-  asked_for_.insert(layer.name);
+  if (sources_.checkpoint.gguf() == nullptr) asked_for_.insert(layer.name);
+  // In GGUF, a tensor such as a scale beside these would change the result.
+  for (const std::string_view matrix :
+       {anybit::to_string(layer.projection), std::string_view("gate_up_proj")}) {
+    asked_for_.insert(concat(layer.name, ".", matrix, ".weight"));
+    if (layer.like_gpt_oss) asked_for_.insert(concat(layer.name, ".", matrix, ".bias"));
+  }
   return {io::read_experts(sources_.checkpoint, layer),
           layer.like_gpt_oss ? io::read_expert_biases(sources_.checkpoint, layer) : Tensor()};
 }

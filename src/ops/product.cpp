@@ -55,4 +55,9 @@ OutputTypes FusedLinear::infer(const Types& in) const {
   return results[0];
 }
 
+OutputTypes QuantizeInt5::infer(const Types& in) {
+  const auto types = storage_types(format, in.x.floating().of_rank(2, 2).shape(), DType::bf16);
+  return {types.codes.value_or(TensorType{}), types.scales.value_or(TensorType{})};
+}
+
 }  // namespace anybit::ops

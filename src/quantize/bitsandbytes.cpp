@@ -158,6 +158,7 @@ llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& o
     }
     if (options.progress && !calibration) options.progress(done += tensor.type.bytes(), total);
   }
+  source.check_unchanged();
   file.commit();
   copy_companions(folder, target.partial());
   if (!options.adapter.empty()) copy_companions(options.adapter, target.partial());

@@ -284,6 +284,7 @@ void GgufJob::write(const Progress& progress) {
     progress(done += static_cast<std::size_t>(data.size()),
              static_cast<std::size_t>(source_.weight_count()));
   }
+  source_.check_unchanged();
   file.commit();
 }
 

@@ -29,6 +29,11 @@ class Source {
   TensorType type_of(const std::string& name) const;
   /// With the adapter merged into it, which makes it f32.
   Tensor read(const std::string& name);
+  /// Throws FileError if a file has been overwritten since it was opened.
+  void check_unchanged() const {
+    anybit::check_unchanged(checkpoint_.files());
+    if (adapter_) anybit::check_unchanged(std::array{adapter_->file()});
+  }
 
  private:
   /// What the adapter has for a tensor.

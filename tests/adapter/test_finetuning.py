@@ -89,6 +89,14 @@ def test_only_the_answers_are_learned(tmp_path, forgets):
     file.write_text(json.dumps({"messages": messages[:1]}))
     with pytest.raises(SystemExit, match=r"line 1.*no message is the assistant's"):
         list(recipe["chat_examples"](file, tokenizer, 100))
+    for role, expected in (("Assistant", "text 1<|im_end|>"), ("gpt", "the role 'gpt' is none of")):
+        file.write_text(json.dumps({"messages": [messages[0], messages[1] | {"role": role}]}))
+        try:
+            [example] = recipe["chat_examples"](file, tokenizer, 100)
+            found = tokenizer.decode([label for label in example["labels"] if label != -100])
+        except SystemExit as error:
+            found = str(error)
+        assert expected in found
     tools = [{"type": "function", "function": {"name": "weather"}}]
     file.write_text(json.dumps({"messages": messages[:2], "tools": tools}))
     tokenizer.chat_template = "{{ tools[0].function.name }}" + tokenizer.chat_template

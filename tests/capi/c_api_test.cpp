@@ -32,7 +32,7 @@ TEST(CApi, GeneratesWhatCppDoes) {
   EXPECT_STREQ(check_model(tiny.path().c_str(), (tiny.path() / "session").c_str(), kept.data()),
                nullptr)
       << anybit_last_error();
-  llm::Session session(tiny.load());
+  llm::Session session(tiny.load({llm::Quantization::nf4}));
   llm::Generation generation(session, Tokens{7, 8, 11});
   EXPECT_EQ(kept, (Tokens{3, generation.next().value_or(-1), generation.next().value_or(-1),
                           generation.next().value_or(-1)}));

@@ -84,13 +84,14 @@ inline const std::vector<std::string> kQuantizedLayers{
 
 /// A TinyModel in which that is the first layer's q_proj. Throws nlohmann's errors for another kind
 /// of description.
-inline void write_quantized_layer(const TemporaryFolder& folder,
-                                  const nlohmann::json& description) {
+inline void write_quantized_layer(const TemporaryFolder& folder, const nlohmann::json& description,
+                                  const std::function<void(NamedTensors&)>& edit = {}) {
   const std::string module = "model.layers.0.self_attn.q_proj.";
   const TinyModel tiny(
       [&](nlohmann::json& config, NamedTensors& weights) {
         config["quantization_config"] = description.at("config");
         weights.erase(module + "weight");
+        if (edit) edit(weights);
         nlohmann::json entries = weights.entries();
         std::string data = weights.data();
         for (const auto& [name, type] : description.at("tensors").items()) {

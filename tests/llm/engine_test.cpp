@@ -102,7 +102,8 @@ Request seeded_request(unsigned seed) {
 TEST_F(Engines, GiveEachRequestInACrowdTheBitsThatItGetsAlone) {
   for (const auto& [precision, kv_bits] :
        {std::pair{Precision::fast, 0}, {Precision::fastest, 8}}) {
-    ModelOptions options{.precision = precision, .kv_bits = kv_bits};
+    ModelOptions options{Quantization::nf4, precision};
+    options.kv_bits = kv_bits;
     const auto model = with_adapters(options);
     std::map<std::string, std::shared_ptr<const Model>> oracles{{"", tiny.load(options)}};
     for (const auto& [name, folder] : folders) {
@@ -186,6 +187,72 @@ TEST_F(Engines, SharePrefixPagesButNotBetweenAdapters) {
   std::vector<std::int64_t> reused;
   for (const auto& [id, answer] : drain(engine)) reused.push_back(answer.stats.reused_prefix_len);
   EXPECT_THAT(reused, testing::ElementsAre(0, 192, 0, 0));
+}
+
+TEST(EnginesWithScopes, ShareOnlyWholePagesAndOnlyWithinAScope) {
+  const auto as_llama = [](nlohmann::json&, NamedTensors&) {};
+  for (const auto edit : {+as_llama, &as_hybrid, &as_windowed}) {
+    const auto model = TinyModel(edit).load();
+    const TemporaryFolder folder;
+    const auto cache = std::make_shared<PrefixCache>(PrefixCacheOptions{0, folder.path()});
+    Engine engine(model, {.cache = cache});
+    const auto run = [&](const Tokens& prompt, const std::optional<std::string>& scope) {
+      const Request request{.prompt = prompt,
+                            .max_tokens = 50,
+                            .end_tokens = Tokens{},
+                            .logprobs = 1,
+                            .cache_scope = scope};
+      const RequestId id = engine.submit(request);
+      const Answer answer = drain(engine).at(id);
+      EXPECT_TRUE(answer.tokens == alone(model, request));
+      return answer;
+    };
+    Tokens text = TinyModel::prompt(150);
+    run(text, std::nullopt);
+    EXPECT_EQ(run(text, "b").stats.reused_prefix_len, 0);
+    const Answer first = run(text, "a");
+    EXPECT_EQ(first.stats.reused_prefix_len, 0);
+    EXPECT_EQ(run(text, "a").stats.reused_prefix_len, 128);
+    // A guess that is right for some more tokens looks like one that is not.
+    for (const std::size_t right : {129U, 140U, 149U}) {
+      Tokens guess = text;
+      guess[right] = (guess[right] + 1) % 101;
+      EXPECT_EQ(run(guess, "a").stats.reused_prefix_len, 128);
+    }
+    // A chat's next turn, in an engine that has only the disk.
+    engine = Engine(model, {.cache = cache});
+    for (const ScoredToken& token : first.tokens) text.push_back(token.token);
+    text.insert(text.end(), 30, 9);
+    EXPECT_EQ(run(text, "a").stats.reused_prefix_len, 192);
+  }
+}
+
+TEST(EnginesWithFilters, GoOnWithTheOthersWhileAMaskIsNotThere) {
+  for (const auto edit : {as_hybrid, as_windowed}) {
+    const auto model = TinyModel(edit).load();
+    Request slow{.prompt = TinyModel::prompt(70), .max_tokens = 40, .end_tokens = Tokens{}};
+    slow.logprobs = 1;
+    const Request other = slow;
+    bool blocked = true;
+    int polls = 0;
+    slow.filter = [](std::span<const std::int32_t> answer, std::span<std::uint32_t> allowed) {
+      std::ranges::fill(allowed, 0);
+      allowed[0] = answer.size() % 2 == 0 ? 0x0180 : 0x1e00;
+    };
+    slow.filter_poll = [&](std::span<const std::int32_t> answer, double) {
+      return answer.size() < 5 ? ++polls % 3 == 0 : !blocked && ++polls % 4 != 0;
+    };
+    Engine engine(model, {.speculation = {true, {}, false}});
+    engine.submit(slow);
+    engine.submit(other);
+    const auto answers = drain(engine, [&](const std::map<RequestId, Answer>& so_far) {
+      if (!blocked || !so_far.contains(2) || so_far.at(2).tokens.size() < 40) return;
+      EXPECT_LE(so_far.at(1).tokens.size(), 5);
+      blocked = false;
+    });
+    EXPECT_TRUE(answers.at(1).tokens == alone(model, slow));
+    EXPECT_TRUE(answers.at(2).tokens == alone(model, other));
+  }
 }
 
 TEST_F(Engines, KeepTheirCacheOnDisk) {

@@ -27,7 +27,7 @@ TEST(QuantizedCheckpoint, IsNearerToItsOriginalOnceItIsTuned) {
     };
     Divergence divergence;
     divergence.add(logits(tiny.load({.quantization = Quantization::none})),
-                   logits(Model::load(path)));
+                   logits(Model::load(path, {Quantization::nf4})));
     return divergence.kl();
   };
   const TemporaryFolder out;

@@ -160,6 +160,24 @@ inline void as_windowed(nlohmann::json& config, NamedTensors& /*weights*/) {
       "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]})"));
 }
 
+/// An edit that makes it a gpt-oss: attention with sinks and a window, and four experts.
+inline void as_mixture(nlohmann::json& config, NamedTensors& weights) {
+  config.update(nlohmann::json::parse(R"({"model_type": "gpt_oss", "head_dim": 16,
+      "attention_bias": false, "sliding_window": 40, "num_local_experts": 4,
+      "num_experts_per_tok": 2, "intermediate_size": 64})"));
+  std::erase_if(weights, [](const auto& named) { return named.first.find(".mlp.") != SIZE_MAX; });
+  const std::map<std::string, Shape> own{{"self_attn.sinks", {4}},
+                                         {"mlp.router.weight", {4, 64}},
+                                         {"mlp.router.bias", {4}},
+                                         {"mlp.experts.gate_up_proj", {4, 64, 128}},
+                                         {"mlp.experts.gate_up_proj_bias", {4, 128}},
+                                         {"mlp.experts.down_proj", {4, 64, 64}},
+                                         {"mlp.experts.down_proj_bias", {4, 64}}};
+  for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
+    for (const auto& [name, shape] : own) weights.add(layer + name, shape);
+  }
+}
+
 /// The logits after 20 tokens, at exact precision.
 inline std::vector<float> exact_logits(const std::filesystem::path& folder,
                                        Quantization quantization = Quantization::none,

@@ -122,6 +122,8 @@ def _start(path, name, settings, vocabulary, keys=(), **options):
     metadata = {f"{name}.{key}": value for key, value in settings.items()}
     metadata |= {f"tokenizer.ggml.{key}": value for key, value in (vocabulary or {}).items()}
     for key, value in (metadata | dict(keys)).items():
+        if value is None:
+            continue
         if key == "general.alignment":
             writer.add_custom_alignment(value)
         elif type(value) is int:

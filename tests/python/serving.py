@@ -1,6 +1,8 @@
 """Running `anybit serve` as a user does."""
 
+import json
 import re
+import socket
 import subprocess
 import time
 from contextlib import contextmanager
@@ -11,6 +13,11 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from command import ANYBIT
+
+CHAT = "/v1/chat/completions"
+HI = {"messages": [{"role": "user", "content": "1"}]}
+#: A scripted model goes on for as long as it may not end.
+ENDLESS = HI | {"logit_bias": {"256": -100}}
 
 
 class Server:
@@ -37,9 +44,23 @@ class Server:
 
 
 @contextmanager
-def serve(model, *options, cache=("--no-cache",), program=ANYBIT):
-    """It must end well, and print nothing after its address: no prompt and no traceback."""
-    command = [program, "serve", model, "--port", "0", *cache, *options]
+def connection(server, body, path=CHAT):
+    """A request that is sent, and whose client leaves at the end."""
+    data = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(head.encode() + data)
+        yield client
+
+
+@contextmanager
+def serve(model, *options, cache=("--no-cache",), program=ANYBIT, files=None):
+    """It must end well, and print nothing after its address: no prompt and no traceback.
+
+    `files` limits its file descriptors.
+    """
+    limit = ["sh", "-c", f'ulimit -n {files} && exec "$@"', "-"] if files else []
+    command = [*limit, program, "serve", model, "--port", "0", *cache, *options]
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
@@ -49,7 +70,8 @@ def serve(model, *options, cache=("--no-cache",), program=ANYBIT):
             assert found, line + process.stdout.read()
             yield Server(process, found[0])
             process.terminate()
-            assert process.communicate(timeout=60)[0] == ""
+            printed = process.communicate(timeout=60)[0]
+            assert not printed, f"the server has printed:\n{printed[:4000]}"
             assert process.returncode == 0
         finally:
             process.kill()

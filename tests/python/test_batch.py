@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -9,6 +10,7 @@ import pytest
 import anybit
 from command import ANYBIT, anybit_command, assert_one_line_error
 from scripted import write_scripted
+from seeded import train
 
 
 def write_lines(file, lines, encoding="utf-8"):
@@ -137,3 +139,90 @@ def test_on_a_ray_cluster_that_loses_a_worker(job, tmp_path, monkeypatch):
             assert out.read_bytes().count(b"\n") < 500
             assert process.wait(200) == 0
     assert texts(out) == expected
+
+
+def batch(model, source, out, *options):
+    return anybit_command("batch", model, source, out, *options)
+
+
+def test_it_resumes_only_with_the_same_weights_and_options(tiny, tmp_path):
+    lines = [{"prompt": f"Line {i}", "max_tokens": 9} for i in range(4)]
+    start, whole = write_lines(tmp_path / "a", lines[:2]), write_lines(tmp_path / "b", lines)
+    first, second, reworded, warmer = (
+        shutil.copytree(tiny, tmp_path / f"run{i}/final") for i in range(4)
+    )
+    with (second / "model.safetensors").open("r+b") as file:
+        file.seek(5000)
+        file.write(b"\1")
+    (reworded / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (warmer / "generation_config.json").write_text('{"temperature": 2}')
+    adapter = train(tiny, tmp_path / "adapter", target_modules=["q_proj"])
+    out = tmp_path / "out"
+    assert batch(first, start, out, "--quant", "nf4").returncode == 0
+    before = out.read_bytes()
+    for model, source, *options in [
+        (second, start),
+        (second, whole, "--resume-unchecked"),
+        (reworded, whole),
+        (warmer, whole),
+        (first, whole, "--adapter", adapter),
+        (first, whole, "--quant", "int8"),
+        (first, whole, "--kv-bits", 8),
+    ]:
+        result = batch(model, source, out, "--quant", "nf4", *options)
+        assert_one_line_error(result, "other weights, another adapter or other options")
+        assert out.read_bytes() == before
+    # The folder's name and the options that change only the speed do not count.
+    assert (
+        batch(tiny, whole, out, "--quant", "nf4", "--threads", 1, "--parallel", 2).returncode == 0
+    )
+    assert batch(first, whole, tmp_path / "unbroken", "--quant", "nf4").returncode == 0
+    assert texts(out) == texts(tmp_path / "unbroken")
+
+
+def test_a_line_that_lacked_memory_is_tried_again(tiny, tmp_path):
+    sizes = [(5, 5), (150, 5), (5, 5), (5, 150), (500, 5), (5, 5)]
+    lines = [{"prompt": "x" * prompt, "max_tokens": answer} for prompt, answer in sizes]
+    source, out = write_lines(tmp_path / "in", lines), tmp_path / "out"
+    for _ in range(2):
+        result = batch(tiny, source, out, "--memory", "20kB")
+        assert result.returncode == 1
+        assert b"2 of them failed" in result.stderr
+        codes = [line["error"] and line["error"]["code"] for line in read_lines(out)]
+        assert codes == [
+            None,
+            "out_of_memory",
+            None,
+            "out_of_memory",
+            "context_length_exceeded",
+            None,
+        ]
+    out.chmod(0o600)
+    before = read_lines(out)
+    result = batch(tiny, source, out)
+    assert (result.returncode, result.stderr.endswith(b"1 with an error\n")) == (0, True)
+    batch(tiny, source, tmp_path / "unbroken")
+    after, unbroken = read_lines(out), read_lines(tmp_path / "unbroken")
+    assert [line.get("text") for line in after] == [line.get("text") for line in unbroken]
+    assert [after[i] for i in (0, 2, 4, 5)] == [before[i] for i in (0, 2, 4, 5)]
+    assert out.stat().st_mode & 0o777 == 0o600
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_no_part_of_a_plain_line_is_dropped(tmp_path):
+    model = write_scripted(tmp_path / "m", {"1": ["red", " green"]})
+    messages = [{"role": "user", "content": "1"}]
+    lines = [
+        {"prompt": "1", "system": None, "raw": True, "max_tokens": None, "n_predict": 1},
+        {"prompt": "1", "system": "Be brief."},
+        {"prompt": "1", "system": "Be brief.", "raw": True},
+        {"prompt": [16], "system": "Be brief."},
+        {"prompt": "1", "messages": messages},
+        {"messages": messages, "raw": True},
+    ]
+    batch(model, write_lines(tmp_path / "in", lines), tmp_path / "out")
+    raw, chat, *refused = read_lines(tmp_path / "out")
+    assert raw["text"] == "red"
+    assert chat["response"]["body"]["usage"]["prompt_tokens"] == len("Be brief.1")
+    for line, cause in zip(refused, ["system", "system", "prompt", "raw"], strict=True):
+        assert cause in line["error"]["message"]

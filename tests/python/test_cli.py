@@ -81,7 +81,7 @@ def test_other_spellings_give_the_same_result(tiny, tmp_path):
     for file in tiny.glob("*.json"):
         file.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b"\n", b"\r\n"))
     for data in (windows.encode("utf-8-sig"), windows.encode("utf-16")):
-        assert anybit_json("run", tiny, "-", "--quant", "NF4", stdin=data)["tokens"] == expected
+        assert anybit_json("run", tiny, "-", "--quant", "INT8", stdin=data)["tokens"] == expected
         (tmp_path / "text").write_bytes(data)
         assert anybit_json("perplexity", tiny, tmp_path / "text") == perplexity
 
@@ -147,8 +147,7 @@ def test_a_hub_cache_that_lacks_the_template_says_so(tiny, tmp_path, lacking):
     result = anybit_command(
         "run", "me/tiny", "Hi", HF_HUB_CACHE=str(repo.parent), HF_HUB_OFFLINE="1"
     )
-    assert result.stdout == anybit_command("run", tiny, "Hi").stdout
-    assert f"no {lacking}".encode() in result.stderr
+    assert_one_line_error(result, f"no {lacking}", str(repo / "snapshots/abc"))
 
 
 def test_quantize_and_the_list_of_ops_come_as_json(tiny, tmp_path):

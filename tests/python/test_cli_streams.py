@@ -106,7 +106,7 @@ def test_escapes_reach_pipes_and_json_but_no_terminal(tiny):
     )
     shown = [on_terminal(*answer), on_terminal("run", escape, "Hi"), on_terminal("info", escape)]
     named = tiny.rename(tiny.with_name(escape))
-    anybit_command("run", named, "Hi" * 50, "--quant", "int8")
+    anybit_command("run", named, "Hi" * 50, "--quant", "nf4")
     shown.append(on_terminal("cache", "list"))
     (named / "chat_template.jinja").write_text(f"{{{{ raise_exception('{escape}') }}}}")
     shown.append(on_terminal("run", named, "Hi"))

@@ -40,7 +40,10 @@ def check_a_crowd(base, folder, *, scale, memory):
         "b": train(base, folder / "b", r=8, target_modules="all-linear", use_dora=True),
     }
     requests = [seeded_request(seed, scale) for seed in range(200)]
-    oracles = {n: anybit.load(base, adapter=adapters.get(n), cache=False) for n in (None, "a", "b")}
+    oracles = {
+        n: anybit.load(base, quant="nf4", adapter=adapters.get(n), cache=False)
+        for n in (None, "a", "b")
+    }
     expected = []
     for prompt, options in requests:
         model = oracles[options["adapter"]]

@@ -85,8 +85,9 @@ def test_the_typed_choices_are_those_that_work(tiny):
     hints = get_type_hints(anybit.load)
     assert hints["quant"] == anybit.Quant | None
     assert hints["precision"] == anybit.Precision | None
-    for name, hint, count in (("quant", anybit.Quant, 4), ("precision", anybit.Precision, 3)):
+    for name, hint, count in (("quant", anybit.Quant, 6), ("precision", anybit.Precision, 3)):
         choices = get_args(hint)
         assert len(choices) == count
-        assert [getattr(anybit.load(tiny, **{name: x}), name) for x in choices] == list(choices)
+        taken = [getattr(anybit.load(tiny, **{name: x}), name) for x in choices]
+        assert taken == [x.replace("auto", "int8") for x in choices]
     assert {"Message", "StopReason"} < set(anybit.__all__)

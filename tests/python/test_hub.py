@@ -58,9 +58,12 @@ def test_what_another_program_left_out_of_the_cache_is_fetched(hub, tiny, tmp_pa
     cache_alone(hub, "me/base", "config.json", "model.safetensors", "tokenizer.json")
 
     command = ("run", "me/base", "Hi", "--adapter", "me/adapter")
-    notes = anybit_command(*command, **hub.environment, HF_HUB_OFFLINE="1").stderr.splitlines()
-    assert b"me/adapter has no tokenizer_config.json, no chat_template.jinja" in notes[0]
-    assert b"no generation_config.json" in notes[1]
+    for arguments, cause in [
+        (command, "me/adapter has no tokenizer_config.json, no chat_template.jinja"),
+        (command[:3], "no generation_config.json"),
+    ]:
+        result = anybit_command(*arguments, **hub.environment, HF_HUB_OFFLINE="1")
+        assert_one_line_error(result, cause, "name its folder")
     assert answer("me/base", *command[3:], **hub.environment) == answer(tiny, "--adapter", adapter)
     assert b"note" not in anybit_command(*command, **hub.environment, HF_HUB_OFFLINE="1").stderr
 

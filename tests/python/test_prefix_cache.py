@@ -44,7 +44,7 @@ def test_a_second_run_reuses_the_first(smollm, cache_home):
     for path in (cache_home.parent, cache_home, *cache_home.iterdir()):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
     listing = anybit_command("cache", "list").stdout.decode()
-    assert "HuggingFaceTB/SmolLM2-135M-Instruct (nf4, fast)" in listing
+    assert "HuggingFaceTB/SmolLM2-135M-Instruct (int8, fast)" in listing
     (entry,) = anybit_json("cache", "list")["entries"]
     assert entry["tokens"] < warm["prompt_tokens"] + 30  # The shared prefix is there once.
     assert entry["bytes"] == sum(file.stat().st_size for file in cache_home.iterdir())
@@ -110,7 +110,7 @@ def test_the_file_is_as_documented(model, cache_home):
     data = file.read_bytes()
     assert struct.unpack_from("<8sIIQ", data) == (b"anybitpc", 1, 3, 2 * 64 * 2)
     assert data[40:56][::-1].hex() == file.stem
-    assert data[56:224].rstrip(b"\0").decode() == f"{model.name} (nf4, fast)"
+    assert data[56:224].rstrip(b"\0").decode() == f"{model.name} (int8, fast)"
     assert list(struct.unpack_from("<3i", data, 256)) == anybit.load(model).tokenizer.encode("abc")
     assert len(data) == 256 + 3 * (4 + 256)
 
@@ -128,7 +128,7 @@ def test_a_full_or_unwritable_disk_costs_only_the_cache(model, tmp_path, cache_h
     )
     for result in (unwritable, full):
         assert (result.returncode, result.stdout) == (0, expected)
-        assert result.stderr.count(b"note: did not cache the prompt: cannot") == 1
+        assert result.stderr.count(b"note: cannot cache prompts: cannot") == 1
     assert not list(cache_home.iterdir())
 
 
@@ -239,28 +239,3 @@ def test_memory_grows_linearly_with_the_context(model):
 
     keys_and_values = 2 * 64 * 2
     assert keys_and_values <= (peak(8000) - peak(800)) / 7200 <= 1.2 * keys_and_values
-
-
-def test_a_model_whose_file_is_overwritten_stores_nothing(model):
-    loaded = anybit.load(model)
-    with (model / "model.safetensors").open("r+b") as file:
-        file.seek(5000)
-        file.write(b"\1")
-    os.utime(model / "model.safetensors", (1, 1))
-    loaded.generate("Hello", max_tokens=2).finish()
-    assert loaded.cache.entries() == []
-    assert "overwritten" in loaded.cache.take_notes()[0]
-
-
-def test_a_session_on_overwritten_weights_resumes_from_its_tokens(model, tmp_path):
-    intact = anybit.load(shutil.copytree(model, tmp_path / "intact"), quant="none")
-    session = anybit.load(model, quant="none").session()
-    weights = model / "model.safetensors"
-    with weights.open("r+b") as file:
-        file.seek(5000)
-        file.write(bytes(weights.stat().st_size - 5000))
-    os.utime(weights, (1, 1))
-    session.feed([200, 201])
-    session.save(tmp_path / "saved")
-    resumed = intact.resume(tmp_path / "saved")
-    assert resumed.feed([7]).tobytes() == intact.session().feed([200, 201, 7]).tobytes()

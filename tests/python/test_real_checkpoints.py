@@ -84,7 +84,7 @@ def test_chat_prompt_matches_transformers(smollm):
 def test_loading_never_holds_the_whole_checkpoint(real_checkpoint):
     anybit.reset_peak_memory()
     before = anybit.get_active_memory()
-    anybit.load(real_checkpoint)
+    anybit.load(real_checkpoint, quant="nf4")
     assert (
         anybit.get_peak_memory() - before
         < 0.85 * (real_checkpoint / "model.safetensors").stat().st_size

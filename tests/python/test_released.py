@@ -1,5 +1,6 @@
 """Every later commit opens and runs what a release wrote. tests/released/README.md has the list."""
 
+import json
 import os
 import shutil
 
@@ -9,10 +10,11 @@ from safetensors.torch import load_file, save_file
 
 import anybit
 from checkpoints import ROOT, edit_json
-from command import anybit_command, anybit_json, run
+from command import anybit_command, anybit_json, assert_one_line_error, run
 from oracle import load_oracle, oracle_logits, relative_error
 
 RELEASED = ROOT / "tests/released/0.1.0"
+SECOND = ROOT / "tests/released/54d066e"
 TEXT = "Kept from the first release."
 
 
@@ -56,6 +58,17 @@ def test_the_prefix_cache(tmp_path):
     warm = anybit_json(*command, *cache)
     assert warm["reused_prefix_len"] == len(TEXT) - 1
     assert warm["tokens"] == anybit_json(*command, "--no-cache")["tokens"]
+
+
+def test_the_output_of_batch_is_resumed_on_request(tmp_path):
+    source, written = SECOND / "requests.jsonl", (SECOND / "answers.jsonl").read_bytes()
+    (out := tmp_path / "out").write_bytes(written)
+    command = ("batch", RELEASED / "nf4", source, out)
+    assert_one_line_error(anybit_command(*command), "--resume-unchecked")
+    for options in (["--resume-unchecked"], []):  # From then on, it is checked.
+        assert anybit_command(*command, *options).returncode == 0
+        assert out.read_bytes().startswith(written)
+        assert [json.loads(line)["line"] for line in out.read_text().splitlines()] == [1, 2, 3]
 
 
 def test_the_example_plugin_with_its_own_header(tmp_path):

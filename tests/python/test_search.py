@@ -41,8 +41,6 @@ ENCODER = {
     "max_position_embeddings": 303,
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* texts were cut")
-
 
 def cosines(ours, theirs):
     lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
@@ -85,20 +83,33 @@ def save_embedder(folder, settings, pooling, *, normalize=True, **options):
 def test_real_embedders_agree_and_a_vector_does_not_depend_on_its_batch(name):
     theirs = SentenceTransformer(name).encode(TEXTS)
     model = anybit.load(name)
-    with pytest.warns(UserWarning, match=f"1 of {len(TEXTS)} texts were cut"):
-        ours = model.embed(TEXTS)
+    ours = model.embed(TEXTS, truncate=True)
     assert cosines(ours, theirs).min() > 0.9999
-    assert np.array_equal(ours, [model.embed(text) for text in TEXTS])
-    assert np.array_equal(model.embed(TEXTS[::-1] + TEXTS[:2] * 70)[: len(TEXTS)], ours[::-1])
-    assert np.abs(anybit.load(name, precision="exact").embed(TEXTS) - theirs).max() < 1e-5
+    assert np.array_equal(ours, [model.embed(text, truncate=True) for text in TEXTS])
+    assert np.array_equal(
+        model.embed(TEXTS[::-1] + TEXTS[:2] * 70, truncate=True)[: len(TEXTS)], ours[::-1]
+    )
+    assert (
+        np.abs(anybit.load(name, precision="exact").embed(TEXTS, truncate=True) - theirs).max()
+        < 1e-5
+    )
     assert (model.quant, anybit.load(name, quant="nf4").quant) == ("none", "nf4")
+
+
+def test_a_text_past_the_limit_is_refused():
+    embedder = anybit.load(MINILM)
+    assert embedder.embed("a " * 254).shape == (384,)
+    with pytest.raises(anybit.InvalidArgument, match=r"text 1 has 257 tokens.* 256.* truncate"):
+        embedder.embed(["a", "a " * 255])
+    with pytest.raises(anybit.InvalidArgument, match=r"document 0 with the query has.* truncate"):
+        anybit.load(RERANKER).rerank(QUERY, TEXTS[-1:])
 
 
 def test_a_real_reranker_gives_the_same_ranking():
     oracle = CrossEncoder(RERANKER)
     for query in (QUERY, PARAGRAPHS[0] * 3, PROSE.read_text()):
         theirs = oracle.predict([(query, text) for text in TEXTS[-2:]])
-        exact = anybit.load(RERANKER, precision="exact").rerank(query, TEXTS[-2:])
+        exact = anybit.load(RERANKER, precision="exact").rerank(query, TEXTS[-2:], truncate=True)
         assert np.abs(exact - theirs).max() < 1e-4
     theirs = oracle.predict([(QUERY, text) for text in PARAGRAPHS])
     model = anybit.load(RERANKER)
@@ -122,11 +133,13 @@ def test_pooling_prompts_and_limits_are_those_of_the_files(tmp_path, settings, p
     folder = save_embedder(tmp_path, settings, pooling, **options)
     oracle, model = SentenceTransformer(str(folder)), anybit.load(folder, precision="exact")
     for given in ({}, {"prompt_name": "query"}, {"prompt": "Other: "}):
-        theirs, ours = oracle.encode(TEXTS, **given), model.embed(TEXTS, **given)
+        theirs, ours = oracle.encode(TEXTS, **given), model.embed(TEXTS, truncate=True, **given)
         assert np.abs(ours - theirs).max() < 1e-4 * np.abs(theirs).max()
-    assert np.array_equal(ours, [model.embed(text, **given) for text in TEXTS])
+    assert np.array_equal(ours, [model.embed(text, truncate=True, **given) for text in TEXTS])
     short = oracle.encode(TEXTS, truncate_dim=7, normalize_embeddings=True)
-    assert np.abs(model.embed(TEXTS, dimensions=7, normalize=True) - short).max() < 1e-4
+    assert (
+        np.abs(model.embed(TEXTS, dimensions=7, normalize=True, truncate=True) - short).max() < 1e-4
+    )
 
 
 def test_xlm_roberta_reranks(tmp_path):
@@ -134,7 +147,7 @@ def test_xlm_roberta_reranks(tmp_path):
     folder = save_model(tmp_path, settings, AutoModelForSequenceClassification)
     for query in (QUERY, PARAGRAPHS[0], PROSE.read_text()):
         theirs = CrossEncoder(str(folder)).predict([(query, text) for text in TEXTS[1:]])
-        ours = anybit.load(folder, precision="exact").rerank(query, TEXTS[1:])
+        ours = anybit.load(folder, precision="exact").rerank(query, TEXTS[1:], truncate=True)
         assert np.abs(ours - theirs).max() < 1e-4
 
 
@@ -151,7 +164,7 @@ def test_qwen3_reranks_by_its_answer(tmp_path):
     ).save_pretrained(folder)
     theirs = CrossEncoder(str(folder)).predict([(QUERY, text) for text in TEXTS[5:]], prompt="Do")
     model = anybit.load(folder, quant="none", precision="exact")
-    assert np.abs(model.rerank(QUERY, TEXTS[5:], prompt="Do") - theirs).max() < 1e-4
+    assert np.abs(model.rerank(QUERY, TEXTS[5:], prompt="Do", truncate=True) - theirs).max() < 1e-4
 
 
 def as_gguf(folder, path, vocabulary, pooling):
@@ -208,25 +221,34 @@ def test_xlm_roberta_reranks_from_gguf(tmp_path):
     model = anybit.load(as_gguf(folder, tmp_path / "m.gguf", vocabulary, 4), precision="exact")
     pairs = [(QUERY, text) for text in TEXTS[1:]]
     theirs = CrossEncoder(str(folder)).predict(pairs, activation_fn=torch.nn.Identity())
-    assert np.abs(model.rerank(QUERY, TEXTS[1:]) - theirs).max() < 1e-4
+    assert np.abs(model.rerank(QUERY, TEXTS[1:], truncate=True) - theirs).max() < 1e-4
 
 
 def test_the_command_and_the_server_give_the_same_vectors():
-    wanted = anybit.load(MINILM).embed(TEXTS)
-    printed = anybit_json("embed", MINILM, *TEXTS[:3], "--file", "-", stdin=TEXTS[-1].encode())
+    wanted = anybit.load(MINILM).embed(TEXTS, truncate=True)
+    command = ("embed", MINILM, *TEXTS[:3], "--file", "-")
+    assert_one_line_error(anybit_command(*command, stdin=TEXTS[-1].encode()), "text 3", "truncate")
+    printed = anybit_json(*command, "--truncate", stdin=TEXTS[-1].encode())
     assert np.array_equal(printed["embeddings"], wanted[[0, 1, 2, -1]])
     lines = anybit_command("embed", MINILM, *TEXTS[:3]).stdout.decode().splitlines()
     assert np.array_equal(np.float32([line.split() for line in lines]), wanted[:3])
     with serve(MINILM) as server:
         for form in ({}, {"encoding_format": "float"}):  # The client asks for base64.
-            answer = server.openai.embeddings.create(model="any", input=TEXTS, **form)
+            answer = server.openai.embeddings.create(
+                model="any", input=TEXTS, extra_body={"truncate": True}, **form
+            )
             assert np.array_equal([item.embedding for item in answer.data], wanted)
-        ids = server.openai.embeddings.create(model="any", input=[101, 1037, 102])
+        ids = server.openai.embeddings.create(
+            model="any", input=[101, 1037, 102], extra_body={"own_token_ids": True}
+        )
         assert (ids.usage.prompt_tokens, ids.data[0].embedding) == (3, wanted[1].tolist())
         for path, body, cause in [
             ("embeddings", {"input": []}, "input"),
-            ("embeddings", {"input": [[7] * 600]}, "context length"),
-            ("embeddings", {"input": [2**40]}, "token ids"),
+            ("embeddings", {"input": TEXTS[-1]}, "truncate"),
+            ("embeddings", {"input": "a", "trucnate": True}, "did you mean truncate"),
+            ("embeddings", {"input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
+            ("embeddings", {"input": [[7] * 300], "own_token_ids": True}, "context length"),
+            ("embeddings", {"input": [2**40], "own_token_ids": True}, "token ids"),
             ("embeddings", {"input": "a", "dimensions": 385}, "dimensions"),
             ("embeddings", {"input": "a", "prompt_name": "b"}, "no prompt named"),
             ("embeddings", {"input": "\ud800"}, "UTF-8"),
@@ -244,6 +266,9 @@ def test_the_server_reranks():
     body = {"query": QUERY, "documents": PARAGRAPHS, "top_n": 3, "return_documents": True}
     with serve(RERANKER) as server:
         results = server.http.post("/v1/rerank", json=body).json()["results"]
+        long = {"query": QUERY, "documents": TEXTS[-1:]}
+        assert server.http.post("/v1/rerank", json=long).status_code == 200  # As Cohere's cuts.
+        assert server.http.post("/v1/rerank", json=long | {"truncate": False}).status_code == 400
     assert results == [
         {"index": i, "relevance_score": scores[i], "document": {"text": PARAGRAPHS[i]}}
         for i in np.argsort(-scores)[:3]

@@ -131,7 +131,7 @@ def test_messages(server, answer):
     rest = server.anthropic.messages.create(**ask | {"messages": begun, "max_tokens": 10})
     assert "A computer" + rest.content[0].text == answer
     with pytest.raises(anthropic.BadRequestError) as refused:
-        server.anthropic.messages.create(**ask | {"max_tokens": -1})
+        server.anthropic.messages.create(**ask | {"max_tokens": -2})
     assert refused.value.body["error"]["type"] == "invalid_request_error"
 
 

@@ -5,7 +5,6 @@ import random
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -16,12 +15,7 @@ import anybit
 from command import anybit_command, assert_one_line_error
 from scripted import write_scripted
 from seeded import train
-from serving import serve
-
-CHAT = "/v1/chat/completions"
-HI = {"messages": [{"role": "user", "content": "1"}]}
-#: The scripted model goes on for as long as it may not end.
-ENDLESS = HI | {"logit_bias": {"256": -100}}
+from serving import CHAT, ENDLESS, HI, connection, serve
 
 
 @pytest.fixture(scope="module")
@@ -34,16 +28,6 @@ def model(tmp_path_factory):
 def server(model):
     with serve(model, "--queue", 4, "--parallel", 2) as started:
         yield started
-
-
-@contextmanager
-def connection(server, body, path=CHAT):
-    """A request that is sent, and whose client leaves at the end."""
-    data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", server.port)) as client:
-        client.sendall(head.encode() + data)
-        yield client
 
 
 def test_no_part_of_a_stop_string_is_sent(server):
@@ -190,13 +174,15 @@ def test_sigterm_lets_answers_end(model):
 
 def test_adapters_by_name_and_a_cache_that_outlives_a_restart(tiny, tmp_path):
     adapter = train(tiny, tmp_path / "a", target_modules="all-linear")
-    ask = {"prompt": "Hello there", "temperature": 0, "max_tokens": 9}
-    for cached in (0, 10):
+    ask = {"prompt": "Hello there. " * 3, "temperature": 0, "max_tokens": 9}
+    for cached in (0, 32):
         with serve(tiny, "--adapter", f"mine={adapter}", cache=()) as server:
             names = [model.id for model in server.openai.models.list()]
             for name, folder in zip(names, (None, adapter), strict=True):
                 made = server.openai.completions.create(model=name, **ask)
-                alone = anybit.load(tiny, adapter=folder).generate(ask["prompt"], max_tokens=9)
+                alone = anybit.load(tiny, quant="nf4", adapter=folder).generate(
+                    ask["prompt"], max_tokens=9
+                )
                 assert (made.model, made.choices[0].text) == (name, alone.finish())
                 assert made.usage.prompt_tokens_details.cached_tokens == cached
             unknown = server.http.post("/v1/completions", json=ask | {"model": str(adapter)})

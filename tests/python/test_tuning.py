@@ -208,8 +208,10 @@ def test_the_same_inputs_give_the_same_file_on_any_number_of_threads(tmp_path):
 def test_the_end_tokens_of_the_config_are_kept(tmp_path):
     base = save(tmp_path / "base", LLAMA | {"eos_token_id": [10, 11, 12, 13]})
     (base / "generation_config.json").unlink()
-    with pytest.warns(UserWarning, match=r"13\] may not end"):
-        keys = gguf_export.describe(base, None, 300)
+    with pytest.raises(anybit.Unsupported, match=r"13\], but GGUF holds only three"):
+        gguf_export.describe(base, None, 300)
+    edit_json(base / "config.json", eos_token_id=[10, 11])
+    keys = gguf_export.describe(base, None, 300)
     assert {10, 11} <= {keys[f"tokenizer.ggml.{name}_token_id"] for name in ("eos", "eot", "eom")}
 
 

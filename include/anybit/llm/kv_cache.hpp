@@ -45,8 +45,8 @@ class KvCache {
   void write(const PrefixCache::Segment& from, std::size_t first, std::size_t end,
              PageList pages = {});
   /// Adds a sequence to the prefix cache.
-  void store(PrefixCache& prefixes, const ModelInfo& info, const CacheKey& key,
-             std::span<const std::int32_t> tokens, PageList pages = {}) const;
+  void store(PrefixCache& prefixes, const CacheKey& key, std::span<const std::int32_t> tokens,
+             PageList pages = {}) const;
 
   /// Layer by layer, the keys and then the values.
   std::span<const Tensor> tensors() const { return tensors_; }

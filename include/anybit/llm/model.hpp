@@ -15,7 +15,7 @@
 namespace anybit::llm {
 
 /// The format that a checkpoint's linear layers are quantized to while it loads. Those from `gguf`
-/// on cannot be asked for: they only say how a checkpoint is stored.
+/// to `mxfp4` cannot be asked for: they only say how a checkpoint is stored.
 enum class Quantization : std::uint8_t {
   none,
   nf4,
@@ -27,7 +27,11 @@ enum class Quantization : std::uint8_t {
   compressed_tensors,
   fp8,
   mlx,
-  mxfp4
+  mxfp4,
+  int5,
+  /// "auto": `int8` for a model of under 3 billion weights, and else `int5`. But it is `nf4` with
+  /// an adapter or double quantization, and `none` for embedders and classifiers.
+  automatic
 };
 
 std::string_view to_string(Quantization quantization);
@@ -55,8 +59,6 @@ class Choice {
 
 /// GGUF files run at `fastest`.
 using ModelPrecision = Choice<Precision, Precision::fast>;
-/// Embedders and classifiers are not quantized.
-using ModelQuantization = Choice<Quantization, Quantization::nf4>;
 
 /// What a model gives for a text.
 enum class Task : std::uint8_t { generation, embedding, classification };
@@ -64,8 +66,9 @@ std::string_view to_string(Task task);
 
 struct ModelOptions {
   /// A checkpoint that is already quantized runs as it is stored, whatever this is.
-  ModelQuantization quantization;
-  /// All but `exact` also keep the KV cache in f16 and, with nf4, fp4 or int8, narrow the head.
+  Quantization quantization = Quantization::automatic;
+  /// All but `exact` also keep the KV cache in f16 and, with nf4, fp4, int5 or int8, narrow the
+  /// head.
   ModelPrecision precision;
   /// The backends to run on; `default_registry()` if null.
   const Registry* registry = nullptr;
@@ -127,9 +130,8 @@ struct ModelInfo {
   Digest weights;
   /// Covers those, the config, and how they are computed with.
   CacheKey cache_key;
-  /// Whether a file of weights has been written to since it was opened. The key is then untrue.
-  /// Not API.
-  std::function<bool()> overwritten;
+  /// Throws FileError if a mapped file that the plan still reads has other contents now. Not API.
+  std::function<void()> check_files;
   /// The positions that the plan has room for. Not API.
   std::int64_t planned_positions = 0;
   /// Some weights have blocks of 32, whose arithmetic has a revision of its own. Not API.
@@ -157,6 +159,10 @@ struct ModelInfo {
   std::vector<CellTensor> cells;
   /// If `cells` are pages of keys and values: how many positions their layers see. Not API.
   std::int64_t window = 0;
+  /// The tokens that are never generated. From generation_config.json, or from a GGUF file.
+  Tokens suppressed_tokens;
+  /// Covers all that `cache_key` and `adapters` do, but for the backends and their last bits.
+  Digest identity;
 
   /// What each token of a sequence takes in the KV cache.
   std::size_t state_bytes_per_token() const {

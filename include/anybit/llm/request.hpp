@@ -20,6 +20,10 @@ namespace anybit::llm {
 using TokenFilter =
     std::function<void(std::span<const std::int32_t> answer, std::span<std::uint32_t> allowed)>;
 
+/// For a filter that works in another thread. It starts on the mask that follows `answer` unless it
+/// has, and gives whether that is there within `seconds`, so that the filter would return at once.
+using FilterPoll = std::function<bool(std::span<const std::int32_t> answer, double seconds)>;
+
 struct Request {
   static constexpr int kMostAlternatives = 100;
 
@@ -35,6 +39,11 @@ struct Request {
   bool score_prompt = false;
   /// A name from `ModelOptions::adapters`; none if empty.
   std::string adapter = {};
+  /// If set, an `Engine` shares computed prefixes only among the requests that have this scope, and
+  /// only in whole pages. A request then cannot guess another's prompt a token at a time.
+  std::optional<std::string> cache_scope = {};
+  /// With this, an `Engine` goes on with its other requests while the filter works.
+  FilterPoll filter_poll = {};
 };
 
 struct Alternative {

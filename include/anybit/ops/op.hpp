@@ -39,7 +39,7 @@ using Op =
                  FusedLinear, QuantizedEmbedding, GatherColumns, PagedAttention, AddLora, SoftCap,
                  ClampedSwiglu, ChooseExperts, RoutedMatmul, MixExperts, Sigmoid, CausalConv,
                  DeltaRule, SelfAttention, RmsNormBackward, Gate, GateBackward, CrossEntropy,
-                 LoraBranch, LoraBranchBackward>;
+                 LoraBranch, LoraBranchBackward, QuantizeInt5>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

@@ -111,6 +111,21 @@ struct FusedLinear {
   static std::size_t count_layers(const Types& in);
 };
 
+/// x[n, k] → codes, and a bf16 scale for every 64 values of a row, in `format`: 5.25 bits a weight.
+///
+///     scale = (the group's value that is furthest from 0) / -16
+///     code = min(round(x / scale), 15) + 16
+///
+/// Of two that are equally far, the negative one counts. Models are quantized so while they load.
+struct QuantizeInt5 {
+  static constexpr std::string_view name = "quantize_int5";
+  static constexpr WeightFormat format{
+      .family = Family::affine, .bits = 5, .group = 64, .offset_storage = OffsetStorage::middle};
+  ANYBIT_INPUTS(x);
+  ANYBIT_OUTPUTS(codes, scales);
+  static OutputTypes infer(const Types& in);
+};
+
 }  // namespace ops
 }  // namespace anybit
 #pragma GCC visibility pop

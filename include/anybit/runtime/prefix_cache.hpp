@@ -2,7 +2,7 @@
 // need not be computed again.
 //
 // State is stored in *segments* of consecutive tokens. One is named by all tokens up to and
-// including its first, so a prompt that leaves a stored one in mid-segment just starts a new
+// including its first step, so a prompt that leaves a stored one in mid-segment just starts a new
 // segment there. A shared prefix is thus stored once, and a lookup takes one step per segment.
 #pragma once
 
@@ -44,6 +44,8 @@ struct CacheKey {
   std::size_t bytes_per_token;
   /// For people who list the cache.
   std::string label;
+  /// Prefixes are stored and matched only in whole steps of so many tokens. It divides 256.
+  std::size_t step = 1;
 };
 
 /// Safe for threads and across `fork`. A damaged file, a full disk or a lack of memory costs what
@@ -90,6 +92,8 @@ class PrefixCache {
   /// Removes the cache's own files, and no others.
   void clear();
 
+  /// Tries now whether the folder can be written, and leaves a note if not.
+  void check_folder();
   /// What has gone wrong since the last call, a line each.
   std::vector<std::string> take_notes();
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager
 from typing import Any
 
 from anybit._core import Error, Unsupported
@@ -12,23 +14,29 @@ from anybit.server.tools import Json
 
 #: How often a line is tried, if its workers die.
 _TRIES = 6
+Note = Callable[[str], None]
+Start = Callable[[int, Note], Service]
 
 
 class _Worker:
-    def __init__(self, start: Callable[[int], Service], threads: int) -> None:
-        self._service = start(threads)
+    def __init__(self, start: Start, threads: int) -> None:
+        self._notes: set[str] = set()
+        self._service = start(threads, self._notes.add)
 
-    async def ready(self) -> None:
-        """It returns once the model is loaded."""
+    async def ready(self) -> str:
+        """It returns once the model is loaded, with its fingerprint."""
+        return self._service.fingerprint
 
-    async def answer(self, line: lines.Line) -> Json:
-        return await lines.answer(self._service, line)
+    async def answer(self, line: lines.Line) -> tuple[Json, list[str]]:
+        result = await lines.answer(self._service, line)
+        return result, [self._notes.pop() for _ in range(len(self._notes))]
 
 
 class Cluster:
-    """`start(threads)` runs in each worker, and again if Ray has had to restart that."""
+    """`start(threads, note)` runs in each worker, and again if Ray has had to restart that."""
 
-    def __init__(self, address: str, start: Callable[[int], Service], threads: int | None) -> None:
+    def __init__(self, address: str, start: Start, threads: int | None, note: Note) -> None:
+        self._note = note
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         try:
             import ray
@@ -48,15 +56,18 @@ class Cluster:
             raise Error(f"no node of the Ray cluster has {threads} CPUs")
         self.workers = [kind.remote(start, threads) for _ in range(count)]
         self._busy = [0] * count
-        self._ready: dict[int, asyncio.Future[None]] = {}
+        self._ready: dict[int, asyncio.Future[str]] = {}
+
+    @staticmethod
+    def _ask_if_ready(worker: Any) -> Any:
+        return worker.ready.options(max_task_retries=-1).remote().future()
 
     async def _least_busy(self) -> int:
         """Of those that are ready. One whose node is full or gone may never be."""
         while True:
             for i, worker in enumerate(self.workers):
                 if i not in self._ready:
-                    asked = worker.ready.options(max_task_retries=-1).remote()
-                    self._ready[i] = asyncio.wrap_future(asked.future())
+                    self._ready[i] = asyncio.wrap_future(self._ask_if_ready(worker))
             if done := [i for i, ready in self._ready.items() if ready.done()]:
                 least = min(done, key=self._busy.__getitem__)
                 self._ready[least].result()
@@ -68,7 +79,10 @@ class Cluster:
         least = await self._least_busy()
         self._busy[least] += 1
         try:
-            return dict(await self.workers[least].answer.remote(line))
+            result, notes = await self.workers[least].answer.remote(line)
+            for text in notes:
+                self._note(text)
+            return dict(result)
         except self._errors.RayActorError:
             if least in self._ready and self._ready[least].done():
                 del self._ready[least]
@@ -76,11 +90,24 @@ class Cluster:
         finally:
             self._busy[least] -= 1
 
-    async def answer(self, line: lines.Line) -> Json:
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
+            yield
+        except self._errors.RayError as error:
+            raise Error(f"a Ray worker failed: {str(error).strip().splitlines()[-1]}") from None
+
+    def fingerprint(self) -> str:
+        """That of the first worker to be ready."""
+        with self._explaining():
+            done, _ = futures.wait(
+                list(map(self._ask_if_ready, self.workers)), return_when=futures.FIRST_COMPLETED
+            )
+            return str(done.pop().result())
+
+    async def answer(self, line: lines.Line) -> Json:
+        with self._explaining():
             for _ in range(_TRIES):
                 if result := await self._try(line):
                     return result
-        except self._errors.RayError as error:
-            raise Error(f"a Ray worker failed: {str(error).strip().splitlines()[-1]}") from None
         raise Error(f"{_TRIES} Ray workers have died while they answered line {line.number}")

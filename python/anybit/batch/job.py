@@ -4,13 +4,15 @@ import asyncio
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from types import TracebackType
+from typing import BinaryIO
 
-from anybit._core import FileError, InvalidArgument
-from anybit.batch.lines import ID_PREFIX, Line
+from anybit._core import Error, FileError, InvalidArgument
+from anybit.batch.lines import ID_PREFIX, PASSING_ERRORS, Line
 from anybit.files import decoding
 from anybit.server.tools import Json
 
@@ -19,85 +21,174 @@ Answerer = Callable[[Line], Awaitable[Json]]
 _AHEAD = 512
 
 
-def read_requests(file: Path | None, model: str) -> Iterator[Line]:
+def read_requests(file: Path | None) -> Iterator[Line]:
     """Bytes that are no text spoil their own line alone."""
     with decoding(file, errors="surrogateescape") as stream:
         for number, text in enumerate(stream, 1):
             if text.strip():
-                yield Line(number, text.strip(), model)
+                yield Line(number, text.strip())
 
 
-class Job:
-    """It takes from `lines` those that `out` has answered."""
+def _may_pass(result: Json) -> bool:
+    return result["error"] is not None and result["error"]["code"] in PASSING_ERRORS
 
-    def __init__(self, lines: Iterator[Line], out: Path) -> None:
+
+class Job(ExitStack):
+    """Entering it takes from `lines` those that `out` has answered.
+
+    An output's lines may lack fingerprints. They count if `unchecked` is set, or if a later line
+    shows that it once was. `model` is the name that their ids were made with.
+    """
+
+    def __init__(self, lines: Iterator[Line], out: Path, model: str, *, unchecked: bool) -> None:
+        super().__init__()
         self._lines = lines
         self._path = out
-        self.done = self.failed = 0
+        self._model = model
+        self._unchecked = unchecked
+        self._fingerprint: str | None = None
+        #: The lines to try again, by their place in the output.
+        self._again: dict[int, Line] = {}
+        #: The output's lines; those with an error; and those whose error may pass.
+        self.done = self.failed = self.unanswered = 0
 
     def __enter__(self) -> "Job":
         try:
-            self._file = self._path.open("a+b")
-        except OSError as error:
-            reason = error.strerror or "it must be a file, so that the job can be resumed"
-            raise FileError(f"cannot write {self._path}: {reason}") from None
-        try:
+            self._file = self._open(self._path)
             self._resume()
         except BaseException:
-            self._file.close()
+            self.close()
             raise
         return self
 
-    def __exit__(self, _: object, __: object, ___: TracebackType | None) -> None:
-        self._file.close()
-
-    def _resume(self) -> None:
+    def _open(self, path: Path) -> BinaryIO:
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file = self.enter_context(path.open("a+b"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                raise BlockingIOError  # It has just been replaced.
         except BlockingIOError:
             raise FileError(f"another job is writing {self._path}") from None
-        self._file.seek(0)
-        whole = 0
-        for written in self._file:
-            line = next(self._lines, None)
-            start = f'{{"id": "{line.id if line else ID_PREFIX}"'.encode()
-            if not line or not start.startswith(written[: len(start)]):
-                raise InvalidArgument(
-                    f"line {self.done + 1} of {self._path} is no answer of this model to this "
-                    "input; name another output, or delete that one"
-                )
-            if not written.endswith(b"\n"):  # It was cut off, and is answered again.
-                self._lines = chain([line], self._lines)
-                self._file.truncate(whole)
-                break
-            whole += len(written)
-            self.done += 1
-            self.failed += not written.rstrip().endswith(b'"error": null}')
+        except OSError as error:
+            reason = error.strerror or "it must be a file, so that the job can be resumed"
+            raise FileError(f"cannot write {path}: {reason}") from None
+        return file
 
-    def _write(self, result: Json) -> None:
-        self._file.write(json.dumps(result).encode() + b"\n")
-        self._file.flush()
+    def _count(self, result: Json) -> None:
         self.done += 1
         self.failed += result["error"] is not None
+        self.unanswered += _may_pass(result)
 
-    async def run(self, answer: Answerer, at_once: int, report: Callable[[], object]) -> None:
+    def _refuse(self, reason: str) -> InvalidArgument:
+        return InvalidArgument(f"{reason}; name another output, or delete that one")
+
+    def _resume(self) -> None:
+        self._file.seek(0)
+        self._whole_bytes = 0
+        for written in self._file:
+            line = next(self._lines, None)
+            ids = (line.id, line.unchecked_id(self._model)) if line else (ID_PREFIX,)
+            starts = (f'{{"id": "{one}"'.encode() for one in ids)
+            place = f"line {self.done + 1} of {self._path}"
+            if not line or not any(start.startswith(written[: len(start)]) for start in starts):
+                raise self._refuse(f"{place} is no answer of this model to this input")
+            if not written.endswith(b"\n"):  # It was cut off, and is answered again.
+                self._lines = chain([line], self._lines)
+                break
+            try:
+                result = json.loads(written)
+                if _may_pass(result):
+                    self._again[self.done] = line
+            except (ValueError, LookupError, TypeError):
+                raise self._refuse(f"{place} is damaged") from None
+            self._fingerprint = result.get("fingerprint", self._fingerprint)
+            self._whole_bytes += len(written)
+            self._count(result)
+        if self.done and self._fingerprint is None and not self._unchecked:
+            raise InvalidArgument(
+                f"{self._path} does not say which weights and options gave its answers; if they "
+                "are the same as now, add --resume-unchecked"
+            )
+
+    def expect(self, fingerprint: str) -> None:
+        """Of the model that is to go on with the job."""
+        if self._fingerprint not in (None, fingerprint):
+            raise self._refuse(
+                f"{self._path} has answers from other weights, another adapter or other options"
+            )
+        self._fingerprint = fingerprint
+
+    async def _answer_all(
+        self, lines: Iterator[Line], answer: Answerer, at_once: int, take: Callable[[Json], None]
+    ) -> None:
+        """`take` gets the answers in order."""
         free = asyncio.Semaphore(at_once)
         begun: asyncio.Queue[asyncio.Future[Json] | None] = asyncio.Queue(at_once + _AHEAD)
 
         async def begin() -> None:
             # In a thread, since a pipe may keep it waiting.
-            while line := await asyncio.to_thread(next, self._lines, None):
+            while line := await asyncio.to_thread(next, lines, None):
                 await free.acquire()
                 answering = asyncio.ensure_future(answer(line))
                 answering.add_done_callback(lambda _: free.release())
                 await begun.put(answering)
             await begun.put(None)
 
-        async def write() -> None:
+        async def collect() -> None:
             while answering := await begun.get():
-                self._write(await answering)
-                report()
+                if (result := await answering)["fingerprint"] != self._fingerprint:
+                    raise Error("the workers have different models under the same name")
+                take(result)
 
-        await asyncio.gather(begin(), write())
+        await asyncio.gather(begin(), collect())
+
+    def _write(self, file: BinaryIO, result: Json) -> None:
+        file.write(json.dumps(result).encode() + b"\n")
+        file.flush()
+        self._count(result)
+
+    async def _try_again(
+        self, answer: Answerer, at_once: int, report: Callable[[], object]
+    ) -> None:
+        """Writes a copy of the output with the new answers, which then takes its place."""
+        target = self._path.resolve()
+        path = target.with_name(f".{target.name}.again")
+        copy = self._open(path)
+        self.callback(path.unlink, missing_ok=True)
+        copy.truncate(0)
+        shutil.copymode(target, path)
+        self._file.seek(0)
+        old = enumerate(self._file)
+        self.done -= self.unanswered
+        self.failed -= self.unanswered
+        self.unanswered = 0
+
+        def take(result: Json) -> None:
+            for place, written in old:
+                if place in self._again:
+                    break
+                copy.write(written)
+            self._write(copy, result)
+            report()
+
+        await self._answer_all(iter(self._again.values()), answer, at_once, take)
+        copy.writelines(written for _, written in old)
+        copy.flush()
+        os.fsync(copy.fileno())
+        path.replace(target)
+        self._file = copy
+
+    async def run(self, answer: Answerer, at_once: int, report: Callable[[], object]) -> None:
+        """After `expect`."""
+
+        def take(result: Json) -> None:
+            self._write(self._file, result)
+            report()
+
+        if self._path.is_file():
+            self._file.truncate(self._whole_bytes)
+        if self._again:
+            await self._try_again(answer, at_once, report)
+        await self._answer_all(self._lines, answer, at_once, take)
         if self._path.is_file():
             os.fsync(self._file.fileno())

@@ -1,10 +1,12 @@
 """Answer a file of requests, one JSON object to a line. Run it again to go on after a stop."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from anybit.cli.cache_options import note_cache_trouble, print_cache_notes
 from anybit.cli.documents import file_argument
 from anybit.cli.engine_options import add_engine_arguments, start_service
 from anybit.cli.output import note
@@ -30,29 +32,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("out", type=expand, metavar="OUT.jsonl", help="a line for each, in order")
     parser.add_argument(
+        "--resume-unchecked",
+        action="store_true",
+        help="go on with an output whose lines have no fingerprint of their weights and options",
+    )
+    parser.add_argument(
         "--ray",
         metavar="ADDRESS",
         help="run on this Ray cluster, with an engine for each node, or for each --threads CPUs",
     )
 
 
-def _start_worker(args: argparse.Namespace, threads: int) -> "Service":
+def _start_worker(args: argparse.Namespace, threads: int, note: Callable[[str], None]) -> "Service":
     args.threads = threads
-    return start_service(args, _QUEUE)
+    return start_service(args, _QUEUE, note)
 
 
-def _answerer(args: argparse.Namespace) -> tuple["Answerer", int]:
-    """And the number of its engines."""
+def _answerer(args: argparse.Namespace) -> tuple["Answerer", int, str]:
+    """And the number of its engines, and its model's fingerprint."""
     from anybit.batch import cluster, lines
 
     if args.ray is None:
-        return partial(lines.answer, start_service(args, _QUEUE)), 1
+        service = start_service(args, _QUEUE)
+        print_cache_notes(service.model)
+        return partial(lines.answer, service), 1, service.fingerprint
     # A worker has another working directory.
     for name in ("model", "draft"):
         setattr(args, name, _absolute(getattr(args, name)))
     args.adapters = [_absolute(given, named=True) for given in args.adapters]
-    workers = cluster.Cluster(args.ray, partial(_start_worker, args), args.threads)
-    return workers.answer, len(workers.workers)
+    start = partial(_start_worker, args)
+    workers = cluster.Cluster(args.ray, start, args.threads, note_cache_trouble)
+    return workers.answer, len(workers.workers), workers.fingerprint()
 
 
 def _absolute(given: str | None, *, named: bool = False) -> str | None:
@@ -67,20 +77,25 @@ def main(args: argparse.Namespace) -> int:
 
     from anybit.batch.job import Job, read_requests
 
-    read = partial(read_requests, args.requests, Path(args.model).name)
     # A pipe can be read only once. For a file that is missing, this gives the error.
     is_pipe = args.requests is None or args.requests.is_fifo()
-    total = 0 if is_pipe else sum(1 for _ in read())
-    with Job(read(), args.out) as job:
+    total = 0 if is_pipe else sum(1 for _ in read_requests(args.requests))
+    name = Path(args.model).name
+    with Job(read_requests(args.requests), args.out, name, unchecked=args.resume_unchecked) as job:
+        answer, engines, fingerprint = _answerer(args)
+        job.expect(fingerprint)
         if job.done:
-            note(f"{args.out} already has {job.done} answers")
-        if is_pipe or job.done < total:
-            answer, engines = _answerer(args)
-            with progress_bar("answering", enabled=not is_pipe) as report:
-                # Some wait in each engine, so that it never runs short.
-                at_once = engines * (args.parallel + 8)
-                asyncio.run(job.run(answer, at_once, lambda: report and report(job.done, total)))
+            note(f"{args.out} already has {job.done - job.unanswered} answers")
+        with progress_bar("answering", enabled=not is_pipe) as report:
+            # Some wait in each engine, so that it never runs short.
+            at_once = engines * (args.parallel + 8)
+            asyncio.run(job.run(answer, at_once, lambda: report and report(job.done, total)))
     tell(
         f"{job.done} lines in {args.out}" + (f", {job.failed} with an error" if job.failed else "")
     )
-    return 0
+    if job.unanswered:
+        tell(
+            f"anybit: error: {job.unanswered} of them failed for a reason such as too little "
+            "memory; run the job again to retry those"
+        )
+    return 1 if job.unanswered else 0

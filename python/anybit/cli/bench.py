@@ -90,7 +90,9 @@ def _time_model(args: argparse.Namespace) -> Iterator[Result]:
 
 def main(args: argparse.Namespace) -> int:
     set_threads(args)
-    if args.model is None and (args.quant not in (None, "nf4") or args.adapter or args.backend):
+    if args.model is None and (
+        args.quant not in (None, "auto", "nf4") or args.adapter or args.backend
+    ):
         raise anybit.InvalidArgument("--quant, --adapter and --backend need a MODEL")
     precision: anybit.Precision = args.precision or "fast"
     results = list(_time_products(precision) if args.model is None else _time_model(args))

@@ -57,8 +57,16 @@ def open_cache(args: argparse.Namespace) -> anybit.PrefixCache | None:
         return None
 
 
-def print_cache_notes(model: anybit.Model) -> None:
-    notes = model.cache.take_notes() if model.cache else []
-    # A full disk fails again for each file, so each kind of trouble is told once.
-    for text in {text.partition(":")[0]: text for text in reversed(notes)}.values():
+_told: set[str] = set()
+
+
+def note_cache_trouble(text: str) -> None:
+    """A full disk fails again for each file, so each kind of trouble is told once."""
+    if (kind := text.partition(":")[0]) not in _told:
+        _told.add(kind)
         note(text)
+
+
+def print_cache_notes(model: anybit.Model) -> None:
+    for text in model.cache.take_notes() if model.cache else []:
+        note_cache_trouble(text)

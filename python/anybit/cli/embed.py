@@ -26,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dimensions", type=between(1, 2**24), metavar="N", help="keep the first N elements"
     )
+    parser.add_argument(
+        "--truncate", action="store_true", help="cut a text that is past the model's limit"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -33,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
     texts = [*args.texts, *read_documents(args.file)]
     if not texts:
         raise anybit.InvalidArgument("give a text or more to embed")
-    options = {"prompt": args.prompt, "prompt_name": args.prompt_name}
+    options = {"prompt": args.prompt, "prompt_name": args.prompt_name, "truncate": args.truncate}
     vectors = load_model(args).embed(texts, dimensions=args.dimensions, progress=True, **options)
     if args.json:
         say(json.dumps({"embeddings": vectors.tolist()}))

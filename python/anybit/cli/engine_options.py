@@ -1,10 +1,16 @@
 """The options of the commands that answer many requests."""
 
 import argparse
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import anybit
-from anybit.cli.cache_options import add_cache_arguments, open_cache, size_argument
+from anybit.cli.cache_options import (
+    add_cache_arguments,
+    note_cache_trouble,
+    open_cache,
+    size_argument,
+)
 from anybit.cli.model_options import (
     add_model_arguments,
     add_speculation_arguments,
@@ -53,7 +59,10 @@ def _adapters(args: argparse.Namespace) -> dict[str, str]:
     return named
 
 
-def start_service(args: argparse.Namespace, queue: int) -> "Service":
+def start_service(
+    args: argparse.Namespace, queue: int, note: Callable[[str], None] = note_cache_trouble
+) -> "Service":
+    """`note` is told of trouble with the prefix cache while the service runs."""
     from anybit.server.service import Service
 
     adapters = _adapters(args)
@@ -61,8 +70,10 @@ def start_service(args: argparse.Namespace, queue: int) -> "Service":
     model = load_model(args, open_cache(args), adapters)
     if model.task != "generation":
         return Service(model, args.model, queue)
+    if model.cache:
+        model.cache.check_folder()
     engine = anybit.Engine(
-        model, parallel=args.parallel, memory=args.memory, **speculation_options(args)
+        model, parallel=args.parallel, memory=args.memory, note=note, **speculation_options(args)
     )
     # Steps allocate nothing. What would pile up are buffers of every size from storing prefixes.
     anybit.set_cache_limit(4 * 2**20)

@@ -13,8 +13,8 @@ from anybit.text.reasoning import find_thinking
 T = TypeVar("T")
 #: The options of `anybit.Options` that have a flag of the same name.
 _SAME = """system raw template template_args parse_special max_tokens stop temperature top_k top_p
-    min_p repetition_penalty presence_penalty frequency_penalty seed logprobs schema regex choices
-    grammar""".split()  # noqa: SIM905
+    min_p repetition_penalty presence_penalty frequency_penalty seed model_defaults logprobs schema
+    regex choices grammar""".split()  # noqa: SIM905
 
 
 def _reported(read: Callable[[str], T]) -> Callable[[str], T]:
@@ -124,6 +124,5 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, once: bool) -> 
 
 def generation_options(model: anybit.Model, args: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in _SAME if getattr(args, name) is not None}
-    defaults = model.sampling_defaults if args.model_defaults else {}
     given["keep_special"] = find_thinking(model.tokenizer).markers
-    return defaults | given | {"continue_final_message": args.begun is not None, "progress": True}
+    return given | {"continue_final_message": args.begun is not None, "progress": True}

@@ -55,7 +55,8 @@ def add_model_arguments(
         type=str.lower,
         choices=get_args(anybit.Quant),
         help="what the linear layers are quantized to unless they already are "
-        "(default: nf4, or none for embedders and encoders)",
+        "(default: auto, which is int8 under 3B weights and else int5; nf4 with an adapter; none "
+        "for embedders and encoders)",
     )
     group.add_argument(
         "--double-quant",
@@ -139,7 +140,7 @@ def load_model(
         progress=True,
         **source_options(args),
     )
-    if model.already_quantized and args.quant not in (None, model.quant):
+    if model.already_quantized and args.quant not in (None, "auto", model.quant):
         note(
             f"the checkpoint is already {model.quant} and runs as it is stored, not as {args.quant}"
         )

@@ -10,10 +10,7 @@ import anybit
 from anybit.cli.cache_options import print_cache_notes
 from anybit.cli.engine_options import add_engine_arguments, start_service
 from anybit.cli.model_options import between
-from anybit.cli.output import note
 from anybit.terminal import tell
-
-_DRAIN_SECONDS = 600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--api-key",
-        default=os.environ.get("ANYBIT_API_KEY"),
+        action="append",
         metavar="KEY",
-        help="what clients must send (default: ANYBIT_API_KEY, or none)",
+        help="what clients must send; may be repeated, and keys share no cached prompts "
+        "(default: ANYBIT_API_KEY, or none)",
+    )
+    group.add_argument(
+        "--open", action="store_true", help="let other machines use the server without a key"
     )
     group.add_argument(
         "--allow-host",
@@ -45,9 +46,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_arguments(parser)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
+    """It comes before the model is loaded, so that a taken port is told at once."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not (beyond_loopback or ipaddress.ip_address(address[0]).is_loopback):
+            raise anybit.InvalidArgument(
+                f"other machines could use a server on {host}; give it an --api-key, or --open "
+                "to let everyone in"
+            )
         listener = socket.create_server(address[:2], family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         raise anybit.InvalidArgument(f"cannot listen on {host} port {port}: {error}") from None
@@ -56,36 +63,26 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def main(args: argparse.Namespace) -> int:
-    import uvicorn
-
     from anybit.server.app import create_app
+    from anybit.server.connections import Server
     from anybit.server.guard import Access
 
-    if args.api_key == "":
+    usual = os.environ.get("ANYBIT_API_KEY")
+    keys = args.api_key or ([] if usual is None else [usual])
+    if "" in keys:
         raise anybit.InvalidArgument("the API key is empty")
-    with _listen(args.host, args.port) as listener:  # First, so that a taken port is told at once.
+    with _listen(args.host, args.port, beyond_loopback=bool(keys or args.open)) as listener:
         address, port = listener.getsockname()[:2]
         public = not ipaddress.ip_address(address).is_loopback
-        if public and args.api_key is None:
-            note("whoever can reach this machine can use the server; --api-key prevents that")
         service = start_service(args, args.queue)
         hosts = [args.host, *args.allow_host, *([socket.gethostname()] if public else [])]
-        config = uvicorn.Config(
-            create_app(service, Access(args.api_key, hosts, public)),
-            lifespan="off",
-            ws="none",
-            log_level="error",
-            access_log=False,
-            use_colors=False,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
-        server = uvicorn.Server(config)
+        server = Server(create_app(service, Access(keys, hosts, public)), listener)
         # uvicorn drains at a signal, and then sends it again, which must not end the process.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         shown = f"[{address}]" if ":" in address else address
         tell(f"anybit: serving {args.model} at http://{shown}:{port}")
-        server.run([listener])
+        print_cache_notes(service.model)
+        server.serve_until_stopped()
     service.close()
-    print_cache_notes(service.model)
     return 0

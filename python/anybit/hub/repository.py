@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import time
-import warnings
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -161,10 +160,10 @@ class Repository:
         if _TEMPLATE in missing and find_templates(folder):
             missing.remove(_TEMPLATE)
         if missing:
-            warnings.warn(
+            raise _core.FileError(
                 f"the cached {self.name} has no {', no '.join(missing)}, and the hub does not "
-                "answer; if the hub has such files, prompts and answers may be wrong without them",
-                stacklevel=1,
+                "answer whether it should; try again with a network, or if the copy is whole, "
+                f"name its folder: {folder}"
             )
 
     def cached_gguf(self, *, offline: bool = False) -> Path | None:

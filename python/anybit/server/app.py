@@ -6,25 +6,27 @@ import hashlib
 import re
 import time
 from importlib.resources import files
-from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import ValidationError
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from anybit._core import Error, __version__
-from anybit.server.answers import Answer, as_json, explain, refuse
+from anybit.server.answers import Answer, as_json, explain, read_body, refuse
 from anybit.server.calls import CALLS
-from anybit.server.errors import Refusal, invalid
+from anybit.server.errors import Refusal
 from anybit.server.guard import Access, Guard
 from anybit.server.messages import Messages
 from anybit.server.protocol import Call
 from anybit.server.search import Search
 from anybit.server.service import Service
 from anybit.server.tools import Json
+
+_COUNT_TOKENS = "/v1/messages/count_tokens"
 
 
 def _page() -> HTMLResponse:
@@ -37,12 +39,25 @@ def _page() -> HTMLResponse:
     return HTMLResponse(html, headers={"content-security-policy": policy})
 
 
-def _add_call(app: FastAPI, service: Service, path: str, kind: type[Call | Search]) -> None:
-    async def answer(call: Any) -> Response:
-        return Answer(service, call)
+def _add_call(app: FastAPI, service: Service, path: str, kind: type[Call] | type[Search]) -> None:
+    async def answer() -> Response:
+        return Answer(service, kind)
 
-    answer.__annotations__["call"] = kind
     app.post(path, name=kind.__name__)(answer)
+
+
+def _describe_api(app: FastAPI) -> Json:
+    """FastAPI does not know the bodies, since it would read them on the event loop."""
+    bodies = CALLS | {_COUNT_TOKENS: Messages}
+    references, found = models_json_schema(
+        [(kind, "validation") for kind in CALLS.values()],
+        ref_template="#/components/schemas/{model}",
+    )
+    api = app.openapi()
+    for path, kind in bodies.items():
+        content = {"application/json": {"schema": references[kind, "validation"]}}
+        api["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+    return api | {"components": {"schemas": found["$defs"]}}
 
 
 def _add_models(app: FastAPI, service: Service) -> None:
@@ -63,9 +78,7 @@ def _add_models(app: FastAPI, service: Service) -> None:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        error = invalid(error.errors())
-    elif isinstance(error, HTTPException):
+    if isinstance(error, HTTPException):
         error = Refusal(
             error.status_code, f"{request.method} {request.scope['path']:.80}: {error.detail}"
         )
@@ -74,16 +87,22 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 def create_app(service: Service, access: Access) -> ASGIApp:
     # FastAPI's pages of documentation would load scripts from elsewhere.
-    app = FastAPI(title="anybit", version=__version__, docs_url=None, redoc_url=None)
-    for kind in (RequestValidationError, HTTPException, Refusal, Error, RecursionError):
+    app = FastAPI(title="anybit", version=__version__, openapi_url=None)
+    for kind in (ValidationError, HTTPException, Refusal, Error, RecursionError):
         app.add_exception_handler(kind, _refuse)
     for path, call in CALLS.items():
         _add_call(app, service, path, call)
     _add_models(app, service)
 
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(call: Messages) -> Response:
-        return as_json({"input_tokens": await asyncio.to_thread(service.count_tokens, call.ask())})
+    @app.post(_COUNT_TOKENS)
+    async def count_tokens(request: Request) -> Response:
+        call = await read_body(Messages, request.scope)
+        count = await asyncio.to_thread(lambda: service.count_tokens(call.ask()))
+        return as_json({"input_tokens": count})
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def openapi() -> Response:
+        return as_json(_describe_api(app))
 
     @app.get("/health")
     async def health() -> Response:

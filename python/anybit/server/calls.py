@@ -7,7 +7,7 @@ from anybit.server.protocol import Call
 from anybit.server.responses import Response
 from anybit.server.search import Embeddings, Rerank, Search
 
-CALLS: dict[str, type[Call | Search]] = {
+CALLS: dict[str, type[Call] | type[Search]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
     "/v1/responses": Response,

@@ -1,24 +1,26 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import AsyncIterator, Sequence
+from functools import cache
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from anybit.generation import Piece
 from anybit.server.completions import Alternatives, WithChoices, finish_reason, finite, spelling
+from anybit.server.fields import Fields, Items, Unsupported, also
 from anybit.server.parts import Part
-from anybit.server.protocol import Count, Fields, Name, Text, Unsupported, joined, tool_call
+from anybit.server.protocol import Name, Text, joined, tool_call
 from anybit.server.service import Ask, Reply
 from anybit.server.tools import Json, Tools
 
 
 class Function(Fields):
+    binding = ("parameters",)
+
     name: Name
     description: str | None = None
-    parameters: Json | None = Field(
-        default=None, validation_alias=AliasChoices("parameters", "input_schema")
-    )
+    parameters: Json | None = also("parameters", "input_schema")
 
     def plain(self) -> Json:
         """Some templates count on all three."""
@@ -43,10 +45,10 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Text] | None = None
+    content: str | Items[Text] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
 
     def plain(self) -> Json:
@@ -75,9 +77,14 @@ def tools_of(
 
 
 def scored_tokens(reply: Reply, pieces: Sequence[Piece]) -> list[Json]:
-    def entry(token: int, logprob: float) -> Json:
+    @cache
+    def forms(token: int) -> tuple[str, list[int]]:
         data = reply.tokenizer.token_bytes(token)
-        return {"token": spelling(data), "logprob": finite(logprob), "bytes": list(data)}
+        return spelling(data), list(data)
+
+    def entry(token: int, logprob: float) -> Json:
+        text, data = forms(token)
+        return {"token": text, "logprob": finite(logprob), "bytes": data}
 
     return [
         entry(token, logprob) | {"top_logprobs": [entry(*other) for other in others]}
@@ -94,13 +101,10 @@ def _call(part: Part) -> Json:
 class ChatCompletion(WithChoices):
     names = ("chatcmpl-", "chat.completion", "chat.completion.chunk")
 
-    messages: Annotated[list[Message], Field(min_length=1)]
-    max_tokens: Count | None = Field(
-        None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
-    )
+    messages: Annotated[Items[Message], Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
-    tools: list[Tool] | None = None
+    tools: Items[Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
@@ -115,10 +119,8 @@ class ChatCompletion(WithChoices):
     def ask(self) -> Ask:
         options = self.options(
             effort=self.reasoning_effort,
-            max_tokens=self.max_tokens,
             logprobs=self.top_logprobs or 0 if self._scored else None,
-            schema=self.response_format and self.response_format.wanted(),
-            continue_final_message=self.continue_final_message,
+            continue_final_message=bool(self.continue_final_message),
         )
         choice = (
             self.tool_choice.function if isinstance(self.tool_choice, Tool) else self.tool_choice

@@ -1,39 +1,29 @@
 """OpenAI's /v1/completions, and what /v1/chat/completions shares with it."""
 
+import asyncio
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from itertools import accumulate
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 from pydantic import Field, StrictInt
 
 from anybit._core import InvalidArgument
 from anybit.generation import ScoredToken
-from anybit.server.protocol import Call, Count, Fields, Unsupported, interleave, new_id
+from anybit.server.fields import Fields, Items, Unsupported
+from anybit.server.protocol import Call, interleave, new_id
 from anybit.server.service import Ask, Reply
 from anybit.server.tools import Json
 from anybit.tokenizer import TextStream
 
 Alternatives = Annotated[int, Field(ge=0, le=100)]
-TokenIds = Annotated[list[Annotated[StrictInt, Field(ge=0, lt=2**31)]], Field(min_length=1)]
+TokenIds = Annotated[Items[Annotated[StrictInt, Field(ge=0, lt=2**31)]], Field(min_length=1)]
 
 
 class StreamOptions(Fields):
     include_usage: bool | None = None
-
-
-class NamedSchema(Fields):
-    schema_: Json = Field({}, alias="schema")
-
-
-class ResponseFormat(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    def wanted(self) -> Json | None:
-        schema = (self.json_schema or self).schema_
-        return None if self.type == "text" else schema or {"type": "object"}
 
 
 def spelling(data: bytes) -> str:
@@ -55,7 +45,6 @@ class WithChoices(Call):
 
     n: Annotated[int, Field(ge=1, le=128)] | None = None
     stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
 
     @abstractmethod
     def choice(self, index: int, reply: Reply) -> Json: ...
@@ -103,8 +92,7 @@ def finish_reason(reply: Reply) -> str:
 class Completion(WithChoices):
     names = ("cmpl-", "text_completion", "text_completion")
 
-    prompt: str | Annotated[list[str], Field(min_length=1)] | TokenIds | list[TokenIds]
-    max_tokens: Count | None = 16
+    prompt: str | Annotated[Items[str], Field(min_length=1)] | TokenIds | Items[TokenIds]
     echo: bool | None = None
     logprobs: Alternatives | None = None
     best_of: int | None = None
@@ -119,10 +107,9 @@ class Completion(WithChoices):
         if self.best_of not in (None, self.n or 1):
             raise InvalidArgument("best_of: anybit does not support this")
         options = self.options(
-            max_tokens=self.max_tokens,
+            usual_tokens=16,
             logprobs=self.logprobs,
             score_prompt=bool(self.echo) and self.logprobs is not None,
-            schema=self.response_format and self.response_format.wanted(),
         )
         return Ask(self.model, options, prompts=self._prompts, n=self.n or 1)
 
@@ -176,9 +163,10 @@ class Completion(WithChoices):
         return self._choice(index, reply, slice(None), first=True, reason=finish_reason(reply))
 
     async def chunks(self, index: int, reply: Reply) -> AsyncIterator[Json]:
+        async def chunk(pieces: slice, reason: str | None, *, first: bool) -> Json:
+            make = partial(self._choice, index, reply, pieces, first=first, reason=reason)
+            return await asyncio.to_thread(make) if first and self.echo else make()
+
         async for _ in reply.steps():
-            first = len(reply.pieces) == 1
-            yield self._choice(index, reply, slice(-1, None), first=first, reason=None)
-        yield self._choice(
-            index, reply, slice(0), first=not reply.pieces, reason=finish_reason(reply)
-        )
+            yield await chunk(slice(-1, None), None, first=len(reply.pieces) == 1)
+        yield await chunk(slice(0), finish_reason(reply), first=not reply.pieces)

@@ -39,17 +39,16 @@ class Refusal(Exception):
         return {"type": "error", "error": {"type": self._type, "message": str(self)}}
 
 
-def invalid(errors: Any) -> Refusal:
+def _invalid(errors: Any) -> Refusal:
     """From pydantic's list. Where a field may have several forms, the deepest error is the one
     about the form that was meant."""
     error = max(errors, key=lambda one: len(one["loc"]))
-    if error["type"] == "json_invalid":
-        return Refusal(400, f"the body is not valid JSON: {error['ctx']['error']}")
-    forms = ("body", "str", "int")
+    forms = ("str", "int")
     steps = [str(s) for s in error["loc"] if s not in forms and not set(str(s)) & set("[-")]
     place = ".".join(step for step in steps if not step[:1].isupper())[:200]
     reason = error["msg"].removeprefix("Value error, ")
-    return Refusal(400, f"{place or 'the body'}: {reason:.400}", place or None)
+    named = not place and error["type"] == "value_error" and not reason.startswith("it ")
+    return Refusal(400, ("" if named else f"{place or 'the body'}: ") + reason[:400], place or None)
 
 
 def refusal_for(error: Exception) -> Refusal | None:
@@ -57,7 +56,7 @@ def refusal_for(error: Exception) -> Refusal | None:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, ValidationError):
-        return invalid(error.errors())
+        return _invalid(error.errors(include_input=False))
     if isinstance(error, TooLong):
         return Refusal(400, str(error), code="context_length_exceeded")
     if isinstance(error, _core.InvalidArgument | _core.Unsupported | _core.FormatError):

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from anybit.server.answers import refuse
+from anybit.server.answers import BODY, SENDER, refuse
 from anybit.server.errors import Refusal
 
 LARGEST_BODY = 8 * 2**20
@@ -18,7 +18,7 @@ _OPEN_PATHS = ("/", "/health")
 
 @dataclass(frozen=True)
 class Access:
-    api_key: str | None = None
+    api_keys: Collection[str] = ()
     #: The names by which the server may be called, besides `localhost` and its addresses.
     hosts: Collection[str] = ()
     #: Whether it listens on more than the loopback address.
@@ -34,21 +34,24 @@ class Access:
         except ValueError:
             return False
 
-    def check(self, path: str, headers: Headers) -> None:
+    def sender(self, scope: Scope, headers: Headers) -> str:
+        """Who has sent the request: a key, or else an address. Raises if they may not."""
         host = headers.get("host", "")
         if not self.knows(host):
             raise Refusal(403, f"the Host {host!r:.80} is not allowed; see --allow-host")
         origin = headers.get("origin")
         if origin is not None and origin not in (f"http://{host}", f"https://{host}"):
             raise Refusal(403, f"the Origin {origin!r:.80} is another site, which is not allowed")
-        if self.api_key is not None and path not in _OPEN_PATHS:
-            keys = (
-                headers.get("x-api-key", ""),
-                headers.get("authorization", "").partition(" ")[2],
-            )
-            right = self.api_key.encode(errors="surrogateescape")
-            if not any(hmac.compare_digest(key.encode("latin-1"), right) for key in keys):
-                raise Refusal(401, "the API key is missing or wrong")
+        if not self.api_keys or scope["path"] in _OPEN_PATHS:
+            # A proxy names its client. Anyone can write that header, so it only splits a scope.
+            address, _ = scope.get("client") or ("", 0)
+            return f"address {address} for {headers.getlist('x-forwarded-for')}"
+        sent = (headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2])
+        for key in self.api_keys:
+            right = key.encode(errors="surrogateescape")
+            if any(hmac.compare_digest(one.encode("latin-1"), right) for one in sent):
+                return f"key {key}"
+        raise Refusal(401, "the API key is missing or wrong")
 
 
 def _check_size(size: int) -> None:
@@ -62,9 +65,9 @@ class Guard:
         self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, body = MutableHeaders(scope=scope), bytearray()
+        headers, body = Headers(scope=scope), bytearray()
         try:
-            self._access.check(scope["path"], headers)
+            sender = self._access.sender(scope, headers)
             _check_size(int(headers.get("content-length", 0)))
             while (message := await receive())["type"] == "http.request":
                 body += message["body"]
@@ -76,10 +79,4 @@ class Guard:
         except Refusal as refusal:
             await refuse(scope["path"], refusal)(scope, receive, send)
             return
-        headers["content-type"] = "application/json"  # As `curl -d` would not say.
-        unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
-
-        async def receive_again() -> Message:
-            return unread.pop() if unread else await receive()
-
-        await self._app(scope, receive_again, send)
+        await self._app({**scope, BODY: body, SENDER: sender}, receive, send)

@@ -7,20 +7,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from anybit.server.chat import Function, tools_of
-from anybit.server.completions import ResponseFormat
 from anybit.server.errors import Refusal
+from anybit.server.fields import Fields, Items
+from anybit.server.limits import FormatSettings
 from anybit.server.parts import Part
-from anybit.server.protocol import (
-    Call,
-    Count,
-    Fields,
-    Name,
-    Text,
-    blocks,
-    joined,
-    new_id,
-    tool_call,
-)
+from anybit.server.protocol import Call, Name, Text, blocks, joined, new_id, tool_call
 from anybit.server.service import Ask, Reply
 from anybit.server.tools import Json
 
@@ -46,7 +37,7 @@ class ToolUse(Fields):
 class ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Text] | None = None
+    content: str | Items[Text] | None = None
 
 
 Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
@@ -54,7 +45,7 @@ Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="t
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | Items[Block]
 
     def plain(self) -> Iterator[Json]:
         """Each tool's result is a message of its own for a chat template."""
@@ -96,10 +87,6 @@ class ThinkingSettings(Fields):
     type: str
 
 
-class OutputSettings(Fields):
-    format: ResponseFormat | None = None
-
-
 def _block(part: Part, *, whole: bool) -> Json:
     if part.kind == "call":
         arguments = json.loads(part.text) if whole else {}
@@ -130,24 +117,21 @@ def _ending(reply: Reply) -> Json:
 class Messages(Call):
     names_events = True
 
-    messages: Annotated[list[Turn], Field(min_length=1)]
-    system: str | list[Text] | None = None
-    max_tokens: Count | None = None
-    tools: list[CustomTool] | None = None
+    messages: Annotated[Items[Turn], Field(min_length=1)]
+    system: str | Items[Text] | None = None
+    tools: Items[CustomTool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: ThinkingSettings | None = None
-    output_config: OutputSettings | None = None
+    output_config: FormatSettings | None = None
 
     def ask(self) -> Ask:
         opening = (
             [{"role": "system", "content": joined(self.system, "\n\n")}] if self.system else []
         )
         messages = [*opening, *(message for turn in self.messages for message in turn.plain())]
-        wanted = self.output_config and self.output_config.format
         options = self.options(
             thinking=None if self.thinking is None else self.thinking.type != "disabled",
-            max_tokens=self.max_tokens,
-            schema=wanted and wanted.wanted(),
+            form=self.output_config,
             continue_final_message=messages[-1]["role"] == "assistant",
         )
         given = self.tool_choice or ToolChoice(type="auto")

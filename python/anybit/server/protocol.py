@@ -7,10 +7,12 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from anybit._core import InvalidArgument
 from anybit.server.errors import Refusal
+from anybit.server.fields import Count, Fields, also
+from anybit.server.limits import REFUSED_LIMITS, FormatSettings, Limits
 from anybit.server.parts import Part
 from anybit.server.service import Ask, Reply
 from anybit.server.tools import Json
@@ -18,7 +20,7 @@ from anybit.server.tools import Json
 T = TypeVar("T")
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Count = Annotated[int, Field(ge=0, lt=2**31)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 #: gpt-oss knows three.
 _EFFORTS = {
@@ -29,22 +31,6 @@ _EFFORTS = {
     "high": "high",
     "xhigh": "high",
 }
-
-
-def _refuse_if_set(value: Any) -> Any:
-    if value:
-        raise ValueError("anybit does not support this")
-    return value
-
-
-#: A field that would change the answer, and so must not be ignored.
-Unsupported = Annotated[Any, AfterValidator(_refuse_if_set)]
-
-
-class Fields(BaseModel):
-    """Those that are not listed are ignored."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
 
 
 class Text(Fields):
@@ -71,14 +57,15 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def _also(name: str, *others: str) -> Any:
-    """A field that other servers know by other names."""
-    return Field(None, validation_alias=AliasChoices(name, *others))
-
-
-class Call(Fields):
+class Call(Limits):
     """A request's body."""
 
+    binding = (
+        *Limits.binding,
+        *("logit_bias", "tool_choice", "cache_salt", "output_config"),
+    )
+    #: With those of the other routes that would bring a part of the prompt.
+    refused = f"{REFUSED_LIMITS}|system|systemprompt|instructions|prompt|messages|tools"
     #: Whether each event of a stream is named after its type. Otherwise `[DONE]` ends the stream.
     names_events: ClassVar[bool] = False
 
@@ -88,39 +75,43 @@ class Call(Fields):
     top_p: Share | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = _also(
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = also(
         "repetition_penalty", "repeat_penalty"
     )
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[Count, Bias], Field(fail_fast=True)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: str | list[str] | None = _also("stop", "stop_sequences")
-    json_schema: Json | None = _also("json_schema", "schema", "guided_json")
-    regex: str | None = _also("regex", "guided_regex")
-    choices: list[str] | None = _also("choices", "guided_choice")
-    grammar: str | None = _also("grammar", "guided_grammar")
     chat_template_kwargs: Json | None = None
+    #: Requests share computed prefixes only if they have the same.
+    cache_salt: str | None = None
 
     def options(
-        self, *, thinking: bool | None = None, effort: str | None = None, **own: Any
+        self,
+        *,
+        thinking: bool | None = None,
+        effort: str | None = None,
+        form: FormatSettings | None = None,
+        usual_tokens: int | None = None,
+        **own: Any,
     ) -> Json:
-        """Those of `anybit.Options` that this request sets."""
-        same = ("temperature", "min_p", "logit_bias", "regex", "choices", "grammar")
+        """For `anybit.Options`. The model's defaults fill in the sampling that is not given."""
+        same = ("temperature", "min_p", "logit_bias")
         penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
         thinking = thinking if effort is None else effort != "none"
         switch: Json = {} if thinking is None else {"enable_thinking": thinking}
         if effort in _EFFORTS:
             switch["reasoning_effort"] = _EFFORTS[effort]
         options = {name: getattr(self, name) for name in (*same, *penalties)} | {
+            "model_defaults": True,
+            "max_tokens": self.most_tokens(usual_tokens),
             "top_p": None if self.top_p is None else max(self.top_p, 1e-9),  # 0 keeps one token.
             "top_k": self.top_k and max(self.top_k, 0),
             "seed": self.seed and self.seed % 2**64,
             "stop": self.stop or None,
-            "schema": self.json_schema,
             "template_args": switch | (self.chat_template_kwargs or {}) or None,
         }
-        return {k: v for k, v in (*options.items(), *own.items()) if v is not None}
+        return options | self.constraints(form) | own
 
     @abstractmethod
     def ask(self) -> Ask: ...

@@ -1,5 +1,6 @@
 """OpenAI's /v1/responses. Nothing is stored, so each request brings its whole conversation."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -7,27 +8,19 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, PrivateAttr, Tag
 
 from anybit.server.chat import Function, scored_tokens, tools_of
-from anybit.server.completions import Alternatives, ResponseFormat
+from anybit.server.completions import Alternatives
 from anybit.server.errors import Refusal
+from anybit.server.fields import Fields, Items, Unsupported
+from anybit.server.limits import FormatSettings
 from anybit.server.parts import Part
-from anybit.server.protocol import (
-    Call,
-    Count,
-    Fields,
-    Text,
-    Unsupported,
-    blocks,
-    joined,
-    new_id,
-    tool_call,
-)
+from anybit.server.protocol import Call, Text, blocks, joined, new_id, tool_call
 from anybit.server.service import Ask, Reply
 from anybit.server.tools import Json
 
 
 class InputMessage(Fields):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Text]
+    content: str | Items[Text]
 
 
 class InputCall(Fields):
@@ -40,16 +33,16 @@ class InputCall(Fields):
 class InputResult(Fields):
     type: Literal["function_call_output"]
     call_id: str
-    output: str | list[Text]
+    output: str | Items[Text]
 
 
 class InputReasoning(Fields):
     type: Literal["reasoning"]
-    content: list[Text] | None = None
+    content: Items[Text] | None = None
 
 
 def _type_of(item: Any) -> str:
-    return str(item.get("type", "message")) if isinstance(item, dict) else "message"
+    return str(item.get("type") or "message") if isinstance(item, dict) else "message"
 
 
 Item = Annotated[
@@ -63,10 +56,6 @@ Item = Annotated[
 
 class FunctionTool(Function):
     type: Literal["function"]
-
-
-class TextSettings(Fields):
-    format: ResponseFormat | None = None
 
 
 class ReasoningSettings(Fields):
@@ -100,17 +89,16 @@ def _messages(items: Sequence[Item]) -> list[Json]:
 class Response(Call):
     names_events = True
 
-    input: str | Annotated[list[Item], Field(min_length=1)]
+    input: str | Annotated[Items[Item], Field(min_length=1)]
     instructions: str | None = None
-    max_output_tokens: Count | None = None
-    tools: list[FunctionTool] | None = None
+    tools: Items[FunctionTool] | None = None
     tool_choice: Literal["none", "auto", "required"] | FunctionTool | None = None
     parallel_tool_calls: bool | None = None
-    text: TextSettings | None = None
+    text: FormatSettings | None = None
     reasoning: ReasoningSettings | None = None
     top_logprobs: Alternatives | None = None
-    include: list[str] | None = None
-    metadata: dict[str, str] | None = None
+    include: Items[str] | None = None
+    metadata: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
     previous_response_id: Unsupported = None
     conversation: Unsupported = None
     prompt: Unsupported = None
@@ -127,9 +115,8 @@ class Response(Call):
     def ask(self) -> Ask:
         options = self.options(
             effort=self.reasoning.effort if self.reasoning else None,
-            max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs or 0 if self._scored else None,
-            schema=self.text and self.text.format and self.text.format.wanted(),
+            form=self.text,
         )
         opening = (
             [InputMessage(role="system", content=self.instructions)] if self.instructions else []
@@ -227,9 +214,11 @@ class Response(Call):
         for kind in ("response.created", "response.in_progress"):
             yield self._event(kind, response=self._begun(model))
         async for stage, index, part in blocks(replies[0]):
-            for event in self._block_events(stage, index, part, replies[0]):
+            events = self._block_events(stage, index, part, replies[0])
+            # The last events of a block have all its log probabilities.
+            for event in await asyncio.to_thread(list, events) if stage == "stop" else events:
                 yield event
-        response = self.whole(model, replies)
+        response = await asyncio.to_thread(self.whole, model, replies)
         yield self._event(f"response.{response['status']}", response=response)
 
     def error_event(self, refusal: Refusal) -> Json:

@@ -6,9 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field, StrictInt
 
+from anybit._core import InvalidArgument
 from anybit.progress import Progress
 from anybit.search import Found, Searcher
-from anybit.server.protocol import Count, Fields, new_id
+from anybit.server.fields import Count, Fields, Items, also
+from anybit.server.limits import REFUSED_LIMITS
+from anybit.server.protocol import new_id
 from anybit.server.tools import Json
 
 _MOST_TEXTS = 2048
@@ -17,7 +20,11 @@ _MOST_TEXTS = 2048
 class Search(Fields):
     """A request's body."""
 
+    binding = ("truncate", "dimensions", "top_n")
+    refused = f"{REFUSED_LIMITS}|maxchunksperdoc"
+
     model: str | None = None
+    truncate: bool | None = also("truncate", "truncation")
 
     @abstractmethod
     def find(self, searcher: Searcher, report: Progress) -> Found: ...
@@ -29,20 +36,29 @@ class Search(Fields):
 class Embeddings(Search):
     input: (
         str
-        | Annotated[list[StrictInt], Field(min_length=1)]
-        | Annotated[list[str | list[StrictInt]], Field(min_length=1, max_length=_MOST_TEXTS)]
+        | Annotated[Items[StrictInt], Field(min_length=1)]
+        | Annotated[Items[str | Items[StrictInt]], Field(min_length=1, max_length=_MOST_TEXTS)]
     )
+    #: Says that the token ids in `input` are from this model's tokenizer.
+    own_token_ids: bool | None = None
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: Count | None = None
+    dimensions: Count | None = also("dimensions", "output_dimension")
     prompt_name: str | None = None
 
     def find(self, searcher: Searcher, report: Progress) -> Found:
         given = self.input
         texts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        if not self.own_token_ids and not all(isinstance(text, str) for text in texts):
+            raise InvalidArgument(
+                "input has token ids, which clients make with OpenAI's tokenizer and not this "
+                "model's. Send text: in LangChain, OpenAIEmbeddings(check_embedding_ctx_length="
+                'False). If the ids are this model\'s, say so with "own_token_ids": true'
+            )
         return searcher.embed(
             texts,
             prompt_name=self.prompt_name,
             dimensions=self.dimensions,
+            truncate=bool(self.truncate),
             report=report,
         )
 
@@ -50,7 +66,7 @@ class Embeddings(Search):
         vectors = (
             [base64.b64encode(row.tobytes()).decode() for row in found.values]
             if self.encoding_format == "base64"
-            else found.values.tolist()
+            else [row.tolist() for row in found.values]
         )
         data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)]
         return {"object": "list", "data": data}
@@ -62,10 +78,10 @@ class Document(Fields):
 
 class Rerank(Search):
     query: str
-    documents: list[str | Document] = Field(
+    documents: Items[str | Document] = Field(
         max_length=_MOST_TEXTS, validation_alias=AliasChoices("documents", "texts")
     )
-    top_n: Count | None = None
+    top_n: Count | None = also("top_n", "top_k")
     return_documents: bool | None = None
     instruction: str | None = None
 
@@ -73,7 +89,14 @@ class Rerank(Search):
         return [given if isinstance(given, str) else given.text for given in self.documents]
 
     def find(self, searcher: Searcher, report: Progress) -> Found:
-        return searcher.rerank(self.query, self._texts(), prompt=self.instruction, report=report)
+        """Cohere's protocol cuts a long document, unless it is told not to."""
+        return searcher.rerank(
+            self.query,
+            self._texts(),
+            prompt=self.instruction,
+            truncate=self.truncate is not False,
+            report=report,
+        )
 
     def whole(self, found: Found) -> Json:
         scores, texts = found.values.tolist(), self._texts()

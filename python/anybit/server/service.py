@@ -1,11 +1,14 @@
 """What all protocols share: one kind of request, the limit on the queue, and the metrics."""
 
 import asyncio
+import hashlib
+import json
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 from anybit import chat_template
@@ -26,13 +29,18 @@ from anybit.text.constraints import prompt_tail
 from anybit.text.reasoning import find_thinking
 from anybit.tokenizer import Tokenizer
 
+#: The most tokens and alternatives in all the answers to one request, and in its scored prompts.
+LARGEST_ANSWER = 500_000
+#: If that leaves each answer fewer tokens than this, and it asks for more, it is refused at once.
+_FAIR_LENGTH = 1024
+
 
 @dataclass(frozen=True)
 class Ask:
     """Either a conversation, or prompts that are continued as they are."""
 
     model: str | None
-    #: Those of `anybit.Options` that were given.
+    #: For `anybit.Options`.
     options: Json
     messages: Sequence[Json] = ()
     prompts: Sequence[str | Sequence[int]] = ()
@@ -40,12 +48,35 @@ class Ask:
     n: int = 1
 
 
+def _too_large() -> InvalidArgument:
+    return InvalidArgument(
+        f"the answer is too large: the limit is {LARGEST_ANSWER:,} tokens and alternatives in all; "
+        "lower n, max_tokens or the number of log probabilities"
+    )
+
+
+def _room_for(prompts: Sequence[Sequence[Any]], options: Json, n: int) -> int | None:
+    """The tokens that LARGEST_ANSWER leaves to each answer, if it might want more."""
+    room = LARGEST_ANSWER // (n * (1 + (options.get("logprobs") or 0)))
+    room = (room - sum(map(len, prompts)) * bool(options.get("score_prompt"))) // len(prompts)
+    if (wanted := options["max_tokens"]) is not None and wanted <= room:
+        return None
+    if room < _FAIR_LENGTH:
+        raise _too_large()
+    return room
+
+
 class Reply:
-    """One answer as it grows."""
+    """One answer as it grows. If it is cut off after `room` tokens, that is an error."""
 
     def __init__(
-        self, generation: EngineGeneration, tokenizer: Tokenizer, splitter: Splitter | None
+        self,
+        generation: EngineGeneration,
+        tokenizer: Tokenizer,
+        splitter: Splitter | None,
+        room: int | None,
     ) -> None:
+        self._room = room
         self.generation = generation
         self.tokenizer = tokenizer
         self._splitter = splitter
@@ -72,12 +103,15 @@ class Reply:
             self.pieces.append(piece)
             self._tokens += len(piece.tokens)
             yield self._split(piece.text, last=False), piece
+        if self._room is not None and self.generation.stop_reason == "max_tokens":
+            raise _too_large()
         if self._splitter:
             yield self._split("", last=True), Piece("", [])
 
     async def finish(self) -> None:
         async for _ in self.steps():
-            pass
+            if len(self.pieces) % 64 == 0:  # Pieces that have piled up would hold up the loop.
+                await asyncio.sleep(0)
 
     def text_of(self, kind: str) -> str:
         return "".join(part.text for part in self.parts if part.kind == kind)
@@ -103,12 +137,21 @@ class Service:
         self.metrics = Metrics(self._engine)
         self._queue = queue
         self._open = 0
-        self._defaults = {"max_tokens": None} | model.sampling_defaults
         self._searching = ThreadPoolExecutor(1)
-        for adapter in (None, *model.adapters):
-            model.tokenizer_for(adapter)  # A bad file is refused now, and not in a request.
+        # A bad file is refused now, and not in a request.
+        self._tokenizers = list(map(model.tokenizer_for, (None, *model.adapters)))
+        self._settings: object = model.sampling_defaults
         if self._engine is None:
+            self._settings = model._searcher.settings
             self.context_length = model._searcher.settings.limit
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that shapes an answer besides its request, but for the CPU's last bits."""
+        backends = sorted({placement["backend"] for placement in self.model.placements})
+        texts = [tokenizer.fingerprint() for tokenizer in self._tokenizers]
+        parts = [self.model._core.identity, backends, texts, self._settings]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
     @property
     def engine(self) -> Engine:
@@ -172,31 +215,27 @@ class Service:
         adapter = self.adapter_for(ask.model)
         tokenizer = self.engine.model.tokenizer_for(adapter)
 
-        def submit(prompts: Sequence[Any], options: Json) -> list[EngineGeneration]:
-            options = self._defaults | options | {"adapter": adapter}
-            if options.get("logprobs") is not None:
-                tokenizer.token_bytes(0)  # The first call is slow, and may be refused.
-            return self.engine.submit_many(prompts, n=ask.n, **options)
-
-        if not ask.messages:
-            most = self.engine.context_length
+        prompts: Sequence[Sequence[Any]]
+        if ask.messages:
+            messages, options, syntax = self._conversation(ask, tokenizer)
+            prompts = [messages]
+        else:
+            most, options = self.model.context_length, ask.options
             prompts = [
                 tokenizer.encode(prompt, context_length=most) if isinstance(prompt, str) else prompt
                 for prompt in ask.prompts
             ]
-            return [
-                Reply(generation, tokenizer, None) for generation in submit(prompts, ask.options)
-            ]
-        messages, options, syntax = self._conversation(ask, tokenizer)
-        generations = submit([messages], options)
+        if options.get("logprobs") is not None:
+            tokenizer.token_bytes(0)  # The first call is slow, and may be refused.
+        room = _room_for(prompts, options, ask.n)
+        options = options | {"adapter": adapter, "max_tokens": room or options["max_tokens"]}
+        generations = self.engine.submit_many(prompts, n=ask.n, **options)
+        if not ask.messages:
+            return [Reply(generation, tokenizer, None, room) for generation in generations]
         style = find_thinking(tokenizer)
         thinking = prompt_tail(tokenizer, generations[0].prompt).endswith(style.start + style.title)
-        return [
-            Reply(
-                generation, tokenizer, Splitter(syntax, ask.tools, thinking=thinking, style=style)
-            )
-            for generation in generations
-        ]
+        splitter = partial(Splitter, syntax, ask.tools, thinking=thinking, style=style)
+        return [Reply(generation, tokenizer, splitter(), room) for generation in generations]
 
     def _admit(self, count: int) -> None:
         if count > self._queue:
@@ -226,8 +265,15 @@ class Service:
         return found
 
     @asynccontextmanager
-    async def answering(self, ask: Ask) -> AsyncIterator[list[Reply]]:
-        """The replies, which have been started. However this is left, their work ends."""
+    async def answering(
+        self, make_ask: Callable[[], Ask], scope: Sequence[str | None]
+    ) -> AsyncIterator[list[Reply]]:
+        """The replies, which have been started. However this is left, their work ends.
+
+        They share computed prefixes only with the requests that have the same `scope`.
+        """
+        ask = await asyncio.to_thread(make_ask)
+        ask.options["cache_scope"] = hashlib.sha256(json.dumps(scope).encode()).hexdigest()
         count = max(len(ask.prompts), 1) * ask.n
         self._admit(count)
 

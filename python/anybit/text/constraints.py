@@ -4,10 +4,12 @@ import json
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from anybit._core import InvalidArgument, Unsupported
 from anybit.options import Options
+from anybit.text.masks import Filter, Matcher
 from anybit.text.reasoning import find_thinking
 from anybit.tokenizer import Tokenizer
 
@@ -75,16 +77,6 @@ def _compile(vocabulary: Any, grammar: str) -> Any:
         return compiled.result()
 
 
-def _check(matcher: Any, kind: str) -> None:
-    if matcher.is_error():
-        reason = " ".join(matcher.get_error().split())
-        raise InvalidArgument(f"the {kind} cannot be used: {reason:.400}")
-
-
-#: Given the answer's last token, it returns a bit for each token that may follow.
-Filter = Callable[[int | None], bytes]
-
-
 @dataclass(frozen=True)
 class _Reasoning:
     start: int
@@ -97,12 +89,11 @@ class _Reasoning:
     free: bytes
 
 
-def _masks(matcher: Any, kind: str, reasoning: _Reasoning | None) -> Generator[bytes, Any, None]:
+def _masks(matcher: Matcher, reasoning: _Reasoning | None) -> Generator[bytes, Any, None]:
     """Each `yield` gets the token that was then picked."""
 
     def mask(*also: int, base: bytes | None = None) -> bytes:
-        bits = bytearray(base or matcher.compute_bitmask())
-        _check(matcher, kind)
+        bits = bytearray(base or matcher.mask())
         for token in also:
             bits[token // 8] |= 1 << token % 8
         return bytes(bits)
@@ -118,9 +109,9 @@ def _masks(matcher: Any, kind: str, reasoning: _Reasoning | None) -> Generator[b
             for token in reasoning.closing:
                 yield mask(token, base=nothing)
         else:
-            matcher.consume_token(first)
+            matcher.take(first)
     while True:
-        matcher.consume_token((yield mask()))
+        matcher.take((yield mask()))
 
 
 def _find_reasoning(
@@ -164,7 +155,7 @@ def compile_filter(
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidArgument(f"the {kind} cannot be used: {error!s:.400}") from None
     matcher = _compile(tokenizer.for_grammars(tuple(ends)), grammar)
-    _check(matcher, kind)
+    Matcher(matcher, kind).check()
 
     reasoning = _find_reasoning(tokenizer, prompt, size, ends) if options.think_first else None
-    return lambda: _masks(matcher.deep_copy(), kind, reasoning).send
+    return lambda: Filter(Matcher(matcher.deep_copy(), kind), partial(_masks, reasoning=reasoning))

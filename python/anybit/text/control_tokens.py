@@ -20,7 +20,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from anybit.text.definition import Definition, Json, build
+from anybit.text.definition import Json, build
 
 # No normalizer changes these, and they count as printable.
 _HIEROGLYPHS = range(0x13000, 0x13400)
@@ -45,10 +45,11 @@ class ControlTokens:
         tokenizer: Any,
         added_tokens: list[Json],
         template: str,
-        read_again: Callable[[], Definition],
+        definition: str,
     ) -> None:
+        """`definition` is the tokenizer's, as JSON."""
         self._tokenizer = tokenizer
-        self._read_again = read_again
+        self._definition = definition
         self._mark = "".join(map(chr, random.SystemRandom().sample(_HIEROGLYPHS, 4)))
         added = [token for token in added_tokens if len(token["content"]) > 1]
         special = {token["content"] for token in added if token["special"]}
@@ -86,7 +87,7 @@ class ControlTokens:
     @cached_property
     def _copy(self) -> tuple[Any, dict[int, int]]:
         """The tokenizer that knows control tokens by their aliases, and its ids in ours."""
-        content = self._read_again().content
+        content = json.loads(self._definition)
         texts = [token["content"] for token in content["added_tokens"]]
         for token in content["added_tokens"]:
             if token["content"] in self._ids:

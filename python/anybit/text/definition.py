@@ -1,7 +1,7 @@
 """A tokenizer's several files, merged into one definition as transformers 5 merges them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,8 @@ class Definition:
     content: Json
     #: Such as `{"eos_token": "</s>"}`.
     named: dict[str, str]
+    #: Further tokens that end an answer.
+    ends: list[str] = field(default_factory=list)
 
 
 def to_json(content: Json) -> str:
@@ -38,10 +40,12 @@ def to_json(content: Json) -> str:
     return json.dumps(content | {"truncation": None, "padding": None})
 
 
-def build(content: Json) -> Any:
+def build(content: Json | str) -> Any:
+    """From a definition's content, or from what `to_json` has made of that."""
     import tokenizers
 
-    tokenizer = tokenizers.Tokenizer.from_str(to_json(content))
+    text = content if isinstance(content, str) else to_json(content)
+    tokenizer = tokenizers.Tokenizer.from_str(text)
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
 
 
@@ -147,12 +151,12 @@ def read_definition(folder: Path, adapter: Path | None) -> Definition:
         for name in ("special_tokens_map.json", "added_tokens.json")
     )
     try:
-        content, named = (
+        content, named, ends = (
             gguf.read_tokenizer(folder)
             if in_gguf
-            else (read_optional_json(path, LONGEST_DEFINITION), {})
+            else (read_optional_json(path, LONGEST_DEFINITION), {}, [])
         )
-        return _merge(content, named | config, kind, token_map, ids)
+        return replace(_merge(content, named | config, kind, token_map, ids), ends=ends)
     except Error:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:

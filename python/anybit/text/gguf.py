@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,18 +13,18 @@ from anybit._core import Unsupported
 Json = dict[str, Any]
 
 #: A file names one end token. Where it has these too, llama.cpp also stops at them.
-_END_TOKENS = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<turn|>",
-    "<|tool_response>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-)
-_HARMONY_ENDS = ("<|return|>", "<|call|>")
+_END_TOKENS = """<|eot_id|> <|eom_id|> <|eot|> <|im_end|> <|ifm|im_end|> <|end|> <end_of_turn>
+    <end_of_utterance> <turn|> <|tool_response> <|endoftext|> <|end_of_text|> <eos> <EOT> _<EOT>
+    [EOT] [EOS] [e~[ <\uff5cend▁of▁sentence\uff5c> <|return|> <|call|> <|flush|> <|calls|>
+    """.split()  # noqa: SIM905
+#: So it does at these three of a model that fills in code: by their keys, or else their spellings.
+_FILL_ENDS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+#: The special tokens of Phi-3 that leave the blanks after them alone.
+_KEEP_BLANKS = ("<unk>", "<s>", "<|endoftext|>")
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
@@ -47,9 +48,28 @@ _BY_CASE = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 
 def end_tokens(has: Callable[[str], bool]) -> list[str]:
     """Of a vocabulary. In gpt-oss's, `<|end|>` ends only a part of an answer."""
-    if all(map(has, _HARMONY_ENDS)):
-        return list(_HARMONY_ENDS)
-    return list(filter(has, _END_TOKENS))
+    in_parts = (has("<|call|>") or has("<|calls|>")) and (has("<|return|>") or has("<|flush|>"))
+    return [token for token in _END_TOKENS if has(token) and not (in_parts and token == "<|end|>")]
+
+
+def _marked_end_tokens(stored: Json, types: dict[str, int]) -> list[str]:
+    """Those that a spelling alone does not give away.
+
+    llama.cpp also stops at a `</s>` that is plain text, as in Qwen's vocabulary, where it is HTML.
+    """
+    tokens, found = list(types), ["</s>"] * (types.get("</s>") == CONTROL)
+    for key, spellings in _FILL_ENDS.items():
+        place = stored.get(f"{key}_token_id", -1)
+        named = [tokens[place]] if 0 <= place < len(tokens) else []
+        found += (named or [spelling for spelling in spellings if spelling in types])[:1]
+    return found
+
+
+def _expect(file: Path, stored: Json, key: str, usual: object) -> None:
+    if stored.get(key, usual) != usual:
+        raise Unsupported(
+            f"{file}: tokenizer.ggml.{key} is {stored[key]!r:.60}, but only {usual} is supported"
+        )
 
 
 def _pattern(words: str, digits: int, after_symbols: str = "") -> str:
@@ -146,7 +166,7 @@ def _merges_by_score(stored: Json, ids: dict[str, int], pieces: list[str]) -> li
 
     That is a merge for each way to cut a piece in two; of equals, the one that goes on growing.
     """
-    scores = [float(score) for score in stored["scores"]]
+    scores = [float(score) for score in stored.get("scores") or [0] * len(ids)]
     if len({scores[ids[piece]] for piece in pieces}) == 1:
         scores = [-i for i in ids.values()]  # The converter had none. The order tells the same.
     merges = [
@@ -162,7 +182,7 @@ def _sentencepiece(stored: Json, ids: dict[str, int], pieces: list[str]) -> tupl
     """Gemma 4's is written in the same way, but lists its merges."""
     listed = stored["model"] == "gemma4"
     merges = stored["merges"] if listed else _merges_by_score(stored, ids, pieces)
-    spaced = stored.get("add_space_prefix", True)
+    spaced = not listed and stored.get("add_space_prefix", True)
     steps = [{"type": "Prepend", "prepend": "▁"}] if spaced else []
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
     content = {
@@ -181,9 +201,8 @@ def _word_pieces(stored: Json, types: dict[str, int], unknown: str) -> Json:
         for i, (text, sort) in enumerate(types.items())
     }
     normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
-    normalizer |= {
-        key: stored.get(f"normalizer.{key}", True) for key in ("lowercase", "strip_accents")
-    }
+    normalizer["lowercase"] = stored.get("normalizer.lowercase", True)
+    normalizer["strip_accents"] = stored.get("normalizer.strip_accents", normalizer["lowercase"])
     model = {
         "type": "WordPiece",
         "continuing_subword_prefix": "##",
@@ -198,18 +217,18 @@ def _word_pieces(stored: Json, types: dict[str, int], unknown: str) -> Json:
 
 
 def _unigram(stored: Json, ids: dict[str, int], unknown: str) -> Json:
-    """XLM-RoBERTa's."""
+    """XLM-RoBERTa's, whose settings hold where the file is silent."""
     table = base64.b64encode(
         bytes(byte % 256 for byte in stored.get("precompiled_charsmap", ()))
     ).decode()
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    cutters: list[Json] = [{"type": "WhitespaceSplit"}, spaces]
+    if not stored.get("remove_extra_whitespaces", True):
+        cutters = [spaces | ({} if stored.get("add_space_prefix") else {"prepend_scheme": "never"})]
     vocab = list(zip(ids, map(float, stored["scores"]), strict=True))
     return {
         "normalizer": {"type": "Precompiled", "precompiled_charsmap": table} if table else None,
-        "pre_tokenizer": {
-            "type": "Sequence",
-            "pretokenizers": [{"type": "WhitespaceSplit"}, spaces],
-        },
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": cutters},
         "model": {"type": "Unigram", "vocab": vocab, "unk_id": ids[unknown]},
         "decoder": spaces,
     }
@@ -229,16 +248,23 @@ def _surrounding(before: list[str], after: list[str], ids: dict[str, int]) -> Js
     }
 
 
-def read_tokenizer(file: Path) -> tuple[Json, Json]:
-    """As tokenizer.json and tokenizer_config.json."""
+def read_tokenizer(file: Path) -> tuple[Json, Json, list[str]]:
+    """As tokenizer.json and tokenizer_config.json; and further end tokens."""
     metadata = json.loads(_core.gguf_metadata(file, long_lists=True))
     prefix = "tokenizer.ggml."
     stored = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
-    return tokenizer_from(file, stored)
+    content, named, ends = tokenizer_from(file, stored)
+    # GGUF has no key for this, so llama.cpp goes by the model's name.
+    if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):
+        for token in content["added_tokens"]:
+            token["rstrip"] = token["content"] not in _KEEP_BLANKS
+    return content, named, ends
 
 
-def tokenizer_from(file: Path, stored: Json) -> tuple[Json, Json]:
+def tokenizer_from(file: Path, stored: Json) -> tuple[Json, Json, list[str]]:
     """The same, from the keys that follow `tokenizer.ggml.`."""
+    if stored.get("pre") == "gemma4" and stored.get("model") == "llama":  # As Ollama writes it.
+        stored = stored | {"model": "gemma4"}
     if (kind := stored.get("model")) not in list(_USUAL_IDS):
         raise Unsupported(
             f"{file}: tokenizer.ggml.model is {kind!r:.60}, but the supported ones are: "
@@ -249,7 +275,13 @@ def tokenizer_from(file: Path, stored: Json) -> tuple[Json, Json]:
         ids[text if text and text not in ids else f"{text}[UNUSED {i}]"] = i
     tokens = list(ids)
     types = dict(zip(tokens, stored.get("token_type") or [NORMAL] * len(tokens), strict=True))
-    types |= dict.fromkeys(end_tokens(ids.__contains__), CONTROL)
+    ends = _marked_end_tokens(stored, types)
+    types |= dict.fromkeys(end_tokens(ids.__contains__) + ends, CONTROL)
+    if kind == "t5":
+        _expect(file, stored, "add_bos_token", usual=True)
+        _expect(file, stored, "add_eos_token", usual=True)
+    if kind in ("gpt2", "gemma4"):
+        _expect(file, stored, "metaspace.prepend_scheme", "never")
 
     named = {}
     for name, key in KEYS.items():
@@ -278,7 +310,8 @@ def tokenizer_from(file: Path, stored: Json) -> tuple[Json, Json]:
             if kind == "gpt2"
             else _sentencepiece(stored, ids, pieces)
         )
-        before = [named["bos"]] if stored.get("add_bos_token", starts) else []
+        # Gemma 4 needs its start token, though its first files say otherwise.
+        before = [named["bos"]] if kind == "gemma4" or stored.get("add_bos_token", starts) else []
         after = [named["eos"]] if stored.get("add_eos_token") else []
         content["post_processor"] = _surrounding(before, after, ids)
         content["model"] |= {"type": "BPE", "vocab": ids}
@@ -292,4 +325,4 @@ def tokenizer_from(file: Path, stored: Json) -> tuple[Json, Json]:
     # To be named makes a token special, which one that pads with ordinary text must not become.
     if types.get(named.get("pad", "")) == NORMAL:
         del named["pad"]
-    return content, {f"{name}_token": token for name, token in named.items()}
+    return content, {f"{name}_token": token for name, token in named.items()}, ends

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -83,9 +82,12 @@ def describe(folder: Path, adapter: Path | None, vocab_size: int) -> dict[str, A
         listed = read_optional_json(folder / file).get("eos_token_id")
         ends += listed if isinstance(listed, list) else [listed]
     ends = list(dict.fromkeys(token for token in ends if isinstance(token, int)))
+    if len(ends) > len(_END_KEYS):  # Those that llama.cpp knows by their spellings need no key.
+        spelled = gguf.end_tokens(lambda text: tokenizer.token_id(text) is not None)
+        ends[1:] = [token for token in ends[1:] if token not in map(tokenizer.token_id, spelled)]
+    if len(ends) > len(_END_KEYS):
+        raise Unsupported(f"{folder} has the end tokens {ends}, but GGUF holds only three")
     stored |= dict(zip(_END_KEYS, ends, strict=False))
-    if lost := ends[len(_END_KEYS) :]:
-        warnings.warn(f"GGUF holds three end tokens, so {lost} may not end an answer", stacklevel=2)
 
     def pieces(built: Any) -> Any:
         cutter = getattr(built, "pre_tokenizer", None) if "pre_tokenizer" in content else None

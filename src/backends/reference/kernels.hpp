@@ -59,6 +59,7 @@ void run(const ops::Int8Matmul& op, In<ops::Int8Matmul> in, const Tensor& out);
 void run(const ops::Int8MmDequant& op, In<ops::Int8MmDequant> in, const Tensor& out);
 void run(const ops::Int8ScaledMatmul& op, In<ops::Int8ScaledMatmul> in, const Tensor& out);
 void run(const ops::Int8MixedMatmul& op, In<ops::Int8MixedMatmul> in, const Tensor& out);
+void run(const ops::QuantizeInt5& op, In<ops::QuantizeInt5> in, Out<ops::QuantizeInt5> out);
 void run(const ops::QuantizeBlockInt8& op, In<ops::QuantizeBlockInt8> in,
          Out<ops::QuantizeBlockInt8> out);
 

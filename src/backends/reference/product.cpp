@@ -1,4 +1,5 @@
 #include "backends/reference/kernels.hpp"
+#include "ops/code_planes.hpp"
 
 namespace anybit::reference {
 namespace {
@@ -46,6 +47,33 @@ double StoredWeights::operator()(std::int64_t row, std::int64_t column) const {
   const CodePlanes planes(format_.bits);
   const double code = affine_code(planes, bytes + row * planes.row_bytes(columns_), column);
   return code * scale + scales_->offset(group);
+}
+
+void run(const ops::QuantizeInt5& /*op*/, In<ops::QuantizeInt5> in, Out<ops::QuantizeInt5> out) {
+  constexpr std::int64_t kGroup = ops::QuantizeInt5::format.group;
+  const std::int64_t width = in.x.shape()[1];
+  for (std::int64_t group = 0; group < out.scales.size(); ++group) {
+    const std::int64_t row = group / ceil_div(width, kGroup);
+    const std::int64_t first = group % ceil_div(width, kGroup) * kGroup;
+    std::array<float, kGroup> x{};
+    float furthest = 0;
+    for (std::int64_t i = 0; i < std::min(kGroup, width - first); ++i) {
+      const float value = x[static_cast<std::size_t>(i)] =
+          static_cast<float>(load(in.x, row * width + first + i));
+      if (std::isnan(value) || std::fabs(value) > std::fabs(furthest) ||
+          (value < 0 && value == -furthest))
+        furthest = value;
+    }
+    store(out.scales, group, furthest / -16);
+    const auto scale = static_cast<float>(load(out.scales, group));
+    std::array<std::uint8_t, kGroup> codes{};
+    std::ranges::transform(x, codes.begin(), [&](float value) {
+      const float level = std::clamp(std::nearbyint(value / scale), -16.0F, 15.0F);
+      return static_cast<std::uint8_t>(std::isnan(level) ? 16 : level + 16);
+    });
+    ops::write_planes<5>(codes.data(), kGroup,
+                         out.codes.data<std::uint8_t>() + group * CodePlanes(5).run_bytes());
+  }
 }
 
 void run(const ops::QuantizedEmbedding& op, In<ops::QuantizedEmbedding> in, const Tensor& out) {

@@ -168,7 +168,23 @@ void undo_order_of_value_heads(GgufConfig& c, std::int64_t key_heads, std::int64
   c.for_each_tensor("out_proj.weight", [&](Place& place) { place.inputs = inputs; });
 }
 
+/// Rope's pairs take turns among a picture's three coordinates, which in a text are all the
+/// position. llama.cpp does not turn a pair whose coordinate has had its share.
+void expect_all_pairs_to_turn(const GgufConfig& c) {
+  const Json sections = c.key("rope.dimension_sections");
+  std::vector<std::int64_t> shares;
+  for (const Json& share : sections.items()) shares.push_back(share.integer(0, 1 << 16));
+  shares.resize(4);
+  const std::int64_t round = shares[0] + shares[1] + shares[2] + shares[3];
+  const std::int64_t pairs = c.size("rope.dimension_count", c.head_size()) / 2;
+  for (std::int64_t pair = 0; pair < std::min(round, pairs); ++pair) {
+    if (pair >= 3 * shares[static_cast<std::size_t>(pair % 3)])
+      throw Unsupported(concat(sections.describe(), ", which leaves pairs unturned"));
+  }
+}
+
 void configure_qwen35(GgufConfig& c) {
+  expect_all_pairs_to_turn(c);
   const std::int64_t key_heads = c.size("ssm.group_count");
   const std::int64_t heads = c.size("ssm.time_step_rank");
   const std::int64_t value_size = c.size("ssm.inner_size") / heads;
@@ -199,28 +215,53 @@ void configure_qwen35(GgufConfig& c) {
 void configure_qwen35_moe(GgufConfig& c) {
   configure_qwen35(c);
   c.read_experts();
-  c.set("shared_expert_intermediate_size", c.size("expert_shared_feed_forward_length"));
+  const char* width = "expert_shared_feed_forward_length";
+  c.set("shared_expert_intermediate_size",
+        c.size(c.key(width) || !c.key("feed_forward_length") ? width : "feed_forward_length"));
   c.for_each_tensor("shared_expert_gate.weight",
                     [](Place& place) { place.shape = {1, place.shape.size()}; });
 }
 
 void configure_gpt_oss(GgufConfig& c) {
   c.read_experts();
+  c.set("intermediate_size", c.size("expert_feed_forward_length"));
+  c.set("sliding_window", c.size("attention.sliding_window"));
   c.read_sliding_layers(2);
+  if (const Json base = c.key("rope.freq_base_swa");
+      base && base.number() != c.key("rope.freq_base").number(10000))
+    throw Unsupported(concat(base.describe(), ", but only rope.freq_base is supported"));
   if (!c.rope.has("truncate")) c.rope.set("truncate", false);  // The first files do not say.
 }
 
-void set_rope_of_windows(GgufConfig& c) {
+/// What both Gemmas have: a rope for the windows, and a cap on the logits unless it is 0.
+void configure_gemma(GgufConfig& c, double usual_cap) {
+  if (const double cap = c.key("final_logit_softcapping").number(usual_cap); cap != 0)
+    c.set("final_logit_softcapping", cap);
   JsonMembers sliding;
-  sliding.set("rope_theta", c.key("rope.freq_base_swa").number(10000));
+  sliding.set("rope_theta",
+              c.key("rope.freq_base_swa").number(c.key("rope.local.freq_base").number(10000)));
   JsonMembers both;
   both.set("full_attention", c.rope.text()).set("sliding_attention", sliding.text());
   c.set("rope_parameters", both.text());
 }
 
+/// Ollama's converter has other names for Gemma 3's rope, and leaves out what its runner assumes.
+void read_ollamas_gemma3_rope(GgufConfig& c) {
+  if (!c.key("rope.global.freq_base") && !c.key("rope.local.freq_base") &&
+      !c.key("mm.tokens_per_image") && !c.metadata()["tokenizer.ggml.add_padding_token"] &&
+      !c.metadata()["tokenizer.ggml.add_unknown_token"])
+    return;
+  c.rope.set("rope_theta",
+             c.key("rope.freq_base").number(c.key("rope.global.freq_base").number(1e6)));
+  // All sizes but the smallest, whose context is shorter.
+  if (c.size("context_length") >= 131072 && c.key("rope.scaling.type").string("linear") == "linear")
+    c.rope.set("rope_type", R"("linear")").set("factor", c.key("rope.scaling.factor").number(8));
+}
+
 void configure_gemma3(GgufConfig& c) {
   c.read_sliding_layers(6);
-  set_rope_of_windows(c);
+  read_ollamas_gemma3_rope(c);
+  configure_gemma(c, 0);
   c.set("norms_include_one", true);
   // No file says this. Like llama.cpp, we know the one size that differs by its layers.
   constexpr std::int64_t kLayersOf27B = 62;
@@ -230,8 +271,11 @@ void configure_gemma3(GgufConfig& c) {
 }
 
 void configure_gemma4(GgufConfig& c) {
+  c.set("sliding_window", c.size("attention.sliding_window"));
   const std::vector<bool> slides = c.read_sliding_layers(6);
-  set_rope_of_windows(c);
+  if (const Json pattern = c.key("attention.sliding_window_pattern"); !pattern || slides.back())
+    pattern.reject("a list in which the last layer does not slide");
+  configure_gemma(c, 30);
   const std::int64_t window_head_size = c.size("attention.key_length_swa");
   c.expect("attention.value_length_swa", window_head_size);
   c.expect("rope.dimension_count_swa", window_head_size);
@@ -268,6 +312,9 @@ void configure_bert(GgufConfig& c) {
         matrix, [](Place& place) { place.shape = {place.shape.rows(), place.shape.columns()}; });
   c.set("type_vocab_size", c.rows_of("bert.embeddings.token_type_embeddings.weight", 1));
   if (!c.has_tensor("classifier.weight")) return;
+  c.expect("classifier.pooling_type", 2);  // The first token's row.
+  if (const Json activation = c.key("classifier.activation"))
+    activation.refuse_unless_one_of({"tanh"});
   c.set("architectures", R"(["BertForSequenceClassification"])")
       .set("num_labels", c.rows_of("classifier.weight", 1));
 }

@@ -16,7 +16,6 @@ std::string JsonMembers::text() const {
 GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Tensors& tensors)
     : architecture_(architecture), metadata_(file.metadata()), tensors_(tensors) {
   const std::int64_t heads = size("attention.head_count");
-  expect("attention.scale", 0);
   expect("attention.value_length", head_size());
 
   const auto table = std::ranges::find(tensors_, "token_embd.weight",
@@ -32,7 +31,12 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Tens
   const bool gpt2 = architecture == "gpt2";
   const bool bert = architecture == "bert";
   set("is_causal", key("attention.causal").boolean(!bert));
-  if (key("pooling_type").number(0) > 0) copy("pooling_type", key("pooling_type"));
+  // The last kind is a reranker's, which pools with its classifier.
+  if (const std::int64_t pooling = key("pooling_type").integer(-1, UINT32_MAX, 0); pooling > 0) {
+    if (pooling > (has_tensor("classifier.weight") ? 4 : 3))
+      throw Unsupported(concat(key("pooling_type").describe(), ", which is not supported"));
+    set("pooling_type", pooling);
+  }
   set("vocab_size", table->second.shape.rows());
   set("max_position_embeddings", size("context_length"));
   set("num_hidden_layers", layers());
@@ -50,9 +54,11 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Tens
   set("mlp_bias", has_tensor("model.layers.0.mlp.up_proj.bias"));
   set("tie_word_embeddings", !has_tensor("lm_head.weight"));
   set("eos_token_id", "[", join(end_tokens), "]");
-  if (key("final_logit_softcapping").number(0) != 0)
-    copy("final_logit_softcapping", key("final_logit_softcapping"));
-  read_rope();
+  constexpr const char* kSuppressed = "tokenizer.ggml.suppress_tokens";
+  if (metadata_.has(kSuppressed) && !metadata_[kSuppressed])
+    throw Unsupported(concat(file.source(), ": the list ", kSuppressed, " is too long"));
+  copy("suppress_tokens", metadata_[kSuppressed]);
+  if (!gpt2 && !bert) read_rope();
   for (std::int64_t i = layers(); i < size("block_count"); ++i) {
     const std::string unused = concat("blk.", i, ".");
     std::erase_if(tensors_,
@@ -91,26 +97,29 @@ bool GgufConfig::take_factors(const std::string& tensor, const std::string& name
 void GgufConfig::read_rope() {
   const double factor = key("rope.scaling.factor").number(key("rope.scale_linear").number(0));
   std::string type = key("rope.scaling.type").string("linear");
-  if (type == "none" || (type == "linear" && factor == 0)) type = "default";
+  const bool scaled = type != "none" && factor != 0 && factor != 1;
+  if (!scaled && (type == "none" || type == "linear" || type == "yarn")) type = "default";
   // Llama 3's scaling is stored as its result.
   if (!take_factors("rope_freqs", "rope_freqs")) rope.set("rope_freqs", "[]");
   rope.set("factor", factor).set("rope_theta", key("rope.freq_base").number(10000));
   if (take_factors("rope_factors_long", "long_factor") &&
       take_factors("rope_factors_short", "short_factor")) {
+    if (scaled) expect("rope.scaling.factor", 1);  // llama.cpp would divide by both.
     type = "longrope";
     rope.set("attention_factor", key("rope.scaling.attn_factor").number(1));
   } else {
     expect("rope.scaling.attn_factor", 1);
   }
   if (type == "yarn") {
-    expect("rope.scaling.yarn_ext_factor", 1);
-    expect("rope.scaling.yarn_log_multiplier", 0);
-    rope.copy("attention_factor", key("rope.scaling.yarn_attn_factor"));
+    // llama.cpp reads none of the keys that begin so. These three are transformers' own settings.
+    // yarn_attn_factor is not: the converter also fills it from a key that transformers ignores.
     for (const char* name : {"beta_fast", "beta_slow", "truncate"})
       rope.copy(name, key(concat("rope.scaling.yarn_", name)));
   }
-  if (type == "yarn" || type == "longrope")
-    rope.copy("original_max_position_embeddings", key("rope.scaling.original_context_length"));
+  if (type == "yarn" || type == "longrope") {
+    rope.set("original_max_position_embeddings",
+             size("rope.scaling.original_context_length", size("context_length")));
+  }
   rope.set("rope_type", io::quoted(type));
   const bool partial = architecture_ == "phi3" || architecture_.starts_with("qwen35");
   if (partial) rope.set("partial_rotary_factor", 1);
@@ -144,20 +153,25 @@ void GgufConfig::read_experts() {
   has_experts_ = true;
   set("num_experts", size("expert_count"));
   set("num_experts_per_tok", size("expert_used_count"));
-  set("moe_intermediate_size", size("expert_feed_forward_length"));
+  expect("expert_used_count", size("expert_used_count"));
+  if (key("expert_group_count").number(0) != 0) expect("expert_group_count", 1);
+  set("moe_intermediate_size", key("expert_feed_forward_length") || !key("feed_forward_length")
+                                   ? size("expert_feed_forward_length")
+                                   : size("feed_forward_length") / size("expert_used_count"));
 }
 
 std::vector<bool> GgufConfig::read_sliding_layers(std::int64_t period) {
   const std::int64_t window = key("attention.sliding_window").integer(0, 1 << 24, 0);
   const Json pattern = key("attention.sliding_window_pattern");
   const std::vector<Json> listed = pattern.items();
-  if (listed.size() == 1) period = pattern.integer(1, 4096);
+  if (listed.size() == 1) period = pattern.integer(0, 4096);
   if (listed.size() > 1 && std::ssize(listed) != layers())
     pattern.reject("one item for each layer");
   std::vector<bool> slides;
   std::vector<std::string_view> types;
   for (std::int64_t i = 0; i < layers(); ++i) {
-    const bool marked = listed.size() > 1 ? listed[slides.size()].boolean() : (i + 1) % period != 0;
+    const bool marked =
+        listed.size() > 1 ? listed[slides.size()].boolean() : period == 0 || (i + 1) % period != 0;
     slides.push_back(marked && window > 0);
     types.emplace_back(slides.back() ? R"("sliding_attention")" : R"("full_attention")");
   }

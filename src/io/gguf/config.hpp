@@ -36,6 +36,7 @@ class GgufConfig : public JsonMembers {
 
   /// A key that follows the architecture's name.
   Json key(std::string_view name) const { return metadata_[concat(architecture_, ".", name)]; }
+  const Json& metadata() const { return metadata_; }
   /// Of a list by layer, the first.
   std::int64_t size(std::string_view name, std::optional<std::int64_t> fallback = {}) const;
   bool has_tensor(const std::string& name) const { return tensors_.contains(name); }

@@ -4,32 +4,10 @@
 
 #include "anybit/core/parallel.hpp"
 #include "core/allocator.hpp"
+#include "ops/code_planes.hpp"
 
 namespace anybit::io {
 namespace {
-
-/// One plane of a run: bits kFrom to kFrom + kWidth of each code.
-template <int kWidth, int kFrom>
-void write_plane(const std::uint8_t* __restrict codes, std::uint8_t* __restrict plane) {
-  constexpr std::uint32_t kMask = ((1U << kWidth) - 1) * 0x01010101;
-  for (int i = 0; i < CodePlanes::kRun * kWidth / 32; ++i, plane += 4) {
-    std::uint32_t word = 0;
-    for (int shift = 0; shift < 8; shift += kWidth, codes += 4)
-      word |= (load_unaligned<std::uint32_t>(codes) >> kFrom & kMask) << shift;
-    std::memcpy(plane, &word, sizeof(word));
-  }
-}
-
-template <int kBits>
-void write_planes(const std::uint8_t* codes, std::int64_t count, std::uint8_t* out) {
-  constexpr CodePlanes kPlanes(kBits);
-  for (; count > 0;
-       count -= CodePlanes::kRun, codes += CodePlanes::kRun, out += kPlanes.run_bytes()) {
-    write_plane<kPlanes.low, 0>(codes, out);
-    if constexpr (kPlanes.high != 0)
-      write_plane<kPlanes.high, kPlanes.low>(codes, out + CodePlanes::kRun / 8 * kPlanes.low);
-  }
-}
 
 void write_nibbles(const std::uint8_t* __restrict codes, std::int64_t count,
                    std::uint8_t* __restrict out) {
@@ -41,6 +19,7 @@ using WriteCodes = void (*)(const std::uint8_t* codes, std::int64_t count, std::
 
 /// Null if a byte for each code is the stored form already.
 WriteCodes code_writer(const WeightFormat& format) {
+  using ops::write_planes;
   constexpr std::array<WriteCodes, 9> kByBits{nullptr,         nullptr,         write_planes<2>,
                                               write_planes<3>, write_planes<4>, write_planes<5>,
                                               write_planes<6>, nullptr,         write_planes<8>};

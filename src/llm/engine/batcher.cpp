@@ -1,6 +1,7 @@
 #include "llm/engine/batcher.hpp"
 
 #include <algorithm>
+#include <thread>
 
 #include "anybit/core/memory.hpp"
 #include "core/text.hpp"
@@ -45,7 +46,7 @@ std::exception_ptr no_room() {
 
 Digest Job::next_name() const {
   const auto page = sequence.tokens().subspan(names.size() * kPageTokens, kPageTokens);
-  return (names.empty() ? key->digest : names.back()).then(Digest::of(std::as_bytes(page)));
+  return (names.empty() ? key.digest : names.back()).then(Digest::of(std::as_bytes(page)));
 }
 
 Batcher::Batcher(std::shared_ptr<const Model> model, const EngineOptions& options)
@@ -62,12 +63,20 @@ Batcher::Batcher(std::shared_ptr<const Model> model, const EngineOptions& option
 
 Job Batcher::make_job(Request request) const {
   const ModelInfo& info = model_->info();
-  if (request.adapter.empty()) return {{std::move(request), info, context_}, 0, &info.cache_key};
-  const auto found = info.adapters.find(request.adapter);
-  if (found == info.adapters.end())
-    throw InvalidArgument(concat("the model was loaded with no adapter named ", request.adapter));
-  const auto place = static_cast<std::int32_t>(std::distance(info.adapters.begin(), found));
-  return {{std::move(request), info, context_}, place + 1, &found->second};
+  CacheKey key = info.cache_key;
+  std::int32_t adapter = 0;
+  if (!request.adapter.empty()) {
+    const auto found = info.adapters.find(request.adapter);
+    if (found == info.adapters.end())
+      throw InvalidArgument(concat("the model was loaded with no adapter named ", request.adapter));
+    adapter = static_cast<std::int32_t>(std::distance(info.adapters.begin(), found)) + 1;
+    key = found->second;
+  }
+  if (request.cache_scope) {
+    key = {key.digest.then(Digest::of("scope " + *request.cache_scope)), key.bytes_per_token,
+           key.label + ", in a scope", kPageTokens};
+  }
+  return {{std::move(request), info, context_}, adapter, std::move(key)};
 }
 
 EngineStats Batcher::stats() {
@@ -83,11 +92,14 @@ EngineStats Batcher::stats() {
 std::vector<Update> Batcher::step(Jobs arrived, std::span<const RequestId> cancelled) {
   waiting_.merge(arrived);
   for (const RequestId id : cancelled) end(id, StopReason::cancelled);
+  resume_filtered();
   make_room_to_generate();
   admit();
   std::size_t guesses = 0;
   const std::vector<Part> parts = choose_parts(guesses);
   if (!parts.empty()) run(parts, guesses);
+  if (parts.empty() && updates_.empty() && !running_.empty())  // All wait for their filters.
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
   return std::exchange(updates_, {});
 }
 
@@ -96,10 +108,9 @@ void Batcher::end(RequestId id, StopReason reason, std::exception_ptr error) {
   if (!node) return;
   Job& job = node.mapped();
   if (options_.cache && reason != StopReason::error) {
-    if (job.trail)
-      job.trail->store(*options_.cache, model_->info(), *job.key, job.sequence.tokens());
-    pool_.cache().store(*options_.cache, model_->info(), *job.key,
-                        job.sequence.tokens().first(job.computed), job.pages);
+    if (job.trail) job.trail->store(*options_.cache, job.key, job.sequence.tokens());
+    pool_.cache().store(*options_.cache, job.key, job.sequence.tokens().first(job.computed),
+                        job.pages);
   }
   drop_pages(job);
   job.sequence.stats().stop_reason = reason;
@@ -113,6 +124,7 @@ void Batcher::drop_pages(Job& job) {
   job.computed = 0;
   job.names.clear();
   job.trail.reset();
+  job.sequence.drop_waiting_logits();
 }
 
 /// Each running job gets a page for its last token, if need be from the youngest.
@@ -152,7 +164,7 @@ bool Batcher::follows_another(const Job& job) const {
   return std::ranges::any_of(running_, [&](const auto& entry) {
     const Job& other = entry.second;
     const std::size_t end = (other.names.size() + 1) * kPageTokens;
-    return other.reads_prompt() && other.adapter == job.adapter &&
+    return other.reads_prompt() && other.key.digest == job.key.digest &&
            end <= std::min(own.size(), other.sequence.length()) &&
            std::ranges::equal(own.first(end), other.sequence.tokens().first(end));
   });
@@ -180,7 +192,7 @@ bool Batcher::place(Job& job) {
       pool_.cache().write(segment, std::max(shared, segment.first), end, job.pages);
     };
     job.computed =
-        options_.cache->restore(*job.key, job.sequence.tokens().first(reusable), shared, take);
+        options_.cache->restore(job.key, job.sequence.tokens().first(reusable), shared, take);
     name_full_pages(job);
   }
   if (!shares_pages_) place_trail(job);
@@ -191,10 +203,10 @@ bool Batcher::place(Job& job) {
 
 /// Of what the job's pages hold, only the part up to a checkpoint counts as computed.
 void Batcher::place_trail(Job& job) {
-  job.trail = Trail::make(model_->info(), runner_.cells());
+  job.trail = Trail::make(model_->info(), runner_.cells(), job.key.step);
   if (options_.cache) {
     try {
-      job.trail->restore(*options_.cache, *job.key, job.sequence.tokens().first(job.computed));
+      job.trail->restore(*options_.cache, job.key, job.sequence.tokens().first(job.computed));
     } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): its first step will say so.
     }
     job.trail->expect_prompt(job.computed, job.sequence.length());
@@ -212,8 +224,15 @@ void Batcher::name_full_pages(Job& job) {
 std::vector<Batcher::Part> Batcher::choose_parts(std::size_t& guesses) {
   std::vector<Jobs::value_type*> generating;
   std::vector<Jobs::value_type*> reading;
-  for (auto& entry : running_)
-    (entry.second.reads_prompt() ? reading : generating).push_back(&entry);
+  for (auto& entry : running_) {
+    if (!entry.second.sequence.awaits_filter())
+      (entry.second.reads_prompt() ? reading : generating).push_back(&entry);
+  }
+  if (!generating.empty() && drafted_for_ != generating.front()->first) {
+    drafted_for_ = generating.front()->first;
+    speculator_.turn_to(generating.front()->second.key,
+                        generating.front()->second.sequence.tokens());
+  }
 
   std::vector<Part> parts;
   auto rows = static_cast<std::size_t>(Model::kBatchTokens);
@@ -291,7 +310,6 @@ void Batcher::run(std::span<const Part> parts, std::size_t guesses) {
 
 void Batcher::take(const Part& part, const Tensor& logits) {
   Job& job = running_.at(part.id);
-  GenerationStats& stats = job.sequence.stats();
   const bool had_answer = job.sequence.has_answer();
   job.computed = job.sequence.take(logits, part.piece.start + part.piece.tokens.size());
   if (job.trail) {
@@ -299,12 +317,33 @@ void Batcher::take(const Part& part, const Tensor& logits) {
     job.computed = job.trail->reach();
   }
   name_full_pages(job);
+  report(part.id, had_answer);
+}
+
+void Batcher::resume_filtered() {
+  for (auto next = running_.begin(); next != running_.end();) {
+    const RequestId id = next->first;
+    Sequence& sequence = (next++)->second.sequence;
+    const bool had_answer = sequence.has_answer();
+    try {
+      if (sequence.awaits_filter() && sequence.resume()) report(id, had_answer);
+    } catch (...) {  // A filter may throw anything.
+      end(id, StopReason::error, std::current_exception());
+    }
+  }
+}
+
+/// After the job's sequence has taken logits. That may end the job.
+void Batcher::report(RequestId id, bool had_answer) {
+  Job& job = running_.at(id);
+  GenerationStats& stats = job.sequence.stats();
   if (!had_answer) stats.prefill_seconds = job.age.seconds();
   if (had_answer) stats.decode_seconds = job.age.seconds() - stats.prefill_seconds;
-  if (job.sequence.stopped()) return end(part.id, stats.stop_reason);
+  if (job.sequence.stopped()) return end(id, stats.stop_reason);
+  job.sequence.start_filter();
   auto [prompt, tokens] = job.sequence.take_news();
   if (!prompt.empty() || !tokens.empty())
-    updates_.push_back({part.id, std::move(prompt), std::move(tokens), stats, {}});
+    updates_.push_back({id, std::move(prompt), std::move(tokens), stats, {}});
 }
 
 }  // namespace anybit::llm

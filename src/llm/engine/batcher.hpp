@@ -5,6 +5,7 @@
 //      └───────────┘ set aside, when an older one needs its pages
 //
 // A job that was set aside reads its own text again, as a prompt. That gives the same bits.
+// A job whose token filter is still at work keeps its logits, and sits out steps until it is done.
 #pragma once
 
 #include <map>
@@ -20,7 +21,7 @@ struct Job {
   Sequence sequence;
   /// As in `Piece`, and the key of its state.
   std::int32_t adapter;
-  const CacheKey* key;
+  CacheKey key;
 
   PagePool::Pages pages = {};
   /// The positions whose keys and values are in those.
@@ -66,6 +67,8 @@ class Batcher {
   std::vector<Part> choose_parts(std::size_t& guesses);
   void run(std::span<const Part> parts, std::size_t guesses);
   void take(const Part& part, const Tensor& logits);
+  void resume_filtered();
+  void report(RequestId id, bool had_answer);
   void name_full_pages(Job& job);
   void end(RequestId id, StopReason reason, std::exception_ptr error = {});
 
@@ -82,6 +85,8 @@ class Batcher {
   Jobs waiting_;
   Jobs running_;
   std::vector<Update> updates_;
+  /// The job that the draft model has last guessed for.
+  RequestId drafted_for_ = 0;
   std::uint64_t steps_ = 0;
   std::uint64_t set_aside_ = 0;
 };

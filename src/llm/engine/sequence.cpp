@@ -9,6 +9,17 @@
 #include "llm/logits.hpp"
 
 namespace anybit::llm {
+namespace {
+
+/// How long a step waits for a mask. Most take far less, and guesses need theirs at once.
+constexpr double kMaskPatience = 0.001;
+
+SamplingOptions without_suppressed(SamplingOptions sampling, const ModelInfo& info) {
+  for (const std::int32_t token : info.suppressed_tokens) sampling.logit_bias[token] = -INFINITY;
+  return sampling;
+}
+
+}  // namespace
 
 std::string_view to_string(StopReason reason) {
   constexpr std::array kNames{"running",      "end_token", "max_tokens",
@@ -24,9 +35,10 @@ Sequence::Sequence(Request request, const ModelInfo& info, std::int64_t context)
       context_(static_cast<std::size_t>(context)),
       max_tokens_(static_cast<std::size_t>(request.max_tokens)),
       vocab_size_(info.vocab_size),
-      sampler_(request.sampling),
+      sampler_(without_suppressed(request.sampling, info)),
       end_tokens_(request.end_tokens.value_or(info.end_tokens)),
       filter_(std::move(request.filter)),
+      filter_poll_(std::move(request.filter_poll)),
       logprobs_(request.logprobs) {
   if (request.max_tokens < 0)
     throw InvalidArgument(concat("max_tokens is ", request.max_tokens, ", but must be 0 or more"));
@@ -64,13 +76,12 @@ bool Sequence::pick(std::span<const float> logits) {
     return false;
   };
   if (max_tokens_ == 0) return stop(StopReason::max_tokens);
-  const auto answer = tokens().subspan(prompt_length_, answer_length());
   if (filter_) {
     allowed_.assign(static_cast<std::size_t>(ceil_div(vocab_size_, 32)), ~0U);
-    filter_(answer, allowed_);
+    filter_(answer(), allowed_);
   }
   const std::int32_t token =
-      sampler_.sample(logits, {tokens().first(prompt_length_), answer, allowed_});
+      sampler_.sample(logits, {tokens().first(prompt_length_), answer(), allowed_});
   stats_.decode_steps += has_answer() ? 1 : 0;
   if (std::ranges::count(end_tokens_, token) != 0) return stop(StopReason::end_token);
 
@@ -94,11 +105,22 @@ std::size_t Sequence::take(const Tensor& logits, std::size_t end) {
   if (of_prompt > 0) score_prompt(rows.slice(0, of_prompt));
   stats_.guessed += static_cast<std::int64_t>(tokens_.size() - length_);
   for (std::int64_t row = of_prompt; row < count; ++row) {
-    if (pick(rows.slice(row, 1).span<float>())) continue;
+    const std::span<const float> own = rows.slice(row, 1).span<float>();
+    if (!poll_filter(kMaskPatience)) {
+      waiting_logits_.assign(own.begin(), own.end());
+    } else if (pick(own)) {
+      continue;
+    }
     drop_guesses();
     return first + static_cast<std::size_t>(row) + 1;
   }
   return end;
+}
+
+bool Sequence::resume() {
+  if (!poll_filter(0)) return false;
+  pick(std::exchange(waiting_logits_, {}));
+  return true;
 }
 
 }  // namespace anybit::llm

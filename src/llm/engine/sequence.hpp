@@ -48,7 +48,14 @@ class Sequence {
   /// as if there were no guesses, for as long as they agree. Gives how many positions were computed
   /// from the right tokens.
   std::size_t take(const Tensor& logits, std::size_t end);
-  /// What that has added since the last call.
+  /// Lets the filter begin on its next mask.
+  void start_filter() const { poll_filter(0); }
+  /// Whether `take` has kept the last position's logits, since the filter's mask was not there.
+  bool awaits_filter() const { return !waiting_logits_.empty(); }
+  /// Picks that token if the mask is there now, and gives whether it has.
+  bool resume();
+  void drop_waiting_logits() { waiting_logits_.clear(); }
+  /// What `take` and `resume` have added since the last call.
   News take_news() { return std::exchange(news_, {}); }
 
   GenerationStats& stats() { return stats_; }
@@ -58,7 +65,13 @@ class Sequence {
   void score_prompt(const Tensor& rows);
   /// Gives whether the token is the next guess.
   bool pick(std::span<const float> logits);
+  bool poll_filter(double seconds) const {
+    return !filter_poll_ || filter_poll_(answer(), seconds);
+  }
   std::size_t answer_length() const { return length_ - prompt_length_; }
+  std::span<const std::int32_t> answer() const {
+    return tokens().subspan(prompt_length_, answer_length());
+  }
 
   Tokens tokens_;
   std::size_t prompt_length_;
@@ -71,6 +84,8 @@ class Sequence {
   Sampler sampler_;
   Tokens end_tokens_;
   TokenFilter filter_;
+  FilterPoll filter_poll_;
+  std::vector<float> waiting_logits_;
   std::vector<std::uint32_t> allowed_;
   std::optional<int> logprobs_;
   NGrams ngrams_;

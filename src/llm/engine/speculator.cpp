@@ -53,6 +53,13 @@ std::size_t Speculator::guess(Sequence& sequence, std::size_t streams, bool may_
   return drafts ? draft(sequence, cost, costs.seconds / static_cast<double>(streams), most) : 0;
 }
 
+void Speculator::turn_to(const CacheKey& key, std::span<const std::int32_t> text) {
+  if (!draft_) return;
+  const bool same_key = std::exchange(draft_key_, key.digest) == key.digest;
+  draft_->rewind(same_key ? draft_->reusable_prefix(text) / key.step * key.step : 0);
+  drafted_.clear();
+}
+
 std::size_t Speculator::draft(Sequence& sequence, double cost, double seconds, std::size_t most) {
   if (!draft_) return 0;
   const auto text = sequence.tokens();

@@ -18,6 +18,9 @@ class Speculator {
   /// Adds guesses to a sequence that is generated beside `streams` - 1 others, and gives how many.
   /// The draft model holds one text, so it should be offered to the same sequence each time.
   std::size_t guess(Sequence& sequence, std::size_t streams, bool may_draft);
+  /// Before the draft model is offered to another sequence. It keeps only as much of its text as
+  /// the prefix cache would give under that one's key, or its speed would tell of the rest.
+  void turn_to(const CacheKey& key, std::span<const std::int32_t> text);
   /// After a pass through the model with these streams and guesses, and nothing else.
   void learn(std::size_t streams, std::size_t guesses, double seconds);
 
@@ -41,6 +44,7 @@ class Speculator {
   std::int64_t vocab_size_;
   std::array<Costs, kMostStreams> costs_;
   std::optional<Session> draft_;
+  Digest draft_key_;
   /// The draft's last guesses, and the position of the first.
   Tokens drafted_;
   std::size_t drafted_at_ = 0;

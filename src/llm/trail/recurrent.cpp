@@ -24,8 +24,9 @@ class RecurrentTrail final : public Trail {
 
   void begin(std::size_t guesses, const Places& places) override {
     back_to(SIZE_MAX);
+    const std::size_t last_step = reach() / step_ * step_;
     for (std::size_t i = marks_.size(); i-- > 1;) {
-      if (!marks_[i - 1].lasting) drop(i - 1);
+      if (!marks_[i - 1].lasting && marks_[i - 1].position != last_step) drop(i - 1);
     }
     committed_ = marks_.size();
     for (std::size_t row = 0; row < places.from.size(); ++row) {
@@ -54,6 +55,7 @@ class RecurrentTrail final : public Trail {
     const std::size_t at = last.position;
     if (at <= near_end_ && (at == near_end_ || at == shared_ || at % kInterval == 0))
       last.lasting = true;
+    keeps |= step_ > 1 && at > near_end_ && at % step_ == 0;
     const auto spare = keeps || last.lasting ? pool_.take_spare() : std::nullopt;
     const Mark next{at + 1, spare.value_or(last.cell), false};
     if (!spare) marks_.pop_back();
@@ -81,7 +83,7 @@ class RecurrentTrail final : public Trail {
 
   // Each position that is tried would otherwise be computed, which takes far longer.
   void take_from(Find find, std::size_t length) override {
-    for (std::size_t position = length; position > reach(); --position) {
+    for (std::size_t position = length / step_ * step_; position > reach(); position -= step_) {
       const Tensor state = find(position);
       if (state.defined()) append(position, {state.raw(), state.bytes()});
     }
@@ -89,7 +91,9 @@ class RecurrentTrail final : public Trail {
 
   std::vector<Mark> kept(bool with_session) const override {
     std::vector<Mark> all(marks_.begin(), marks_.begin() + static_cast<std::ptrdiff_t>(committed_));
-    std::erase_if(all, [&](const Mark& mark) { return !mark.lasting && mark.position != reach(); });
+    const std::size_t last_step = reach() / step_ * step_;
+    std::erase_if(all,
+                  [&](const Mark& mark) { return !mark.lasting && mark.position != last_step; });
     if (with_session && all.size() > 2) all.erase(all.begin(), all.end() - 2);
     return all;
   }

@@ -69,9 +69,11 @@ void CellPool::write(std::int32_t cell, std::span<const std::byte> from) {
   }
 }
 
-std::unique_ptr<Trail> Trail::make(const ModelInfo& info, CellPool& pool) {
+std::unique_ptr<Trail> Trail::make(const ModelInfo& info, CellPool& pool, std::size_t step) {
   if (info.cells.empty()) return nullptr;
-  return info.window != 0 ? make_window_trail(pool, info) : make_recurrent_trail(pool);
+  auto trail = info.window != 0 ? make_window_trail(pool, info) : make_recurrent_trail(pool);
+  trail->step_ = step;
+  return trail;
 }
 
 Trail::~Trail() {
@@ -84,7 +86,7 @@ void Trail::drop(std::size_t index) noexcept {
 }
 
 void Trail::expect_prompt(std::size_t shared, std::size_t end) {
-  near_end_ = std::max(end - std::min(end, kOpeningTokens), reach());
+  near_end_ = std::max((end - std::min(end, kOpeningTokens)) / step_ * step_, reach());
   shared_ = shared > reach() + kShortWay ? shared : 0;
 }
 
@@ -94,14 +96,11 @@ void Trail::restore(PrefixCache& prefixes, const CacheKey& key, TokenSpan tokens
             tokens.size());
 }
 
-void Trail::store(PrefixCache& prefixes, const ModelInfo& info, const CacheKey& key,
-                  TokenSpan tokens) const {
+void Trail::store(PrefixCache& prefixes, const CacheKey& key, TokenSpan tokens) const {
   const CacheKey own = key_of_checkpoints(key, pool_.cell_bytes());
   for (const Mark& mark : kept(false)) {
-    prefixes.store_whole(own, tokens.first(mark.position), [&](std::span<std::byte> state) {
-      check_not_overwritten(info);
-      pool_.read(mark.cell, state);
-    });
+    prefixes.store_whole(own, tokens.first(mark.position),
+                         [&](std::span<std::byte> state) { pool_.read(mark.cell, state); });
   }
 }
 

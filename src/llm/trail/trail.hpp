@@ -52,8 +52,8 @@ class Trail {
     std::span<std::int32_t> pages;
   };
 
-  /// Null for a model that needs none.
-  static std::unique_ptr<Trail> make(const ModelInfo& info, CellPool& pool);
+  /// Null for a model that needs none. `step` is that of the key which it will be stored under.
+  static std::unique_ptr<Trail> make(const ModelInfo& info, CellPool& pool, std::size_t step = 1);
   Trail(const Trail&) = delete;
   Trail& operator=(const Trail&) = delete;
   virtual ~Trail();
@@ -72,8 +72,7 @@ class Trail {
 
   /// Takes the cache's last checkpoint within `tokens`, if that gets it further.
   void restore(PrefixCache& prefixes, const CacheKey& key, TokenSpan tokens);
-  void store(PrefixCache& prefixes, const ModelInfo& info, const CacheKey& key,
-             TokenSpan tokens) const;
+  void store(PrefixCache& prefixes, const CacheKey& key, TokenSpan tokens) const;
   /// As a saved session has it.
   std::vector<std::byte> save() const;
   /// False if that is no state of so many tokens.
@@ -108,6 +107,8 @@ class Trail {
   std::size_t shared_ = 0;
   /// Just before the prompt's end, where the next turn of a chat tends to differ.
   std::size_t near_end_ = 0;
+  /// The prefix cache gets checkpoints only at multiples of this.
+  std::size_t step_ = 1;
 };
 
 std::unique_ptr<Trail> make_recurrent_trail(CellPool& pool);

@@ -1,5 +1,6 @@
-// A folder with a file for each segment. There is no index and no lock: a file's name says what it
-// is, it appears by a rename, and its modification time says when it was last used.
+// A folder with a file for each segment. There is no index: a file's name says what it is, it
+// appears by a rename, and its modification time says when it was last used. Beside the folder, a
+// ledger has the sum of their sizes.
 #include <fcntl.h>
 #include <sys/stat.h>
 
@@ -7,6 +8,7 @@
 #include <map>
 
 #include "core/text.hpp"
+#include "runtime/cache/ledger.hpp"
 #include "runtime/cache/segment_file.hpp"
 
 namespace anybit {
@@ -16,10 +18,13 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::system_clock;
 
+/// Listing fewer files takes no longer than writing one.
+constexpr std::size_t kManyFiles = 32;
+
 class DiskTier final : public Tier {
  public:
   DiskTier(const fs::path& folder, std::size_t budget)
-      : folder_(folder / "prefixes-v1"), budget_(budget) {}
+      : folder_(folder / "prefixes-v1"), ledger_(folder / "prefixes-v1.used"), budget_(budget) {}
 
   std::size_t budget() const override { return budget_; }
   std::size_t cost(const CacheKey& key, std::size_t tokens) const override {
@@ -50,6 +55,7 @@ class DiskTier final : public Tier {
            const Tensor& state) override {
     make_private_folder(folder_);
     SegmentFile::write(path_of(id), key, id, tokens, state);
+    ledger_.add(cost(key, tokens.size()));
   }
 
   void remove(const Digest& id) noexcept override {
@@ -67,16 +73,18 @@ class DiskTier final : public Tier {
       utimensat(AT_FDCWD, path_of(id).c_str(), times.data(), AT_SYMLINK_NOFOLLOW);
       --time;
     }
+    in_use_ = chain.size();
   }
 
   void trim(std::size_t room) override {
-    const auto abandoned = fs::file_time_type::clock::now() - std::chrono::minutes(10);
-    std::size_t used = room;
-    for (const Found& file : files()) {
-      std::error_code ignored;
-      used += file.partial ? 0 : file.bytes;
-      if (file.partial ? file.time < abandoned : used > budget_) fs::remove(file.path, ignored);
-    }
+    if (const auto used = ledger_.used(); used && *used + room <= budget_) return;
+    make_private_folder(folder_);
+    ledger_.recount([&] { return remove_oldest(room); });
+  }
+
+  void check_writable() override {
+    make_private_folder(folder_);
+    NewFile(path_of({}), NewFile::Access::owner_only).append(bytes_of(budget_));
   }
 
   std::vector<PrefixCache::Entry> list() override {
@@ -110,6 +118,7 @@ class DiskTier final : public Tier {
       fs::remove(file.path, error);
       if (error) throw_file_error("remove", file.path, error.value());
     }
+    ledger_.remove();
   }
 
  private:
@@ -127,6 +136,28 @@ class DiskTier final : public Tier {
       if (mkdir(folder.c_str(), 0700) == 0 || errno == EEXIST) return;
     }
     throw_file_error("make", folder, errno);
+  }
+
+  /// Until `room` bytes are free. Gives the bytes that remain.
+  std::size_t remove_oldest(std::size_t room) const {
+    const auto abandoned = fs::file_time_type::clock::now() - std::chrono::minutes(10);
+    std::error_code ignored;
+    std::vector<Found> found = files();
+    for (const Found& file : found) {
+      if (file.partial && file.time < abandoned) fs::remove(file.path, ignored);
+    }
+    std::erase_if(found, [](const Found& file) { return file.partial; });
+    std::size_t kept = 0;
+    std::size_t used = 0;
+    while (kept < found.size() && used + found[kept].bytes + room <= budget_)
+      used += found[kept++].bytes;
+    // An eighth more go, or a full folder would be listed again for each new file.
+    if (kept < found.size() && kept >= kManyFiles) {
+      for (const std::size_t least = std::max(kept / 8 * 7, in_use_); kept > least;)
+        used -= found[--kept].bytes;
+    }
+    for (const Found& file : std::span(found).subspan(kept)) fs::remove(file.path, ignored);
+    return used;
   }
 
   fs::path path_of(const Digest& id) const { return folder_ / (id.hex() + ".kv"); }
@@ -154,7 +185,10 @@ class DiskTier final : public Tier {
   }
 
   fs::path folder_;
+  Ledger ledger_;
   std::size_t budget_;
+  /// So many of the latest files are the chain that is being extended.
+  std::size_t in_use_ = 0;
 };
 
 }  // namespace

@@ -18,7 +18,15 @@ using TokenSpan = std::span<const std::int32_t>;
 
 /// The name of the segment that starts at position `first`.
 Digest id_at(const CacheKey& key, TokenSpan tokens, std::size_t first) {
-  return key.digest.then(Digest::of(bytes_of(tokens.first(first + 1))));
+  return key.digest.then(Digest::of(bytes_of(tokens.first(first + key.step))));
+}
+
+TokenSpan whole_steps(const CacheKey& key, TokenSpan tokens) {
+  return tokens.first(tokens.size() / key.step * key.step);
+}
+
+void note_failed_write(Notes& notes, const Error& error) {
+  notes.add(concat("cannot cache prompts: ", error.what()));
 }
 
 /// The segments of one tier that hold a prefix of some tokens.
@@ -63,12 +71,13 @@ Chain walk(Tier& tier, const CacheKey& key, TokenSpan tokens, Notes& notes) {
     const Digest id = id_at(key, tokens, first);
     std::optional<Stored> stored =
         unless_damaged(tier, id, notes, [&] { return tier.find(key, id); });
-    if (!stored || stored->tokens.front() != tokens[first]) break;
+    if (!stored) break;
     const TokenSpan rest = tokens.subspan(first);
     const auto differs =
         std::mismatch(rest.begin(), rest.end(), stored->tokens.begin(), stored->tokens.end()).first;
-    chain.links.push_back(
-        {std::move(*stored), first, first + static_cast<std::size_t>(differs - rest.begin())});
+    const std::size_t matched = whole_steps(key, {rest.begin(), differs}).size();
+    if (matched == 0) break;
+    chain.links.push_back({std::move(*stored), first, first + matched});
   }
   return chain;
 }
@@ -83,13 +92,14 @@ void extend(const Chain& chain, const CacheKey& key, TokenSpan tokens,
   std::size_t room = 0;
   for (std::size_t first = chain.length(); first < tokens.size(); first += counts.back()) {
     std::size_t count = std::min(cache::kSegmentTokens, tokens.size() - first);
-    while (count > 0 && kept + room + tier.cost(key, count) > tier.budget()) --count;
+    while (count > 0 && kept + room + tier.cost(key, count) > tier.budget()) count -= key.step;
     if (count == 0) break;
     room += tier.cost(key, counts.emplace_back(count));
   }
 
   std::vector<Digest> ids = chain.ids();
   tier.touch(ids);
+  if (counts.empty()) return;
   tier.trim(room);
   std::size_t first = chain.length();
   for (const std::size_t count : counts) {
@@ -100,7 +110,7 @@ void extend(const Chain& chain, const CacheKey& key, TokenSpan tokens,
     first += count;
   }
   tier.touch(ids);
-  if (!counts.empty()) tier.trim(0);  // Other processes may have written meanwhile.
+  tier.trim(0);  // Other processes may have written meanwhile.
 }
 
 }  // namespace
@@ -153,6 +163,7 @@ PrefixCache::~PrefixCache() = default;
 
 std::size_t PrefixCache::restore(const CacheKey& key, TokenSpan tokens, std::size_t held,
                                  FunctionRef<void(const Segment&, std::size_t)> take) {
+  tokens = whole_steps(key, tokens);
   const auto locked = tiers_->lock();
   for (const std::unique_ptr<Tier>& tier : locked->tiers) {
     if (held >= tokens.size()) break;
@@ -171,12 +182,13 @@ std::size_t PrefixCache::restore(const CacheKey& key, TokenSpan tokens, std::siz
 
 void PrefixCache::store(const CacheKey& key, TokenSpan tokens,
                         FunctionRef<void(const Segment&)> fill) {
+  tokens = whole_steps(key, tokens);
   const auto locked = tiers_->lock();
   for (const std::unique_ptr<Tier>& tier : locked->tiers) {
     try {
       extend(walk(*tier, key, tokens, locked->notes), key, tokens, fill);
     } catch (const Error& error) {
-      locked->notes.add(concat("did not cache the prompt: ", error.what()));
+      note_failed_write(locked->notes, error);
     }
   }
 }
@@ -213,7 +225,7 @@ void PrefixCache::store_whole(const CacheKey& key, TokenSpan tokens,
       }
       tier->touch({&id, 1});
     } catch (const Error& error) {
-      locked->notes.add(concat("did not cache the prompt: ", error.what()));
+      note_failed_write(locked->notes, error);
     }
   }
 }
@@ -230,6 +242,15 @@ std::vector<PrefixCache::Entry> PrefixCache::list() {
 void PrefixCache::clear() {
   const auto locked = tiers_->lock();
   for (const std::unique_ptr<Tier>& tier : locked->tiers) tier->clear();
+}
+
+void PrefixCache::check_folder() {
+  const auto locked = tiers_->lock();
+  try {
+    for (const std::unique_ptr<Tier>& tier : locked->tiers) tier->check_writable();
+  } catch (const Error& error) {
+    note_failed_write(locked->notes, error);
+  }
 }
 
 std::vector<std::string> PrefixCache::take_notes() {

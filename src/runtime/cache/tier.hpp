@@ -44,8 +44,10 @@ class Tier {
   /// Marks a chain of segments as just used, the earlier ones as later: without those, the others
   /// could not be found, so they must go last.
   virtual void touch(std::span<const Digest> chain) = 0;
-  /// Removes the least recently used until `room` bytes of the budget are free.
+  /// Removes the least recently used until at least `room` bytes of the budget are free.
   virtual void trim(std::size_t room) = 0;
+  /// Throws an Error if `put` is sure to fail.
+  virtual void check_writable() {}
 
   virtual std::vector<PrefixCache::Entry> list() = 0;
   virtual void clear() = 0;

@@ -49,6 +49,7 @@ void add_int8_cases(Cases& cases) {
   for (const DType dtype : kFloatTypes) {
     for (const auto [rows, width, depth] : kProductShapes) {
       const Tensor x = cases.normal(dtype, {rows, depth});
+      cases.add({ops::QuantizeInt5{}, {x}});
       add_weight_only(cases, x, width, {Precision::exact});
       add_weight_only(cases, x, width, {Precision::fast});
       add_weight_only(cases, x, width, {Precision::exact, /*backward=*/true});
@@ -59,6 +60,7 @@ void add_int8_cases(Cases& cases) {
 
     const Tensor hard = hard_blocks(cases, dtype);
     cases.add({ops::QuantizeBlockInt8{}, {hard}});
+    cases.add({ops::QuantizeInt5{}, {hard}});
     add_weight_only(cases, hard, 9, {Precision::fast});
     // In f16, an error within its bound can decide whether these overflow.
     if (hard.dtype() != DType::f16) add_weight_only(cases, hard, 9, {Precision::fastest});

@@ -1,10 +1,11 @@
-// Quantizing to and from linear 8-bit codes. Rows are shared out among the threads; what needs
+// Quantizing to and from evenly spaced codes. Rows are shared out among the threads; what needs
 // whole columns is shared out in strips of columns, so that no two threads write to one place.
 #include <algorithm>
 #include <cmath>
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
+#include "ops/code_planes.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/quantized/int8.cpp"
@@ -149,6 +150,45 @@ void quantize_block_int8(const ops::QuantizeBlockInt8& /*op*/, In<ops::QuantizeB
   });
 }
 
+/// One group of 64 values, which is also one run of codes.
+HWY_INLINE void quantize_int5_group(const float* x, BFloat16& scale, std::uint8_t* planes) {
+  constexpr std::int64_t kGroup = ops::QuantizeInt5::format.group;
+  static_assert(kGroup == CodePlanes::kRun);
+  // With its sign as the lowest bit, a float orders by its magnitude, and a negative one wins ties.
+  auto furthest = hn::Zero(du32);
+  for (std::int64_t i = 0; i < kGroup; i += kLanes) {
+    const auto bits = hn::BitCast(du32, load_floats(x + i));
+    furthest = hn::Max(furthest, hn::Or(hn::ShiftLeft<1>(bits), hn::ShiftRight<31>(bits)));
+  }
+  const std::uint32_t turned = hn::GetLane(hn::MaxOfLanes(du32, furthest));
+  scale = BFloat16((turned < 2 ? 0 : std::bit_cast<float>(std::rotr(turned, 1))) / -16);
+  std::uint8_t codes[kGroup];
+  for (std::int64_t i = 0; i < kGroup; i += kLanes) {
+    Floats level = hn::Div(load_floats(x + i), splat(static_cast<float>(scale)));
+    level = hn::Min(hn::Max(hn::IfThenZeroElse(hn::IsNaN(level), level), splat(-16)), splat(15));
+    FullVector().store_bytes(hn::Add(hn::NearestInt(level), splat_int(16)), codes + i);
+  }
+  ops::write_planes<5>(codes, kGroup, planes);
+}
+
+void quantize_int5(const ops::QuantizeInt5& /*op*/, In<ops::QuantizeInt5> in,
+                   Out<ops::QuantizeInt5> out) {
+  constexpr std::int64_t kGroup = ops::QuantizeInt5::format.group;
+  const std::int64_t width = in.x.shape()[1];
+  const std::int64_t groups = ceil_div(width, kGroup);
+  parallel_for(
+      in.x.shape()[0], grain_for(width), [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+        std::vector<float> row(static_cast<std::size_t>(groups * kGroup));
+        for (; begin < end; ++begin) {
+          read_floats(in.x, begin * width, width, row.data());
+          for (std::int64_t i = 0, group = begin * groups; i < groups; ++i, ++group) {
+            quantize_int5_group(row.data() + i * kGroup, out.scales.data<BFloat16>()[group],
+                                out.codes.data<std::uint8_t>() + group * CodePlanes(5).run_bytes());
+          }
+        }
+      });
+}
+
 void vectorwise_dequant(const ops::Int8VectorwiseDequant& op, In<ops::Int8VectorwiseDequant> in,
                         const Tensor& out) {
   const Tensor& codes = in.codes;
@@ -194,6 +234,7 @@ void add_int8(KernelTable& table) {
   table.add(vectorwise_quant);
   table.add(double_quant);
   table.add(quantize_block_int8);
+  table.add(quantize_int5);
   table.add(vectorwise_dequant);
   table.add(mm_dequant);
 }
