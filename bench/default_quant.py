@@ -26,7 +26,7 @@ def llama_cpp_files(model: str, converter: Path) -> dict[str, Path]:
         WEIGHTS.mkdir(parents=True, exist_ok=True)
         whole = WEIGHTS / "whole.gguf"
         convert = [converter, hub.resolve(model), "--outtype", "bf16", "--outfile", whole]
-        subprocess.run([sys.executable, *convert], check=True, capture_output=True)
+        subprocess.run([sys.executable, *map(str, convert)], check=True, capture_output=True)
         silence_llama_cpp()
         for name, path in paths.items():
             quantize_with_llama_cpp(whole, name, path)

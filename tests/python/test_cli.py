@@ -13,7 +13,7 @@ import pytest
 
 import anybit
 from checkpoints import SMOLLM, edit_json
-from command import ANYBIT, anybit_command, anybit_json
+from command import ANYBIT, anybit_command, anybit_json, assert_one_line_error
 
 QUESTION = "What is the capital of France?"
 

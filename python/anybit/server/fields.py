@@ -47,7 +47,7 @@ def _is_slip(given: str, meant: str) -> bool:
 @cache
 def _spellings(kind: type["Fields"]) -> dict[str, str]:
     """By each name that a field goes by, the first of them."""
-    found = {}
+    found: dict[str, str] = {}
     for name, field in kind.model_fields.items():
         alias = field.validation_alias or name
         names = list(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias]))

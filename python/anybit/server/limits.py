@@ -1,6 +1,6 @@
 """Where an answer must end and what form it must have, under every name that clients use."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -28,7 +28,7 @@ TOKEN_LIMITS = (
 
 
 class NamedSchema(Fields):
-    binding = ("schema",)
+    binding: ClassVar[tuple[str, ...]] = ("schema",)
 
     schema_: Json | None = Field(None, alias="schema")
 
@@ -73,7 +73,7 @@ class StructuredOutputs(Fields):
 
 
 class Limits(Fields):
-    binding = (
+    binding: ClassVar[tuple[str, ...]] = (
         *TOKEN_LIMITS,
         *("stop", "json_schema", "regex", "choices", "grammar"),
         *("response_format", "structured_outputs"),
