@@ -16,7 +16,7 @@ from peers import silence_llama_cpp
 from shapes import quantize_with_llama_cpp
 
 FORMATS = ("Q8_0", "Q4_K_M")
-ROUNDS = 5
+ROUNDS = 3
 
 
 def llama_cpp_files(model: str, converter: Path) -> dict[str, Path]:

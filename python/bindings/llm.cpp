@@ -132,6 +132,7 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("output_size", [](Self self) { return self.info().output_size; })
       .def("embed", embed, "texts"_a, "seconds"_a, "pooling"_a, "normalize"_a, "skip"_a,
            "dimensions"_a, "progress"_a.none())
+      .def("check_files", [](Self self) { self.info().check_files(); })
       .def("owns",
            [](Self self, const SessionHandle& other) {
              return &other.session.model() == self.model.get();

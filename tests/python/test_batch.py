@@ -226,3 +226,16 @@ def test_no_part_of_a_plain_line_is_dropped(tmp_path):
     assert chat["response"]["body"]["usage"]["prompt_tokens"] == len("Be brief.1")
     for line, cause in zip(refused, ["system", "system", "prompt", "raw"], strict=True):
         assert cause in line["error"]["message"]
+
+
+def test_a_line_that_was_refused_is_answered_once_it_is_corrected(tiny, tmp_path):
+    good = {"prompt": "Hi", "max_tokens": 3}
+    beside = {"url": "/v1/completions", "body": {"prompt": "Hi"}, "max_tokens": 3}
+    lines = [good, beside, good | {"raw": "false"}, good | {"prompt": ["a", "b"]}, good]
+    source, out = write_lines(tmp_path / "in", lines), tmp_path / "out"
+    assert batch(tiny, source, out).returncode == 0
+    causes = [line["error"]["message"] for line in read_lines(out)[1:4]]
+    assert [cause.split()[0] for cause in causes] == ["beside", "raw", "a"]
+    assert batch(tiny, write_lines(source, [good] * 5), out).returncode == 0
+    assert batch(tiny, source, tmp_path / "fresh").returncode == 0
+    assert texts(out) == texts(tmp_path / "fresh")

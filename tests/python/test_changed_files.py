@@ -37,6 +37,7 @@ def test_a_server_lives_on_and_says_what_has_happened(tiny, damage, quant):
             response = server.http.post("/v1/completions", json=ASK)
             assert response.status_code == 500
             assert "model.safetensors has been overwritten or cut short" in response.text
+        assert server.http.get("/health").status_code == 503
 
 
 def test_nothing_of_the_other_weights_is_kept(tiny, tmp_path):

@@ -51,6 +51,9 @@ def text_of(response):
         ({"structured_outputs": {"json": SEVEN, "regex": None}}, "7"),
         ({"structured_outputs": {"choice": ["no"]}}, "no"),
         ({"structured_outputs": {"regex": "x{3}"}}, "xxx"),
+        ({"json_schema": {"name": "n", "strict": True, "schema": SEVEN}}, "7"),
+        ({"response_format": {"type": "json_object", "value": SEVEN}}, "7"),
+        ({"guided_json": json.dumps(SEVEN), "grammar": ""}, "7"),
         ({"ebnf": 'root ::= "y"'}, "y"),
     ],
 )
@@ -73,7 +76,12 @@ def test_it_is_honoured(server, path, fields, text):
         ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
         ({"json_schema": SEVEN, "guided_json": {"const": 8}}, "have different values"),
         ({"json_schema": {"const": 8}, "response_format": IN_SCHEMA}, "given twice"),
+        ({"json_schema": {"answer": "string"}}, "no keyword such as type"),
         ({"min_tokens": 5}, "min_tokens"),
+        ({"min_new_tokens": 5}, "min_new_tokens: anybit does not support"),
+        ({"include_stop_str_in_output": True}, "include_stop_str_in_output"),
+        ({"options": {"temperature": 0}}, "options.temperature"),
+        ({"documents": [{"text": "a"}]}, "documents"),
         ({"stop_token_ids": [5]}, "stop_token_ids"),
         ({"options": {"num_predict": 1}}, "options.num_predict"),
         ({"extra_body": {"guided_json": SEVEN}}, "extra_body.guided_json"),
@@ -91,6 +99,9 @@ def test_one_protocols_field_is_not_dropped_by_another(server):
         (CHAT, {"system": "Be brief."}),
         (CHAT, {"text": {"format": IN_SCHEMA}}),
         (CHAT, {"output_config": {"format": IN_SCHEMA}}),
+        (CHAT, {"input": "The secret is 4."}),
+        (CHAT, {"add_generation_prompt": False}),
+        (CHAT, {"messages": [{"role": "user", "content": "1", "images": ["aGk="]}]}),
         ("/v1/completions", HI),
     ]:
         response = server.http.post(path, json=ROUTES[path] | fields)

@@ -29,6 +29,12 @@ def read_requests(file: Path | None) -> Iterator[Line]:
                 yield Line(number, text.strip())
 
 
+def _has_failed(written: bytes) -> bool:
+    """Whether it is a whole line of an output that holds an error, and no answer."""
+    start = f'{{"id": "{ID_PREFIX}'.encode()
+    return written.startswith(start) and b', "response": null, "error": {' in written
+
+
 def _may_pass(result: Json) -> bool:
     return result["error"] is not None and result["error"]["code"] in PASSING_ERRORS
 
@@ -51,6 +57,8 @@ class Job(ExitStack):
         self._again: dict[int, Line] = {}
         #: The output's lines; those with an error; and those whose error may pass.
         self.done = self.failed = self.unanswered = 0
+        #: Of the last of those.
+        self.reason = ""
 
     def __enter__(self) -> "Job":
         try:
@@ -74,13 +82,14 @@ class Job(ExitStack):
             raise FileError(f"cannot write {path}: {reason}") from None
         return file
 
-    def _count(self, result: Json) -> None:
+    def _count(self, result: Json, *, again: bool) -> None:
         self.done += 1
         self.failed += result["error"] is not None
-        self.unanswered += _may_pass(result)
+        self.unanswered += again
+        self.reason = result["error"].get("message") if again else self.reason
 
     def _refuse(self, reason: str) -> InvalidArgument:
-        return InvalidArgument(f"{reason}; name another output, or delete that one")
+        return InvalidArgument(f"{reason}; name another output, or delete that file")
 
     def _resume(self) -> None:
         self._file.seek(0)
@@ -90,20 +99,21 @@ class Job(ExitStack):
             ids = (line.id, line.unchecked_id(self._model)) if line else (ID_PREFIX,)
             starts = (f'{{"id": "{one}"'.encode() for one in ids)
             place = f"line {self.done + 1} of {self._path}"
-            if not line or not any(start.startswith(written[: len(start)]) for start in starts):
-                raise self._refuse(f"{place} is no answer of this model to this input")
+            corrected = not any(start.startswith(written[: len(start)]) for start in starts)
+            if not line or (corrected and not _has_failed(written)):
+                raise self._refuse(f"{place} is no answer to this input")
             if not written.endswith(b"\n"):  # It was cut off, and is answered again.
                 self._lines = chain([line], self._lines)
                 break
             try:
                 result = json.loads(written)
-                if _may_pass(result):
+                if _may_pass(result) or corrected:
                     self._again[self.done] = line
             except (ValueError, LookupError, TypeError):
                 raise self._refuse(f"{place} is damaged") from None
             self._fingerprint = result.get("fingerprint", self._fingerprint)
             self._whole_bytes += len(written)
-            self._count(result)
+            self._count(result, again=self.done in self._again)
         if self.done and self._fingerprint is None and not self._unchecked:
             raise InvalidArgument(
                 f"{self._path} does not say which weights and options gave its answers; if they "
@@ -145,7 +155,7 @@ class Job(ExitStack):
     def _write(self, file: BinaryIO, result: Json) -> None:
         file.write(json.dumps(result).encode() + b"\n")
         file.flush()
-        self._count(result)
+        self._count(result, again=_may_pass(result))
 
     async def _try_again(
         self, answer: Answerer, at_once: int, report: Callable[[], object]

@@ -47,6 +47,10 @@ def _plain_request(service: Service, given: Json) -> tuple[str, Json]:
     """A prompt is a user's message, as for `anybit run`."""
     body = dict(given)
     system, raw = body.pop("system", None), body.pop("raw", False)
+    if not isinstance(raw, bool):
+        raise InvalidArgument(f"raw is {raw!r:.60}, but must be true or false")
+    if isinstance(prompts := body.get("prompt"), list) and set(map(type, prompts)) != {int}:
+        raise InvalidArgument("a line has one prompt, which is a string or a list of token ids")
     opening = [] if system is None else [{"role": "system", "content": system}]
     if "prompt" not in body and not isinstance(body.get("messages"), list):
         raise InvalidArgument("a line must have a prompt, a list of messages, or a url and a body")
@@ -77,6 +81,8 @@ def _request(service: Service, given: Json) -> tuple[str, Json]:
         raise InvalidArgument(f"a line must POST to one of these: {', '.join(CALLS)}")
     if not isinstance(body, dict):
         raise InvalidArgument("the body must be a JSON object")
+    if reason := CALLS[url].misplaced(given):
+        raise InvalidArgument(f"beside the body, {reason}")
     return url, body
 
 

@@ -95,7 +95,7 @@ def main(args: argparse.Namespace) -> int:
     )
     if job.unanswered:
         tell(
-            f"anybit: error: {job.unanswered} of them failed for a reason such as too little "
-            "memory; run the job again to retry those"
+            f"anybit: error: {job.unanswered} of them failed by no fault of their own; run the job "
+            f"again to retry those. The last reason: {job.reason}"
         )
     return 1 if job.unanswered else 0

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from anybit._core import Error, __version__
+from anybit._core import Error, FileError, __version__
 from anybit.server.answers import Answer, as_json, explain, read_body, refuse
 from anybit.server.calls import CALLS
 from anybit.server.errors import Refusal
@@ -106,6 +106,10 @@ def create_app(service: Service, access: Access) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Response:
+        try:
+            service.model._core.check_files()
+        except FileError:
+            return as_json({"status": "a file of the model has changed; restart the server"}, 503)
         return as_json({"status": "ok"})
 
     @app.get("/metrics")

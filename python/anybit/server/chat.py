@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from anybit._core import InvalidArgument
 from anybit.generation import Piece
 from anybit.server.completions import Alternatives, WithChoices, finish_reason, finite, spelling
 from anybit.server.fields import Fields, Items, Unsupported, also
@@ -50,6 +51,9 @@ class Message(Fields):
     reasoning_content: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: Unsupported = None
+    images: Unsupported = None
+    audio: Unsupported = None
 
     def plain(self) -> Json:
         calls = [
@@ -109,6 +113,7 @@ class ChatCompletion(WithChoices):
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     functions: Unsupported = None
     audio: Unsupported = None
 
@@ -117,6 +122,8 @@ class ChatCompletion(WithChoices):
         return bool(self.logprobs or self.top_logprobs)
 
     def ask(self) -> Ask:
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            raise InvalidArgument("add_generation_prompt: false needs continue_final_message")
         options = self.options(
             effort=self.reasoning_effort,
             logprobs=self.top_logprobs or 0 if self._scored else None,

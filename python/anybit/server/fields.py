@@ -38,7 +38,7 @@ def _letters(name: str) -> str:
 
 def _is_slip(given: str, meant: str) -> bool:
     """Whether a letter is missing, added, wrong or out of its place."""
-    if abs(len(given) - len(meant)) > 1 or len(given) < 4:
+    if abs(len(given) - len(meant)) > 1 or len(given) < 4 or given.startswith("min"):
         return False
     shuffled = len(given) > 4 and sorted(given) == sorted(meant)
     return shuffled or SequenceMatcher(None, given, meant).ratio() > 0.82
@@ -56,12 +56,13 @@ def _spellings(kind: type["Fields"]) -> dict[str, str]:
 
 
 @lru_cache(4096)
-def _objection(kind: type["Fields"], name: str) -> str | None:
-    """Why a field of this name, which `kind` does not have, cannot be ignored."""
+def _objection(kind: type["Fields"], name: str, is_set: bool) -> str | None:
+    """Why a field of this name, which `kind` does not have, cannot be ignored. One that is false,
+    0 or empty is not set."""
     for spelling, field in _spellings(kind).items():
         if field in kind.binding and _is_slip(_letters(name), _letters(spelling)):
             return f"anybit does not know this field; did you mean {spelling}?"
-    if kind.refused and re.fullmatch(kind.refused, _letters(name)):
+    if is_set and kind.refused and re.fullmatch(kind.refused, _letters(name)):
         return "anybit does not support this here, and it would change the answer"
     return None
 
@@ -78,14 +79,23 @@ class Fields(BaseModel):
 
     @classmethod
     def _check_unknown(cls, name: str, value: Any) -> None:
-        if reason := _objection(cls, name[:80]):
+        if reason := _objection(cls, name[:80], bool(value)):
             raise ValueError(f"{name:.80}: {reason}")
         if name == "format" and (value == "json" or isinstance(value, dict)):
             raise ValueError("format: anybit does not support this here; use response_format")
-        if isinstance(value, dict) and _letters(name) in map(_letters, _HOLDERS):
-            for inner in list(value)[:_MOST_FIELDS]:
-                if value[inner] and (inner == "format" or _objection(cls, inner[:80])):
-                    raise ValueError(f"{name}.{inner:.80}: anybit does not support this here")
+        holds = isinstance(value, dict) and _letters(name) in map(_letters, _HOLDERS)
+        if holds and (reason := cls.misplaced(value)):
+            raise ValueError(f"{name}.{reason}")
+
+    @classmethod
+    def misplaced(cls, fields: dict[str, Any]) -> str | None:
+        """Names one of `fields`, which stand elsewhere, that would have changed this request."""
+        for name, value in list(fields.items())[:_MOST_FIELDS]:
+            if value is not None and name in _spellings(cls):
+                return f"{name}: anybit reads this only among the request's own fields"
+            if value and (name == "format" or _objection(cls, name[:80], True)):
+                return f"{name:.80}: anybit does not support this here"
+        return None
 
     @model_validator(mode="before")
     @classmethod
@@ -98,7 +108,7 @@ class Fields(BaseModel):
         known, first = _spellings(cls), dict[str, str]()
         for name, value in given.items():
             if name not in known:
-                if value and cls.binding:
+                if cls.binding:
                     cls._check_unknown(name, value)
             elif given[other := first.setdefault(known[name], name)] != value and other != name:
                 raise ValueError(f"{other} and {name} are one field, and have different values")

@@ -1,8 +1,9 @@
 """Where an answer must end and what form it must have, under every name that clients use."""
 
+import json
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from anybit._core import InvalidArgument
 from anybit.server.fields import Fields, Items, also
@@ -10,12 +11,14 @@ from anybit.server.tools import Json
 
 #: -1 is no limit.
 MostTokens = Annotated[int, Field(ge=-1, lt=2**31)]
+#: vLLM and SGLang also take a schema as a string of JSON.
+Schema = Annotated[Json, BeforeValidator(lambda s: json.loads(s) if isinstance(s, str) else s)]
 #: Each asks for a limit or a constraint that anybit lacks.
 REFUSED_LIMITS = (
     "(max|min).*tok.*|(max|min)(gen|new)?len(gth)?|maxtime|tmaxpredictms|guided.*|structuraltag"
     "|stop(token|regex|strings|words).*|badwords.*|banned.*|allowedtokenids|ignoreeos|baneostoken"
     "|truncateprompttokens|logitsprocessors|grammar(lazy|triggers|string)|response(json)?schema"
-    "|responsemimetype|(thinking|reasoning)(token)?budget.*"
+    "|includestop.*|responsemimetype|(thinking|reasoning)(token)?budget.*"
 )
 TOKEN_LIMITS = (
     "max_tokens",
@@ -30,7 +33,7 @@ TOKEN_LIMITS = (
 class NamedSchema(Fields):
     binding: ClassVar[tuple[str, ...]] = ("schema",)
 
-    schema_: Json | None = Field(None, alias="schema")
+    schema_: Schema | None = also("schema", "value")
 
 
 class ResponseFormat(NamedSchema):
@@ -65,7 +68,7 @@ class StructuredOutputs(Fields):
     binding = ("json", "regex", "choice", "grammar", "json_object")
     refused = "(?!disable(anywhitespace|fallback)$).*"
 
-    json_: Json | None = Field(None, alias="json")
+    json_: Schema | None = Field(None, alias="json")
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
@@ -86,7 +89,7 @@ class Limits(Fields):
     n_predict: MostTokens | None = None
     num_predict: MostTokens | None = None
     stop: str | Items[str] | None = also("stop", "stop_sequences")
-    json_schema: Json | None = also("json_schema", "schema", "guided_json")
+    json_schema: Schema | None = also("json_schema", "schema", "guided_json")
     regex: str | None = also("regex", "guided_regex")
     choices: Items[str] | None = also("choices", "guided_choice")
     grammar: str | None = also("grammar", "guided_grammar", "ebnf")
@@ -115,7 +118,7 @@ class Limits(Fields):
         wants_object = other.json_object or any(one.type != "text" for one in formats)
         found: Json = {"schema": {"type": "object"}} if wants_object else {}
         for kind, values in asked.items():
-            if given := [value for value in values if value is not None]:
+            if given := [value for value in values if value not in (None, "")]:
                 if given.count(given[0]) < len(given):
                     raise InvalidArgument(f"the {kind} is given twice, with different values")
                 found[kind] = given[0]

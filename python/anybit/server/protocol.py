@@ -65,7 +65,10 @@ class Call(Limits):
         *("logit_bias", "tool_choice", "cache_salt", "output_config"),
     )
     #: With those of the other routes that would bring a part of the prompt.
-    refused = f"{REFUSED_LIMITS}|system|systemprompt|instructions|prompt|messages|tools"
+    refused = (
+        f"{REFUSED_LIMITS}|system|systemprompt|instructions|prompt|inputs?|messages|tools"
+        "|documents|images|chattemplate"
+    )
     #: Whether each event of a stream is named after its type. Otherwise `[DONE]` ends the stream.
     names_events: ClassVar[bool] = False
 

@@ -21,10 +21,11 @@ class Search(Fields):
     """A request's body."""
 
     binding = ("truncate", "dimensions", "top_n")
-    refused = f"{REFUSED_LIMITS}|maxchunksperdoc"
+    refused = f"{REFUSED_LIMITS}|maxchunksperdoc|instruction"
 
     model: str | None = None
     truncate: bool | None = also("truncate", "truncation")
+    truncation_direction: Literal["right", "Right"] | None = None
 
     @abstractmethod
     def find(self, searcher: Searcher, report: Progress) -> Found: ...
@@ -84,12 +85,13 @@ class Rerank(Search):
     top_n: Count | None = also("top_n", "top_k")
     return_documents: bool | None = None
     instruction: str | None = None
+    rank_fields: Items[Literal["text"]] | None = None
 
     def _texts(self) -> list[str]:
         return [given if isinstance(given, str) else given.text for given in self.documents]
 
     def find(self, searcher: Searcher, report: Progress) -> Found:
-        """Cohere's protocol cuts a long document, unless it is told not to."""
+        """Cohere's protocol cuts a long query or document, unless it is told not to."""
         return searcher.rerank(
             self.query,
             self._texts(),

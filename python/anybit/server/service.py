@@ -202,6 +202,8 @@ class Service:
         if tools.must_call:
             ids = {marker: tokenizer.token_id(marker) for marker in syntax.markers}
             special = {m: t for m, t in ids.items() if t is not None and tokenizer.is_control(t)}
+            if other := next((k for k in ("regex", "choices", "grammar") if k in options), None):
+                raise InvalidArgument(f"tool_choice requires a call, so it cannot go with {other}")
             options |= {"schema": None, "grammar": grammar_of_calls(syntax, tools, special)}
             options["think_first"] = syntax is not HARMONY  # Its grammar has the reasoning.
         return messages, options, syntax

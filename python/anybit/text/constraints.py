@@ -1,6 +1,7 @@
 """Holds an answer to a schema, a pattern, a list or a grammar, by masking tokens."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,23 @@ _STACK_BYTES = 256 * 2**20
 _stack_size_lock = threading.Lock()
 #: JSON as `json.dumps` spaces it. Given a free hand, a small model writes blanks without end.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+#: The keywords of JSON Schema that rule something out, and those that only describe.
+_RULES = re.compile(
+    r"type|enum|const|\$ref|(any|one|all)Of|not|if|required|format|contains|multipleOf"
+    r"|(pattern|min|max|exclusive|dependen).*|.*([pP]ropert(ies|yNames)|[iI]tems)"
+)
+_REMARKS = re.compile(r"title|description|default|examples|definitions|(\$|x-).*")
+
+
+def _unwrapped(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """JSON Schema ignores what it does not know, so these two would allow any answer."""
+    if any(_RULES.fullmatch(str(key)) for key in schema):
+        return schema
+    if isinstance(schema.get("schema"), Mapping):  # With its name, as OpenAI has it.
+        return _unwrapped(schema["schema"])
+    if unknown := [key for key in schema if not _REMARKS.fullmatch(str(key))]:
+        raise ValueError(f"it has {unknown[0]!r:.60}, but no keyword such as type or properties")
+    return schema
 
 
 def laid_out(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,7 +57,7 @@ def _grammar(kind: str, value: Any) -> str:
     if kind == "schema":
         if not isinstance(value, Mapping):
             raise ValueError("it must be a JSON object")
-        form, text = "json_schema", json.dumps(laid_out(value), allow_nan=False)
+        form, text = "json_schema", json.dumps(laid_out(_unwrapped(value)), allow_nan=False)
     elif kind == "choices":
         if isinstance(value, str) or not value or not all(isinstance(one, str) for one in value):
             raise ValueError("it must be a list of strings, and not empty")
