@@ -51,7 +51,7 @@ def kl_of(base, other):
 
 def kl_by_anybit(base, path):
     original = anybit.load(base, quant="none", precision="exact")
-    return anybit.load(path, precision="exact").perplexity(OTHER, against=original).kl
+    return anybit.load(path, quant="nf4", precision="exact").perplexity(OTHER, against=original).kl
 
 
 def test_the_divergence_is_that_of_the_logits(tmp_path):
@@ -64,7 +64,7 @@ def test_the_divergence_is_that_of_the_logits(tmp_path):
         for quant in ("none", "nf4")
     )
     options = ("--against", base, "--window", 200, "--precision", "exact")
-    got = anybit_json("perplexity", base, tmp_path / "text", *options)
+    got = anybit_json("perplexity", base, tmp_path / "text", *options, "--quant", "nf4")
     assert got["kl"] == pytest.approx(kl_of(p, q), rel=0.01)
     assert got["top1"] == pytest.approx(np.mean(p.argmax(1) == q.argmax(1)), abs=0.01)
     same = anybit_json("perplexity", base, tmp_path / "text", *options, "--quant", "none")
@@ -212,7 +212,7 @@ def test_the_end_tokens_of_the_config_are_kept(tmp_path):
         gguf_export.describe(base, None, 300)
     edit_json(base / "config.json", eos_token_id=[10, 11])
     keys = gguf_export.describe(base, None, 300)
-    assert {10, 11} <= {keys[f"tokenizer.ggml.{name}_token_id"] for name in ("eos", "eot", "eom")}
+    assert {10, 11} <= {keys.get(f"tokenizer.ggml.{n}_token_id") for n in ("eos", "eot", "eom")}
 
 
 def test_tokenizers_survive_the_way_through_gguf(tmp_path):
