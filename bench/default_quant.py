@@ -8,7 +8,7 @@ from statistics import median
 
 import anybit
 from anybit import hub
-from anybit.model import DEFAULT_WINDOW
+from anybit.llm.model import DEFAULT_WINDOW
 from engines import Engine
 from formats import TEXT, quality
 from models import WEIGHTS

@@ -12,7 +12,7 @@ import numpy as np
 
 import anybit
 from anybit import hub
-from anybit.model import DEFAULT_WINDOW
+from anybit.llm.model import DEFAULT_WINDOW
 from engines import Engine, measure
 from models import FORMATS, WEIGHTS
 from settings import Settings

@@ -33,7 +33,7 @@ def _anybit(
     import anybit
 
     anybit.set_num_threads(threads)
-    op = anybit._core.Op("matmul_4bit", shape=(SIDE, SIDE), precision=precision, blocksize=block)
+    op = anybit._core.product_op("nf4", shape=(SIDE, SIDE), precision=precision, group=block)
     # Plans would share equal weights.
     weights = (
         anybit.quantize_4bit(_matrix(SIDE, SIDE).astype(dtype), blocksize=block)

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import anybit
-from anybit import calibration, hub
-from anybit.tokenizer import Tokenizer
+from anybit import hub
+from anybit.quantizing import calibration
+from anybit.text.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parents[1]
 TEXT = ROOT / "examples/prose.txt"

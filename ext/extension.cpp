@@ -24,11 +24,18 @@ void add_kernels(anybit_plugin& table) {
   };
   table.prepare = [](void* context, const anybit_plugin_node* node, anybit_plugin_kernel* kernel,
                      Message* message) {
-    return guard(message, [&] { kernel->scratch_bytes = self(context).scratch_bytes(Node(node)); });
+    return guard(message, [&] {
+      std::unique_ptr<Kernel> made = self(context).prepare(Node(node));
+      kernel->scratch_bytes = made->scratch_bytes;
+      kernel->absorbed = made->absorbed;
+      kernel->data = made.release();
+    });
   };
-  table.run = [](void* context, void* /*kernel*/, const anybit_plugin_node* node,
-                 Message* message) {
-    return guard(message, [&] { self(context).run(Node(node)); });
+  table.release_kernel = [](void* /*context*/, void* kernel) {
+    delete static_cast<Kernel*>(kernel);
+  };
+  table.run = [](void* context, void* kernel, const anybit_plugin_node* node, Message* message) {
+    return guard(message, [&] { self(context).run(*static_cast<Kernel*>(kernel), Node(node)); });
   };
   table.run_series = [](void* context, const anybit_plugin_series* series, Message* message) {
     return guard(message, [&] { self(context).run_series(Series(series)); });

@@ -70,18 +70,33 @@ class Node {
   const anybit_plugin_node* node_;
 };
 
+/// A node that is ready to run, for the types that it was prepared with or fewer rows.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  virtual void run(Node node) = 0;
+
+  std::size_t scratch_bytes = 0;
+  /// Bit i: it has made its own form of constant input i, such as packed weights, and needs the
+  /// original no more.
+  std::uint64_t absorbed = 0;
+};
+
 class Series {
  public:
   using Key = std::array<std::uint64_t, 2>;
   explicit Series(const anybit_plugin_series* series) : series_(series) {}
 
   Key key() const { return std::to_array(series_->key); }
-  std::size_t size() const { return series_->count; }
-  /// Valid until the next call.
-  Node operator[](std::size_t index) const {
-    void* kernel = nullptr;
-    if (const auto* node = series_->node_at(series_->host, index, &kernel)) return Node(node);
-    throw std::runtime_error("anybit gave no node");
+  /// Calls `visit(kernel, node)` for each in turn. The node is valid during that call.
+  template <class Visitor>
+  void for_each(const Visitor& visit) const {
+    for (std::size_t i = 0; i < series_->count; ++i) {
+      void* kernel = nullptr;
+      const anybit_plugin_node* node = series_->node_at(series_->host, i, &kernel);
+      if (node == nullptr) throw std::runtime_error("anybit gave no node");
+      visit(*static_cast<Kernel*>(kernel), Node(node));
+    }
   }
 
  private:
@@ -120,10 +135,11 @@ class Extension {
   virtual const char* revision() const { return nullptr; }
   /// Why it declines the node; null if it takes it.
   virtual const char* objection(Node node) const = 0;
-  virtual std::size_t scratch_bytes(Node /*node*/) const { return 0; }
-  virtual void run(Node node) = 0;
+  /// The inputs that never change have their buffers.
+  virtual std::unique_ptr<Kernel> prepare(Node node) = 0;
+  virtual void run(Kernel& kernel, Node node) { kernel.run(node); }
   virtual void run_series(const Series& series) {
-    for (std::size_t i = 0; i < series.size(); ++i) run(series[i]);
+    series.for_each([](Kernel& kernel, Node node) { kernel.run(node); });
   }
 };
 

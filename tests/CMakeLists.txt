@@ -1,8 +1,8 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.c)
 list(FILTER sources EXCLUDE REGEX "/tests/(fuzz/[^/]*|plugins/.*|released/.*)$")
-add_executable(anybit_tests ${sources})
+add_executable(anybit_tests ${sources} ${PROJECT_SOURCE_DIR}/ext/extension.cpp)
 anybit_set_options(anybit_tests)
-target_include_directories(anybit_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(anybit_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/ext)
 target_link_libraries(anybit_tests PRIVATE anybit GTest::gmock_main nlohmann_json::nlohmann_json)
 # Tests spend their time in the library, so optimizing them only slows the build.
 target_compile_options(anybit_tests PRIVATE -O0)

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
 #include <random>
 
 #include "anybit/anybit.hpp"
@@ -60,6 +61,32 @@ inline Tensor random_floats(const Shape& shape, unsigned seed, float deviation =
 inline bool same_bits(const Tensor& a, const Tensor& b) {
   return a.size() == b.size() && a.dtype() == b.dtype() &&
          std::equal(a.raw(), a.raw() + a.bytes(), b.raw());
+}
+
+/// `quantized_matmul` for these weights.
+inline ops::QuantizedMatmul product_of(const Tensor& weights) { return {.shape = weights.shape()}; }
+inline ops::QuantizedMatmul product_of(const Quantized4Bit& weights,
+                                       Precision precision = Precision::exact,
+                                       bool backward = false) {
+  return {format_of(weights.type, weights.blocksize), weights.shape, precision, backward};
+}
+
+/// The inputs of `paged_attention` for one sequence, whose first row is at `start`.
+inline std::vector<Tensor> one_sequence(const Tensor& q, const Tensor& k, const Tensor& v,
+                                        const Tensor& keys, const Tensor& values,
+                                        std::int32_t start) {
+  std::vector<std::int32_t> positions(static_cast<std::size_t>(q.shape()[0]));
+  std::vector<std::int32_t> pages(static_cast<std::size_t>(keys.shape()[0]));
+  std::iota(positions.begin(), positions.end(), start);
+  std::iota(pages.begin(), pages.end(), 0);
+  return {q,
+          k,
+          v,
+          keys,
+          values,
+          ints(positions),
+          Tensor::zeros(DType::i32, {q.shape()[0]}),
+          Tensor::from(pages, {1, keys.shape()[0]})};
 }
 
 /// A registry with the cpu backend on one instruction set, and nothing to fall back on.

@@ -171,14 +171,20 @@ class Cuda final : public Driver {
     return kernels_[name] = kernel;
   }
 
-  void enqueue(const std::string& name, std::int64_t groups,
+  void enqueue(const std::string& name, const Grid& grid,
                std::span<const Argument> arguments) override {
     const Current current(context_);
     pointers_.clear();
     for (const Argument& argument : arguments)
       pointers_.push_back(const_cast<void*>(argument.data));
-    ANYBIT_CHECKED(cuLaunchKernel, find_kernel(name), static_cast<unsigned>(groups), 1, 1,
-                   kWorkGroup, 1, 1, 0, stream_, pointers_.data(), nullptr);
+    CUfunction kernel = find_kernel(name);
+    if (grid.shared_bytes != 0) {  // Past 48 KB in all, a kernel has to ask.
+      ANYBIT_CHECKED(cuFuncSetAttribute, kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                     static_cast<int>(grid.shared_bytes));
+    }
+    ANYBIT_CHECKED(cuLaunchKernel, kernel, static_cast<unsigned>(grid.groups), 1, 1,
+                   static_cast<unsigned>(grid.threads), 1, 1,
+                   static_cast<unsigned>(grid.shared_bytes), stream_, pointers_.data(), nullptr);
   }
 
   CUdevice device_ = 0;

@@ -32,8 +32,6 @@ void rope(Driver& gpu, Node n) {
              columns(n.in("x")), columns(n.in("table")));
 }
 
-bool is_paged(Node n) { return n.op() == "paged_attention"; }
-
 Heads heads_of(Node n) {
   const Tensor& keys = n.in("key_cache");
   const std::int64_t head_size = keys.shape[2] - (keys.dtype == ANYBIT_PLUGIN_I8 ? 1 : 0);
@@ -41,7 +39,7 @@ Heads heads_of(Node n) {
   return {.heads = columns(n.in("q")) / head_size,
           .kv_heads = keys.shape[1],
           .head_size = head_size,
-          .table_width = is_paged(n) ? columns(n.in("page_table")) : 0,
+          .table_width = columns(n.in("page_table")),
           .window = n.integer("window"),
           .scale = static_cast<float>(scale)};
 }
@@ -49,14 +47,12 @@ Heads heads_of(Node n) {
 void attention(Driver& gpu, Node n) {
   const Heads size = heads_of(n);
   const Tensor& keys = n.in("key_cache");
-  const bool paged = is_paged(n);
-  const auto context =
-      std::tie(keys, n.in("value_cache"), n.in(paged ? "positions" : "start"),
-               paged ? n.in("sequences") : kAbsent, paged ? n.in("page_table") : kAbsent, size);
+  const auto context = std::tie(keys, n.in("value_cache"), n.in("positions"), n.in("sequences"),
+                                n.in("page_table"), size);
   const std::int64_t tokens = rows(n.in("q"));
   gpu.launch("fill_cache", 2 * tokens * size.kv_heads, n.in("k"), n.in("v"), context);
 
-  const Tensor& sinks = paged ? n.in("sinks") : kAbsent;
+  const Tensor& sinks = n.in("sinks");
   constexpr std::array kByDtype{"attend_f32", "attend_f16", "attend_bf16", "attend_i8"};
   const std::int64_t crews = size.kv_heads * ceil_div(size.heads / size.kv_heads, kTeams);
   const std::int64_t splits = tokens <= kMostSplitRows ? kSplits : 1;
@@ -90,11 +86,9 @@ void self_attention(Driver& gpu, Node n) {
 }  // namespace
 
 void add_attention_ops(Launchers& table) {
-  const Launcher either{attention, objection_to_attention, bytes_of_partials};
   table.insert({{"rope_table", {rope_table}},
                 {"rope", {rope}},
-                {"attention", either},
-                {"paged_attention", either}});
+                {"paged_attention", {attention, objection_to_attention, bytes_of_partials}}});
   table["self_attention"] = {self_attention, [](Features /*features*/, Node n) {
                                return encoder_head_size(n) > kLargestHead ? kLargeHeads : nullptr;
                              }};

@@ -3,6 +3,16 @@
 namespace anybit::ext::gpu {
 namespace {
 
+class StatelessKernel final : public Kernel {
+ public:
+  StatelessKernel(Driver& gpu, const Launcher& launcher) : gpu_(gpu), run_(launcher.run) {}
+  void run(Node node) override { run_(gpu_, node); }
+
+ private:
+  Driver& gpu_;
+  decltype(Launcher::run) run_;
+};
+
 class Backend final : public Extension {
  public:
   explicit Backend(std::unique_ptr<Driver> driver) : driver_(std::move(driver)) {
@@ -23,12 +33,15 @@ class Backend final : public Extension {
     return check != nullptr ? check(driver_->features(), node) : nullptr;
   }
 
-  std::size_t scratch_bytes(Node node) const override {
-    const auto count = launchers_.at(node.op()).scratch_bytes;
-    return count != nullptr ? static_cast<std::size_t>(count(node)) : 0;
+  std::unique_ptr<Kernel> prepare(Node node) override {
+    const Launcher& launcher = launchers_.at(node.op());
+    std::unique_ptr<Kernel> kernel = launcher.prepare != nullptr
+                                         ? launcher.prepare(*driver_, node)
+                                         : std::make_unique<StatelessKernel>(*driver_, launcher);
+    if (launcher.scratch_bytes != nullptr)
+      kernel->scratch_bytes = static_cast<std::size_t>(launcher.scratch_bytes(node));
+    return kernel;
   }
-
-  void run(Node node) override { launchers_.at(node.op()).run(*driver_, node); }
 
   void run_series(const Series& series) override {
     driver_->run_recorded(series.key(), [&] { Extension::run_series(series); });

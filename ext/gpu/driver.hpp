@@ -23,6 +23,19 @@ struct Argument {
   std::size_t size;
 };
 
+/// The size of a launch.
+struct Grid {
+  Grid(std::int64_t count, std::int64_t size = kWorkGroup, std::size_t bytes = 0)
+      : groups(count), threads(size), shared_bytes(bytes) {}
+
+  std::int64_t groups;
+  /// In a group, which CUDA calls a block. The portable kernels all have `kWorkGroup`.
+  std::int64_t threads;
+  /// Besides what the kernel declares. In CUDA it is `extern __shared__`, and in OpenCL one more
+  /// parameter at the end.
+  std::size_t shared_bytes;
+};
+
 struct Features {
   /// Subnormal floats, and division that rounds correctly.
   bool exact_arithmetic = true;
@@ -36,12 +49,13 @@ class Driver : public Device {
   /// Queues a kernel. A Tensor is the three parameters of TENSOR, a whole number is an i64, a real
   /// one a float, a tuple is its members, and a struct is itself.
   template <class... Parameters>
-  void launch(const std::string& kernel, std::int64_t groups, const Parameters&... parameters) {
-    if (groups == 0) return;
-    if (groups > INT32_MAX) throw std::runtime_error("the tensors are too large for one launch");
+  void launch(const std::string& kernel, const Grid& grid, const Parameters&... parameters) {
+    if (grid.groups == 0) return;
+    if (grid.groups > INT32_MAX)
+      throw std::runtime_error("the tensors are too large for one launch");
     Packer packer;
     (packer.add(parameters), ...);
-    enqueue(kernel, groups, {packer.arguments.data(), packer.count});
+    enqueue(kernel, grid, {packer.arguments.data(), packer.count});
   }
 
   /// Queues what `launches` queues. That is the same whenever the key is, so a driver may replay
@@ -51,7 +65,7 @@ class Driver : public Device {
   }
 
  protected:
-  virtual void enqueue(const std::string& kernel, std::int64_t groups,
+  virtual void enqueue(const std::string& kernel, const Grid& grid,
                        std::span<const Argument> arguments) = 0;
 
  private:

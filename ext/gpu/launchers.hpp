@@ -9,10 +9,13 @@
 namespace anybit::ext::gpu {
 
 struct Launcher {
-  void (*run)(Driver& gpu, Node node);
+  /// For an op whose kernel keeps nothing between runs.
+  void (*run)(Driver& gpu, Node node) = nullptr;
   /// Gives null, or why the node is declined. If it is null itself, all are taken.
   const char* (*objection)(Features features, Node node) = nullptr;
   std::int64_t (*scratch_bytes)(Node node) = nullptr;
+  /// In place of `run`, for one that keeps something, such as what it has made of its weights.
+  std::unique_ptr<Kernel> (*prepare)(Driver& gpu, Node node) = nullptr;
 };
 
 using Launchers = std::map<std::string_view, Launcher>;

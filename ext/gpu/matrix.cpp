@@ -18,13 +18,27 @@ Format format_of(Family family, std::int64_t bits, std::int64_t group, std::int6
           .row_bytes = padded(family == Family::affine ? kPlaneRun : 1) * bits / 8,
           .group_stride = padded(family == Family::lookup ? 1 : static_cast<std::int64_t>(length)),
           .group_shift = std::countr_zero(length),
-          .family = family,
+          .family = static_cast<std::int32_t>(family),
           .low_bits = low_bits,
           .high_bits = static_cast<std::int32_t>(bits) - low_bits,
           .per_unit = 1};
 }
 
+template <class Enum>
+std::int32_t value_named(std::string_view name) {
+  const auto names = names_of(Enum{});
+  const auto* found = std::ranges::find(names, name);
+  if (found == names.end()) throw std::runtime_error("unknown choice " + std::string(name));
+  return static_cast<std::int32_t>(found - names.begin());
+}
+
 }  // namespace
+
+Matrix& Matrix::at(Node node, std::size_t first) {
+  for (Tensor* own : {&codes, &scales, &nested_scales, &nested_code, &nested_offset, &offsets})
+    *own = node.raw().inputs[first++];
+  return *this;
+}
 
 Matrix dense_matrix(const Tensor& weights) {
   const int bits = weights.dtype == ANYBIT_PLUGIN_F32 ? 32 : 16;
@@ -33,30 +47,19 @@ Matrix dense_matrix(const Tensor& weights) {
 }
 
 Matrix four_bit_matrix(Node n) {
-  const bool expands = n.op() == "dequantize_4bit";
-  const std::int64_t* shape = n.attribute("shape").integers;
   Matrix matrix{n.in("packed"), n.in("absmax"), n.in("nested_absmax"), n.in("nested_code"),
                 n.in("nested_offset")};
-  matrix.format = format_of(Family::lookup, 4, n.integer("blocksize"), expands ? 1 : shape[0],
-                            expands ? size(n.out()) : shape[1]);
-  matrix.format.scale_storage = given(matrix.nested_scales) ? Scales::nested : Scales::plain;
+  matrix.format = format_of(Family::lookup, 4, n.integer("blocksize"), 1, size(n.out()));
+  matrix.format.scale_storage =
+      value_named<ScaleStorage>(given(matrix.nested_scales) ? "nested" : "plain");
   std::copy_n(n.attribute("codebook").reals, matrix.codebook.size(), matrix.codebook.begin());
-  return matrix;
-}
-
-Matrix eight_bit_matrix(Node n) {
-  Matrix matrix{n.in("codes"), n.in("absmax")};
-  matrix.format = format_of(Family::bytes, 8, matrix.scales.rank == 2 ? 64 : 0, rows(matrix.codes),
-                            columns(matrix.codes));
-  matrix.format.per_unit = 1.0F / 127;
   return matrix;
 }
 
 Matrix stored_matrix(Node n, const std::string& prefix) {
   const auto in = [&](const char* name) { return n.in((prefix + name).c_str()); };
   const auto attribute = [&](const char* name) { return n.attribute((prefix + name).c_str()); };
-  const auto family =
-      choice<Family>(attribute("family").text, {"floats", "lookup", "bytes", "affine", "fp8"});
+  const auto family = static_cast<Family>(value_named<Family>(attribute("family").text));
   if (family == Family::floats) return dense_matrix(in("codes"));
 
   Matrix matrix{in("codes"),       in("scales"),        in("nested_scales"),
@@ -64,11 +67,8 @@ Matrix stored_matrix(Node n, const std::string& prefix) {
   const std::int64_t* shape = attribute("shape").integers;
   Format& format = matrix.format =
       format_of(family, attribute("bits").integer, attribute("group").integer, shape[0], shape[1]);
-  format.scale_storage =
-      choice<Scales>(attribute("scale_storage").text, {"plain", "nested", "powers", "two_level"});
-  format.offset_storage =
-      choice<Offsets>(attribute("offset_storage").text,
-                      {"none", "middle", "zero_points", "plain", "two_level", "shared"});
+  format.scale_storage = value_named<ScaleStorage>(attribute("scale_storage").text);
+  format.offset_storage = value_named<OffsetStorage>(attribute("offset_storage").text);
   format.per_unit = static_cast<float>(1 / attribute("unit").real);
   std::copy_n(attribute("codebook").reals, matrix.codebook.size(), matrix.codebook.begin());
   return matrix;

@@ -1,25 +1,20 @@
-// The weights of a product, however its op spells them, in the form that kernels/weights.cl takes.
+// The weights of a product, in the form that kernels/weights.cl takes.
 #pragma once
+
+#include <anybit/ops/format.hpp>
 
 #include "gpu/launchers.hpp"
 
 namespace anybit::ext::gpu {
 
-// The kernels have the same enums and structs.
-// NOLINTBEGIN(performance-enum-size)
-enum class Family : std::int32_t { floats, lookup, bytes, affine, fp8 };
-enum class Scales : std::int32_t { plain, nested, powers, two_level };
-enum class Offsets : std::int32_t { none, middle, zero_points, plain, two_level, shared };
-// NOLINTEND(performance-enum-size)
-
+/// The kernels have the same struct.
 struct Format {
   std::int64_t rows, columns;
   std::int64_t row_bytes;
   std::int64_t group_stride;
   std::int32_t group_shift;
-  Family family;
-  Scales scale_storage;
-  Offsets offset_storage;
+  /// The values of `Family`, `ScaleStorage` and `OffsetStorage`.
+  std::int32_t family, scale_storage, offset_storage;
   std::int32_t low_bits, high_bits;
   float per_unit;
 
@@ -33,6 +28,8 @@ struct Matrix {
   Format format{};
   std::array<float, 16> codebook{};
 
+  /// Takes its tensors from a node's inputs, from number `first` on.
+  Matrix& at(Node node, std::size_t first);
   /// Those of MATRIX.
   auto parameters() const {
     return std::tie(codes, scales, nested_scales, nested_code, nested_offset, offsets, format,
@@ -45,9 +42,8 @@ struct Matrix {
 };
 
 Matrix dense_matrix(const Tensor& weights);
-/// Of `matmul_4bit` and `dequantize_4bit`.
+/// Of `dequantize_4bit`.
 Matrix four_bit_matrix(Node node);
-Matrix eight_bit_matrix(Node node);
 /// Of the ops that have a format. Its inputs' and attributes' names begin with `prefix`.
 Matrix stored_matrix(Node node, const std::string& prefix = "");
 

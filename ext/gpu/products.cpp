@@ -1,4 +1,6 @@
 // Products with weights in any format, and the ops that expand such weights.
+#include <vector>
+
 #include "gpu/matrix.hpp"
 
 namespace anybit::ext::gpu {
@@ -33,10 +35,10 @@ struct Stack {
 void multiply_spread(Driver& gpu, const Tensor& x, std::int64_t rows, const Matrix& matrix,
                      const Ending& ending, const Tensor& experts = kAbsent,
                      const Stack& stack = {}) {
-  constexpr std::array kFamilies{"floats", "lookup", "bytes", "affine", "fp8"};
   const bool aligned = matrix.is_aligned(kRun);
-  const std::string family =
-      aligned ? kFamilies.at(static_cast<std::size_t>(matrix.format.family)) : "unaligned";
+  const std::string family(
+      aligned ? names_of(Family{}).at(static_cast<std::size_t>(matrix.format.family))
+              : "unaligned");
   const auto launch = [&](const char* shape, std::int64_t height, std::int64_t lines) {
     const std::int64_t across = ceil_div(matrix.format.rows / stack.count, kTeams * lines);
     gpu.launch(family + shape, ceil_div(rows, height) * across, x, rows, experts, stack,
@@ -63,16 +65,9 @@ void matmul(Driver& gpu, Node n) {
   multiply(gpu, n, n.in("a"), dense_matrix(n.in("b")), kAbsent, n.in("a").rank == 2);
 }
 
-void linear(Driver& gpu, Node n) {
-  multiply(gpu, n, n.in("x"), dense_matrix(n.in("weight")), n.in("bias"), false);
+void quantized_matmul(Driver& gpu, Node n) {
+  multiply(gpu, n, n.in("x"), stored_matrix(n), n.in("bias"), n.flag("backward"));
 }
-
-template <Matrix (*kMatrixOf)(Node)>
-void quantized_product(Driver& gpu, Node n) {
-  multiply(gpu, n, n.in("x"), kMatrixOf(n), n.in("bias"), n.flag("backward"));
-}
-
-Matrix only_matrix(Node n) { return stored_matrix(n); }
 
 void routed_matmul(Driver& gpu, Node n) {
   const Tensor& x = n.in("x");
@@ -83,26 +78,60 @@ void routed_matmul(Driver& gpu, Node n) {
                   {n.integer("first"), n.integer("count"), x.rank == 2 ? columns(experts) : 1});
 }
 
-void fused_linear(Driver& gpu, Node n) {
-  const Normed normed{n.in("x"), n.in("norm_weight"), n.in("norm_bias"), n.text("norm") == "layer",
-                      n.real("eps")};
-  spread(gpu, normed, n.scratch());
-  const auto multiply_layer = [&](std::size_t layer, Ending ending) {
-    const std::string prefix = "layers." + std::to_string(layer) + ".";
-    ending.bias = n.in((prefix + "bias").c_str());
-    multiply_spread(gpu, n.scratch(), rows(normed.x), stored_matrix(n, prefix), ending);
+/// Most of a model's nodes are of this op, so it reads its many attributes once.
+class FusedLinear final : public Kernel {
+ public:
+  static std::unique_ptr<Kernel> make(Driver& gpu, Node n) {
+    return std::make_unique<FusedLinear>(gpu, n);
+  }
+
+  FusedLinear(Driver& gpu, Node n)
+      : gpu_(gpu),
+        centres_(n.text("norm") == "layer"),
+        eps_(n.real("eps")),
+        gated_(n.flag("gated")),
+        activation_(
+            choice<Function>(n.text("activation"), {"none", "relu", "silu", "gelu", "gelu_tanh"})) {
+    while (layers_.size() < (gated_ ? 2 : n.raw().output_count)) {
+      const std::string prefix = "layers." + std::to_string(layers_.size()) + ".";
+      const Tensor& bias = n.in((prefix + "bias").c_str());
+      layers_.push_back(
+          {stored_matrix(n, prefix), static_cast<std::size_t>(&bias - n.raw().inputs)});
+    }
+  }
+
+  void run(Node n) override {
+    const Normed normed{n.in("x"), n.in("norm_weight"), n.in("norm_bias"), centres_, eps_};
+    spread(gpu_, normed, n.scratch());
+    const auto multiply_layer = [&](std::size_t index, Ending ending) {
+      auto& [matrix, bias] = layers_[index];
+      ending.bias = n.raw().inputs[bias];
+      multiply_spread(gpu_, n.scratch(), rows(normed.x), matrix.at(n, bias + 1), ending);
+    };
+    // The second layer of a gated pair waits in the output for the first.
+    if (gated_) multiply_layer(1, {n.out()});
+    multiply_layer(0, {.out = n.out(),
+                       .gate = gated_ ? n.out() : kAbsent,
+                       .residual = n.in("residual"),
+                       .function = activation_});
+    for (std::size_t layer = 1; layer < n.raw().output_count; ++layer)
+      multiply_layer(layer, {n.raw().outputs[layer]});
+  }
+
+ private:
+  struct Layer {
+    Matrix matrix;
+    /// Which input its bias is. Its matrix follows.
+    std::size_t bias;
   };
-  // The second layer of a gated pair waits in the output for the first.
-  const bool gated = n.flag("gated");
-  if (gated) multiply_layer(1, {n.out()});
-  multiply_layer(0, {.out = n.out(),
-                     .gate = gated ? n.out() : kAbsent,
-                     .residual = n.in("residual"),
-                     .function = choice<Function>(n.text("activation"),
-                                                  {"none", "relu", "silu", "gelu", "gelu_tanh"})});
-  for (std::size_t layer = 1; layer < n.raw().output_count; ++layer)
-    multiply_layer(layer, {n.raw().outputs[layer]});
-}
+
+  Driver& gpu_;
+  bool centres_;
+  double eps_;
+  bool gated_;
+  Function activation_;
+  std::vector<Layer> layers_;
+};
 
 void expand_rows(Driver& gpu, const Matrix& matrix, const Tensor& ids, const Tensor& out) {
   gpu.launch("expand_rows", groups_for(size(out)), matrix.parameters(), ids, out, size(out));
@@ -134,12 +163,9 @@ void add_products(Launchers& table) {
   };
   const auto bytes_of_narrow = [](Node n) { return rows(n.out()) * lora_rank(n) * kFloatBytes; };
   table.insert({{"matmul", with_spread(matmul)},
-                {"linear", with_spread(linear)},
-                {"matmul_4bit", with_spread(quantized_product<four_bit_matrix>)},
-                {"matmul_8bit", with_spread(quantized_product<eight_bit_matrix>)},
-                {"quantized_matmul", with_spread(quantized_product<only_matrix>)},
+                {"quantized_matmul", with_spread(quantized_matmul)},
                 {"routed_matmul", with_spread(routed_matmul)},
-                {"fused_linear", with_spread(fused_linear)},
+                {"fused_linear", {.scratch_bytes = bytes_of_spread, .prepare = FusedLinear::make}},
                 {"quantized_embedding", {quantized_embedding}},
                 {"dequantize_4bit", {dequantize_4bit}},
                 {"add_lora", {.run = add_lora, .scratch_bytes = bytes_of_narrow}}});

@@ -49,7 +49,11 @@ using Kernels = std::map<std::string_view, void (*)(Node)>;
 
 void add_basic_ops(Kernels& table);
 void add_attention_ops(Kernels& table);
-void add_four_bit_ops(Kernels& table);
+const char* objection_to_attention(Node n);
+void dequantize_4bit(Node n);
+/// For the products whose format MLX's own does not take.
+bool can_expand(Node n);
+void expanding_product(Node n);
 void scatter_reduce(Node n);
 void quantized_matmul(Node n);
 const char* objection_to_quantized_matmul(Node n);

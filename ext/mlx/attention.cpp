@@ -25,39 +25,67 @@ void rope(Node n) {
   write(n.out(), mx::concatenate({a * cosine - b * sine, b * cosine + a * sine}, 2));
 }
 
-/// The keys or the values of the paged cache, seen as [position, kv_head, element].
+std::vector<int> integers(const Tensor& tensor) {
+  mx::array all = mx::contiguous(view(tensor));
+  all.eval();
+  return {all.data<int>(), all.data<int>() + all.size()};
+}
+
+/// The keys or the values of one sequence, seen as [position, kv_head, element].
 class Cache {
  public:
-  Cache(const Tensor& pages, bool keys) : pages_(pages), keys_(keys) {}
+  Cache(const Tensor& pages, const int* table, bool keys)
+      : pages_(pages), table_(table), keys_(keys) {}
 
   mx::array read(int first, int last) const {
     return range(whole_pages(first, last), 0, first % kPage, first % kPage + last - first);
   }
 
   /// Rewrites only the pages that the new positions are in.
-  void append(int start, const Tensor& source) const {
-    const int count = narrow(rows(source));
+  void append(int start, const mx::array& source) const {
+    const int count = source.shape(0);
     const mx::array old = whole_pages(start, start + count);
     const int heads = old.shape(1);
     const int size = old.shape(2);
-    const mx::array fresh =
-        mx::reshape(mx::astype(floats(source), old.dtype()), {count, heads, size});
+    const mx::array fresh = mx::reshape(mx::astype(source, old.dtype()), {count, heads, size});
     const mx::array updated = mx::slice_update(old, fresh, mx::Shape{start % kPage, 0, 0},
                                                mx::Shape{start % kPage + count, heads, size});
-    const mx::array paged = mx::reshape(updated, {-1, kPage, heads, size});
-    write(pages_, mx::transpose(paged, keys_ ? Axes{0, 2, 3, 1} : Axes{0, 2, 1, 3}),
-          start / kPage * product(pages_, 1, 4));
+    const mx::array paged = mx::transpose(mx::reshape(updated, {-1, kPage, heads, size}),
+                                          keys_ ? Axes{0, 2, 3, 1} : Axes{0, 2, 1, 3});
+    for (std::int64_t done = 0; const Tensor& run : runs(start, start + count)) {
+      write(run, range(paged, 0, done, done + run.shape[0]));
+      done += run.shape[0];
+    }
   }
 
  private:
   using Axes = std::vector<int>;
 
+  /// The pages of these positions, with those that are neighbours in memory as one tensor.
+  std::vector<Tensor> runs(int first, int last) const {
+    const std::size_t page_bytes =
+        static_cast<std::size_t>(product(pages_, 1, 4)) * dtype_of(pages_).size();
+    std::vector<Tensor> all;
+    for (int page = first / kPage; page * kPage < last; ++page) {
+      if (all.empty() || table_[page] != table_[page - 1] + 1) {
+        all.push_back(pages_);
+        all.back().offset += static_cast<std::size_t>(table_[page]) * page_bytes;
+        all.back().shape[0] = 0;
+      }
+      ++all.back().shape[0];
+    }
+    return all;
+  }
+
   mx::array whole_pages(int first, int last) const {
-    const mx::array pages = range(view(pages_), 0, first / kPage, ceil_div(last, kPage));
+    std::vector<mx::array> parts;
+    for (const Tensor& run : runs(first, last)) parts.push_back(view(run));
+    const mx::array pages = mx::concatenate(parts, 0);
     return mx::flatten(mx::transpose(pages, keys_ ? Axes{0, 3, 1, 2} : Axes{0, 2, 1, 3}), 0, 1);
   }
 
   const Tensor& pages_;
+  const int* table_;
   bool keys_;
 };
 
@@ -66,21 +94,21 @@ mx::array by_head(const mx::array& x) {
   return mx::expand_dims(mx::swapaxes(mx::astype(x, mx::float32), 0, 1), 0);
 }
 
-void attention(Node n) {
-  const int start = view(n.in("start")).item<int>();
-  const int tokens = narrow(rows(n.in("q")));
+/// For so many `tokens` of one sequence, from this `row` of the batch and this `start` on.
+void attend(Node n, int row, int tokens, int start, const int* table) {
+  const auto own = [&](const char* name) { return range(view(n.in(name)), 0, row, row + tokens); };
   const int head_size = narrow(n.in("key_cache").shape[2]);
   const std::int64_t limit = n.integer("window");
   const int window = limit > 0 && limit < start + tokens ? narrow(limit) : start + tokens;
   const auto scale =
       static_cast<float>(n.has("scale") ? n.real("scale") : 1 / std::sqrt(head_size));
-  const Cache keys(n.in("key_cache"), true);
-  const Cache values(n.in("value_cache"), false);
-  keys.append(start, n.in("k"));
-  values.append(start, n.in("v"));
+  const Cache keys(n.in("key_cache"), table, true);
+  const Cache values(n.in("value_cache"), table, false);
+  keys.append(start, own("k"));
+  values.append(start, own("v"));
 
   const auto oldest = [&](int token) { return std::max(start + token + 1 - window, 0); };
-  const mx::array q = mx::reshape(view(n.in("q")), {tokens, -1, head_size});
+  const mx::array q = mx::reshape(own("q"), {tokens, -1, head_size});
   // A masked value still gets multiplied by zero, so a NaN would reach queries that do not see it.
   const bool maskable =
       tokens > 1 && mx::all(mx::isfinite(values.read(oldest(0), start + tokens))).item<bool>();
@@ -92,14 +120,33 @@ void attention(Node n) {
     const mx::array result = mx::fast::scaled_dot_product_attention(
         by_head(range(q, 0, first, last)), by_head(keys.read(oldest(first), start + last)),
         by_head(values.read(oldest(first), start + last)), scale, -1, "", age >= 0 && age < window);
-    write(n.out(), mx::swapaxes(result, 1, 2), first * columns(n.out()));
+    write(n.out(), mx::swapaxes(result, 1, 2), (row + first) * columns(n.out()));
+  }
+}
+
+void paged_attention(Node n) {
+  const std::vector<int> sequences = integers(n.in("sequences"));
+  const std::vector<int> positions = integers(n.in("positions"));
+  const std::vector<int> table = integers(n.in("page_table"));
+  for (auto first = sequences.begin(); first != sequences.end();) {
+    const auto end = std::upper_bound(first, sequences.end(), *first);
+    const std::ptrdiff_t row = first - sequences.begin();
+    attend(n, narrow(row), narrow(end - first), positions.begin()[row],
+           table.data() + *first * columns(n.in("page_table")));
+    first = end;
   }
 }
 
 }  // namespace
 
+const char* objection_to_attention(Node n) {
+  if (given(n.in("sinks"))) return "it has no attention sinks";
+  if (n.in("key_cache").dtype == ANYBIT_PLUGIN_I8) return "it reads no cache of bytes";
+  return size(n.out()) >= (1 << 30) ? "MLX's sizes have 32 bits" : nullptr;
+}
+
 void add_attention_ops(Kernels& table) {
-  table.insert({{"rope_table", rope_table}, {"rope", rope}, {"attention", attention}});
+  table.insert({{"rope_table", rope_table}, {"rope", rope}, {"paged_attention", paged_attention}});
 }
 
 }  // namespace anybit::ext::mlx

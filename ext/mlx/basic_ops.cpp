@@ -69,11 +69,6 @@ void layer_norm(Node n) {
   write(n.out(), given(n.in("bias")) ? y + floats(n.in("bias")) : y);
 }
 
-void linear(Node n) {
-  write_product(n.out(), mx::matmul(matrix(n.in("x")), mx::transpose(floats(n.in("weight")))),
-                n.in("bias"));
-}
-
 void slice(Node n) {
   const mx::array x = view(n.in("x"));
   const std::int64_t first = n.integer("first");
@@ -96,7 +91,6 @@ void add_basic_ops(Kernels& table) {
       {"rms_norm", rms_norm},
       {"layer_norm", layer_norm},
       {"matmul", [](Node n) { write(n.out(), mx::matmul(floats(n.in("a")), floats(n.in("b")))); }},
-      {"linear", linear},
       {"transpose", [](Node n) { write(n.out(), mx::transpose(view(n.in("x")))); }},
       {"slice", slice},
       {"embedding",

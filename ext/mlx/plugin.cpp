@@ -21,12 +21,24 @@ mx::Device choose_device() {
                            "', but here must be one of: " + (has_gpu ? "gpu, cpu" : "cpu"));
 }
 
+/// It only adds to MLX's lazy graph.
+class Tracer final : public Kernel {
+ public:
+  explicit Tracer(void (*trace)(Node)) : trace_(trace) {}
+  void run(Node node) override {
+    if (size(node.out()) != 0) trace_(node);
+  }
+
+ private:
+  void (*trace_)(Node);
+};
+
 class Mlx final : public Extension, public Device {
  public:
   Mlx() {
     add_basic_ops(kernels_);
     add_attention_ops(kernels_);
-    add_four_bit_ops(kernels_);
+    kernels_["dequantize_4bit"] = dequantize_4bit;
     kernels_["scatter_reduce"] = scatter_reduce;
     kernels_["quantized_matmul"] = quantized_matmul;
   }
@@ -40,6 +52,8 @@ class Mlx final : public Extension, public Device {
 
   const char* objection(Node n) const override {
     if (!kernels_.contains(n.op())) return "it has no kernel for this op";
+    // A cache is planned for millions of pages, of which attention views a few at a time.
+    if (n.op() == "paged_attention") return objection_to_attention(n);
     const auto too_large = [](const Tensor& x) { return size(x) >= (1 << 30); };
     if (too_large(n.out()) ||
         std::ranges::any_of(std::span(n.raw().inputs, n.raw().input_count), too_large))
@@ -51,13 +65,14 @@ class Mlx final : public Extension, public Device {
     return n.op() == "quantized_matmul" ? objection_to_quantized_matmul(n) : nullptr;
   }
 
-  void run(Node node) override {
-    evaluate([&] { trace(node); });
+  std::unique_ptr<Kernel> prepare(Node node) override {
+    return std::make_unique<Tracer>(kernels_.at(node.op()));
+  }
+  void run(Kernel& kernel, Node node) override {
+    evaluate([&] { kernel.run(node); });
   }
   void run_series(const Series& series) override {
-    evaluate([&] {
-      for (std::size_t i = 0; i < series.size(); ++i) trace(series[i]);
-    });
+    evaluate([&] { Extension::run_series(series); });
   }
 
   void* allocate(std::size_t bytes) override {
@@ -107,10 +122,6 @@ class Mlx final : public Extension, public Device {
 
  private:
   bool on_gpu() const { return device_ == mx::Device::gpu; }
-
-  void trace(Node node) const {
-    if (size(node.out()) != 0) kernels_.at(node.op())(node);
-  }
 
   template <class Body>
   void evaluate(const Body& body) const {

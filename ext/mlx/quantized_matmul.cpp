@@ -74,6 +74,7 @@ mx::array mxfp4_product(Node n, const mx::array& x, const mx::array& words) {
 }  // namespace
 
 const char* objection_to_quantized_matmul(Node n) {
+  if (can_expand(n)) return nullptr;
   const std::int64_t bits = n.integer("bits");
   const bool is_affine = n.text("family") == "affine" && (bits == 2 || bits == 4 || bits == 8);
   if (!is_affine && !is_mxfp4(n))
@@ -91,6 +92,7 @@ const char* objection_to_quantized_matmul(Node n) {
 }
 
 void quantized_matmul(Node n) {
+  if (can_expand(n)) return expanding_product(n);
   const int height = narrow(columns(n.out()));
   const mx::array words = mx::view(mx::reshape(view(n.in("codes")), {height, -1}), mx::uint32);
   const auto product = is_mxfp4(n) ? mxfp4_product : affine_product;

@@ -10,3 +10,6 @@ function(anybit_add_opencl_program target)
 endfunction()
 
 anybit_add_gpu_plugin(opencl anybit_add_opencl_program)
+if(ANYBIT_BUILD_TESTS)
+  target_sources(opencl_atomics_test PRIVATE launch_test.cpp)
+endif()

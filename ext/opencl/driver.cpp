@@ -155,13 +155,15 @@ class OpenCl final : public Driver {
   }
 
  private:
-  void enqueue(const std::string& name, std::int64_t groups,
+  void enqueue(const std::string& name, const Grid& grid,
                std::span<const Argument> arguments) override {
     cl_kernel kernel = find_kernel(name);
     for (cl_uint i = 0; i < arguments.size(); ++i)
       check(clSetKernelArg(kernel, i, arguments[i].size, arguments[i].data), "clSetKernelArg");
-    const std::size_t local = kWorkGroup;
-    const std::size_t global = static_cast<std::size_t>(groups) * local;
+    if (const auto last = static_cast<cl_uint>(arguments.size()); grid.shared_bytes != 0)
+      check(clSetKernelArg(kernel, last, grid.shared_bytes, nullptr), "clSetKernelArg");
+    const auto local = static_cast<std::size_t>(grid.threads);
+    const std::size_t global = static_cast<std::size_t>(grid.groups) * local;
     check(clEnqueueNDRangeKernel(queue_, kernel, 1, nullptr, &global, &local, 0, nullptr, nullptr),
           "clEnqueueNDRangeKernel");
   }

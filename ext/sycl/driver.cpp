@@ -79,10 +79,13 @@ class Sycl final : public Driver {
   }
 
  private:
-  void enqueue(const std::string& name, std::int64_t groups,
+  void enqueue(const std::string& name, const Grid& grid,
                std::span<const Argument> arguments) override {
+    if (grid.threads != kWorkGroup || grid.shared_bytes != 0)
+      throw std::logic_error("SYCL has only the portable kernels, whose groups are all alike");
     const std::size_t local = kWorkGroup;
-    sycl_kernels().at(name)(queue_, {static_cast<std::size_t>(groups) * local, local}, arguments);
+    sycl_kernels().at(name)(queue_, {static_cast<std::size_t>(grid.groups) * local, local},
+                            arguments);
   }
 
   sycl::device device_ = choose_device();

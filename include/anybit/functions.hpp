@@ -33,9 +33,10 @@ Tensor scatter_reduce(const Tensor& x, const Tensor& index, const Tensor& values
 
 Tensor rope_table(const Tensor& positions, const Tensor& frequencies);
 Tensor rope(const Tensor& x, const Tensor& table);
-/// Writes k and v into the caches, from position `start` on.
+/// `paged_attention` for one sequence. Writes k and v into the caches, from position `start` on.
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& key_cache,
-                 const Tensor& value_cache, std::int32_t start, const ops::Attention& options = {});
+                 const Tensor& value_cache, std::int32_t start,
+                 const ops::PagedAttention& options = {});
 
 }  // namespace anybit
 #pragma GCC visibility pop

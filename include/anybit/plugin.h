@@ -7,8 +7,9 @@
  * Compatibility. ANYBIT_PLUGIN_ABI changes only if old plug-ins cannot work any more. Otherwise
  * fields are only appended, to the structs that begin with their `size`: anybit reads the part of
  * a table that lies within it, and a plug-in must do the same for fields that it was built with
- * and an older anybit may lack. The other structs never change. An op's inputs and attributes keep
- * their meaning: a new one may be ignored, or else comes with a new op name.
+ * and an older anybit may lack. The other structs never change. An op may gain an input at
+ * its end, or an attribute. A plug-in is asked about a node that uses one only if it lists that in
+ * `additions`.
  *
  * Threads. Calls come from any thread, but one at a time. A plug-in is never unloaded.
  *
@@ -231,6 +232,9 @@ typedef struct anybit_plugin {
                     anybit_plugin_message* message);
   /* The most bytes that `allocate` can give at once. Optional. */
   uint64_t largest_buffer;
+  /* Optional. The inputs and attributes that ops have gained and that this plug-in honours, such
+   * as "paged_attention.value_size", and then NULL. docs/porting.md lists them. */
+  const char* const* additions;
 } anybit_plugin;
 
 /* Starts the plug-in. Gives a table that stays valid, or NULL and the reason, such as that there

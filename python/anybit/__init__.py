@@ -34,11 +34,11 @@ from anybit._core import (
     set_num_threads,
     set_wired_limit,
 )
-from anybit.chat_template import Message
 from anybit.choices import Precision, Quant, StopReason
-from anybit.engine import Engine, EngineGeneration
-from anybit.generation import Generation, ScoredToken
-from anybit.model import Model, Perplexity, load
+from anybit.llm.engine import Engine, EngineGeneration
+from anybit.llm.generation import Generation, ScoredToken
+from anybit.llm.model import Model, Perplexity, load
+from anybit.llm.options import Options
 from anybit.ops.basic import (
     add,
     attention,
@@ -82,9 +82,9 @@ from anybit.ops.int8 import (
     matmul_8bit_backward,
 )
 from anybit.ops.optimizer import OptimizerState, make_optimizer_state, optimizer_step
-from anybit.options import Options
 from anybit.quantizing import QuantizeReport, quantize
-from anybit.tokenizer import Tokenizer
+from anybit.text.chat_template import Message
+from anybit.text.tokenizer import Tokenizer
 
 __all__ = [
     "Engine",

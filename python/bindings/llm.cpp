@@ -1,4 +1,4 @@
-// Models and sessions, on token ids. The text around them is anybit/model.py.
+// Models and sessions, on token ids. The text around them is anybit/llm/model.py.
 #include "llm.hpp"
 
 #include <nanobind/stl/filesystem.h>
@@ -26,7 +26,7 @@ llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
                                 const std::optional<std::filesystem::path>& adapter,
                                 bool double_quant, nb::handle kv_bits,
                                 const std::map<std::string, std::filesystem::path>& adapters,
-                                bool long_context) {
+                                bool long_context, nb::handle batch_tokens) {
   llm::ModelOptions options{
       .adapter = adapter.value_or(""),
       .double_quant = double_quant,
@@ -34,6 +34,8 @@ llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
       .kv_bits = kv_bits.is_none() ? 0 : expect<int>(kv_bits, "kv_bits", "8 or None"),
       .adapters = adapters,
       .long_context = long_context};
+  if (!batch_tokens.is_none())
+    options.batch_tokens = expect<std::int64_t>(batch_tokens, "batch_tokens", "a whole number");
   if (!quant.is_none())
     options.quantization = llm::parse_quantization(expect<std::string>(quant, "quant", "a name"));
   if (!precision.is_none())
@@ -63,7 +65,7 @@ nb::dict describe_model(const std::filesystem::path& path, const llm::ModelOptio
   result["vocab_size"] = info.vocab_size;
   result["context_length"] = info.context_length;
   result["formats"] = formats;
-  result["quant"] = to_string(info.quantization);
+  result["quant"] = info.quantization;
   result["already_quantized"] = info.already_quantized;
   result["weight_bytes"] = info.weight_bytes;
   result["state_bytes_per_token"] = info.state_bytes_per_token();
@@ -120,7 +122,7 @@ void bind_model(nb::module_& module) {
   using Self = const ModelHandle&;
   nb::class_<ModelHandle>(module, "Model")
       .def_prop_ro("architecture", [](Self self) { return self.info().architecture; })
-      .def_prop_ro("quant", [](Self self) { return to_string(self.info().quantization); })
+      .def_prop_ro("quant", [](Self self) { return self.info().quantization; })
       .def_prop_ro("precision", [](Self self) { return to_string(self.info().precision); })
       .def_prop_ro("vocab_size", [](Self self) { return self.info().vocab_size; })
       .def_prop_ro("context_length", [](Self self) { return self.info().context_length; })
@@ -142,7 +144,7 @@ void bind_model(nb::module_& module) {
   nb::class_<llm::ModelOptions>(module, "ModelOptions", "How a model is to be loaded.")
       .def(nb::new_(&model_options), "quant"_a.none(), "precision"_a.none(), "adapter"_a.none(),
            "double_quant"_a, "kv_bits"_a.none(), "adapters"_a = nb::dict(),
-           "long_context"_a = false);
+           "long_context"_a = false, "batch_tokens"_a = nb::none());
   module.def("load_model", load_model, "folder"_a, "options"_a, "backend"_a.none(),
              "progress"_a.none());
   module.def("describe_model", describe_model, "path"_a, "options"_a);
@@ -157,7 +159,12 @@ void bind_session(nb::module_& module) {
   using llm::Session;
   nb::class_<SessionHandle>(module, "Session",
                             "One sequence of token ids, with its KV cache; see `Model.session`.")
-      .def(nb::init<const ModelHandle&>(), "model"_a)
+      .def(nb::init<const ModelHandle&, const std::string&>(), "model"_a, "adapter"_a = "")
+      .def_prop_ro("adapter",
+                   [](const SessionHandle& self) {
+                     const std::string& name = self.session.adapter();
+                     return name.empty() ? std::nullopt : std::optional(name);
+                   })
       .def_prop_ro(
           "tokens",
           [](SessionHandle& self) { return self.with_lock([](Session& s) { return s.tokens(); }); })

@@ -29,7 +29,8 @@ struct ModelHandle {
 
 /// Without the GIL, nothing else would keep two threads out of one session.
 struct SessionHandle {
-  explicit SessionHandle(const ModelHandle& model) : session(model.model) {}
+  SessionHandle(const ModelHandle& model, const std::string& adapter)
+      : session(model.model, adapter) {}
   explicit SessionHandle(llm::Session resumed) : session(std::move(resumed)) {}
 
   template <class Work>

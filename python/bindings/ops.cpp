@@ -63,8 +63,8 @@ struct OpHandle {
   ops::Op op;
 };
 
-void make_op(OpHandle* self, std::string_view name, const nb::kwargs& attributes) {
-  ops::Op op = ops::parse(name);
+OpHandle with_attributes(ops::Op op, const nb::kwargs& attributes) {
+  const std::string_view name = ops::name(op);
   for (const auto& attribute : attributes) {
     const auto key = nb::cast<std::string_view>(attribute.first);
     const auto fail = [&](const std::string& reason) {
@@ -78,7 +78,23 @@ void make_op(OpHandle* self, std::string_view name, const nb::kwargs& attributes
            ", which is out of range or of the wrong type");
     }
   }
-  new (self) OpHandle{op};
+  return {op};
+}
+
+void make_op(OpHandle* self, std::string_view name, const nb::kwargs& attributes) {
+  new (self) OpHandle(with_attributes(ops::parse(name), attributes));
+}
+
+/// `quantized_matmul` for weights that are `floats`, or as bitsandbytes has them: `int8` with a
+/// scale for each row, or 4 bits of a type, in groups.
+OpHandle make_product(std::string_view weights, bool nested, const nb::kwargs& attributes) {
+  ops::QuantizedMatmul op;
+  if (weights == "int8") {
+    op.format = ops::int8_format();
+  } else if (weights != "floats") {
+    op.format = format_of(parse_quant4(weights), 64, nested);
+  }
+  return with_attributes(op, attributes);
 }
 
 nb::object to_array(const Tensor& tensor, bool as_capsule) {
@@ -218,6 +234,7 @@ void bind_ops(nb::module_& module) {
   nb::class_<PlannedOp>(module, "PlannedOp")
       .def(nb::init<const OpHandle&, const nb::list&>(), "op"_a, "inputs"_a)
       .def("__call__", &PlannedOp::run, "x"_a);
+  module.def("product_op", make_product, "weights"_a, "nested"_a = false, "attributes"_a);
   module.def("call", call, "op"_a, "inputs"_a, "outputs"_a, "as_capsules"_a, "host_threads"_a,
              "on_cpu"_a = false);
   module.def("call_each", call_each, "pairs"_a, "host_threads"_a);

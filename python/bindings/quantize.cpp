@@ -1,4 +1,4 @@
-// Writing quantized models, and comparing models. The text around them is anybit/quantizing.py.
+// Writing quantized models, and comparing models. The text around them is anybit/quantizing/.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>

@@ -1,6 +1,9 @@
 #include "anybit/functions.hpp"
 
+#include <numeric>
+
 #include "api/call.hpp"
+#include "core/text.hpp"
 
 namespace anybit {
 
@@ -28,7 +31,7 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, flo
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  return call(ops::Linear{}, {x, weight, bias})[0];
+  return call(ops::QuantizedMatmul{.shape = weight.shape()}, {x, bias, weight})[0];
 }
 
 Tensor embedding(const Tensor& table, const Tensor& ids, DType dtype) {
@@ -45,9 +48,23 @@ Tensor rope_table(const Tensor& positions, const Tensor& frequencies) {
 }
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& key_cache,
-                 const Tensor& value_cache, std::int32_t start, const ops::Attention& options) {
-  return call(options,
-              {q, k, v, key_cache, value_cache, Tensor::borrow(&start, {DType::i32, {}})})[0];
+                 const Tensor& value_cache, std::int32_t start,
+                 const ops::PagedAttention& options) {
+  const auto count_of = [](const Tensor& x) { return x.shape().rank() == 0 ? 0 : x.shape()[0]; };
+  const std::int64_t tokens = count_of(q);
+  const std::int64_t pages = count_of(key_cache);
+  if (start < 0 || start + tokens > pages * ops::kPageTokens) {
+    throw InvalidArgument(concat("attention: start is ", start, ", but ", tokens,
+                                 " tokens from there do not fit a cache of ",
+                                 pages * ops::kPageTokens));
+  }
+  const auto counting = [](const Shape& shape, std::int32_t first) {
+    Tensor numbers = Tensor::empty(DType::i32, shape);
+    std::iota(numbers.data<std::int32_t>(), numbers.data<std::int32_t>() + shape.size(), first);
+    return numbers;
+  };
+  return call(options, {q, k, v, key_cache, value_cache, counting({tokens}, start),
+                        Tensor::zeros(DType::i32, {tokens}), counting({1, pages}, 0)})[0];
 }
 
 }  // namespace anybit

@@ -11,7 +11,8 @@ namespace {
 
 Tensor product_4bit(const Tensor& x, const Quantized4Bit& w, const Tensor& bias,
                     Precision precision, bool backward) {
-  return call(ops::Matmul4Bit{w.type, w.blocksize, w.shape, precision, backward},
+  const WeightFormat format = format_of(w.type, w.blocksize, w.nested_absmax.defined());
+  return call(ops::QuantizedMatmul{format, w.shape, precision, backward},
               {x, bias, w.packed, w.absmax, w.nested_absmax, w.nested_code, w.nested_offset})[0];
 }
 
@@ -108,13 +109,15 @@ Tensor int8_mixed_matmul(const Tensor& x, const QuantizedInt8& a, const Quantize
 Tensor matmul_8bit(const Tensor& x, const QuantizedInt8& weight, const Tensor& bias,
                    Precision precision) {
   const Tensor& codes = all_codes("matmul_8bit", "weight", weight);
-  return call(ops::Matmul8Bit{precision}, {x, bias, codes, weight.absmax})[0];
+  return call(ops::QuantizedMatmul{ops::int8_format(), codes.shape(), precision},
+              {x, bias, codes, weight.absmax})[0];
 }
 
 Tensor matmul_8bit_backward(const Tensor& grad, const QuantizedInt8& weight) {
   const Tensor& codes = all_codes("matmul_8bit_backward", "weight", weight);
-  return call(ops::Matmul8Bit{Precision::exact, /*backward=*/true},
-              {grad, {}, codes, weight.absmax})[0];
+  return call(
+      ops::QuantizedMatmul{ops::int8_format(), codes.shape(), Precision::exact, /*backward=*/true},
+      {grad, {}, codes, weight.absmax})[0];
 }
 
 }  // namespace anybit

@@ -81,10 +81,11 @@ std::vector<Timing> time_beside_cpu(const std::shared_ptr<Backend>& backend) {
   };
   for (const std::int64_t rows : {1, 8, 256}) {
     const Tensor x = random_matrix(rows);
-    add("NF4", ops::Matmul4Bit{.shape = weight.shape(), .precision = Precision::fast},
+    add("NF4", ops::QuantizedMatmul{format_of(Quant4::nf4, 64), weight.shape(), Precision::fast},
         {x, {}, nf4[0], nf4[1]});
-    add("int8", ops::Matmul8Bit{Precision::fast}, {x, {}, int8[0], int8[1]});
-    add("f32", ops::Linear{}, {x, weight});
+    add("int8", ops::QuantizedMatmul{ops::int8_format(), weight.shape(), Precision::fast},
+        {x, {}, int8[0], int8[1]});
+    add("f32", ops::QuantizedMatmul{.shape = weight.shape()}, {x, {}, weight});
   }
   return timings;
 }

@@ -30,15 +30,25 @@ std::vector<fs::path> files_with(const fs::path& folder,
 
 }  // namespace
 
-Checkpoint::Checkpoint(fs::path path, Parts parts) : path_(std::move(path)), parts_(parts) {
+Checkpoint::Checkpoint(fs::path path, Parts parts) : path_(std::move(path)) {
   if (!is_listed(path_))
     throw FileError(concat("model folder ", path_.string(), " does not exist"));
   if (std::error_code ignored; !fs::is_directory(path_, ignored)) {
-    open_gguf();
+    gguf_ = std::make_shared<const GgufModel>(path_);
+    config_ = gguf_->config();
+  } else {
+    read_configs();
+  }
+  if (parts == Parts::all) open_tensors();
+}
+
+void Checkpoint::open_tensors() {
+  parts_ = Parts::all;
+  if (gguf_) {
+    for (const auto& [name, place] : gguf_->tensors())
+      places_.emplace(name, Place{place.file, place.name});
     return;
   }
-  read_configs();
-  if (parts == Parts::config_only) return;
   const fs::path weights = weights_file();
   if (weights.extension() == ".json") {
     open_shards(Json::read(weights));
@@ -52,14 +62,6 @@ Checkpoint::Checkpoint(fs::path path, Parts parts) : path_(std::move(path)), par
   if (const auto file = settings_file();
       file && !quantization_ && std::ranges::any_of(places_, is_packed))
     quantization_ = Json::read(*file);
-}
-
-void Checkpoint::open_gguf() {
-  gguf_ = std::make_shared<const GgufModel>(path_);
-  config_ = gguf_->config();
-  if (parts_ == Parts::config_only) return;
-  for (const auto& [name, place] : gguf_->tensors())
-    places_.emplace(name, Place{place.file, place.name});
 }
 
 void Checkpoint::read_configs() {

@@ -22,6 +22,9 @@ class Checkpoint {
   /// Checks every header, and reads no weights. Throws FileError, FormatError or Unsupported.
   explicit Checkpoint(std::filesystem::path path, Parts parts = Parts::all);
 
+  /// Makes one that is `config_only` whole. It throws as the constructor does.
+  void open_tensors();
+
   const std::filesystem::path& path() const { return path_; }
   /// Null for a folder.
   const GgufModel* gguf() const { return gguf_.get(); }
@@ -62,7 +65,6 @@ class Checkpoint {
   };
 
   const Place& place_of(const std::string& name) const;
-  void open_gguf();
   void read_configs();
   /// The first GPTQ and AWQ models say how they are quantized in a file of its own.
   std::optional<std::filesystem::path> settings_file() const;
@@ -71,7 +73,7 @@ class Checkpoint {
   [[noreturn]] void explain_missing_weights() const;
 
   std::filesystem::path path_;
-  Parts parts_;
+  Parts parts_ = Parts::config_only;
   std::shared_ptr<const GgufModel> gguf_;
   Json config_;
   Json generation_config_;

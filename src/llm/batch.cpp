@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/allocator.hpp"
 #include "core/text.hpp"
 
 namespace anybit::llm {
 
-void check_tokens(const ModelInfo& info, std::span<const std::int32_t> tokens, std::size_t after,
+void check_tokens(const ModelInfo& info, TokenSpan tokens, std::size_t after,
                   std::int64_t context) {
   if (tokens.empty()) throw InvalidArgument("the prompt is empty");
   if (std::cmp_greater(after + tokens.size(), context)) {
@@ -29,90 +28,115 @@ void check_tokens(const ModelInfo& info, std::span<const std::int32_t> tokens, s
   }
 }
 
-void expect_generator(const Model& model) {
+const Model& expect_generator(const Model& model) {
   if (const Task task = model.info().task; task != Task::generation) {
     throw InvalidArgument(concat("the model is for ", to_string(task),
                                  ", and generates no text; use ",
                                  task == Task::embedding ? "embed" : "rerank"));
   }
+  return model;
 }
 
-Tensor resized(const Tensor& old, std::int64_t count) {
-  Tensor result =
-      allocate_tensor({old.dtype(), old.shape().with(0, count)}, WhenFreed::release, old.device());
-  const std::int64_t kept = std::min(count, old.shape()[0]);
-  copy(old.slice(0, kept), result.slice(0, kept));
-  return result;
-}
-
-BatchRunner::BatchRunner(const Model& model, std::int64_t most_pieces)
-    : info_(model.info()),
-      cells_(model, most_pieces),
-      executor_(model.plan()),
-      inputs_(kBatchInputs + 2 * info_.state.size() + info_.cells.size()) {
-  const auto rows = [&] { return Tensor::empty(DType::i32, {info_.batch_tokens}); };
-  const Shape table{most_pieces, ops::KvLayout::pages_for(model.info().planned_positions)};
-  buffers_ = {rows(),
-              rows(),
-              rows(),
-              rows(),
-              rows(),
-              rows(),
-              Tensor::zeros(DType::i32, table),
-              Tensor::zeros(DType::i32, table),
-              rows(),
-              rows(),
-              rows()};
-}
-
-void BatchRunner::run(std::span<const Piece> pieces, const KvCache& cache, const Tensor& logits) {
-  const auto set = [](const Tensor& buffer, std::int64_t index, auto value) {
-    buffer.data<std::int32_t>()[index] = static_cast<std::int32_t>(value);
-  };
-  const BatchInputs<Tensor>& all = buffers_;
-  std::int64_t sequence = 0;
-  std::int64_t row = 0;
-  std::int64_t wanted = 0;
-  for (const Piece& piece : pieces) {
-    if (piece.trail != nullptr) {
-      const auto own = [&](const Tensor& cells) {
-        return cells.span<std::int32_t>().subspan(static_cast<std::size_t>(row),
-                                                  piece.tokens.size());
-      };
-      piece.trail->begin(piece.guesses, {own(all.from_cells), own(all.to_cells),
-                                         all.window_table.slice(sequence, 1).span<std::int32_t>()});
-    }
-    for (std::size_t i = 0; i < piece.tokens.size(); ++i, ++row) {
-      set(all.tokens, row, piece.tokens[i]);
-      set(all.positions, row, piece.start + i);
-      set(all.sequences, row, sequence);
-      set(all.adapters, row, piece.adapter);
-      set(all.segments, row, i >= piece.second);
-      if ((piece.wants_first ? i + 1 : piece.tokens.size() - i) > piece.wanted) continue;
-      set(all.wanted_rows, wanted, row);
-      set(all.wanted_adapters, wanted++, piece.adapter);
-    }
-    const std::int64_t table_row = sequence++ * all.page_table.shape()[1];
-    for (std::size_t page = 0; page * kPageTokens < piece.start + piece.tokens.size(); ++page)
-      set(all.page_table, table_row + static_cast<std::int64_t>(page), page_at(piece.pages, page));
+BatchRunner::BatchRunner(const Model& model, StatePool& pool, std::int64_t most_pieces)
+    : pool_(pool), executor_(model.plan()), inputs_(model.plan()->graph().inputs().size()) {
+  const ir::Graph& graph = model.plan()->graph();
+  for (std::size_t place = 0; place < inputs_.size(); ++place) {
+    const ir::Graph::ValueInfo& declared = graph.info(graph.inputs()[place]);
+    const std::optional<Input> input = find_input(declared.name);
+    if (!input) continue;
+    const auto index = static_cast<std::size_t>(*input);
+    const auto& [dtype, shape] = declared.type;
+    const bool is_table = kInputs[index].rows == RowPer::sequence;
+    buffers_[index] = {Tensor::zeros(dtype, is_table ? shape.with(0, most_pieces) : shape), place};
   }
-  const std::array<Tensor, kBatchInputs> used{
-      all.tokens.slice(0, row),          all.positions.slice(0, row),
-      all.sequences.slice(0, row),       all.adapters.slice(0, row),
-      all.wanted_rows.slice(0, wanted),  all.wanted_adapters.slice(0, wanted),
-      all.page_table.slice(0, sequence), all.window_table.slice(0, sequence),
-      all.from_cells.slice(0, row),      all.to_cells.slice(0, row),
-      all.segments.slice(0, row)};
-  std::ranges::copy(used, inputs_.begin());
-  // Views that own nothing, or the old pages and cells would stay alive while they grow.
-  for (std::size_t i = 0; i < cache.tensors().size(); ++i)
-    inputs_[info_.state[i / 2].input + i % 2] = cache.tensors()[i].unowned();
-  for (std::size_t i = 0; i < cells_.tensors().size(); ++i)
-    inputs_[info_.cells[i].input] = cells_.tensors()[i].unowned();
-  executor_.run(inputs_, {&logits, 1});
-  if (info_.check_files) info_.check_files();
-  for (const Piece& piece : pieces) {
-    if (piece.trail != nullptr) piece.trail->commit();
+}
+
+template <class T>
+std::span<T> BatchRunner::rows(Input input, std::size_t first, std::size_t count) const {
+  const Tensor& buffer = buffers_[static_cast<std::size_t>(input)].tensor;
+  if (!buffer.defined()) return {};
+  const auto width = static_cast<std::size_t>(buffer.size() / buffer.shape()[0]);
+  return {buffer.data<T>() + first * width, count * width};
+}
+
+void BatchRunner::add(const Piece& piece, Counts& counts) {
+  auto& [row, wanted, sequence] = counts;
+  const std::size_t count = piece.tokens.size();
+  const std::size_t start = piece.state->computed();
+  const auto fill = [&](Input input, std::size_t first, std::size_t size, const auto& value_at) {
+    for (std::size_t i = 0; std::int32_t& value : rows(input, first, size))
+      value = static_cast<std::int32_t>(value_at(i++));
+  };
+  const auto adapter = [&](std::size_t /*i*/) { return piece.state->adapter(); };
+  const auto first_position = static_cast<std::size_t>(pool_.info.first_position);
+  fill(Input::tokens, row, count, [&](std::size_t i) { return piece.tokens[i]; });
+  fill(Input::places, row, count, [&](std::size_t i) { return start + i; });
+  fill(Input::positions, row, count, [&](std::size_t i) { return first_position + start + i; });
+  fill(Input::positions, row, piece.positions.size(),
+       [&](std::size_t i) { return piece.positions[i]; });
+  fill(Input::sequences, row, count, [own = sequence](std::size_t /*i*/) { return own; });
+  fill(Input::adapters, row, count, adapter);
+  fill(Input::segments, row, count, [&](std::size_t i) { return i >= piece.second; });
+
+  const std::span<float> embeddings = rows<float>(Input::embeddings, row, count);
+  if (piece.embeddings.size() > embeddings.size())
+    throw InvalidArgument("a piece has more embeddings than the model takes for its tokens");
+  std::fill(std::ranges::copy(piece.embeddings, embeddings.begin()).out, embeddings.end(), 0.0F);
+  fill(Input::is_embedded, row, count,
+       [&](std::size_t i) { return i * embeddings.size() < piece.embeddings.size() * count; });
+
+  const std::size_t first_wanted = row + count - piece.after_wanted - piece.wanted;
+  fill(Input::wanted_rows, wanted, piece.wanted, [&](std::size_t i) { return first_wanted + i; });
+  fill(Input::wanted_adapters, wanted, piece.wanted, adapter);
+  piece.state->begin(count, piece.drafts,
+                     {rows(Input::page_table, sequence), rows(Input::window_table, sequence),
+                      rows(Input::from_cells, row, count), rows(Input::to_cells, row, count)});
+  row += count;
+  wanted += piece.wanted;
+  ++sequence;
+}
+
+void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> results) {
+  try {
+    Counts counts{};
+    for (const Piece& piece : pieces) add(piece, counts);
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+      const auto& [tensor, place] = buffers_[i];
+      const std::size_t count = counts.at(static_cast<std::size_t>(kInputs[i].rows));
+      if (tensor.defined()) inputs_[place] = tensor.slice(0, static_cast<std::int64_t>(count));
+    }
+    for (const SlotPool* kind : {&pool_.pages, &pool_.windows, &pool_.recurrent})
+      kind->bind(inputs_);
+    executor_.run(inputs_, results);
+    if (pool_.info.check_files) pool_.info.check_files();
+    for (const Piece& piece : pieces) piece.state->commit(piece.tokens);
+  } catch (...) {
+    for (const Piece& piece : pieces) piece.state->rewind(SIZE_MAX);
+    throw;
+  }
+}
+
+void BatchRunner::feed(SequenceState& state, TokenSpan tokens, const Tensor& results,
+                       const Progress& progress, std::size_t drafts) {
+  const auto batch_at = [&](TokenSpan all, std::size_t first) {
+    const auto most = static_cast<std::size_t>(pool_.info.batch_tokens);
+    return all.subspan(first, std::min(most, all.size() - first));
+  };
+  state.reserve(state.tokens().size() + tokens.size());
+  while (state.computed() < state.tokens().size()) {
+    const Piece again{&state, batch_at(state.tokens(), state.computed())};
+    run({&again, 1}, results.slice(0, 0));
+    if (progress) progress(0, tokens.size());
+  }
+  const std::size_t first_wanted = tokens.size() - static_cast<std::size_t>(results.shape()[0]);
+  for (std::size_t done = 0; done < tokens.size();) {
+    const TokenSpan batch = batch_at(tokens, done);
+    const std::size_t from = std::max(done, first_wanted);
+    done += batch.size();
+    const Piece piece{&state, batch, done - std::min(done, from), drafts};
+    run({&piece, 1}, results.slice(static_cast<std::int64_t>(from - first_wanted),
+                                   static_cast<std::int64_t>(piece.wanted)));
+    if (progress) progress(done, tokens.size());
   }
 }
 

@@ -49,14 +49,10 @@ class Reader {
   Reader(const Model& model, const EmbedOptions& options)
       : info_(model.info()),
         options_(options),
-        runner_(model, Model::kBatchSequences),
-        cache_(model),
-        states_(Tensor::empty(DType::f32, {info_.batch_tokens, info_.output_size})),
-        pages_(static_cast<std::size_t>(
-            ops::KvLayout::pages_for(info_.planned_positions + std::int64_t{kRows}) +
-            Model::kBatchSequences)) {
-    std::iota(pages_.begin(), pages_.end(), 0);
-    texts_.reserve(Model::kBatchSequences);
+        memory_(model, Model::kBatchSequences),
+        runner_(model, memory_, Model::kBatchSequences),
+        states_(Tensor::empty(DType::f32, {info_.batch_tokens, info_.output_size})) {
+    texts_.reserve(Model::kBatchSequences);  // The pieces point into it.
   }
 
   void read(const Text& text, std::span<float> vector) {
@@ -64,21 +60,19 @@ class Reader {
     if (rows_ + text.tokens.size() > std::min(most, kRows) ||
         std::ssize(texts_) == Model::kBatchSequences)
       finish();
-    texts_.push_back({{options_, vector}, Trail::make(info_, runner_.cells())});
-    const PageList pages = PageList(pages_).subspan(static_cast<std::size_t>(used_pages_));
-    used_pages_ += ops::KvLayout::pages_for(info_.first_position + std::ssize(text.tokens));
-    if (used_pages_ > cache_.pages()) cache_.grow_to(used_pages_);
+    texts_.push_back({{options_, vector}, SequenceState(memory_)});
+    texts_.back().state.reserve(text.tokens.size());
 
     for (std::size_t start = 0; start < text.tokens.size(); start += most) {
       if (start > 0) run();
       const auto tokens =
           std::span(text.tokens).subspan(start, std::min(most, text.tokens.size() - start));
-      Piece piece{tokens, static_cast<std::size_t>(info_.first_position) + start, tokens.size(),
-                  pages};
-      piece.trail = texts_.back().trail.get();
+      Piece piece{&texts_.back().state, tokens, tokens.size()};
       piece.second = info_.segments > 1 ? text.second : SIZE_MAX;
-      piece.wants_first = options_.pooling == Pooling::cls;
-      if (piece.wants_first) piece.wanted = std::min(options_.skip + 1, tokens.size());
+      if (options_.pooling == Pooling::cls) {
+        piece.wanted = std::min(options_.skip + 1, tokens.size());
+        piece.after_wanted = tokens.size() - piece.wanted;
+      }
       if (options_.pooling == Pooling::lasttoken)
         piece.wanted = start + most >= text.tokens.size() ? 1 : 0;
       pieces_.push_back(piece);
@@ -91,7 +85,6 @@ class Reader {
     if (!pieces_.empty()) run();
     for (Open& text : texts_) text.pool.finish();
     texts_.clear();
-    used_pages_ = 0;
   }
 
   std::size_t tokens_read() const { return done_; }
@@ -102,18 +95,17 @@ class Reader {
 
   struct Open {
     Pool pool;
-    std::unique_ptr<Trail> trail;
+    SequenceState state;
   };
 
   void run() {
     std::int64_t wanted = 0;
     for (const Piece& piece : pieces_) wanted += static_cast<std::int64_t>(piece.wanted);
-    runner_.run(pieces_, cache_, states_.slice(0, wanted));
+    runner_.run(pieces_, states_.slice(0, wanted));
     const float* state = states_.data<float>();
     for (std::size_t i = 0; i < pieces_.size(); ++i) {
       const Piece& piece = pieces_[i];
-      const std::size_t first = piece.start - static_cast<std::size_t>(info_.first_position) +
-                                (piece.wants_first ? 0 : piece.tokens.size() - piece.wanted);
+      const std::size_t first = piece.state->computed() - piece.after_wanted - piece.wanted;
       for (std::size_t row = 0; row < piece.wanted; ++row, state += info_.output_size)
         texts_[i].pool.add(state, first + row);
     }
@@ -123,11 +115,9 @@ class Reader {
 
   const ModelInfo& info_;
   const EmbedOptions& options_;
+  StatePool memory_;
   BatchRunner runner_;
-  KvCache cache_;
   Tensor states_;
-  std::vector<std::int32_t> pages_;
-  std::int64_t used_pages_ = 0;
   /// Those of the batch that is being filled.
   std::vector<Open> texts_;
   std::vector<Piece> pieces_;

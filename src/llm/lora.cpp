@@ -18,11 +18,15 @@ Tensor scaled(const Tensor& x, double factor) {
 
 }  // namespace
 
+ir::ValueId add_linear(ir::Graph& graph, ir::ValueId x, ir::ValueId weight, ir::ValueId bias) {
+  return graph.add(ops::QuantizedMatmul{.shape = graph.type(weight).shape}, {x, bias, weight});
+}
+
 ir::ValueId add_lora(ir::Graph& graph, ir::ValueId y, ir::ValueId narrow, const io::Lora& lora) {
   const ir::ValueId b = graph.constant(scaled(lora.b, lora.scale));
   const ir::ValueId bias =
       lora.bias.defined() ? graph.constant(scaled(lora.bias, lora.scale)) : ir::ValueId{};
-  return graph.add(ops::Add{}, {y, graph.add(ops::Linear{}, {narrow, b, bias})});
+  return graph.add(ops::Add{}, {y, add_linear(graph, narrow, b, bias)});
 }
 
 Tensor dora_factors(const Registry& registry, const Tensor& weight, const io::Lora& lora) {

@@ -6,6 +6,9 @@
 
 namespace anybit::llm {
 
+/// x · weightᵀ + bias, for a weight of floats.
+ir::ValueId add_linear(ir::Graph& graph, ir::ValueId x, ir::ValueId weight, ir::ValueId bias = {});
+
 /// y + scale · (b · narrow + bias), where `narrow` is a · x.
 ir::ValueId add_lora(ir::Graph& graph, ir::ValueId y, ir::ValueId narrow, const io::Lora& lora);
 

@@ -48,8 +48,8 @@ Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& optio
       info_(info),
       quantization_(method == io::Method::none ? options.quantization : Quantization::none),
       double_quant_(options.double_quant),
-      all_as_stored_(quantization_of(method).has_value()) {
-  info.quantization = quantization_of(method).value_or(quantization_);
+      all_as_stored_(io::runs_as_stored(method)) {
+  info.quantization = all_as_stored_ ? io::to_string(method) : to_string(quantization_);
   info.already_quantized = all_as_stored_;
   info.precision =
       options.precision.value_or(method == io::Method::gguf ? Precision::fastest : Precision::fast);
@@ -57,7 +57,6 @@ Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& optio
 
 Matrix Matrices::quantized(const WeightFormat& format, const Shape& shape,
                            std::vector<ValueId> tensors) {
-  info_.has_short_groups |= format.group == 32;
   // Floats have one precision, and under one name a tied head shares its packed form.
   return {{format, shape, format.family == Family::floats ? Precision::exact : info_.precision},
           std::move(tensors)};
@@ -84,7 +83,7 @@ std::optional<Matrix> Matrices::as_stored(const std::string& module, const Shape
   const std::optional<io::QuantizedLayer> layer = weights_.quantized(module, shape);
   if (!layer) return std::nullopt;
   info_.already_quantized = true;
-  if (!all_as_stored_) info_.quantization = parse_quantization(layer->name);
+  if (!all_as_stored_) info_.quantization = layer->name;
   Matrix matrix = quantized(layer->format, layer->shape, weights_.constants(*layer, module));
   matrix.inputs = layer->inputs;
   count_stored(module, layer->name, matrix.tensors);
@@ -145,7 +144,7 @@ Matrix Matrices::of_table(const Embedding& table, const std::string& module) {
 }
 
 Matrix Matrices::narrowed(const Matrix& head, const Embedding& table) {
-  if (info_.precision == Precision::exact || info_.quantization == Quantization::none ||
+  if (info_.precision == Precision::exact || info_.quantization == to_string(Quantization::none) ||
       all_as_stored_ || !head.is_plain)
     return head;
   const ValueId weight = head.tensors[0];
@@ -160,10 +159,8 @@ ValueId Matrices::multiply(ValueId x, const Matrix& matrix, ValueId bias) {
   count_loaded(matrix);
   x = ordered_for(x, matrix);
   ops::QuantizedMatmul product = matrix.product;
-  if (product.format.family == Family::floats) {
-    if (!rounds_floats_) return graph_.add(ops::Linear{}, {x, matrix.tensors[0], bias});
+  if (product.format.family == Family::floats && rounds_floats_)
     product = {.shape = product.shape, .precision = Precision::fast, .rounds_floats = true};
-  }
   return graph_.add(product, followed_by({x, bias}, matrix.tensors));
 }
 

@@ -40,12 +40,11 @@ void set_keys(ModelInfo& info, const Plan& plan, const io::Checkpoint& checkpoin
   const std::filesystem::path& adapter = options.adapter;
   const bool rounds_scales = options.double_quant && !info.already_quantized;
   const std::string settings =
-      concat(to_string(info.quantization), rounds_scales ? " double" : "", ", ",
-             to_string(info.precision), options.kv_bits == 8 ? ", 8-bit KV" : "",
+      concat(info.quantization, rounds_scales ? " double" : "", ", ", to_string(info.precision),
+             options.kv_bits == 8 ? ", 8-bit KV" : "",
              info.context_length == info.long_context_length ? ", long context" : "");
   const std::string what = concat(settings, "\n", checkpoint.config().text());
-  const std::string how = concat(kArithmeticRevision, "\n", what, plan.arithmetic(),
-                                 info.has_short_groups ? "\nshort groups" : "");
+  const std::string how = concat(kArithmeticRevision, "\n", what, plan.arithmetic());
   info.cache_key = {
       info.weights.then(Digest::of(how)), info.state_bytes_per_token(),
       concat(short_name(checkpoint.path()), adapter.empty() ? "" : " + " + short_name(adapter),
@@ -56,6 +55,7 @@ void set_keys(ModelInfo& info, const Plan& plan, const io::Checkpoint& checkpoin
     const Digest own = by_request[info.adapters.size()].digest();
     info.adapters[name] = {info.cache_key.digest.then(own), info.cache_key.bytes_per_token,
                            concat(info.cache_key.label, " + ", name)};
+    info.adapter_weights[name] = info.weights.then(own);
     info.identity = info.identity.then(Digest::of(name)).then(own);
   }
 }
@@ -75,24 +75,24 @@ Tokens read_tokens(const io::Checkpoint& checkpoint, std::string_view key) {
 }
 
 /// What the config alone says of a model, with its weights in f32.
-ModelInfo survey_config(const std::filesystem::path& folder) {
-  const io::Checkpoint checkpoint(folder, io::Checkpoint::Parts::config_only);
+ModelInfo survey_config(const io::Checkpoint& checkpoint, Build build) {
   Survey survey;
   ModelBuilder builder({checkpoint, nullptr, &survey}, host_registry(), {Quantization::none});
-  build_architecture(builder);
+  build(builder);
   // Last, since its advice, to use the original, holds only if that would load.
   io::quantization_method(checkpoint);
   return builder.info();
 }
 
-ModelOptions settled(const std::filesystem::path& path, ModelOptions options) {
-  parse_quantization(to_string(options.quantization));  // Refuses those that cannot be asked for.
+/// Decides `auto`, and opens the checkpoint's tensors once its config has been accepted.
+ModelOptions settled(io::Checkpoint& checkpoint, ModelOptions options, Build build) {
   if (options.double_quant && options.quantization != Quantization::automatic)
     layer_format(options.quantization, true);
   if (!options.adapters.empty() && !options.adapter.empty())
     throw InvalidArgument("a model has either one adapter of its own, or adapters by name");
   if (options.adapters.contains("")) throw InvalidArgument("an adapter's name is empty");
-  options.quantization = choose_quantization(options, survey_config(path));
+  options.quantization = choose_quantization(options, survey_config(checkpoint, build));
+  checkpoint.open_tensors();
   return options;
 }
 
@@ -100,24 +100,28 @@ ModelOptions settled(const std::filesystem::path& path, ModelOptions options) {
 /// weight is read.
 struct Unplanned {
   io::Checkpoint checkpoint;
+  ModelOptions options;
   std::optional<io::Adapter> adapter;
   std::vector<io::Adapter> by_request;
   ModelBuilder builder;
 
-  Unplanned(const std::filesystem::path& path, const ModelOptions& options,
-            const Registry& registry)
-      : checkpoint(path),
+  Unplanned(const std::filesystem::path& path, const ModelOptions& asked, const Registry& registry,
+            Build build)
+      : checkpoint(path, io::Checkpoint::Parts::config_only),
+        options(settled(checkpoint, asked, build)),
         adapter(options.adapter.empty() ? std::nullopt
                                         : std::optional<io::Adapter>(options.adapter)),
         by_request(open_all(options.adapters)),
         builder({checkpoint, adapter ? &*adapter : nullptr, nullptr, by_request}, registry,
                 options) {
-    build_architecture(builder);
+    build(builder);
     if (adapter)
       adapter->check_all_used("the adapter is for another model, or is more than plain LoRA");
     for (const io::Adapter& each : by_request) each.check_all_used(kOnlyLinearLayers);
     builder.weights().note_unused(options.note);
     ModelInfo& info = builder.info();
+    for (const auto& [name, other] : builder.others)
+      info.weight_bytes += other->info().weight_bytes;
     info.end_tokens = read_tokens(checkpoint, "eos_token_id");
     info.suppressed_tokens = read_tokens(checkpoint, "suppress_tokens");
     std::erase_if(info.suppressed_tokens,
@@ -136,7 +140,7 @@ struct Unplanned {
 Digest digest_of_weights(const io::Checkpoint& checkpoint) {
   const Digest files = checkpoint.digest();
   const bool depends =
-      checkpoint.quantization() && quantization_of(io::quantization_method(checkpoint));
+      checkpoint.quantization() && io::runs_as_stored(io::quantization_method(checkpoint));
   return depends ? files.then(Digest::of(checkpoint.quantization().text())) : files;
 }
 
@@ -168,12 +172,14 @@ std::string_view to_string(Task task) {
   return kNames.at(static_cast<std::size_t>(task));
 }
 
-void check_config(const std::filesystem::path& folder) { survey_config(folder); }
+void check_config(const std::filesystem::path& folder) {
+  survey_config(io::Checkpoint(folder, io::Checkpoint::Parts::config_only), build_architecture);
+}
 
 void check_adapter_config(const std::filesystem::path& folder) { io::read_adapter_config(folder); }
 
 ModelInfo describe_model(const std::filesystem::path& path, const ModelOptions& options) {
-  return Unplanned(path, settled(path, options), host_registry()).builder.info();
+  return Unplanned(path, options, host_registry(), build_architecture).builder.info();
 }
 
 std::string gguf_metadata(const std::filesystem::path& file, bool long_lists) {
@@ -185,25 +191,43 @@ void check_gguf_architecture(const std::string& architecture, const std::string&
   io::check_gguf_architecture(architecture, source);
 }
 
+const std::shared_ptr<const Plan>& Model::plan(std::string_view name) const {
+  const auto found = plans_.find(name);
+  if (found == plans_.end()) throw InvalidArgument(concat("the model has no plan named ", name));
+  return found->second;
+}
+
 std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
                                          const ModelOptions& options) {
+  return load_with(build_architecture, folder, options);
+}
+
+std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path& folder,
+                                       const ModelOptions& options) {
   const Registry& registry = options.registry != nullptr ? *options.registry : default_registry();
-  Unplanned model(folder, settled(folder, options), registry);
-  auto& [checkpoint, adapter, by_request, builder] = model;
+  Unplanned model(folder, options, registry, build);
+  auto& [checkpoint, unused, adapter, by_request, builder] = model;
   ModelInfo& info = builder.info();
   const Digest base = digest_of_weights(checkpoint);
-  builder.weights().set_fingerprints(base);
-  ir::Graph graph = builder.take_graph();
-  page_out_experts(graph, info.weight_bytes, options.note);
-  auto plan = std::make_shared<const Plan>(std::move(graph), registry, options.progress,
-                                           Plan::Overflow::to_host);
-  if (plan->overflow_bytes() != 0 && options.note) {
-    options.note(concat("the model does not fit the device, so ",
-                        plan->overflow_bytes() / 1'000'000 + 1,
+  std::size_t overflow = 0;
+  const auto plan_of = [&](ModelBuilder& built) {
+    built.weights().set_fingerprints(base);
+    ir::Graph graph = built.take_graph();
+    page_out_experts(graph, info.weight_bytes, options.note);
+    auto plan = std::make_shared<const Plan>(std::move(graph), registry, options.progress,
+                                             Plan::Overflow::to_host);
+    overflow += plan->overflow_bytes();
+    return plan;
+  };
+  const std::shared_ptr<const Plan> text = plan_of(builder);
+  Model::Plans plans{{"text", text}};
+  for (const auto& [name, other] : builder.others) plans[name] = plan_of(*other);
+  if (overflow != 0 && options.note) {
+    options.note(concat("the model does not fit the device, so ", overflow / 1'000'000 + 1,
                         " MB of its weights run on the CPU"));
   }
   info.weights = adapter ? base.then(adapter->digest()) : base;
-  set_keys(info, *plan, checkpoint, options, by_request);
+  set_keys(info, *text, checkpoint, options, by_request);
   // If a file has changed, the plan must go: the weight store would give its weights to a copy of
   // the old file. From then on, only the files that the plan keeps mapped matter.
   std::vector<std::weak_ptr<const MappedFile>> files = checkpoint.files();
@@ -212,7 +236,7 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& folder,
   info.check_files = [files] { check_unchanged(files); };
   info.check_files();
   clear_cache();  // Nothing after loading asks for buffers of these sizes.
-  return std::make_shared<const Model>(std::move(info), std::move(plan));
+  return std::make_shared<const Model>(std::move(info), std::move(plans));
 }
 
 }  // namespace anybit::llm

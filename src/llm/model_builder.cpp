@@ -1,6 +1,7 @@
 #include "llm/model_builder.hpp"
 
 #include "core/text.hpp"
+#include "llm/state/slot_pool.hpp"
 
 namespace anybit::llm {
 
@@ -8,7 +9,7 @@ ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& regi
                            const ModelOptions& options)
     : whole_config_(sources.checkpoint.config()),
       config_(whole_config_),
-      long_context_(options.long_context),
+      options_(options),
       registry_(registry),
       weights_(sources, graph_, registry),
       matrices_(weights_, graph_, options,
@@ -17,6 +18,10 @@ ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& regi
                 info_) {
   if (options.kv_bits != 0 && options.kv_bits != 8)
     throw InvalidArgument(concat("kv_bits is ", options.kv_bits, ", but must be 8, or left out"));
+  if (options.batch_tokens != 0 && (options.batch_tokens < 128 || options.batch_tokens > 16384)) {
+    throw InvalidArgument(
+        concat("batch_tokens is ", options.batch_tokens, ", but must be from 128 to 16384"));
+  }
   const DType floats = info_.precision == Precision::exact ? DType::f32 : DType::f16;
   state_dtype_ = options.kv_bits == 8 ? DType::i8 : floats;
 }
@@ -29,6 +34,12 @@ void ModelBuilder::take_text_model() {
   weights_.ignore_all_but_text();
 }
 
+ModelBuilder& ModelBuilder::add_plan(const std::string& name) {
+  auto other = std::make_unique<ModelBuilder>(weights_.sources(), registry_, options_);
+  other->weights_.count_as_used_by(weights_);
+  return *others.emplace_back(name, std::move(other)).second;
+}
+
 void ModelBuilder::set_task(Task task) {
   info_.task = task;
   matrices_.round_floats_in_products();
@@ -38,20 +49,24 @@ void ModelBuilder::set_task(Task task) {
 void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned) {
   info_.context_length = tokens;
   info_.planned_positions = std::max(tokens, planned);
-  info_.batch_tokens = std::max(Model::kBatchTokens, info_.is_encoder ? tokens : 0);
-  const TensorType rows{DType::i32, {info_.batch_tokens}};
+  const std::int64_t rows =
+      options_.batch_tokens != 0 ? options_.batch_tokens : Model::kBatchTokens;
+  info_.batch_tokens = std::max(rows, info_.is_encoder ? tokens : 0);
+}
+
+ValueId ModelBuilder::input(Input which) {
+  const auto& [name, rows] = kInputs.at(static_cast<std::size_t>(which));
   const Shape table{Model::kBatchSequences, ops::KvLayout::pages_for(info_.planned_positions)};
-  inputs_ = {graph_.input("tokens", rows),
-             graph_.input("positions", rows),
-             graph_.input("sequences", rows),
-             graph_.input("adapters", rows),
-             graph_.input("wanted_rows", rows),
-             graph_.input("wanted_adapters", rows),
-             graph_.input("page_table", {DType::i32, table}),
-             graph_.input("window_table", {DType::i32, table}),
-             graph_.input("from_cells", rows),
-             graph_.input("to_cells", rows),
-             graph_.input("segments", rows)};
+  const Shape shape = rows == RowPer::sequence ? table : Shape{info_.batch_tokens};
+  ValueId& value = inputs_.at(static_cast<std::size_t>(which));
+  if (!value) value = input(std::string(name), {DType::i32, shape});
+  return value;
+}
+
+ValueId ModelBuilder::state(StateKind kind, const TensorType& slot, std::int64_t run) {
+  info_.state.push_back({kind, slot, graph_.inputs().size(), run});
+  return input(kind == StateKind::recurrent ? "cells" : "pages",
+               {slot.dtype, slot.shape.with(0, kMostSlots)});
 }
 
 ValueId ModelBuilder::embedding(const Embedding& table, ValueId ids) {
@@ -65,6 +80,18 @@ ValueId ModelBuilder::embedding(const Embedding& table, ValueId ids) {
   const Tensor floats = matrices_.expand(matrix);
   const Tensor weight = registry_.run(ops::Transpose{}, {&floats, 1})[0];
   return add(ops::ScaleColumns{}, {y, constant(dora_factors(registry_, weight, *lora))});
+}
+
+ValueId ModelBuilder::token_rows(const Embedding& table, double factor) {
+  ValueId x = embedding(table, input(Input::tokens));
+  if (factor != 1) x = scaled(x, factor);
+  if (!takes_embeddings_) return x;
+  const Tensor ones_and_zeros = Tensor::zeros(DType::f32, {2, width_of(x)});
+  std::ranges::fill(ones_and_zeros.slice(0, 1).span<float>(), 1.0F);
+  const ValueId kept = add(ops::Embedding{}, {constant(ones_and_zeros), input(Input::is_embedded)});
+  const std::string name(kInputs[static_cast<std::size_t>(Input::embeddings)].name);
+  const ValueId given = input(name, TensorType(graph_.type(x)));
+  return add(ops::Add{}, {add(ops::Mul{}, {x, kept}), given});
 }
 
 ValueId ModelBuilder::product(ValueId x, Matrix matrix, ValueId bias, const std::string& module,
@@ -81,13 +108,13 @@ ValueId ModelBuilder::product(ValueId x, Matrix matrix, ValueId bias, const std:
 
   // DoRA scales everything but the layer's own bias.
   ValueId y = matrices_.multiply(x, matrix, factors ? ValueId{} : bias);
-  if (lora) y = add_lora(graph_, y, add(ops::Linear{}, {x, constant(lora->a)}), *lora);
+  if (lora) y = add_lora(graph_, y, add_linear(graph_, x, constant(lora->a)), *lora);
   return factors ? add(ops::ScaleColumns{}, {y, factors, bias}) : y;
 }
 
 ValueId ModelBuilder::product_by_request(ValueId x, const Matrix& matrix, ValueId bias,
                                          const LoraStack& stack) {
-  const ValueId adapters = only_wanted_rows_ ? inputs_.wanted_adapters : inputs_.adapters;
+  const ValueId adapters = input(only_wanted_rows_ ? Input::wanted_adapters : Input::adapters);
   const bool has_dora = stack.factors.defined();
   ValueId y = matrices_.multiply(x, matrix, has_dora ? ValueId{} : bias);
   y = add(ops::AddLora{}, {y, x, adapters, constant(stack.a), constant(stack.b)});
@@ -150,53 +177,53 @@ ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::str
 
 ModelBuilder::KeysAndValues ModelBuilder::cached(ValueId k, ValueId v, std::int64_t head_size,
                                                  std::int64_t window) {
-  const ops::KvLayout layout{width_of(k) / head_size,
-                             head_size + ops::KvBytes::extra_in(state_dtype_)};
-  const std::size_t input = graph_.inputs().size();
-  // Forgetting costs the sharing of pages between requests, so it must save much.
+  // A window's checkpoints take up to three windows, so forgetting pays only in a longer context.
   const bool forgets = window != 0 && 4 * window <= info_.context_length;
-  if (forgets) {
-    info_.window = std::max(info_.window, window);
-    info_.cells.push_back({{state_dtype_, layout.keys(1)}, input});
-    info_.cells.push_back({{state_dtype_, layout.values(1)}, input + 1});
-  } else {
-    info_.state.push_back({state_dtype_, layout, input});
-  }
-  return {k, v, graph_.input("key_cache", {state_dtype_, layout.keys(kMostPages)}),
-          graph_.input("value_cache", {state_dtype_, layout.values(kMostPages)}),
-          forgets ? inputs_.window_table : inputs_.page_table};
+  const StateKind kind = forgets ? StateKind::window : StateKind::pages;
+  if (forgets) info_.window = std::max(info_.window, window);
+  const std::int64_t heads = width_of(k) / head_size;
+  const std::int64_t extra = ops::KvBytes::extra_in(state_dtype_);
+  KeysAndValues kv{.k = k, .v = v};
+  kv.key_cache = state(kind, {state_dtype_, ops::KvLayout{heads, head_size + extra}.keys(1)});
+  kv.page_table = input(forgets ? Input::window_table : Input::page_table);
+  if (!v) return kv;
+  const std::int64_t size = width_of(v) / heads;
+  kv.value_cache =
+      state(kind, {state_dtype_, ops::KvLayout{heads, size + extra}.values(1)}, size + extra);
+  kv.value_size = size == head_size ? 0 : size;
+  return kv;
 }
 
 // A layer that shares keys and values writes them again, which changes nothing and costs little.
-ValueId ModelBuilder::attention(const ops::Attention& op, ValueId q, const KeysAndValues& kv,
+ValueId ModelBuilder::attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv,
                                 ValueId sinks) {
-  return add(ops::PagedAttention{op.scale, op.window},
-             {q, kv.k, kv.v, kv.key_cache, kv.value_cache, inputs_.positions, inputs_.sequences,
-              kv.page_table, sinks});
+  op.value_size = kv.value_size;
+  return add(op, {q, kv.k, kv.v, kv.key_cache, kv.value_cache, input(Input::places),
+                  input(Input::sequences), kv.page_table, sinks});
 }
 
 ValueId ModelBuilder::recurrent(const ops::Op& op, std::vector<ValueId> inputs,
                                 const Shape& one_cell) {
-  info_.cells.push_back({{DType::f32, one_cell}, graph_.inputs().size()});
-  const ValueId cells = graph_.input("cells", {DType::f32, one_cell.with(0, kMostCells)});
-  inputs.insert(inputs.end(), {cells, inputs_.from_cells, inputs_.to_cells});
+  inputs.insert(inputs.end(), {state(StateKind::recurrent, {DType::f32, one_cell}),
+                               input(Input::from_cells), input(Input::to_cells)});
   return add(op, std::move(inputs));
 }
 
 ValueId ModelBuilder::wanted_rows(ValueId x) {
   only_wanted_rows_ = true;
-  return add(ops::Embedding{}, {x, inputs_.wanted_rows});
+  return add(ops::Embedding{}, {x, input(Input::wanted_rows)});
 }
 
 void ModelBuilder::head(ValueId x, const Embedding& table, float cap) {
   info_.vocab_size = table.shape[0];
   if (info_.task != Task::generation) {
     info_.output_size = width_of(x);
-    return graph_.output(x);
+    return output("states", x);
   }
   const ValueId logits =
       product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, &table);
-  graph_.output(cap == 0 ? logits : add(ops::SoftCap{.cap = cap}, {logits}));
+  output("logits", cap == 0 ? logits : add(ops::SoftCap{.cap = cap}, {logits}));
+  if (gives_hidden_state_) output("hidden_state", x);
 }
 
 }  // namespace anybit::llm

@@ -2,11 +2,12 @@
 // quantized, and which inputs the graph has.
 #pragma once
 
+#include <list>
 #include <string>
 #include <vector>
 
 #include "anybit/llm/model.hpp"
-#include "llm/batch.hpp"
+#include "llm/batch_inputs.hpp"
 #include "llm/config.hpp"
 #include "llm/lora.hpp"
 #include "llm/matrices.hpp"
@@ -27,7 +28,7 @@ class ModelBuilder {
   void take_text_model();
   /// What the names of a decoder's modules begin with.
   const std::string& prefix() const { return prefix_; }
-  bool wants_long_context() const { return long_context_; }
+  bool wants_long_context() const { return options_.long_context; }
   Weights& weights() { return weights_; }
   /// The config's, unless the adapter brings this embedding with more or fewer tokens.
   std::int64_t vocab_size(const std::string& table) const {
@@ -38,10 +39,23 @@ class ModelBuilder {
   /// Call before anything is built. `planned` leaves room for saved sessions that are longer.
   void set_context_length(std::int64_t tokens, std::int64_t planned = 0);
 
-  ValueId tokens() const { return inputs_.tokens; }
-  ValueId positions() const { return inputs_.positions; }
-  ValueId sequences() const { return inputs_.sequences; }
-  ValueId segments() const { return inputs_.segments; }
+  /// These two come before anything is built too. With the first, a batch may bring rows in place
+  /// of its tokens' embeddings. The second adds an output after the logits: what the head reads.
+  void take_embeddings() { takes_embeddings_ = true; }
+  void give_hidden_state() { gives_hidden_state_ = true; }
+  /// A builder for another plan of this model, such as a tower's, on the same weights. Its graph
+  /// has the inputs and outputs that it is given by name.
+  ModelBuilder& add_plan(const std::string& name);
+
+  /// What a batch says. The graph gets each input that is asked for, and no other.
+  ValueId input(Input which);
+  ValueId input(std::string name, const TensorType& largest) {
+    return graph_.input(std::move(name), largest);
+  }
+  void output(std::string name, ValueId value) { graph_.output(value, std::move(name)); }
+  /// A tensor that the sequences keep, with a slot of this type for each page or state. `run` is as
+  /// in `StateTensor`.
+  ValueId state(StateKind kind, const TensorType& slot, std::int64_t run = 1);
   ValueId add(const ops::Op& op, std::vector<ValueId> inputs) {
     return graph_.add(op, std::move(inputs));
   }
@@ -53,6 +67,8 @@ class ModelBuilder {
   /// A plain table is read straight from the mapped file, so only the rows that are used take up
   /// memory.
   ValueId embedding(const Embedding& table, ValueId ids);
+  /// The embeddings of the batch's tokens, times `factor`; or the rows that the batch brings.
+  ValueId token_rows(const Embedding& table, double factor = 1);
   ValueId linear(ValueId x, const LinearLayer& layer);
   /// One projection of the experts that each row has `chosen`.
   ValueId experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer);
@@ -66,12 +82,14 @@ class ModelBuilder {
   /// The keys and values of a batch, and the layer of the KV cache that keeps them.
   struct KeysAndValues {
     ValueId k, v, key_cache, value_cache, page_table;
+    /// As in `PagedAttention`. Without `v`, the architecture sets it.
+    std::int64_t value_size = 0;
   };
-  /// With a `window`, older positions may be forgotten. Such a model has no recurrent layers.
+  /// With a `window`, older positions may be forgotten. The values may be narrower than the keys,
+  /// or left out.
   KeysAndValues cached(ValueId k, ValueId v, std::int64_t head_size, std::int64_t window = 0);
   /// Layers may share `kv`.
-  ValueId attention(const ops::Attention& op, ValueId q, const KeysAndValues& kv,
-                    ValueId sinks = {});
+  ValueId attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv, ValueId sinks = {});
   /// An op of ops/recurrent.hpp. Its cells, each of this shape, and their numbers follow `inputs`.
   ValueId recurrent(const ops::Op& op, std::vector<ValueId> inputs, const Shape& one_cell);
   /// The rows of x whose logits are wanted. After the last attention no other row matters.
@@ -84,6 +102,8 @@ class ModelBuilder {
   std::int64_t width_of(ValueId x) const { return graph_.type(x).shape.columns(); }
   ModelInfo& info() { return info_; }
   ir::Graph take_graph() { return std::move(graph_); }
+  /// Those of `add_plan`.
+  std::list<std::pair<std::string, std::unique_ptr<ModelBuilder>>> others;
 
  private:
   ValueId filled(std::int64_t size, double value);
@@ -96,15 +116,18 @@ class ModelBuilder {
   io::Json whole_config_;
   Config config_;
   std::string prefix_ = "model.";
-  bool long_context_;
+  ModelOptions options_;
   const Registry& registry_;
   ModelInfo info_;
   ir::Graph graph_;
   Weights weights_;
   Matrices matrices_;
-  BatchInputs<ValueId> inputs_;
+  /// By `Input`.
+  std::array<ValueId, kInputs.size()> inputs_;
   DType state_dtype_;
   bool only_wanted_rows_ = false;
+  bool takes_embeddings_ = false;
+  bool gives_hidden_state_ = false;
 };
 
 }  // namespace anybit::llm

@@ -4,7 +4,6 @@
 #include "anybit/llm/model.hpp"
 #include "anybit/ops/double_quant.hpp"
 #include "io/quantized/bitsandbytes.hpp"
-#include "io/quantized/methods.hpp"
 
 namespace anybit::llm {
 
@@ -13,8 +12,6 @@ Quantization choose_quantization(const ModelOptions& options, const ModelInfo& s
 
 /// For bitsandbytes' formats. Throws InvalidArgument if it cannot be doubly quantized.
 io::LayerFormat layer_format(Quantization quantization, bool double_quant);
-/// None for bitsandbytes, whose layers tell.
-std::optional<Quantization> quantization_of(io::Method method);
 
 /// A matrix's stored tensors, from tensors or from a graph's values. `run(op, inputs)` gives an
 /// op's outputs, and `constant(tensor)` makes a `Value`.

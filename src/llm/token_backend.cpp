@@ -1,42 +1,40 @@
 #include "anybit/llm/token_backend.hpp"
 
+#include <list>
 #include <mutex>
 #include <utility>
 
-#include "anybit/llm/session.hpp"
 #include "core/child_safe_mutex.hpp"
 #include "core/file.hpp"
 #include "core/text.hpp"
-#include "llm/state_format.hpp"
+#include "llm/batch.hpp"
+#include "llm/state/saved_state.hpp"
 
 namespace anybit::llm {
 namespace {
 
-/// A KV cache that several states share, each reading a beginning of it. So a state never changes,
-/// though the cache grows past its end.
-struct SharedCache {
-  explicit SharedCache(KvCache own) : cache(std::move(own)) {}
+/// The memory of a first state, and of all that were forked from it.
+struct Lineage {
+  explicit Lineage(std::shared_ptr<const Model> own)
+      : model(std::move(own)), pool(expect_generator(*model)) {}
 
-  /// Held while the cache is read or extended.
+  std::shared_ptr<const Model> model;
+  /// Held while a state of the pool is read, computed or destroyed.
   ChildSafeMutex mutex;
-  KvCache cache;
-  /// The tokens of each state that has been made on it.
-  std::vector<std::weak_ptr<const Tokens>> readers;
-
-  /// How many positions the states that still live read.
-  std::size_t in_use() {
-    std::erase_if(readers, [](const auto& reader) { return reader.expired(); });
-    std::size_t longest = 0;
-    for (const auto& reader : readers) {
-      if (const auto tokens = reader.lock()) longest = std::max(longest, tokens->size());
-    }
-    return longest;
-  }
+  StatePool pool;
 };
 
+/// A state that never changes once it has been given out.
 struct Snapshot {
-  std::shared_ptr<const Tokens> tokens;
-  std::shared_ptr<SharedCache> shared;
+  explicit Snapshot(std::shared_ptr<Lineage> own) : lineage(std::move(own)) {}
+  ~Snapshot() {
+    const std::lock_guard lock(lineage->mutex);
+    states.clear();
+  }
+
+  std::shared_ptr<Lineage> lineage;
+  /// Just one, in a list so that it can be made and destroyed under the lock.
+  std::list<SequenceState> states;
 };
 
 const Snapshot& snapshot_of(const BackendState& state) {
@@ -55,7 +53,7 @@ class TokenBackend final : public Backend {
 
   std::string runtime() const override {
     const ModelInfo& info = model_->info();
-    return concat("llm (", info.architecture, ", ", to_string(info.quantization), ", ",
+    return concat("llm (", info.architecture, ", ", info.quantization, ", ",
                   to_string(info.precision), ")");
   }
 
@@ -69,40 +67,36 @@ class TokenBackend final : public Backend {
     if (!supports(node, {}))
       throw Unsupported(concat(node.name(), ": backend 'llm' runs only next_token"));
     const Tokens& prompt = check_token_run(inputs, prefix_state, remaining_tokens, key_);
-    if (!prefix_state) return run(prompt, 0, std::make_shared<SharedCache>(KvCache(*model_)));
+    check_tokens(model_->info(), prompt, 0, model_->info().context_length);
+    const Snapshot* before = prefix_state ? &snapshot_of(*prefix_state) : nullptr;
+    const auto next = std::make_shared<Snapshot>(
+        before != nullptr ? before->lineage : std::make_shared<Lineage>(model_));
+    const std::lock_guard lock(next->lineage->mutex);
+    if (before == nullptr) return run(prompt, next->states.emplace_back(next->lineage->pool), next);
 
-    const Snapshot& snapshot = snapshot_of(*prefix_state);
-    const std::int64_t covered = std::ssize(prompt) - remaining_tokens;
-    if (covered > std::ssize(*snapshot.tokens) ||
-        !std::equal(prompt.begin(), prompt.begin() + covered, snapshot.tokens->begin())) {
+    const std::size_t covered = prompt.size() - static_cast<std::size_t>(remaining_tokens);
+    SequenceState& fork = next->states.emplace_back(before->states.front());
+    if (fork.common_prefix(prompt) < covered) {
       throw InvalidArgument(concat("next_token: remaining_tokens is ", remaining_tokens, " of ",
                                    prompt.size(), ", but prefix_state does not cover the others"));
     }
-    // The last token is always computed.
-    const std::int64_t kept = std::min(covered, std::ssize(prompt) - 1);
-    std::unique_lock lock(snapshot.shared->mutex);
-    if (std::cmp_greater_equal(kept, snapshot.shared->in_use()))
-      return run(prompt, kept, snapshot.shared);
-    // A branch, which would overwrite what another state reads.
-    const auto copy = std::make_shared<SharedCache>(snapshot.shared->cache.clone(kept));
-    lock.unlock();
-    return run(prompt, kept, copy);
+    fork.rewind(covered);
+    return run(prompt, fork, next);
   }
 
   std::vector<std::uint8_t> export_state(const BackendState& state) const override {
     if (state.key != key_ || !state.data)
       throw InvalidArgument("export_state: the state is of another model");
-    const auto& [tokens, shared] = snapshot_of(state);
-    const std::lock_guard lock(shared->mutex);
-    return write_state(*model_, *tokens, shared->cache);
+    const std::lock_guard lock(snapshot_of(state).lineage->mutex);
+    return snapshot_of(state).states.front().save();
   }
 
   std::optional<BackendState> import_state(const std::vector<std::uint8_t>& bytes) override {
     try {
-      State state = read_state(*model_, bytes_of(bytes), "the state");
-      if (!state.cache) return std::nullopt;
-      return state_of(std::move(state.tokens),
-                      std::make_shared<SharedCache>(std::move(*state.cache)));
+      const auto snapshot = std::make_shared<Snapshot>(std::make_shared<Lineage>(model_));
+      SequenceState& state = snapshot->states.emplace_back(snapshot->lineage->pool);
+      if (!state.load({bytes_of(bytes), "the state"})) return std::nullopt;
+      return BackendState{snapshot, static_cast<std::int32_t>(state.tokens().size()), key_};
     } catch (const FormatError&) {
       return std::nullopt;
     } catch (const InvalidArgument&) {
@@ -111,28 +105,22 @@ class TokenBackend final : public Backend {
   }
 
  private:
-  BackendState state_of(Tokens tokens, const std::shared_ptr<SharedCache>& shared) const {
-    const auto length = static_cast<std::int32_t>(tokens.size());
-    const auto own = std::make_shared<const Tokens>(std::move(tokens));
-    shared->readers.push_back(own);
-    return {std::make_shared<const Snapshot>(Snapshot{own, shared}), length, key_};
-  }
-
-  /// The cache holds the first `kept` tokens of the prompt, and nobody reads further.
-  BackendRunResult run(const Tokens& prompt, std::int64_t kept,
-                       const std::shared_ptr<SharedCache>& shared) const {
-    Session session(model_, Tokens(prompt.begin(), prompt.begin() + kept),
-                    {shared, &shared->cache});
-    if (cache_) session.restore(*cache_, prompt);
-
-    BackendRunResult result;
-    result.reused_prefix_len = static_cast<std::int32_t>(session.reusable_prefix(prompt));
-    result.outputs.emplace_back(session.prefill(prompt));
-    result.compute_steps = static_cast<std::int32_t>(prompt.size()) - result.reused_prefix_len;
-    result.used_cached_state = result.reused_prefix_len > 0;
-    if (cache_) session.store(*cache_);
-    result.state = state_of(prompt, shared);
-    return result;
+  /// Brings `state`, which is that of `snapshot`, to the prompt's end.
+  BackendRunResult run(TokenSpan prompt, SequenceState& state,
+                       const std::shared_ptr<Snapshot>& snapshot) const {
+    state.restore(prompt.first(prompt.size() - 1), cache_.get());  // The last gives the logits.
+    const auto length = static_cast<std::int32_t>(prompt.size());
+    const auto reused = static_cast<std::int32_t>(state.computed());
+    const Tensor logits = Tensor::empty(DType::f32, {1, model_->info().vocab_size});
+    state.expect_prompt(prompt.size());
+    BatchRunner(*model_, snapshot->lineage->pool, 1)
+        .feed(state, prompt.subspan(state.tokens().size()), logits);
+    if (cache_) state.store(*cache_);
+    return {{logits.reshape({logits.size()})},
+            BackendState{snapshot, length, key_},
+            reused,
+            length - reused,
+            reused > 0};
   }
 
   std::shared_ptr<const Model> model_;

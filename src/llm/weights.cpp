@@ -28,7 +28,7 @@ std::optional<std::int64_t> Weights::replaced_vocab_size(const std::string& modu
 
 ValueId Weights::stored(const std::string& name, const Shape& shape, Role role) {
   const io::Checkpoint& checkpoint = sources_.checkpoint;
-  const std::string& key = *asked_for_.insert(stored_name(name)).first;
+  const std::string& key = *asked_for_->insert(stored_name(name)).first;
   if (sources_.survey == nullptr) return constant(checkpoint.weights(key, shape), key);
   const TensorType type = checkpoint.parts() == io::Checkpoint::Parts::config_only
                               ? TensorType{DType::f32, shape}
@@ -44,7 +44,7 @@ ValueId Weights::replacement(const std::string& name, const Shape& shape,
   if (!own) return {};
   // What it replaces may be stored quantized, in tensors of any name within its module.
   const bool is_matrix = shape.rank() == 2 && sources_.checkpoint.gguf() == nullptr;
-  asked_for_.insert(stored_name(is_matrix ? name.substr(0, name.rfind('.')) : name));
+  asked_for_->insert(stored_name(is_matrix ? name.substr(0, name.rfind('.')) : name));
   return graph_.constant(*own);
 }
 
@@ -86,7 +86,7 @@ ValueId Weights::with_rows(ValueId matrix, const io::TrainedRows& trained) {
 std::optional<io::QuantizedLayer> Weights::quantized(const std::string& layer, const Shape& shape) {
   auto found = io::read_quantized(sources_.checkpoint, stored_name(layer), shape);
   if (found)
-    asked_for_.insert(
+    asked_for_->insert(
         stored_name(sources_.checkpoint.gguf() != nullptr ? layer + ".weight" : layer));
   return found;
 }
@@ -110,12 +110,12 @@ std::pair<std::vector<io::ExpertStack>, Tensor> Weights::experts(io::ExpertLayer
        {layer.name.substr(0, layer.name.rfind('.')) + ".switch_mlp", layer.name + ".switch_glu"}) {
     if (io::has_layer(sources_.checkpoint, other + ".down_proj")) layer.name = other;
   }
-  if (sources_.checkpoint.gguf() == nullptr) asked_for_.insert(layer.name);
+  if (sources_.checkpoint.gguf() == nullptr) asked_for_->insert(layer.name);
   // In GGUF, a tensor such as a scale beside these would change the result.
   for (const std::string_view matrix :
        {anybit::to_string(layer.projection), std::string_view("gate_up_proj")}) {
-    asked_for_.insert(concat(layer.name, ".", matrix, ".weight"));
-    if (layer.like_gpt_oss) asked_for_.insert(concat(layer.name, ".", matrix, ".bias"));
+    asked_for_->insert(concat(layer.name, ".", matrix, ".weight"));
+    if (layer.like_gpt_oss) asked_for_->insert(concat(layer.name, ".", matrix, ".bias"));
   }
   return {io::read_experts(sources_.checkpoint, layer),
           layer.like_gpt_oss ? io::read_expert_biases(sources_.checkpoint, layer) : Tensor()};
@@ -197,7 +197,7 @@ void Weights::note_unused(const Note& note) const {
     }
     for (std::size_t end = name.size(); end != 0 && end != std::string::npos;
          end = name.rfind('.', end - 1)) {
-      if (asked_for_.contains(name.substr(0, end))) return true;
+      if (asked_for_->contains(name.substr(0, end))) return true;
     }
     return false;
   });

@@ -57,9 +57,12 @@ class Weights {
   void allow_other_prefix(const std::string& prefix, const std::string& other,
                           const std::string& probe);
   /// The checkpoint may hold tensors under this module that are of no use.
-  void ignore(const std::string& module) { asked_for_.insert(stored_name(module)); }
+  void ignore(const std::string& module) { asked_for_->insert(stored_name(module)); }
   /// And those of a multimodal checkpoint's other towers.
   void ignore_all_but_text() { only_text_ = true; }
+  /// What this one asks for is no longer left over for `other`, which is of the same checkpoint.
+  void count_as_used_by(const Weights& other) { asked_for_ = other.asked_for_; }
+  const Sources& sources() const { return sources_; }
   const io::Checkpoint& checkpoint() const { return sources_.checkpoint; }
   bool has(const std::string& name) const { return checkpoint().has(stored_name(name)); }
   /// What the checkpoint calls it.
@@ -126,7 +129,7 @@ class Weights {
   std::map<std::string, std::string> other_prefixes_;
   bool only_text_ = false;
   /// Stored names, and those of the layers that are stored quantized.
-  std::set<std::string> asked_for_;
+  std::shared_ptr<std::set<std::string>> asked_for_ = std::make_shared<std::set<std::string>>();
   /// By the index of a constant.
   std::map<std::size_t, std::string> labels_;
 };

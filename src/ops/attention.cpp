@@ -5,32 +5,6 @@
 #include "core/text.hpp"
 
 namespace anybit::ops {
-namespace {
-
-/// What both ops ask of the inputs that they have in common.
-template <class Types>
-TensorType infer_attention(const Attention& op, const Types& in) {
-  const DType cache = in.key_cache.dtype();
-  const std::int64_t scale_bytes = KvBytes::extra_in(cache);
-  if (op.scale && !std::isfinite(*op.scale)) reject("scale", concat(*op.scale), "finite");
-  if (op.window < 0) reject("window", concat(op.window), "positive, or 0 for none");
-  const auto& [dtype, q] = in.q.floating().of_rank(2, 2).type();
-  const Shape& keys = in.key_cache.of_rank(4, 4).shape();
-  const KvLayout layout = KvLayout::of_keys(keys);
-  const std::int64_t width = layout.kv_heads * (layout.head_size - scale_bytes);
-  if (keys != layout.keys(keys[0]) || width <= 0) {
-    in.key_cache.reject(concat("[pages, kv_heads, head_size", scale_bytes == 0 ? "" : " + 1", ", ",
-                               kPageTokens, "]"));
-  }
-  if (q[1] == 0 || q[1] % width != 0)
-    in.q.reject(concat("a multiple of ", width, " wide to match key_cache"));
-  in.k.expect({dtype, {q[0], width}});
-  in.v.expect(in.k.type());
-  in.value_cache.expect({cache, layout.values(keys[0])});
-  return in.q.type();
-}
-
-}  // namespace
 
 OutputTypes RopeTable::infer(const Types& in) {
   const Shape& positions = in.positions.of_dtype({DType::i32}).of_rank(1, 1).shape();
@@ -47,23 +21,38 @@ OutputTypes Rope::infer(const Types& in) {
   return in.x.floating().type();
 }
 
-OutputTypes Attention::infer(const Types& in) const {
-  in.key_cache.floating();
-  const TensorType out = infer_attention(*this, in);
-  in.start.expect_flat(DType::i32, 1);
-  return out;
-}
-
 OutputTypes PagedAttention::infer(const Types& in) const {
-  in.key_cache.of_dtype({DType::f32, DType::f16, DType::bf16, DType::i8});
-  const TensorType out = infer_attention(plain(), in);
-  in.positions.expect({DType::i32, {out.shape[0]}});
+  const DType cache =
+      in.key_cache.of_dtype({DType::f32, DType::f16, DType::bf16, DType::i8}).dtype();
+  const std::int64_t scale_bytes = KvBytes::extra_in(cache);
+  if (scale && !std::isfinite(*scale)) reject("scale", concat(*scale), "finite");
+  if (window < 0) reject("window", concat(window), "positive, or 0 for none");
+  const auto& [dtype, q] = in.q.floating().of_rank(2, 2).type();
+  const Shape& keys = in.key_cache.of_rank(4, 4).shape();
+  const KvLayout layout = KvLayout::of_keys(keys);
+  const std::int64_t width = layout.kv_heads * (layout.head_size - scale_bytes);
+  if (keys != layout.keys(keys[0]) || width <= 0) {
+    in.key_cache.reject(concat("[pages, kv_heads, head_size", scale_bytes == 0 ? "" : " + 1", ", ",
+                               kPageTokens, "]"));
+  }
+  if (q[1] == 0 || q[1] % width != 0)
+    in.q.reject(concat("a multiple of ", width, " wide to match key_cache"));
+  in.k.expect({dtype, {q[0], width}});
+
+  const Extents size = extents(q, in.key_cache.type());
+  if (value_size < 0 || value_size > size.head_size)
+    reject("value_size", concat(value_size), concat("from 0 to the head size, ", size.head_size));
+  if (value_size != 0 && !in.v.given()) {
+    in.value_cache.expect_absent("without v");
+  } else {
+    in.v.expect({dtype, {q[0], size.kv_heads * size.value_size}});
+    in.value_cache.expect({cache, size.values().values(keys[0])});
+  }
+  in.positions.expect({DType::i32, {q[0]}});
   in.sequences.expect(in.positions.type());
   in.page_table.of_dtype({DType::i32}).of_rank(2, 2);
-  const std::int64_t extra = KvBytes::extra_in(in.key_cache.dtype());
-  in.sinks.expect_if_given(
-      {DType::f32, {Attention::extents(out.shape, in.key_cache.shape(), extra).heads}});
-  return out;
+  in.sinks.expect_if_given({DType::f32, {size.heads}});
+  return TensorType{dtype, {q[0], size.heads * size.value_size}};
 }
 
 OutputTypes SelfAttention::infer(const Types& in) const {
@@ -121,17 +110,7 @@ void PagedAttention::check_values(std::span<const Tensor> in) {
   });
 }
 
-void Attention::check_values(std::span<const Tensor> in) {
-  const std::int64_t start = *in[at.start].data<std::int32_t>();
-  const std::int64_t tokens = in[at.q].shape()[0];
-  const std::int64_t capacity = KvLayout::capacity(in[at.key_cache].shape());
-  if (start < 0 || start + tokens > capacity) {
-    throw InvalidArgument(concat(name, ": start is ", start, ", but ", tokens,
-                                 " tokens from there do not fit a cache of ", capacity));
-  }
-}
-
-float Attention::scale_for(std::int64_t head_size) const {
+float PagedAttention::scale_for(std::int64_t head_size) const {
   return scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(head_size))));
 }
 

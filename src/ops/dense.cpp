@@ -23,12 +23,6 @@ OutputTypes Matmul::infer(const Types& in) {
   return TensorType{dtype, {a[0], n}};
 }
 
-OutputTypes Linear::infer(const Types& in) {
-  in.weight.floating();
-  const Shape& weight = in.weight.of_rank(2, 2).shape();
-  return infer_product(in.x, in.bias, weight[1], weight[0]);
-}
-
 OutputTypes AddLora::infer(const Types& in) {
   const Shape& y = in.y.of_dtype({DType::f32}).of_rank(2, 2).shape();
   const Shape& a = in.a.of_dtype({DType::f32}).of_rank(3, 3).shape();

@@ -56,8 +56,7 @@ constexpr auto kTypes = [] {
   return types;
 }();
 
-template <class Op>
-void check_4bit_storage(const Op& op, const typename Op::Types& in) {
+void check_4bit_storage(const ops::Dequantize4Bit& op, const ops::Dequantize4Bit::Types& in) {
   ops::check_blocksize(op.blocksize, kLargest4BitBlock);
   const bool nested =
       in.nested_absmax.given() || in.nested_code.given() || in.nested_offset.given();
@@ -115,13 +114,6 @@ OutputTypes Quantize4Bit::infer(const Types& in) const {
 OutputTypes Dequantize4Bit::infer(const Types& in) const {
   check_4bit_storage(*this, in);
   return floating_output(dtype, shape);
-}
-
-OutputTypes Matmul4Bit::infer(const Types& in) const {
-  if (shape.rank() != 2) reject("shape", concat(shape), "2-D");
-  if (bf16_codebook) in.x.of_dtype({DType::bf16}).type();
-  check_4bit_storage(*this, in);
-  return infer_product(in.x, in.bias, shape[backward ? 0 : 1], shape[backward ? 1 : 0]);
 }
 
 }  // namespace ops

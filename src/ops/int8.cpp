@@ -95,11 +95,4 @@ OutputTypes QuantizeBlockInt8::infer(const Types& in) {
   return {TensorType{DType::i8, x}, block_absmax(x)};
 }
 
-OutputTypes Matmul8Bit::infer(const Types& in) const {
-  const Shape& weight = in.codes.of_dtype({DType::i8}).of_rank(2, 2).shape();
-  const bool in_blocks = in.absmax.shape().rank() == 2;
-  in.absmax.expect(in_blocks ? block_absmax(weight) : TensorType{DType::f32, {weight[0]}});
-  return infer_product(in.x, in.bias, weight[backward ? 0 : 1], weight[backward ? 1 : 0]);
-}
-
 }  // namespace anybit::ops

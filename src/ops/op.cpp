@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "anybit/ops/attributes.hpp"
 #include "core/text.hpp"
 
 namespace anybit::ops {
@@ -69,6 +70,26 @@ bool inspects(const Op& op, std::size_t input) {
         return false;
       },
       op);
+}
+
+std::vector<std::string> additions_in_use(const Op& op, InputTypes inputs) {
+  std::vector<std::string> used;
+  std::visit(
+      [&](const auto& known) {
+        if constexpr (requires { known.additions; }) {
+          const auto note = [&](std::string_view member, bool is_used) {
+            if (is_used && std::ranges::count(known.additions, member) != 0)
+              used.push_back(concat(known.name, ".", member));
+          };
+          for (std::size_t i = 0; i < inputs.size(); ++i)
+            note(known.inputs[i], inputs[i].has_value());
+          for_each_attribute(known, [&]<class T>(const char* member, const T& field) {
+            note(member, field != T{});
+          });
+        }
+      },
+      op);
+  return used;
 }
 
 OutputTypes infer(const Op& op, InputTypes inputs) {

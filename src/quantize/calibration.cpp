@@ -5,6 +5,7 @@
 #include "anybit/core/memory.hpp"
 #include "anybit/llm/session.hpp"
 #include "core/text.hpp"
+#include "llm/batch.hpp"
 
 namespace anybit::quantizer {
 namespace {
@@ -140,10 +141,11 @@ std::vector<double> Calibration::sweep(std::span<const std::int64_t> groups, Vis
 
 double Calibration::damage_of_byte_inputs(std::int64_t block) {
   const Tensor weights = source_.read(head());
+  const ops::QuantizedMatmul product{.shape = weights.shape()};
   llm::Divergence divergence;
   for (const Tensor& x : head_inputs_) {
-    divergence.add(compute(ops::Linear{}, x, weights, Tensor()),
-                   compute(ops::Linear{}, rounded_to_bytes(x, block), weights, Tensor()));
+    divergence.add(compute(product, x, Tensor(), weights),
+                   compute(product, rounded_to_bytes(x, block), Tensor(), weights));
   }
   return divergence.kl();
 }

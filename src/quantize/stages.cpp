@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "llm/batch_inputs.hpp"
+
 namespace anybit::quantizer {
 namespace {
 
@@ -58,31 +60,32 @@ struct Excerpt {
     own.reserve(node.inputs.size());
     for (const ValueId input : node.inputs) own.push_back(copy_of(input));
     ops::Op op = node.op;
-    if (std::holds_alternative<ops::Linear>(op)) {  // 12 bits are plenty for measuring, and faster.
-      op = ops::QuantizedMatmul{
-          .shape = graph.type(own[1]).shape, .precision = Precision::fast, .rounds_floats = true};
-      own = {own[0], own.size() > 2 ? own[2] : ValueId{}, own[1]};
-    }
+    // 12 bits are plenty for measuring, and faster.
+    if (auto* product = std::get_if<ops::QuantizedMatmul>(&op))
+      *product = {.shape = product->shape, .precision = Precision::fast, .rounds_floats = true};
     const std::vector<ValueId> outputs = graph.add_node(op, own);
     for (std::size_t i = 0; i < outputs.size(); ++i) copies[node.outputs[i].index] = outputs[i];
     return copies.at(value.index);
   }
 };
 
-/// One of `llm::BatchInputs`, or a layer's state, for a text by itself with all its rows wanted.
-Tensor input_for(const ir::Graph::ValueInfo& input, const Tokens& tokens) {
-  const auto& [dtype, shape] = input.type;
-  if (input.name == "tokens") return Tensor::from(tokens);
-  if (dtype != DType::i32 && shape.rank() > 1) {
-    const std::int64_t count =
-        input.name == "cells" ? 1 : ops::KvLayout::pages_for(std::ssize(tokens));
-    return Tensor::empty(dtype, shape.with(0, count));
+/// An `llm::Input`, or a layer's state, for a text by itself with all its rows wanted.
+Tensor input_for(const ir::Graph::ValueInfo& declared, const Tokens& tokens) {
+  using llm::Input;
+  const auto& [dtype, shape] = declared.type;
+  const std::optional<Input> input = llm::find_input(declared.name);
+  if (input == Input::tokens) return Tensor::from(tokens);
+  if (!input) {
+    const std::int64_t slots =
+        declared.name == "cells" ? 1 : ops::KvLayout::pages_for(std::ssize(tokens));
+    return Tensor::empty(dtype, shape.with(0, slots));
   }
   Tensor numbers = Tensor::zeros(dtype, shape.with(0, shape.rank() == 1 ? std::ssize(tokens) : 1));
   const std::span<std::int32_t> all = numbers.span<std::int32_t>();
-  if (input.name == "positions" || input.name == "wanted_rows" || shape.rank() == 2)
+  if (input == Input::positions || input == Input::places || input == Input::wanted_rows ||
+      shape.rank() == 2)
     std::iota(all.begin(), all.end(), 0);
-  if (input.name == "from_cells") all.front() = -1;
+  if (input == Input::from_cells) all.front() = -1;
   return numbers;
 }
 
@@ -98,7 +101,9 @@ std::vector<Stage> cut_into_stages(const ir::Graph& graph) {
   }
 
   // Only what follows from the tokens is handed on. The rest is as cheap to compute again.
-  const ValueId tokens = graph.inputs().front();
+  const ValueId tokens = *std::ranges::find(graph.inputs(), llm::Input::tokens, [&](ValueId input) {
+    return llm::find_input(graph.info(input).name);
+  });
   std::vector<ValueId> alive;
   std::vector<Stage> stages(1);
   for (const ir::Node& node : graph.nodes()) {
@@ -110,8 +115,10 @@ std::vector<Stage> cut_into_stages(const ir::Graph& graph) {
     std::erase_if(alive, [&](ValueId value) { return last_reader[value.index] <= &node; });
 
     std::vector<Use>& uses = stages.back().uses;
-    if (std::holds_alternative<ops::Linear>(node.op))
-      uses.push_back({name_of(graph, producers, node.inputs[1]), node.inputs[0]});
+    if (constexpr auto kAt = ops::QuantizedMatmul::at;
+        std::holds_alternative<ops::QuantizedMatmul>(node.op))
+      uses.push_back(
+          {name_of(graph, producers, node.inputs[kAt.matrix.codes]), node.inputs[kAt.x]});
     if (std::holds_alternative<ops::Embedding>(node.op) && node.inputs[1] == tokens)
       uses.push_back({name_of(graph, producers, node.inputs[0]), {}});
     if (std::holds_alternative<ops::Add>(node.op) && !uses.empty()) {

@@ -46,7 +46,7 @@ Executor::Executor(std::shared_ptr<const Plan> plan)
   for (const SlotMap::Slot& slot : plan_->map_->slots) views_.push_back(slot.constant.unowned());
   std::size_t most_edges = 0;
   for (const Plan::Step& step : plan_->steps_) {
-    most_edges = std::max(most_edges, 2 * step.node.inputs.size() + step.node.outputs.size());
+    most_edges = std::max(most_edges, step.node.inputs.size() + step.node.outputs.size());
   }
   step_types_.resize(most_edges);
   step_tensors_.resize(most_edges);
@@ -126,12 +126,8 @@ std::span<const Tensor> Executor::gather(const std::vector<std::size_t>& slots, 
 
 KernelArgs Executor::args_of(std::size_t step) {
   const SlotMap::StepSlots& used = plan_->map_->steps[step];
-  const std::span<const Tensor> checked = gather(used.checked, 0);
-  const std::size_t count = checked.size();
-  KernelArgs args = kernel_args(used.checked == used.inputs ? checked : gather(used.inputs, count),
-                                gather(used.outputs, 2 * count), scratch_[used.arena]);
-  args.inspected = checked;
-  return args;
+  return kernel_args(gather(used.inputs, 0), gather(used.outputs, used.inputs.size()),
+                     scratch_[used.arena]);
 }
 
 /// All shapes follow from those of the graph's inputs, and all other memory is the executor's own.
@@ -153,13 +149,11 @@ void Executor::run_steps() {
     for (const auto [from, to] : slots[first].before) copy(views_[from], views_[to]);
     end = first + 1;
     while (end < steps.size() && slots[end].continues) ++end;
+    for (std::size_t i = first; i < end; ++i)
+      ops::check_values(steps[i].node.op, gather(slots[i].checked, 0));
     if (end == first + 1) {
-      const KernelArgs args = args_of(first);
-      ops::check_values(steps[first].node.op, args.inspected);
-      steps[first].kernel->run(args);
+      steps[first].kernel->run(args_of(first));
     } else {
-      for (std::size_t i = first; i < end; ++i)
-        ops::check_values(steps[i].node.op, gather(slots[i].checked, 0));
       const auto call_at = [&](std::size_t i) {
         return Series::Call{*steps[first + i].kernel, args_of(first + i)};
       };

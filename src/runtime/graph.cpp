@@ -64,11 +64,12 @@ ValueId Graph::add(const ops::Op& op, std::vector<ValueId> inputs) {
   return add_node(op, std::move(inputs)).front();
 }
 
-void Graph::output(ValueId value) {
+void Graph::output(ValueId value, std::string name) {
   // A node writes straight into the caller's tensor, so each output needs a node of its own.
   const bool taken = std::find(outputs_.begin(), outputs_.end(), value) != outputs_.end();
   if (taken || info(value).origin != Origin::node) value = add(ops::Identity{}, {value});
   outputs_.push_back(value);
+  output_names_.push_back(std::move(name));
 }
 
 Tensor Graph::take_constant(ValueId value) {

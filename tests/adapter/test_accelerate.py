@@ -72,14 +72,14 @@ def check(model, *args, within=2e-5, **arguments):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_is_fused_and_keeps_its_gradients(name, reached):
+def test_each_family_is_fused_and_keeps_its_gradients(name, reached, monkeypatch):
     model = qlora(FAMILIES[name], lora_dropout=0.2)
     keys, expected = list(model.state_dict()), step(model)
     reached.clear()
+    monkeypatch.delattr("anybit.bnb.kernels.product_4bit")  # No layer may go through bitsandbytes.
     assert_alike(step(accelerate(model)), expected, 1e-4)
     assert set(explain(model).values()) >= ALL
     assert {"rope", "gate_backward", "rms_norm_backward", "cross_entropy"} <= set(reached)
-    assert "matmul_4bit" not in reached
     assert list(model.state_dict()) == keys
 
 

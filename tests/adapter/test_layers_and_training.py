@@ -42,7 +42,7 @@ def test_linear4bit_runs_both_passes_fused(dtype, options, reached):
     layer = linear_4bit(dtype, **options)
     reached.clear()
     check_forward_and_backward(layer, dtype, weight_of(layer))
-    assert reached == ["matmul_4bit", "matmul_4bit"]
+    assert reached == ["quantized_matmul", "quantized_matmul"]
 
 
 @every_float
@@ -50,7 +50,7 @@ def test_linear8bitlt_trains_on_anybit(dtype, reached):
     layer = linear_8bit().train()
     reached.clear()
     check_forward_and_backward(layer, dtype, weight_of(layer))
-    assert reached == ["matmul_8bit", "matmul_8bit"]
+    assert reached == ["quantized_matmul", "quantized_matmul"]
 
 
 def test_linear8bitlt_in_eval_mode_is_llm_int8(reached):
@@ -58,7 +58,7 @@ def test_linear8bitlt_in_eval_mode_is_llm_int8(reached):
     reached.clear()
     y = layer(x)
     y.sum().backward()
-    assert reached == ["int8_vectorwise_quant", "int8_mixed_matmul", "matmul_8bit"]
+    assert reached == ["int8_vectorwise_quant", "int8_mixed_matmul", "quantized_matmul"]
     expected = x.double() @ weight_of(layer).T + layer.bias
     assert (y - expected).norm() < 0.01 * expected.norm()
     assert_rounds_to(x.grad, weight_of(layer).sum(0).expand(9, -1))
@@ -149,7 +149,7 @@ def test_torch_compile(make, reached):
         y = function(x)
         y.sum().backward()
         results.append((y, x.grad))
-        assert reached[-1] in ("matmul_4bit", "matmul_8bit")  # The backward pass too.
+        assert reached[-1] == "quantized_matmul"  # The backward pass too.
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
@@ -159,7 +159,7 @@ def test_torch_compile_keeps_the_bits_of_the_int8_training_path(reached):
         expected = layer(x)
         reached.clear()
         assert torch.equal(torch.compile(layer)(x), expected)
-    assert reached == ["matmul_8bit"]
+    assert reached == ["quantized_matmul"]
 
 
 def test_calls_from_several_threads():
@@ -218,7 +218,7 @@ def test_accelerate_serves_dense_layers_forward_and_backward(dtype, reached):
     layer = saved(accelerate(model))[0]
     x, grad = check_forward_and_backward(layer, dtype, layer.weight.double())
     assert_rounds_to(layer.weight.grad, grad.double().flatten(0, 1).T @ x.double().flatten(0, 1))
-    assert reached == ["linear", "matmul", "matmul"]
+    assert reached == ["quantized_matmul", "matmul", "matmul"]
     assert list(model.state_dict()) == keys
 
 
@@ -233,7 +233,9 @@ def test_accelerate_leaves_float32_alone_but_follows_autocast(reached):
     assert_rounds_to(y, expected, 2)
 
 
-@pytest.mark.parametrize(("tiles", "forward"), [(False, "matmul_4bit"), (True, "dequantize_4bit")])
+@pytest.mark.parametrize(
+    ("tiles", "forward"), [(False, "quantized_matmul"), (True, "dequantize_4bit")]
+)
 def test_many_bf16_rows_go_to_pytorch_where_it_is_faster(monkeypatch, reached, tiles, forward):
     monkeypatch.setattr("anybit.bnb.kernels.NATIVE_BF16", True)
     monkeypatch.setattr("anybit.bnb.kernels.NATIVE_TILES", tiles)
@@ -253,7 +255,7 @@ def test_inference_gives_what_training_does(options, reached):
     reached.clear()
     with torch.inference_mode():
         assert torch.equal(layer(x), expected)
-    assert reached == ["matmul_4bit"]
+    assert reached == ["quantized_matmul"]
 
 
 def test_an_empty_batch_has_an_empty_gradient():

@@ -51,7 +51,7 @@ def calls():
         "gemv_4bit": ("dequantize_4bit", *gemv),
         "gemv_4bit.out": ("dequantize_4bit", *gemv, torch.empty(1, 4)),
         "gemm_4bit": (
-            "matmul_4bit",
+            "quantized_matmul",
             x,
             packed,
             (4, 128),

@@ -48,14 +48,14 @@ TEST_P(CpuTarget, ARowHasTheSameBitsAloneInABatchAndOnAnyThreads) {
   const Tensor w = random_floats({70, 320}, 2);
   const Quantized4Bit q = quantize_4bit(w);
   const std::vector<Tensor> int8 = registry_.run(ops::QuantizeBlockInt8{}, {&w, 1});
+  const WeightFormat in_blocks = ops::int8_format(ops::kInt8Block);
   const std::vector<std::pair<ops::Op, std::vector<Tensor>>> calls{
-      {ops::Linear{}, {x, w}},
-      {ops::Linear{}, {x, cast(w, DType::bf16)}},
-      {ops::Matmul4Bit{.shape = w.shape()}, {x, {}, q.packed, q.absmax}},
-      {ops::Matmul4Bit{.shape = w.shape(), .precision = Precision::fast},
-       {x, {}, q.packed, q.absmax}},
-      {ops::Matmul8Bit{Precision::fast}, {x, {}, int8[0], int8[1]}},
-      {ops::Matmul8Bit{}, {x, {}, int8[0], int8[1]}},
+      {product_of(w), {x, {}, w}},
+      {product_of(w), {x, {}, cast(w, DType::bf16)}},
+      {product_of(q), {x, {}, q.packed, q.absmax}},
+      {product_of(q, Precision::fast), {x, {}, q.packed, q.absmax}},
+      {ops::QuantizedMatmul{in_blocks, w.shape(), Precision::fast}, {x, {}, int8[0], int8[1]}},
+      {ops::QuantizedMatmul{in_blocks, w.shape()}, {x, {}, int8[0], int8[1]}},
       {ops::Softmax{}, {x}},
       {ops::Gelu{}, {x}}};
   for (auto [op, inputs] : calls) {
@@ -79,16 +79,15 @@ TEST_P(CpuTarget, OneRowThatIsSharedOutHasTheBitsOfOneThread) {
   const QuantizedInt8 q8 = int8_vectorwise_quant(w);
   const Tensor token = random_floats({1, 128}, 3);
   const std::vector<std::pair<ops::Op, std::vector<Tensor>>> calls{
-      {ops::Linear{}, {x, w}},
-      {ops::Matmul4Bit{.shape = w.shape()}, {x, {}, q.packed, q.absmax}},
-      {ops::Matmul4Bit{.shape = w.shape(), .precision = Precision::fast},
-       {x, {}, q.packed, q.absmax}},
-      {ops::Matmul4Bit{Quant4::nf4, 32, w.shape(), Precision::fast},
-       {x, {}, q32.packed, q32.absmax}},
-      {ops::Matmul8Bit{Precision::fast}, {x, {}, q8.codes, q8.absmax}},
-      {ops::Attention{},
-       {random_floats({1, 256}, 4), token, token, random_floats({64, 2, 64, 32}, 5),
-        random_floats({64, 2, 32, 64}, 6), Tensor::from(std::vector{2000}, {})}}};
+      {product_of(w), {x, {}, w}},
+      {product_of(q), {x, {}, q.packed, q.absmax}},
+      {product_of(q, Precision::fast), {x, {}, q.packed, q.absmax}},
+      {product_of(q32, Precision::fast), {x, {}, q32.packed, q32.absmax}},
+      {ops::QuantizedMatmul{ops::int8_format(), w.shape(), Precision::fast},
+       {x, {}, q8.codes, q8.absmax}},
+      {ops::PagedAttention{},
+       one_sequence(random_floats({1, 256}, 4), token, token, random_floats({64, 2, 64, 32}, 5),
+                    random_floats({64, 2, 32, 64}, 6), 2000)}};
   for (const auto& [op, inputs] : calls) {
     const ScopedThreads one(1);
     const Tensor alone = run(op, inputs);
@@ -108,11 +107,10 @@ TEST_P(CpuTarget, NeverReadsPastTheEnd) {
     const std::vector<std::pair<ops::Op, std::vector<Tensor>>> calls{
         {ops::Quantize4Bit{}, {w}},
         {ops::Dequantize4Bit{.shape = shape}, {q.packed, q.absmax}},
-        {ops::Matmul4Bit{.shape = shape, .precision = Precision::fast},
-         {x, random_floats({shape[0]}, 3), q.packed, q.absmax}},
-        {ops::Matmul4Bit{.shape = shape, .backward = true},
+        {product_of(q, Precision::fast), {x, random_floats({shape[0]}, 3), q.packed, q.absmax}},
+        {product_of(q, Precision::exact, /*backward=*/true),
          {random_floats({shape[0]}, 3), {}, q.packed, q.absmax}},
-        {ops::Linear{}, {x, cast(w, DType::f16)}},
+        {product_of(w), {x, {}, cast(w, DType::f16)}},
         {ops::Softmax{0}, {w}}};
     for (auto [op, inputs] : calls) {
       const Tensor expected = run(op, inputs);
@@ -130,9 +128,8 @@ TEST_P(CpuTarget, AFewTokensShareOutTheirContextAndKeepTheirBits) {
   const Tensor keys = random_floats({290, 1, 8, 32}, 3);
   const Tensor values = random_floats({290, 1, 32, 8}, 4);
   const auto attend = [&](std::int64_t tokens) {
-    return run(ops::Attention{},
-               {q.slice(0, tokens), kv.slice(0, tokens), kv.slice(0, tokens), keys, values,
-                Tensor::from(std::vector<std::int32_t>{kStart}, {})});
+    return run(ops::PagedAttention{}, one_sequence(q.slice(0, tokens), kv.slice(0, tokens),
+                                                   kv.slice(0, tokens), keys, values, kStart));
   };
   const ScopedThreads one(1);
   const Tensor together = attend(40);

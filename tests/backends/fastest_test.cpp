@@ -111,8 +111,7 @@ TEST_P(Fastest, ItAndFastStayWithinTheirDocumentedBounds) {
   for (const auto& [precision, of_x, of_w] :
        {std::tuple{Precision::fast, 0x1p-14, 0x1p-12},
         std::tuple{Precision::fastest, 1 / 254.0, 1 / 254.0}}) {
-    const Tensor y =
-        run(ops::Matmul4Bit{.shape = q.shape, .precision = precision}, {x, {}, q.packed, q.absmax});
+    const Tensor y = run(product_of(q, precision), {x, {}, q.packed, q.absmax});
     for (std::int64_t n = 0; n < y.size(); ++n) {
       double exact = 0;
       double bound = 0;

@@ -51,7 +51,7 @@ TEST_P(KnownValues, Norms) {
 TEST_P(KnownValues, Products) {
   const Tensor a = floats({1, 2, 3, 4, 5, 6}, {2, 3});
   EXPECT_THAT(run(ops::Matmul{}, {a, a.reshape({3, 2})}), ElementsAre(22, 28, 49, 64));
-  EXPECT_THAT(run(ops::Linear{}, {a, cast(a, DType::bf16), floats({1, 0})}),
+  EXPECT_THAT(run(product_of(a), {a, floats({1, 0}), cast(a, DType::bf16)}),
               ElementsAre(15, 32, 33, 77));
   const Tensor dot = run_all(ops::Matmul{}, {floats({1, 2, 3}), floats({4, 5, 6})})[0];
   EXPECT_EQ(dot.shape(), Shape{});
@@ -69,11 +69,23 @@ TEST_P(KnownValues, AttentionIsCausalAndSharesKvHeads) {
   // Two query heads on one kv head. The second token's scores are 0 and ±ln 3.
   const Tensor keys = Tensor::zeros(DType::f32, {1, 1, 1, 32});
   const Tensor values = Tensor::zeros(DType::f32, {1, 1, 32, 1});
-  EXPECT_THAT(
-      run(ops::Attention{}, {floats({5, 5, 1, -1}, {2, 2}), floats({0, std::log(3.0F)}, {2, 1}),
-                             floats({4, 8}, {2, 1}), keys, values, ints({0})}),
-      close_to({4, 4, 7, 5}));
+  EXPECT_THAT(run(ops::PagedAttention{},
+                  one_sequence(floats({5, 5, 1, -1}, {2, 2}), floats({0, std::log(3.0F)}, {2, 1}),
+                               floats({4, 8}, {2, 1}), keys, values, 0)),
+              close_to({4, 4, 7, 5}));
   EXPECT_EQ(values.data<float>()[1], 8);
+}
+
+TEST_P(KnownValues, ValuesMayBeNarrowerThanKeysOrBeTheirFirstElements) {
+  // The second token's scores are 0 and ln 3.
+  const Tensor q = floats({0, 0, 0, std::log(3.0F)}, {2, 2});
+  const Tensor k = floats({4, 0, 8, 1}, {2, 2});
+  const Tensor keys = Tensor::zeros(DType::f32, {1, 1, 2, 32});
+  const ops::PagedAttention op{.scale = 1, .value_size = 1};
+  EXPECT_THAT(run(op, one_sequence(q, k, floats({1, 5}, {2, 1}), keys,
+                                   Tensor::zeros(DType::f32, {1, 1, 32, 1}), 0)),
+              close_to({1, 4}));
+  EXPECT_THAT(run(op, one_sequence(q, k, {}, keys, {}, 0)), close_to({4, 7}));
 }
 
 TEST_P(KnownValues, Nf4PutsTheEarlierCodeInTheHighNibble) {

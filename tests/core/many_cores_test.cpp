@@ -88,16 +88,17 @@ TEST(ManyCores, SmallLayersHaveATaskForEachOf64Threads) {
   };
   for (const auto& [rows, width] : {std::pair{256, 192}, {32, 576}, {16, 1536}, {1, 4096}}) {
     const Quantized4Bit w = quantize_4bit(random_floats({width, 576}, 1));
-    EXPECT_EQ(threads_used(ops::Matmul4Bit{.shape = w.shape, .precision = Precision::fastest},
+    EXPECT_EQ(threads_used(product_of(w, Precision::fastest),
                            {random_floats({rows, 576}, 2), {}, w.packed, w.absmax}),
               64)
         << rows << " rows of " << width;
   }
   const Tensor kv = random_floats({4, 32}, 3);
-  EXPECT_EQ(threads_used(ops::Attention{},
-                         {random_floats({4, 96}, 4), kv, kv, random_floats({256, 2, 16, 32}, 5),
-                          random_floats({256, 2, 32, 16}, 6), Tensor::from(std::vector{8100}, {})}),
-            64);
+  EXPECT_EQ(
+      threads_used(ops::PagedAttention{}, one_sequence(random_floats({4, 96}, 4), kv, kv,
+                                                       random_floats({256, 2, 16, 32}, 5),
+                                                       random_floats({256, 2, 32, 16}, 6), 8100)),
+      64);
 }
 
 TEST(ManyCores, TheSamplerUsesThemAndPicksTheSameTokens) {

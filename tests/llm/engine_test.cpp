@@ -1,48 +1,11 @@
-// The oracle is a `Generation` in a session of its own, with the adapter loaded as the only one.
+// The oracle is a plain loop in a session of its own, with the adapter loaded as the only one.
 #include <random>
 #include <thread>
 
-#include "llm/tiny_model.hpp"
+#include "llm/answers.hpp"
 
 namespace anybit::llm {
 namespace {
-
-struct Answer {
-  std::vector<ScoredToken> prompt, tokens;
-  GenerationStats stats;
-};
-
-/// Steps until it is idle, and calls `between` before each step.
-std::map<RequestId, Answer> drain(
-    Engine& engine, const std::function<void(const std::map<RequestId, Answer>&)>& between = {}) {
-  std::map<RequestId, Answer> answers;
-  do {
-    if (between) between(answers);
-    for (const Update& update : engine.step()) {
-      Answer& answer = answers[update.id];
-      EXPECT_EQ(answer.stats.stop_reason, StopReason::running) << "an update after the last";
-      answer.prompt.insert(answer.prompt.end(), update.prompt.begin(), update.prompt.end());
-      answer.tokens.insert(answer.tokens.end(), update.tokens.begin(), update.tokens.end());
-      answer.stats = update.stats;
-    }
-  } while (!engine.idle());
-  return answers;
-}
-
-std::vector<ScoredToken> alone(const std::shared_ptr<const Model>& model, const Request& request) {
-  Session session(model);
-  Generation generation(session, request.prompt,
-                        {request.max_tokens,
-                         request.sampling,
-                         request.end_tokens,
-                         {},
-                         {},
-                         request.filter,
-                         request.logprobs});
-  std::vector<ScoredToken> tokens;
-  while (const auto token = generation.next_scored()) tokens.push_back(*token);
-  return tokens;
-}
 
 class Engines : public testing::Test {
  protected:
@@ -68,7 +31,7 @@ class Engines : public testing::Test {
   }
 
   static std::size_t pages(const Model& model, std::size_t count) {
-    return count * kPageTokens * model.info().state_bytes_per_token();
+    return count * model.info().slot_bytes(StateKind::pages);
   }
 
   TinyModel tiny;
@@ -159,7 +122,7 @@ TEST(EnginesWithCheckpoints, GiveEachRequestInACrowdTheBitsThatItGetsAlone) {
     const std::vector<EngineOptions> settings{
         {.parallel = 64, .prompt_piece = 7, .speculation = {true, draft, false}},
         {.parallel = 16,
-         .memory = 20 * kPageTokens * model->info().state_bytes_per_token(),
+         .memory = 20 * model->info().slot_bytes(StateKind::pages),
          .cache = std::make_shared<PrefixCache>(),
          .speculation = {true, {}, false}}};
     for (const EngineOptions& setting : settings) {
@@ -173,7 +136,7 @@ TEST(EnginesWithCheckpoints, GiveEachRequestInACrowdTheBitsThatItGetsAlone) {
         reused += answer.stats.reused_prefix_len;
       }
       EXPECT_GT(guessed_right, 0);
-      EXPECT_EQ(reused > 0, setting.cache != nullptr);
+      EXPECT_GT(reused, 0);
       EXPECT_EQ(engine.stats().set_aside > 0, setting.memory != 0);
       EXPECT_EQ(engine.stats().held_bytes, 0);
     }
@@ -187,6 +150,38 @@ TEST_F(Engines, SharePrefixPagesButNotBetweenAdapters) {
   std::vector<std::int64_t> reused;
   for (const auto& [id, answer] : drain(engine)) reused.push_back(answer.stats.reused_prefix_len);
   EXPECT_THAT(reused, testing::ElementsAre(0, 192, 0, 0));
+}
+
+TEST_F(Engines, DraftForEveryStream) {
+  const auto model = tiny.load();
+  Engine engine(model, {.speculation = {false, model, false}});  // It is always right.
+  for (unsigned seed = 1; seed <= 3; ++seed)
+    engine.submit(
+        {.prompt = TinyModel::prompt(90 * seed), .max_tokens = 41, .end_tokens = Tokens{}});
+  for (const auto& [id, answer] : drain(engine)) {
+    EXPECT_GE(answer.stats.guessed_right, 27) << id;
+    EXPECT_EQ(answer.stats.guessed_right, answer.stats.guessed) << id;
+  }
+}
+
+TEST_F(Engines, LendANamedAdapterToASession) {
+  const auto model = with_adapters();
+  const auto oracle = tiny.load({.adapter = folders["b"].path()});
+  Session session(model, "b");
+  const Request request{.prompt = TinyModel::prompt(50), .max_tokens = 9, .logprobs = 1};
+  Generation generation(session, request.prompt, {.max_tokens = 9, .logprobs = 1});
+  std::vector<ScoredToken> tokens;
+  while (const auto token = generation.next_scored()) tokens.push_back(*token);
+  EXPECT_TRUE(tokens == alone(oracle, request));
+
+  const std::filesystem::path file = tiny.path() / "saved";
+  session.save(file);
+  EXPECT_EQ(Session::resume(model, file).adapter(), "b");
+  EXPECT_TRUE(same_bits(Session::resume(model, file).feed(Tokens{7}),
+                        Session::resume(oracle, file).feed(Tokens{7})));
+  EXPECT_THAT([&] { Session::resume(tiny.load(), file); },
+              fails_with<InvalidArgument>("another adapter"));
+  EXPECT_THAT([&] { Session(model, "c"); }, fails_with<InvalidArgument>("no adapter named c"));
 }
 
 TEST(EnginesWithScopes, ShareOnlyWholePagesAndOnlyWithinAScope) {

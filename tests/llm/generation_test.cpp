@@ -1,8 +1,6 @@
 #include <cmath>
 
-#include "llm/tiny_model.hpp"
-
-#include "testing.hpp"
+#include "llm/answers.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -74,6 +72,28 @@ TEST_F(GenerationTest, ASeedRepeatsAndAnotherDiffers) {
   };
   EXPECT_EQ(with_seed(1), with_seed(1));
   EXPECT_NE(with_seed(1), with_seed(2));
+}
+
+TEST_F(GenerationTest, GoesOnAfterAFilterHasThrown) {
+  int calls = 0;
+  const auto filter = [&](auto /*answer*/, auto /*allowed*/) {
+    if (calls++ % 3 == 0) throw Error("not now");
+  };
+  const Request request{TinyModel::prompt(300), 20, {1}, Tokens{}};
+  Session session(model_);
+  Generation generation(session, request.prompt, {20, {1}, Tokens{}, {}, {}, filter});
+  EXPECT_EQ(calls, 0);
+  std::vector<ScoredToken> tokens;
+  int errors = 0;
+  while (generation.stats().stop_reason == StopReason::running) {
+    try {
+      if (const auto token = generation.next_scored()) tokens.push_back(*token);
+    } catch (const Error&) {
+      ++errors;
+    }
+  }
+  EXPECT_EQ(errors, 10);
+  EXPECT_TRUE(tokens == alone(model_, request));
 }
 
 TEST_F(GenerationTest, StopsAtAnyEndTokenTheLimitOrAFullContext) {

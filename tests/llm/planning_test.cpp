@@ -79,38 +79,25 @@ TEST(Fusion, LeavesAloneWhatAnotherNodeReads) {
   const Tensor x = random_floats({3, 64}, 1);
   const Tensor w = random_floats({64, 64}, 2);
   ir::Graph graph;
-  const ir::ValueId y = graph.add(ops::Linear{}, {graph.input("x", x.type()), graph.constant(w)});
+  const ir::ValueId y =
+      graph.add(product_of(w), {graph.input("x", x.type()), {}, graph.constant(w)});
   graph.output(graph.add(ops::Add{}, {graph.add(ops::Relu{}, {y}), y}));
   const auto plan = std::make_shared<const Plan>(std::move(graph), platform_registry());
   EXPECT_TRUE(same_bits(Executor(plan).run({&x, 1})[0], add(relu(linear(x, w)), linear(x, w))));
 }
 
-TEST(Lowering, ABackendThatLacksTheNewOpsKeepsItsProducts) {
-  const TinyModel tiny;
-  const Registry older = cpu_without({"fused_linear", "quantized_matmul"});
-  const Tokens prompt = TinyModel::prompt(40);
-  for (const auto& [quantization, step] : {std::pair{Quantization::nf4, "without: matmul_4bit"},
-                                           {Quantization::int8, "without: matmul_8bit"}}) {
-    const auto model = tiny.load({.quantization = quantization, .registry = &older});
-    EXPECT_THAT(steps_of(*model->plan()), Contains(step));
-    EXPECT_THAT(steps_of(*model->plan()), Each(testing::StartsWith("without: ")));
-    EXPECT_TRUE(same_bits(Session(model).feed(prompt),
-                          Session(tiny.load({.quantization = quantization})).feed(prompt)));
-  }
-}
-
-TEST(Lowering, AFormatWithNoOlderOpFallsBack) {
-  const Quantized4Bit q = quantize_4bit(random_floats({8, 64}, 1));
-  WeightFormat format = format_of(Quant4::nf4, 64, /*double_quant=*/false);
-  format.codebook[3] = 0.25F;
+TEST(Lowering, ABackendThatLacksAFusedOpGetsItsParts) {
+  const Tensor x = random_floats({3, 64}, 1);
+  const Tensor w = random_floats({8, 64}, 2);
   ir::Graph graph;
-  graph.output(
-      graph.add(ops::QuantizedMatmul{format, q.shape}, {graph.input("x", {DType::f32, {1, 64}}),
-                                                        {},
-                                                        graph.constant(q.packed),
-                                                        graph.constant(q.absmax)}));
-  EXPECT_THAT(steps_of(Plan(std::move(graph), cpu_without({"quantized_matmul"}))),
-              ElementsAre("cpu: quantized_matmul"));
+  std::vector<ir::ValueId> inputs(ops::FusedLinear::inputs.size());
+  inputs[ops::FusedLinear::at.x] = graph.input("x", x.type());
+  inputs[ops::FusedLinear::at.layers[0].matrix.codes] = graph.constant(w);
+  graph.output(graph.add(
+      ops::FusedLinear{.layers = {product_of(w)}, .activation = Activation::relu}, inputs));
+  const auto plan = std::make_shared<const Plan>(std::move(graph), cpu_without({"fused_linear"}));
+  EXPECT_THAT(steps_of(*plan), ElementsAre("without: quantized_matmul", "without: relu"));
+  EXPECT_TRUE(same_bits(Executor(plan).run({&x, 1})[0], relu(linear(x, w))));
 }
 
 TEST(WeightStore, ASecondPlanOfAModelHoldsNoSecondCopy) {

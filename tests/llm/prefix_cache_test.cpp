@@ -74,7 +74,7 @@ TEST_P(PrefixCacheIn, KeepsWithinItsBudgetAndDropsEndsBeforeBeginnings) {
 
 TEST_P(PrefixCacheIn, AddsToWhatASessionHoldsAlsoOnADevice) {
   const Registry registry = before_reference(
-      {std::make_shared<DeviceBackend>("gpu", std::set<std::string>{"attention"})});
+      {std::make_shared<DeviceBackend>("gpu", std::set<std::string>{"paged_attention"})});
   model = TinyModel().load({.registry = &registry});
   open(1 << 30);
   const Tokens prompt = TinyModel::prompt(90);

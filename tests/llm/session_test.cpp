@@ -9,8 +9,6 @@
 namespace anybit::llm {
 namespace {
 
-static_assert(!std::is_copy_constructible_v<KvCache>, "two sessions would write to the same pages");
-
 class SessionOnTarget : public testing::TestWithParam<std::string> {};
 INSTANTIATE_TEST_SUITE_P(All, SessionOnTarget, testing::ValuesIn(cpu_targets()),
                          [](const auto& test) { return test.param; });

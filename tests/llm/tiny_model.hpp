@@ -160,6 +160,11 @@ inline void as_windowed(nlohmann::json& config, NamedTensors& /*weights*/) {
       "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]})"));
 }
 
+/// An edit that makes it a Mistral, whose layers all see 40 positions.
+inline void as_mistral(nlohmann::json& config, NamedTensors& /*weights*/) {
+  config.update(nlohmann::json::parse(R"({"model_type": "mistral", "sliding_window": 40})"));
+}
+
 /// An edit that makes it a gpt-oss: attention with sinks and a window, and four experts.
 inline void as_mixture(nlohmann::json& config, NamedTensors& weights) {
   config.update(nlohmann::json::parse(R"({"model_type": "gpt_oss", "head_dim": 16,

@@ -19,9 +19,10 @@ TEST(Validation, NamesTheOpTheArgumentWhatItGotAndWhatItNeeds) {
   expect_refusal(ops::Matmul{}, {f32({2, 3}), f32({4, 5})},
                  "matmul: b is f32[4, 5], but must be f32[3, 5]");
   expect_refusal(ops::Matmul{}, {f32({2, 3}), f32({3})}, "matmul: b is f32[3], but must be 2-D");
-  expect_refusal(ops::Linear{}, {f32({2, 3}), f32({5, 4})},
-                 "linear: x is f32[2, 3], but must be [..., 4]");
-  expect_refusal(ops::Linear{}, {f32({4}), f32({5, 4}), f32({4})}, "linear: bias is f32[4]");
+  expect_refusal(product_of(f32({5, 4})), {f32({2, 3}), {}, f32({5, 4})},
+                 "quantized_matmul: x is f32[2, 3], but must be [..., 4]");
+  expect_refusal(product_of(f32({5, 4})), {f32({4}), f32({4}), f32({5, 4})},
+                 "quantized_matmul: bias is f32[4]");
   expect_refusal(ops::RmsNorm{-1}, {f32({4}), f32({4})}, "rms_norm: eps is -1");
   expect_refusal(ops::Slice{3, 2}, {f32({4})}, "slice: the range is 2 columns from 3");
   expect_refusal(ops::Rope{}, {f32({1, 6}), f32({1, 2, 2})}, "whole number of heads of size 4");
@@ -31,13 +32,16 @@ TEST(Validation, RefusesIndicesOutOfRange) {
   expect_refusal(ops::Embedding{}, {f32({3, 2}), ints({0, 3})},
                  "ids holds 3, but the table has 3 rows");
   expect_refusal(ops::Embedding{}, {f32({3, 2}), ints({-1})}, "ids holds -1");
-  std::vector<Tensor> in{f32({2, 4}),        f32({2, 4}),        f32({2, 4}),
-                         f32({1, 1, 4, 32}), f32({1, 1, 32, 4}), ints({31})};
-  expect_refusal(ops::Attention{}, in,
-                 "start is 31, but 2 tokens from there do not fit a cache of 32");
+  const Tensor rows = f32({2, 4});
+  std::vector<Tensor> in =
+      one_sequence(rows, rows, rows, f32({1, 1, 4, 32}), f32({1, 1, 32, 4}), 31);
+  expect_refusal(ops::PagedAttention{}, in, "positions holds 32, but a sequence has 1 pages");
+  EXPECT_THAT(
+      [&] { attention(rows, rows, rows, in[3], in[4], 31); },
+      fails_with<InvalidArgument>("start is 31, but 2 tokens from there do not fit a cache of 32"));
   const Tensor keys = in[3];
   in[3] = Tensor::borrow(static_cast<const void*>(keys.raw()), keys.type());
-  expect_refusal(ops::Attention{}, in, "key_cache is read-only");
+  expect_refusal(ops::PagedAttention{}, in, "key_cache is read-only");
 }
 
 TEST(Validation, RefusesBadBlockSizesAndShortStorage) {

@@ -28,7 +28,7 @@ WINDOW = 512
 
 def convert(model, path):
     folder = anybit.hub.resolve(model)
-    template = anybit.chat_template.find_templates(folder)["default"]
+    template = anybit.text.chat_template.find_templates(folder)["default"]
     vocabulary = byte_level_vocabulary(folder, "smollm") | {"bos_token_id": 1, "eos_token_id": 2}
     return write_gguf(folder, path, ["F16"], vocabulary, {"tokenizer.chat_template": template})
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import anybit
-from anybit.tokenizer import Tokenizer
+from anybit.text.tokenizer import Tokenizer
 from oracle import load_oracle, oracle_logits, relative_error
 from seeded import LLAMA, TOKENS
 from test_tuning import SHORT, WIDE, save

@@ -177,7 +177,7 @@ def test_a_plugin_that_finds_a_gpu_runs_only_when_it_is_named(tmp_path):
 @on_linux
 def test_mlx_never_computes_in_tf32(tmp_path):
     watched = preloading(tmp_path, EVALUATIONS_SHOW_TF32)
-    result = anybit_command("check", "mlx", "--op", "linear", MLX_ENABLE_TF32="1", **watched)
+    result = anybit_command("check", "mlx", "--op", "matmul", MLX_ENABLE_TF32="1", **watched)
     assert set(result.stderr.split()) == {b"tf32=0"}
 
 

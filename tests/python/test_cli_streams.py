@@ -134,7 +134,7 @@ def test_ctrl_c_while_the_package_is_imported(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, signal, sys\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "sys.addaudithook(lambda event, args: event == 'import' and args[0] == 'anybit.model'"
+        "sys.addaudithook(lambda event, args: event == 'import' and args[0] == 'anybit.llm.model'"
         " and os.kill(os.getpid(), signal.SIGINT))"
     )
     result = anybit_command("info", PYTHONPATH=str(tmp_path))

@@ -1,5 +1,7 @@
-"""The rules of docs/architecture.md, checked from the #include lines."""
+"""The rules of docs/architecture.md, checked from the #include lines and the imports."""
 
+import ast
+import graphlib
 import re
 from collections import Counter
 from pathlib import Path
@@ -71,6 +73,49 @@ def test_plugins_see_only_the_public_headers_and_the_core_none_of_theirs():
     header = ROOT / "include/anybit/plugin.h"
     assert not includes(header)
     assert all(name.startswith("std") or name == "string.h" for name in includes(header, "<>"))
+
+
+PACKAGE = ROOT / "python/anybit"
+PYTHON_LAYERS = ["_core", "choices", "system", "ops", "bnb", "torch", "text", "hub", "llm"]
+PYTHON_LAYERS += ["quantizing", "__init__", "server", "batch", "cli", "__main__"]
+
+
+def python_imports():
+    """By module, the package's modules that it imports anywhere, for types too."""
+    files = {
+        ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in PACKAGE.rglob("*.py*")
+        if file.suffix in (".py", ".pyi")
+    }
+
+    def module(name):
+        name = name.removeprefix("anybit").lstrip(".")
+        return name if name in files else name.rpartition(".")[0] or "__init__"
+
+    def imported(node):
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        names = (prefix + alias.name for alias in node.names)
+        return {module(name) for name in names if name.partition(".")[0] == "anybit"}
+
+    return {
+        name: {
+            other
+            for node in ast.walk(ast.parse(file.read_text()))
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for other in imported(node)
+        }
+        for name, file in files.items()
+    }
+
+
+def test_python_imports_only_from_the_layers_before_it_and_never_in_a_circle():
+    imports = python_imports()
+    assert "llm.engine" in imports["llm.model"]
+    for name, others in imports.items():
+        for other in others:
+            own, its = (PYTHON_LAYERS.index(one.partition(".")[0]) for one in (name, other))
+            assert its <= own, (name, other)
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 def private_names(file):

@@ -81,9 +81,3 @@ def test_the_example_plugin_with_its_own_header(tmp_path):
     norms = [place for place in result["placements"] if place["op"] == "rms_norm"]
     assert [(place["backend"], place["nodes"]) for place in norms] == [("example", 3)]
     assert result["tokens"] == anybit_json(*command)["tokens"]
-
-
-def test_each_op_keeps_its_inputs_and_attributes():
-    """A plug-in would ignore a new one, so a new meaning needs a new op."""
-    today = anybit_command("check", "--list").stdout.decode().splitlines()
-    assert set((RELEASED / "ops.txt").read_text().splitlines()) <= set(today)

@@ -55,6 +55,6 @@ def test_a_session_is_reused_but_never_mixed_up(tiny):
 def test_a_planned_op_gives_the_bits_of_a_call():
     x = np.random.default_rng(0).standard_normal((9, 128), np.float32)
     weight = anybit.quantize_4bit(x)
-    op = anybit._core.Op("matmul_4bit", shape=x.shape)
+    op = anybit._core.product_op("nf4", shape=x.shape)
     planned = anybit._core.PlannedOp(op, [x, None, weight.packed, weight.absmax])
     np.testing.assert_array_equal(planned(x[:2]), anybit.matmul_4bit(x[:2], weight))

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from anybit.tokenizer import TextStream, Tokenizer
+from anybit.text.tokenizer import TextStream, Tokenizer
 from checkpoints import byte_tokenizer, edit_json, llama2_tokenizer
 
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import anybit
 from anybit import hub
 from anybit.text import gguf_export
-from anybit.tokenizer import Tokenizer
+from anybit.text.tokenizer import Tokenizer
 from checkpoints import PROSE, SMOLLM, byte_tokenizer, edit_json, llama2_tokenizer
 from command import anybit_command, anybit_json, assert_one_line_error
 from families import GEMMA4, QWEN3_5, QWEN3_MOE

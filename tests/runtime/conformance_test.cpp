@@ -22,7 +22,7 @@ TEST(Conformance, PassesARightBackendAndCountsWhatItDeclines) {
 
 TEST(Conformance, CatchesAnErrorOfOnePartInTenThousand) {
   for (const char* op :
-       {"softmax", "linear", "matmul_4bit", "attention", "rms_norm", "gelu", "rope"}) {
+       {"softmax", "quantized_matmul", "paged_attention", "rms_norm", "gelu", "rope"}) {
     const OpConformance report = check(op, [](const KernelArgs& args) {
       for (float& value : result(args)) value *= 1.0001F;
     });
@@ -57,7 +57,7 @@ TEST(Conformance, CatchesFaultsAtTheEdges) {
 
 TEST(Conformance, CatchesARowThatDependsOnTheOthers) {
   // One unit in the last place, which is within every tolerance.
-  const OpConformance report = check("linear", [](const KernelArgs& args) {
+  const OpConformance report = check("matmul", [](const KernelArgs& args) {
     for (float& value : result(args)) {
       if (args.outputs[0].shape().rows() == 1) value = std::nextafter(value, 0.0F);
     }

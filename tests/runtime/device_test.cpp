@@ -1,3 +1,4 @@
+#include "llm/session_parts.hpp"
 #include "llm/tiny_model.hpp"
 #include "runtime/device_backend.hpp"
 
@@ -28,7 +29,8 @@ TEST(Device, TensorsAreTaggedCountedAndCopiedOnlyWhenAsked) {
 }
 
 TEST(Device, AnOpLeavesItsResultWhereItsFirstInputIs) {
-  const auto gpu = std::make_shared<DeviceBackend>("gpu", Ops{"relu", "embedding", "attention"});
+  const auto gpu =
+      std::make_shared<DeviceBackend>("gpu", Ops{"relu", "embedding", "paged_attention"});
   const Registry registry = before_reference({gpu});
   const Tensor x = floats({-1, 2}, {1, 2});
   const Tensor there = x.to(gpu->device());
@@ -42,8 +44,8 @@ TEST(Device, AnOpLeavesItsResultWhereItsFirstInputIs) {
       fails_with<InvalidArgument>("ids holds 1"));
 
   const Tensor values = Tensor::zeros(DType::f32, {1, 1, 32, 2});
-  registry.run(ops::Attention{},
-               std::array{x, x, x, Tensor::zeros(DType::f32, {1, 1, 2, 32}), values, ints({0})});
+  registry.run(ops::PagedAttention{},
+               one_sequence(x, x, x, Tensor::zeros(DType::f32, {1, 1, 2, 32}), values, 0));
   EXPECT_EQ(values.data<float>()[1], 2);
 }
 
@@ -55,7 +57,8 @@ TEST(Device, APlanCopiesAValueOnceAndOnlyWhereTheBackendChanges) {
   const ir::ValueId x = graph.input("x", {DType::f32, {4, 2}});
   const ir::ValueId doubled = graph.add(ops::Relu{}, {graph.add(ops::Add{}, {x, x})});
   const ir::ValueId squared = graph.add(ops::Mul{}, {doubled, doubled});
-  graph.output(graph.add(ops::Linear{}, {squared, graph.constant(floats({1, 10}, {1, 2}))}));
+  graph.output(graph.add(ops::QuantizedMatmul{.shape = {1, 2}},
+                         {squared, {}, graph.constant(floats({1, 10}, {1, 2}))}));
   graph.output(graph.add(ops::Add{}, {doubled, x}));
   const auto plan = std::make_shared<const Plan>(std::move(graph), registry);
   EXPECT_THAT(plan->placements().back().declined,
@@ -85,19 +88,19 @@ TEST(Device, WeightsAndTheKvCacheStayThere) {
 
   llm::Session whole =
       session_on(before_reference({std::make_shared<DeviceBackend>("gpu", Ops{}, true)}));
-  EXPECT_EQ(whole.cache().tensors()[0].owner(), "gpu");
+  EXPECT_EQ(whole.parts().pool.pages.parts()[0].tensor.owner(), "gpu");
   Tensor logits;
-  // The token, its position, its sequence, the wanted row and the table of 22 pages go in. The
-  // logits come out.
+  // The token, its position, its place, its sequence, the wanted row and the table of 22 pages go
+  // in. The logits come out.
   EXPECT_THAT(bytes_copied_by([&] { logits = whole.feed({&token, 1}); }),
-              Pair(4 * (4 + 22), 4 * 101));
+              Pair(4 * (5 + 22), 4 * 101));
   EXPECT_TRUE(same_bits(logits, expected));
 
   for (const bool except : {false, true}) {
-    const Ops ops = except ? Ops{"attention", "paged_attention", "silu"} : Ops{"attention", "silu"};
-    const auto part = std::make_shared<DeviceBackend>("gpu", ops, except);
+    const auto part =
+        std::make_shared<DeviceBackend>("gpu", Ops{"paged_attention", "silu"}, except);
     llm::Session session = session_on(before_reference({part}));
-    EXPECT_EQ(session.cache().tensors()[0].owner(), except ? "cpu" : "gpu");
+    EXPECT_EQ(session.parts().pool.pages.parts()[0].tensor.owner(), except ? "cpu" : "gpu");
     EXPECT_TRUE(same_bits(session.feed({&token, 1}), expected));
   }
 }
@@ -110,7 +113,7 @@ TEST(Device, APlanKeepsOnTheHostWhatTheDeviceHasNoRoomFor) {
     ir::ValueId x = graph.input("x", {DType::f32, {1, 64}});
     for (const std::int64_t width : {64, 512, 8, 64, 64, 8, 8}) {
       const Tensor weight = random_floats({width, graph.type(x).shape[1]}, 1);
-      x = graph.add(ops::Linear{}, {x, graph.constant(weight)});
+      x = graph.add(product_of(weight), {x, {}, graph.constant(weight)});
     }
     graph.output(x);
     return std::make_shared<const Plan>(std::move(graph), backends, Progress(), overflow);
@@ -134,9 +137,9 @@ TEST(Device, APlanKeepsOnTheHostWhatTheDeviceHasNoRoomFor) {
 }
 
 TEST(Device, TheConformanceKitRunsOnIt) {
-  const DeviceBackend gpu("gpu", {"attention"});
+  const DeviceBackend gpu("gpu", {"paged_attention"});
   const auto reports =
-      check_conformance(gpu, *make_reference_backend(), {.ops = {"attention", "add"}});
+      check_conformance(gpu, *make_reference_backend(), {.ops = {"paged_attention", "add"}});
   EXPECT_THAT(reports[0].failures, IsEmpty());
   EXPECT_GT(reports[0].passed, 30);
   EXPECT_EQ(reports[1].passed, 0);

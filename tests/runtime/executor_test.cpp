@@ -15,8 +15,9 @@ TEST(Executor, PlansOnceAndRunsAnyNumberOfRowsAcrossBackends) {
   registry.add(partial, 200);
   ir::Graph graph;
   const ir::ValueId x = graph.input("x", {DType::f32, {3, 2}});
-  const ir::ValueId y = graph.add(
-      ops::Linear{}, {graph.add(ops::Relu{}, {x}), graph.constant(floats({1, 10}, {1, 2}))});
+  const ir::ValueId y =
+      graph.add(ops::QuantizedMatmul{.shape = {1, 2}},
+                {graph.add(ops::Relu{}, {x}), {}, graph.constant(floats({1, 10}, {1, 2}))});
   graph.output(y);
   graph.output(y);
   graph.output(x);
@@ -39,7 +40,7 @@ TEST(Executor, FoldsConstantsAndKeepsOnlyThePackedWeights) {
   ir::Graph graph;
   const auto stored =
       graph.add_node(ops::Quantize4Bit{}, {graph.constant(random_floats({512, 512}, 1))});
-  graph.output(graph.add(ops::Matmul4Bit{.shape = {512, 512}},
+  graph.output(graph.add(ops::QuantizedMatmul{format_of(Quant4::nf4, 64), {512, 512}},
                          {graph.input("x", x.type()), {}, stored[0], stored[1]}));
   clear_cache();
   const auto planned = plan(std::move(graph), platform_registry());
@@ -81,15 +82,12 @@ TEST(Executor, RefusesWhatWasNotPlannedAndStaysUsable) {
 
 TEST(Executor, RefusesWeightsWithFewerRows) {
   ir::Graph graph;
-  graph.output(graph.add(ops::Linear{}, {graph.input("x", {DType::f32, {2}}),
-                                         graph.input("w", {DType::f32, {40, 2}})}));
+  graph.output(graph.add(
+      ops::QuantizedMatmul{.shape = {40, 2}},
+      {graph.input("x", {DType::f32, {2}}), {}, graph.input("w", {DType::f32, {40, 2}})}));
   Executor executor(std::make_shared<Plan>(std::move(graph), registry_for("cpu")));
   const std::array inputs{floats({1, 2}), floats({3, 4}, {1, 2})};
-  if (!has_simd()) {
-    EXPECT_THAT(values_of(executor.run(inputs)[0]), ElementsAre(11));
-  } else {
-    EXPECT_THAT([&] { executor.run(inputs); }, fails_with<Unsupported>("shape that was planned"));
-  }
+  EXPECT_THAT([&] { executor.run(inputs); }, fails_with<InvalidArgument>("codes is f32[1, 2]"));
 }
 
 }  // namespace

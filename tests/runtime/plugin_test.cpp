@@ -105,6 +105,22 @@ TEST(Plugin, ReadsOnlyThePartOfATableThatItsSizeCovers) {
   EXPECT_THAT([&] { adopt(longer.known); }, fails_with<Unsupported>("ABI 2"));
 }
 
+TEST(Plugin, IsAskedAboutWhatAnOpHasGainedOnlyIfItKnowsThat) {
+  anybit_plugin table = packing_table();
+  table.supports = [](void*, const anybit_plugin_node*, Message*) -> int { return 1; };
+  const Tensor x = floats({1, 2}, {1, 2});
+  const Tensor keys = Tensor::zeros(DType::f32, {1, 1, 2, 32});
+  const auto usual = ops::types_of(one_sequence(x, x, x, keys, keys.reshape({1, 1, 32, 2}), 0));
+  const auto latent = ops::types_of(one_sequence(x, x, {}, keys, {}, 0));
+  const ir::Node node(ops::PagedAttention{.value_size = 1});
+  EXPECT_TRUE(adopt(table)->supports(ir::Node(ops::PagedAttention{}), usual));
+  EXPECT_FALSE(adopt(table)->supports(node, latent));
+  EXPECT_EQ(adopt(table)->why_not(node, latent), "it does not know paged_attention.value_size");
+  const std::array<const char*, 3> known{"another", "paged_attention.value_size", nullptr};
+  table.additions = known.data();
+  EXPECT_TRUE(adopt(table)->supports(node, latent));
+}
+
 /// A state is the running hash after each token. Exported, each hash is there twice.
 using Hashes = std::vector<std::uint32_t>;
 int live_states = 0;

@@ -97,7 +97,7 @@ Json check_model(const Setting& setting, const Trial& trial) {
   const bool ok = fell_back.empty() && error <= allowed && same_bits &&
                   (same_tokens || trial.precision != Precision::exact);
   return {{"model", path.filename().string()},
-          {"quantization", to_string(model->info().quantization)},
+          {"quantization", model->info().quantization},
           {"precision", to_string(trial.precision)},
           {"kv_bits", trial.kv_bits},
           {"ok", ok},

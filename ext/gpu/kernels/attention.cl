@@ -44,12 +44,11 @@ typedef struct {
 typedef struct {
   Tensor keys, values;
   i64 position;
-  GLOBAL const i32* pages;  // Null stands for 0, 1, 2, ...
+  GLOBAL const i32* pages;
   i64 kv_head, kv_heads;
   int line;  // The elements of a key or a value, with the scale that follows one in bytes.
 } Context;
 
-// For `attention` there are no sequences and no table, and `positions` is the first row's.
 #define CONTEXT \
   TENSOR(keys), TENSOR(values), TENSOR(positions), TENSOR(sequences), TENSOR(table), Heads size
 #define OPEN_CONTEXT(name, row, kv_head) \
@@ -62,20 +61,18 @@ typedef struct {
 
 DEVICE Context context_of(Tensor keys, Tensor values, Tensor positions, Tensor sequences,
                           Tensor table, const Heads* size, i64 row, i64 kv_head) {
-  const bool paged = table.dtype != kAbsent;
-  const Context context = {
-      keys,
-      values,
-      paged ? AS(i32, positions)[row] : AS(i32, positions)[0] + row,
-      paged ? AS(i32, table) + AS(i32, sequences)[row] * size->table_width : (GLOBAL i32*)0,
-      kv_head,
-      size->kv_heads,
-      (int)size->head_size + (keys.dtype == kI8)};
+  const Context context = {keys,
+                           values,
+                           AS(i32, positions)[row],
+                           AS(i32, table) + AS(i32, sequences)[row] * size->table_width,
+                           kv_head,
+                           size->kv_heads,
+                           (int)size->head_size + (keys.dtype == kI8)};
   return context;
 }
 
 DEVICE i64 page_of(const Context* c, i64 position) {
-  const i64 page = c->pages ? c->pages[position / PAGE] : position / PAGE;
+  const i64 page = c->pages[position / PAGE];
   return (page * c->kv_heads + c->kv_head) * c->line * PAGE;
 }
 

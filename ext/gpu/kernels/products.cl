@@ -117,11 +117,11 @@ DEVICE void along_rows(Tensor spread, i64 rows, Tensor experts, Stack stack, con
   PRODUCT_KERNEL(name##_one_row, family, 1, 2) \
   PRODUCT_KERNEL(name##_rows, family, ROWS, LINES)
 
-PRODUCT_KERNELS(floats, kFloats)
-PRODUCT_KERNELS(lookup, kLookup)
-PRODUCT_KERNELS(bytes, kBytes)
-PRODUCT_KERNELS(affine, kAffine)
-PRODUCT_KERNELS(fp8, kFp8)
+PRODUCT_KERNELS(floats, Family_floats)
+PRODUCT_KERNELS(lookup, Family_lookup)
+PRODUCT_KERNELS(bytes, Family_bytes)
+PRODUCT_KERNELS(affine, Family_affine)
+PRODUCT_KERNELS(fp8, Family_fp8)
 PRODUCT_KERNEL(unaligned_one_row, kAnyFamily, 1, 2)
 PRODUCT_KERNEL(unaligned_rows, kAnyFamily, ROWS, 1)
 

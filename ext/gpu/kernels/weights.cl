@@ -1,9 +1,7 @@
 // A matrix of weights in any format, read as it is stored. anybit/ops/format.hpp says what the
-// formats mean, and has these enums.
+// formats mean, and the build makes their enums from it.
 
-enum { kFloats, kLookup, kBytes, kAffine, kFp8, kAnyFamily };
-enum { kPlainScales, kNestedScales, kPowerScales, kTwoLevelScales };
-enum { kNoOffsets, kMiddle, kZeroPoints, kPlainOffsets, kTwoLevelOffsets, kSharedOffsets };
+enum { kAnyFamily = -1 };
 
 // The host has the same two structs.
 typedef struct {
@@ -67,26 +65,26 @@ DEVICE float upper_level(const Matrix* m, Tensor halves, i64 group) {
 
 DEVICE float scale_of(const Matrix* m, i64 group) {
   const int storage = m->format.scale_storage;
-  if (storage == kPlainScales) return load(m->scales, group);
+  if (storage == ScaleStorage_plain) return load(m->scales, group);
   const int byte = m->scales.data[group];
-  if (storage == kPowerScales) return float_from_bits((u32)byte << 23);
-  if (storage == kNestedScales) {
+  if (storage == ScaleStorage_powers) return float_from_bits((u32)byte << 23);
+  if (storage == ScaleStorage_nested) {
     return AS(float, m->nested_code)[byte] * AS(float, m->nested_scales)[group >> 8] +
            AS(float, m->nested_offset)[0];
   }
-  const int factor = m->format.offset_storage == kSharedOffsets ? byte & 15 : (i8)byte;
+  const int factor = m->format.offset_storage == OffsetStorage_shared ? byte & 15 : (i8)byte;
   return (float)factor * upper_level(m, m->nested_scales, group);
 }
 
 DEVICE float offset_of(const Matrix* m, i64 group, float scale) {
   const int storage = m->format.offset_storage;
-  if (storage == kNoOffsets) return -0.0f;  // Which leaves a zero its sign.
-  if (storage == kMiddle)
+  if (storage == OffsetStorage_none) return -0.0f;  // Which leaves a zero its sign.
+  if (storage == OffsetStorage_middle)
     return -scale * (float)(1 << (m->format.low_bits + m->format.high_bits - 1));
-  if (storage == kZeroPoints) return -scale * (float)m->offsets.data[group];
-  if (storage == kPlainOffsets) return load(m->offsets, group);
+  if (storage == OffsetStorage_zero_points) return -scale * (float)m->offsets.data[group];
+  if (storage == OffsetStorage_plain) return load(m->offsets, group);
   const int factor =
-      storage == kSharedOffsets ? m->scales.data[group] >> 4 : m->offsets.data[group];
+      storage == OffsetStorage_shared ? m->scales.data[group] >> 4 : m->offsets.data[group];
   return -upper_level(m, m->nested_offset, group) * (float)factor;
 }
 
@@ -133,9 +131,10 @@ DEVICE float fp8_value(u32 code) {
 DEVICE float code_value(const Matrix* m, i64 row, i64 column) {
   const Format* format = &m->format;
   const i64 i = row * format->columns + column;
-  if (format->family == kLookup) return m->codebook[m->codes.data[i >> 1] >> (i & 1 ? 0 : 4) & 15];
-  if (format->family == kBytes) return (float)AS(i8, m->codes)[i];
-  if (format->family == kFp8) return fp8_value(m->codes.data[i]);
+  if (format->family == Family_lookup)
+    return m->codebook[m->codes.data[i >> 1] >> (i & 1 ? 0 : 4) & 15];
+  if (format->family == Family_bytes) return (float)AS(i8, m->codes)[i];
+  if (format->family == Family_fp8) return fp8_value(m->codes.data[i]);
   GLOBAL const u8* run = run_of(m, row, column);
   const int low = field_in_plane(run, format->low_bits, (int)column & 63);
   if (format->high_bits == 0) return (float)low;
@@ -144,7 +143,7 @@ DEVICE float code_value(const Matrix* m, i64 row, i64 column) {
 }
 
 DEVICE float weight_at(const Matrix* m, i64 row, i64 column) {
-  if (m->format.family == kFloats) return load(m->codes, row * m->format.columns + column);
+  if (m->format.family == Family_floats) return load(m->codes, row * m->format.columns + column);
   const Scaling scaling = scaling_of(m, group_of(m, row, column));
   return fma(code_value(m, row, column), scaling.scale, scaling.offset);
 }
@@ -206,16 +205,16 @@ DEVICE void load_run(const Matrix* m, int family, i64 row, i64 column, float* ru
     return;
   }
   GLOBAL const u8* codes = m->codes.data + row * m->format.row_bytes;
-  if (family == kFloats) {
+  if (family == Family_floats) {
     load_floats(m, codes, column, run);
     return;
   }
   u32 words[RUN / 4];
-  if (family == kLookup) {
+  if (family == Family_lookup) {
     const uint2 both = *(GLOBAL const uint2*)(codes + (column >> 1));
     words[0] = both.x;
     words[1] = both.y;
-  } else if (family == kAffine) {
+  } else if (family == Family_affine) {
     UNROLLED for (int j = 0; j < RUN / 4; ++j) {
       words[j] = affine_quad((GLOBAL const u32*)run_of(m, row, column), m->format.low_bits,
                              m->format.high_bits, ((int)column & 63) / 4 + j);
@@ -225,10 +224,10 @@ DEVICE void load_run(const Matrix* m, int family, i64 row, i64 column, float* ru
   }
   const Scaling scaling = scaling_of(m, group_of(m, row, column));
   UNROLLED for (int j = 0; j < RUN; ++j) {
-    const float value = family == kLookup  ? m->codebook[words[j / 8] >> 4 * (j % 8 ^ 1) & 15]
-                        : family == kBytes ? byte_value(words[j / 4] ^ 0x80808080, j % 4, 128)
-                        : family == kFp8   ? fp8_value(words[j / 4] >> 8 * (j % 4))
-                                           : byte_value(words[j / 4], j % 4, 0);
+    const float value = family == Family_lookup  ? m->codebook[words[j / 8] >> 4 * (j % 8 ^ 1) & 15]
+                        : family == Family_bytes ? byte_value(words[j / 4] ^ 0x80808080, j % 4, 128)
+                        : family == Family_fp8   ? fp8_value(words[j / 4] >> 8 * (j % 4))
+                                                 : byte_value(words[j / 4], j % 4, 0);
     run[j] = fma(value, scaling.scale, scaling.offset);
   }
 }

@@ -14,8 +14,9 @@ namespace anybit::llm {
 struct EngineOptions {
   /// How many requests are computed at once, up to `Model::kBatchSequences`. Others wait.
   std::int64_t parallel = 32;
-  /// The most bytes for the keys and values of all requests. Past it, requests wait, or are set
-  /// aside and go on later. With 0 it is half of the memory that the limit leaves.
+  /// The most bytes for the keys and values of all requests. Past it, requests wait, or are
+  /// preempted and go on later. One request's windows and recurrent state come on top. With 0 it is
+  /// half of the memory that the limit leaves.
   std::size_t memory = 0;
   /// While any request is generating, a step reads at most so many tokens of others' prompts.
   std::int64_t prompt_piece = 64;
@@ -45,7 +46,7 @@ struct EngineStats {
   std::size_t held_bytes = 0;
   std::size_t idle_bytes = 0;
   std::size_t budget_bytes = 0;
-  /// Counts since the engine was made.
+  /// Since the engine was made: its steps, and how often it has preempted a request.
   std::uint64_t steps = 0;
   std::uint64_t set_aside = 0;
 };

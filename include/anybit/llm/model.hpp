@@ -14,20 +14,12 @@
 #pragma GCC visibility push(default)
 namespace anybit::llm {
 
-/// The format that a checkpoint's linear layers are quantized to while it loads. Those from `gguf`
-/// to `mxfp4` cannot be asked for: they only say how a checkpoint is stored.
+/// What a checkpoint's linear layers are quantized to while it loads.
 enum class Quantization : std::uint8_t {
   none,
   nf4,
   fp4,
   int8,
-  gguf,
-  gptq,
-  awq,
-  compressed_tensors,
-  fp8,
-  mlx,
-  mxfp4,
   int5,
   /// "auto": `int8` for a model of under 3 billion weights, and else `int5`. But it is `nf4` with
   /// an adapter or double quantization, and `none` for embedders and classifiers.
@@ -43,23 +35,6 @@ std::vector<std::string> supported_architectures();
 /// Told of what is odd in a checkpoint but does not stop it from loading, a line at a time.
 using Note = std::function<void(const std::string&)>;
 
-/// A setting that knows whether it was chosen. One that was not reads as `kUsual`, but some models
-/// then take another.
-template <class T, T kUsual>
-class Choice {
- public:
-  Choice() = default;
-  Choice(T chosen) : chosen_(chosen) {}
-  operator T() const { return value_or(kUsual); }
-  T value_or(T usual) const { return chosen_.value_or(usual); }
-
- private:
-  std::optional<T> chosen_;
-};
-
-/// GGUF files run at `fastest`.
-using ModelPrecision = Choice<Precision, Precision::fast>;
-
 /// What a model gives for a text.
 enum class Task : std::uint8_t { generation, embedding, classification };
 std::string_view to_string(Task task);
@@ -68,8 +43,8 @@ struct ModelOptions {
   /// A checkpoint that is already quantized runs as it is stored, whatever this is.
   Quantization quantization = Quantization::automatic;
   /// All but `exact` also keep the KV cache in f16 and, with nf4, fp4, int5 or int8, narrow the
-  /// head.
-  ModelPrecision precision;
+  /// head. If it is not set, it is `fast`, or `fastest` for a GGUF file.
+  std::optional<Precision> precision;
   /// The backends to run on; `default_registry()` if null.
   const Registry* registry = nullptr;
   /// Told how many bytes of the checkpoint have been read.
@@ -81,45 +56,49 @@ struct ModelOptions {
   Note note;
   /// 8 keeps the KV cache in bytes. With 0, the precision decides.
   int kv_bits = 0;
-  /// The folders of LoRA adapters that an `Engine`'s requests can ask for, by their names. They may
-  /// change linear layers only, and cannot be combined with `adapter`.
+  /// The folders of LoRA adapters that a request or a session can ask for, by their names. They
+  /// may change linear layers only, and cannot be combined with `adapter`.
   std::map<std::string, std::filesystem::path> adapters;
   /// A model with `longrope` has one set of rotations for short texts and one for long ones, and a
   /// token's logits must not depend on how long its text will get. This picks the second, with the
   /// model's whole context. Other models ignore it.
   bool long_context = false;
+  /// The most tokens that go through the graph at once, from 128 to 16,384. More take more working
+  /// memory, and suit a GPU. It changes no result. With 0 it is `Model::kBatchTokens`.
+  std::int64_t batch_tokens = 0;
 };
 
-/// What one layer keeps of a sequence: all its keys and values. Not API.
-struct LayerState {
-  DType dtype;
-  ops::KvLayout layout;
-  /// The graph's input for the keys. That for the values follows.
-  std::size_t input = 0;
-
-  /// Of the keys, and as many of the values.
-  std::size_t bytes_per_token() const {
-    return static_cast<std::size_t>(layout.width() * size_of(dtype));
-  }
+/// What a layer keeps of a sequence. Not API.
+enum class StateKind : std::uint8_t {
+  /// Something of each token, such as its keys and values, in pages.
+  pages,
+  /// The same, but only of the tokens that a window still sees.
+  window,
+  /// One state of a fixed size.
+  recurrent
 };
 
-/// A tensor of a recurrent layer's state, or a window's keys or values. Not API.
-struct CellTensor {
-  /// With one cell.
-  TensorType type;
-  /// Of the graph.
+/// A tensor that the graph changes in place, with a *slot* for each page or state. Not API.
+struct StateTensor {
+  StateKind kind;
+  /// The tensor with just one.
+  TensorType slot;
+  /// Among the graph's inputs.
   std::size_t input;
+  /// A page is [any, kPageTokens, run].
+  std::int64_t run = 1;
 };
 
 struct ModelInfo {
   std::string architecture;
-  Quantization quantization = Quantization::none;
+  /// The name of a `Quantization`, or how the checkpoint is stored, such as "gguf" or "gptq".
+  std::string quantization;
   Precision precision = Precision::exact;
   std::int64_t vocab_size = 0;
   std::int64_t context_length = 0;
   std::int64_t layers = 0;
-  /// By layer, but for those that read another's or have `cells`. Not API.
-  std::vector<LayerState> state;
+  /// Layer by layer. Not API.
+  std::vector<StateTensor> state;
   /// From config.json and generation_config.json.
   Tokens end_tokens;
   /// The weights of the linear layers that every token of a prompt goes through.
@@ -134,14 +113,14 @@ struct ModelInfo {
   std::function<void()> check_files;
   /// The positions that the plan has room for. Not API.
   std::int64_t planned_positions = 0;
-  /// Some weights have blocks of 32, whose arithmetic has a revision of its own. Not API.
-  bool has_short_groups = false;
   /// The bytes of the checkpoint's matrices in each of its formats, such as "Q4_K" or "bf16".
   std::map<std::string, std::size_t> formats;
   /// What the matrices take in memory once they are loaded.
   std::size_t weight_bytes = 0;
   /// The names of `ModelOptions::adapters`, with the key of each one's state.
   std::map<std::string, CacheKey> adapters;
+  /// By the same names, what `weights` would be with that adapter. Not API.
+  std::map<std::string, Digest> adapter_weights;
 
   /// What `ModelOptions::long_context` gives, whether or not it is set; 0 if it changes nothing.
   std::int64_t long_context_length = 0;
@@ -155,31 +134,28 @@ struct ModelInfo {
   std::int64_t batch_tokens = 0, first_position = 0;
   /// How many segments a text can have. Not API.
   std::int64_t segments = 1;
-  /// The state that does not grow with the text. Not API.
-  std::vector<CellTensor> cells;
-  /// If `cells` are pages of keys and values: how many positions their layers see. Not API.
+  /// The most positions that a layer sees whose state is a `window`. Not API.
   std::int64_t window = 0;
   /// The tokens that are never generated. From generation_config.json, or from a GGUF file.
   Tokens suppressed_tokens;
   /// Covers all that `cache_key` and `adapters` do, but for the backends and their last bits.
   Digest identity;
 
+  /// Of one page or one recurrent state, in all layers. Not API.
+  std::size_t slot_bytes(StateKind kind) const {
+    std::size_t bytes = 0;
+    for (const StateTensor& tensor : state) bytes += tensor.kind == kind ? tensor.slot.bytes() : 0;
+    return bytes;
+  }
   /// What each token of a sequence takes in the KV cache.
   std::size_t state_bytes_per_token() const {
-    std::size_t bytes = 0;
-    for (const LayerState& layer : state) bytes += 2 * layer.bytes_per_token();
-    return bytes;
+    return slot_bytes(StateKind::pages) / ops::kPageTokens;
   }
-  /// Not API.
-  std::size_t cell_bytes() const {
-    std::size_t bytes = 0;
-    for (const CellTensor& tensor : cells) bytes += tensor.type.bytes();
-    return bytes;
-  }
-  /// What a sequence takes besides, however long it is: its recurrent state, or its full windows.
+  /// What a sequence takes besides, however long it is: its recurrent state, and its full windows.
   /// Each of its checkpoints takes up to as much again.
   std::size_t fixed_state_bytes() const {
-    return cell_bytes() * static_cast<std::size_t>(1 + ops::KvLayout::pages_for(window));
+    const auto pages = static_cast<std::size_t>(1 + ops::KvLayout::pages_for(window));
+    return slot_bytes(StateKind::recurrent) + pages * slot_bytes(StateKind::window);
   }
 };
 
@@ -196,11 +172,11 @@ void check_gguf_architecture(const std::string& architecture, const std::string&
 void check_config(const std::filesystem::path& folder);
 void check_adapter_config(const std::filesystem::path& folder);
 
-/// The weights and the planned graph of a language model. Immutable: any number of sessions, on
+/// The weights and the planned graphs of a language model. Immutable: any number of sessions, on
 /// any threads, can share one.
 class Model {
  public:
-  /// The most tokens that go through the graph at once. Longer inputs are fed in batches.
+  /// The usual `ModelOptions::batch_tokens`. Longer inputs are fed in batches.
   static constexpr std::int64_t kBatchTokens = 256;
   /// The most sequences that they belong to.
   static constexpr std::int64_t kBatchSequences = 64;
@@ -211,15 +187,16 @@ class Model {
                                            const ModelOptions& options = {});
 
   /// Not API.
-  Model(ModelInfo info, std::shared_ptr<const Plan> plan)
-      : info_(std::move(info)), plan_(std::move(plan)) {}
+  using Plans = std::map<std::string, std::shared_ptr<const Plan>, std::less<>>;
+  Model(ModelInfo info, Plans plans) : info_(std::move(info)), plans_(std::move(plans)) {}
 
   const ModelInfo& info() const { return info_; }
-  const std::shared_ptr<const Plan>& plan() const { return plan_; }
+  /// The one that reads text, or another that the architecture has. Throws InvalidArgument.
+  const std::shared_ptr<const Plan>& plan(std::string_view name = "text") const;
 
  private:
   ModelInfo info_;
-  std::shared_ptr<const Plan> plan_;
+  Plans plans_;
 };
 
 }  // namespace anybit::llm

@@ -3,10 +3,8 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <utility>
 #include <vector>
 
-#include "anybit/llm/kv_cache.hpp"
 #include "anybit/llm/model.hpp"
 
 #pragma GCC visibility push(default)
@@ -20,7 +18,8 @@ namespace anybit::llm {
 /// how far it got.
 class Session {
  public:
-  explicit Session(const std::shared_ptr<const Model>& model);
+  /// `adapter` is a name from `ModelOptions::adapters`; none if empty. Throws InvalidArgument.
+  explicit Session(const std::shared_ptr<const Model>& model, const std::string& adapter = {});
   Session(Session&&) noexcept;
   Session& operator=(Session&&) noexcept;
   ~Session();
@@ -42,7 +41,7 @@ class Session {
   /// How many tokens of `prompt` that would reuse.
   std::size_t reusable_prefix(std::span<const std::int32_t> prompt) const;
 
-  /// Takes from the cache what it has of `prompt` beyond what the session holds, so that `prefill`
+  /// Comes to hold the longest beginning of `prompt` that it or the cache has, so that `prefill`
   /// computes less. The bits are those of a cold run.
   void restore(PrefixCache& prefixes, std::span<const std::int32_t> prompt);
   /// Adds what the session holds to the cache.
@@ -50,37 +49,24 @@ class Session {
 
   /// Writes the session to a file that only its owner can read, whole or not at all.
   void save(const std::filesystem::path& file) const;
-  /// A saved session, which must be of the same weights and adapter. If anything else differs, such
-  /// as the precision or the CPU, its tokens are computed again. Throws FileError, FormatError or
-  /// InvalidArgument.
+  /// A saved session, which must be of the same weights, and of an adapter that the model has. If
+  /// anything else differs, such as the precision or the CPU, its tokens are computed again. Throws
+  /// FileError, FormatError or InvalidArgument.
   static Session resume(const std::shared_ptr<const Model>& model,
                         const std::filesystem::path& file, const Progress& progress = {});
 
-  const Model& model() const { return *model_; }
-  const Tokens& tokens() const { return tokens_; }
+  const Model& model() const;
+  const std::string& adapter() const;
+  const Tokens& tokens() const;
 
-  /// Not API: a session on the keys and values of its tokens, which it extends in place.
-  Session(std::shared_ptr<const Model> model, Tokens tokens, std::shared_ptr<KvCache> cache);
-  const KvCache& cache() const { return *cache_; }
+  /// Not API.
+  struct __attribute__((visibility("hidden"))) Parts;
+  Parts& parts() const { return *parts_; }
 
  private:
   void check(std::span<const std::int32_t> tokens, std::size_t after) const;
-  /// With the tokens that it holds, but for the prompt's last.
-  std::size_t common_prefix(std::span<const std::int32_t> prompt) const;
-  void make_room(std::span<const std::int32_t> tokens);
-  /// Brings the trail to the end of `tokens_`, before so many more come.
-  void catch_up(std::size_t coming, bool is_prompt, const Progress& progress);
-  /// `feed`, once there is room.
-  const Tensor& run_all(std::span<const std::int32_t> tokens, const Progress& progress);
-  /// One batch. `logits` takes those of as many last tokens as it has rows.
-  void run(std::span<const std::int32_t> batch, const Tensor& logits, std::size_t guesses = 0);
 
-  std::shared_ptr<const Model> model_;
-  Tokens tokens_;
-  std::shared_ptr<KvCache> cache_;
-  struct __attribute__((visibility("hidden"))) Runner;
-  std::unique_ptr<Runner> runner_;
-  Tensor logits_;
+  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace anybit::llm

@@ -26,87 +26,66 @@ struct Rope {
   static OutputTypes infer(const Types& in);
 };
 
-/// Causal grouped-query attention over a KV cache; see KvLayout. Row i of q[t, heads · d] and of
-/// k, v[t, kv_heads · d] is position start + i, where `start` is an i32 scalar. The op writes k and
-/// v to the cache, rounded to its dtype; then each query head h reads positions 0 to its own from
-/// kv head h / (heads / kv_heads). The output has the type of q.
-struct Attention {
-  static constexpr std::string_view name = "attention";
-  ANYBIT_INPUTS(q, k, v, key_cache, value_cache, start);
-  static constexpr std::array by_rows{at.q, at.k, at.v};
-  static constexpr std::array updates{at.key_cache, at.value_cache};
-  static constexpr std::array inspects{at.start};
-  /// Multiplies the scores; 1 / sqrt(d) if not set.
-  std::optional<float> scale;
-  /// If positive, a query sees only this many positions, its own included.
-  std::int64_t window = 0;
-  ANYBIT_ATTRIBUTES(scale, window);
-
-  OutputTypes infer(const Types& in) const;
-  static void check_values(std::span<const Tensor> in);
-
-  /// The sizes of a valid node.
-  struct Extents {
-    std::int64_t tokens, heads, kv_heads, head_size;
-    /// The elements that follow a key or a value in the cache.
-    std::int64_t scale_bytes = 0;
-
-    KvLayout layout() const { return {kv_heads, head_size + scale_bytes}; }
-    std::int64_t page_offset(std::int64_t kv_head, std::int64_t position) const {
-      return layout().page_offset(kv_head, position);
-    }
-    std::int64_t key_index(std::int64_t kv_head, std::int64_t position, std::int64_t i) const {
-      return layout().key_index(kv_head, position, i);
-    }
-    std::int64_t value_index(std::int64_t kv_head, std::int64_t position, std::int64_t i) const {
-      return layout().value_index(kv_head, position, i);
-    }
-  };
-  static Extents extents(const Shape& q, const Shape& key_cache, std::int64_t scale_bytes = 0) {
-    const KvLayout layout = KvLayout::of_keys(key_cache);
-    const std::int64_t head_size = layout.head_size - scale_bytes;
-    return {q[0], q[1] / head_size, layout.kv_heads, head_size, scale_bytes};
-  }
-  float scale_for(std::int64_t head_size) const;
-  /// The oldest position that a query at `position` sees.
-  std::int64_t first_visible(std::int64_t position) const {
-    return window > 0 && position >= window ? position - window + 1 : 0;
-  }
-};
-
-/// `Attention` for rows of several sequences, whose pages lie anywhere in the caches. Row i is
-/// position positions[i] of sequence s = sequences[i], and page p of that sequence is page
-/// page_table[s, p] of the caches; all three are i32. Sequences ascend, and the positions of one
-/// are consecutive. They may share the pages that none of them writes to.
+/// Causal grouped-query attention over a KV cache, for rows of several sequences; see KvLayout. Row
+/// i of q[t, heads · d] and of k, v[t, kv_heads · d] is place positions[i] of sequence
+/// s = sequences[i], and page p of that sequence is page page_table[s, p] of the caches; all three
+/// are i32. Sequences ascend, and the positions of one are consecutive. They may share the pages
+/// that none of them writes to.
 ///
-/// The caches may also be of i8; see `KvBytes`. With sinks f32[heads], a head's softmax has that
-/// one more score, whose value is zero.
+/// The op writes k and v to the caches, rounded to their dtype, which may also be i8; see
+/// `KvBytes`. Then each query head h reads places 0 to its own from kv head h / (heads / kv_heads).
+/// With sinks f32[heads], a head's softmax has that one more score, whose value is zero. The output
+/// has the dtype of q, and a value for each head.
 struct PagedAttention {
   static constexpr std::string_view name = "paged_attention";
   ANYBIT_INPUTS(q, k, v, key_cache, value_cache, positions, sequences, page_table, sinks);
   static constexpr std::array by_rows{at.q, at.k, at.v, at.positions, at.sequences};
   static constexpr std::array updates{at.key_cache, at.value_cache};
   static constexpr std::array inspects{at.positions, at.sequences, at.page_table};
+  /// Multiplies the scores; 1 / sqrt(d) if not set.
   std::optional<float> scale;
+  /// If positive, a query sees only this many positions, its own included.
   std::int64_t window = 0;
-  ANYBIT_ATTRIBUTES(scale, window);
+  /// If positive, a value has so many elements, up to d. Then v and its cache may be left out, and
+  /// a key's first elements serve as its value, as in latent attention.
+  std::int64_t value_size = 0;
+  ANYBIT_ATTRIBUTES(scale, window, value_size);
+  static constexpr std::array<std::string_view, 1> additions{"value_size"};
 
   OutputTypes infer(const Types& in) const;
   static void check_values(std::span<const Tensor> in);
-  /// What it does for each sequence.
-  Attention plain() const { return {scale, window}; }
+
+  /// The sizes of a valid node.
+  struct Extents {
+    std::int64_t tokens, heads, kv_heads, head_size, value_size;
+    /// The elements that follow a key or a value in the cache.
+    std::int64_t scale_bytes;
+
+    KvLayout keys() const { return {kv_heads, head_size + scale_bytes}; }
+    KvLayout values() const { return {kv_heads, value_size + scale_bytes}; }
+  };
+  Extents extents(const Shape& q, const TensorType& key_cache) const {
+    const KvLayout layout = KvLayout::of_keys(key_cache.shape);
+    const std::int64_t extra = KvBytes::extra_in(key_cache.dtype);
+    const std::int64_t d = layout.head_size - extra;
+    return {q[0], q[1] / d, layout.kv_heads, d, value_size != 0 ? value_size : d, extra};
+  }
+  float scale_for(std::int64_t head_size) const;
+  /// The oldest position that a query at `position` sees.
+  std::int64_t first_visible(std::int64_t position) const {
+    return window > 0 && position >= window ? position - window + 1 : 0;
+  }
 
   /// The rows of one sequence.
   struct Rows {
     std::int64_t first, count;
     /// The position of the first.
     std::int64_t start;
-    /// The sequence's row of the page table; null stands for 0, 1, 2, ...
+    /// The sequence's row of the page table.
     const std::int32_t* pages;
 
     /// Where a position is in the caches.
     std::int64_t place_of(std::int64_t position) const {
-      if (pages == nullptr) return position;
       return pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
     }
   };

@@ -14,15 +14,6 @@ struct Matmul {
   static OutputTypes infer(const Types& in);
 };
 
-/// x[..., k] · weight[n, k]ᵀ + bias[n] → [..., n]. The weight and the optional bias may have any
-/// floating-point dtype; the output has that of x.
-struct Linear {
-  static constexpr std::string_view name = "linear";
-  ANYBIT_INPUTS(x, weight, bias);
-  static constexpr std::array by_rows{at.x};
-  static OutputTypes infer(const Types& in);
-};
-
 /// y[t, n] + x[t, k] · a[j]ᵀ · b[j]ᵀ, in f32, where each row picks one of the low-rank adapters
 /// a[count, rank, k] and b[count, n, rank]: j is adapters[i] - 1. A row whose adapter is 0 stays y.
 struct AddLora {

@@ -69,23 +69,6 @@ struct Dequantize4Bit {
   OutputTypes infer(const Types& in) const;
 };
 
-/// x · Wᵀ + bias, where W of `shape` [n, k] is stored as for Dequantize4Bit and never expanded as
-/// a whole. With `backward`, it is x · W + bias instead: the gradient of the input.
-struct Matmul4Bit {
-  static constexpr std::string_view name = "matmul_4bit";
-  ANYBIT_INPUTS(x, bias, packed, absmax, nested_absmax, nested_code, nested_offset);
-  static constexpr std::array by_rows{at.x};
-  Quant4 type = Quant4::nf4;
-  std::int64_t blocksize = 64;
-  Shape shape;
-  Precision precision = Precision::exact;
-  bool backward = false;
-  /// For x in bf16: lets a backend round the codebook to bf16, and use such instructions.
-  bool bf16_codebook = false;
-  ANYBIT_ATTRIBUTES(backward, bf16_codebook, blocksize, precision, shape, type);
-  OutputTypes infer(const Types& in) const;
-};
-
 }  // namespace ops
 }  // namespace anybit
 #pragma GCC visibility pop

@@ -102,35 +102,5 @@ struct QuantizeBlockInt8 {
   static OutputTypes infer(const Types& in);
 };
 
-/// x · Wᵀ + bias for floating-point x, where W is codes[n, k] with absmax[n] or, in blocks,
-/// absmax[n, ⌈k / 64⌉]. With `backward`, it is x · W + bias. Unlike LLM.int8, it treats each row of
-/// x on its own.
-struct Matmul8Bit {
-  static constexpr std::string_view name = "matmul_8bit";
-  ANYBIT_INPUTS(x, bias, codes, absmax);
-  static constexpr std::array by_rows{at.x};
-  Precision precision = Precision::exact;
-  bool backward = false;
-  ANYBIT_ATTRIBUTES(backward, precision);
-  OutputTypes infer(const Types& in) const;
-};
-
-/// Reads the absmax of a Matmul8Bit, by rows or by blocks.
-class Int8Scales {
- public:
-  explicit Int8Scales(const Tensor& absmax)
-      : data_(absmax.data<float>()),
-        blocked_(absmax.shape().rank() == 2),
-        stride_(blocked_ ? absmax.shape()[1] : 1) {}
-  float at(std::int64_t row, std::int64_t column) const {
-    return data_[row * stride_ + (blocked_ ? column / kInt8Block : 0)];
-  }
-
- private:
-  const float* data_;
-  bool blocked_;
-  std::int64_t stride_;
-};
-
 }  // namespace anybit::ops
 #pragma GCC visibility pop

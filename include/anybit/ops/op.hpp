@@ -29,17 +29,15 @@ struct NextToken {
   static OutputTypes infer(const Types& in);
 };
 
-using Op =
-    std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm, Matmul,
-                 Linear, Transpose, Reshape, Slice, Embedding, RopeTable, Rope, Attention,
-                 Quantize4Bit, Dequantize4Bit, Matmul4Bit, QuantizeBlockwise, DequantizeBlockwise,
-                 Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
-                 Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, Matmul8Bit,
-                 OptimizerStep, ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul,
-                 FusedLinear, QuantizedEmbedding, GatherColumns, PagedAttention, AddLora, SoftCap,
-                 ClampedSwiglu, ChooseExperts, RoutedMatmul, MixExperts, Sigmoid, CausalConv,
-                 DeltaRule, SelfAttention, RmsNormBackward, Gate, GateBackward, CrossEntropy,
-                 LoraBranch, LoraBranchBackward, QuantizeInt5>;
+using Op = std::variant<
+    Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm, Matmul, Transpose,
+    Reshape, Slice, Embedding, RopeTable, Rope, Quantize4Bit, Dequantize4Bit, QuantizeBlockwise,
+    DequantizeBlockwise, Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
+    Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, OptimizerStep,
+    ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul, FusedLinear, QuantizedEmbedding,
+    GatherColumns, PagedAttention, AddLora, SoftCap, ClampedSwiglu, ChooseExperts, RoutedMatmul,
+    MixExperts, Sigmoid, CausalConv, DeltaRule, SelfAttention, RmsNormBackward, Gate, GateBackward,
+    CrossEntropy, LoraBranch, LoraBranchBackward, QuantizeInt5>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);
@@ -52,6 +50,10 @@ bool inspects(const Op& op, std::size_t input);
 
 /// The inputs of a valid node whose row i, and no other, goes into row i of the output.
 std::span<const std::size_t> inputs_by_rows(const Op& op, InputTypes inputs);
+
+/// An op may gain an input or an attribute, which is left out or 0 where it is not used. This gives
+/// the names of those that a valid node uses, such as "paged_attention.value_size".
+std::vector<std::string> additions_in_use(const Op& op, InputTypes inputs);
 
 /// Validates a node and gives its output types. Throws InvalidArgument.
 OutputTypes infer(const Op& op, InputTypes inputs);

@@ -1,5 +1,5 @@
 // The product of activations with weights in any format, alone and with what surrounds it in a
-// model. `Linear`, `Matmul4Bit` and `Matmul8Bit` are other spellings of the first.
+// model.
 #pragma once
 
 #include "anybit/ops/format.hpp"

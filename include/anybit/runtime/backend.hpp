@@ -57,8 +57,6 @@ struct KernelArgs {
   std::byte* scratch = nullptr;
   /// The same for a backend with a device, where `scratch` is null.
   const Tensor* device_scratch = nullptr;
-  /// In a plan, the inputs again, but those that the op inspects are on the host. Not API.
-  std::span<const Tensor> inspected = {};
 };
 
 class Kernel;

@@ -55,6 +55,8 @@ class Plan {
   Plan(Plan&&) noexcept;
   ~Plan();
 
+  /// For the names and types of its inputs and outputs. The nodes and the constants are gone.
+  const ir::Graph& graph() const { return graph_; }
   const std::vector<Step>& steps() const { return steps_; }
   const std::vector<Placement>& placements() const { return placements_; }
   /// What can change the bits of its results: a line for each node that is not folded. Fusion

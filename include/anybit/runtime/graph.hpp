@@ -67,7 +67,7 @@ class Graph {
   std::vector<ValueId> add_node(const ops::Op& op, std::vector<ValueId> inputs);
   /// The same for an op with one output.
   ValueId add(const ops::Op& op, std::vector<ValueId> inputs);
-  void output(ValueId value);
+  void output(ValueId value, std::string name = {});
 
   const TensorType& type(ValueId value) const { return info(value).type; }
   const ValueInfo& info(ValueId value) const;
@@ -75,6 +75,7 @@ class Graph {
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<ValueId>& inputs() const { return inputs_; }
   const std::vector<ValueId>& outputs() const { return outputs_; }
+  const std::vector<std::string>& output_names() const { return output_names_; }
   std::vector<std::optional<TensorType>> input_types(const Node& node) const;
 
   /// Hands a constant's data over, so that it can be freed before the graph is.
@@ -93,6 +94,7 @@ class Graph {
   std::vector<Node> nodes_;
   std::vector<ValueId> inputs_;
   std::vector<ValueId> outputs_;
+  std::vector<std::string> output_names_;
 };
 
 }  // namespace anybit::ir

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from anybit.bnb.kernels import product_4bit
-from anybit.torch_calls import op, product
+from anybit.ops import torch_calls
 
 
 @torch.library.custom_op("anybit::grad_4bit", mutates_args=(), device_types="cpu")
@@ -27,7 +27,7 @@ def _(grad: Tensor, packed: Tensor, shape: list[int], *_: object) -> Tensor:
 
 @torch.library.custom_op("anybit::grad_8bit", mutates_args=(), device_types="cpu")
 def grad_8bit(grad: Tensor, codes: Tensor, absmax: Tensor) -> Tensor:
-    return product(op("matmul_8bit", backward=True), codes.shape[1], grad, None, codes, absmax)
+    return torch_calls.product_8bit(grad, None, codes, absmax, backward=True)
 
 
 @grad_8bit.register_fake
@@ -37,7 +37,7 @@ def _(grad: Tensor, codes: Tensor, absmax: Tensor) -> Tensor:
 
 @torch.library.custom_op("anybit::product_8bit", mutates_args=(), device_types="cpu")
 def product_8bit(x: Tensor, bias: Tensor | None, codes: Tensor, absmax: Tensor) -> Tensor:
-    return product(op("matmul_8bit"), len(codes), x, bias, codes, absmax)
+    return torch_calls.product_8bit(x, bias, codes, absmax)
 
 
 @product_8bit.register_fake

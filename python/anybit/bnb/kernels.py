@@ -11,7 +11,7 @@ from torch import Tensor
 from anybit import _core
 from anybit.bnb.optimizers import optimizer_update_8bit_blockwise, optimizer_update_32bit
 from anybit.ops._call import dtype_name
-from anybit.torch_calls import CPU, autocast, empty, op, product, run
+from anybit.ops.torch_calls import CPU, autocast, empty, op, product, product_op, run
 
 # With bf16 instructions, PyTorch multiplies many rows faster than float32 can. anybit has those of
 # AVX512-BF16 for the forward pass, but not AMX's tiles.
@@ -137,10 +137,10 @@ def product_4bit(
         return torch.nn.functional.linear(
             x, weight.T if backward else weight, None if bias is None else bias.to(x.dtype)
         )
-    operation = op(
-        "matmul_4bit",
-        type=quant_type,
-        blocksize=blocksize,
+    operation = product_op(
+        quant_type,
+        len(scales) > 1,
+        group=blocksize,
         shape=tuple(shape),
         backward=backward,
         bf16_codebook=native,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anybit import _core
-from anybit.torch_calls import FLOATS, empty, op, run, run_each
+from anybit.ops.torch_calls import FLOATS, empty, op, run, run_each
 
 #: A tensor with more elements keeps all threads busy by itself.
 _SMALL = 1 << 18

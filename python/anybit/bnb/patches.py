@@ -21,9 +21,10 @@ from torch import Tensor
 from anybit.bnb.custom_ops import grad_4bit, grad_8bit, product_8bit
 from anybit.bnb.kernels import layer_4bit, scales_of
 from anybit.bnb.optimizers import in_one_call
+from anybit.bnb.sources import fingerprint, with_globals
+from anybit.ops import torch_calls
 from anybit.ops.blockwise import NESTED_BLOCKSIZE
-from anybit.sources import fingerprint, with_globals
-from anybit.torch_calls import FLOATS, autocast, is_plain, op, product
+from anybit.ops.torch_calls import FLOATS, autocast, is_plain
 
 REPACKING = "Linear4bit without repacking"
 _IN_ONE_CALL = "optimizer steps in one call"
@@ -61,7 +62,7 @@ def _forward_8bit(
     ctx.state, ctx.A, ctx.dtype_A, ctx.grad_shape = state, x, x.dtype, x.shape
     ctx.dtype_bias = None if bias is None else bias.dtype
     inputs = autocast(x), bias, state.CB, state.SCB.float()
-    return product_8bit(*inputs) if traced else product(op("matmul_8bit"), len(state.CB), *inputs)
+    return product_8bit(*inputs) if traced else torch_calls.product_8bit(*inputs)
 
 
 def _grad_4bit(packed_axis: int) -> Callable[[Any, Tensor], Tensor | None]:

@@ -24,7 +24,7 @@ from anybit.cli import (
     serve,
 )
 from anybit.cli.output import note
-from anybit.terminal import say, tell
+from anybit.system.terminal import say, tell
 
 
 class _Parser(argparse.ArgumentParser):

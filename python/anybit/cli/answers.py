@@ -9,7 +9,7 @@ from anybit.cli.explain import CopyMeter, format_explanation
 from anybit.cli.process_memory import peak_resident_bytes
 from anybit.server.parts import Part, Splitter
 from anybit.server.tools import Tools
-from anybit.terminal import format_bytes, say, tell
+from anybit.system.terminal import format_bytes, say, tell
 from anybit.text.reasoning import find_thinking
 
 _STOP_NOTES = {"max_tokens": "stopped at --max-tokens", "context_full": "the context is full"}

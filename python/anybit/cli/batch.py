@@ -10,9 +10,9 @@ from anybit.cli.cache_options import note_cache_trouble, print_cache_notes
 from anybit.cli.documents import file_argument
 from anybit.cli.engine_options import add_engine_arguments, start_service
 from anybit.cli.output import note
-from anybit.files import expand
-from anybit.progress import progress_bar
-from anybit.terminal import tell
+from anybit.system.files import expand
+from anybit.system.progress import progress_bar
+from anybit.system.terminal import tell
 
 if TYPE_CHECKING:
     from anybit.batch.job import Answerer

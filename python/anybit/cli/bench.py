@@ -11,7 +11,7 @@ import anybit
 from anybit import _core
 from anybit.cli.model_options import add_model_arguments, load_model, set_threads
 from anybit.cli.output import format_table
-from anybit.terminal import say
+from anybit.system.terminal import say
 
 _LIMITS = {
     "read": ("memory read", "GB/s"),

@@ -7,7 +7,7 @@ from datetime import datetime
 import anybit
 from anybit.cli.cache_options import add_folder_argument, cache_folder
 from anybit.cli.output import format_table
-from anybit.terminal import format_bytes, say, tell
+from anybit.system.terminal import format_bytes, say, tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

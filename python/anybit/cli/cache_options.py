@@ -6,7 +6,8 @@ from pathlib import Path
 
 import anybit
 from anybit.cli.output import note
-from anybit.files import expand
+from anybit.llm.loaded import LoadedModel
+from anybit.system.files import expand
 
 
 def size_argument(text: str) -> int:
@@ -67,6 +68,6 @@ def note_cache_trouble(text: str) -> None:
         note(text)
 
 
-def print_cache_notes(model: anybit.Model) -> None:
+def print_cache_notes(model: LoadedModel) -> None:
     for text in model.cache.take_notes() if model.cache else []:
         note_cache_trouble(text)

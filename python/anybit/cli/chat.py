@@ -7,7 +7,6 @@ from itertools import takewhile
 from typing import Any
 
 import anybit
-from anybit.chat_template import TooLong
 from anybit.cli import documents
 from anybit.cli.answers import answer_in, show_answer
 from anybit.cli.cache_options import add_cache_arguments, open_cache
@@ -17,8 +16,9 @@ from anybit.cli.generation_options import add_generation_arguments, generation_o
 from anybit.cli.line_editor import LineEditor
 from anybit.cli.model_options import add_model_arguments, load_model, speculation_options
 from anybit.cli.output import note
-from anybit.files import expand, read_lines, standard_input
-from anybit.terminal import tell
+from anybit.system.files import expand, read_lines, standard_input
+from anybit.system.terminal import tell
+from anybit.text.chat_template import TooLong
 
 _HINT = "/reset starts a new conversation; /help lists the commands; /quit or Ctrl-D leaves."
 _HELP = """\

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from anybit import _core
-from anybit.terminal import say
+from anybit.system.terminal import say
 
 
 def _seed(text: str) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import anybit
-from anybit.files import parse_object, read_text
+from anybit.system.files import parse_object, read_text
 
 
 def read_messages(file: Path) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import anybit
 from anybit.cli.output import note
-from anybit.files import expand, name_of, read_text
+from anybit.system.files import expand, name_of, read_text
 
 
 def file_argument(name: str) -> Path | None:

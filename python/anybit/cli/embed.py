@@ -6,7 +6,7 @@ import json
 import anybit
 from anybit.cli.documents import file_argument, read_documents
 from anybit.cli.model_options import add_model_arguments, between, load_model
-from anybit.terminal import say
+from anybit.system.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,8 +18,8 @@ from anybit.cli.model_options import (
     load_model,
     speculation_options,
 )
-from anybit.engine import DEFAULT_PARALLEL
-from anybit.files import expand
+from anybit.llm.engine import DEFAULT_PARALLEL
+from anybit.system.files import expand
 
 if TYPE_CHECKING:
     from anybit.server.service import Service

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import anybit
 from anybit.cli.model_options import add_speculation_arguments
-from anybit.files import expand, parse_object, read_text
-from anybit.options import DEFAULT_MAX_TOKENS
+from anybit.llm.options import DEFAULT_MAX_TOKENS
+from anybit.system.files import expand, parse_object, read_text
 from anybit.text.reasoning import find_thinking
 
 T = TypeVar("T")

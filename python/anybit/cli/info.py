@@ -12,7 +12,7 @@ from _anybit_entry import is_disabled
 from anybit import _core, bnb, hub
 from anybit.cli.model_options import add_model_arguments, source_options
 from anybit.cli.output import format_table
-from anybit.terminal import format_bytes, say
+from anybit.system.terminal import format_bytes, say
 
 _CAPABILITIES = ("tensor", "token", "cache", "portable_state")
 

@@ -4,8 +4,8 @@ import os
 import sys
 from typing import Any
 
-from anybit.files import standard_input
-from anybit.terminal import tell
+from anybit.system.files import standard_input
+from anybit.system.terminal import tell
 
 
 class LineEditor:

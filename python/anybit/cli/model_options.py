@@ -93,6 +93,12 @@ def add_model_arguments(
         action="store_true",
         help="for Phi-3 and its like: use the rotations for long texts, and the whole context",
     )
+    group.add_argument(
+        "--batch-tokens",
+        type=between(128, 16384),
+        metavar="N",
+        help="the most tokens that go through the model at once (default: 256; a GPU wants 2048)",
+    )
     group.add_argument("--backend", help="a tensor backend that `anybit info` lists")
     add_source_arguments(group)
     add_threads_argument(group)
@@ -133,6 +139,7 @@ def load_model(
         precision=args.precision,
         kv_bits=args.kv_bits,
         long_context=args.long_context,
+        batch_tokens=args.batch_tokens,
         backend=args.backend,
         adapter=args.adapter,
         adapters=adapters,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from anybit.terminal import tell
+from anybit.system.terminal import tell
 
 
 def note(text: str) -> None:

@@ -7,8 +7,8 @@ from dataclasses import asdict
 import anybit
 from anybit.cli.documents import file_argument, read_document
 from anybit.cli.model_options import add_model_arguments, load_model
-from anybit.model import DEFAULT_WINDOW
-from anybit.terminal import say
+from anybit.llm.model import DEFAULT_WINDOW
+from anybit.system.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

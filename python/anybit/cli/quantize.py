@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import get_args
 
 import anybit
-from anybit.calibration import DEFAULT_TOKENS
 from anybit.choices import StoredQuant
 from anybit.cli.documents import file_argument, read_document
 from anybit.cli.model_options import (
@@ -16,9 +15,10 @@ from anybit.cli.model_options import (
     set_threads,
     source_options,
 )
-from anybit.files import expand
 from anybit.quantizing import DEFAULT_BITS, is_gguf
-from anybit.terminal import format_bytes, say, tell
+from anybit.quantizing.calibration import DEFAULT_TOKENS
+from anybit.system.files import expand
+from anybit.system.terminal import format_bytes, say, tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

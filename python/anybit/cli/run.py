@@ -9,7 +9,7 @@ from anybit.cli.cache_options import add_cache_arguments, open_cache
 from anybit.cli.explain import CopyMeter
 from anybit.cli.generation_options import add_generation_arguments, generation_options
 from anybit.cli.model_options import add_model_arguments, load_model, speculation_options
-from anybit.files import read_text
+from anybit.system.files import read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ import anybit
 from anybit.cli.cache_options import print_cache_notes
 from anybit.cli.engine_options import add_engine_arguments, start_service
 from anybit.cli.model_options import between
-from anybit.terminal import tell
+from anybit.system.terminal import tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from anybit._core import Error, FileError, FormatError, InvalidArgument, Unsupported
-from anybit.files import expand, read_optional_json
 from anybit.hub import gguf_files
 from anybit.hub.repository import ADAPTER_CONFIG, Repository, is_adapter
+from anybit.system.files import expand, read_optional_json
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # Ollama puts the host first.

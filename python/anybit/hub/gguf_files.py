@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from anybit._core import InvalidArgument
-from anybit.terminal import format_bytes
+from anybit.system.terminal import format_bytes
 
 _NAME = re.compile(r"(.*?)(?:-\d{5}-of-(\d{5}))?\.gguf", re.IGNORECASE)
 #: A vision tower, or the statistics that a quantizer used.

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from anybit import _core
 from anybit._core import InvalidArgument, Unsupported
-from anybit.chat_template import ADDITIONAL, find_templates
-from anybit.files import read_optional_json
 from anybit.hub import gguf_files
-from anybit.terminal import tell
+from anybit.system.files import read_optional_json
+from anybit.system.terminal import tell
+from anybit.text.chat_template import ADDITIONAL, find_templates
 from anybit.text.sentence_settings import FILES as SENTENCE_FILES
 
 ADAPTER_CONFIG = "adapter_config.json"

@@ -48,6 +48,20 @@ def call_one(name: str, first: Array, *others: Any, **attributes: object) -> Arr
     return result
 
 
+def shape_of(array: object) -> tuple[int, ...]:
+    """What has no shape is left for the op to refuse."""
+    return tuple(getattr(array, "shape", ()))
+
+
+def product(
+    weights: str, x: Array, bias: Any, *stored: Any, nested: bool = False, **attributes: object
+) -> Array:
+    """`quantized_matmul`, with the tensors that these `weights` are stored in."""
+    attributes.setdefault("shape", shape_of(stored[0]))
+    result: Array = run(_core.product_op(weights, nested, **attributes), (x, bias, *stored))[0]
+    return result
+
+
 def mark_changed(*arrays: Any) -> None:
     """Lets autograd notice that a tensor which it saved has been changed in place."""
     for array in filter(is_torch, arrays):

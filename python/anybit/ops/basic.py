@@ -1,6 +1,9 @@
 """The basic and transformer ops."""
 
-from anybit.ops._call import Array, call_one, dtype_name, mark_changed
+from anybit._core import InvalidArgument
+from anybit.ops._call import Array, call_one, dtype_name, mark_changed, product, shape_of
+
+_PAGE = 32
 
 
 def identity(x: Array) -> Array:
@@ -60,7 +63,7 @@ def matmul(a: Array, b: Array) -> Array:
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """x @ weight.T + bias. The weight may have another floating-point dtype than x."""
-    return call_one("linear", x, weight, bias)
+    return product("floats", x, bias, weight)
 
 
 def transpose(x: Array) -> Array:
@@ -110,9 +113,16 @@ def attention(
     """
     import numpy as np
 
-    position = np.array(min(max(start, -1), 2**31 - 1), np.int32)
+    tokens, pages = ((*shape_of(array), 0)[0] for array in (q, key_cache))
+    if not 0 <= start <= pages * _PAGE - tokens:
+        raise InvalidArgument(
+            f"attention: start is {start}, but {tokens} tokens from there do not fit a cache of "
+            f"{pages * _PAGE}"
+        )
+    positions = np.arange(start, start + tokens, dtype=np.int32)
+    places = positions, np.zeros_like(positions), np.arange(pages, dtype=np.int32)[None]
     result = call_one(
-        "attention", q, k, v, key_cache, value_cache, position, scale=scale, window=window
+        "paged_attention", q, k, v, key_cache, value_cache, *places, scale=scale, window=window
     )
     mark_changed(key_cache, value_cache)
     return result

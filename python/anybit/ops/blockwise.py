@@ -6,7 +6,7 @@ from typing import Any, Generic
 from anybit._core import NESTED_BLOCKSIZE as NESTED_BLOCKSIZE
 from anybit._core import double_quantize, dynamic_codebook
 from anybit.choices import Precision, Quant4
-from anybit.ops._call import Array, call, call_one, dtype_name, like, run
+from anybit.ops._call import Array, call, call_one, dtype_name, like, product, run
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,24 +57,21 @@ class Quantized4Bit(Generic[Array]):
     nested_code: Array | None = None
     nested_offset: Array | None = None
 
-    def _call(self, name: str, *before: Any, **attributes: object) -> Array:
-        stored = (
-            self.packed,
-            self.absmax,
-            self.nested_absmax,
-            self.nested_code,
-            self.nested_offset,
-        )
-        result: Array = call(
-            name,
-            *before,
-            *stored,
-            type=self.quant_type,
-            blocksize=self.blocksize,
+    @property
+    def _stored(self) -> tuple[Array | None, ...]:
+        return self.packed, self.absmax, self.nested_absmax, self.nested_code, self.nested_offset
+
+    def _times(self, x: Array, bias: Array | None, **attributes: object) -> Array:
+        return product(
+            self.quant_type,
+            x,
+            bias,
+            *self._stored,
+            nested=self.nested_absmax is not None,
+            group=self.blocksize,
             shape=self.shape,
             **attributes,
-        )[0]
-        return result
+        )
 
 
 def quantize_4bit(
@@ -93,7 +90,15 @@ def quantize_4bit(
 
 def dequantize_4bit(weight: Quantized4Bit[Array]) -> Array:
     """The values that the weight stands for."""
-    return weight._call("dequantize_4bit", dtype=dtype_name(weight.dtype))
+    return call_one(
+        "dequantize_4bit",
+        weight.packed,
+        *weight._stored[1:],
+        type=weight.quant_type,
+        blocksize=weight.blocksize,
+        shape=weight.shape,
+        dtype=dtype_name(weight.dtype),
+    )
 
 
 def matmul_4bit(
@@ -104,9 +109,9 @@ def matmul_4bit(
     precision: Precision = "exact",
 ) -> Array:
     """x @ weight.T + bias, straight from the stored bytes."""
-    return weight._call("matmul_4bit", x, bias, precision=precision)
+    return weight._times(x, bias, precision=precision)
 
 
 def matmul_4bit_backward(grad: Array, weight: Quantized4Bit[Array]) -> Array:
     """grad @ weight, straight from the stored bytes."""
-    return weight._call("matmul_4bit", grad, None, backward=True)
+    return weight._times(grad, None, backward=True)

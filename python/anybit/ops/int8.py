@@ -5,7 +5,7 @@ from typing import Any, Generic
 
 from anybit._core import InvalidArgument
 from anybit.choices import Precision
-from anybit.ops._call import Array, call, call_one, dtype_name
+from anybit.ops._call import Array, call, call_one, dtype_name, product
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,10 +98,10 @@ def matmul_8bit(
 ) -> Array:
     """x @ weight.T + bias, with only the weight in 8 bits."""
     codes = _whole("matmul_8bit", "weight", weight)
-    return call_one("matmul_8bit", x, bias, codes, weight.absmax, precision=precision)
+    return product("int8", x, bias, codes, weight.absmax, precision=precision)
 
 
 def matmul_8bit_backward(grad: Array, weight: QuantizedInt8[Array]) -> Array:
     """grad @ weight, with only the weight in 8 bits."""
     codes = _whole("matmul_8bit_backward", "weight", weight)
-    return call_one("matmul_8bit", grad, None, codes, weight.absmax, backward=True)
+    return product("int8", grad, None, codes, weight.absmax, backward=True)

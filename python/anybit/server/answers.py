@@ -12,14 +12,14 @@ from typing import TypeVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from anybit.request import OverBudget
+from anybit.llm.request import OverBudget
 from anybit.server.errors import Refusal, refusal_for
 from anybit.server.fields import Fields
 from anybit.server.protocol import Call
 from anybit.server.search import Search
 from anybit.server.service import Reply, Service
 from anybit.server.tools import Json
-from anybit.terminal import tell
+from anybit.system.terminal import tell
 
 _STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 #: Where the guard leaves, in a request's ASGI scope, its body and who has sent it.

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 
 from anybit._core import InvalidArgument
+from anybit.llm.constraints import laid_out
 from anybit.server.tools import Json, Syntax, Tools, takes_text
-from anybit.text.constraints import laid_out
 
 
 class _Writer:

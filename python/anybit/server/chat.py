@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from anybit._core import InvalidArgument
-from anybit.generation import Piece
+from anybit.llm.generation import Piece
 from anybit.server.completions import Alternatives, WithChoices, finish_reason, finite, spelling
 from anybit.server.fields import Fields, Items, Unsupported, also
 from anybit.server.parts import Part

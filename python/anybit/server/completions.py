@@ -11,12 +11,12 @@ from typing import Annotated, ClassVar
 from pydantic import Field, StrictInt
 
 from anybit._core import InvalidArgument
-from anybit.generation import ScoredToken
+from anybit.llm.generation import ScoredToken
 from anybit.server.fields import Fields, Items, Unsupported
 from anybit.server.protocol import Call, interleave, new_id
 from anybit.server.service import Ask, Reply
 from anybit.server.tools import Json
-from anybit.tokenizer import TextStream
+from anybit.text.tokenizer import TextStream
 
 Alternatives = Annotated[int, Field(ge=0, le=100)]
 TokenIds = Annotated[Items[Annotated[StrictInt, Field(ge=0, lt=2**31)]], Field(min_length=1)]

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from anybit import _core
-from anybit.chat_template import TooLong
+from anybit.text.chat_template import TooLong
 
 #: By status: OpenAI's code, and Anthropic's type.
 _KINDS = {

@@ -4,8 +4,8 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from anybit.engine import Engine
-from anybit.generation import Generation
+from anybit.llm.engine import Engine
+from anybit.llm.generation import Generation
 
 _OF_THE_ENGINE = {
     "running": "Answers that are being computed.",

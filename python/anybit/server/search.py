@@ -7,12 +7,12 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, Field, StrictInt
 
 from anybit._core import InvalidArgument
-from anybit.progress import Progress
-from anybit.search import Found, Searcher
+from anybit.llm.search import Found, Searcher
 from anybit.server.fields import Count, Fields, Items, also
 from anybit.server.limits import REFUSED_LIMITS
 from anybit.server.protocol import new_id
 from anybit.server.tools import Json
+from anybit.system.progress import Progress
 
 _MOST_TEXTS = 2048
 

@@ -11,23 +11,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from anybit import chat_template
 from anybit._core import InvalidArgument
-from anybit.engine import Engine, EngineGeneration
-from anybit.generation import Piece
-from anybit.model import Model
-from anybit.options import Options
-from anybit.progress import Progress
-from anybit.request import encode
-from anybit.search import Found, Searcher
+from anybit.llm.constraints import prompt_tail
+from anybit.llm.engine import Engine, EngineGeneration
+from anybit.llm.generation import Piece
+from anybit.llm.loaded import LoadedModel
+from anybit.llm.options import Options
+from anybit.llm.request import encode
+from anybit.llm.search import Found, Searcher
 from anybit.server.call_grammar import grammar_of_calls
 from anybit.server.errors import Refusal
 from anybit.server.metrics import Metrics
 from anybit.server.parts import Part, Splitter
 from anybit.server.tools import HARMONY, HERMES, Json, Syntax, Tools, as_harmony, find_syntax, teach
-from anybit.text.constraints import prompt_tail
+from anybit.system.progress import Progress
+from anybit.text import chat_template
 from anybit.text.reasoning import find_thinking
-from anybit.tokenizer import Tokenizer
+from anybit.text.tokenizer import Tokenizer
 
 #: The most tokens and alternatives in all the answers to one request, and in its scored prompts.
 LARGEST_ANSWER = 500_000
@@ -128,7 +128,7 @@ class Reply:
 class Service:
     """For one event loop."""
 
-    def __init__(self, engine: Engine | Model, name: str, queue: int) -> None:
+    def __init__(self, engine: Engine | LoadedModel, name: str, queue: int) -> None:
         """A model that generates no text comes without an engine."""
         self._engine = engine if isinstance(engine, Engine) else None
         self.model = model = engine.model if isinstance(engine, Engine) else engine

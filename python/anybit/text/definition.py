@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from anybit._core import Error, FileError, FormatError
-from anybit.files import read_optional_json
+from anybit.system.files import read_optional_json
 from anybit.text import gguf
 
 #: The most characters of tokenizer.json.

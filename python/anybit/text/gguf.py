@@ -3,12 +3,14 @@
 import base64
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from anybit import _core
 from anybit._core import Unsupported
+from anybit.system.files import stamp
 
 Json = dict[str, Any]
 
@@ -110,10 +112,21 @@ SPLITTINGS = {
 }
 
 
+@lru_cache(8)
+def _keys(file: Path, _stamp: object) -> dict[str, Any]:
+    keys: dict[str, Any] = json.loads(_core.gguf_metadata(file, long_lists=False))
+    return keys
+
+
+def read_keys(file: Path) -> Mapping[str, Any]:
+    """All but the long lists. They are parsed once for as long as the file stays as it is."""
+    return _keys(file, stamp(file))
+
+
 def read_templates(file: Path) -> dict[str, Any]:
     """By name; the usual one is `default`."""
     key = "tokenizer.chat_template"
-    metadata = json.loads(_core.gguf_metadata(file, long_lists=False))
+    metadata = read_keys(file)
     named = {k.removeprefix(f"{key}."): v for k, v in metadata.items() if k.startswith(f"{key}.")}
     return ({"default": metadata[key]} if key in metadata else {}) | named
 

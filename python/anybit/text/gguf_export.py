@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from anybit._core import Unsupported
-from anybit.files import read_optional_json
+from anybit.system.files import read_optional_json
 from anybit.text import gguf
 from anybit.text.definition import Json, build, read_definition
-from anybit.tokenizer import Tokenizer
+from anybit.text.tokenizer import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
 _END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from anybit.tokenizer import Tokenizer
+from anybit.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from anybit._core import FormatError, InvalidArgument
-from anybit.files import LONGEST_TEXT
+from anybit.system.files import LONGEST_TEXT
 
 _SECONDS = 3
 

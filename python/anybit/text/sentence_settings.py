@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from anybit import _core
 from anybit._core import Error, FormatError, Unsupported
-from anybit.files import read_optional_json, read_text
+from anybit.system.files import read_optional_json, read_text
+from anybit.text import gguf
 
 MODULES = "modules.json"
 FILES = (
@@ -95,7 +95,7 @@ def _of_folder(folder: Path, context_length: int) -> SentenceSettings:
 def read_settings(path: Path, context_length: int) -> SentenceSettings:
     """A GGUF file says only how to pool. As in llama.cpp, its vectors are normalized."""
     if path.is_file():
-        metadata = json.loads(_core.gguf_metadata(path, long_lists=False))
+        metadata = gguf.read_keys(path)
         kind = metadata.get(f"{metadata['general.architecture']}.pooling_type")
         pooling = _IN_GGUF.get(kind, "mean") if isinstance(kind, int) else "mean"
         return SentenceSettings(context_length, pooling, normalize=True, sigmoid=False)

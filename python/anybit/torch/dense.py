@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anybit.torch_calls import autocast, is_plain, op, product
+from anybit.ops.torch_calls import autocast, is_plain, op, product, product_op
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ class _LinearFunction(torch.autograd.Function):
         for_x, for_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         ctx.x_shape = x.shape
-        return product(op("linear"), len(weight), x, weight, bias)
+        return product(product_op("floats", shape=weight.shape), len(weight), x, bias, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from anybit.ops.torch_calls import empty, op, run
 from anybit.torch.products import Frozen, is_last_derivative, without_autocast
-from anybit.torch_calls import empty, op, run
 
 #: By the names that ops have for them.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

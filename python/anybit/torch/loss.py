@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from anybit.ops.torch_calls import empty, op, run
 from anybit.torch.functions import gradients_of
 from anybit.torch.products import Frozen, is_last_derivative, without_autocast
-from anybit.torch_calls import empty, op, run
 
 #: Each chunk reads the whole head twice, which fewer rows would not pay for.
 _CHUNK_ROWS = 256

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
 from anybit.bnb import kernels, status
+from anybit.bnb.sources import fingerprint, with_globals
 from anybit.ops.blockwise import NESTED_BLOCKSIZE
-from anybit.sources import fingerprint, with_globals
+from anybit.ops.torch_calls import is_plain
 from anybit.torch import functions, known
 from anybit.torch.dense import Linear
 from anybit.torch.loss import causal_loss, deferred_logits
 from anybit.torch.products import Frozen, without_autocast
-from anybit.torch_calls import is_plain
 
 _ATTENTIONS = "ALL_ATTENTION_FUNCTIONS"
 

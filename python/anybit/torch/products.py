@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anybit.bnb import kernels
-from anybit.torch_calls import is_plain, op, product
+from anybit.ops.torch_calls import is_plain, product, product_op
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -51,24 +51,23 @@ class Frozen:
         if self.precision == "exact" and in_bf16 and weight.dtype is torch.bfloat16:
             return (x.bfloat16() @ (weight if backward else weight.T)).float()
 
-        shape, stored, described = weight.shape, [weight], {}
+        shape, stored, kind, nested, group = weight.shape, [weight], "floats", False, 0
         if state is not None:
-            shape = state.shape
+            shape, kind, nested, group = (
+                state.shape,
+                state.quant_type,
+                state.nested,
+                state.blocksize,
+            )
             stored = [kernels.bytes_of(weight, shape), *kernels.scales_of(state)]
-            described = {
-                "family": "lookup",
-                "bits": 4,
-                "group": state.blocksize,
-                "codebook": kernels.codebook(state.quant_type),
-                "scale_storage": "nested" if state.nested else "plain",
-            }
-        operation = op(
-            "quantized_matmul",
+        operation = product_op(
+            kind,
+            bool(nested),
+            group=group,
             shape=tuple(shape),
             precision=self.precision,
             backward=backward,
             rounds_floats=True,
-            **described,
         )
         return product(operation, shape[backward], x.float(), bias, *stored)
 

@@ -40,22 +40,24 @@ namespace {
 struct Cache {
   using Bytes = ops::KvBytes;
   const Tensor& pages;
-  const ops::Attention::Extents& size;
-  decltype(&ops::Attention::Extents::key_index) index_of;
+  ops::KvLayout layout;
+  decltype(&ops::KvLayout::key_index) index_of;
+
+  bool in_bytes() const { return pages.dtype() == DType::i8; }
+  std::int64_t size() const { return layout.head_size - Bytes::extra_in(pages.dtype()); }
 
   double read(std::int64_t head, std::int64_t position, std::int64_t i) const {
-    const double element = load(pages, (size.*index_of)(head, position, i));
-    if (size.scale_bytes == 0) return element;
-    const std::int8_t byte =
-        pages.data<std::int8_t>()[(size.*index_of)(head, position, size.head_size)];
+    const double element = load(pages, (layout.*index_of)(head, position, i));
+    if (!in_bytes()) return element;
+    const std::int8_t byte = pages.data<std::int8_t>()[(layout.*index_of)(head, position, size())];
     return element * Bytes::scale_of(static_cast<std::uint8_t>(byte));
   }
 
   /// From x[first] on.
   void write(std::int64_t head, std::int64_t position, const Tensor& x, std::int64_t first) const {
-    const std::int64_t d = size.head_size;
-    const auto at = [&](std::int64_t i) { return (size.*index_of)(head, position, i); };
-    if (size.scale_bytes == 0) {
+    const std::int64_t d = size();
+    const auto at = [&](std::int64_t i) { return (layout.*index_of)(head, position, i); };
+    if (!in_bytes()) {
       for (std::int64_t i = 0; i < d; ++i) store(pages, at(i), load(x, first + i));
       return;
     }
@@ -70,36 +72,37 @@ struct Cache {
   }
 };
 
-/// One head of one row, which begins at element `at` of q and of the output:
-/// softmax(scale · q · keysᵀ) · values. `key(p, i)` is element i of key p, from 0 to `count`.
-void attend_one(const Tensor& q, std::int64_t at, std::int64_t d, double scale, std::int64_t count,
-                const auto& key, const auto& value, double sink, const Tensor& out) {
+/// Head number `query`, counted through all rows, of d elements in q and `value_size` in the
+/// output: softmax(scale · q · keysᵀ) · values. `key(p, i)` is element i of key p, from 0 to
+/// `count`.
+void attend_one(const Tensor& q, std::int64_t query, std::int64_t d, std::int64_t value_size,
+                double scale, std::int64_t count, const auto& key, const auto& value, double sink,
+                const Tensor& out) {
   std::vector<double> weights;
   double largest = -HUGE_VAL;
   for (std::int64_t p = 0; p < count; ++p) {
     double dot = 0;
-    for (std::int64_t i = 0; i < d; ++i) dot += load(q, at + i) * key(p, i);
+    for (std::int64_t i = 0; i < d; ++i) dot += load(q, query * d + i) * key(p, i);
     largest = max_or_nan(largest, weights.emplace_back(dot * scale));
   }
   double total = std::exp(sink - largest);
   for (double& weight : weights) total += weight = std::exp(weight - largest);
 
-  for (std::int64_t i = 0; i < d; ++i) {
+  for (std::int64_t i = 0; i < value_size; ++i) {
     double sum = 0;
     std::int64_t p = 0;
     for (const double weight : weights) sum += weight * value(p++, i);
-    store(out, at + i, sum / total);
+    store(out, query * value_size + i, sum / total);
   }
 }
 
-/// `in` is the inputs of `attention` or `paged_attention`.
-void attend(const ops::Attention& op, const auto& in, const ops::PagedAttention::Rows& rows,
-            const Tensor& sinks, const Tensor& out) {
+void attend(const ops::PagedAttention& op, In<ops::PagedAttention> in,
+            const ops::PagedAttention::Rows& rows, const Tensor& out) {
   const Tensor& q = in.q;
-  const auto size = ops::Attention::extents(q.shape(), in.key_cache.shape(),
-                                            ops::KvBytes::extra_in(in.key_cache.dtype()));
-  const Cache keys{in.key_cache, size, &ops::Attention::Extents::key_index};
-  const Cache values{in.value_cache, size, &ops::Attention::Extents::value_index};
+  const auto size = op.extents(q.shape(), in.key_cache.type());
+  const Cache keys{in.key_cache, size.keys(), &ops::KvLayout::key_index};
+  const Cache values =
+      in.v.defined() ? Cache{in.value_cache, size.values(), &ops::KvLayout::value_index} : keys;
   const std::int64_t d = size.head_size;
   const std::int64_t end = rows.first + rows.count;
   const auto position_of = [&](std::int64_t t) { return rows.start + t - rows.first; };
@@ -108,7 +111,8 @@ void attend(const ops::Attention& op, const auto& in, const ops::PagedAttention:
     const std::int64_t place = rows.place_of(position_of(t));
     for (std::int64_t head = 0; head < size.kv_heads; ++head) {
       keys.write(head, place, in.k, (t * size.kv_heads + head) * d);
-      values.write(head, place, in.v, (t * size.kv_heads + head) * d);
+      if (in.v.defined())
+        values.write(head, place, in.v, (t * size.kv_heads + head) * size.value_size);
     }
   }
 
@@ -123,21 +127,17 @@ void attend(const ops::Attention& op, const auto& in, const ops::PagedAttention:
     const auto value = [&](std::int64_t p, std::int64_t i) {
       return values.read(kv_head, rows.place_of(first + p), i);
     };
-    const double sink = sinks.defined() ? load(sinks, query % size.heads) : -HUGE_VAL;
-    attend_one(q, query * d, d, op.scale_for(d), position + 1 - first, key, value, sink, out);
+    const double sink = in.sinks.defined() ? load(in.sinks, query % size.heads) : -HUGE_VAL;
+    attend_one(q, query, d, size.value_size, op.scale_for(d), position + 1 - first, key, value,
+               sink, out);
   }
 }
 
 }  // namespace
 
-void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out) {
-  attend(op, in, {0, in.q.shape()[0], *in.start.data<std::int32_t>(), nullptr}, Tensor(), out);
-}
-
 void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor& out) {
-  ops::PagedAttention::for_each_sequence(in, [&](const ops::PagedAttention::Rows& rows) {
-    attend(op.plain(), in, rows, in.sinks, out);
-  });
+  ops::PagedAttention::for_each_sequence(
+      in, [&](const ops::PagedAttention::Rows& rows) { attend(op, in, rows, out); });
 }
 
 void run(const ops::SelfAttention& op, In<ops::SelfAttention> in, const Tensor& out) {
@@ -153,7 +153,7 @@ void run(const ops::SelfAttention& op, In<ops::SelfAttention> in, const Tensor& 
       const auto value = [&](std::int64_t p, std::int64_t i) {
         return load(in.v, head + p * width + i);
       };
-      attend_one(in.q, at, d, 1 / std::sqrt(d), end - first, key, value, -HUGE_VAL, out);
+      attend_one(in.q, at / d, d, d, 1 / std::sqrt(d), end - first, key, value, -HUGE_VAL, out);
     }
   }
 }

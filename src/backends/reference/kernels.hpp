@@ -38,7 +38,6 @@ void run(const ops::Embedding& op, In<ops::Embedding> in, const Tensor& out);
 
 void run(const ops::RopeTable& op, In<ops::RopeTable> in, const Tensor& out);
 void run(const ops::Rope& op, In<ops::Rope> in, const Tensor& out);
-void run(const ops::Attention& op, In<ops::Attention> in, const Tensor& out);
 void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor& out);
 void run(const ops::SelfAttention& op, In<ops::SelfAttention> in, const Tensor& out);
 
@@ -63,7 +62,6 @@ void run(const ops::QuantizeInt5& op, In<ops::QuantizeInt5> in, Out<ops::Quantiz
 void run(const ops::QuantizeBlockInt8& op, In<ops::QuantizeBlockInt8> in,
          Out<ops::QuantizeBlockInt8> out);
 
-/// `Linear`, `Matmul4Bit` and `Matmul8Bit` run as this; see ops/spellings.hpp.
 void run(const ops::QuantizedMatmul& op, In<ops::QuantizedMatmul> in, const Tensor& out);
 void run(const ops::QuantizedEmbedding& op, In<ops::QuantizedEmbedding> in, const Tensor& out);
 void run(const ops::FusedLinear& op, In<ops::FusedLinear> in, Out<ops::FusedLinear> out);

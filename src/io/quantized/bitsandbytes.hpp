@@ -29,7 +29,7 @@ struct LayerFormat {
   /// What `write` will write for a weight of this type.
   void declare(SafetensorsWriter::Types& types, const std::string& name,
                const TensorType& weight) const;
-  /// `tensors` are the weight inputs of Matmul4Bit, or of Matmul8Bit.
+  /// `tensors` are the codes and the scales, in the order of `MatrixInputs`.
   void write(SafetensorsWriter& file, const std::string& name, const TensorType& weight,
              const std::vector<Tensor>& tensors) const;
 };

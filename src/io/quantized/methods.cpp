@@ -50,6 +50,11 @@ const MethodRow& find_method(const Json& settings) {
 
 }  // namespace
 
+std::string_view to_string(Method method) {
+  const auto* row = std::ranges::find(kMethods, method, &MethodRow::method);
+  return row != kMethods.end() ? row->name : method == Method::gguf ? "gguf" : "none";
+}
+
 Method quantization_method(const Checkpoint& checkpoint) {
   if (checkpoint.gguf() != nullptr) return Method::gguf;
   if (!checkpoint.quantization()) return Method::none;

@@ -20,6 +20,13 @@ enum class Method : std::uint8_t {
   mxfp4
 };
 
+std::string_view to_string(Method method);
+/// Whether the method fixes the form of every layer. bitsandbytes' layers each say what they are,
+/// and its head is narrowed as if the model had been quantized while it loads.
+inline bool runs_as_stored(Method method) {
+  return method != Method::none && method != Method::bitsandbytes;
+}
+
 /// Throws Unsupported, saying what to do, for any other, and for settings that we lack.
 Method quantization_method(const Checkpoint& checkpoint);
 

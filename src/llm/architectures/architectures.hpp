@@ -65,4 +65,9 @@ inline constexpr std::array kArchitectures{
 /// Builds the one that the config names. Throws Unsupported.
 void build_architecture(ModelBuilder& b);
 
+/// `Model::load` with an architecture that need not be in the table.
+using Build = FunctionRef<void(ModelBuilder&)>;
+std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path& folder,
+                                       const ModelOptions& options = {});
+
 }  // namespace anybit::llm

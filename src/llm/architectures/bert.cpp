@@ -36,10 +36,11 @@ void build_encoder(ModelBuilder& b, const BertNames& names) {
   const std::string tables = names.prefix + "embeddings.";
   const Embedding tokens{tables + "word_embeddings", {config.size("vocab_size"), width}};
   const auto sum = [&](ValueId x, ValueId y) { return b.add(ops::Add{}, {x, y}); };
-  ValueId x =
-      sum(b.embedding(tokens, b.tokens()),
-          b.embedding({tables + "token_type_embeddings", {info.segments, width}}, b.segments()));
-  x = sum(x, b.embedding({tables + "position_embeddings", {positions, width}}, b.positions()));
+  ValueId x = sum(b.token_rows(tokens),
+                  b.embedding({tables + "token_type_embeddings", {info.segments, width}},
+                              b.input(Input::segments)));
+  x = sum(x, b.embedding({tables + "position_embeddings", {positions, width}},
+                         b.input(Input::positions)));
   x = b.layer_norm(x, tables + "LayerNorm", eps);
 
   for (std::int64_t i = 0; i < info.layers; ++i) {
@@ -50,7 +51,7 @@ void build_encoder(ModelBuilder& b, const BertNames& names) {
     const ValueId q = linear(x, "attention.self.query", width);
     const ValueId k = linear(x, "attention.self.key", width);
     const ValueId v = linear(x, "attention.self.value", width);
-    ValueId h = b.add(ops::SelfAttention{heads}, {q, k, v, b.sequences()});
+    ValueId h = b.add(ops::SelfAttention{heads}, {q, k, v, b.input(Input::sequences)});
     if (i == info.layers - 1) {
       x = b.wanted_rows(x);
       h = b.wanted_rows(h);

@@ -83,7 +83,7 @@ Rotation Decoder::rotation(const RopeSettings& settings, std::int64_t head_size)
   frequencies.resize(static_cast<std::size_t>(head_size / 2), 0);
   gains.resize(frequencies.size(), 1);
   const ValueId table =
-      b.add(ops::RopeTable{}, {b.positions(), b.constant(Tensor::from(frequencies))});
+      b.add(ops::RopeTable{}, {b.input(Input::positions), b.constant(Tensor::from(frequencies))});
   if (gain == 1) return {table, turned};
   return {b.add(ops::ScaleColumns{}, {table, b.constant(Tensor::from(gains))}), turned};
 }
@@ -142,7 +142,7 @@ ValueId Decoder::attention(ValueId h, std::int64_t layer, const AttentionStyle& 
     const ValueId k = project("k", q_width, kv_width);
     ValueId v = style.values_from_keys ? k : project("v", q_width + kv_width, kv_width);
     if (style.v_norm) v = norm_in_pieces(v, style.head_size, "");
-    kv = b.cached(placed(k, "k_norm"), v, style.head_size, forgets ? style.window : 0);
+    kv = b.cached(placed(k, "k_norm"), v, style.head_size, style.window);
   }
   const ValueId sinks = style.sinks ? b.weights().vector(name + "sinks", heads) : ValueId{};
   h = b.attention({style.scale, style.window}, q, kv, sinks);
@@ -178,7 +178,7 @@ ValueId Decoder::experts(ValueId h, ValueId scores, const std::string& name,
 
 void Decoder::build_like_llama(const std::function<AttentionStyle(std::int64_t)>& style_of,
                                const std::function<ValueId(ValueId, std::int64_t)>& feed_forward) {
-  ValueId x = b.embedding(tokens, b.tokens());
+  ValueId x = b.token_rows(tokens);
   for (std::int64_t i = 0; i < layers; ++i) {
     const std::string layer = name_of(i);
     KeysAndValues kv;

@@ -63,9 +63,6 @@ class Decoder {
   /// What is added to the stored weights of every norm.
   float norm_offset = 0;
   const char* activation_key = "hidden_act";
-  /// What has left a layer's window is dropped. Not so for the families whose released cache files
-  /// hold every position of every layer.
-  bool forgets = true;
 
   /// What the names of a layer's modules begin with.
   std::string name_of(std::int64_t layer) const;

@@ -51,7 +51,8 @@ ValueId embed_for_each_layer(Decoder& d, ValueId x, std::int64_t size) {
   ModelBuilder& b = d.b;
   const std::int64_t all = d.layers * size;
   const Shape table{d.config.size("vocab_size_per_layer_input", d.tokens.shape[0]), all};
-  const ValueId own = b.embedding({b.prefix() + "embed_tokens_per_layer", table}, b.tokens());
+  const ValueId own =
+      b.embedding({b.prefix() + "embed_tokens_per_layer", table}, b.input(Input::tokens));
   ValueId h = b.linear(x, {b.prefix() + "per_layer_model_projection", all});
   h = d.norm_in_pieces(b.scaled(h, 1 / std::sqrt(d.width)), size,
                        b.prefix() + "per_layer_projection_norm");
@@ -102,7 +103,7 @@ void build_gemma3(ModelBuilder& b) {
   sliding.rotation = d.rotation(RopeSettings(config, true), full.head_size);
   sliding.window = config.size("sliding_window", 0);
 
-  ValueId x = b.scaled(b.embedding(d.tokens, b.tokens()), std::sqrt(d.width));
+  ValueId x = b.token_rows(d.tokens, std::sqrt(d.width));
   for (std::int64_t i = 0; i < d.layers; ++i) {
     const std::string layer = d.name_of(i);
     const bool slides = d.slides(i, (i + 1) % config.size("sliding_window_pattern", 6) != 0);
@@ -134,7 +135,7 @@ void build_gemma4(ModelBuilder& b) {
   // By whether a layer slides, and its head size. The last layers read the latest of their kind.
   std::map<std::pair<bool, std::int64_t>, std::pair<Rotation, Decoder::KeysAndValues>> kinds;
 
-  ValueId x = b.scaled(b.embedding(d.tokens, b.tokens()), std::sqrt(d.width));
+  ValueId x = b.token_rows(d.tokens, std::sqrt(d.width));
   const ValueId own_embeddings = own_size != 0 ? embed_for_each_layer(d, x, own_size) : ValueId{};
   for (std::int64_t i = 0; i < d.layers; ++i) {
     const std::string layer = d.name_of(i);

@@ -33,9 +33,9 @@ void build_gpt2(ModelBuilder& b) {
                          {b.vocab_size("transformer.wte"), width},
                          config["tie_word_embeddings"].boolean(true),
                          /*head_needs_16_bits=*/true};
-  ValueId x =
-      b.add(ops::Add{}, {b.embedding(tokens, b.tokens()),
-                         b.embedding({"transformer.wpe", {context, width}}, b.positions())});
+  ValueId x = b.add(
+      ops::Add{}, {b.token_rows(tokens),
+                   b.embedding({"transformer.wpe", {context, width}}, b.input(Input::positions))});
 
   for (std::int64_t i = 0; i < layers; ++i) {
     const std::string layer = concat("transformer.h.", i, ".");
@@ -46,7 +46,7 @@ void build_gpt2(ModelBuilder& b) {
     const auto third = [&](std::int64_t part) {
       return b.add(ops::Slice{part * width, width}, {qkv});
     };
-    const ops::Attention attention{
+    const ops::PagedAttention attention{
         static_cast<float>(scale / static_cast<double>(scale_by_layer ? i + 1 : 1))};
     const std::array parts{third(0), third(1), third(2)};
     ValueId h = b.attention(attention, parts[0], b.cached(parts[1], parts[2], head_size));

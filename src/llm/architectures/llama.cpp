@@ -25,7 +25,6 @@ void build_mistral(ModelBuilder& b) {
   config.refuse_if_set("attention_bias");
   config.refuse_if_set("mlp_bias");
   Decoder d(b);
-  d.forgets = false;
   AttentionStyle style = d.usual_attention();
   d.build_like_llama([&](std::int64_t layer) {
     style.window = d.window_of(layer, true);

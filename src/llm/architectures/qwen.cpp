@@ -20,7 +20,6 @@ void build_dense_qwen(ModelBuilder& b, int generation) {
       "use_sliding_window": false, "sliding_window": 4096, "head_dim": )",
                              generation == 3 ? "128}" : "null}"));
   Decoder d(b);
-  d.forgets = false;
   AttentionStyle style = qwen_attention(d, generation);
   d.build_like_llama([&](std::int64_t layer) {
     const bool late = layer >= config["max_window_layers"].integer(0, INT32_MAX, 28);

@@ -91,7 +91,7 @@ void build_hybrid(ModelBuilder& b, bool has_experts) {
   style.qk_norm = style.output_gate = true;
   style.qkv_bias = style.output_bias = config["attention_bias"].boolean(false);
 
-  ValueId x = b.embedding(d.tokens, b.tokens());
+  ValueId x = b.token_rows(d.tokens);
   for (std::int64_t i = 0; i < d.layers; ++i) {
     const std::string layer = d.name_of(i);
     Decoder::KeysAndValues kv;
@@ -103,7 +103,7 @@ void build_hybrid(ModelBuilder& b, bool has_experts) {
     x = d.sum(x, has_experts ? experts_and_shared_one(d, h, layer + "mlp")
                              : d.mlp(h, layer + "mlp", config.size("intermediate_size")));
   }
-  if (b.info().state.empty())
+  if (b.info().slot_bytes(StateKind::pages) == 0)
     throw Unsupported(
         concat(config["layer_types"].describe(), ", but one layer must have attention"));
   b.head(d.norm(x, b.prefix() + "norm"), d.tokens);

@@ -3,142 +3,97 @@
 #include <algorithm>
 #include <thread>
 
-#include "anybit/core/memory.hpp"
-#include "core/text.hpp"
-
 namespace anybit::llm {
-namespace {
 
-/// The most rows of a step that get logits: two for each sequence.
-constexpr std::int64_t kLogitRows = 2 * Model::kBatchSequences;
-/// Without a stated budget, the pool grows no further than this for pages that nobody holds.
-constexpr std::size_t kSpareBytes = std::size_t{256} << 20;
+Batcher::Batcher(const Model& model, BatchRunner& runner, EngineOptions options,
+                 std::size_t logit_rows)
+    : runner_(runner),
+      pool_(runner.pool()),
+      options_(std::move(options)),
+      logits_(Tensor::empty(DType::f32,
+                            {static_cast<std::int64_t>(logit_rows), model.info().vocab_size})),
+      speculator_(options_.speculation, model) {}
 
-EngineOptions checked(const EngineOptions& options) {
-  const auto check = [](const char* name, std::int64_t value, std::int64_t most) {
-    if (value < 1 || value > most)
-      throw InvalidArgument(concat(name, " is ", value, ", but must be from 1 to ", most));
-  };
-  check("parallel", options.parallel, Model::kBatchSequences);
-  check("prompt_piece", options.prompt_piece, Model::kBatchTokens);
-  return options;
-}
-
-PagePool make_pool(const Model& model, std::size_t budget, std::size_t page_bytes) {
-  expect_generator(model);
-  const std::size_t limit = get_memory_limit();
-  const std::size_t left = limit - std::min(limit, get_memory_by_device().front().figures.active);
-  const std::size_t bytes = budget != 0 ? budget : std::max(left / 2, page_bytes);
-  if (bytes < page_bytes) {
-    throw InvalidArgument(concat("the memory budget is ", bytes, " bytes, but ", kPageTokens,
-                                 " tokens take ", page_bytes));
+EngineStats Batcher::stats() const {
+  EngineStats stats{running_.size(), waiting_.size(), 0, 0, options_.memory, steps_, preempted_};
+  for (const SlotPool* kind : {&pool_.pages, &pool_.windows, &pool_.recurrent}) {
+    stats.held_bytes += kind->held_bytes();
+    stats.idle_bytes += kind->idle_bytes();
   }
-  const std::size_t most = std::min<std::size_t>(bytes / page_bytes, kMostPages);
-  return {model, most, std::min(most, (budget != 0 ? budget : kSpareBytes) / page_bytes)};
-}
-
-std::exception_ptr no_room() {
-  return std::make_exception_ptr(
-      OutOfMemory("out of memory: the memory limit leaves no room for this request's tokens"));
-}
-
-}  // namespace
-
-Digest Job::next_name() const {
-  const auto page = sequence.tokens().subspan(names.size() * kPageTokens, kPageTokens);
-  return (names.empty() ? key.digest : names.back()).then(Digest::of(std::as_bytes(page)));
-}
-
-Batcher::Batcher(std::shared_ptr<const Model> model, const EngineOptions& options)
-    : model_(std::move(model)),
-      options_(checked(options)),
-      page_bytes_(std::max<std::size_t>(kPageTokens * model_->info().state_bytes_per_token(), 1)),
-      runner_(*model_, options.parallel),
-      logits_(Tensor::empty(DType::f32, {kLogitRows, model_->info().vocab_size})),
-      speculator_(options.speculation, *model_),
-      pool_(make_pool(*model_, options.memory, page_bytes_)),
-      context_(std::min(model_->info().context_length,
-                        static_cast<std::int64_t>(pool_.limit() * kPageTokens))),
-      shares_pages_(model_->info().cells.empty()) {}
-
-Job Batcher::make_job(Request request) const {
-  const ModelInfo& info = model_->info();
-  CacheKey key = info.cache_key;
-  std::int32_t adapter = 0;
-  if (!request.adapter.empty()) {
-    const auto found = info.adapters.find(request.adapter);
-    if (found == info.adapters.end())
-      throw InvalidArgument(concat("the model was loaded with no adapter named ", request.adapter));
-    adapter = static_cast<std::int32_t>(std::distance(info.adapters.begin(), found)) + 1;
-    key = found->second;
-  }
-  if (request.cache_scope) {
-    key = {key.digest.then(Digest::of("scope " + *request.cache_scope)), key.bytes_per_token,
-           key.label + ", in a scope", kPageTokens};
-  }
-  return {{std::move(request), info, context_}, adapter, std::move(key)};
-}
-
-EngineStats Batcher::stats() {
-  return {running_.size(),
-          waiting_.size(),
-          pool_.held() * page_bytes_ + runner_.cells().held_bytes(),
-          pool_.idle() * page_bytes_,
-          pool_.limit() * page_bytes_,
-          steps_,
-          set_aside_};
+  return stats;
 }
 
 std::vector<Update> Batcher::step(Jobs arrived, std::span<const RequestId> cancelled) {
   waiting_.merge(arrived);
   for (const RequestId id : cancelled) end(id, StopReason::cancelled);
-  resume_filtered();
+  updates_ = resume_filtered();
   make_room_to_generate();
   admit();
-  std::size_t guesses = 0;
-  const std::vector<Part> parts = choose_parts(guesses);
-  if (!parts.empty()) run(parts, guesses);
+  const std::vector<Part> parts = choose_parts();
+  if (!parts.empty()) run(parts);
   if (parts.empty() && updates_.empty() && !running_.empty())  // All wait for their filters.
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   return std::exchange(updates_, {});
+}
+
+void Batcher::fail(RequestId id) {
+  if (!running_.contains(id)) throw;  // It went wrong while the job was ending.
+  Job& job = running_.at(id);
+  if (!job.in_session) return end(id, StopReason::error, std::current_exception());
+  job.sequence.drop_drafts();
+  job.state->rewind(job.sequence.first_wanted());
+  throw;
 }
 
 void Batcher::end(RequestId id, StopReason reason, std::exception_ptr error) {
   Jobs::node_type node = running_.contains(id) ? running_.extract(id) : waiting_.extract(id);
   if (!node) return;
   Job& job = node.mapped();
-  if (options_.cache && reason != StopReason::error) {
-    if (job.trail) job.trail->store(*options_.cache, job.key, job.sequence.tokens());
-    pool_.cache().store(*options_.cache, job.key, job.sequence.tokens().first(job.computed),
-                        job.pages);
+  if (!job.in_session) {
+    if (options_.cache && reason != StopReason::error) job.state->store(*options_.cache);
+    release(id, job);
   }
-  drop_pages(job);
   job.sequence.stats().stop_reason = reason;
   auto [prompt, tokens] = job.sequence.take_news();
   updates_.push_back(
       {id, std::move(prompt), std::move(tokens), job.sequence.stats(), std::move(error)});
 }
 
-void Batcher::drop_pages(Job& job) {
-  pool_.release(job.pages);
-  job.computed = 0;
-  job.names.clear();
-  job.trail.reset();
+void Batcher::release(RequestId id, Job& job) {
+  job.state->share(/*ended=*/true);
+  job.state->rewind(0);
   job.sequence.drop_waiting_logits();
+  speculator_.forget(id);
+}
+
+/// Gives the job pages up to `end`, if that leaves `headroom` bytes of the budget. Its own windows
+/// and recurrent state do not count, so that one job can always run.
+bool Batcher::reserve(Job& job, std::size_t end, std::size_t headroom) {
+  std::size_t bytes = pool_.pages.held_bytes() + job.state->bytes_to_reserve(end) + headroom;
+  for (const auto& [id, other] : running_)
+    bytes += &other == &job ? 0 : other.state->bytes_beside_pages(other.sequence.length());
+  if (bytes > options_.memory) return false;
+  try {
+    job.state->reserve(end);
+    return true;
+  } catch (const OutOfMemory&) {
+    if (job.in_session) throw;
+    return false;
+  }
 }
 
 /// Each running job gets a page for its last token, if need be from the youngest.
 void Batcher::make_room_to_generate() {
   for (auto next = running_.begin(); next != running_.end();) {
     const RequestId id = next->first;
-    if (pool_.extend(next->second.pages, next->second.sequence.length())) {
+    if (reserve(next->second, next->second.sequence.length())) {
       ++next;
       continue;
     }
     Jobs::node_type youngest = running_.extract(std::prev(running_.end()));
-    drop_pages(youngest.mapped());
+    release(youngest.key(), youngest.mapped());
     waiting_.insert(std::move(youngest));
-    ++set_aside_;
+    ++preempted_;
     next = running_.find(id);
   }
 }
@@ -147,180 +102,152 @@ void Batcher::admit() {
   for (auto next = waiting_.begin();
        next != waiting_.end() && std::ssize(running_) < options_.parallel;) {
     const auto job = next++;
-    if (shares_pages_ && follows_another(job->second)) continue;
+    if (follows_another(job->second)) continue;
     if (place(job->second)) {
       running_.insert(waiting_.extract(job));
-    } else if (running_.empty()) {
-      end(job->first, StopReason::error, no_room());
-    } else {
-      return;  // Smaller ones do not overtake it, or it might wait for ever.
+      continue;
     }
+    job->second.state->rewind(0);
+    if (!running_.empty()) return;  // Smaller ones do not overtake it, or it might wait for ever.
+    end(job->first, StopReason::error,
+        std::make_exception_ptr(OutOfMemory(
+            "out of memory: the memory limit leaves no room for this request's tokens")));
   }
 }
 
-/// Whether a running job is about to compute a page that this one could then share.
-bool Batcher::follows_another(const Job& job) const {
-  const auto own = job.sequence.tokens().first(job.sequence.first_wanted());
-  return std::ranges::any_of(running_, [&](const auto& entry) {
-    const Job& other = entry.second;
-    const std::size_t end = (other.names.size() + 1) * kPageTokens;
-    return other.reads_prompt() && other.key.digest == job.key.digest &&
-           end <= std::min(own.size(), other.sequence.length()) &&
-           std::ranges::equal(own.first(end), other.sequence.tokens().first(end));
-  });
+/// Whether a running job is about to compute a page that this one could then share. If so, that job
+/// is told to keep a checkpoint where the two part.
+bool Batcher::follows_another(const Job& job) {
+  const TokenSpan own = job.sequence.tokens().first(job.sequence.first_wanted());
+  for (auto& [id, other] : running_) {
+    if (!other.reads_prompt() || other.state->key().digest != job.state->key().digest) continue;
+    const TokenSpan theirs = other.sequence.tokens().first(other.sequence.length());
+    const auto common =
+        static_cast<std::size_t>(std::ranges::mismatch(own, theirs).in1 - own.begin());
+    if (common / kPageTokens <= other.state->computed() / kPageTokens) continue;
+    other.state->expect_fork(common);
+    return true;
+  }
+  return false;
 }
 
 /// Gives the job pages for its whole text, and in them all that has been computed of it before.
 bool Batcher::place(Job& job) {
-  const std::size_t reusable = job.sequence.first_wanted();
-  while (job.computed + kPageTokens <= reusable && pool_.share(job.next_name(), job.pages)) {
-    job.names.push_back(job.next_name());
-    job.computed += kPageTokens;
-  }
-  // A page is left for each running job, or this one would soon be set aside. Their cells count
-  // too.
-  const std::size_t needed = (job.sequence.length() - job.computed + kPageTokens - 1) / kPageTokens;
-  const std::size_t each = 1 + model_->info().fixed_state_bytes() / page_bytes_;
-  if (pool_.held() + needed + running_.size() * each > pool_.limit() ||
-      !pool_.extend(job.pages, job.sequence.length())) {
-    drop_pages(job);
-    return false;
-  }
-  if (options_.cache) {
-    const std::size_t shared = job.computed;
-    const auto take = [&](const PrefixCache::Segment& segment, std::size_t end) {
-      pool_.cache().write(segment, std::max(shared, segment.first), end, job.pages);
-    };
-    job.computed =
-        options_.cache->restore(job.key, job.sequence.tokens().first(reusable), shared, take);
-    name_full_pages(job);
-  }
-  if (!shares_pages_) place_trail(job);
+  SequenceState& state = *job.state;
+  const std::size_t length = job.sequence.length();
+  // A page is left for each running job, or this one would soon be preempted.
+  const std::size_t headroom =
+      running_.size() * (pool_.pages.slot_bytes() + pool_.windows.slot_bytes()) +
+      (running_.empty() ? 0 : state.bytes_beside_pages(length));
+  const auto place_from = [&](PrefixCache* cache) {
+    state.restore(job.sequence.tokens().first(job.sequence.first_wanted()), cache);
+    state.expect_prompt(length);
+    state.rewind(state.computed());
+    return reserve(job, length, headroom);
+  };
+  // The cache comes second, or a job that has to wait would read it in every step.
+  if (!place_from(nullptr) || (options_.cache && !place_from(options_.cache.get()))) return false;
   if (!std::exchange(job.has_run, true))
-    job.sequence.stats().reused_prefix_len = static_cast<std::int64_t>(job.computed);
+    job.sequence.stats().reused_prefix_len = static_cast<std::int64_t>(state.computed());
   return true;
 }
 
-/// Of what the job's pages hold, only the part up to a checkpoint counts as computed.
-void Batcher::place_trail(Job& job) {
-  job.trail = Trail::make(model_->info(), runner_.cells(), job.key.step);
-  if (options_.cache) {
-    try {
-      job.trail->restore(*options_.cache, job.key, job.sequence.tokens().first(job.computed));
-    } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): its first step will say so.
-    }
-    job.trail->expect_prompt(job.computed, job.sequence.length());
-  }
-  job.computed = job.trail->reach();
-}
-
-void Batcher::name_full_pages(Job& job) {
-  while (shares_pages_ && (job.names.size() + 1) * kPageTokens <= job.computed) {
-    job.names.push_back(job.next_name());
-    pool_.name(job.pages[job.names.size() - 1], job.names.back());
-  }
-}
-
-std::vector<Batcher::Part> Batcher::choose_parts(std::size_t& guesses) {
-  std::vector<Jobs::value_type*> generating;
+std::vector<Batcher::Part> Batcher::choose_parts() {
+  std::vector<Stream> generating;
   std::vector<Jobs::value_type*> reading;
   for (auto& entry : running_) {
-    if (!entry.second.sequence.awaits_filter())
-      (entry.second.reads_prompt() ? reading : generating).push_back(&entry);
-  }
-  if (!generating.empty() && drafted_for_ != generating.front()->first) {
-    drafted_for_ = generating.front()->first;
-    speculator_.turn_to(generating.front()->second.key,
-                        generating.front()->second.sequence.tokens());
+    Job& job = entry.second;
+    if (job.sequence.awaits_filter()) continue;
+    if (job.reads_prompt()) {
+      reading.push_back(&entry);
+    } else {
+      generating.push_back({entry.first, &job.sequence, job.state.get()});
+    }
   }
 
   std::vector<Part> parts;
-  auto rows = static_cast<std::size_t>(Model::kBatchTokens);
-  auto logit_rows = static_cast<std::size_t>(kLogitRows);
-  const auto add = [&](const Jobs::value_type& entry, std::size_t most) {
-    const Job& job = entry.second;
+  auto rows = static_cast<std::size_t>(pool_.info.batch_tokens);
+  auto logit_rows = static_cast<std::size_t>(logits_.shape()[0]);
+  const auto add = [&](RequestId id, const Job& job) {
+    const std::size_t start = job.state->computed();
     const std::size_t first_wanted = job.sequence.first_wanted();
     const std::size_t end =
-        std::min({job.sequence.tokens().size(), job.computed + most, first_wanted + logit_rows});
-    if (end == job.computed) return;
-    const auto tokens = job.sequence.tokens().subspan(job.computed, end - job.computed);
-    const std::size_t wanted = end - std::min(end, first_wanted);
-    const std::size_t guessed = end - std::min(end, job.sequence.length());
+        std::min({job.sequence.tokens().size(), start + rows, first_wanted + logit_rows});
+    if (end == start) return;
     parts.push_back(
-        {entry.first,
-         {tokens, job.computed, wanted, job.pages, job.adapter, job.trail.get(), guessed}});
-    rows -= tokens.size();
-    logit_rows -= wanted;
+        {id,
+         {job.state.get(), job.sequence.tokens().subspan(start, end - start),
+          end - std::min(end, first_wanted), end - std::min(end, job.sequence.length())}});
+    rows -= end - start;
+    logit_rows -= parts.back().piece.wanted;
   };
 
-  for (auto* entry : generating) {
-    Job& job = entry->second;
-    // Beside a prompt, no row is free.
-    if (reading.empty() || !options_.speculation.back_off) {
-      speculator_.guess(job.sequence, generating.size(), entry == generating.front());
-      if (!pool_.extend(job.pages, job.sequence.tokens().size())) job.sequence.drop_guesses();
-      guesses += job.sequence.tokens().size() - job.sequence.length();
-    }
-    add(*entry, rows);
+  // Beside a prompt, no row is free for a draft token.
+  if (reading.empty() || !options_.speculation.back_off) speculator_.draft(generating);
+  for (const Stream& stream : generating) {
+    Job& job = running_.at(stream.id);
+    const std::size_t end = job.sequence.tokens().size();
+    if (end > job.sequence.length() && !reserve(job, end)) job.sequence.drop_drafts();
+    add(stream.id, job);
   }
   if (!generating.empty()) rows = std::min(rows, static_cast<std::size_t>(options_.prompt_piece));
   // The oldest prompt and the shortest take turns, so that neither waits for the other to end.
   if (steps_ % 2 == 1) {
     std::ranges::sort(reading, {}, [](const auto* entry) {
-      return std::pair(entry->second.sequence.length() - entry->second.computed, entry->first);
+      const Job& job = entry->second;
+      return std::pair(job.sequence.length() - job.state->computed(), entry->first);
     });
   }
-  for (const auto* entry : reading) add(*entry, rows);
+  for (const auto* entry : reading) add(entry->first, entry->second);
   // An adapter's matrices are read once for neighbouring rows.
-  std::ranges::sort(parts, {},
-                    [](const Part& part) { return std::pair(part.piece.adapter, part.id); });
+  std::ranges::sort(
+      parts, {}, [](const Part& part) { return std::pair(part.piece.state->adapter(), part.id); });
   return parts;
 }
 
-void Batcher::run(std::span<const Part> parts, std::size_t guesses) {
+void Batcher::run(std::span<const Part> parts) {
   std::vector<Piece> pieces;
   std::size_t rows = 0;
   std::size_t wanted = 0;
+  std::size_t drafts = 0;
   for (const Part& part : parts) {
     pieces.push_back(part.piece);
     rows += part.piece.tokens.size();
     wanted += part.piece.wanted;
+    drafts += part.piece.drafts;
   }
   ++steps_;
   const Stopwatch watch;
   try {
-    runner_.run(pieces, pool_.cache(), logits_.slice(0, static_cast<std::int64_t>(wanted)));
-  } catch (const Error&) {
-    for (const Part& part : parts) end(part.id, StopReason::error, std::current_exception());
+    runner_.run(pieces, logits_.slice(0, static_cast<std::int64_t>(wanted)));
+  } catch (...) {
+    for (const Part& part : parts) fail(part.id);
     return;
   }
-  if (rows == parts.size() + guesses) speculator_.learn(parts.size(), guesses, watch.seconds());
+  if (rows == parts.size() + drafts) speculator_.learn(parts.size(), drafts, watch.seconds());
 
   std::int64_t first = 0;
   for (const Part& part : parts) {
     const auto count = static_cast<std::int64_t>(part.piece.wanted);
     try {
-      take(part, logits_.slice(first, count));
+      take(part.id, logits_.slice(first, count));
     } catch (...) {  // A filter may throw anything.
-      end(part.id, StopReason::error, std::current_exception());
+      fail(part.id);
     }
     first += count;
   }
 }
 
-void Batcher::take(const Part& part, const Tensor& logits) {
-  Job& job = running_.at(part.id);
+void Batcher::take(RequestId id, const Tensor& logits) {
+  Job& job = running_.at(id);
   const bool had_answer = job.sequence.has_answer();
-  job.computed = job.sequence.take(logits, part.piece.start + part.piece.tokens.size());
-  if (job.trail) {
-    job.trail->back_to(job.computed);
-    job.computed = job.trail->reach();
-  }
-  name_full_pages(job);
-  report(part.id, had_answer);
+  const std::size_t right = job.sequence.take(logits, job.state->computed());
+  if (right < job.state->computed()) job.state->rewind(right);
+  job.state->share();
+  report(id, had_answer);
 }
 
-void Batcher::resume_filtered() {
+std::vector<Update> Batcher::resume_filtered() {
   for (auto next = running_.begin(); next != running_.end();) {
     const RequestId id = next->first;
     Sequence& sequence = (next++)->second.sequence;
@@ -328,9 +255,10 @@ void Batcher::resume_filtered() {
     try {
       if (sequence.awaits_filter() && sequence.resume()) report(id, had_answer);
     } catch (...) {  // A filter may throw anything.
-      end(id, StopReason::error, std::current_exception());
+      fail(id);
     }
   }
+  return std::exchange(updates_, {});
 }
 
 /// After the job's sequence has taken logits. That may end the job.

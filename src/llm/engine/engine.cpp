@@ -1,17 +1,62 @@
-// The engine is a batcher, and a letter box through which other threads reach it between steps.
+// The engine is a batcher, and a mailbox through which other threads reach it between steps.
 #include "anybit/llm/engine.hpp"
 
 #include <mutex>
 
+#include "anybit/core/memory.hpp"
+#include "core/text.hpp"
 #include "llm/engine/batcher.hpp"
 
 namespace anybit::llm {
+namespace {
+
+/// The most rows of a step that get logits: two for each sequence.
+constexpr std::size_t kLogitRows = 2 * Model::kBatchSequences;
+
+/// With the budget decided. It is whole pages.
+EngineOptions checked(const ModelInfo& info, EngineOptions options) {
+  const auto check = [](const char* name, std::int64_t value, std::int64_t most) {
+    if (value < 1 || value > most)
+      throw InvalidArgument(concat(name, " is ", value, ", but must be from 1 to ", most));
+  };
+  check("parallel", options.parallel, Model::kBatchSequences);
+  check("prompt_piece", options.prompt_piece, std::max(info.batch_tokens, Model::kBatchTokens));
+  const std::size_t page = std::max<std::size_t>(info.slot_bytes(StateKind::pages), 1);
+  const std::size_t limit = get_memory_limit();
+  const std::size_t left = limit - std::min(limit, get_memory_by_device().front().figures.active);
+  if (options.memory == 0) options.memory = std::max(left / 2, page);
+  if (options.memory < page) {
+    throw InvalidArgument(concat("the memory budget is ", options.memory, " bytes, but ",
+                                 kPageTokens, " tokens take ", page));
+  }
+  options.memory -= options.memory % page;
+  return options;
+}
+
+std::int64_t context_within(const ModelInfo& info, std::size_t budget) {
+  const std::size_t page = info.slot_bytes(StateKind::pages);
+  const std::size_t pages = std::min<std::size_t>(page == 0 ? SIZE_MAX : budget / page, kMostSlots);
+  return std::min(info.context_length, static_cast<std::int64_t>(pages * kPageTokens));
+}
+
+}  // namespace
 
 struct Engine::State {
-  State(std::shared_ptr<const Model> model, const EngineOptions& options)
-      : batcher(std::move(model), options), stats(batcher.stats()) {}
+  State(std::shared_ptr<const Model> own, const EngineOptions& options, bool budget_is_stated)
+      : model(std::move(own)),
+        pool(*model, options.parallel,
+             StatePool::Sharing{options.memory,
+                                budget_is_stated ? options.memory : StatePool::kUsualIdleBytes}),
+        runner(*model, pool, options.parallel),
+        batcher(*model, runner, options, kLogitRows),
+        context(context_within(model->info(), options.memory)),
+        stats(batcher.stats()) {}
 
+  std::shared_ptr<const Model> model;
+  StatePool pool;
+  BatchRunner runner;
   Batcher batcher;
+  std::int64_t context;
   /// Covers what follows.
   std::mutex mutex;
   EngineStats stats;
@@ -22,7 +67,8 @@ struct Engine::State {
 
 Engine::Engine(std::shared_ptr<const Model> model, const EngineOptions& options) {
   if (!model) throw InvalidArgument("engine: the model is null");
-  state_ = std::make_unique<State>(std::move(model), options);
+  const EngineOptions settled = checked(expect_generator(*model).info(), options);
+  state_ = std::make_unique<State>(std::move(model), settled, options.memory != 0);
 }
 
 Engine::Engine(Engine&&) noexcept = default;
@@ -30,7 +76,8 @@ Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
 RequestId Engine::submit(Request request) {
-  Job job = state_->batcher.make_job(std::move(request));
+  auto own = std::make_shared<SequenceState>(state_->pool, request.adapter, request.cache_scope);
+  Job job{{std::move(request), state_->pool.info, state_->context}, std::move(own)};
   const std::lock_guard lock(state_->mutex);
   state_->arrived.emplace(++state_->last_id, std::move(job));
   ++state_->stats.waiting;
@@ -64,6 +111,6 @@ bool Engine::idle() const {
   return now.running + now.waiting == 0;
 }
 
-std::int64_t Engine::context_length() const { return state_->batcher.context_length(); }
+std::int64_t Engine::context_length() const { return state_->context; }
 
 }  // namespace anybit::llm

@@ -11,7 +11,7 @@
 namespace anybit::llm {
 namespace {
 
-/// How long a step waits for a mask. Most take far less, and guesses need theirs at once.
+/// How long a step waits for a mask. Most take far less, and draft tokens need theirs at once.
 constexpr double kMaskPatience = 0.001;
 
 SamplingOptions without_suppressed(SamplingOptions sampling, const ModelInfo& info) {
@@ -51,7 +51,7 @@ Sequence::Sequence(Request request, const ModelInfo& info, std::int64_t context)
   stats_.prompt_tokens = std::ssize(tokens_);
 }
 
-std::size_t Sequence::room_for_guesses() const {
+std::size_t Sequence::room_for_drafts() const {
   return has_answer() ? std::min(max_tokens_ - answer_length() - 1, context_ - length_) : 0;
 }
 
@@ -88,7 +88,7 @@ bool Sequence::pick(std::span<const float> logits) {
   news_.tokens.push_back(logprobs_ ? score_token(logits, token, *logprobs_) : ScoredToken{token});
   const bool guessed = length_ < tokens_.size() && tokens_[length_] == token;
   if (!guessed) {
-    drop_guesses();
+    drop_drafts();
     tokens_.push_back(token);
   }
   ++length_;
@@ -111,7 +111,7 @@ std::size_t Sequence::take(const Tensor& logits, std::size_t end) {
     } else if (pick(own)) {
       continue;
     }
-    drop_guesses();
+    drop_drafts();
     return first + static_cast<std::size_t>(row) + 1;
   }
   return end;

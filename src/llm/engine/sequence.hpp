@@ -1,7 +1,7 @@
 // One request's text as it grows. It says which logits it needs and makes tokens of them, and knows
 // nothing of batches or pages. That is why its answer cannot depend on those.
 //
-//   tokens()   [ prompt | answer | guesses ]
+//   tokens()   [ prompt | answer | draft tokens ]
 //              └─── length() ───┘
 #pragma once
 
@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "anybit/llm/request.hpp"
-#include "llm/engine/ngrams.hpp"
 
 namespace anybit::llm {
 
@@ -38,14 +37,13 @@ class Sequence {
   /// The first position whose logits are still needed. All before it may come from a cache.
   std::size_t first_wanted() const { return scored_ + 1 < prompt_length_ ? scored_ : length_ - 1; }
 
-  /// How many guesses could become a part of the answer.
-  std::size_t room_for_guesses() const;
-  void guess(std::int32_t token) { tokens_.push_back(token); }
-  void drop_guesses() { tokens_.resize(length_); }
-  NGrams& ngrams() { return ngrams_; }
+  /// How many draft tokens could become a part of the answer.
+  std::size_t room_for_drafts() const;
+  void add_draft(std::int32_t token) { tokens_.push_back(token); }
+  void drop_drafts() { tokens_.resize(length_); }
 
   /// Takes the logits of the last positions before `end`, from `first_wanted` on. It picks tokens
-  /// as if there were no guesses, for as long as they agree. Gives how many positions were computed
+  /// as if there were no drafts, for as long as they agree. Gives how many positions were computed
   /// from the right tokens.
   std::size_t take(const Tensor& logits, std::size_t end);
   /// Lets the filter begin on its next mask.
@@ -63,7 +61,7 @@ class Sequence {
 
  private:
   void score_prompt(const Tensor& rows);
-  /// Gives whether the token is the next guess.
+  /// Gives whether the token is the next draft token.
   bool pick(std::span<const float> logits);
   bool poll_filter(double seconds) const {
     return !filter_poll_ || filter_poll_(answer(), seconds);
@@ -88,7 +86,6 @@ class Sequence {
   std::vector<float> waiting_logits_;
   std::vector<std::uint32_t> allowed_;
   std::optional<int> logprobs_;
-  NGrams ngrams_;
   News news_;
   GenerationStats stats_;
 };

@@ -1,28 +1,24 @@
-// Decides how many tokens to guess, and guesses them.
+// Decides which drafter drafts for each stream, and how many tokens.
 //
-// A guess is one more row in the batch. It is made if the tokens that it is expected to add, over
-// the time that it adds, beat the rate without it. Both times are measured as it goes.
+// A draft token is one more row in the batch. It is worth that if the tokens that it is expected to
+// add, over the time that it adds, beat the rate without it. Both times are measured as it goes.
 #pragma once
 
-#include "anybit/llm/session.hpp"
-#include "llm/engine/sequence.hpp"
+#include "llm/engine/drafter.hpp"
 
 namespace anybit::llm {
 
 class Speculator {
  public:
-  static constexpr std::size_t kMostGuesses = 15;
+  static constexpr std::size_t kMostDrafts = 15;
 
-  Speculator(SpeculationOptions options, const Model& model);
+  Speculator(const SpeculationOptions& options, const Model& model);
 
-  /// Adds guesses to a sequence that is generated beside `streams` - 1 others, and gives how many.
-  /// The draft model holds one text, so it should be offered to the same sequence each time.
-  std::size_t guess(Sequence& sequence, std::size_t streams, bool may_draft);
-  /// Before the draft model is offered to another sequence. It keeps only as much of its text as
-  /// the prefix cache would give under that one's key, or its speed would tell of the rest.
-  void turn_to(const CacheKey& key, std::span<const std::int32_t> text);
-  /// After a pass through the model with these streams and guesses, and nothing else.
-  void learn(std::size_t streams, std::size_t guesses, double seconds);
+  /// Adds draft tokens to the sequences of all streams of a step.
+  void draft(std::span<const Stream> streams);
+  /// After a pass through the model with so many streams and draft tokens, and nothing else.
+  void learn(std::size_t streams, std::size_t drafts, double seconds);
+  void forget(RequestId id);
 
  private:
   /// With more, the arithmetic is no longer idle while the weights are read.
@@ -30,26 +26,18 @@ class Speculator {
 
   /// For a number of streams.
   struct Costs {
-    /// Of a pass without guesses; 0 until there was one.
+    /// Of a pass without draft tokens; 0 until there was one.
     double seconds = 0;
-    /// What a guess adds, as a share of that.
-    double per_guess = 0.3;
+    /// What a draft token adds, as a share of that.
+    double per_draft = 0.3;
   };
 
-  /// How many guesses pay, if each costs this share of a token's time and has this chance.
+  /// How many draft tokens pay, if each costs this share of a token's time and has this chance.
   std::size_t worth(double cost, std::size_t most, FunctionRef<double(std::size_t)> chance) const;
-  std::size_t draft(Sequence& sequence, double cost, double seconds, std::size_t most);
 
-  SpeculationOptions options_;
-  std::int64_t vocab_size_;
+  bool back_off_;
+  std::vector<std::unique_ptr<Drafter>> drafters_;
   std::array<Costs, kMostStreams> costs_;
-  std::optional<Session> draft_;
-  Digest draft_key_;
-  /// The draft's last guesses, and the position of the first.
-  Tokens drafted_;
-  std::size_t drafted_at_ = 0;
-  double draft_chance_ = 0.8;
-  double draft_seconds_ = 0;
 };
 
 }  // namespace anybit::llm

@@ -36,6 +36,9 @@ class DiskTier final : public Tier {
     std::error_code ignored;
     if (!fs::exists(path, ignored)) return std::nullopt;
     const SegmentFile file(path);
+    // A model's layers may have changed their kind of state, with the same bits.
+    if (file.key().digest == key.digest && file.key().bytes_per_token != key.bytes_per_token)
+      return std::nullopt;
     const auto check = [key, id, path, tokens = file.tokens()](const SegmentFile& opened) {
       if (opened.id() != id || opened.key().digest != key.digest || opened.tokens() != tokens ||
           opened.key().bytes_per_token != key.bytes_per_token) {

@@ -8,60 +8,46 @@ namespace {
 
 struct AttentionShape {
   std::int64_t start, tokens, heads, kv_heads, head_size, window;
+  /// Without `has_values`, the keys serve as values.
+  std::int64_t value_size = 0;
+  bool has_values = true;
+
+  std::int64_t of_value() const { return value_size != 0 ? value_size : head_size; }
 };
 
 /// Random keys and values, and a way to mark those that are never to be used.
 struct Caches {
   Caches(Cases& cases, DType dtype, const AttentionShape& s, std::int64_t pages)
-      : size{s.kv_heads, s.head_size + ops::KvBytes::extra_in(dtype)} {
+      : size{s.kv_heads, s.head_size + ops::KvBytes::extra_in(dtype)},
+        of_values{s.kv_heads, s.of_value() + ops::KvBytes::extra_in(dtype)} {
     const bool in_bytes = dtype == DType::i8;
     const auto random = [&](const Shape& shape) {
       return in_bytes ? cases.uniform(dtype, shape, -127, 127) : cases.normal(dtype, shape);
     };
     keys = random(size.keys(pages));
-    values = random(size.values(pages));
+    values = random(of_values.values(pages));
     for (std::int64_t place = 0; in_bytes && place < pages * ops::kPageTokens; ++place)
-      set(place, s.head_size, cases.pick(std::array{115, 122, 127}));
+      set(place, 1, cases.pick(std::array{115, 122, 127}));
   }
 
-  /// The elements from `first` on.
-  void set(std::int64_t place, std::int64_t first, double value) const {
+  /// The last `count` elements of each key and value.
+  void set(std::int64_t place, std::int64_t count, double value) const {
     for (std::int64_t head = 0; head < size.kv_heads; ++head) {
-      for (std::int64_t i = first; i < size.head_size; ++i) {
-        store(keys, size.key_index(head, place, i), value);
-        store(values, size.value_index(head, place, i), value);
+      for (std::int64_t i = 1; i <= count; ++i) {
+        store(keys, size.key_index(head, place, size.head_size - i), value);
+        if (i <= of_values.head_size)
+          store(values, of_values.value_index(head, place, of_values.head_size - i), value);
       }
     }
   }
   /// As a scale's byte, -1 is NaN too.
-  void spoil(std::int64_t place) const { set(place, 0, keys.dtype() == DType::i8 ? -1 : NAN); }
+  void spoil(std::int64_t place) const {
+    set(place, size.head_size, keys.dtype() == DType::i8 ? -1 : NAN);
+  }
 
-  ops::KvLayout size;
+  ops::KvLayout size, of_values;
   Tensor keys, values;
 };
-
-/// The inputs that both ops have.
-Case attention_case(Cases& cases, const ops::Op& op, DType dtype, const AttentionShape& s,
-                    const Caches& caches) {
-  const Shape kv{s.tokens, s.kv_heads * s.head_size};
-  return {op,
-          {cases.normal(dtype, {s.tokens, s.heads * s.head_size}), cases.normal(dtype, kv),
-           cases.normal(dtype, kv), caches.keys, caches.values},
-          [](std::size_t result, std::int64_t, double) { return result == 0 ? 64 * kEpsilon : 0; }};
-}
-
-std::optional<float> any_scale(Cases& cases) {
-  return cases.coin() ? std::nullopt : std::optional(0.1F);
-}
-
-Case plain_case(Cases& cases, DType dtype, DType cache_dtype, AttentionShape s) {
-  const std::int64_t pages = ops::KvLayout::pages_for(s.start + s.tokens);
-  const Caches caches(cases, cache_dtype, s, pages);
-  for (std::int64_t place = s.start; place < pages * ops::kPageTokens; ++place) caches.spoil(place);
-  Case result = attention_case(cases, ops::Attention{any_scale(cases), s.window}, dtype, s, caches);
-  result.inputs.push_back(Cases::values(DType::i32, {static_cast<double>(s.start)}));
-  return result;
-}
 
 /// The shape's sequence, and then up to nine of a token or two, which share its first page if that
 /// is full. Pages are handed out backwards, and the table's unused entries name none.
@@ -95,11 +81,15 @@ Case paged_case(Cases& cases, DType dtype, DType cache_dtype, AttentionShape s) 
     }
   }
   s.tokens = std::ssize(positions);
-  Case result =
-      attention_case(cases, ops::PagedAttention{any_scale(cases), s.window}, dtype, s, caches);
-  result.inputs.insert(result.inputs.end(),
-                       {Tensor::from(positions), Tensor::from(sequences),
-                        Tensor::from(table, {std::ssize(starts_and_counts), columns})});
+  const auto rows = [&](std::int64_t width) { return cases.normal(dtype, {s.tokens, width}); };
+  const std::optional<float> scale = cases.coin() ? std::nullopt : std::optional(0.1F);
+  Case result{
+      ops::PagedAttention{scale, s.window, s.value_size},
+      {rows(s.heads * s.head_size), rows(s.kv_heads * s.head_size),
+       s.has_values ? rows(s.kv_heads * s.of_value()) : Tensor(), caches.keys,
+       s.has_values ? caches.values : Tensor(), Tensor::from(positions), Tensor::from(sequences),
+       Tensor::from(table, {std::ssize(starts_and_counts), columns})},
+      [](std::size_t index, std::int64_t, double) { return index == 0 ? 64 * kEpsilon : 0; }};
   if (cases.pick(std::array{true, false, false}))
     result.inputs.push_back(cases.normal(DType::f32, {s.heads}, 3));
   return result;
@@ -148,7 +138,7 @@ void add_self_attention_cases(Cases& cases) {
 void add_attention_cases(Cases& cases) {
   add_rope_cases(cases);
   add_self_attention_cases(cases);
-  constexpr std::array<AttentionShape, 16> kShapes{{{0, 0, 2, 1, 8, 0},
+  constexpr std::array<AttentionShape, 19> kShapes{{{0, 0, 2, 1, 8, 0},
                                                     {0, 1, 1, 1, 1, 0},
                                                     {0, 7, 2, 2, 5, 0},
                                                     {31, 2, 4, 2, 16, 0},
@@ -163,18 +153,17 @@ void add_attention_cases(Cases& cases) {
                                                     {254, 9, 1, 1, 6, 1},
                                                     {500, 5, 2, 1, 96, 0},
                                                     {700, 40, 1, 1, 4, 0},
-                                                    {4220, 2, 1, 1, 2, 0}}};
+                                                    {4220, 2, 1, 1, 2, 0},
+                                                    {3, 37, 6, 2, 48, 0, 32},
+                                                    {600, 2, 4, 1, 9, 300, 5},
+                                                    {30, 5, 3, 1, 24, 0, 16, false}}};
   for (const DType cache_dtype : {DType::f32, DType::f16, DType::bf16, DType::i8}) {
-    for (const auto make : {paged_case, plain_case}) {
-      if (make == plain_case && cache_dtype == DType::i8) continue;
-      for (const AttentionShape& shape : kShapes)
-        cases.add(make(cases, cases.pick(kFloatTypes), cache_dtype, shape));
-      // A NaN in the last token must not reach the tokens before it.
-      const Case poisoned = make(cases, DType::f32, cache_dtype, {2, 4, 2, 1, 32, 0});
-      const Tensor& v = poisoned.inputs[ops::Attention::at.v];
-      store(v, v.size() - 1, NAN);
-      cases.add(poisoned);
-    }
+    for (const AttentionShape& shape : kShapes)
+      cases.add(paged_case(cases, cases.pick(kFloatTypes), cache_dtype, shape));
+    // A NaN in the first sequence's last token must not reach the tokens before it.
+    const Case poisoned = paged_case(cases, DType::f32, cache_dtype, {2, 4, 2, 1, 32, 0});
+    store(poisoned.inputs[ops::PagedAttention::at.v], 4 * 32 - 1, NAN);
+    cases.add(poisoned);
   }
 }
 

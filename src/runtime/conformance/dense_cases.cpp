@@ -11,7 +11,9 @@ void add_products(Cases& cases, DType dtype) {
     const Tensor x = cases.normal(cases.pick(kFloatTypes), {rows, depth});
     const Tensor weight = cases.normal(dtype, {width, depth});
     const Tensor bias = cases.coin() ? cases.normal(x.dtype(), {width}) : Tensor();
-    cases.add({ops::Linear{}, {x, weight, bias}, product_slack(x, weight, Precision::exact)});
+    cases.add({ops::QuantizedMatmul{.shape = weight.shape()},
+               {x, bias, weight},
+               product_slack(x, weight, Precision::exact)});
 
     const Tensor a = cases.normal(dtype, {rows, depth});
     cases.add({ops::Matmul{},
@@ -22,7 +24,9 @@ void add_products(Cases& cases, DType dtype) {
     const Tensor x = cases.normal(dtype, shape);
     const Tensor weight = cases.normal(dtype, {9, 70});
     store(x, x.size() - 1, shape.rank() == 1 ? 0 : NAN);  // Only the last row may turn NaN.
-    cases.add({ops::Linear{}, {x, weight}, product_slack(x, weight, Precision::exact)});
+    cases.add({ops::QuantizedMatmul{.shape = weight.shape()},
+               {x, {}, weight},
+               product_slack(x, weight, Precision::exact)});
   }
   for (const std::int64_t size : {0, 1, 7, 64, 100003}) {
     const Tensor a = cases.normal(dtype, {size});

@@ -38,18 +38,28 @@ void add_round_trips(Cases& cases, DType dtype) {
   }
 }
 
-void add_4bit_product(Cases& cases, const Tensor& x, std::int64_t width, ops::Matmul4Bit op) {
+struct Product4Bit {
+  Quant4 type = Quant4::nf4;
+  std::int64_t blocksize = 64;
+  Precision precision = Precision::exact;
+  bool backward = false;
+  bool bf16_codebook = false;
+};
+
+void add_4bit_product(Cases& cases, const Tensor& x, std::int64_t width, const Product4Bit& op) {
   const std::int64_t depth = x.shape().columns();
-  op.shape = op.backward ? Shape{depth, width} : Shape{width, depth};
-  const std::vector<Tensor> stored = stored_4bit(cases, op.shape, op.type, op.blocksize);
-  Tensor weight = cases.compute(ops::Dequantize4Bit{op.type, op.blocksize, op.shape}, stored)[0];
+  const Shape shape = op.backward ? Shape{depth, width} : Shape{width, depth};
+  const std::vector<Tensor> stored = stored_4bit(cases, shape, op.type, op.blocksize);
+  Tensor weight = cases.compute(ops::Dequantize4Bit{op.type, op.blocksize, shape}, stored)[0];
   if (op.backward) weight = cases.compute(ops::Transpose{}, {weight})[0];
   std::vector<Tensor> inputs{x, cases.coin() ? cases.normal(x.dtype(), {width}) : Tensor()};
   inputs.insert(inputs.end(), stored.begin(), stored.end());
   // `exact` lets a single bf16 row be as inexact as a product with weights in bf16.
   const bool bf16_row = x.dtype() == DType::bf16 && x.shape().rows() == 1 && !op.backward;
   const double error = op.bf16_codebook ? 0x1p-8 : bf16_row ? 0x1p-9 : kProductError;
-  cases.add({op, inputs, product_slack(x, weight, op.precision, error)});
+  const WeightFormat format = format_of(op.type, op.blocksize, stored.size() > 2);
+  cases.add({ops::QuantizedMatmul{format, shape, op.precision, op.backward, op.bf16_codebook},
+             inputs, product_slack(x, weight, op.precision, error)});
 }
 
 /// Sums at their limit: every activation and every weight at its largest, all of one sign.
@@ -57,7 +67,7 @@ void add_saturated_product(Cases& cases, DType dtype) {
   const Tensor x = cases.uniform(dtype, {3, 128}, -3, -3);
   const Tensor weight = cases.uniform(DType::f32, {5, 128}, -2, -2);
   const std::vector<Tensor> stored = cases.compute(ops::Quantize4Bit{}, {weight});
-  cases.add({ops::Matmul4Bit{.shape = weight.shape(), .precision = Precision::fast},
+  cases.add({ops::QuantizedMatmul{format_of(Quant4::nf4, 64), weight.shape(), Precision::fast},
              {x, {}, stored[0], stored[1]},
              product_slack(x, weight, Precision::fast)});
 }
@@ -71,12 +81,11 @@ void add_four_bit_cases(Cases& cases) {
       const Tensor x = cases.normal(dtype, {rows, depth});
       const auto blocksize = [&] { return dtype == DType::f32 ? 64 : cases.pick(kBlocksizes); };
       add_4bit_product(cases, x, width,
-                       {cases.pick(quant4_types()), blocksize(), {}, Precision::exact});
-      add_4bit_product(cases, x, width,
-                       {cases.pick(quant4_types()), blocksize(), {}, Precision::fast});
+                       {cases.pick(quant4_types()), blocksize(), Precision::exact});
+      add_4bit_product(cases, x, width, {cases.pick(quant4_types()), blocksize(), Precision::fast});
       add_4bit_product(
           cases, x, width,
-          {cases.pick(quant4_types()), blocksize(), {}, Precision::exact, /*backward=*/true});
+          {cases.pick(quant4_types()), blocksize(), Precision::exact, /*backward=*/true});
     }
     // An integer route must keep a NaN or an infinity, and keep it to its own row.
     const Tensor hard = hard_blocks(cases, dtype);

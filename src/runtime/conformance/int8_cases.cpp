@@ -10,18 +10,21 @@ Tensor maybe_bias(Cases& cases, std::int64_t width) {
   return cases.coin() ? cases.normal(cases.pick(kFloatTypes), {width}) : Tensor();
 }
 
-void add_weight_only(Cases& cases, const Tensor& x, std::int64_t width, const ops::Matmul8Bit& op) {
+void add_weight_only(Cases& cases, const Tensor& x, std::int64_t width, Precision precision,
+                     bool backward = false) {
   const std::int64_t depth = x.shape().columns();
   const Tensor original =
-      cases.normal(x.dtype(), op.backward ? Shape{depth, width} : Shape{width, depth});
+      cases.normal(x.dtype(), backward ? Shape{depth, width} : Shape{width, depth});
+  const bool in_blocks = cases.coin();
   const ops::Op quantize =
-      cases.coin() ? ops::Op(ops::QuantizeBlockInt8{}) : ops::Int8VectorwiseQuant{};
+      in_blocks ? ops::Op(ops::QuantizeBlockInt8{}) : ops::Int8VectorwiseQuant{};
   cases.add({quantize, {original}});
   const std::vector<Tensor> stored = cases.compute(quantize, {original});
-  const Tensor weight = op.backward ? cases.compute(ops::Transpose{}, {original})[0] : original;
-  cases.add({op,
+  const Tensor weight = backward ? cases.compute(ops::Transpose{}, {original})[0] : original;
+  const WeightFormat format = ops::int8_format(in_blocks ? ops::kInt8Block : 0);
+  cases.add({ops::QuantizedMatmul{format, original.shape(), precision, backward},
              {x, maybe_bias(cases, width), stored[0], stored[1]},
-             product_slack(x, weight, op.precision)});
+             product_slack(x, weight, precision)});
 }
 
 /// Every op of LLM.int8, each on the outputs of those before it.
@@ -50,9 +53,9 @@ void add_int8_cases(Cases& cases) {
     for (const auto [rows, width, depth] : kProductShapes) {
       const Tensor x = cases.normal(dtype, {rows, depth});
       cases.add({ops::QuantizeInt5{}, {x}});
-      add_weight_only(cases, x, width, {Precision::exact});
-      add_weight_only(cases, x, width, {Precision::fast});
-      add_weight_only(cases, x, width, {Precision::exact, /*backward=*/true});
+      add_weight_only(cases, x, width, Precision::exact);
+      add_weight_only(cases, x, width, Precision::fast);
+      add_weight_only(cases, x, width, Precision::exact, /*backward=*/true);
       add_pipeline(cases, x, width, dtype == DType::f16 ? 0 : 2.5F);
     }
     add_pipeline(cases, cases.normal(dtype, {2, 3, 70}), 5, 2);
@@ -61,9 +64,9 @@ void add_int8_cases(Cases& cases) {
     const Tensor hard = hard_blocks(cases, dtype);
     cases.add({ops::QuantizeBlockInt8{}, {hard}});
     cases.add({ops::QuantizeInt5{}, {hard}});
-    add_weight_only(cases, hard, 9, {Precision::fast});
+    add_weight_only(cases, hard, 9, Precision::fast);
     // In f16, an error within its bound can decide whether these overflow.
-    if (hard.dtype() != DType::f16) add_weight_only(cases, hard, 9, {Precision::fastest});
+    if (hard.dtype() != DType::f16) add_weight_only(cases, hard, 9, Precision::fastest);
     for (const float threshold : {0.0F, 2e4F}) add_pipeline(cases, hard, 9, threshold);
   }
   // The largest codes, in the longest sums that are allowed.

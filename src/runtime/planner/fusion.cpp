@@ -7,7 +7,7 @@
 // A node joins only if it is on the same backend, and nothing outside reads what would vanish.
 #include <algorithm>
 
-#include "ops/spellings.hpp"
+#include "ops/product_parts.hpp"
 #include "runtime/planner/rewrites.hpp"
 
 namespace anybit {
@@ -15,6 +15,7 @@ namespace {
 
 using ir::ValueId;
 using Fused = ops::FusedLinear;
+using Product = ops::QuantizedMatmul;
 
 class Fuser {
  public:
@@ -88,17 +89,12 @@ class Fuser {
     return true;
   }
 
-  std::optional<ops::Product<ops::QuantizedMatmul>> product_at(std::size_t index) const {
-    return ops::as_general_product(nodes_[index].node.op, graph_.input_types(nodes_[index].node));
-  }
-
   bool is_product(std::size_t index, std::size_t first) const {
-    if (!can_join(index, first)) return false;
     const ir::Node& node = nodes_[index].node;
-    const auto product = product_at(index);
-    return product && varies_only_in(node, product->at.x) &&
-           graph_.type(node.inputs[product->at.x]).dtype == DType::f32 &&
-           !values_[node.inputs[product->at.x].index].constant;
+    if (!can_join(index, first) || !std::holds_alternative<Product>(node.op)) return false;
+    const ValueId x = node.inputs[Product::at.x];
+    return varies_only_in(node, Product::at.x) && graph_.type(x).dtype == DType::f32 &&
+           !values_[x.index].constant;
   }
 
   /// The one node that reads the value, if that can join.
@@ -111,15 +107,10 @@ class Fuser {
 
   void take_product(Candidate& c, std::size_t index) const {
     const ir::Node& node = nodes_[index].node;
-    const auto product = product_at(index);
-    if (!product) return;
     const auto& [bias, matrix] = Fused::at.layers[c.outputs.size()];
     const auto to = ops::in_order<std::size_t>({Fused::at.x, bias, matrix});
-    const auto from = ops::in_order(product->at);
-    for (std::size_t i = 0; i < from.size(); ++i) {
-      if (from[i] != ops::kNoInput) c.inputs[to[i]] = node.inputs[from[i]];
-    }
-    c.op.layers[c.outputs.size()] = product->op;
+    for (std::size_t i = 0; i < to.size(); ++i) c.inputs[to[i]] = node.inputs[i];
+    c.op.layers[c.outputs.size()] = std::get<Product>(node.op);
     c.outputs.push_back(node.outputs.front());
     c.members.push_back(index);
   }

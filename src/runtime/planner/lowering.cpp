@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "core/text.hpp"
-#include "ops/spellings.hpp"
+#include "ops/product_parts.hpp"
 #include "runtime/planner/rewrites.hpp"
 
 namespace anybit {
@@ -10,19 +10,8 @@ namespace {
 using ir::ValueId;
 using Values = std::vector<ValueId>;
 
-// Each `lower` adds older ops to the graph, and gives the values that stand for the node's outputs.
-// It gives none if there are no such ops.
-
-Values lower(const ops::QuantizedMatmul& op, const ir::Node& node, ir::Graph& graph) {
-  const auto older = ops::as_older_product(op, graph.input_types(node));
-  if (!older) return {};
-  Values inputs(ops::input_names(older->op).size());
-  const auto places = ops::in_order(older->at);
-  for (std::size_t i = 0; i < places.size(); ++i) {
-    if (places[i] != ops::kNoInput) inputs[places[i]] = node.inputs[i];
-  }
-  return graph.add_node(older->op, inputs);
-}
+// Each `lower` adds the parts of a fused op to the graph, and gives the values that stand for the
+// node's outputs.
 
 Values lower(const ops::FusedLinear& op, const ir::Node& node, ir::Graph& graph) {
   const auto in = ops::filled<ops::FusedLinear::Inputs<ValueId>>(
@@ -44,7 +33,7 @@ Values lower(const ops::FusedLinear& op, const ir::Node& node, ir::Graph& graph)
   return y;
 }
 
-/// The nodes that say the same in older ops, and write the same outputs; none if there are none.
+/// The nodes that say the same in smaller ops, and write the same outputs; none if there are none.
 std::vector<ir::Node> lowered(const ir::Node& node, ir::Graph& graph) {
   const Values results = std::visit(
       [&](const auto& op) -> Values {
@@ -79,28 +68,13 @@ class Placer {
     }
     PlacedNode& placed = nodes.emplace_back(PlacedNode{node, nullptr, {}, folded, stands_for});
     for (const ValueId output : node.outputs) constant_[output.index] = folded;
-    choose_backend(placed);
+    placed.backend = registry_.select(node, graph_.input_types(node), &placed.declined);
     keep_to_budget(placed);
   }
 
   std::vector<PlacedNode> nodes;
 
  private:
-  void choose_backend(PlacedNode& placed) const {
-    const auto types = graph_.input_types(placed.node);
-    placed.backend = registry_.select(placed.node, types, &placed.declined);
-    std::size_t asked = 0;
-    for (const Registry::Entry& entry : registry_.entries()) {
-      if (entry.use != Registry::Use::always) continue;
-      placed.by_sequence = runs_by_sequence(*entry.backend, placed.node, types);
-      if (placed.by_sequence || entry.backend == placed.backend) {
-        placed.backend = entry.backend;
-        return placed.declined.resize(asked);
-      }
-      ++asked;
-    }
-  }
-
   void keep_to_budget(PlacedNode& placed) const {
     const Device* device = placed.backend->device();
     if (budget_ == nullptr || device == nullptr) return;
@@ -108,8 +82,6 @@ class Placer {
     if (objection == nullptr) return;
     placed.declined.push_back(concat(placed.backend->name(), ": ", objection));
     placed.backend = on_host_.select(placed.node, graph_.input_types(placed.node));
-    placed.by_sequence =
-        runs_by_sequence(*placed.backend, placed.node, graph_.input_types(placed.node));
   }
 
   bool folds(const ir::Node& node) {

@@ -67,13 +67,12 @@ Plan::Plan(Plan&&) noexcept = default;
 Plan::~Plan() = default;
 
 void Plan::count(const PlacedNode& placed) {
-  Placement next{std::string(placed.node.name()),
-                 placed.backend->name(),
-                 placed.folded,
-                 placed.declined,
-                 0,
-                 placed.stands_for};
-  if (placed.by_sequence) next.stands_for = {std::exchange(next.op, ops::Attention::name)};
+  const Placement next{std::string(placed.node.name()),
+                       placed.backend->name(),
+                       placed.folded,
+                       placed.declined,
+                       0,
+                       placed.stands_for};
   const auto key = [](const Placement& p) {
     return std::tie(p.op, p.backend, p.folded, p.declined, p.stands_for);
   };
@@ -96,10 +95,7 @@ void Plan::prepare(std::size_t index, const std::vector<Tensor>& constants,
     placed[i] = kept.defined() ? kept : uploaded[i] ? *uploaded[i] : constants[i].to(device);
   }
   const auto types = graph_.input_types(step.node);
-  const KernelRequest request{step.node, types, placed, fingerprints};
-  step.kernel = runs_by_sequence(*step.backend, step.node, types)
-                    ? prepare_by_sequence(*step.backend, request)
-                    : step.backend->prepare(request);
+  step.kernel = step.backend->prepare({step.node, types, placed, fingerprints});
 
   for (std::size_t i = 0; i < constants.size(); ++i) {
     if (!constants[i].defined()) continue;

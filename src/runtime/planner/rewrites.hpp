@@ -1,7 +1,7 @@
 // Which backend runs each node, and the rewrites that depend on that.
 //
-//   lowering   A backend lacks a new op but has older ones that say the same. The node becomes
-//              those, so a plug-in keeps the work that it had before the op existed.
+//   lowering   A backend lacks a fused op but has some of its parts. The node becomes those, so a
+//              new port gets work from its first op on.
 //   fusion     A backend has an op that stands for several of its nodes. They become that one.
 //
 // Neither changes what the graph computes.
@@ -25,19 +25,12 @@ struct PlacedNode {
   bool folded = false;
   /// The ops that it was rewritten from, if any.
   std::vector<std::string> stands_for;
-  /// See `runs_by_sequence`.
-  bool by_sequence = false;
 };
 
 /// Whether the backend has a kernel of its own for this valid node.
 inline bool runs_itself(const Backend& backend, const ir::Node& node, InputTypes inputs) {
   return backend.supports(node, inputs) && !backend.delegates(node, inputs);
 }
-
-/// Whether the node is a `PagedAttention` that the backend can run only as an `Attention` for each
-/// sequence. How many those are differs from run to run, so a kernel does this lowering.
-bool runs_by_sequence(const Backend& backend, const ir::Node& node, InputTypes inputs);
-std::unique_ptr<Kernel> prepare_by_sequence(const Backend& backend, const KernelRequest& request);
 
 /// Takes the nodes out of the graph, and gives each a backend, lowering it if need be. With a
 /// `budget`, what does not fit its device goes to a backend on the host.

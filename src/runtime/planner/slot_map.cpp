@@ -91,7 +91,7 @@ std::map<std::size_t, Device*> homes_of_state(const std::vector<Plan::Step>& ste
   std::map<std::size_t, Device*> homes;
   for (const Plan::Step& step : steps) {
     for (std::size_t i = 0; i < step.node.inputs.size(); ++i) {
-      if (ops::updates(step.node.op, i))
+      if (step.node.inputs[i] && ops::updates(step.node.op, i))
         homes.try_emplace(step.node.inputs[i].index, step.backend->device());
     }
   }

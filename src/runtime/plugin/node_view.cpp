@@ -66,13 +66,7 @@ anybit_plugin_tensor describe(const Tensor& tensor) {
 
 Attributes attributes_of(const ops::Op& op) {
   Attributes list;
-  // A plug-in may know these ops from before `fastest`, whose bound `fast` keeps too.
-  const bool older =
-      std::holds_alternative<ops::Matmul4Bit>(op) || std::holds_alternative<ops::Matmul8Bit>(op);
-  const auto add_field = [&]<class T>(const char* name, const T& field) {
-    if constexpr (std::is_same_v<T, Precision>) {
-      if (older) return add(list, name, std::min(field, Precision::fast));
-    }
+  const auto add_field = [&](const char* name, const auto& field) {
     add(list, lasting(name), field);
   };
   std::visit([&](const auto& known) { ops::for_each_attribute(known, add_field); }, op);

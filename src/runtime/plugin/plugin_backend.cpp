@@ -233,6 +233,13 @@ class PluginBackend final : public Backend {
       return capabilities().token ? ANYBIT_PLUGIN_SUPPORTED : ANYBIT_PLUGIN_DECLINED;
     if (!capabilities().tensor) return ANYBIT_PLUGIN_DECLINED;
     if (plugin_->forked()) plugin_->throw_forked(node.name());
+    for (const std::string& addition : ops::additions_in_use(node.op, inputs)) {
+      const char* const* known = table_.additions;
+      while (known != nullptr && *known != nullptr && *known != addition) ++known;
+      if (known != nullptr && *known != nullptr) continue;
+      if (reason != nullptr) *reason = concat("it does not know ", addition);
+      return ANYBIT_PLUGIN_DECLINED;
+    }
     const std::vector<anybit_plugin_attribute> attributes = attributes_of(node.op);
     anybit_plugin_message message;
     message.text[0] = '\0';

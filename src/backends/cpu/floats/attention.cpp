@@ -1,4 +1,4 @@
-// The three attention ops, over the tiles of attention_tiles-inl.hpp.
+// The two attention ops, over the tiles of attention_tiles-inl.hpp.
 #include <numeric>
 
 #include "anybit/core/atomics.hpp"
@@ -47,19 +47,20 @@ void attend_all(const Operands& in, EachSequence each_sequence) {
   each_sequence([&](const Rows& rows) { Call<T>(in, rows).attend_few(); });
 }
 
-template <class Op>
 class AttentionKernel final : public Kernel {
  public:
+  using Op = ops::PagedAttention;
+
   static std::unique_ptr<Kernel> make(const Op& op, const KernelRequest& request) {
     return std::make_unique<AttentionKernel>(op, ops::named_types<Op>(request.inputs));
   }
   static bool head_fits(const ir::Node& /*node*/, InputTypes inputs) {
     const auto in = ops::named_types<Op>(inputs);
-    return extents_of(in.q.shape(), in.key_cache.type()).head_size <= kMaxHeadSize;
+    return Op{}.extents(in.q.shape(), in.key_cache.type()).head_size <= kMaxHeadSize;
   }
 
-  AttentionKernel(const Op& op, const typename Op::Types& in) : op_{op.scale, op.window} {
-    const auto size = extents_of(in.q.shape(), in.key_cache.type());
+  AttentionKernel(const Op& op, const Op::Types& in) : op_(op) {
+    const auto size = op.extents(in.q.shape(), in.key_cache.type());
     const std::int64_t stretches =
         ceil_div(ops::KvLayout::capacity(in.key_cache.shape()), kStretch);
     const std::int64_t sets = 1 + std::min(stretches, kWave);
@@ -72,15 +73,10 @@ class AttentionKernel final : public Kernel {
   void run(const KernelArgs& args) const override {
     const auto in = ops::named_inputs<Op>(args.inputs);
     const std::span scratch(reinterpret_cast<float*>(args.scratch), scratch_floats_);
-    const Tensor& sinks = ops::tensor_at(args.inputs, ops::PagedAttention::at.sinks);
     const Operands operands{
-        op_, in.q, in.k, in.v, in.key_cache, in.value_cache, sinks, args.outputs[0], scratch};
+        op_, in.q, in.k, in.v, in.key_cache, in.value_cache, in.sinks, args.outputs[0], scratch};
     const auto each_sequence = [&](FunctionRef<void(const Rows&)> visit) {
-      if constexpr (std::is_same_v<Op, ops::PagedAttention>) {
-        Op::for_each_sequence(in, visit);
-      } else {
-        visit({0, in.q.shape()[0], *in.start.template data<std::int32_t>(), nullptr});
-      }
+      Op::for_each_sequence(in, visit);
     };
     const auto call = [&]<class T>(T) { attend_all<T>(operands, each_sequence); };
     if (in.key_cache.dtype() == DType::i8) return call(std::int8_t{});
@@ -88,7 +84,7 @@ class AttentionKernel final : public Kernel {
   }
 
  private:
-  ops::Attention op_;
+  Op op_;
   std::size_t scratch_floats_ = 0;
 };
 
@@ -151,10 +147,7 @@ class SelfAttentionKernel final : public Kernel {
 }  // namespace
 
 void add_attention(KernelTable& table) {
-  using Plain = AttentionKernel<ops::Attention>;
-  using Paged = AttentionKernel<ops::PagedAttention>;
-  table.add(Plain::make).supports = Plain::head_fits;
-  table.add(Paged::make).supports = Paged::head_fits;
+  table.add(AttentionKernel::make).supports = AttentionKernel::head_fits;
   table.add(SelfAttentionKernel::make).supports = SelfAttentionKernel::head_fits;
 }
 

@@ -35,16 +35,12 @@ using Rows = ops::PagedAttention::Rows;
 
 /// What the ops have in common.
 struct Operands {
-  ops::Attention op;
+  ops::PagedAttention op;
   const Tensor &q, &k, &v, &key_cache, &value_cache, &sinks, &out;
   std::span<float> scratch;
   /// Otherwise a query sees all rows of its sequence.
   bool causal = true;
 };
-
-inline ops::Attention::Extents extents_of(const Shape& q, const TensorType& keys) {
-  return ops::Attention::extents(q, keys.shape, InBytes::extra_in(keys.dtype));
-}
 
 /// The rows of one sequence, on a cache of T. The queries of a kv head are numbered token by token.
 template <class T>
@@ -53,11 +49,12 @@ class Call {
   Call(const Operands& in, const Rows& rows)
       : in_(in),
         rows_(rows),
-        size_(extents_of(in.q.shape().with(0, rows.count), in.key_cache.type())),
+        size_(in.op.extents(in.q.shape().with(0, rows.count), in.key_cache.type())),
         d_(size_.head_size),
+        value_size_(size_.value_size),
         sharing_(size_.heads / size_.kv_heads),
         keys_(in.key_cache.data<T>()),
-        values_(in.value_cache.data<T>()),
+        values_(in.v.defined() ? in.value_cache.data<T>() : keys_),
         blocks_(ceil_div(size_.tokens * sharing_, kBlockRows)) {}
 
   /// First the keys and values go into the cache, a head of a token at a time.
@@ -72,12 +69,14 @@ class Call {
     float partials[kQueryRows * (kMaxHeadSize + kPartialExtra)];
     const Block rows = block(index);
     load_queries(rows, queries);
-    for (std::int64_t r = 0; r < rows.rows; ++r) clear_partial(totals + r * partial_size(), d_);
+    for (std::int64_t r = 0; r < rows.rows; ++r)
+      clear_partial(totals + r * partial_size(), value_size_);
     for (std::int64_t base = in_.op.first_visible(position(rows.first)) & -kStretch;
          base < end_of_sight(rows.first + rows.rows - 1); base += kStretch) {
       for (std::int64_t r = 0; r < rows.rows; ++r) {
         if (r % kQueryRows == 0) attend(tile_of(rows, r), queries + r * d_, base, partials);
-        merge_partial(partials + r % kQueryRows * partial_size(), d_, totals + r * partial_size());
+        merge_partial(partials + r % kQueryRows * partial_size(), value_size_,
+                      totals + r * partial_size());
       }
     }
     for (std::int64_t r = 0; r < rows.rows; ++r)
@@ -109,18 +108,18 @@ class Call {
   std::int64_t end_of_sight(std::int64_t query) const {
     return in_.causal ? position(query) + 1 : size_.tokens;
   }
-  /// Where a query is in q and in the output.
-  std::int64_t offset(std::int64_t kv_head, std::int64_t query) const {
+  /// A query's number among all heads of all rows.
+  std::int64_t head_index(std::int64_t kv_head, std::int64_t query) const {
     const std::int64_t row = rows_.first + query / sharing_;
-    return (row * size_.heads + kv_head * sharing_ + query % sharing_) * d_;
+    return row * size_.heads + kv_head * sharing_ + query % sharing_;
   }
   T* key_at(std::int64_t kv_head, std::int64_t position, std::int64_t i = 0) const {
-    return keys_ + size_.key_index(kv_head, rows_.place_of(position), i);
+    return keys_ + size_.keys().key_index(kv_head, rows_.place_of(position), i);
   }
   T* value_at(std::int64_t kv_head, std::int64_t position, std::int64_t i = 0) const {
-    return values_ + size_.value_index(kv_head, rows_.place_of(position), i);
+    return values_ + size_.values().value_index(kv_head, rows_.place_of(position), i);
   }
-  std::int64_t partial_size() const { return d_ + kPartialExtra; }
+  std::int64_t partial_size() const { return value_size_ + kPartialExtra; }
 
   /// The numbers of the stretches that any query sees.
   Range stretches() const {
@@ -139,30 +138,30 @@ class Call {
   }
 
   /// One key or value as the cache holds it.
-  void narrow(const Tensor& x, std::int64_t first, T* out) const {
+  static void narrow(const Tensor& x, std::int64_t index, std::int64_t size, T* out) {
     float buffer[kMaxHeadSize];
-    const float* wide = as_floats(x, first, d_, buffer);
+    const float* wide = as_floats(x, index * size, size, buffer);
     if constexpr (kInBytes) {
-      const std::uint8_t byte = InBytes::byte_for(absmax_of(wide, d_));
+      const std::uint8_t byte = InBytes::byte_for(absmax_of(wide, size));
       const Floats scale = splat(InBytes::scale_of(byte));
-      for_each_vector(0, d_, [&](std::int64_t i, auto part) HWY_ATTR {
+      for_each_vector(0, size, [&](std::int64_t i, auto part) HWY_ATTR {
         const Floats steps = hn::Div(part.load(wide + i), scale);
         part.store_bytes(hn::NearestInt(hn::IfThenElseZero(hn::Eq(steps, steps), steps)), out + i);
       });
-      out[d_] = static_cast<T>(byte);
+      out[size] = static_cast<T>(byte);
     } else {
-      convert_floats(wide, d_, out);
+      convert_floats(wide, size, out);
     }
   }
 
   void append_head(std::int64_t head, std::int64_t token) const {
-    const std::int64_t source = ((rows_.first + token) * size_.kv_heads + head) * d_;
+    const std::int64_t source = (rows_.first + token) * size_.kv_heads + head;
     T key[kMaxHeadSize + InBytes::kScaleBytes];
-    narrow(in_.k, source, key);
+    narrow(in_.k, source, d_, key);
     T* column = key_at(head, rows_.start + token);
-    for (std::int64_t i = 0, count = size_.layout().head_size; i < count; ++i)
+    for (std::int64_t i = 0, count = size_.keys().head_size; i < count; ++i)
       column[i * kPageTokens] = key[i];
-    narrow(in_.v, source, value_at(head, rows_.start + token));
+    if (in_.v.defined()) narrow(in_.v, source, value_size_, value_at(head, rows_.start + token));
   }
 
   /// Multiplies the rows' scores or weights with the scales of a cache in bytes. `first_byte` gives
@@ -207,7 +206,7 @@ class Call {
 
   void load_queries(const Block& block, float* queries) const {
     for (std::int64_t r = 0; r < block.rows; ++r) {
-      read_floats(in_.q, offset(block.kv_head, block.first + r), d_, queries + r * d_);
+      read_floats(in_.q, head_index(block.kv_head, block.first + r) * d_, d_, queries + r * d_);
     }
     const Floats scale = splat(in_.op.scale_for(d_));
     for_each_vector(0, block.rows * d_, [&](std::int64_t i, auto part) HWY_ATTR {
@@ -217,23 +216,43 @@ class Call {
 
   void finish(std::int64_t kv_head, std::int64_t query, float* total) const {
     const std::int64_t head = kv_head * sharing_ + query % sharing_;
-    const float sink =
-        in_.sinks.defined() ? std::exp(in_.sinks.template data<float>()[head] - total[d_]) : 0;
-    const Floats sum = splat(total[d_ + 1] + sink);
-    for_each_vector(0, d_, [&](std::int64_t i, auto part) HWY_ATTR {
+    const float sink = in_.sinks.defined()
+                           ? std::exp(in_.sinks.template data<float>()[head] - total[value_size_])
+                           : 0;
+    const Floats sum = splat(total[value_size_ + 1] + sink);
+    for_each_vector(0, value_size_, [&](std::int64_t i, auto part) HWY_ATTR {
       part.store(hn::Div(part.load(total + i), sum), total + i);
     });
-    write_floats(total, d_, in_.out, offset(kv_head, query));
+    write_floats(total, value_size_, in_.out, head_index(kv_head, query) * value_size_);
+  }
+
+  /// `add_values` where the keys serve as values. Each page is transposed first, so the bits are
+  /// those that a cache of values would give.
+  HWY_NOINLINE void add_keys(std::int64_t kv_head, std::int64_t base, Range range,
+                             const float* weights, std::int64_t rows, float* partials) const {
+    T values[kPageTokens * kMaxHeadSize];
+    for (std::int64_t i = range.begin; i < range.end;) {
+      const std::int64_t next = std::min(range.end, (i / kPageTokens + 1) * kPageTokens);
+      const T* keys = key_at(kv_head, base + i);
+      for (std::int64_t element = 0; element < value_size_; ++element) {
+        for (std::int64_t p = 0; p < next - i; ++p)
+          values[p * value_size_ + element] = keys[element * kPageTokens + p];
+      }
+      multiply_add<T>(rows, {weights + i, kStretch}, {values, value_size_}, value_size_, next - i,
+                      0, {partials, partial_size()});
+      i = next;
+    }
   }
 
   /// Adds the weighted values of `range`, which counts from `base`, page by page.
   void add_values(std::int64_t kv_head, std::int64_t base, Range range, const float* weights,
                   std::int64_t rows, float* partials) const {
+    if (values_ == keys_) return add_keys(kv_head, base, range, weights, rows, partials);
     for (std::int64_t i = range.begin; i < range.end;) {
       const std::int64_t next = std::min(range.end, (i / kPageTokens + 1) * kPageTokens);
       multiply_add<T>(rows, {weights + i, kStretch},
-                      {value_at(kv_head, base + i), size_.layout().head_size}, d_, next - i,
-                      to_next_keys(kv_head, base + i), {partials, partial_size()});
+                      {value_at(kv_head, base + i), size_.values().head_size}, value_size_,
+                      next - i, to_next_keys(kv_head, base + i), {partials, partial_size()});
       i = next;
     }
   }
@@ -245,7 +264,7 @@ class Call {
       const std::int64_t query = tile.first + r;
       visible[r] = {std::max<std::int64_t>(in_.op.first_visible(position(query)) - base, 0),
                     std::min(end_of_sight(query) - base, kStretch)};
-      clear_partial(partials + r * partial_size(), d_);
+      clear_partial(partials + r * partial_size(), value_size_);
     }
     const Range any{visible[0].begin, visible[tile.rows - 1].end};
     const Range all{visible[tile.rows - 1].begin, visible[0].end};
@@ -255,11 +274,15 @@ class Call {
     score(tile, queries, base, any, scores);
     for (std::int64_t r = 0; r < tile.rows; ++r) {
       if (!visible[r].empty())
-        weigh(scores + r * kStretch, visible[r], partials + r * partial_size() + d_);
+        weigh(scores + r * kStretch, visible[r], partials + r * partial_size() + value_size_);
     }
     if constexpr (kInBytes) {
-      apply_scales(any, size_.layout().head_size, tile.rows, scores,
-                   [&](std::int64_t i) { return value_at(tile.kv_head, base + i, d_); });
+      const bool are_keys = values_ == keys_;
+      apply_scales(any, are_keys ? 1 : size_.values().head_size, tile.rows, scores,
+                   [&](std::int64_t i) {
+                     return are_keys ? key_at(tile.kv_head, base + i, d_)
+                                     : value_at(tile.kv_head, base + i, value_size_);
+                   });
     }
     // What all rows see is done together, and the rest row by row, in order of position. A value
     // that a row must not see is never multiplied, not even by zero: it might be a NaN.
@@ -297,9 +320,9 @@ class Call {
   void merge_wave(const Block& rows, Range wave) const {
     for (std::int64_t r = 0; r < rows.rows; ++r) {
       float* total = partials_of(0, rows) + r * partial_size();
-      if (wave.begin == stretches().begin) clear_partial(total, d_);
+      if (wave.begin == stretches().begin) clear_partial(total, value_size_);
       for (std::int64_t set = 1; set <= wave.size(); ++set)
-        merge_partial(partials_of(set, rows) + r * partial_size(), d_, total);
+        merge_partial(partials_of(set, rows) + r * partial_size(), value_size_, total);
       if (wave.end == stretches().end) finish(rows.kv_head, rows.first + r, total);
     }
   }
@@ -331,8 +354,9 @@ class Call {
 
   const Operands& in_;
   Rows rows_;
-  ops::Attention::Extents size_;
-  std::int64_t d_;
+  ops::PagedAttention::Extents size_;
+  std::int64_t d_;  ///< The size of a query or a key.
+  std::int64_t value_size_;
   std::int64_t sharing_;  ///< Query heads per kv head.
   T* keys_;
   T* values_;

@@ -8,7 +8,7 @@
 #include "core/allocator.hpp"
 #include "core/mapped_file.hpp"
 #include "core/wired.hpp"
-#include "ops/spellings.hpp"
+#include "ops/product_parts.hpp"
 #include "runtime/weight_store.hpp"
 
 #undef HWY_TARGET_INCLUDE

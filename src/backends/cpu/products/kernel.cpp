@@ -7,7 +7,7 @@
 #include "backends/cpu/kernel_table.hpp"
 #include "core/mapped_file.hpp"
 #include "core/wired.hpp"
-#include "ops/spellings.hpp"
+#include "ops/product_parts.hpp"
 #include "runtime/weight_store.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -291,14 +291,12 @@ class DotKernel final : public Kernel {
   }
 };
 
-template <class Spelling>
-std::unique_ptr<Kernel> product(const Spelling& spelling, const KernelRequest& request,
+std::unique_ptr<Kernel> product(const ops::QuantizedMatmul& op, const KernelRequest& request,
                                 Extensions extensions) {
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is one of the spellings.
-  const auto [op, at] = *ops::as_general_product(spelling, request.inputs);
-  if (SingleBf16Row::applies(request, op, at))
-    return std::make_unique<SingleBf16Row>(request, extensions, op, at);
-  return one_layer(request, extensions, op, at);
+  constexpr auto kAt = ops::QuantizedMatmul::at;
+  if (SingleBf16Row::applies(request, op, kAt))
+    return std::make_unique<SingleBf16Row>(request, extensions, op, kAt);
+  return one_layer(request, extensions, op, kAt);
 }
 
 std::unique_ptr<Kernel> fused_linear(const Fused& op, const KernelRequest& request,
@@ -320,10 +318,7 @@ std::unique_ptr<Kernel> matmul(const ops::Matmul& /*op*/, const KernelRequest& r
 }  // namespace
 
 void add_products(KernelTable& table) {
-  table.add(product<ops::QuantizedMatmul>);
-  table.add(product<ops::Linear>);
-  table.add(product<ops::Matmul4Bit>);
-  table.add(product<ops::Matmul8Bit>);
+  table.add(product);
   table.add(fused_linear);
   table.add(EmbeddingKernel::make);
   table.add(matmul);

@@ -1,5 +1,6 @@
 // `add_lora` has no arithmetic of its own. Neighbouring rows with the same adapter go through the
-// kernels of `linear` and `add`, and so get the bits that a model with only that adapter gives.
+// kernels of `quantized_matmul` and `add`, and so get the bits that a model with only that adapter
+// gives.
 #include "backends/cpu/kernel_table.hpp"
 #include "core/allocator.hpp"
 
@@ -7,6 +8,9 @@ namespace anybit::cpu {
 namespace {
 
 using Prepare = decltype(KernelTable::Entry::prepare);
+using Product = ops::QuantizedMatmul;
+template <class T>
+using ProductInputs = std::array<T, Product::inputs.size()>;
 
 /// One adapter's matrix, from those of all.
 Tensor matrix_of(const Tensor& all, std::int64_t index) {
@@ -22,11 +26,12 @@ class LoraKernel final : public Kernel {
     for (const auto& [input, x] : {std::pair{kAt.a, request.type(kAt.x)}, {kAt.b, narrow_}}) {
       const Shape& all = request.type(input).shape;
       const Tensor* constant = request.constant(input);
-      const std::array<std::optional<TensorType>, 3> types{x, {{DType::f32, {all[1], all[2]}}}};
+      const Product op{.shape = {all[1], all[2]}};
+      const ProductInputs<std::optional<TensorType>> types{x, {}, {{DType::f32, op.shape}}};
       for (std::int64_t j = 0; j < all[0]; ++j) {
-        const std::array<Tensor, 3> constants{Tensor(),
+        const ProductInputs<Tensor> constants{Tensor(), Tensor(),
                                               constant ? matrix_of(*constant, j) : Tensor()};
-        auto kernel = linear({ir::Node(ops::Linear{}), types, constants});
+        auto kernel = linear({ir::Node(op), types, constants});
         inner_scratch_ = std::max(inner_scratch_, round_up(kernel->scratch_bytes(), kAlignment));
         (input == kAt.a ? firsts_ : seconds_).push_back(std::move(kernel));
       }
@@ -38,7 +43,7 @@ class LoraKernel final : public Kernel {
   std::size_t scratch_bytes() const override { return inner_scratch_ + narrow_.bytes(); }
   bool absorbed(std::size_t input) const override {
     if (firsts_.empty() || (input != kAt.a && input != kAt.b)) return false;
-    return (input == kAt.a ? firsts_ : seconds_).front()->absorbed(ops::Linear::at.weight);
+    return (input == kAt.a ? firsts_ : seconds_).front()->absorbed(Product::at.matrix.codes);
   }
 
   void run(const KernelArgs& args) const override {
@@ -55,14 +60,14 @@ class LoraKernel final : public Kernel {
       const std::int64_t j = adapters[first] - 1;
       const Tensor narrow = Tensor::borrow(static_cast<void*>(args.scratch + inner_scratch_),
                                            {DType::f32, narrow_.shape.with(0, end - first)});
-      const auto run = [&](const Kernel& kernel, const Tensor& a, const Tensor& b,
+      const auto run = [&](const Kernel& kernel, const Tensor& x, const Tensor& weights,
                            const Tensor& to) {
-        kernel.run({std::array{a, b, Tensor()}, {&to, 1}, args.scratch});
+        kernel.run({ProductInputs<Tensor>{x, Tensor(), weights}, {&to, 1}, args.scratch});
       };
       const auto index = static_cast<std::size_t>(j);
       run(*firsts_[index], in.x.slice(first, end - first), matrix_of(in.a, j), narrow);
       run(*seconds_[index], narrow, matrix_of(in.b, j), out);
-      run(*add_, y, out, out);
+      add_->run({std::array{y, out}, {&out, 1}, args.scratch});
     }
   }
 
@@ -81,7 +86,7 @@ class LoraKernel final : public Kernel {
 }  // namespace
 
 void add_lora(KernelTable& table) {
-  table[ops::AddLora{}].prepare = [linear = table[ops::Linear{}].prepare,
+  table[ops::AddLora{}].prepare = [linear = table[Product{}].prepare,
                                    add = table[ops::Add{}].prepare](const KernelRequest& request) {
     return std::make_unique<LoraKernel>(request, linear, add);
   };

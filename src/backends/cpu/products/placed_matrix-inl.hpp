@@ -12,7 +12,7 @@
 #include "backends/cpu/products/matrix-inl.hpp"
 #include "core/mapped_file.hpp"
 #include "core/wired.hpp"
-#include "ops/spellings.hpp"
+#include "ops/product_parts.hpp"
 #include "runtime/weight_store.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -37,7 +37,9 @@ class PlacedMatrix {
  public:
   PlacedMatrix(const KernelRequest& request, Extensions extensions, const ops::QuantizedMatmul& op,
                const MatrixInputs<std::size_t>& at, Absorbed& absorbed, bool pageable = false)
-      : matrix_(matrix_for(op, request.type(at.codes).dtype, extensions)), at_(at) {
+      : matrix_(matrix_for(op, request.type(at.codes).dtype, extensions)),
+        at_(at),
+        group_(op.format.group) {
     const Matrix& matrix = *matrix_;
     if (request.constants.empty() || !matrix.packs_in_advance()) return;
     std::vector<std::size_t> given;
@@ -56,8 +58,12 @@ class PlacedMatrix {
   }
 
   Preparer preparer() const { return matrix_->preparer(); }
-  /// Whether `fastest` multiplies bytes depends on the extensions.
-  std::string arithmetic() const { return matrix_->multiplies_bytes() ? " bytes" : ""; }
+  /// Whether `fastest` multiplies bytes depends on the extensions. Groups of 32 split a brick's
+  /// sum.
+  std::string arithmetic() const {
+    return std::string(matrix_->multiplies_bytes() ? " bytes" : "") +
+           (group_ == 32 ? " halves" : "");
+  }
   void multiply(const KernelArgs& args, const Task& task, const std::byte* prepared,
                 Word* totals) const {
     if (packed_) return matrix_->multiply(*packed_, task, prepared, totals);
@@ -67,6 +73,7 @@ class PlacedMatrix {
  private:
   std::unique_ptr<Matrix> matrix_;
   MatrixInputs<std::size_t> at_;
+  std::int64_t group_;
   std::shared_ptr<const Tensor> packed_;
 };
 

@@ -1,0 +1,1 @@
+"""Language models that take and give text. `model` is the way in."""

@@ -1,0 +1,102 @@
+"""A model's weights with what its files say: all that a request or an engine needs of it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from anybit import _core
+from anybit._core import InvalidArgument, PrefixCache
+from anybit.llm.options import read_sampling_defaults
+from anybit.llm.search import Searcher
+from anybit.system.files import Snapshot
+from anybit.text.tokenizer import Tokenizer
+
+
+class LoadedModel:
+    """`Model` adds what can be done with it."""
+
+    def __init__(
+        self,
+        core: _core.Model,
+        folder: Path,
+        files: Snapshot,
+        cache: PrefixCache | None = None,
+        adapter: Path | None = None,
+        adapters: Mapping[str, Path] | None = None,
+    ) -> None:
+        self._core = core
+        self._files = files
+        self._tokenizers: dict[str, Tokenizer] = {}
+        self.adapter = adapter
+        #: The adapters that a request can ask for, by name.
+        self.adapters = dict(adapters or {})
+        self.cache = cache
+        #: For GGUF, the file.
+        self.folder = folder
+        self.architecture = core.architecture
+        #: `generation`, `embedding` or `classification`.
+        self.task = core.task
+        self.quant = core.quant
+        self.already_quantized = core.already_quantized
+        self.precision = core.precision
+        self.vocab_size = core.vocab_size
+        self.context_length = core.context_length
+        #: The weights of the linear layers that every token of a prompt goes through.
+        self.weights_per_token = core.weights_per_token
+
+    @property
+    def runtime(self) -> str:
+        """What the model runs on, such as `cpu (AVX2, 2 threads)`."""
+        return " + ".join(self._core.runtimes)
+
+    @property
+    def placements(self) -> "list[_core.Placement]":
+        """Which backend runs each kind of node, and why those that were asked first declined."""
+        return self._core.placements
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Read on first use, so a folder without one still works on token ids."""
+        with self._files.reading():
+            return Tokenizer(self.folder, self.adapter)
+
+    def _check_adapter(self, adapter: object) -> None:
+        if adapter is not None and (not isinstance(adapter, str) or adapter not in self.adapters):
+            raise InvalidArgument(f"the model was loaded with no adapter named {adapter!r:.60}")
+
+    def tokenizer_for(self, adapter: str | None) -> Tokenizer:
+        """An adapter may bring a chat template of its own."""
+        self._check_adapter(adapter)
+        if adapter is None:
+            return self.tokenizer
+        if adapter not in self._tokenizers:
+            folder = self.adapters[adapter]
+            own = any(folder.glob("token*.json")) or any(folder.glob("*.jinja"))
+            with self._files.reading():
+                tokenizer = Tokenizer(self.folder, folder) if own else self.tokenizer
+            self._tokenizers[adapter] = tokenizer
+        return self._tokenizers[adapter]
+
+    @cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The options that generation_config.json recommends. If it is silent, they sample at a
+        temperature of 1."""
+        with self._files.reading():
+            return read_sampling_defaults(self.folder)
+
+    @cached_property
+    def _searcher(self) -> Searcher:
+        with self._files.reading():
+            return Searcher(self._core, self.folder, self.tokenizer)
+
+    def _draft(self, draft: "LoadedModel | None") -> _core.Model | None:
+        if draft is None:
+            return None
+        if not isinstance(draft, LoadedModel):
+            raise InvalidArgument(f"draft is {draft!r:.60}, but must be a model from `load`")
+        sample = "The draft's 12 guesses:\n  né, 世界"
+        ours, theirs = (m.tokenizer.encode(sample, add_special_tokens=False) for m in (self, draft))
+        if ours != theirs:
+            raise InvalidArgument("the draft model has another tokenizer than the model")
+        return draft._core

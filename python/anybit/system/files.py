@@ -1,0 +1,120 @@
+"""Reading text files the same way, however they were saved."""
+
+import codecs
+import io
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from anybit._core import FileError, FormatError
+
+#: The most characters of a text, and of any file but tokenizer.json.
+LONGEST_TEXT = 2**24
+
+
+def expand(name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises for an unknown user.
+
+
+def stamp(file: Path) -> tuple[int, ...] | None:
+    """It changes with the file's contents."""
+    if not file.is_file():
+        return None
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Snapshot:
+    """Tells whether a model's small files are still those that it was loaded with."""
+
+    def __init__(self, *places: Path) -> None:
+        """Each is a GGUF file or a folder."""
+        self._places = places
+        self._stamps = self._look()
+
+    def _look(self) -> dict[Path, tuple[int, ...]]:
+        patterns = ("*.json", "*.jinja", "1_Pooling/*.json", "additional_chat_templates/*")
+        files = [file for place in self._places for p in patterns for file in place.glob(p)]
+        return {file: found for file in (*self._places, *files) if (found := stamp(file))}
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """What is read within this would belong to another model, if a file has changed."""
+        try:
+            yield
+        finally:
+            now = self._look()
+            for file, before in self._stamps.items():
+                if now.get(file) != before:
+                    raise FileError(f"{file} has changed since the model was loaded; load it again")
+
+
+@contextmanager
+def decoding(file: Path | None, errors: str = "strict") -> Iterator[TextIO]:
+    """UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and line ends become LF."""
+    try:
+        with open(file or standard_input().fileno(), "rb", closefd=bool(file)) as data:
+            utf16 = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            yield io.TextIOWrapper(data, "utf-16" if utf16 else "utf-8-sig", errors)
+    except FileError:
+        raise
+    except OSError as error:
+        raise FileError(f"cannot read {name_of(file)}: {error.strerror}") from None
+    except UnicodeError:
+        message = f"{name_of(file)} is not UTF-8 text; convert it from its encoding to UTF-8"
+        raise FormatError(message) from None
+
+
+def _checked(text: str, file: Path | None, limit: int) -> str:
+    if len(text) > limit:
+        raise FormatError(f"{name_of(file)} is too long: the limit is {limit:,} characters")
+    if "\0" in text:
+        raise FormatError(
+            f"{name_of(file)} is not UTF-8 text: it has zero bytes, as the encodings UTF-16 and "
+            "UTF-32 do; convert it to UTF-8"
+        )
+    return text
+
+
+def name_of(file: Path | None) -> str:
+    return str(file or "standard input")
+
+
+def standard_input() -> TextIO:
+    if sys.stdin is None:
+        raise FileError("standard input is closed")
+    return sys.stdin
+
+
+def read_text(file: Path | None, limit: int = LONGEST_TEXT) -> str:
+    """None is standard input. No more is read than it takes to pass the limit."""
+    with decoding(file) as stream:
+        pieces = iter(lambda: stream.read(2**20), "")
+        return _checked("".join(islice(pieces, limit // 2**20 + 1)), file, limit)
+
+
+def read_lines(file: Path | None) -> Iterator[str]:
+    """As they come, since the writer may be waiting for an answer."""
+    with decoding(file) as stream:
+        while line := stream.readline(LONGEST_TEXT + 1):
+            yield _checked(line, file, LONGEST_TEXT)
+
+
+def read_optional_json(path: Path, limit: int = LONGEST_TEXT) -> dict[str, Any]:
+    """The object in a JSON file; an empty one if there is no such file."""
+    return parse_object(read_text(path, limit), str(path)) if path.exists() else {}
+
+
+def parse_object(text: str, source: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{source}: not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise FormatError(f"{source}: the content must be a JSON object")
+    return content
