@@ -13,7 +13,7 @@ FEW_TARGETS := -DANYBIT_SKIP_CPU_TARGETS='HWY_AVX3|HWY_AVX3_DL|HWY_SSE4|HWY_SSSE
 
 LANES := test-slow test-peers test-installs test-packages test-portable test-emulated test-sanitizers \
   test-threads test-sycl test-oclgrind fuzz coverage
-.PHONY: test-all $(LANES) test-newest test-emulated-x86 test-emulated-arm configure-fuzz
+.PHONY: test-all $(LANES) test-asan test-newest test-emulated-x86 test-emulated-arm configure-fuzz
 
 test-all: run test test-plugins $(LANES)
 
@@ -44,6 +44,8 @@ test-sycl: .venv/test.stamp $(ONEAPI) build
 	cmake --build $(BUILD) --target plugins sycl_atomics_test
 	LD_PRELOAD=$(CURDIR)/build/oneapi/lib/libstdc++.so.6 OCL_ICD_VENDORS=$(CURDIR)/build/oneapi/etc/OpenCL/vendors \
 	  $(BIN)/pytest tests/plugins -m sycl
+	scripts/system-packages.sh lint
+	scripts/lint.sh --sycl
 
 # Part of the kit on a simulated OpenCL device, which reports races, stray accesses and unset values.
 test-oclgrind: plugins
@@ -81,6 +83,12 @@ test-emulated-arm:
 	$(CONFIGURE) aarch64
 	cmake --build --preset aarch64 --target anybit_tests
 	scripts/test-emulated.sh aarch64 build/aarch64/tests/anybit_tests $(ARM_CPUS)
+
+# The part of test-sanitizers that takes two minutes: the engine and the parsers, on the usual kernels.
+ASAN_TESTS := Adapter.*:Architecture.*:CheckpointTest.*:DiskCache.*:Embedding.*:Engines*:GenerationTest.*:Graphs.*:*PrefixCacheIn.*:QuantizedCheckpoint.*:Session.*:*State*:*Stored.*:TokenBackend.*
+test-asan: build
+	cmake --build $(BUILD) --target anybit_asan_tests
+	$(BUILD)/tests/anybit_asan_tests --gtest_brief --gtest_filter='$(ASAN_TESTS)'
 
 test-sanitizers: configure-fuzz
 	cmake --build --preset fuzz

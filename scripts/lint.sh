@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Checks all code, or with --format rewrites it. `make lint` and `make format` set up the tools.
+# The files that need oneAPI's headers get clang-tidy only with --sycl, which `make test-sycl` runs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bin=.venv/bin
@@ -14,6 +15,13 @@ if [[ ${1:-} == --format ]]; then
   exec $bin/ruff check --quiet --fix
 fi
 
+if [[ ${1:-} == --sycl ]]; then
+  # The kernels, which use the declarations of program.cpp, are left out.
+  exec "clang-tidy-$LLVM" --quiet --checks=-misc-unused-using-decls ext/sycl/*.cpp -- -std=c++20 \
+    -Iext -Iinclude -isystem build/oneapi/include -Wno-unknown-attributes \
+    -DKERNELS='"/dev/null"' -DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING
+fi
+
 "clang-format-$LLVM" --dry-run -Werror "${sources[@]}"
 $bin/ruff format --check --quiet
 $bin/ruff check --quiet
@@ -25,18 +33,12 @@ shellcheck scripts/*.sh tools/report/run.sh .ci/run
 read -ra plugins <<<"$WITH_PLUGINS"
 rm -rf build/lint
 cmake --preset dev -B build/lint --log-level=WARNING -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
-  -DCMAKE_UNITY_BUILD=ON -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC "${plugins[@]}" \
-  -DANYBIT_USE_SYCL=ON >/dev/null
+  -DCMAKE_UNITY_BUILD=ON -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC "${plugins[@]}" >/dev/null
 # Most of the time goes into headers, so files are read in CMake's groups where they have one.
 mapfile -t groups < <(find build/lint -path '*/Unity/*' -type f -not -path '*/nanobind*')
 {
   printf '%s\n' "${groups[@]}"
-  printf '%s\n' "${sources[@]}" | grep -E '\.c(pp)?$' | grep -v sycl/program.cpp |
+  printf '%s\n' "${sources[@]}" | grep -E '\.c(pp)?$' | grep -v ext/sycl/ |
     grep -vxFf <(sed -n "s|^#include \"$PWD/\(.*\)\"|\1|p" "${groups[@]}")
 } | xargs -P "$(nproc)" -n 1 "clang-tidy-$LLVM" -p build/lint --quiet
-# CMake records no command for this file, since oneAPI's compiler builds it. The kernels, which
-# use its declarations, are left out.
-"clang-tidy-$LLVM" --quiet --checks=-misc-unused-using-decls ext/sycl/program.cpp -- -std=c++20 \
-  -Iext -Iinclude -isystem build/oneapi/include -Wno-unknown-attributes \
-  -DKERNELS='"/dev/null"' -DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING
 echo "lint: no findings in ${#sources[@]} C and C++ files or the Python code"

@@ -13,7 +13,7 @@ namespace anybit {
 
 struct Timing {
   std::string work;
-  /// Medians of runs taken in turns. They include copying x to the device, and the result back.
+  /// Medians, for one product whose weights are packed or on the device already.
   double seconds;
   double cpu_seconds;
 };

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "anybit/anybit.hpp"
+#include "anybit/timing.hpp"
 #include "bindings.hpp"
 
 namespace anybit::python {
@@ -63,6 +64,15 @@ nb::dict limits() {
   return result;
 }
 
+/// The seconds that an NF4 product of a square matrix takes on the CPU, and the matrix's bytes.
+nb::tuple time_product(std::int64_t side, std::int64_t rows, std::string_view precision,
+                       std::size_t total_bytes) {
+  const ops::QuantizedMatmul op{
+      format_of(Quant4::nf4, 64), {side, side}, parse_precision(precision)};
+  const ProductChain chain(host_registry(), op, DType::f32, total_bytes);
+  return nb::make_tuple(chain.run(rows).seconds, chain.bytes());
+}
+
 nb::tuple check(const std::filesystem::path& backend, const std::vector<std::string>& ops,
                 std::uint64_t seed, bool time) {
   const CheckReport report = [&] {
@@ -112,6 +122,7 @@ void bind_backends(nb::module_& module) {
       },
       "file"_a.none(), "Add the backend in a shared library, and return its name.");
   module.def("measure_cpu_limits", limits);
+  module.def("time_product", time_product, "side"_a, "rows"_a, "precision"_a, "total_bytes"_a);
   module.def("check_backend", check, "backend"_a, "ops"_a, "seed"_a, "time"_a);
   module.def("describe_ops", describe_ops);
 }

@@ -7,7 +7,7 @@
 #include "anybit/backends/platform.hpp"
 #include "anybit/backends/plugins.hpp"
 #include "anybit/ops/attributes.hpp"
-#include "api/timing.hpp"
+#include "anybit/timing.hpp"
 #include "core/text.hpp"
 
 namespace anybit {
@@ -34,6 +34,28 @@ template <class... Counts>
 std::string row(std::string_view op, std::string_view result, const Counts&... counts) {
   return concat(std::left, std::setw(25), op, std::setw(13), result,
                 concat(std::setw(10), counts)..., "\n");
+}
+
+/// The products of a language model that `backend` supports.
+std::vector<Timing> time_beside_cpu(const std::shared_ptr<Backend>& backend) {
+  constexpr std::int64_t kSide = 4096;
+  Registry registry;
+  registry.add(backend, 1);
+  if (backend->name() != "cpu") registry.add(host_registry().find("cpu"), 0);
+  std::vector<Timing> timings;
+  for (const auto& [name, format] :
+       {std::pair{"NF4", format_of(Quant4::nf4, 64)}, {"int8", ops::int8_format()}, {"f32", {}}}) {
+    const ops::QuantizedMatmul op{format, {kSide, kSide}, Precision::fast};
+    const ProductChain ours(registry, op, DType::f32, 0);
+    if (!ours.runs_on(*backend)) continue;
+    const ProductChain cpu(host_registry(), op, DType::f32, 0);
+    for (const std::int64_t rows : {1, 8, 256}) {
+      timings.push_back(
+          {concat(name, " ", kSide, " x ", kSide, ", ", rows, rows == 1 ? " row" : " rows"),
+           ours.run(rows).seconds, cpu.run(rows).seconds});
+    }
+  }
+  return timings;
 }
 
 }  // namespace

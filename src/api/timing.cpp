@@ -1,93 +1,128 @@
-#include "api/timing.hpp"
+#include "anybit/timing.hpp"
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
+#include <numeric>
 #include <random>
 
 #include "anybit/backends/platform.hpp"
-#include "anybit/runtime/executor.hpp"
+#include "anybit/core/parallel.hpp"
 #include "core/text.hpp"
 
 namespace anybit {
 namespace {
 
-constexpr std::int64_t kSide = 4096;
-
-Tensor random_matrix(std::int64_t rows) {
-  // NOLINTNEXTLINE(bugprone-random-generator-seed): every run times the same work.
-  std::minstd_rand random(1);
-  Tensor matrix = Tensor::empty(DType::f32, {rows, kSide});
-  for (float& value : matrix.span<float>()) value = static_cast<float>(random() % 2001) / 1000 - 1;
-  return matrix;
+/// Each element is one of 256.
+template <class T>
+void fill_from(const std::array<T, 256>& choices, const Tensor& tensor, std::uint64_t seed) {
+  constexpr std::int64_t kPiece = 1 << 16;
+  T* elements = reinterpret_cast<T*>(tensor.raw());
+  parallel_for(ceil_div(tensor.size(), kPiece), 1, [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t piece = first; piece < end; ++piece) {
+      std::mt19937_64 random(seed << 32 | static_cast<std::uint64_t>(piece));
+      std::uint64_t bits = 0;
+      const std::int64_t stop = std::min(tensor.size(), (piece + 1) * kPiece);
+      for (std::int64_t i = piece * kPiece; i < stop; ++i) {
+        bits = i % 8 == 0 ? random() : bits >> 8;
+        elements[i] = choices[bits & 255];
+      }
+    }
+  });
 }
 
-/// One node on one backend. All its inputs but the first are constants.
-class Work {
- public:
-  Work(const std::shared_ptr<Backend>& backend, const ops::Op& op,
-       const std::vector<Tensor>& inputs)
-      : x_(inputs[0]), executor_(plan(backend, op, inputs)), out_(executor_.run({&x_, 1})) {}
+std::vector<Tensor> random_matrix(const WeightFormat& format, DType floats, const Shape& shape,
+                                  float size) {
+  std::vector<Tensor> tensors;
+  for (const auto& type : in_order(ops::storage_types(format, shape, floats)))
+    tensors.push_back(type ? random_tensor(*type, tensors.size(), size) : Tensor());
+  return tensors;
+}
 
-  double time() {
-    const auto start = std::chrono::steady_clock::now();
-    executor_.run({&x_, 1}, out_);
-    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-    return seconds_.emplace_back(took.count());
-  }
-
-  double median() {
-    std::sort(seconds_.begin(), seconds_.end());
-    return seconds_[seconds_.size() / 2];
-  }
-
- private:
-  static std::shared_ptr<const Plan> plan(const std::shared_ptr<Backend>& backend,
-                                          const ops::Op& op, const std::vector<Tensor>& inputs) {
-    ir::Graph graph;
-    std::vector<ir::ValueId> values{graph.input("x", inputs[0].type())};
-    for (const Tensor& input : std::span(inputs).subspan(1))
-      values.push_back(input.defined() ? graph.constant(input) : ir::ValueId{});
-    graph.output(graph.add(op, values));
-    Registry registry;
-    registry.add(backend, 0);
-    return std::make_shared<const Plan>(std::move(graph), registry);
-  }
-
-  Tensor x_;
-  Executor executor_;
-  std::vector<Tensor> out_;
-  std::vector<double> seconds_;
-};
+/// One whose products are about as large as their x, so that a chain of them stays in range.
+std::vector<Tensor> balanced_matrix(const WeightFormat& format, DType floats, const Shape& shape) {
+  const Shape row{1, shape.columns()};
+  std::vector<Tensor> inputs = random_matrix(format, floats, row, 1);
+  inputs.insert(inputs.begin(), Tensor::zeros(DType::i32, {1}));
+  const Tensor weights = host_registry().run(ops::QuantizedEmbedding{format, row}, inputs)[0];
+  float squares = 0;
+  for (const float weight : weights.span<float>()) squares += weight * weight;
+  return random_matrix(format, floats, shape, 1 / std::sqrt(squares));
+}
 
 }  // namespace
 
-std::vector<Timing> time_beside_cpu(const std::shared_ptr<Backend>& backend) {
-  const Registry host = registry_for("cpu");
-  const Tensor weight = random_matrix(kSide);
-  const std::vector<Tensor> nf4 = host.run(ops::Quantize4Bit{}, {&weight, 1});
-  const std::vector<Tensor> int8 = host.run(ops::Int8VectorwiseQuant{}, {&weight, 1});
-
-  std::vector<Timing> timings;
-  const auto add = [&](const char* format, const ops::Op& op, const std::vector<Tensor>& inputs) {
-    if (!backend->supports(ir::Node(op), ops::types_of(inputs))) return;
-    Work ours(backend, op, inputs);
-    Work cpu(host.find("cpu"), op, inputs);
-    double spent = 0;
-    for (int round = 0; round < 25 && spent < 1; ++round) spent += ours.time() + cpu.time();
-    const std::int64_t rows = inputs[0].shape()[0];
-    timings.push_back(
-        {concat(format, " ", kSide, " x ", kSide, ", ", rows, rows == 1 ? " row" : " rows"),
-         ours.median(), cpu.median()});
+Tensor random_tensor(const TensorType& type, std::uint64_t seed, float size) {
+  const Tensor tensor = Tensor::empty(type);
+  const auto fill = [&]<class T>(T /*any*/) {
+    std::array<T, 256> choices{};
+    for (std::size_t i = 0; i < choices.size(); ++i) {
+      const auto value = static_cast<float>(i);
+      choices[i] = static_cast<T>(std::is_integral_v<T> ? value : (value / 127.5F - 1) * size);
+    }
+    fill_from(choices, tensor, seed);
   };
-  for (const std::int64_t rows : {1, 8, 256}) {
-    const Tensor x = random_matrix(rows);
-    add("NF4", ops::QuantizedMatmul{format_of(Quant4::nf4, 64), weight.shape(), Precision::fast},
-        {x, {}, nf4[0], nf4[1]});
-    add("int8", ops::QuantizedMatmul{ops::int8_format(), weight.shape(), Precision::fast},
-        {x, {}, int8[0], int8[1]});
-    add("f32", ops::QuantizedMatmul{.shape = weight.shape()}, {x, {}, weight});
+  if (is_floating(type.dtype)) {
+    visit_floating(type.dtype, fill);
+  } else {
+    fill(std::uint8_t{});
   }
-  return timings;
+  return tensor;
+}
+
+double median_seconds(int warm_ups, FunctionRef<void()> work) {
+  using Clock = std::chrono::steady_clock;
+  for (int i = 0; i < warm_ups; ++i) work();
+  std::vector<double> seconds;
+  double spent = 0;
+  while (seconds.size() < 3 || spent < 0.05) {
+    const Clock::time_point start = Clock::now();
+    work();
+    seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+    spent += seconds.back();
+  }
+  std::ranges::sort(seconds);
+  return seconds[seconds.size() / 2];
+}
+
+ProductChain::ProductChain(const Registry& registry, const ops::QuantizedMatmul& op, DType floats,
+                           std::size_t total_bytes) {
+  const std::array shapes{op.shape, Shape{op.shape[1], op.shape[0]}};
+  const std::array matrices{balanced_matrix(op.format, floats, shapes[0]),
+                            balanced_matrix(op.format, floats, shapes[1])};
+  for (const Tensor& tensor : matrices[0]) bytes_ += tensor.defined() ? tensor.bytes() : 0;
+  length_ = 2 * (1 + total_bytes / 2 / bytes_);
+
+  // Only row numbers go to the device, and one column comes back.
+  ir::Graph graph;
+  const Tensor rows = random_tensor({DType::f32, {kMostRows, op.shape[1]}}, 0);
+  ir::ValueId x = graph.add(ops::Embedding{},
+                            {graph.constant(rows), graph.input("rows", {DType::i32, {kMostRows}})});
+  for (std::size_t i = 0; i < length_; ++i) {
+    std::vector<ir::ValueId> inputs{x, {}};
+    for (const Tensor& tensor : matrices[i % 2]) {
+      inputs.push_back(tensor.defined() ? graph.constant(tensor) : ir::ValueId{});
+      // Or else the plan would see that the copies are equal, and keep one.
+      if (tensor.defined())
+        graph.set_fingerprint(inputs.back(), Digest::of(concat(i, " ", inputs.size())));
+    }
+    x = graph.add(ops::QuantizedMatmul{op.format, shapes[i % 2], op.precision}, inputs);
+  }
+  graph.output(graph.add(ops::Slice{.count = 1}, {x}));
+  plan_ = std::make_shared<const Plan>(std::move(graph), registry);
+}
+
+bool ProductChain::runs_on(const Backend& backend) const {
+  return plan_->steps()[1].backend.get() == &backend;
+}
+
+ProductChain::Run ProductChain::run(std::int64_t rows) const {
+  const Tensor ids = Tensor::empty(DType::i32, {rows});
+  std::iota(ids.data<std::int32_t>(), ids.data<std::int32_t>() + rows, 0);
+  const Tensor out = Tensor::empty(DType::f32, {rows, 1});
+  Executor executor(plan_);
+  const double seconds = median_seconds(2, [&] { executor.run({&ids, 1}, {&out, 1}); });
+  return {seconds / static_cast<double>(length_), *out.data<float>()};
 }
 
 }  // namespace anybit

@@ -81,7 +81,8 @@ void BatchRunner::add(const Piece& piece, Counts& counts) {
   const std::span<float> embeddings = rows<float>(Input::embeddings, row, count);
   if (piece.embeddings.size() > embeddings.size())
     throw InvalidArgument("a piece has more embeddings than the model takes for its tokens");
-  std::fill(std::ranges::copy(piece.embeddings, embeddings.begin()).out, embeddings.end(), 0.0F);
+  for (std::size_t i = 0; i < embeddings.size(); ++i)
+    embeddings[i] = i < piece.embeddings.size() ? piece.embeddings[i] : 0;
   fill(Input::is_embedded, row, count,
        [&](std::size_t i) { return i * embeddings.size() < piece.embeddings.size() * count; });
 

@@ -49,7 +49,7 @@ Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& optio
       quantization_(method == io::Method::none ? options.quantization : Quantization::none),
       double_quant_(options.double_quant),
       all_as_stored_(io::runs_as_stored(method)) {
-  info.quantization = all_as_stored_ ? io::to_string(method) : to_string(quantization_);
+  info.quantization = all_as_stored_ ? io::name_of(method) : to_string(quantization_);
   info.already_quantized = all_as_stored_;
   info.precision =
       options.precision.value_or(method == io::Method::gguf ? Precision::fastest : Precision::fast);

@@ -3,11 +3,10 @@
 #include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
-#include <random>
 
-#include "anybit/core/parallel.hpp"
+#include "anybit/timing.hpp"
 #include "core/text.hpp"
-#include "io/gguf/blocks.hpp"
+#include "io/gguf/writer.hpp"
 #include "io/safetensors_writer.hpp"
 
 namespace anybit::report {
@@ -97,102 +96,29 @@ Tensor random_blocks(const io::GgufType& type, const Shape& shape, std::uint64_t
   return blocks;
 }
 
-struct GgufHeader {
-  std::string bytes = "GGUF";
-
-  template <class T>
-  void put(T number) {
-    bytes.append(reinterpret_cast<const char*>(&number), sizeof(number));
-  }
-  void put_text(std::string_view text) {
-    put<std::uint64_t>(text.size());
-    bytes += text;
-  }
-};
-
 void write_gguf(const fs::path& path, const ModelShape& m, std::string_view format) {
-  constexpr std::uint32_t kVersion = 3, kF32 = 6, kText = 8, kI64 = 11;
-  const auto aligned = [](std::size_t bytes) { return (bytes + 31) / 32 * 32; };
-  const std::vector<Weight> weights = weights_of(m);
-  const std::map<std::string, std::int64_t> sizes{
-      {"block_count", m.layers},         {"context_length", kContext},
-      {"embedding_length", m.width},     {"feed_forward_length", m.inner},
-      {"attention.head_count", m.heads}, {"attention.head_count_kv", m.kv_heads}};
-  GgufHeader header;
-  header.put(kVersion);
-  header.put<std::uint64_t>(weights.size());
-  header.put<std::uint64_t>(2 + sizes.size());
-  header.put_text("general.architecture");
-  header.put(kText);
-  header.put_text("llama");
-  header.put_text("llama.attention.layer_norm_rms_epsilon");
-  header.put(kF32);
-  header.put(1e-5F);
-  for (const auto& [key, size] : sizes) {
-    header.put_text("llama." + key);
-    header.put(kI64);
-    header.put(size);
-  }
-  std::vector<Tensor> tensors;
-  std::size_t offset = 0;
-  for (const Weight& weight : weights) {
-    const io::GgufType& type = gguf_type(weight, format);
-    tensors.push_back(random_blocks(type, weight.shape, tensors.size()));
-    header.put_text(weight.gguf_name);
-    header.put(static_cast<std::uint32_t>(weight.shape.rank()));
-    for (std::size_t axis = weight.shape.rank(); axis-- > 0;) header.put(weight.shape[axis]);
-    header.put(type.id);
-    header.put<std::uint64_t>(offset);
-    offset += aligned(tensors.back().bytes());
-  }
+  const nlohmann::json keys{
+      {"general.architecture", "llama"},       {"llama.attention.layer_norm_rms_epsilon", 1e-5},
+      {"llama.block_count", m.layers},         {"llama.context_length", kContext},
+      {"llama.embedding_length", m.width},     {"llama.feed_forward_length", m.inner},
+      {"llama.attention.head_count", m.heads}, {"llama.attention.head_count_kv", m.kv_heads}};
+  io::GgufWriter::Entries entries;
+  for (const Weight& weight : weights_of(m))
+    entries[weight.gguf_name] = {&gguf_type(weight, format), weight.shape};
+  const std::string header = io::GgufWriter::header(std::array{keys.dump()}, entries);
 
   NewFile file(path, NewFile::Access::usual);
-  file.write(0, std::as_bytes(std::span(header.bytes)));
-  offset = aligned(header.bytes.size());
-  for (const Tensor& tensor : tensors) {
-    file.write(offset, {tensor.raw(), tensor.bytes()});
-    offset += aligned(tensor.bytes());
+  file.write(0, std::as_bytes(std::span(header)));
+  std::size_t offset = header.size();
+  for (std::uint64_t seed = 0; const auto& [name, entry] : entries) {
+    const Tensor blocks = random_blocks(*entry.type, entry.shape, seed++);
+    file.write(offset, {blocks.raw(), blocks.bytes()});
+    offset += entry.bytes();
   }
   file.commit(NewFile::Flush::lazy);
 }
 
-/// Each element is one of 256.
-template <class T>
-void fill_from(const std::array<T, 256>& choices, const Tensor& tensor, std::uint64_t seed) {
-  constexpr std::int64_t kPiece = 1 << 16;
-  T* elements = reinterpret_cast<T*>(tensor.raw());
-  parallel_for(ceil_div(tensor.size(), kPiece), 1, [&](std::int64_t first, std::int64_t end) {
-    for (std::int64_t piece = first; piece < end; ++piece) {
-      std::mt19937_64 random(seed << 32 | static_cast<std::uint64_t>(piece));
-      std::uint64_t bits = 0;
-      const std::int64_t stop = std::min(tensor.size(), (piece + 1) * kPiece);
-      for (std::int64_t i = piece * kPiece; i < stop; ++i) {
-        bits = i % 8 == 0 ? random() : bits >> 8;
-        elements[i] = choices[bits & 255];
-      }
-    }
-  });
-}
-
 }  // namespace
-
-Tensor random_tensor(const TensorType& type, std::uint64_t seed, float size) {
-  const Tensor tensor = Tensor::empty(type);
-  const auto fill = [&]<class T>(T /*any*/) {
-    std::array<T, 256> choices{};
-    for (std::size_t i = 0; i < choices.size(); ++i) {
-      const auto value = static_cast<float>(i);
-      choices[i] = static_cast<T>(std::is_integral_v<T> ? value : (value / 127.5F - 1) * size);
-    }
-    fill_from(choices, tensor, seed);
-  };
-  if (is_floating(type.dtype)) {
-    visit_floating(type.dtype, fill);
-  } else {
-    fill(std::uint8_t{});
-  }
-  return tensor;
-}
 
 fs::path seeded_model(const fs::path& folder, const ModelShape& shape, std::string_view format) {
   const bool gguf = format != "f16";

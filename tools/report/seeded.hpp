@@ -1,4 +1,4 @@
-// Weights and models that are made from a seed, so that a report needs no download.
+// Models that are made from a seed, so that a report needs no download.
 #pragma once
 
 #include <filesystem>
@@ -7,9 +7,6 @@
 #include "anybit/core/tensor.hpp"
 
 namespace anybit::report {
-
-/// Integers take any value, and floats lie evenly between ±size.
-Tensor random_tensor(const TensorType& type, std::uint64_t seed, float size = 1);
 
 /// Of a Llama, whose head is tied to its embedding.
 struct ModelShape {

@@ -48,22 +48,10 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _time_products(precision: anybit.Precision) -> Iterator[Result]:
-    from itertools import cycle
-
-    import numpy as np
-
-    random = np.random.default_rng(0)
-    matrix = random.standard_normal((_SIDE, _SIDE), np.float32)
-    # Enough of them that they come from memory, and not from cache.
-    weights = [anybit.quantize_4bit(matrix) for _ in range(32)]
-    turns = cycle(weights)
     name = f"NF4 {_SIDE} x {_SIDE}"
-
-    def seconds(rows: int) -> float:
-        return _seconds(lambda: anybit.matmul_4bit(matrix[:rows], next(turns), precision=precision))
-
-    one, many = seconds(1), seconds(256)
-    stored = weights[0].packed.nbytes + weights[0].absmax.nbytes
+    # One row meets so many weights that they come from memory, and not from cache.
+    one, stored = _core.time_product(_SIDE, 1, precision, 300_000_000)
+    many, _ = _core.time_product(_SIDE, 256, precision, 0)
     yield Result(f"{name}, 1 row", 1000 * one, "ms", "read", stored / one)
     limit = _LIMIT_OF[precision]
     yield Result(f"{name}, 256 rows", 1000 * many, "ms", limit, 256 * _SIDE**2 / many)

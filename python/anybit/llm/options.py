@@ -106,6 +106,7 @@ class Options:
 
 def read_sampling_defaults(model: Path) -> dict[str, Any]:
     """From generation_config.json, or from what a GGUF file has kept of it."""
+    config: dict[str, Any]
     if model.is_file():
         metadata = gguf.read_keys(model)
         config = {k: metadata.get(f"general.sampling.{key}") for k, key in _RECOMMENDED.items()}

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from anybit import _core, hub
-from anybit import calibration as texts
 from anybit._core import InvalidArgument
 from anybit.choices import StoredQuant
 from anybit.llm.options import whole
+from anybit.quantizing import calibration as texts
 from anybit.system.files import expand
 from anybit.system.progress import progress_bar
 from anybit.text import gguf_export

@@ -50,7 +50,7 @@ const MethodRow& find_method(const Json& settings) {
 
 }  // namespace
 
-std::string_view to_string(Method method) {
+std::string_view name_of(Method method) {
   const auto* row = std::ranges::find(kMethods, method, &MethodRow::method);
   return row != kMethods.end() ? row->name : method == Method::gguf ? "gguf" : "none";
 }

@@ -20,7 +20,7 @@ enum class Method : std::uint8_t {
   mxfp4
 };
 
-std::string_view to_string(Method method);
+std::string_view name_of(Method method);
 /// Whether the method fixes the form of every layer. bitsandbytes' layers each say what they are,
 /// and its head is narrowed as if the model had been quantized while it loads.
 inline bool runs_as_stored(Method method) {

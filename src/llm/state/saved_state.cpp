@@ -68,10 +68,11 @@ std::vector<std::uint8_t> SequenceState::save() const {
   std::vector<Checkpoint> window, recurrent;
   for_each_checkpoint([&](const SlotPool& pool, std::size_t position, const Slot& slot) {
     (&pool == &pool_.windows ? window : recurrent).push_back({&pool, position, &slot});
-    if (recurrent.size() > kSavedRecurrentStates) recurrent.erase(recurrent.begin());
   });
   if (has_both_checkpoints()) window.push_back({});  // Position 0 parts the two kinds.
-  window.insert(window.end(), recurrent.begin(), recurrent.end());
+  for (const Checkpoint& late :
+       std::span(recurrent).last(std::min(recurrent.size(), kSavedRecurrentStates)))
+    window.push_back(late);
 
   const std::size_t page_bytes = tokens_.size() * key_.bytes_per_token;
   std::size_t size = sizeof(Header) + bytes_of(tokens_).size() + page_bytes + sizeof(Digest);
