@@ -12,6 +12,10 @@ namespace {
 Tensor product_4bit(const Tensor& x, const Quantized4Bit& w, const Tensor& bias,
                     Precision precision, bool backward) {
   const WeightFormat format = format_of(w.type, w.blocksize, w.nested_absmax.defined());
+  if (w.absmax.defined() && !w.nested_absmax.defined() && w.blocksize > 0) {
+    const TensorType type = w.absmax.type();  // The op would call it by another name.
+    ops::Operand{"absmax", &type}.expect_flat(DType::f32, ceil_div(w.shape.size(), w.blocksize));
+  }
   return call(ops::QuantizedMatmul{format, w.shape, precision, backward},
               {x, bias, w.packed, w.absmax, w.nested_absmax, w.nested_code, w.nested_offset})[0];
 }

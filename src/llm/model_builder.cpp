@@ -4,6 +4,13 @@
 #include "llm/state/slot_pool.hpp"
 
 namespace anybit::llm {
+namespace {
+
+void expect_of_graph(bool holds, std::string_view rule) {
+  if (!holds) throw InvalidArgument(concat("the architecture ", rule));
+}
+
+}  // namespace
 
 ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& registry,
                            const ModelOptions& options)
@@ -55,6 +62,7 @@ void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned)
 }
 
 ValueId ModelBuilder::input(Input which) {
+  expect_of_graph(info_.planned_positions != 0, "must call set_context_length first");
   const auto& [name, rows] = kInputs.at(static_cast<std::size_t>(which));
   const Shape table{Model::kBatchSequences, ops::KvLayout::pages_for(info_.planned_positions)};
   const Shape shape = rows == RowPer::sequence ? table : Shape{info_.batch_tokens};
@@ -64,6 +72,13 @@ ValueId ModelBuilder::input(Input which) {
 }
 
 ValueId ModelBuilder::state(StateKind kind, const TensorType& slot, std::int64_t run) {
+  expect_of_graph(!only_wanted_rows_,
+                  "must call wanted_rows after the last layer that keeps a state");
+  expect_of_graph(slot.shape.rank() > 1 && slot.shape[0] == 1,
+                  "must give a state's shape a leading 1");
+  expect_of_graph(kind == StateKind::recurrent ||
+                      (run > 0 && slot.shape.size() % (ops::kPageTokens * run) == 0),
+                  "must give a page the shape [1, any, kPageTokens, run]");
   info_.state.push_back({kind, slot, graph_.inputs().size(), run});
   return input(kind == StateKind::recurrent ? "cells" : "pages",
                {slot.dtype, slot.shape.with(0, kMostSlots)});
@@ -177,13 +192,15 @@ ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::str
 
 ModelBuilder::KeysAndValues ModelBuilder::cached(ValueId k, ValueId v, std::int64_t head_size,
                                                  std::int64_t window) {
+  expect_of_graph(head_size > 0 && width_of(k) % head_size == 0,
+                  "must give keys that are whole heads");
   // A window's checkpoints take up to three windows, so forgetting pays only in a longer context.
   const bool forgets = window != 0 && 4 * window <= info_.context_length;
   const StateKind kind = forgets ? StateKind::window : StateKind::pages;
   if (forgets) info_.window = std::max(info_.window, window);
   const std::int64_t heads = width_of(k) / head_size;
   const std::int64_t extra = ops::KvBytes::extra_in(state_dtype_);
-  KeysAndValues kv{.k = k, .v = v};
+  KeysAndValues kv{.k = k, .v = v, .window = window};
   kv.key_cache = state(kind, {state_dtype_, ops::KvLayout{heads, head_size + extra}.keys(1)});
   kv.page_table = input(forgets ? Input::window_table : Input::page_table);
   if (!v) return kv;
@@ -197,7 +214,9 @@ ModelBuilder::KeysAndValues ModelBuilder::cached(ValueId k, ValueId v, std::int6
 // A layer that shares keys and values writes them again, which changes nothing and costs little.
 ValueId ModelBuilder::attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv,
                                 ValueId sinks) {
-  op.value_size = kv.value_size;
+  expect_of_graph(kv.window == 0 || (op.window != 0 && op.window <= kv.window),
+                  "must not attend beyond the window that it gave to cached");
+  if (kv.value_size != 0) op.value_size = kv.value_size;
   return add(op, {q, kv.k, kv.v, kv.key_cache, kv.value_cache, input(Input::places),
                   input(Input::sequences), kv.page_table, sinks});
 }
@@ -220,6 +239,7 @@ void ModelBuilder::head(ValueId x, const Embedding& table, float cap) {
     info_.output_size = width_of(x);
     return output("states", x);
   }
+  expect_of_graph(only_wanted_rows_, "must call wanted_rows before head");
   const ValueId logits =
       product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, &table);
   output("logits", cap == 0 ? logits : add(ops::SoftCap{.cap = cap}, {logits}));

@@ -36,7 +36,8 @@ class ModelBuilder {
   }
   /// For a model that generates no text. Call before anything is built.
   void set_task(Task task);
-  /// Call before anything is built. `planned` leaves room for saved sessions that are longer.
+  /// Every architecture calls it before anything is built. `planned` leaves room for saved sessions
+  /// that are longer.
   void set_context_length(std::int64_t tokens, std::int64_t planned = 0);
 
   /// These two come before anything is built too. With the first, a batch may bring rows in place
@@ -53,8 +54,9 @@ class ModelBuilder {
     return graph_.input(std::move(name), largest);
   }
   void output(std::string name, ValueId value) { graph_.output(value, std::move(name)); }
-  /// A tensor that the sequences keep, with a slot of this type for each page or state. `run` is as
-  /// in `StateTensor`.
+  /// A tensor that the sequences keep, with a slot of this type for each page or state. Its shape
+  /// has a leading 1. The rest of a page is [any, kPageTokens, run], so that it can be cut at a
+  /// token.
   ValueId state(StateKind kind, const TensorType& slot, std::int64_t run = 1);
   ValueId add(const ops::Op& op, std::vector<ValueId> inputs) {
     return graph_.add(op, std::move(inputs));
@@ -84,15 +86,19 @@ class ModelBuilder {
     ValueId k, v, key_cache, value_cache, page_table;
     /// As in `PagedAttention`. Without `v`, the architecture sets it.
     std::int64_t value_size = 0;
+    /// How far back it keeps them, or 0 for all the way.
+    std::int64_t window = 0;
   };
   /// With a `window`, older positions may be forgotten. The values may be narrower than the keys,
   /// or left out.
   KeysAndValues cached(ValueId k, ValueId v, std::int64_t head_size, std::int64_t window = 0);
   /// Layers may share `kv`.
   ValueId attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv, ValueId sinks = {});
-  /// An op of ops/recurrent.hpp. Its cells, each of this shape, and their numbers follow `inputs`.
+  /// An op of ops/recurrent.hpp. Its cells and their numbers follow `inputs`. The shape of one
+  /// cell has a leading 1.
   ValueId recurrent(const ops::Op& op, std::vector<ValueId> inputs, const Shape& one_cell);
-  /// The rows of x whose logits are wanted. After the last attention no other row matters.
+  /// The rows of x whose logits are wanted. After the last attention or recurrent op, no other row
+  /// matters.
   ValueId wanted_rows(ValueId x);
   bool has_only_wanted_rows() const { return only_wanted_rows_; }
   /// Ends the graph. `table` is the embedding of the tokens. A `cap` bounds the logits softly. For

@@ -36,6 +36,24 @@ std::shared_ptr<const Model> model_of(const std::string& kind, const ModelOption
       .load(options);
 }
 
+TEST(AnArchitecture, IsToldOfASlipWhileItIsBuilt) {
+  const auto build = [](std::int64_t head_size, std::int64_t window, bool ends_early) {
+    const auto graph = [&](ModelBuilder& b) {
+      const Decoder d(b);
+      ValueId x = b.token_rows(d.tokens);
+      if (ends_early) x = b.wanted_rows(x);
+      b.head(b.attention({.window = window}, x, b.cached(x, x, head_size, 40)), d.tokens);
+    };
+    load_with(graph, TinyModel().path(), {});
+  };
+  EXPECT_THAT([&] { build(0, 40, false); }, fails_with<InvalidArgument>("whole heads"));
+  EXPECT_THAT([&] { build(16, 0, false); }, fails_with<InvalidArgument>("beyond the window"));
+  EXPECT_THAT([&] { build(16, 41, false); }, fails_with<InvalidArgument>("beyond the window"));
+  EXPECT_THAT([&] { build(16, 40, true); }, fails_with<InvalidArgument>("wanted_rows after"));
+  EXPECT_THAT([&] { build(16, 40, false); },
+              fails_with<InvalidArgument>("wanted_rows before head"));
+}
+
 class StateOf : public testing::TestWithParam<std::string> {
  protected:
   Tensor cold(const Tokens& tokens) const { return Session(model).feed(tokens); }
@@ -101,6 +119,25 @@ TEST_P(StateOf, SurvivesACrowdWithDraftsAndTooLittleMemory) {
     EXPECT_TRUE(answer.tokens == alone(model, request_of(id))) << id;
   EXPECT_GT(engine.stats().set_aside, 0);
   EXPECT_EQ(engine.stats().held_bytes, 0);
+}
+
+TEST_P(StateOf, WaitsWhereTheMemoryLimitHoldsOnlyAFewRequests) {
+  const auto request_of = [](RequestId id) {
+    Request request = parting_at(180, 1);
+    request.prompt[0] = static_cast<std::int32_t>(id);
+    return request;
+  };
+  Engine engine(model, {.memory = 1 << 26, .speculation = {}});
+  engine.submit(request_of(1));
+  std::size_t held = 0;
+  drain(engine, [&](const auto&) { held = std::max(held, engine.stats().held_bytes); });
+  for (RequestId id = 2; id <= 24; ++id) engine.submit(request_of(id));
+  const auto answers = [&] {
+    const ScopedLimit limit(set_memory_limit, get_active_memory() + held);
+    return drain(engine);
+  }();
+  for (const auto& [id, answer] : answers)
+    EXPECT_TRUE(answer.tokens == alone(model, request_of(id))) << id;
 }
 
 TEST_P(StateOf, HasTheBitsOfAColdRunWhereverASessionGoes) {

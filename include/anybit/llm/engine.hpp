@@ -15,7 +15,8 @@ struct EngineOptions {
   /// How many requests are computed at once, up to `Model::kBatchSequences`. Others wait.
   std::int64_t parallel = 32;
   /// The most bytes for the keys and values of all requests. Past it, requests wait, or are
-  /// preempted and go on later. One request's windows and recurrent state come on top. With 0 it is
+  /// preempted and go on later. One request's windows and recurrent state come on top. Pages,
+  /// windows and recurrent states each keep the memory that they have once needed. With 0 it is
   /// half of the memory that the limit leaves.
   std::size_t memory = 0;
   /// While any request is generating, a step reads at most so many tokens of others' prompts.

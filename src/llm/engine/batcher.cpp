@@ -4,6 +4,14 @@
 #include <thread>
 
 namespace anybit::llm {
+namespace {
+
+std::exception_ptr no_room() {
+  return std::make_exception_ptr(
+      OutOfMemory("out of memory: the memory limit leaves no room for this request's tokens"));
+}
+
+}  // namespace
 
 Batcher::Batcher(const Model& model, BatchRunner& runner, EngineOptions options,
                  std::size_t logit_rows)
@@ -50,7 +58,12 @@ void Batcher::end(RequestId id, StopReason reason, std::exception_ptr error) {
   if (!node) return;
   Job& job = node.mapped();
   if (!job.in_session) {
-    if (options_.cache && reason != StopReason::error) job.state->store(*options_.cache);
+    try {
+      if (options_.cache && reason != StopReason::error) job.state->store(*options_.cache);
+    } catch (...) {
+      reason = StopReason::error;
+      error = std::current_exception();
+    }
     release(id, job);
   }
   job.sequence.stats().stop_reason = reason;
@@ -90,6 +103,7 @@ void Batcher::make_room_to_generate() {
       ++next;
       continue;
     }
+    if (running_.size() == 1) return end(id, StopReason::error, no_room());
     Jobs::node_type youngest = running_.extract(std::prev(running_.end()));
     release(youngest.key(), youngest.mapped());
     waiting_.insert(std::move(youngest));
@@ -109,9 +123,7 @@ void Batcher::admit() {
     }
     job->second.state->rewind(0);
     if (!running_.empty()) return;  // Smaller ones do not overtake it, or it might wait for ever.
-    end(job->first, StopReason::error,
-        std::make_exception_ptr(OutOfMemory(
-            "out of memory: the memory limit leaves no room for this request's tokens")));
+    end(job->first, StopReason::error, no_room());
   }
 }
 

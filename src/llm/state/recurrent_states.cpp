@@ -25,11 +25,20 @@ void RecurrentStates::rewind(std::size_t length) noexcept {
   while (states_.size() > committed_ || (!states_.empty() && states_.back().position > length))
     states_.pop_back();
   committed_ = states_.size();
+  reserved_ = {};
 }
 
 void RecurrentStates::append(std::size_t position, Slot slot) {
   states_.push_back({position, std::move(slot), true});
   committed_ = states_.size();
+}
+
+void RecurrentStates::reserve() {
+  if (states_.empty() || states_.back().slot.has_other_holders()) {
+    pool_.recurrent.make_writable(reserved_);
+  } else {
+    reserved_ = {};
+  }
 }
 
 void RecurrentStates::begin(const Landmarks& landmarks, std::size_t drafts,
@@ -42,7 +51,7 @@ void RecurrentStates::begin(const Landmarks& landmarks, std::size_t drafts,
   for (std::size_t row = 0; row < from.size(); ++row) {
     from[row] = states_.empty() ? -1 : states_.back().slot.index();
     if (states_.empty()) {
-      states_.push_back({1, pool_.recurrent.take(), false});
+      states_.push_back({1, std::move(reserved_), false});
     } else {
       advance(landmarks, row + drafts >= from.size());
     }
@@ -56,7 +65,7 @@ void RecurrentStates::advance(const Landmarks& landmarks, bool keeps) {
   const std::size_t at = last.position;
   mark_if_checkpoint(last, landmarks);
   keeps |= landmarks.step > 1 && at > landmarks.near_end && at % landmarks.step == 0;
-  Slot next = last.slot.has_other_holders() ? pool_.recurrent.take()
+  Slot next = last.slot.has_other_holders() ? std::move(reserved_)
               : keeps || last.lasting       ? pool_.take_spare()
                                             : Slot();
   if (!next) {

@@ -50,8 +50,11 @@ class RecurrentStates {
   /// A checkpoint that is later than all that it has.
   void append(std::size_t position, Slot slot);
 
-  /// Gives the next rows their slots, as the recurrent ops take them. It can go back to before each
-  /// of the last `drafts` rows. Until `commit`, it does not count on anything that the rows write.
+  /// Takes the slot that the next row needs, if it cannot use the last. Throws OutOfMemory.
+  void reserve();
+  /// After `reserve`, gives the next rows their slots, as the recurrent ops take them. It can go
+  /// back to before each of the last `drafts` rows. Until `commit`, it does not count on anything
+  /// that the rows write.
   void begin(const Landmarks& landmarks, std::size_t drafts, std::span<std::int32_t> from,
              std::span<std::int32_t> to);
   void commit(const Landmarks& landmarks);
@@ -64,6 +67,7 @@ class RecurrentStates {
 
   StatePool& pool_;
   std::vector<State> states_;
+  Slot reserved_;
   /// The states from here on are being written.
   std::size_t committed_ = 0;
 };

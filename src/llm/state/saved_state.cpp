@@ -116,7 +116,7 @@ bool SequenceState::load(const SavedState& saved) {
     return std::exchange(rest, rest.subspan(count)).first(count);
   };
   const std::span<const std::byte> pages = next(length * key_.bytes_per_token);
-  reserve(length);
+  pages_.make_writable(0, length);
   pages_.write({0, length, {const_cast<std::byte*>(pages.data()), pages.size()}}, 0, length);
 
   SlotPool* pool = pool_.windows.is_used() ? &pool_.windows : &pool_.recurrent;

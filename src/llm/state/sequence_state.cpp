@@ -103,15 +103,20 @@ void SequenceState::forget_old_window_pages() {
   }
 }
 
+void SequenceState::reserve(std::size_t end) {
+  pages_.make_writable(computed_, end);
+  if (pool_.recurrent.is_used()) recurrent_.reserve();
+  if (!pool_.windows.is_used()) return;
+  forget_old_window_pages();
+  const auto rows = static_cast<std::size_t>(pool_.info.batch_tokens);
+  window_.make_writable(computed_, std::min(end, computed_ + rows));
+}
+
 void SequenceState::begin(std::size_t count, std::size_t drafts, const Places& places) {
   const std::size_t end = computed_ + count;
   reserve(end);
   pages_.list(places.pages, end);
-  if (pool_.windows.is_used()) {
-    forget_old_window_pages();
-    window_.make_writable(computed_, end);
-    window_.list(places.window_pages, end);
-  }
+  if (pool_.windows.is_used()) window_.list(places.window_pages, end);
   if (pool_.recurrent.is_used()) recurrent_.begin(landmarks_, drafts, places.from, places.to);
 }
 

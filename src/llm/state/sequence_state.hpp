@@ -48,8 +48,9 @@ class SequenceState {
   }
   /// What a sequence of this length tends to hold besides its pages.
   std::size_t bytes_beside_pages(std::size_t length) const;
-  /// Takes the pages for the positions up to `end`. Throws OutOfMemory.
-  void reserve(std::size_t end) { pages_.make_writable(computed_, end); }
+  /// Takes the pages for the positions up to `end`, and what else the next pass cannot do without.
+  /// Throws OutOfMemory.
+  void reserve(std::size_t end);
   /// Keeps only the first `length` tokens, and gives up the pages that it has reserved beyond them.
   void rewind(std::size_t length) noexcept;
 

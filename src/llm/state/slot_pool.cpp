@@ -53,7 +53,9 @@ void SlotPool::grow_to(std::size_t count) {
 void SlotPool::reserve(std::size_t count) {
   const std::size_t needed = std::max(held_.size() + count, size());
   if (count <= free_.size() || (needed == size() && needed >= growth_.for_idle)) return;
-  const std::size_t most = needed < growth_.for_idle ? growth_.for_idle : growth_.ceiling;
+  const std::size_t most = needed < growth_.for_idle   ? growth_.for_idle
+                           : needed <= growth_.ceiling ? growth_.ceiling
+                                                       : std::size_t{kMostSlots};
   const std::size_t wanted = std::max(needed / growth_.divisor, growth_.least);
   for (std::size_t more = std::min(wanted, most - std::min(most, needed));; more /= 4) {
     try {

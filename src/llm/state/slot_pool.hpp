@@ -58,7 +58,7 @@ class SlotPool {
   struct Growth {
     /// It takes its size divided by this, and at least `least`,
     std::size_t divisor, least;
-    /// but does not go past this size for the sake of those.
+    /// but stops at this size, which it is not expected to outgrow.
     std::size_t ceiling;
     /// Up to this size, it would rather grow than reuse an idle slot.
     std::size_t for_idle = 0;

@@ -17,10 +17,10 @@ SlotPool::Growth growth_of(const ModelInfo& info, StateKind kind,
 
   // A model may have no tensors in its pages, but their names take memory too.
   const std::size_t bytes = info.slot_bytes(kind) != 0 ? info.slot_bytes(kind) : 1 << 14;
-  const std::size_t idle_bytes =
-      kind == StateKind::pages
-          ? sharing->idle_bytes
-          : std::min({sharing->idle_bytes, sharing->budget / 4, StatePool::kUsualIdleBytes});
+  // No kind can use another's memory, so each of several keeps only a part of the budget idle.
+  const bool is_mixed = info.window != 0 || info.slot_bytes(StateKind::recurrent) != 0;
+  std::size_t idle_bytes = std::min(sharing->idle_bytes, sharing->budget / (is_mixed ? 4 : 1));
+  if (kind != StateKind::pages) idle_bytes = std::min(idle_bytes, StatePool::kUsualIdleBytes);
   const std::size_t ceiling = std::min<std::size_t>(sharing->budget / bytes, kMostSlots);
   const std::size_t for_idle = std::min(idle_bytes / bytes, ceiling);
   // Memory that is not written yet takes up no RAM, so large steps cost little, and copy less.
