@@ -28,13 +28,13 @@ void check_tokens(const ModelInfo& info, TokenSpan tokens, std::size_t after,
   }
 }
 
-const Model& expect_generator(const Model& model) {
-  if (const Task task = model.info().task; task != Task::generation) {
+const Model& expect_generator(const std::shared_ptr<const Model>& model) {
+  if (const Task task = model->info().task; task != Task::generation) {
     throw InvalidArgument(concat("the model is for ", to_string(task),
                                  ", and generates no text; use ",
                                  task == Task::embedding ? "embed" : "rerank"));
   }
-  return model;
+  return *model;
 }
 
 BatchRunner::BatchRunner(const Model& model, StatePool& pool, std::int64_t most_pieces)

@@ -28,7 +28,7 @@ struct Piece {
 void check_tokens(const ModelInfo& info, TokenSpan tokens, std::size_t after, std::int64_t context);
 
 /// Gives the model. Throws InvalidArgument unless it generates text.
-const Model& expect_generator(const Model& model);
+const Model& expect_generator(const std::shared_ptr<const Model>& model);
 
 /// The working memory for batches. Running one allocates nothing, unless a state has to grow.
 class BatchRunner {

@@ -10,7 +10,7 @@ struct Session::Parts {
   Parts(std::shared_ptr<const Model> own, const std::string& name)
       : model(std::move(own)),
         adapter(name),
-        pool(expect_generator(*model)),
+        pool(expect_generator(model)),
         runner(*model, pool, 1),
         state(pool, name),
         logits(Tensor::empty(DType::f32, {model->info().vocab_size})) {

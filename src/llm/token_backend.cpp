@@ -16,7 +16,7 @@ namespace {
 /// The memory of a first state, and of all that were forked from it.
 struct Lineage {
   explicit Lineage(std::shared_ptr<const Model> own)
-      : model(std::move(own)), pool(expect_generator(*model)) {}
+      : model(std::move(own)), pool(expect_generator(model)) {}
 
   std::shared_ptr<const Model> model;
   /// Held while a state of the pool is read, computed or destroyed.

@@ -155,7 +155,7 @@ TEST_F(Engines, SharePrefixPagesButNotBetweenAdapters) {
 TEST_F(Engines, DraftForEveryStream) {
   const auto model = tiny.load();
   Engine engine(model, {.speculation = {false, model, false}});  // It is always right.
-  for (unsigned seed = 1; seed <= 3; ++seed)
+  for (std::size_t seed = 1; seed <= 3; ++seed)
     engine.submit(
         {.prompt = TinyModel::prompt(90 * seed), .max_tokens = 41, .end_tokens = Tokens{}});
   for (const auto& [id, answer] : drain(engine)) {

@@ -97,6 +97,7 @@ def test_the_state_does_not_grow_with_the_text_as_keys_do(folder, cold):
 
     # A recurrent state has one more checkpoint or two for each doubling.
     more = 0 if "windows" in folder.name else 8 * describe(folder)["fixed_state_bytes"]
-    assert beside_the_keys(16000) <= beside_the_keys(2000) + more
+    # Both end at the same place in a batch, so that their windows lie across as many pages.
+    assert beside_the_keys(16000) <= beside_the_keys(16000 - 55 * 256) + more
     if folder.name.startswith("only"):
         assert describe(folder)["state_bytes_per_token"] == 0

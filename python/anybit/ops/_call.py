@@ -58,7 +58,10 @@ def product(
 ) -> Array:
     """`quantized_matmul`, with the tensors that these `weights` are stored in."""
     attributes.setdefault("shape", shape_of(stored[0]))
-    result: Array = run(_core.product_op(weights, nested, **attributes), (x, bias, *stored))[0]
+    try:
+        result: Array = run(_core.product_op(weights, nested, **attributes), (x, bias, *stored))[0]
+    except _core.InvalidArgument as error:  # Callers know the scales by bitsandbytes' name.
+        raise _core.InvalidArgument(str(error).replace(": scales is", ": absmax is")) from None
     return result
 
 

@@ -67,7 +67,7 @@ struct Engine::State {
 
 Engine::Engine(std::shared_ptr<const Model> model, const EngineOptions& options) {
   if (!model) throw InvalidArgument("engine: the model is null");
-  const EngineOptions settled = checked(expect_generator(*model).info(), options);
+  const EngineOptions settled = checked(expect_generator(model).info(), options);
   state_ = std::make_unique<State>(std::move(model), settled, options.memory != 0);
 }
 

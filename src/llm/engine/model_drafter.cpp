@@ -9,7 +9,7 @@ class ModelDrafter final : public Drafter {
  public:
   ModelDrafter(std::shared_ptr<const Model> model, std::int64_t vocab_size)
       : model_(std::move(model)),
-        pool_(expect_generator(*model_), Model::kBatchSequences,
+        pool_(expect_generator(model_), Model::kBatchSequences,
               StatePool::Sharing{SIZE_MAX, StatePool::kUsualIdleBytes / 4}),
         runner_(*model_, pool_, Model::kBatchSequences),
         shared_vocabulary_(static_cast<std::size_t>(std::min(vocab_size, pool_.info.vocab_size))) {}
