@@ -71,9 +71,9 @@ def test_gives_the_greedy_tokens_of_the_cpu_and_keeps_its_state_there(backend):
     assert result["tokens"] == generated("cpu")["tokens"]
     assert len(result["tokens"]) == 8
     assert {place["backend"] for place in result["placements"] if not place["folded"]} == {backend}
-    # For each token after the first, four numbers and the table of 256 pages go in, and the logits
+    # For each token after the first, five numbers and the table of 256 pages go in, and the logits
     # come out.
-    assert result["copied"]["output"] == {"to_device": 7 * 4 * (4 + 256), "to_host": 7 * 4 * 49152}
+    assert result["copied"]["output"] == {"to_device": 7 * 4 * (5 + 256), "to_host": 7 * 4 * 49152}
     assert result["copied"]["loading"]["to_device"] > 100e6
 
 
@@ -288,7 +288,9 @@ def test_a_device_serves_an_adapter_for_each_request_with_nothing_falling_back(b
     engine = anybit.Engine(model)
     answers = {name: engine.submit("A fish.", adapter=name, **options) for name in (None, "a", "b")}
     for name, answer in answers.items():
-        alone = anybit.load(base, backend="cpu", precision="exact", adapter=adapters.get(name))
+        alone = anybit.load(
+            base, quant="nf4", backend="cpu", precision="exact", adapter=adapters.get(name)
+        )
         assert answer.finish() == alone.generate("A fish.", **options).finish()
     engine.close()
     assert len({answer.text for answer in answers.values()}) == 3
