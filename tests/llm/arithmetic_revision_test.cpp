@@ -42,6 +42,7 @@ const std::vector<Recorded> kRecorded{
     {"SSE4 families", "7d61ac1535673140", "da25d61e25ce7068"},
     {"SSSE3 families", "d896128c0b354490", "da25d61e25ce7068"},
     {"EMU128 families", "3acedfda49e68b98", "6ecd32fbb670a9e5"},
+    {"none families", "fd1ea2f63f80a6e0", "edc80169663cea53"},
 };
 
 /// Weights that do not depend on the standard library's distributions.

@@ -122,6 +122,7 @@ TEST_P(StateOf, SurvivesACrowdWithDraftsAndTooLittleMemory) {
 }
 
 TEST_P(StateOf, WaitsWhereTheMemoryLimitHoldsOnlyAFewRequests) {
+  if (cpu_targets()[0] == "none") GTEST_SKIP() << "the reference kernels allocate";
   const auto request_of = [](RequestId id) {
     Request request = parting_at(180, 1);
     request.prompt[0] = static_cast<std::int32_t>(id);
@@ -136,8 +137,10 @@ TEST_P(StateOf, WaitsWhereTheMemoryLimitHoldsOnlyAFewRequests) {
     const ScopedLimit limit(set_memory_limit, get_active_memory() + held);
     return drain(engine);
   }();
-  for (const auto& [id, answer] : answers)
+  for (const auto& [id, answer] : answers) {
+    ASSERT_EQ(answer.stats.stop_reason, StopReason::max_tokens) << id;
     EXPECT_TRUE(answer.tokens == alone(model, request_of(id))) << id;
+  }
 }
 
 TEST_P(StateOf, HasTheBitsOfAColdRunWhereverASessionGoes) {
