@@ -1,5 +1,7 @@
 """What one client sends must not show in what another is told."""
 
+import socket
+
 import httpx
 import pytest
 
@@ -54,7 +56,11 @@ def test_without_keys_addresses_share_nothing(tiny):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "192.0.2.1"])
 def test_listening_beyond_loopback_needs_a_key(tiny, host):
-    assert_one_line_error(anybit_command("serve", tiny, "--host", host), "--api-key", "--open")
+    """The port is taken, so nothing is served there even if the check is lost."""
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        result = anybit_command("serve", tiny, "--host", host, "--port", port)
+    assert_one_line_error(result, "--api-key", "--open")
 
 
 @pytest.mark.parametrize("option", [["--open"], ["--api-key", "k"]])
