@@ -126,6 +126,7 @@ def test_a_stream_that_has_fallen_behind_lets_the_loop_run(model):
         await Answer(service, ChatCompletion)(scope, left.wait, send)
 
     asyncio.run(answer())
+    assert sent[0]["status"] == 200
     assert len(sent) < 7
 
 
