@@ -11,9 +11,9 @@ from anybit import hub
 from anybit.llm.model import DEFAULT_WINDOW
 from engines import Engine
 from formats import TEXT, quality
+from gguf_writing import quantize_with_llama_cpp
 from models import WEIGHTS
 from peers import silence_llama_cpp
-from shapes import quantize_with_llama_cpp
 
 FORMATS = ("Q8_0", "Q4_K_M")
 ROUNDS = 3

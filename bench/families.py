@@ -108,7 +108,7 @@ def _write(path: Path, architecture: str, layout: Layout, donor: Path) -> None:
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(donor).tensors}
     keys, tensors = layout
     writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
-    writer.add_context_length(shapes.CONTEXT)
+    writer.add_context_length(shapes.LLAMA_1B.context)
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_vocab_size(tensors["token_embd.weight"][0])
     writer.add_tokenizer_model("none")

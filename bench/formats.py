@@ -14,9 +14,10 @@ import anybit
 from anybit import hub
 from anybit.llm.model import DEFAULT_WINDOW
 from engines import Engine, measure
+from gguf_writing import gguf_files
 from models import FORMATS, WEIGHTS
 from settings import Settings
-from shapes import SMOLLM2_135M, Shape, Weights, gguf_files, seeded_weights
+from shapes import SMOLLM2_135M, Shape, Weights, seeded_weights
 from worker import Worker
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,8 +7,9 @@ from statistics import median
 import anybit
 from comparison import Comparison
 from engines import Engine, Engines, LlamaBench, MemoryRead, Samples, measure
+from gguf_writing import gguf_files
 from settings import Settings
-from shapes import LLAMA_1B, SMOLLM2_135M, Shape, checkpoint, gguf_files, seeded_weights
+from shapes import LLAMA_1B, SMOLLM2_135M, Shape, checkpoint, seeded_weights
 
 WEIGHTS = Path(__file__).parents[1] / "build/bench-models"
 FORMATS = ["Q4_0", "IQ4_NL", "Q4_K_M", "Q8_0"]

@@ -1,20 +1,16 @@
-"""Checkpoints of real shapes with seeded random weights, for anybit and for llama.cpp."""
+"""Llamas with seeded random weights, for the benchmarks and for tests that need no PyTorch."""
 
-import ctypes
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import gguf
-import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-CONTEXT = 8192
 #: Each tensor, with its name in transformers and in GGUF.
-Weights = Iterator[tuple[str, str, NDArray[np.floating]]]
+Weights = Iterable[tuple[str, str, NDArray[np.floating]]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +24,7 @@ class Shape:
     vocab: int
     rope_theta: float = 1e4
     eps: float = 1e-6
+    context: int = 8192
 
 
 SMOLLM2_135M = Shape("SmolLM2-135M", 30, 576, 1536, 9, 3, 49152)
@@ -42,11 +39,11 @@ def tensor_shapes(shape: Shape) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     for i in range(shape.layers):
         for ours, theirs, size in [
             ("input_layernorm", "attn_norm", (width,)),
+            ("post_attention_layernorm", "ffn_norm", (width,)),
             ("self_attn.q_proj", "attn_q", (width, width)),
             ("self_attn.k_proj", "attn_k", (kv_width, width)),
             ("self_attn.v_proj", "attn_v", (kv_width, width)),
             ("self_attn.o_proj", "attn_output", (width, width)),
-            ("post_attention_layernorm", "ffn_norm", (width,)),
             ("mlp.gate_proj", "ffn_gate", (inner, width)),
             ("mlp.up_proj", "ffn_up", (inner, width)),
             ("mlp.down_proj", "ffn_down", (width, inner)),
@@ -72,61 +69,20 @@ def config_of(shape: Shape) -> dict[str, object]:
         "num_attention_heads": shape.heads,
         "num_key_value_heads": shape.kv_heads,
         "vocab_size": shape.vocab,
-        "max_position_embeddings": CONTEXT,
+        "max_position_embeddings": shape.context,
         "tie_word_embeddings": True,
     }
 
 
+def write_checkpoint(shape: Shape, weights: Weights, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = {f"model.{name}.weight": tensor for name, _, tensor in weights}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config_of(shape), indent=1))
+
+
 def checkpoint(shape: Shape, root: Path) -> Path:
     """A folder that anybit loads. It is made once."""
-    folder = root / shape.name
-    if not (folder / "config.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        tensors = {f"model.{name}.weight": tensor for name, _, tensor in seeded_weights(shape)}
-        save_file(tensors, folder / "model.safetensors")
-        (folder / "config.json").write_text(json.dumps(config_of(shape)))
-    return folder
-
-
-def write_gguf(shape: Shape, weights: Weights, path: Path, blocks: object = None) -> None:
-    """Matrices of bytes are of the type `blocks`."""
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(shape.layers)
-    writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.inner)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_layer_norm_rms_eps(shape.eps)
-    writer.add_rope_freq_base(shape.rope_theta)
-    writer.add_vocab_size(shape.vocab)
-    writer.add_tokenizer_model("none")
-    for _, name, tensor in weights:
-        writer.add_tensor(f"{name}.weight", tensor, raw_dtype=blocks if tensor.ndim == 2 else None)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def quantize_with_llama_cpp(source: Path, name: str, out: Path) -> None:
-    options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")
-    unfinished = out.with_suffix(".tmp")
-    if llama_cpp.llama_model_quantize(bytes(source), bytes(unfinished), ctypes.byref(options)):
-        raise RuntimeError(f"llama.cpp could not quantize to {name}")
-    unfinished.rename(out)
-
-
-def gguf_files(shape: Shape, weights: Weights, formats: list[str], root: Path) -> dict[str, Path]:
-    """The weights, quantized by llama.cpp with its default settings. Each is made once."""
-    root.mkdir(parents=True, exist_ok=True)
-    paths = {name: root / f"{shape.name}-{name}.gguf" for name in formats}
-    source = root / "f16.tmp"
-    missing = [name for name, path in paths.items() if not path.exists()]
-    if missing:
-        write_gguf(shape, weights, source)
-    for name in missing:
-        quantize_with_llama_cpp(source, name, paths[name])
-    source.unlink(missing_ok=True)
-    return paths
+    if not (root / shape.name / "config.json").exists():
+        write_checkpoint(shape, seeded_weights(shape), root / shape.name)
+    return root / shape.name

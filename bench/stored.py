@@ -18,9 +18,10 @@ from safetensors.torch import save_file
 
 import anybit
 from comparison import Comparison
+from gguf_writing import write_gguf
 from models import WEIGHTS
 from settings import Settings
-from shapes import LLAMA_1B, checkpoint, config_of, tensor_shapes, write_gguf
+from shapes import LLAMA_1B, checkpoint, config_of, tensor_shapes
 
 #: With next to no head, which most formats leave as it is.
 SHAPE = replace(LLAMA_1B, name="layers of Llama-3.2-1B", vocab=512)

@@ -2,7 +2,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.c)
 list(FILTER sources EXCLUDE REGEX "/tests/(fuzz/[^/]*|plugins/.*|released/.*)$")
 add_library(anybit_test_cases OBJECT ${sources} ${PROJECT_SOURCE_DIR}/ext/extension.cpp)
 anybit_set_options(anybit_test_cases)
-target_include_directories(anybit_test_cases PRIVATE . ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/ext)
+target_include_directories(anybit_test_cases PRIVATE
+  . ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/ext ${PROJECT_SOURCE_DIR}/tools)
 target_link_libraries(anybit_test_cases PUBLIC anybit GTest::gmock_main nlohmann_json::nlohmann_json)
 # Tests spend their time in the library, so optimizing them only slows the build.
 target_compile_options(anybit_test_cases PRIVATE -O0)
@@ -39,7 +40,7 @@ gtest_discover_tests(anybit_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT ${t
 if(ANYBIT_FUZZ)
   add_executable(anybit_fuzz fuzz/fuzz.cpp)
   anybit_set_options(anybit_fuzz)
-  target_include_directories(anybit_fuzz PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(anybit_fuzz PRIVATE . ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tools)
   target_link_libraries(anybit_fuzz PRIVATE anybit GTest::gmock nlohmann_json::nlohmann_json)
   target_link_options(anybit_fuzz PRIVATE -fsanitize=fuzzer)
 endif()

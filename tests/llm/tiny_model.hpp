@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "io/safetensors_bytes.hpp"
+#include "report/llama_shape.hpp"
 #include "testing.hpp"
 
 namespace anybit::llm {
@@ -68,29 +69,13 @@ class TinyModel {
   /// `edit` may change the config and the weights before they are written.
   explicit TinyModel(const std::function<void(nlohmann::json&, NamedTensors&)>& edit = {},
                      const ModelSizes& sizes = {}) {
-    auto config = nlohmann::json::parse(R"({"model_type": "llama", "vocab_size": 101,
-        "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 700,
-        "tie_word_embeddings": true, "eos_token_id": 2})");
-    const std::int64_t width = config["hidden_size"] = sizes.width;
-    const std::int64_t inner = config["intermediate_size"] = sizes.inner;
-    config["num_hidden_layers"] = sizes.layers;
+    const report::ModelShape shape{"tiny", sizes.layers, sizes.width, sizes.inner, 4,
+                                   2,      kVocab,       kContext};
+    nlohmann::json config = report::config_of(shape);
+    config["eos_token_id"] = 2;
     NamedTensors weights;
-    const auto add = [&](const std::string& name, const Shape& shape) {
-      weights.add(name + ".weight", shape);
-    };
-    add("model.embed_tokens", {kVocab, width});
-    add("model.norm", {width});
-    for (std::int64_t i = 0; i < sizes.layers; ++i) {
-      const std::string layer = "model.layers." + std::to_string(i) + ".";
-      for (const char* name : {"input_layernorm", "post_attention_layernorm"})
-        add(layer + name, {width});
-      for (const char* name : {"self_attn.q_proj", "self_attn.o_proj"})
-        add(layer + name, {width, width});
-      for (const char* name : {"self_attn.k_proj", "self_attn.v_proj"})
-        add(layer + name, {width / 2, width});
-      for (const char* name : {"mlp.gate_proj", "mlp.up_proj"}) add(layer + name, {inner, width});
-      add(layer + "mlp.down_proj", {width, inner});
-    }
+    for (const report::Weight& weight : report::weights_of(shape))
+      weights.add(weight.name, weight.shape);
     if (edit) edit(config, weights);
     folder_.write("config.json", config.dump());
     folder_.write("generation_config.json", R"({"eos_token_id": [2, 5]})");

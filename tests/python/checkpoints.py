@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
 from tokenizers import (
     AddedToken,
     Tokenizer,
@@ -14,6 +13,8 @@ from tokenizers import (
     pre_tokenizers,
     processors,
 )
+
+from bench.shapes import Shape, tensor_shapes, write_checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -53,31 +54,12 @@ def llama2_tokenizer():
 
 
 def write_tiny_llama(folder):
-    shapes = {"embed_tokens": (256, 64), "norm": (64,)}
-    for name in ("input_layernorm", "post_attention_layernorm"):
-        shapes[f"layers.0.{name}"] = (64,)
-    for name in ("q", "k", "v", "o"):
-        shapes[f"layers.0.self_attn.{name}_proj"] = (64, 64)
-    for name in ("gate", "up", "down"):
-        shapes[f"layers.0.mlp.{name}_proj"] = (64, 64)
-    random = np.random.default_rng(0)
-    weights = {
-        f"model.{name}.weight": random.normal(0, 0.5, shape).astype(np.float32)
-        for name, shape in shapes.items()
-    }
-    config = {
-        "model_type": "llama",
-        "vocab_size": 256,
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "max_position_embeddings": 200,
-        "tie_word_embeddings": True,
-    }
-    folder.mkdir()
-    save_file(weights, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    shape, random = Shape("tiny", 1, 64, 64, 2, 2, 256, context=200), np.random.default_rng(0)
+    weights = [
+        (*names, random.normal(0, 0.5, size).astype(np.float32))
+        for *names, size in tensor_shapes(shape)
+    ]
+    write_checkpoint(shape, weights, folder)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     return folder
 

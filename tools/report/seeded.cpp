@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <cstring>
-#include <nlohmann/json.hpp>
 
 #include "anybit/timing.hpp"
 #include "core/text.hpp"
@@ -14,36 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::int64_t kContext = 8192;
-
-struct Weight {
-  std::string name, gguf_name;
-  Shape shape;
-};
-
-std::vector<Weight> weights_of(const ModelShape& m) {
-  const std::int64_t kv_width = m.width / m.heads * m.kv_heads;
-  const std::vector<Weight> layer{{"input_layernorm", "attn_norm", {m.width}},
-                                  {"self_attn.q_proj", "attn_q", {m.width, m.width}},
-                                  {"self_attn.k_proj", "attn_k", {kv_width, m.width}},
-                                  {"self_attn.v_proj", "attn_v", {kv_width, m.width}},
-                                  {"self_attn.o_proj", "attn_output", {m.width, m.width}},
-                                  {"post_attention_layernorm", "ffn_norm", {m.width}},
-                                  {"mlp.gate_proj", "ffn_gate", {m.inner, m.width}},
-                                  {"mlp.up_proj", "ffn_up", {m.inner, m.width}},
-                                  {"mlp.down_proj", "ffn_down", {m.width, m.inner}}};
-  std::vector<Weight> all{
-      {"model.embed_tokens.weight", "token_embd.weight", {m.vocabulary, m.width}},
-      {"model.norm.weight", "output_norm.weight", {m.width}}};
-  for (std::int64_t i = 0; i < m.layers; ++i) {
-    for (const auto& [name, gguf_name, shape] : layer) {
-      all.push_back({concat("model.layers.", i, ".", name, ".weight"),
-                     concat("blk.", i, ".", gguf_name, ".weight"), shape});
-    }
-  }
-  return all;
-}
-
 /// The size of random weights that keeps activations near 1.
 float size_for(const Shape& shape) {
   return shape.rank() == 1 ? 2 : 2 / std::sqrt(static_cast<float>(shape.columns()));
@@ -51,13 +20,7 @@ float size_for(const Shape& shape) {
 
 void write_safetensors(const fs::path& folder, const ModelShape& m) {
   fs::create_directories(folder);
-  const nlohmann::json config{
-      {"model_type", "llama"},          {"num_hidden_layers", m.layers},
-      {"hidden_size", m.width},         {"intermediate_size", m.inner},
-      {"num_attention_heads", m.heads}, {"num_key_value_heads", m.kv_heads},
-      {"vocab_size", m.vocabulary},     {"max_position_embeddings", kContext},
-      {"tie_word_embeddings", true}};
-  const std::string text = config.dump();
+  const std::string text = config_of(m).dump();
   NewFile file(folder / "config.json", NewFile::Access::usual);
   file.write(0, std::as_bytes(std::span(text)));
   file.commit(NewFile::Flush::lazy);
@@ -99,7 +62,7 @@ Tensor random_blocks(const io::GgufType& type, const Shape& shape, std::uint64_t
 void write_gguf(const fs::path& path, const ModelShape& m, std::string_view format) {
   const nlohmann::json keys{
       {"general.architecture", "llama"},       {"llama.attention.layer_norm_rms_epsilon", 1e-5},
-      {"llama.block_count", m.layers},         {"llama.context_length", kContext},
+      {"llama.block_count", m.layers},         {"llama.context_length", m.context},
       {"llama.embedding_length", m.width},     {"llama.feed_forward_length", m.inner},
       {"llama.attention.head_count", m.heads}, {"llama.attention.head_count_kv", m.kv_heads}};
   io::GgufWriter::Entries entries;

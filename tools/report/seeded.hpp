@@ -4,15 +4,9 @@
 #include <filesystem>
 #include <string_view>
 
-#include "anybit/core/tensor.hpp"
+#include "llama_shape.hpp"
 
 namespace anybit::report {
-
-/// Of a Llama, whose head is tied to its embedding.
-struct ModelShape {
-  std::string_view name;
-  std::int64_t layers, width, inner, heads, kv_heads, vocabulary;
-};
 
 inline constexpr ModelShape kLlama1B{"Llama-3.2-1B", 16, 2048, 8192, 32, 8, 128256};
 inline constexpr ModelShape kSmall{"small", 2, 256, 768, 4, 2, 1000};

@@ -77,7 +77,7 @@ void SequenceState::rewind(std::size_t length) noexcept {
 void SequenceState::expect_prompt(std::size_t end) {
   const std::size_t step = landmarks_.step;
   landmarks_.near_end = std::max((end - std::min(end, kOpeningTokens)) / step * step, computed_);
-  landmarks_.forks = {};
+  for (std::size_t& fork : landmarks_.forks) fork = fork > computed_ && fork < end ? fork : 0;
   if (tokens_.size() > computed_ + kShortWay) expect_fork(tokens_.size());
 }
 
