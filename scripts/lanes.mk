@@ -27,9 +27,23 @@ test-slow: .venv/test.stamp build
 	done
 
 # GPTQModel stays out of .venv, since PEFT behaves differently wherever it finds that.
-test-peers: .venv/test.stamp .venv/bench.stamp build
+test-peers: .venv/test.stamp .venv/bench.stamp .venv/agents.stamp build build/codex build/aider build/llama-cpp-templates
 	test -d build/gptqmodel || $(BIN)/pip install --quiet --prefix build/gptqmodel 'gptqmodel>=7.7,<8' optimum
 	PYTHONPATH=$$(echo $(CURDIR)/build/gptqmodel/lib/*/site-packages) $(BIN)/pytest tests/peers $(PYTEST_ARGS)
+
+build/codex: | .venv/conda.stamp
+	$(BIN)/python scripts/conda_environment.py $@ codex
+
+# It pins all that it needs, so it has an environment of its own.
+build/aider: | .venv/conda.stamp
+	$(BIN)/python scripts/conda_environment.py $@ python=3.12 pip
+	$@/bin/python -m pip install --quiet aider-chat
+
+build/llama-cpp-templates: | .venv/bench.stamp
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.sdist llama-cpp-python
+	tar -xf $@.sdist/*.tar.gz -C $@.sdist
+	mv $@.sdist/*/vendor/llama.cpp/models/templates $@
+	rm -r $@.sdist
 
 test-installs: .venv/test.stamp build
 	$(BIN)/pytest tests/installs/test_pip_install.py

@@ -36,7 +36,7 @@ from anybit._core import (
 )
 from anybit.choices import Precision, Quant, StopReason
 from anybit.llm.engine import Engine, EngineGeneration
-from anybit.llm.generation import Generation, ScoredToken
+from anybit.llm.generation import Generation, ScoredToken, ToolCall
 from anybit.llm.model import Model, Perplexity, load
 from anybit.llm.options import Options
 from anybit.ops.basic import (
@@ -111,6 +111,7 @@ __all__ = [
     "Session",
     "StopReason",
     "Tokenizer",
+    "ToolCall",
     "Unsupported",
     "__version__",
     "add",

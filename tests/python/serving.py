@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import subprocess
+import threading
 import time
 from contextlib import contextmanager
 
@@ -19,11 +20,14 @@ HI = {"messages": [{"role": "user", "content": "1"}]}
 #: A scripted model goes on for as long as it may not end.
 ENDLESS = HI | {"logit_bias": {"256": -100}}
 
+LOG_LINE = re.compile(r"\d\d:\d\d:\d\d [A-Z]+ \S.* (\d{3}|left) \| ")
+
 
 class Server:
     def __init__(self, process, url):
         self.process = process
         self.url = url
+        self.log = []
         self.port = int(url.rpartition(":")[2])
         self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
@@ -33,6 +37,15 @@ class Server:
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
         return {":".join([s.name, *s.labels.values()]): s.value for s in samples}
+
+    def prompt(self, body, path="/apply-template"):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()["prompt"]
+
+    def events(self, path, body, **options):
+        text = self.http.post(path, json=body | {"stream": True}, **options).text
+        return [json.loads(data) for data in re.findall(r"(?m)^data: (\{.*)", text)]
 
     def wait_until(self, **wanted):
         for _ in range(3000):
@@ -55,7 +68,7 @@ def connection(server, body, path=CHAT):
 
 @contextmanager
 def serve(model, *options, cache=("--no-cache",), program=ANYBIT, files=None):
-    """It must end well, and print nothing after its address: no prompt and no traceback.
+    """It must end well, and print only its log after its address: no traceback.
 
     `files` limits its file descriptors.
     """
@@ -68,9 +81,14 @@ def serve(model, *options, cache=("--no-cache",), program=ANYBIT, files=None):
             line = process.stdout.readline()
             found = re.search(r"http://127\.0\.0\.1:\d+$", line)
             assert found, line + process.stdout.read()
-            yield Server(process, found[0])
+            server = Server(process, found[0])
+            reading = threading.Thread(target=server.log.extend, args=[process.stdout])
+            reading.start()
+            yield server
             process.terminate()
-            printed = process.communicate(timeout=60)[0]
+            process.wait(60)
+            reading.join()
+            printed = "".join(line for line in server.log if not LOG_LINE.match(line))
             assert not printed, f"the server has printed:\n{printed[:4000]}"
             assert process.returncode == 0
         finally:

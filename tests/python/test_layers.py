@@ -77,7 +77,7 @@ def test_plugins_see_only_the_public_headers_and_the_core_none_of_theirs():
 
 PACKAGE = ROOT / "python/anybit"
 PYTHON_LAYERS = ["choices", "_core", "system", "ops", "bnb", "torch", "text", "hub", "llm"]
-PYTHON_LAYERS += ["quantizing", "__init__", "server", "batch", "cli", "__main__"]
+PYTHON_LAYERS += ["quantizing", "__init__", "protocols", "server", "batch", "cli", "__main__"]
 
 
 def python_imports():
@@ -135,3 +135,15 @@ def test_private_names_differ_within_a_folder():
         counts = Counter(name for file in files for name in private_names(file))
         assert counts
         assert [name for name, count in counts.items() if count > 1] == [], folder
+
+
+def test_a_protocol_knows_no_family_and_no_server():
+    """It has only the conversation's tools and the answer's parts in common with the dialects."""
+    imports = python_imports()
+    used = {
+        one for name, others in imports.items() if name.startswith("protocols") for one in others
+    }
+    assert {name for name in used if "dialect" in name} == {
+        "text.dialect.parts",
+        "text.dialect.tools",
+    }

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import anthropic
-import openai
 import pydantic
 import pytest
 import torch
@@ -113,8 +112,8 @@ def test_responses(server, answer):
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == answer
     assert events[-1].response.output_text == answer
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        server.openai.responses.create(**ask, previous_response_id=whole.id)
+    after = valid(server.openai.responses.create(**ask, previous_response_id=whole.id))
+    assert after.usage.input_tokens > whole.usage.total_tokens
 
 
 def test_messages(server, answer):

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 import anybit
-from anybit.server.answers import BODY, SENDER, Answer
-from anybit.server.chat import ChatCompletion
+from anybit.protocols.chat import ChatCompletion
+from anybit.server.answers import BODY, ENTRY, SENDER, Answer
+from anybit.server.log import Entry
 from anybit.server.service import Service
 from command import anybit_command
 from scripted import write_scripted
@@ -122,7 +123,7 @@ def test_a_stream_that_has_fallen_behind_lets_the_loop_run(model):
                     time.sleep(0.01)
                 left.set()
 
-        scope = {"path": CHAT, BODY: body, SENDER: ""}
+        scope = {"path": CHAT, BODY: body, SENDER: "", ENTRY: Entry("POST", CHAT)}
         await Answer(service, ChatCompletion)(scope, left.wait, send)
 
     asyncio.run(answer())

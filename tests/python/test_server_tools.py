@@ -2,73 +2,31 @@
 
 import json
 
-import llguidance
 import pytest
 
-from anybit.server.call_grammar import grammar_of_calls
-from anybit.server.parts import Splitter
-from anybit.server.tools import HERMES, Tools, find_syntax
-from anybit.text import reasoning
-from checkpoints import byte_tokenizer
-from command import anybit_command
-from scripted import TEMPLATE, write_scripted
-from serving import serve
+import anybit
+from answers import CITY as SCHEMA
+from answers import OSLO, ROME, TWO_CALLS
+from command import anybit_command, anybit_json
+from scripted import TEMPLATE, in_pieces, write_scripted
+from serving import CHAT, HI, serve
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"$ref": "#/$defs/city"}},
-    "required": ["city"],
-    "additionalProperties": False,
-    "$defs": {"city": {"enum": ["Oslo", "Rome"]}},
-}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
-OSLO, ROME = '{"city": "Oslo"}', '{"city": "Rome"}'
-ONE, TWO = (f'{{"name": "weather", "arguments": {city}}}' for city in (OSLO, ROME))
 #: What the template has, the special tokens, and the answer.
 FAMILIES = {
-    "qwen": (
-        "<tool_call>",
-        (),
-        "<think>\nhm\n</think>\n\nWait."
-        + "".join(f"\n<tool_call>\n{call}\n</tool_call>" for call in (ONE, TWO)),
-    ),
-    "llama": (
-        '"parameters": ',
-        ("<|python_tag|>",),
-        f"{ONE}; {TWO}".replace("arguments", "parameters"),
-    ),
-    "mistral": ("[TOOL_CALLS]", ("[TOOL_CALLS]",), f"[TOOL_CALLS] [{ONE}, {TWO}]"),
-    "mistral 11": (
-        "[TOOL_CALLS][ARGS]",
-        (),
-        f"[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]weather[CALL_ID]abc[ARGS]{ROME}",
-    ),
-    "qwen 3.5": (
-        "<tool_call> <function=",
-        (),
-        "\n".join(
-            f"<tool_call>\n<function=weather>\n<parameter=city>\n{city}\n</parameter>\n</function>\n</tool_call>"
-            for city in ("Oslo", "Rome")
-        ),
-    ),
-    "gemma 4": (
-        "<|tool_call>",
-        ("<|tool_call>",),
-        "".join(
-            f'<|tool_call>call:weather{{city:<|"|>{city}<|"|>}}<tool_call|>'
-            for city in ("Oslo", "Rome")
-        ),
-    ),
+    "qwen": ("<tool_call>", (), "<think>\nhm\n</think>\n\nWait.\n" + TWO_CALLS["Hermes"]),
+    "llama": ('"parameters": ', ("<|python_tag|>",), TWO_CALLS["Llama 3"]),
+    "mistral": ("[TOOL_CALLS]", ("[TOOL_CALLS]",), TWO_CALLS["Mistral, before its 11th tokenizer"]),
+    "mistral 11": ("[TOOL_CALLS][ARGS]", (), TWO_CALLS["Mistral"]),
+    "qwen 3.5": ("<tool_call> <function=", (), TWO_CALLS["Qwen3-Coder and Qwen3.5"]),
+    "gemma 4": ("<|tool_call>", (), TWO_CALLS["Gemma 4"]),
+    "phi": ("<|tool|>", ("<|tool_call|>",), TWO_CALLS["Phi-4-mini"]),
 }
 
 
-def scripted_family(folder, name):
-    sign, special, text = FAMILIES[name]
-    text = text.removeprefix(special[0]) if special else text
-    pieces, rest = [*special], text
-    while rest:  # Of growing lengths, so that no two are alike.
-        pieces.append(rest[: len(pieces) + 2])
-        rest = rest[len(pieces[-1]) :]
+def scripted_family(folder, name, text=None):
+    sign, special, usual = FAMILIES[name]
+    pieces = [*special, *in_pieces((text or usual).removeprefix("".join(special)))]
     return write_scripted(folder, {"1": pieces}, f"{{# {sign} #}}{TEMPLATE}", special)
 
 
@@ -83,11 +41,15 @@ def test_two_calls_in_one_answer(tmp_path, family):
         (forced,) = create(**ask, tool_choice="required", parallel_tool_calls=False).choices
         (plain,) = create(**ask, tool_choice="none").choices
     streamed = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
-    assert [call.index for call in streamed] == [0, 1]
-    for calls in (whole.message.tool_calls, streamed):
-        assert [call.function.arguments for call in calls] == [OSLO, ROME]
-        assert len({call.id for call in calls}) == 2
-        assert (len(calls[0].id) == 9) == ("mistral" in family)
+    assert [(call.index, call.function.name) for call in streamed if call.id] == [
+        (0, "weather"),
+        (1, "weather"),
+    ]
+    pieces = [[call.function.arguments for call in streamed if call.index == i] for i in (0, 1)]
+    assert list(map("".join, pieces)) == [OSLO, ROME]
+    assert len(pieces[0]) > 1
+    assert [call.function.arguments for call in whole.message.tool_calls] == [OSLO, ROME]
+    assert len({call.id for call in whole.message.tool_calls}) == 2
     assert whole.finish_reason == chunks[-1].finish_reason == "tool_calls"
     assert whole.message.content == ("Wait." if family == "qwen" else None)
     assert len(single.message.tool_calls) == 1
@@ -140,118 +102,7 @@ def test_a_model_may_reason_before_it_fits_a_schema(tmp_path, opened):
     assert made.choices[0].message.content in (OSLO, ROME)
 
 
-def split(text, size, syntax=HERMES, **style):
-    splitter, joined = Splitter(syntax, Tools([{"name": "weather"}]), thinking=False, **style), []
-    parts = [part for i in range(0, len(text), size) for part in splitter.add(text[i : i + size])]
-    for part in [*parts, *splitter.add("", last=True)]:
-        if part.kind != "call" and joined and joined[-1][0] == part.kind:
-            joined[-1] = (part.kind, joined[-1][1] + part.text)
-        else:
-            joined.append((part.kind, part.text))
-    return joined
-
-
-@pytest.mark.parametrize("size", [1, 2, 5, 999])
-def test_the_parts_do_not_depend_on_the_cuts(size):
-    for sign, _, text in FAMILIES.values():
-        assert split(text, size, find_syntax(f"tools {sign}"))[-2:] == [
-            ("call", OSLO),
-            ("call", ROME),
-        ]
-    tricky = '{"name": "weather", "arguments": {"a": "</tool_call> }"}}'
-    assert split(f"<tool_call>{tricky}</tool_call> Done.", size) == [
-        ("call", '{"a": "</tool_call> }"}'),
-        ("text", "Done."),
-    ]
-    two = f"<tool_call>{ONE}</tool_call>\nThen:\n<tool_call>{TWO}</tool_call>"
-    assert split(two, size) == [("call", OSLO), ("text", "Then:"), ("call", ROME)]
-    mistral = find_syntax("tools [TOOL_CALLS]")
-    assert split(f"[TOOL_CALLS][{ONE}] Done.", size, mistral) == [("call", OSLO), ("text", "Done.")]
-    assert split("<think>a <b </think", size) == [("reasoning", "a <b </think")]
-    for text in (" a <tool <think> b \n", f"So\n<tool_call>\n{ONE[:-3]}", "<tool_call>[1]", "<thi"):
-        assert split(text, size) == [("text", text)]
-    llama = find_syntax('tools "parameters": ')
-    assert split('{"name": "Ada"}', size, llama) == [("text", '{"name": "Ada"}')]
-
-
-TYPED = {
-    "type": "object",
-    "properties": {
-        "days": {"type": "integer"},
-        "zip": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-        "where": {"type": "object"},
-        "city": {"$ref": "#/$defs/city"},
-        "exact": {"type": "boolean"},
-    },
-    "required": ["city"],
-    "$defs": SCHEMA["$defs"],
-}
-ARGUMENTS = {
-    "days": 3,
-    "zip": '12\n<a>: {"',
-    "where": {"x": [1, "y"]},
-    "city": "Oslo",
-    "exact": True,
-}
-WRITTEN = {
-    "qwen 3.5": "<tool_call>\n<function=weather>\n"
-    + "".join(
-        f"<parameter={key}>\n{value if type(value) is str else json.dumps(value)}\n</parameter>\n"
-        for key, value in ARGUMENTS.items()
-    )
-    + "</function>\n</tool_call>",
-    "gemma 4": '<|tool_call>call:weather{days:3,zip:<|"|>12\n<a>: {"<|"|>,where:{"x": [1, "y"]},'
-    'city:<|"|>Oslo<|"|>,exact:true}<tool_call|>',
-}
-
-
-@pytest.mark.parametrize("family", WRITTEN)
-def test_arguments_that_are_written_one_by_one_keep_their_types(family):
-    syntax = find_syntax(f"tools {FAMILIES[family][0]}")
-    tools, text = Tools([{"name": "weather", "parameters": TYPED}]), WRITTEN[family]
-    bare = text.replace('{"x": [1, "y"]}', '{x:[1,<|"|>y<|"|>]}') if "gemma" in family else text
-    for written in (text, bare, text.replace("\ntrue\n", "\nTrue\n")):
-        (call,) = Splitter(syntax, tools, thinking=False).add(written, last=True)
-        assert (call.name, json.loads(call.text)) == ("weather", ARGUMENTS)
-
-    content = byte_tokenizer()
-    vocabulary = llguidance.LLTokenizer(content.to_str(), eos_token=content.encode("\0").ids[0])
-    grammar = llguidance.grammar_from("lark", grammar_of_calls(syntax, tools, {}))
-
-    def fits(written):
-        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
-        return matcher.consume_tokens(content.encode(written).ids) and matcher.is_accepting()
-
-    assert fits(text)
-    assert not any(
-        fits(text.replace(*change)) for change in [("Oslo", "Bonn"), ("3", "x"), ("city", "town")]
-    )
-
-
 HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
-HARMONY_THOUGHT = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
-
-
-@pytest.mark.parametrize("size", [1, 3, 999])
-def test_the_channels_of_gpt_oss_and_of_gemma(size):
-    harmony = {"syntax": find_syntax("tools <|channel|>"), "style": reasoning.HARMONY}
-    final = HARMONY_THOUGHT + "<|channel|>final<|message|>A <b"
-    assert split(final, size, **harmony) == [("reasoning", "hm"), ("text", "A <b")]
-    assert split("and so on", size, **harmony) == [("text", "and so on")]
-    before = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
-    for header in (
-        "<|channel|>commentary to=functions.weather <|constrain|>json",
-        " to=functions.weather<|channel|>commentary json",
-    ):
-        text = f"{HARMONY_THOUGHT}{before}{header}<|message|>{OSLO}"
-        assert split(text, size, **harmony) == [
-            ("reasoning", "hm"),
-            ("text", "Wait."),
-            ("call", OSLO),
-        ]
-        assert split(text[:-2], size, **harmony)[-1] == ("text", "Wait." + OSLO[:-2])
-    thought = "<|channel>thought\nhm\n<channel|>Yes."
-    assert split(thought, size, style=reasoning.GEMMA) == [("reasoning", "hm"), ("text", "Yes.")]
 
 
 def test_gpt_oss_reasons_before_a_schema_and_before_a_call(tmp_path):
@@ -272,3 +123,66 @@ def test_gpt_oss_reasons_before_a_schema_and_before_a_call(tmp_path):
     assert longer == len("high1")
     shown = anybit_command("run", model, "1")
     assert (shown.stdout, shown.stderr[:2]) == (b"\n", b"hm")
+
+
+def test_a_call_that_a_model_begins_is_held_to_the_schema(tmp_path):
+    wrong = TWO_CALLS["Hermes"].replace("weather", "whether").replace("Oslo", "Bonn")
+    model = anybit.load(scripted_family(tmp_path / "m", "qwen", f"Wait.\n{wrong}"))
+    answer = model.generate("1", tools=TOOLS)
+    assert answer.finish() == "Wait."
+    ((_, name, arguments),) = answer.tool_calls
+    assert (name, json.dumps(arguments) in (OSLO, ROME)) == ("weather", True)
+
+
+def test_a_call_that_is_cut_off_is_text_unless_it_has_been_streamed(tmp_path):
+    ask = HI | {"tools": TOOLS, "max_tokens": 11}
+    with serve(scripted_family(tmp_path / "m", "qwen")) as server:
+        (whole,) = server.http.post(CHAT, json=ask).json()["choices"]
+        *_, call, last = (event["choices"][0] for event in server.events(CHAT, ask))
+        ask = {"input": "1", "tools": TOOLS, "max_tokens": 11}
+        response = server.events("/v1/responses", ask)[-1]["response"]
+    assert whole["message"]["content"].startswith('Wait.\n<tool_call>\n{"name": "weather"')
+    assert "tool_calls" not in whole["message"]
+    assert OSLO.startswith(call["delta"]["tool_calls"][0]["function"]["arguments"])
+    assert whole["finish_reason"] == last["finish_reason"] == "length"
+    assert (response["status"], response["output"][-1]["status"]) == ("incomplete", "incomplete")
+
+
+def test_tools_with_a_schema_give_a_call_or_text_that_fits(tmp_path):
+    scripts = {"1": in_pieces(TWO_CALLS["Hermes"]), "2": [b"{"], "3": ["No JSON."]}
+    model = anybit.load(write_scripted(tmp_path / "m", scripts, "{# <tool_call> #}" + TEMPLATE))
+    schema = {"type": "object", "properties": {"ok": {"const": True}}, "required": ["ok"]}
+    schema["additionalProperties"] = False
+    called, shaped, forced = model.generate_many(list(scripts), tools=TOOLS, schema=schema)
+    assert [call.arguments["city"] for call in called.tool_calls] == ["Oslo", "Rome"]
+    assert (shaped.text, shaped.tool_calls) == ('{"ok": true}', [])
+    assert forced.text == shaped.text or (forced.tool_calls and not forced.text)
+    assert json.dumps(schema) in model.tokenizer.decode(shaped.prompt)
+
+
+def test_tools_in_python_and_on_the_command_line(tmp_path):
+    folder = scripted_family(tmp_path / "m", "qwen")
+    model = anybit.load(folder)
+    answer = model.generate("1", tools=[TOOLS[0]["function"]])
+    assert answer.finish() == "<think>\nhm\n</think>\n\nWait."
+    assert (answer.reasoning, answer.message["content"]) == ("hm", "Wait.")
+    assert [call[1:] for call in answer.tool_calls] == [
+        ("weather", json.loads(c)) for c in (OSLO, ROME)
+    ]
+    again = model.generate([answer.message], tools=TOOLS, tool_choice="weather")
+    again.finish()
+    assert len(again.tool_calls) == 1
+    assert TWO_CALLS["Hermes"] in model.tokenizer.decode(again.prompt)
+
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS), "utf-8-sig")
+    flags = ("--tools", tmp_path / "tools.json")
+    lines = anybit_command("run", folder, "1", *flags).stdout.decode().splitlines()
+    assert [json.loads(line)["arguments"]["city"] for line in lines[-2:]] == ["Oslo", "Rome"]
+    assert len(anybit_json("run", folder, "1", *flags)["message"]["tool_calls"]) == 2
+    typed = f"1\nrain\nsun\n/save {tmp_path}/chat.json\n".encode()
+    assert anybit_command("chat", folder, *flags, stdin=typed).returncode == 0
+    _, calling, *results, _ = json.loads((tmp_path / "chat.json").read_text())["messages"]
+    assert [(one["tool_call_id"], one["content"]) for one in results] == [
+        (call["id"], text)
+        for call, text in zip(calling["tool_calls"], ("rain", "sun"), strict=True)
+    ]

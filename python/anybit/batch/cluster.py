@@ -10,7 +10,7 @@ from typing import Any
 from anybit._core import Error, Unsupported
 from anybit.batch import lines
 from anybit.server.service import Service
-from anybit.server.tools import Json
+from anybit.text.dialect.tools import Json
 
 #: How often a line is tried, if its workers die.
 _TRIES = 6

@@ -13,8 +13,8 @@ from typing import BinaryIO
 
 from anybit._core import Error, FileError, InvalidArgument
 from anybit.batch.lines import ID_PREFIX, PASSING_ERRORS, Line
-from anybit.server.tools import Json
 from anybit.system.files import decoding
+from anybit.text.dialect.tools import Json
 
 Answerer = Callable[[Line], Awaitable[Json]]
 #: So many finished answers may wait for an earlier one. A kill means computing them again.

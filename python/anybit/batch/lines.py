@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from anybit._core import InvalidArgument
 from anybit.llm.request import OverBudget
+from anybit.protocols.limits import TOKEN_LIMITS
+from anybit.protocols.routes import CALLS
 from anybit.server.answers import explain, whole_answer
-from anybit.server.calls import CALLS
 from anybit.server.guard import LARGEST_BODY
-from anybit.server.limits import TOKEN_LIMITS
 from anybit.server.service import Service
-from anybit.server.tools import Json
 from anybit.system.files import parse_object
+from anybit.text.dialect.tools import Json
 
 ID_PREFIX = "batch_req_"
 #: The codes of the errors that are no fault of the line's, so that the next run tries it again.

@@ -7,50 +7,35 @@ import anybit
 from anybit.cli.cache_options import print_cache_notes
 from anybit.cli.explain import CopyMeter, format_explanation
 from anybit.cli.process_memory import peak_resident_bytes
-from anybit.server.parts import Part, Splitter
-from anybit.server.tools import Tools
 from anybit.system.terminal import format_bytes, say, tell
-from anybit.text.reasoning import find_thinking
 
 _STOP_NOTES = {"max_tokens": "stopped at --max-tokens", "context_full": "the context is full"}
 
 
-def _splitter(model: anybit.Model) -> Splitter | None:
-    """Tags such as `<think>` are shown as they are. Special tokens would leave no trace."""
-    style = find_thinking(model.tokenizer)
-    return Splitter(None, Tools(), thinking=False, style=style) if style.markers else None
-
-
-def answer_in(model: anybit.Model, generation: anybit.Generation) -> str:
-    """Its text so far, without any reasoning that special tokens set apart."""
-    if splitter := _splitter(model):
-        parts = splitter.add(generation.text, last=True)
-        return "".join(part.text for part in parts if part.kind == "text")
-    return generation.text
-
-
-def _stream(model: anybit.Model, generation: anybit.Generation) -> None:
-    splitter, reasoning = _splitter(model), False
-
-    def show(piece: str, *, last: bool = False) -> None:
-        nonlocal reasoning
-        for part in splitter.add(piece, last=last) if splitter else [Part("text", piece)]:
-            if reasoning and part.kind == "text":
-                tell("\n")
-            reasoning = part.kind == "reasoning"
-            (tell if reasoning else say)(part.text, end="")
-
+def _stream(generation: anybit.Generation) -> None:
+    """Tags such as `<think>` are shown as they are. Reasoning that special tokens set apart goes to
+    standard error. Each call is a line of JSON."""
+    is_apart = False
     try:
-        for piece in generation:
-            show(piece)
-        show("", last=True)
+        for piece in generation.read_pieces():
+            if is_apart and piece.text:
+                tell("\n")
+                is_apart = False
+            if piece.part.kind == "reasoning" and not piece.text:
+                tell(piece.part.text, end="")
+                is_apart = True
+            say(piece.text, end="")
     finally:
-        say()
+        if generation.text or not generation.tool_calls:
+            say()
+    for call in generation.tool_calls:
+        say(json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False))
 
 
 def _report(model: anybit.Model, generation: anybit.Generation) -> dict[str, object]:
     return {
-        "text": answer_in(model, generation),
+        "text": generation.text,
+        "message": generation.message,
         "tokens": generation.tokens,
         "stop_reason": generation.stop_reason,
         "seed": generation.seed,
@@ -88,7 +73,7 @@ def show_answer(
     if args.json:
         generation.finish()
     else:
-        _stream(model, generation)
+        _stream(generation)
     meter.end_phase("output")
     print_cache_notes(model)
     if args.json:

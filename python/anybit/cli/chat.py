@@ -8,9 +8,9 @@ from typing import Any
 
 import anybit
 from anybit.cli import documents
-from anybit.cli.answers import answer_in, show_answer
+from anybit.cli.answers import show_answer
 from anybit.cli.cache_options import add_cache_arguments, open_cache
-from anybit.cli.conversation import read_messages, without_oldest, write_messages
+from anybit.cli.conversation import read_messages, unanswered_calls, without_oldest, write_messages
 from anybit.cli.explain import CopyMeter
 from anybit.cli.generation_options import add_generation_arguments, generation_options
 from anybit.cli.line_editor import LineEditor
@@ -49,7 +49,7 @@ class _Chat:
         self._documents = documents.read_documents(args.file)
         self._meter = CopyMeter()
         self._model = load_model(args, open_cache(args))
-        self._options = generation_options(self._model, args) | speculation_options(args)
+        self._options = generation_options(args) | speculation_options(args)
         self._options |= {"system": None, "session": self._model.session()}
         self._meter.end_phase("loading")
         if not self._model.tokenizer.has_chat_template:
@@ -89,6 +89,11 @@ class _Chat:
             "role": "user",
             "content": documents.join([*self._attached, *filter(None, [text])]),
         }
+        if calls := unanswered_calls(self._messages):
+            message |= {"role": "tool", "tool_call_id": calls[0].get("id", "")}
+            if calls[1:]:
+                self._messages, self._attached = [*self._messages, message], []
+                return True
         generation = None
         try:
             if generation := self._start(message):
@@ -96,16 +101,15 @@ class _Chat:
         except KeyboardInterrupt:
             if not self.editor:
                 raise
-            generation = generation if generation and generation.text else None
+            generation = generation if generation and generation.message["content"] else None
             note("stopped; " + ("the answer so far stays" if generation else "it was not sent"))
         if generation is None:
             return False
         if generation.stop_reason == "context_full":
             note(f"the context is full, so the answer is cut off. {_HINT}")
-        self._messages += [
-            message,
-            {"role": "assistant", "content": answer_in(self._model, generation)},
-        ]
+        self._messages += [message, generation.message]
+        if self.editor and (count := len(generation.tool_calls)):
+            note("type the call's result" if count == 1 else f"type the {count} results, in order")
         self._attached = []
         return True
 

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,17 @@ def write_messages(file: Path, messages: list[dict[str, Any]]) -> None:
             draft.replace(file)
     except OSError as error:
         raise anybit.FileError(f"cannot write {file}: {error.strerror}") from None
+
+
+def unanswered_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those of the last answer whose results are still to come."""
+    results = len(list(takewhile(lambda one: one["role"] == "tool", reversed(messages))))
+    calls = messages[-1 - results].get("tool_calls") if results < len(messages) else None
+    return (
+        [call for call in calls[results:] if isinstance(call, dict)]
+        if isinstance(calls, list)
+        else []
+    )
 
 
 def without_oldest(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -60,7 +60,11 @@ def _adapters(args: argparse.Namespace) -> dict[str, str]:
 
 
 def start_service(
-    args: argparse.Namespace, queue: int, note: Callable[[str], None] = note_cache_trouble
+    args: argparse.Namespace,
+    queue: int,
+    note: Callable[[str], None] = note_cache_trouble,
+    *,
+    converses: bool = False,
 ) -> "Service":
     """`note` is told of trouble with the prefix cache while the service runs."""
     from anybit.server.service import Service
@@ -77,4 +81,4 @@ def start_service(
     )
     # Steps allocate nothing. What would pile up are buffers of every size from storing prefixes.
     anybit.set_cache_limit(4 * 2**20)
-    return Service(engine, args.model, queue)
+    return Service(engine, args.model, queue, converses=converses)

@@ -8,13 +8,12 @@ import anybit
 from anybit.cli.model_options import add_speculation_arguments
 from anybit.llm.options import DEFAULT_MAX_TOKENS
 from anybit.system.files import expand, parse_object, read_text
-from anybit.text.reasoning import find_thinking
 
 T = TypeVar("T")
 #: The options of `anybit.Options` that have a flag of the same name.
 _SAME = """system raw template template_args parse_special max_tokens stop temperature top_k top_p
     min_p repetition_penalty presence_penalty frequency_penalty seed model_defaults logprobs schema
-    regex choices grammar""".split()  # noqa: SIM905
+    regex choices grammar tools tool_choice reasoning_budget""".split()  # noqa: SIM905
 
 
 def _reported(read: Callable[[str], T]) -> Callable[[str], T]:
@@ -33,6 +32,13 @@ def _text_file(name: str) -> str:
 
 def _json_file(name: str) -> dict[str, Any]:
     return parse_object(_text_file(name), name)
+
+
+def _tools_file(name: str) -> Any:
+    """A list, or an object that has one under `tools`."""
+    text = _text_file(name)
+    listed = parse_object(f'{{"tools": {text}}}' if text.lstrip().startswith("[") else text, name)
+    return listed.get("tools", [listed])
 
 
 def _template_args(text: str) -> dict[str, Any]:
@@ -61,6 +67,22 @@ def _add_template_arguments(parser: argparse.ArgumentParser, *, once: bool) -> N
         "--parse-special",
         action="store_true",
         help="read a special token's spelling in a message as that token, and not as text",
+    )
+
+
+def _add_tool_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("tools and reasoning")
+    group.add_argument(
+        "--tools",
+        type=_reported(_tools_file),
+        metavar="FILE",
+        help="a JSON list of functions that the model may call",
+    )
+    group.add_argument(
+        "--tool-choice", metavar="NAME", help="auto, none, required, or a tool (default: auto)"
+    )
+    group.add_argument(
+        "--reasoning-budget", type=int, metavar="N", help="end the reasoning after so many tokens"
     )
 
 
@@ -115,6 +137,7 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, once: bool) -> 
         "--logprobs", type=int, metavar="N", help="in --json, with N alternatives to each token"
     )
     _add_form_arguments(parser)
+    _add_tool_arguments(parser)
     add_speculation_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print each answer as one JSON object")
     parser.add_argument(
@@ -122,7 +145,6 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, once: bool) -> 
     )
 
 
-def generation_options(model: anybit.Model, args: argparse.Namespace) -> dict[str, Any]:
+def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in _SAME if getattr(args, name) is not None}
-    given["keep_special"] = find_thinking(model.tokenizer).markers
     return given | {"continue_final_message": args.begun is not None, "progress": True}

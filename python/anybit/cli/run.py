@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
     prompt = _read_prompt(args)
     meter = CopyMeter()
     model = load_model(args, open_cache(args))
-    options = generation_options(model, args) | speculation_options(args)
+    options = generation_options(args) | speculation_options(args)
     meter.end_phase("loading")
     begun = [{"role": "user", "content": prompt}, {"role": "assistant", "content": args.begun}]
     generation = model.generate(prompt if args.begun is None else begun, **options)

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most unfinished answers; more get status 429 (default: %(default)s)",
     )
+    group.add_argument("--quiet", action="store_true", help="print no line for each request")
     add_engine_arguments(parser)
 
 
@@ -66,6 +67,7 @@ def main(args: argparse.Namespace) -> int:
     from anybit.server.app import create_app
     from anybit.server.connections import Server
     from anybit.server.guard import Access
+    from anybit.server.log import Log
 
     usual = os.environ.get("ANYBIT_API_KEY")
     keys = args.api_key or ([] if usual is None else [usual])
@@ -74,9 +76,10 @@ def main(args: argparse.Namespace) -> int:
     with _listen(args.host, args.port, beyond_loopback=bool(keys or args.open)) as listener:
         address, port = listener.getsockname()[:2]
         public = not ipaddress.ip_address(address).is_loopback
-        service = start_service(args, args.queue)
+        service = start_service(args, args.queue, converses=True)
         hosts = [args.host, *args.allow_host, *([socket.gethostname()] if public else [])]
-        server = Server(create_app(service, Access(keys, hosts, public)), listener)
+        log = None if args.quiet else Log()
+        server = Server(create_app(service, Access(keys, hosts, public), log), listener)
         # uvicorn drains at a signal, and then sends it again, which must not end the process.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -85,4 +88,6 @@ def main(args: argparse.Namespace) -> int:
         print_cache_notes(service.model)
         server.serve_until_stopped()
     service.close()
+    if log:
+        log.close()
     return 0

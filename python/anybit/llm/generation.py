@@ -3,11 +3,12 @@
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anybit import _core
 from anybit.choices import StopReason
 from anybit.llm.request import Request
+from anybit.text.dialect.parts import Part, message_of, settled
 
 
 class ScoredToken(NamedTuple):
@@ -20,9 +21,17 @@ class ScoredToken(NamedTuple):
 
 
 class Piece(NamedTuple):
+    #: What it adds to `Generation.text`.
     text: str
-    #: The tokens that begin in it, each after its place in the whole text.
+    #: The tokens that begin in it, each after its place in all that the model has written.
     tokens: list[tuple[int, ScoredToken]]
+    part: Part
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
 
 class Generation(Iterator[str]):
@@ -37,9 +46,19 @@ class Generation(Iterator[str]):
         self._pieces: deque[Piece] = deque()
         self._held: list[tuple[int, ScoredToken]] = []
         self._ended: StopReason | None = None
+        self._reader = request.form.reader()
+        self._parts: list[Part] = []
+        #: How many characters the model has written, and how many of those are in pieces.
+        self._written = self._given = 0
+        self._has_answer = False
+        thinking = request.form.thinking
+        self._shows_reasoning = thinking is not None and (
+            not thinking.is_special or thinking.start in request.options.keep_special
+        )
         self.seed = request.seed
         self.prompt = request.prompt
         self.is_scored = request.options.logprobs is not None or request.options.score_prompt
+        #: Without tool calls, and without reasoning that special tokens set apart.
         self.text = ""
         #: Those of a stop string are among them, and an end token is not.
         self.tokens: list[int] = []
@@ -56,18 +75,41 @@ class Generation(Iterator[str]):
         """Stop generating, from any thread. The stop reason is then `cancelled`."""
         raise NotImplementedError
 
-    def _give(self, text: str, *, last: bool = False) -> None:
+    def _give(self, part: Part, *, last: bool = False) -> None:
+        """A token that reaches past some markup belongs to what follows."""
+        shows = part.kind == "text" or (self._shows_reasoning and not self._has_answer)
+        self._has_answer |= part.kind in ("text", "call") and bool(part.written)
+        text = part.written if shows and part.kind != "call" else ""
         self.text += text
-        count = sum(last or place < len(self.text) for place, _ in self._held)
-        if text or count:
-            self._pieces.append(Piece(text, self._held[:count]))
+        self._given += len(part.written)
+        count = sum(last or place < self._given for place, _ in self._held)
+        end = self._held[count][0] if count < len(self._held) else self._written
+        count -= part.kind == "markup" and count > 0 and end > self._given
+        if part.written or part.text or part.done or count:
+            self._parts.append(part)
+            self._pieces.append(Piece(text, self._held[:count], part))
             del self._held[:count]
+
+    def _give_text(self, text: str, *, last: bool = False) -> None:
+        self._give(Part("text", text, text), last=last)
+
+    def _read(self, text: str, *, last: bool = False) -> None:
+        """Only the answer's text is searched for stop strings."""
+        stops = self._request.stops
+        self._written += len(text)
+        for part in self._reader.add(text, last=last) if self._reader else [Part("text", text, "")]:
+            self._give_text(stops.add(part.text) if part.kind == "text" else stops.release())
+            if stops.stop_at(part.written.strip() * (part.kind == "markup")):
+                return
+            if part.kind != "text":
+                self._give(part)
+        if last:
+            self._give_text(stops.release(), last=self._has_answer or not self._parts)
 
     def _end(self, reason: StopReason) -> None:
         stops = self._request.stops
         if stops.found is None:
-            text = stops.add(self._request.stream.finish())
-            self._give(text + stops.held, last=stops.found is None)
+            self._read(self._request.stream.finish(), last=True)
         self._ended = reason if stops.found is None else "stop_string"
 
     def _take(self, update: _core.Update) -> None:
@@ -75,29 +117,34 @@ class Generation(Iterator[str]):
         self._stats = update.stats
         self.prompt_logprobs += map(ScoredToken._make, update.prompt)
         for scored in map(ScoredToken._make, update.tokens):
-            self._held.append((len(self.text) + len(request.stops.held), scored))
+            self._held.append((self._written, scored))
             if self.is_scored:
                 self.logprobs.append(scored)
             if scored.token in request.scored_ends:
                 return self._end("end_token")
             self.tokens.append(scored.token)
-            self._give(request.stops.add(request.stream.add(scored.token)))
+            self._read(request.stream.add(scored.token))
             if request.stops.found is not None:
                 return self._end("stop_string")
         update.raise_error()
         return None if self._stats.stop_reason == "running" else self._end(self._stats.stop_reason)
 
-    def __next__(self) -> str:
+    def _next_piece(self) -> Piece | None:
         while True:
             ended = self._ended  # Read first: another thread adds the last piece before it ends.
             if self._pieces:
-                if text := self._pieces.popleft().text:
-                    return text
-            elif ended:
+                return self._pieces.popleft()
+            if ended:
                 self._raise_error()
-                raise StopIteration
-            else:
-                self._advance()
+                return None
+            self._advance()
+
+    def read_pieces(self) -> Iterator[Piece]:
+        """As iterating does, but with the tokens, the reasoning, and the calls as they come."""
+        return iter(self._next_piece, None)
+
+    def __next__(self) -> str:
+        return next(piece.text for piece in self.read_pieces() if piece.text)
 
     def _raise_error(self) -> None:
         """For one that has failed in another thread."""
@@ -107,6 +154,23 @@ class Generation(Iterator[str]):
         for _ in self:
             pass
         return self.text
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the conversation's next message. It has the `content` without any
+        reasoning, and may have `reasoning_content` and `tool_calls`."""
+        return message_of(settled(self._parts))
+
+    @property
+    def reasoning(self) -> str:
+        return str(self.message.get("reasoning_content", ""))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Those that are whole. One that was cut off is a part of the message's content."""
+        return [
+            ToolCall(call["id"], **call["function"]) for call in self.message.get("tool_calls", ())
+        ]
 
     @property
     def stop_reason(self) -> StopReason:

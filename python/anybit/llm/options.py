@@ -9,6 +9,7 @@ from typing import Any
 from anybit import _core
 from anybit.system.files import read_optional_json
 from anybit.text import gguf
+from anybit.text.dialect.tools import Tools
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -41,7 +42,7 @@ class Options:
     #: Which chat template, if the model has several. By default it is the one named `default`, or
     #: `tool_use` if there are tools.
     template: str | None = None
-    #: Variables for the template, such as `tools` or `enable_thinking`.
+    #: Variables for the template, such as `enable_thinking`.
     template_args: Mapping[str, Any] | None = None
     #: Go on with the last message, and do not start a new one.
     continue_final_message: bool = False
@@ -49,9 +50,25 @@ class Options:
     #: Otherwise it is text. In a raw prompt it always does.
     parse_special: bool = False
 
+    #: The functions that the model may call, each with a `name`, a `description`, and a JSON schema
+    #: in `parameters`. OpenAI's and Anthropic's forms work too. See `Generation.tool_calls`.
+    tools: Sequence[Mapping[str, Any]] | Tools | None = None
+    #: `auto`, `none`, `required`, or the name of the tool that must be called.
+    tool_choice: str = "auto"
+    parallel_tool_calls: bool = True
+    #: End the model's reasoning after so many tokens, and let it answer.
+    reasoning_budget: int | None = None
+    #: The same, but only if the chat template cannot tell the model of a `reasoning_effort`.
+    effort_budget: int | None = None
+    #: Fill in the text between the prompt and this.
+    suffix: str | None = None
+    #: With `suffix`, the names and texts of other files that the model is shown.
+    files: Sequence[tuple[str, str]] = ()
+
     #: Stop after this many tokens at the latest; None is no limit.
     max_tokens: int | None = DEFAULT_MAX_TOKENS
-    #: Stop at the first of these strings, which is left out of the text.
+    #: Stop at the first of these strings, which is left out of the text. Reasoning and tool calls
+    #: are not stopped.
     stop: str | Sequence[str] | None = None
     #: Special tokens, by their spelling, that are to appear in the text. The others never do.
     keep_special: Sequence[str] = ()
@@ -90,7 +107,7 @@ class Options:
     choices: Sequence[str] | None = None
     #: or follows this grammar, in llguidance's Lark or in GBNF.
     grammar: str | None = None
-    #: With one of these four, a model may still reason first, between `<think>` and `</think>`.
+    #: With one of these four, a model may still reason first. With tools it always may.
     think_first: bool = False
 
     #: One of the names that `load` was given in `adapters`.

@@ -2,16 +2,22 @@
 
 import numbers
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, cast
 
 from anybit import _core
 from anybit._core import InvalidArgument
 from anybit.llm import constraints
+from anybit.llm.guide import Form, Guide
 from anybit.llm.loaded import LoadedModel
 from anybit.llm.options import Options, whole
-from anybit.text.chat_template import Message, TooLong
+from anybit.text import infill
+from anybit.text.chat_template import Message, TooLong, as_plain_data
+from anybit.text.dialect.declarations import as_json
+from anybit.text.dialect.reasoning import find_thinking
+from anybit.text.dialect.tools import Tools, tools_of
 from anybit.text.stops import StopStrings
 from anybit.text.tokenizer import TextStream, Tokenizer
 
@@ -28,36 +34,74 @@ class Encoded:
     tokens: list[int]
     #: Whether the answer goes on with the prompt's text, and does not begin a message.
     continues: bool
+    form: Form
 
 
-def encode(tokenizer: Tokenizer, prompt: Prompt, options: Options, context_length: int) -> Encoded:
-    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
-        raise InvalidArgument(f"prompt is {prompt!r:.60}, but must be text or messages")
-    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
-        raise InvalidArgument("the prompt is empty")
-    ids = isinstance(prompt[0], numbers.Integral)
-    shaped = options.template or options.template_args or options.continue_final_message
-    plain = (ids or isinstance(prompt, str)) and options.system is None and not shaped
-    if (options.raw or ids) and not plain:
-        raise InvalidArgument(
-            "a raw prompt is plain text, with no system prompt, messages or template"
-        )
-    if ids:
-        return Encoded(list(cast(Sequence[int], prompt)), continues=True)
-    if isinstance(prompt, str):
-        if plain and (options.raw or not tokenizer.has_chat_template):
-            return Encoded(tokenizer.encode(prompt, context_length=context_length), continues=True)
-        prompt = [{"role": "user", "content": prompt}]
-    opening = [] if options.system is None else [{"role": "system", "content": options.system}]
+def _chat_form(tokenizer: Tokenizer, tokens: list[int], options: Options, tools: Tools) -> Form:
+    """The prompt's end shows whether the chat template has begun or ended the reasoning."""
+    thinking = find_thinking(tokenizer.is_added)
+    tail = tokenizer.decode(tokens[-12:], keep_special=True).rstrip()
+    is_free = options.think_first or bool(tools.offered) or not constraints.kind_of(options)
+    is_reasoning = is_free and tail.endswith(thinking.opening)
+    may_reason = is_free and not tail.endswith(thinking.end) and not options.continue_final_message
+    syntax = (
+        tokenizer.chat_template(options.template, has_tools=True).syntax if tools.offered else None
+    )
+    return Form(tokenizer, thinking, syntax, tools, is_reasoning, may_reason)
+
+
+def _encode_chat(
+    tokenizer: Tokenizer, prompt: Sequence[Any], options: Options, context_length: int
+) -> Encoded:
+    tools = tools_of(options.tools, options.tool_choice, bool(options.parallel_tool_calls))
+    messages = [] if options.system is None else [{"role": "system", "content": options.system}]
+    messages += prompt
+    if isinstance(options.schema, Mapping) and tools.callable and not tools.required:
+        # Or the model could not tell how to answer, and would go on calling.
+        schema = as_json(as_plain_data(options.schema))
+        told = f"When you need no more tools, answer in JSON that fits this schema: {schema}"
+        roles = (isinstance(one, Mapping) and one.get("role") for one in messages)
+        place = len(list(takewhile(lambda role: role in ("system", "developer"), roles)))
+        messages.insert(place, {"role": "system", "content": told})
     tokens = tokenizer.encode_chat(
-        [*opening, *cast(Sequence[Message], prompt)],
+        messages,
+        tools=tools,
         template=options.template,
         template_args=options.template_args,
         continue_final_message=options.continue_final_message,
         parse_special=options.parse_special,
         context_length=context_length,
     )
-    return Encoded(tokens, options.continue_final_message)
+    form = _chat_form(tokenizer, tokens, options, tools)
+    return Encoded(tokens, options.continue_final_message, form)
+
+
+def encode(tokenizer: Tokenizer, prompt: Prompt, options: Options, context_length: int) -> Encoded:
+    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
+        raise InvalidArgument(f"prompt is {prompt!r:.60}, but must be text or messages")
+    fills = options.suffix is not None
+    if not fills and (not prompt or (isinstance(prompt, str) and prompt.isspace())):
+        raise InvalidArgument("the prompt is empty")
+    ids = bool(prompt) and isinstance(prompt[0], numbers.Integral)
+    shaped = options.template or options.template_args or options.continue_final_message
+    plain = (ids or isinstance(prompt, str)) and options.system is None
+    plain = plain and not shaped and not options.tools
+    if (options.raw or ids or fills) and not plain:
+        raise InvalidArgument(
+            "a raw prompt is plain text, with no system prompt, messages, tools or template"
+        )
+    if options.suffix is not None:
+        tokens = tokenizer.encode_infill(
+            cast(str, prompt), options.suffix, options.files, context_length=context_length
+        )
+    elif ids:
+        tokens = list(cast(Sequence[int], prompt))
+    elif plain and (options.raw or not tokenizer.has_chat_template):
+        tokens = tokenizer.encode(cast(str, prompt), context_length=context_length)
+    else:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return _encode_chat(tokenizer, messages, options, context_length)
+    return Encoded(tokens, True, Form(tokenizer))
 
 
 def _sampling(options: Options) -> dict[str, Any]:
@@ -79,6 +123,7 @@ class Request:
     options: Options
     prompt: list[int]
     seed: int
+    form: Form
     stream: TextStream
     stops: StopStrings
     #: The end tokens that the core is not told of, so that it gives them out with their scores.
@@ -96,12 +141,20 @@ def prepare(
     tokens = encoded.tokens
     size = f"the prompt has {len(tokens)} tokens"
     if len(tokens) > model.context_length:
-        raise TooLong(f"{size}, but the model's context length is {model.context_length}")
+        raise TooLong(
+            f"{size}, but the model's context length is {model.context_length}",
+            len(tokens),
+            model.context_length,
+        )
     if len(tokens) > context_length:
         raise OverBudget(
-            f"{size}, but the memory budget limits the context length to {context_length}"
+            f"{size}, but the memory budget limits the context length to {context_length}",
+            len(tokens),
+            context_length,
         )
-    ends = list(dict.fromkeys(model._core.end_tokens + tokenizer.end_tokens))
+    more_ends = map(tokenizer.token_id, () if options.suffix is None else infill.ENDS)
+    ends = model._core.end_tokens + tokenizer.end_tokens + [t for t in more_ends if t is not None]
+    ends = list(dict.fromkeys(ends))
     most = context_length if options.max_tokens is None else options.max_tokens
     seed = random.SystemRandom().getrandbits(32) if options.seed is None else options.seed
     settings = _sampling(options) | {
@@ -112,15 +165,17 @@ def prepare(
         "adapter": options.adapter,
         "cache_scope": options.cache_scope,
     }
-    new_filter = constraints.compile_filter(tokenizer, options, tokens, model.vocab_size, ends)
+    form = encoded.form
+    guide = Guide(form, options, model.vocab_size, ends)
 
     def request(seed: int) -> Request:
-        core = _core.Request(tokens, seed=seed, filter=new_filter and new_filter(), **settings)
+        core = _core.Request(tokens, seed=seed, filter=guide.new_filter(), **settings)
         # The core refuses a bad token id, but only after the stream has looked at it.
         known = all(0 <= token < model.vocab_size for token in tokens[-8:])
         context = tokens if encoded.continues and known else ()
-        stream = TextStream(tokenizer, context, options.keep_special)
+        stream = TextStream(tokenizer, context, [*options.keep_special, *form.markers])
         scored_ends = ends if options.score_prompt else ()
-        return Request(core, options, tokens, seed, stream, StopStrings(options.stop), scored_ends)
+        stops = StopStrings(options.stop)
+        return Request(core, options, tokens, seed, form, stream, stops, scored_ends)
 
     return [request((whole("seed", seed, 64) + i) % 2**64) for i in range(n)]

@@ -1,4 +1,4 @@
-"""The HTTP server. Each wire protocol turns its body into an `Ask`, and `Reply`s into its answer.
+"""The HTTP server.
 
-guard.py ─► app.py ─► chat.py, completions.py, responses.py, messages.py ─► service.py ─► Engine
+guard.py ─► app.py ─► answers.py ─► a protocol ─► service.py ─► Engine
 """

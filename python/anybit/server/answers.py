@@ -5,25 +5,31 @@ What takes longer for a larger body or answer runs in a thread, and not on the e
 
 import asyncio
 import json
+import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from typing import TypeVar
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from anybit.llm.request import OverBudget
-from anybit.server.errors import Refusal, refusal_for
-from anybit.server.fields import Fields
-from anybit.server.protocol import Call
-from anybit.server.search import Search
-from anybit.server.service import Reply, Service
-from anybit.server.tools import Json
+from anybit.protocols.call import Call
+from anybit.protocols.errors import PastContext, Refusal, refusal_for
+from anybit.protocols.fields import Fields
+from anybit.protocols.search import Search
+from anybit.server.log import Entry
+from anybit.server.service import Service
 from anybit.system.terminal import tell
+from anybit.text.chat_template import TooLong
+from anybit.text.dialect.tools import Json
 
 _STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-#: Where the guard leaves, in a request's ASGI scope, its body and who has sent it.
-BODY, SENDER = "anybit.body", "anybit.sender"
+#: Where a request's ASGI scope has its body, who has sent it, and its entry in the log.
+BODY, SENDER, ENTRY = "anybit.body", "anybit.sender", "anybit.entry"
+#: A stream is silent for no longer than this. Clients and proxies give up on one that is.
+SILENT_SECONDS = 5
 F = TypeVar("F", bound=Fields)
 
 
@@ -63,8 +69,10 @@ def as_json(content: object, status: int = 200) -> Response:
     return Response(json.dumps(content), status, media_type="application/json")
 
 
-def refuse(path: str, refusal: Refusal) -> Response:
-    form = refusal.for_anthropic if path.startswith("/v1/messages") else refusal.for_openai
+def refuse(scope: Scope, refusal: Refusal) -> Response:
+    scope[ENTRY].refusal = refusal
+    is_anthropics = scope["path"].startswith("/v1/messages")
+    form = refusal.for_anthropic if is_anthropics else refusal.for_openai
     response = as_json(form(), refusal.status)
     if refusal.status in (429, 503):
         response.headers["retry-after"] = "1"
@@ -85,14 +93,22 @@ def _name(service: Service, call: Call) -> str:
 
 
 async def whole_answer(
-    service: Service, call: Call | Search, sender: str, *, uncut: bool = False
+    service: Service,
+    call: Call | Search,
+    sender: str,
+    entry: Entry | None = None,
+    *,
+    uncut: bool = False,
 ) -> Json:
     """With `uncut`, it is an error if the memory budget ends an answer before the context does."""
+    entry = entry or Entry("", "")
     if isinstance(call, Search):
         found = await service.search(call.model, call.find)
+        entry.tokens = found.tokens
         usage = {"prompt_tokens": found.tokens, "total_tokens": found.tokens}
         return await asyncio.to_thread(call.whole, found) | {"model": service.name, "usage": usage}
-    async with service.answering(call.ask, (sender, call.cache_salt)) as replies:
+    async with service.answering(call, sender) as replies:
+        entry.generations = [reply.generation for reply in replies]
         for reply in replies:
             await reply.finish()
             short = service.context_length < service.model.context_length
@@ -104,42 +120,86 @@ async def whole_answer(
         return await asyncio.to_thread(call.whole, _name(service, call), replies)
 
 
+class _Stream:
+    """Server-sent events."""
+
+    def __init__(self, call: Call, name: str, send: Send) -> None:
+        self._call = call
+        self._name = name
+        self._send = send
+        self._count = 0
+        self._last = time.monotonic()
+        self._turn = asyncio.Lock()
+
+    async def _write(self, text: str, *, more: bool = True) -> None:
+        self._last = time.monotonic()
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+    async def _write_event(self, event: Json, *, is_large: bool = False) -> None:
+        async with self._turn:
+            event, self._count = self._call.numbered(event, self._count), self._count + 1
+            name = f"event: {event['type']}\n" if self._call.names_events else ""
+            data = await _large_json(event) if is_large else json.dumps(event)
+            await self._write(f"{name}data: {data}\n\n")
+        await asyncio.sleep(0)  # Events that have piled up would keep the loop to themselves.
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(self._last + SILENT_SECONDS - time.monotonic())
+            if time.monotonic() >= self._last + SILENT_SECONDS:
+                event = self._call.sign_of_life(self._name)
+                await (self._write_event(event) if event else self._write(": waiting\n\n"))
+
+    async def send(self, events: AsyncIterator[Json], entry: Entry, *, is_large: bool) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM})
+        keeping_alive = asyncio.ensure_future(self._keep_alive())
+        try:
+            async for event in events:
+                await self._write_event(event, is_large=is_large)
+        except Exception as error:
+            entry.refusal = explain(error)
+            for event in self._call.error_events(self._name, entry.refusal):
+                await self._write_event(event)
+        finally:
+            keeping_alive.cancel()
+        last = self._call.last_data
+        await self._write(f"data: {last}\n\n" if last else "", more=False)
+
+
+async def _failing(refusal: Refusal) -> AsyncIterator[Json]:
+    raise refusal
+    yield
+
+
 class Answer(Response):
     def __init__(self, service: Service, kind: type[Call] | type[Search]) -> None:
         super().__init__()
         self._service = service
         self._kind = kind
 
-    async def _stream(self, call: Call, replies: Sequence[Reply], send: Send) -> None:
-        async def write(text: str, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
-        async def write_event(event: Json) -> None:
-            name = f"event: {event['type']}\n" if call.names_events else ""
-            data = await _large_json(event) if scored else json.dumps(event)
-            await write(f"{name}data: {data}\n\n")
-            await asyncio.sleep(0)  # Events that have piled up would keep the loop to themselves.
-
-        scored = replies[0].generation.is_scored
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM})
+    async def _stream(self, call: Call, scope: Scope, send: Send) -> None:
+        entry, name = scope[ENTRY], _name(self._service, call)
+        stream = _Stream(call, name, send)
         try:
-            async for event in call.events(_name(self._service, call), replies):
-                await write_event(event)
-        except Exception as error:
-            await write_event(call.error_event(explain(error)))
-        await write("" if call.names_events else "data: [DONE]\n\n", more=False)
+            async with self._service.answering(call, scope[SENDER]) as replies:
+                entry.generations = [reply.generation for reply in replies]
+                is_scored = replies[0].generation.is_scored
+                await stream.send(call.events(name, replies), entry, is_large=is_scored)
+        except TooLong as error:
+            # Codex, which sends this header, knows of a full context only from a stream's event.
+            if "originator" not in Headers(scope=scope):
+                raise
+            await stream.send(_failing(PastContext(error)), entry, is_large=False)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             call: Call | Search = await read_body(self._kind, scope)
-            sender = scope[SENDER]
             if isinstance(call, Call) and call.stream:
-                async with self._service.answering(call.ask, (sender, call.cache_salt)) as replies:
-                    return await self._stream(call, replies, send)
-            text = await _large_json(await whole_answer(self._service, call, sender))
-            response = Response(text, media_type="application/json")
+                return await self._stream(call, scope, send)
+            made = await whole_answer(self._service, call, scope[SENDER], scope[ENTRY])
+            response = Response(await _large_json(made), media_type="application/json")
         except Exception as error:
-            response = refuse(scope["path"], explain(error))
+            response = refuse(scope, explain(error))
         return await response(scope, receive, send)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

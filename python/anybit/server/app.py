@@ -16,17 +16,31 @@ from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from anybit._core import Error, FileError, __version__
-from anybit.server.answers import Answer, as_json, explain, read_body, refuse
-from anybit.server.calls import CALLS
-from anybit.server.errors import Refusal
+from anybit.protocols.call import Call
+from anybit.protocols.chat import ChatCompletion
+from anybit.protocols.errors import Refusal
+from anybit.protocols.messages import Messages
+from anybit.protocols.responses import Response as ResponseCall
+from anybit.protocols.responses import not_found
+from anybit.protocols.routes import CALLS
+from anybit.protocols.search import Search
+from anybit.protocols.tokens import Detokenize, Tokenize
+from anybit.server.answers import ENTRY, SENDER, Answer, as_json, explain, read_body, refuse
 from anybit.server.guard import Access, Guard
-from anybit.server.messages import Messages
-from anybit.server.protocol import Call
-from anybit.server.search import Search
+from anybit.server.log import Entry, Log
 from anybit.server.service import Service
-from anybit.server.tools import Json
+from anybit.text.dialect.tools import Json
 
-_COUNT_TOKENS = "/v1/messages/count_tokens"
+#: The routes that show a conversation's prompt, and those that count its tokens.
+_SHOWING: dict[str, type[Call]] = {
+    "/apply-template": ChatCompletion,
+    "/v1/messages/apply-template": Messages,
+    "/v1/responses/apply-template": ResponseCall,
+}
+_COUNTING: dict[str, type[Call]] = {
+    "/v1/messages/count_tokens": Messages,
+    "/v1/responses/input_tokens": ResponseCall,
+}
 
 
 def _page() -> HTMLResponse:
@@ -48,9 +62,9 @@ def _add_call(app: FastAPI, service: Service, path: str, kind: type[Call] | type
 
 def _describe_api(app: FastAPI) -> Json:
     """FastAPI does not know the bodies, since it would read them on the event loop."""
-    bodies = CALLS | {_COUNT_TOKENS: Messages}
+    bodies = {**CALLS, **_SHOWING, **_COUNTING, "/tokenize": Tokenize, "/detokenize": Detokenize}
     references, found = models_json_schema(
-        [(kind, "validation") for kind in CALLS.values()],
+        [(kind, "validation") for kind in dict.fromkeys(bodies.values())],
         ref_template="#/components/schemas/{model}",
     )
     api = app.openapi()
@@ -77,28 +91,79 @@ def _add_models(app: FastAPI, service: Service) -> None:
         return as_json(describe(service.adapter_for(name) or service.name))
 
 
+def _add_prompt(app: FastAPI, service: Service, path: str, kind: type[Call]) -> None:
+    def describe(call: Call, sender: str) -> Response:
+        tokens = service.prompt_of(call, sender)
+        if path in _COUNTING:
+            named = {"object": "response.input_tokens"} if kind is ResponseCall else {}
+            return as_json(named | {"input_tokens": len(tokens)})
+        return as_json(
+            {"prompt": service.tokenizer_for(call.model).decode(tokens, keep_special=True)}
+        )
+
+    @app.post(path, name=path)
+    async def prompt(request: Request) -> Response:
+        call = await read_body(kind, request.scope)
+        return await asyncio.to_thread(describe, call, request.scope[SENDER])
+
+
+def _add_tokens(app: FastAPI, service: Service) -> None:
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        call = await read_body(Tokenize, request.scope)
+        chat = await read_body(ChatCompletion, request.scope) if call.messages else None
+
+        def answer() -> Response:
+            tokenizer = service.tokenizer_for(call.model)
+            tokens = (
+                service.prompt_of(chat, request.scope[SENDER]) if chat else call.tokens(tokenizer)
+            )
+            return as_json(
+                call.answer(tokenizer, tokens) | {"max_model_len": service.context_length}
+            )
+
+        return await asyncio.to_thread(answer)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        call = await read_body(Detokenize, request.scope)
+        tokenizer, size = service.tokenizer_for(call.model), service.model.vocab_size
+        return as_json(await asyncio.to_thread(call.answer, tokenizer, size))
+
+
+def _add_stored(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/responses/{name}")
+    def stored(name: str, request: Request) -> Response:
+        if not (turns := service.memory(request.scope[SENDER]).turns(name)):
+            raise not_found(name)
+        return as_json(turns[-1]["response"])
+
+    @app.delete("/v1/responses/{name}")
+    def forget(name: str, request: Request) -> Response:
+        if not service.memory(request.scope[SENDER]).forget(name):
+            raise not_found(name)
+        return as_json({"id": name, "object": "response", "deleted": True})
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(
             error.status_code, f"{request.method} {request.scope['path']:.80}: {error.detail}"
         )
-    return refuse(request.scope["path"], explain(error))
+    return refuse(request.scope, explain(error))
 
 
-def create_app(service: Service, access: Access) -> ASGIApp:
+def create_app(service: Service, access: Access, log: Log | None = None) -> ASGIApp:
     # FastAPI's pages of documentation would load scripts from elsewhere.
     app = FastAPI(title="anybit", version=__version__, openapi_url=None)
     for kind in (ValidationError, HTTPException, Refusal, Error, RecursionError):
         app.add_exception_handler(kind, _refuse)
     for path, call in CALLS.items():
         _add_call(app, service, path, call)
-    _add_models(app, service)
-
-    @app.post(_COUNT_TOKENS)
-    async def count_tokens(request: Request) -> Response:
-        call = await read_body(Messages, request.scope)
-        count = await asyncio.to_thread(lambda: service.count_tokens(call.ask()))
-        return as_json({"input_tokens": count})
+    for path, shown in (_SHOWING | _COUNTING).items():
+        _add_prompt(app, service, path, shown)
+    for add in (_add_models, _add_tokens, _add_stored):
+        add(app, service)
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> Response:
@@ -120,11 +185,19 @@ def create_app(service: Service, access: Access) -> ASGIApp:
     guarded = Guard(app, access)
 
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+        entry = Entry(scope["method"], scope["path"])
+
         async def count(message: Message) -> None:
             if message["type"] == "http.response.start":
-                service.metrics.requests.labels(message["status"]).inc()
+                entry.status = message["status"]
+                service.metrics.requests.labels(entry.status).inc()
             await send(message)
 
-        await guarded(scope, receive, count)
+        try:
+            await guarded({**scope, ENTRY: entry}, receive, count)
+        finally:
+            is_poll = scope["path"] in ("/health", "/metrics") and entry.status == 200
+            if log and not is_poll:
+                log.add(entry)
 
     return counted

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from anybit.protocols.errors import Refusal
 from anybit.server.answers import BODY, SENDER, refuse
-from anybit.server.errors import Refusal
 
 LARGEST_BODY = 8 * 2**20
 _OPEN_PATHS = ("/", "/health")
@@ -77,6 +77,6 @@ class Guard:
             else:
                 return  # The client has gone.
         except Refusal as refusal:
-            await refuse(scope["path"], refusal)(scope, receive, send)
+            await refuse(scope, refusal)(scope, receive, send)
             return
         await self._app({**scope, BODY: body, SENDER: sender}, receive, send)

@@ -38,6 +38,9 @@ class Metrics:
     def count_read(self, tokens: int) -> None:
         self._tokens.labels("prompt").inc(tokens)
 
+    def count_warmed(self, tokens: int) -> None:
+        self._tokens.labels("warmed").inc(tokens)
+
     def count(self, generation: Generation) -> None:
         self.count_read(generation.prompt_tokens)
         self._tokens.labels("cached").inc(generation.reused_prefix_len)

@@ -7,52 +7,29 @@ import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from anybit._core import InvalidArgument
-from anybit.llm.constraints import prompt_tail
-from anybit.llm.engine import Engine, EngineGeneration
-from anybit.llm.generation import Piece
+from anybit.llm.engine import Engine
 from anybit.llm.loaded import LoadedModel
 from anybit.llm.options import Options
 from anybit.llm.request import encode
 from anybit.llm.search import Found, Searcher
-from anybit.server.call_grammar import grammar_of_calls
-from anybit.server.errors import Refusal
+from anybit.protocols.call import Call
+from anybit.protocols.errors import Refusal
+from anybit.protocols.exchange import LARGEST_ANSWER, Ask, Reply, too_large
+from anybit.protocols.memory import MOST_BYTES, Memory, Store
+from anybit.protocols.tokens import MOST_TOKENS
 from anybit.server.metrics import Metrics
-from anybit.server.parts import Part, Splitter
-from anybit.server.tools import HARMONY, HERMES, Json, Syntax, Tools, as_harmony, find_syntax, teach
+from anybit.server.warming import Warmer
 from anybit.system.progress import Progress
-from anybit.text import chat_template
-from anybit.text.reasoning import find_thinking
+from anybit.text.dialect.tools import Json
 from anybit.text.tokenizer import Tokenizer
 
-#: The most tokens and alternatives in all the answers to one request, and in its scored prompts.
-LARGEST_ANSWER = 500_000
-#: If that leaves each answer fewer tokens than this, and it asks for more, it is refused at once.
+#: If LARGEST_ANSWER leaves each answer fewer tokens than this, and it asks for more, it is refused
+#: at once.
 _FAIR_LENGTH = 1024
-
-
-@dataclass(frozen=True)
-class Ask:
-    """Either a conversation, or prompts that are continued as they are."""
-
-    model: str | None
-    #: For `anybit.Options`.
-    options: Json
-    messages: Sequence[Json] = ()
-    prompts: Sequence[str | Sequence[int]] = ()
-    tools: Tools = field(default_factory=Tools)
-    n: int = 1
-
-
-def _too_large() -> InvalidArgument:
-    return InvalidArgument(
-        f"the answer is too large: the limit is {LARGEST_ANSWER:,} tokens and alternatives in all; "
-        "lower n, max_tokens or the number of log probabilities"
-    )
 
 
 def _room_for(prompts: Sequence[Sequence[Any]], options: Json, n: int) -> int | None:
@@ -62,74 +39,18 @@ def _room_for(prompts: Sequence[Sequence[Any]], options: Json, n: int) -> int | 
     if (wanted := options["max_tokens"]) is not None and wanted <= room:
         return None
     if room < _FAIR_LENGTH:
-        raise _too_large()
+        raise too_large()
     return room
-
-
-class Reply:
-    """One answer as it grows. If it is cut off after `room` tokens, that is an error."""
-
-    def __init__(
-        self,
-        generation: EngineGeneration,
-        tokenizer: Tokenizer,
-        splitter: Splitter | None,
-        room: int | None,
-    ) -> None:
-        self._room = room
-        self.generation = generation
-        self.tokenizer = tokenizer
-        self._splitter = splitter
-        #: All so far, with neighbours of one kind joined, unless they are calls.
-        self.parts: list[Part] = []
-        self.pieces: list[Piece] = []
-        self.reasoning_tokens = 0
-        self._tokens = 0
-
-    def _split(self, text: str, *, last: bool) -> list[Part]:
-        parts = self._splitter.add(text, last=last) if self._splitter else [Part("text", text)]
-        for part in parts:
-            if part.kind != "call" and self.parts and self.parts[-1].kind == part.kind:
-                self.parts[-1].text += part.text
-            else:
-                self.parts.append(replace(part))
-            if part.kind == "reasoning":
-                self.reasoning_tokens = self._tokens
-        return parts
-
-    async def steps(self) -> AsyncIterator[tuple[list[Part], Piece]]:
-        """Each piece of text, and the parts that it completes."""
-        async for piece in self.generation.pieces():
-            self.pieces.append(piece)
-            self._tokens += len(piece.tokens)
-            yield self._split(piece.text, last=False), piece
-        if self._room is not None and self.generation.stop_reason == "max_tokens":
-            raise _too_large()
-        if self._splitter:
-            yield self._split("", last=True), Piece("", [])
-
-    async def finish(self) -> None:
-        async for _ in self.steps():
-            if len(self.pieces) % 64 == 0:  # Pieces that have piled up would hold up the loop.
-                await asyncio.sleep(0)
-
-    def text_of(self, kind: str) -> str:
-        return "".join(part.text for part in self.parts if part.kind == kind)
-
-    @property
-    def calls(self) -> list[Part]:
-        return [part for part in self.parts if part.kind == "call"]
-
-    @property
-    def cut_off(self) -> bool:
-        return self.generation.stop_reason not in ("end_token", "stop_string")
 
 
 class Service:
     """For one event loop."""
 
-    def __init__(self, engine: Engine | LoadedModel, name: str, queue: int) -> None:
-        """A model that generates no text comes without an engine."""
+    def __init__(
+        self, engine: Engine | LoadedModel, name: str, queue: int, *, converses: bool = False
+    ) -> None:
+        """A model that generates no text comes without an engine. With `converses`, it expects
+        that clients go on from its answers."""
         self._engine = engine if isinstance(engine, Engine) else None
         self.model = model = engine.model if isinstance(engine, Engine) else engine
         self.context_length = engine.context_length
@@ -137,6 +58,8 @@ class Service:
         self.metrics = Metrics(self._engine)
         self._queue = queue
         self._open = 0
+        self._store = Store(MOST_BYTES if converses else 0)
+        self._warmer = Warmer(self._engine, self.metrics) if self._engine and converses else None
         self._searching = ThreadPoolExecutor(1)
         # A bad file is refused now, and not in a request.
         self._tokenizers = list(map(model.tokenizer_for, (None, *model.adapters)))
@@ -174,70 +97,43 @@ class Service:
             raise Refusal(404, f"no model is named {model!r:.80}; there are: {known}", "model")
         return None
 
-    def _conversation(
-        self, ask: Ask, tokenizer: Tokenizer
-    ) -> tuple[list[Json], Json, Syntax | None]:
-        """The messages and options for this template, and the syntax of the calls to look for."""
-        tools = ask.tools
-        options: Json = ask.options | {
-            "think_first": True,
-            "keep_special": find_thinking(tokenizer).markers,
-        }
-        offered = bool(tools.functions)
-        syntax = find_syntax(
-            chat_template.choose(tokenizer.chat_templates, None, has_tools=offered)
-        )
-        messages = list(map(as_harmony, ask.messages) if syntax is HARMONY else ask.messages)
-        if syntax is None and (
-            offered or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
-        ):
-            messages = teach(messages, tools if tools.may_call else Tools())
-        elif offered and tools.may_call:
-            given = options.get("template_args") or {}
-            options["template_args"] = given | {"tools": tools.for_template(syntax)}
-        if not (tools.must_call or (offered and tools.may_call)):
-            return messages, options, None
-        syntax = syntax or HERMES
-        options["keep_special"] += syntax.markers
-        if tools.must_call:
-            ids = {marker: tokenizer.token_id(marker) for marker in syntax.markers}
-            special = {m: t for m, t in ids.items() if t is not None and tokenizer.is_control(t)}
-            if other := next((k for k in ("regex", "choices", "grammar") if k in options), None):
-                raise InvalidArgument(f"tool_choice requires a call, so it cannot go with {other}")
-            options |= {"schema": None, "grammar": grammar_of_calls(syntax, tools, special)}
-            options["think_first"] = syntax is not HARMONY  # Its grammar has the reasoning.
-        return messages, options, syntax
+    def tokenizer_for(self, model: str | None) -> Tokenizer:
+        return self.model.tokenizer_for(self.adapter_for(model))
 
-    def count_tokens(self, ask: Ask) -> int:
-        tokenizer = self.engine.model.tokenizer_for(self.adapter_for(ask.model))
-        messages, options, _ = self._conversation(ask, tokenizer)
-        return len(encode(tokenizer, messages, Options(**options), context_length=2**20).tokens)
+    def memory(self, sender: str, salt: str | None = None) -> Memory:
+        return Memory(self._store, (sender, salt))
+
+    def _ask(self, call: Call, sender: str) -> Ask:
+        """Its options are then all that the engine needs."""
+        call.recall(self.memory(sender, call.cache_salt))
+        ask = call.ask()
+        scope = hashlib.sha256(json.dumps([sender, call.cache_salt]).encode()).hexdigest()
+        ask.options.update(adapter=self.adapter_for(ask.model), cache_scope=scope)
+        if ask.messages:
+            ask.options.update(tools=ask.tools, think_first=True)
+        return ask
+
+    def prompt_of(self, call: Call, sender: str) -> list[int]:
+        """The tokens of a request with a conversation."""
+        ask = self._ask(call, sender)
+        tokenizer = self.engine.model.tokenizer_for(ask.options["adapter"])
+        return encode(tokenizer, ask.messages, Options(**ask.options), MOST_TOKENS).tokens
 
     def _start(self, ask: Ask) -> list[Reply]:
-        adapter = self.adapter_for(ask.model)
-        tokenizer = self.engine.model.tokenizer_for(adapter)
-
-        prompts: Sequence[Sequence[Any]]
-        if ask.messages:
-            messages, options, syntax = self._conversation(ask, tokenizer)
-            prompts = [messages]
-        else:
-            most, options = self.model.context_length, ask.options
+        tokenizer, options = self.engine.model.tokenizer_for(ask.options["adapter"]), ask.options
+        prompts: Sequence[Sequence[Any]] = [ask.messages] if ask.messages else ask.prompts
+        if options.get("suffix") is None:
+            most = self.model.context_length
             prompts = [
                 tokenizer.encode(prompt, context_length=most) if isinstance(prompt, str) else prompt
-                for prompt in ask.prompts
+                for prompt in prompts
             ]
         if options.get("logprobs") is not None:
             tokenizer.token_bytes(0)  # The first call is slow, and may be refused.
         room = _room_for(prompts, options, ask.n)
-        options = options | {"adapter": adapter, "max_tokens": room or options["max_tokens"]}
+        options = options | {"max_tokens": room or options["max_tokens"]}
         generations = self.engine.submit_many(prompts, n=ask.n, **options)
-        if not ask.messages:
-            return [Reply(generation, tokenizer, None, room) for generation in generations]
-        style = find_thinking(tokenizer)
-        thinking = prompt_tail(tokenizer, generations[0].prompt).endswith(style.start + style.title)
-        splitter = partial(Splitter, syntax, ask.tools, thinking=thinking, style=style)
-        return [Reply(generation, tokenizer, splitter(), room) for generation in generations]
+        return [Reply(ask, one, tokenizer, is_capped=room is not None) for one in generations]
 
     def _admit(self, count: int) -> None:
         if count > self._queue:
@@ -267,15 +163,9 @@ class Service:
         return found
 
     @asynccontextmanager
-    async def answering(
-        self, make_ask: Callable[[], Ask], scope: Sequence[str | None]
-    ) -> AsyncIterator[list[Reply]]:
-        """The replies, which have been started. However this is left, their work ends.
-
-        They share computed prefixes only with the requests that have the same `scope`.
-        """
-        ask = await asyncio.to_thread(make_ask)
-        ask.options["cache_scope"] = hashlib.sha256(json.dumps(scope).encode()).hexdigest()
+    async def answering(self, call: Call, sender: str) -> AsyncIterator[list[Reply]]:
+        """The replies, which have been started. However this is left, their work ends."""
+        ask = await asyncio.to_thread(self._ask, call, sender)
         count = max(len(ask.prompts), 1) * ask.n
         self._admit(count)
 
@@ -285,11 +175,16 @@ class Service:
                 for reply in started.result():
                     reply.generation.close()
                     self.metrics.count(reply.generation)
+                if self._warmer and not self._open and count == 1:
+                    self._warmer.begin(started.result()[0])
 
         # Tokenizing and compiling a schema take a while, and a thread cannot be interrupted.
         starting = asyncio.ensure_future(asyncio.to_thread(self._start, ask))
         try:
-            yield await asyncio.shield(starting)
+            replies = await asyncio.shield(starting)
+            if self._warmer:
+                self._warmer.give_way(replies[0].generation)
+            yield replies
         finally:
             if starting.done():
                 leave(starting)

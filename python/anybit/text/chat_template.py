@@ -16,13 +16,18 @@ Message = Mapping[str, Any]
 
 ADDITIONAL = "additional_chat_templates"
 
-_READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
+READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
 _END_OF_TEXT = "THE_TEXT_ENDS_HERE"
 _ROLES = ("system", "user", "assistant", "tool")
 
 
 class TooLong(InvalidArgument):
-    """A text was refused for its length, before it was tokenized."""
+    """A prompt does not fit. If that was counted, it has `tokens` or more, and `most` would fit."""
+
+    def __init__(self, message: str, tokens: int = 0, most: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+        self.most = most
 
 
 def check_length(characters: int) -> None:
@@ -103,7 +108,7 @@ def tidy(message: Any, template: str) -> dict[str, Any]:
         kept.pop("tool_calls", None)
     if "role" not in kept or not kept.keys() & {"content", "tool_calls"}:
         raise InvalidArgument(f"a message must have a role and a content, not be {message!r:.60}")
-    if (role := str(kept["role"]).strip().lower()) in _ROLES:
+    if (role := str(kept["role"]).strip().lower()) in (*_ROLES, "developer"):
         kept["role"] = role
     parts = kept.get("content")
     if not isinstance(parts, list):
@@ -112,7 +117,7 @@ def tidy(message: Any, template: str) -> dict[str, Any]:
     if (parts and typed) or kept["role"] not in ("tool", "ipython"):  # A result may be any data.
         texts = list(map(_text_of, parts))
         as_parts = [{"type": "text", "text": text} for text in texts]
-        kept["content"] = as_parts if _READS_PARTS.search(template) else "".join(texts)
+        kept["content"] = as_parts if READS_PARTS.search(template) else "".join(texts)
     return kept
 
 

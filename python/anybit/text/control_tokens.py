@@ -66,7 +66,10 @@ class ControlTokens:
     def marked(self, value: Any, role: object = None) -> Any:
         """A copy of plain data, with a mark before each control token in its strings."""
         if isinstance(value, Mapping):
-            return {self.marked(key, role): self.marked(item, role) for key, item in value.items()}
+            return {
+                self.marked(key, role): self.marked(item, None if key == "tool_calls" else role)
+                for key, item in value.items()
+            }
         if isinstance(value, list):
             return [self.marked(item, role) for item in value]
         if not isinstance(value, str):

@@ -18,6 +18,10 @@ from anybit.system.files import LONGEST_TEXT
 _SECONDS = 3
 
 
+class TemplateRefusal(InvalidArgument):
+    """The template has raised an exception of its own."""
+
+
 class _Sandbox:
     """One process, started on first use, that all threads share."""
 
@@ -87,7 +91,7 @@ def run_template(template: str, variables: dict[str, Any]) -> str:
     request = {"template": template, "variables": variables, "longest": LONGEST_TEXT}
     kind, text = _sandbox.ask(json.dumps(request).encode())
     if kind == "refusal":
-        raise InvalidArgument(f"the model's chat template refuses this conversation: {text}")
+        raise TemplateRefusal(f"the model's chat template refuses this conversation: {text}")
     if kind == "limit":
         raise InvalidArgument(f"the model's chat template passed its limit of {text}")
     if kind == "failure":

@@ -10,6 +10,7 @@ import re
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 from datetime import datetime
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -30,8 +31,15 @@ def _refuse(message: str) -> NoReturn:
     raise Refusal(message)
 
 
+def _items(value: object) -> list[object]:
+    """Filters such as `map` give a generator."""
+    if not isinstance(value, Iterator):
+        raise TypeError(f"tojson was given {value!r:.60}")
+    return list(value)
+
+
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_items, **options)
 
 
 @functools.lru_cache(maxsize=8)

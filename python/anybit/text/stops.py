@@ -31,6 +31,16 @@ class StopStrings:
         self.held = ""
         self.found: str | None = None
 
+    def release(self) -> str:
+        """What was held back, when the text has ended."""
+        held, self.held = self.held, ""
+        return held
+
+    def stop_at(self, marker: str) -> bool:
+        """For the markup that ends a model's reasoning, which may be asked for as a stop string."""
+        self.found = marker if marker in self._stops else self.found
+        return self.found is not None
+
     def add(self, text: str) -> str:
         """What can be given out now. Of several stop strings, the first to be complete counts."""
         text = self.held + text

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from anybit._core import FormatError, InvalidArgument, Unsupported
-from anybit.text import chat_template, gguf
+from anybit.text import chat_template, gguf, infill
 from anybit.text.chat_template import Message, TooLong
 from anybit.text.control_tokens import ControlTokens
 from anybit.text.definition import build, read_definition, to_json
+from anybit.text.dialect.syntaxes import SYNTAXES, markers_of
+from anybit.text.dialect.template import Template
+from anybit.text.dialect.tools import Tools, tools_of, with_parsed_calls
 
 _INCOMPLETE = "\ufffd"
 #: A long text is counted in pieces of so many characters. A cut adds fewer tokens than the slack.
@@ -30,7 +33,9 @@ def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool, most: int | 
             count += len(tokenizer.encode(text[start : start + _PIECE]).ids) - _SLACK
             if count > most:
                 raise TooLong(
-                    f"the prompt has over {count} tokens, but the model's context length is {most}"
+                    f"the prompt has over {count} tokens, but the model's context length is {most}",
+                    count,
+                    most,
                 )
     return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
@@ -48,6 +53,7 @@ class Tokenizer:
             what = "the tokenizer" if folder.is_file() else "tokenizer.json"
             raise FormatError(f"{folder}: {what} is not valid: {error}") from None
         self._added = definition.content["added_tokens"]
+        self._added_spellings = {token["content"] for token in self._added}
         self._named = definition.named
         self._other_ends = (
             gguf.end_tokens(lambda token: self.token_id(token) is not None) + definition.ends
@@ -57,6 +63,7 @@ class Tokenizer:
         self._has_byte_tokens = "ByteFallback" in str(definition.content.get("decoder"))
         own = chat_template.find_templates(adapter) if adapter else {}
         self._templates = own or chat_template.find_templates(folder)
+        self._fitting: dict[str, Template] = {}
         self._for_grammars: dict[tuple[int, ...], Any] = {}
 
     @property
@@ -113,23 +120,36 @@ class Tokenizer:
         )
         return list(dict.fromkeys(token for token in ids if token is not None))
 
+    def is_added(self, spelling: str) -> bool:
+        """Whether it is one token wherever it stands."""
+        return spelling in self._added_spellings
+
     @cached_property
     def _control(self) -> ControlTokens:
-        templates = "\n".join(self._templates.values())
-        return ControlTokens(self._tokenizer, self._added, templates, self._json)
+        known = [*markers_of(*SYNTAXES.values()), *infill.MARKERS]
+        written = "\n".join([*self._templates.values(), *known])
+        return ControlTokens(self._tokenizer, self._added, written, self._json)
 
     def encode(
-        self, text: str, *, add_special_tokens: bool = True, context_length: int | None = None
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        parse_special: bool = True,
+        context_length: int | None = None,
     ) -> list[int]:
-        """A special token's spelling in the text, such as `</s>`, becomes that token.
+        """A special token's spelling in the text, such as `</s>`, becomes that token, unless
+        `parse_special` is false.
 
         A long text that cannot fit `context_length` is refused before all of it is tokenized.
         """
         if not isinstance(text, str):
             raise InvalidArgument(f"text is {text!r:.60}, but must be a string")
-        return _encode(
-            self._tokenizer, text, add_special_tokens=add_special_tokens, most=context_length
-        )
+        encode = partial(_encode, add_special_tokens=add_special_tokens, most=context_length)
+        if parse_special:
+            return encode(self._tokenizer, text)
+        chat_template.check_length(len(text))
+        return self._control.encode(self._control.marked(text), encode)
 
     def frame(self, texts: int) -> tuple[list[list[int]], int | None]:
         """The special tokens before, between and after one text or two; and how many of those
@@ -143,10 +163,15 @@ class Tokenizer:
             del rest[: start + len(word)]
         return [*gaps, rest], kinds.index(1) - len(word) if 1 in kinds else None
 
+    def chat_template(self, name: str | None = None, *, has_tools: bool = False) -> Template:
+        source = chat_template.choose(self._templates, name, has_tools=has_tools)
+        return self._fitting.setdefault(source, Template(source, self._named))
+
     def encode_chat(
         self,
         messages: Sequence[Message],
         *,
+        tools: Tools | Sequence[Mapping[str, Any]] | None = None,
         template: str | None = None,
         template_args: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
@@ -157,28 +182,43 @@ class Tokenizer:
 
         `anybit.Options` explains the options, and `encode` the last.
         """
-        given, arguments = chat_template.as_plain_data([messages, template_args or {}])
+        listed = [tool.plain() for tool in tools_of(tools).offered if not tool.deferred]
+        given, arguments, listed = chat_template.as_plain_data(
+            [messages, template_args or {}, listed]
+        )
         if (
             not isinstance(given, list)
             or not isinstance(arguments, dict)
             or "messages" in arguments
         ):
             raise InvalidArgument("messages must be a list, and template_args a dict without them")
-        source = chat_template.choose(
-            self._templates, template, has_tools=arguments.get("tools") is not None
-        )
-        given = [chat_template.tidy(message, source) for message in given]
+        has_tools = bool(listed) or arguments.get("tools") is not None
+        chosen = self.chat_template(template, has_tools=has_tools)
+        given = [with_parsed_calls(chat_template.tidy(one, chosen.source)) for one in given]
         if not parse_special:
             given = [self._control.marked(message, message["role"]) for message in given]
-            arguments = self._control.marked(arguments)
-        chat_template.check_roles(source, given, self._named | arguments)
-        text = chat_template.render(
-            source, given, self._named | arguments, continuing=continue_final_message
-        )
+            arguments, listed = self._control.marked([arguments, listed])
+        text = chosen.render(given, listed, arguments, continuing=continue_final_message)
         encode = partial(_encode, add_special_tokens=False, most=context_length)
         return (
             encode(self._tokenizer, text) if parse_special else self._control.encode(text, encode)
         )
+
+    def encode_infill(
+        self,
+        prefix: str,
+        suffix: str,
+        files: Sequence[tuple[str, str]] = (),
+        *,
+        context_length: int | None = None,
+    ) -> list[int]:
+        """A prompt that asks for the text between two others. `files` has the names and texts of
+        further files. A special token's spelling in any of them stays text."""
+        if not isinstance(prefix, str) or not isinstance(suffix, str):
+            raise InvalidArgument("with a suffix, that and the prompt must be strings")
+        texts = self._control.marked(chat_template.as_plain_data([prefix, suffix, files]))
+        encode = partial(_encode, add_special_tokens=True, most=context_length)
+        return self._control.encode(infill.infill_prompt(self.is_added, *texts), encode)
 
     @cached_property
     def _bytes(self) -> dict[int, int]:

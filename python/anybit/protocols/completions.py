@@ -12,10 +12,10 @@ from pydantic import Field, StrictInt
 
 from anybit._core import InvalidArgument
 from anybit.llm.generation import ScoredToken
-from anybit.server.fields import Fields, Items, Unsupported
-from anybit.server.protocol import Call, interleave, new_id
-from anybit.server.service import Ask, Reply
-from anybit.server.tools import Json
+from anybit.protocols.call import Call, interleave, new_id
+from anybit.protocols.exchange import Ask, Reply
+from anybit.protocols.fields import Fields, Items
+from anybit.text.dialect.tools import Json
 from anybit.text.tokenizer import TextStream
 
 Alternatives = Annotated[int, Field(ge=0, le=100)]
@@ -42,6 +42,7 @@ def finite(logprob: float) -> float:
 class WithChoices(Call):
     #: The beginning of an answer's id, and what it and its chunks are called.
     names: ClassVar[tuple[str, str, str]]
+    last_data = "[DONE]"
 
     n: Annotated[int, Field(ge=1, le=128)] | None = None
     stream_options: StreamOptions | None = None
@@ -96,7 +97,7 @@ class Completion(WithChoices):
     echo: bool | None = None
     logprobs: Alternatives | None = None
     best_of: int | None = None
-    suffix: Unsupported = None
+    suffix: str | None = None
 
     @property
     def _prompts(self) -> Sequence[str | Sequence[int]]:
@@ -106,8 +107,11 @@ class Completion(WithChoices):
     def ask(self) -> Ask:
         if self.best_of not in (None, self.n or 1):
             raise InvalidArgument("best_of: anybit does not support this")
+        if self.suffix and self.echo:
+            raise InvalidArgument("echo cannot go with a suffix")
         options = self.options(
             usual_tokens=16,
+            suffix=self.suffix or None,
             logprobs=self.logprobs,
             score_prompt=bool(self.echo) and self.logprobs is not None,
         )

@@ -1,7 +1,6 @@
 """What a wire protocol's request must be able to do, and the fields that they all share."""
 
 import asyncio
-import json
 import secrets
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Sequence
@@ -9,48 +8,38 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
-from anybit._core import InvalidArgument
-from anybit.server.errors import Refusal
-from anybit.server.fields import Count, Fields, also
-from anybit.server.limits import REFUSED_LIMITS, FormatSettings, Limits
-from anybit.server.parts import Part
-from anybit.server.service import Ask, Reply
-from anybit.server.tools import Json
+from anybit.protocols.errors import Refusal
+from anybit.protocols.exchange import Ask, Reply
+from anybit.protocols.fields import Count, Fields, also
+from anybit.protocols.limits import REFUSED_LIMITS, FormatSettings, Limits, MostTokens
+from anybit.protocols.memory import Memory
+from anybit.text.dialect.parts import Part
+from anybit.text.dialect.tools import Json
 
 T = TypeVar("T")
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
-#: gpt-oss knows three.
+#: For each effort, the one that a chat template is told of, which may know three; and the budget of
+#: a model whose template knows none.
 _EFFORTS = {
-    "none": "low",
-    "minimal": "low",
-    "low": "low",
-    "medium": "medium",
-    "high": "high",
-    "xhigh": "high",
+    "none": ("low", 0),
+    "minimal": ("low", 256),
+    "low": ("low", 1024),
+    "medium": ("medium", 4096),
+    **dict.fromkeys(("high", "xhigh", "max"), ("high", None)),
 }
 
 
-class Text(Fields):
-    """Text is the only content. So no request can name a file or a URL to open."""
+class Reasoning(Fields):
+    """OpenAI's `reasoning`, Anthropic's `thinking`, and what other servers have made of them."""
 
-    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+    binding = ("budget_tokens", "effort")
 
-
-def joined(content: str | Sequence[Text] | None, between: str = "") -> str:
-    return content if isinstance(content, str) else between.join(p.text for p in content or ())
-
-
-def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    """As chat templates take it, with the arguments as an object."""
-    try:
-        arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except ValueError as error:
-        raise InvalidArgument(f"the arguments of {name} are not valid JSON: {error}") from None
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    type: str | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    budget_tokens: MostTokens | None = also("budget_tokens", "max_tokens")
 
 
 def new_id(prefix: str) -> str:
@@ -62,15 +51,16 @@ class Call(Limits):
 
     binding = (
         *Limits.binding,
-        *("logit_bias", "tool_choice", "cache_salt", "output_config"),
+        *("logit_bias", "tool_choice", "cache_salt", "output_config", "reasoning_budget"),
     )
     #: With those of the other routes that would bring a part of the prompt.
     refused = (
         f"{REFUSED_LIMITS}|system|systemprompt|instructions|prompt|inputs?|messages|tools"
         "|documents|images|chattemplate"
     )
-    #: Whether each event of a stream is named after its type. Otherwise `[DONE]` ends the stream.
+    #: Whether each event of a stream is named after its type; and the data that ends a stream.
     names_events: ClassVar[bool] = False
+    last_data: ClassVar[str] = ""
 
     model: str | None = None
     stream: bool | None = None
@@ -88,11 +78,33 @@ class Call(Limits):
     chat_template_kwargs: Json | None = None
     #: Requests share computed prefixes only if they have the same.
     cache_salt: str | None = None
+    reasoning: Reasoning | None = also("reasoning", "thinking")
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    reasoning_budget: MostTokens | None = also(
+        *("reasoning_budget", "reasoning_budget_tokens"),
+        *("thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
+    )
+
+    def _reasoning(self, effort: str | None) -> tuple[Json, Json]:
+        """The template's variables, and the options."""
+        own = self.reasoning or Reasoning.model_validate({})
+        effort = effort or own.effort or self.reasoning_effort
+        told, usual = _EFFORTS.get(effort or "", (None, None))
+        wishes = [self.enable_thinking, own.enabled, own.type and own.type != "disabled"]
+        wishes.append(effort and effort != "none")
+        thinks = next((wish for wish in wishes if isinstance(wish, bool)), None)
+        budgets = [one for one in (own.budget_tokens, self.reasoning_budget) if one is not None]
+        budget = 0 if thinks is False else min((one for one in budgets if one >= 0), default=None)
+        variables = {"enable_thinking": thinks, "reasoning_effort": told}
+        return {name: value for name, value in variables.items() if value is not None}, {
+            "reasoning_budget": budget,
+            "effort_budget": None if budgets else usual,
+        }
 
     def options(
         self,
         *,
-        thinking: bool | None = None,
         effort: str | None = None,
         form: FormatSettings | None = None,
         usual_tokens: int | None = None,
@@ -101,10 +113,7 @@ class Call(Limits):
         """For `anybit.Options`. The model's defaults fill in the sampling that is not given."""
         same = ("temperature", "min_p", "logit_bias")
         penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-        thinking = thinking if effort is None else effort != "none"
-        switch: Json = {} if thinking is None else {"enable_thinking": thinking}
-        if effort in _EFFORTS:
-            switch["reasoning_effort"] = _EFFORTS[effort]
+        switch, budgets = self._reasoning(effort)
         options = {name: getattr(self, name) for name in (*same, *penalties)} | {
             "model_defaults": True,
             "max_tokens": self.most_tokens(usual_tokens),
@@ -114,7 +123,10 @@ class Call(Limits):
             "stop": self.stop or None,
             "template_args": switch | (self.chat_template_kwargs or {}) or None,
         }
-        return options | self.constraints(form) | own
+        return options | budgets | self.constraints(form) | own
+
+    def recall(self, memory: Memory) -> None:
+        """Before `ask`, for a protocol in which a request can go on from an earlier one."""
 
     @abstractmethod
     def ask(self) -> Ask: ...
@@ -127,24 +139,31 @@ class Call(Limits):
     def events(self, model: str, replies: Sequence[Reply]) -> AsyncIterator[Json]:
         """The answer as a stream."""
 
-    def error_event(self, refusal: Refusal) -> Json:
-        return refusal.for_openai()
+    def error_events(self, model: str, refusal: Refusal) -> list[Json]:
+        return [refusal.for_openai()]
+
+    def sign_of_life(self, model: str) -> Json | None:
+        """An event for a stream that has long been silent. Without one, it gets a comment."""
+        return None
+
+    def numbered(self, event: Json, number: int) -> Json:
+        return event
 
 
 async def blocks(
     reply: Reply,
 ) -> AsyncIterator[tuple[Literal["start", "delta", "stop"], int, Part]]:
     """For each of `reply.parts` with its index: its start, its pieces, and then the whole."""
-    index, kind = -1, None
-    async for parts, _ in reply.steps():
-        for part in parts:
-            if part.kind != kind or kind == "call":
-                if kind:
-                    yield "stop", index, reply.parts[index]
-                index, kind = index + 1, part.kind
-                yield "start", index, part
-            yield "delta", index, part
-    if kind:
+    index = -1
+    async for piece in reply.steps():
+        if index < len(reply.parts) - 1:
+            if index >= 0:
+                yield "stop", index, reply.parts[index]
+            index += 1
+            yield "start", index, piece.part
+        if piece.part.text:
+            yield "delta", index, piece.part
+    if index >= 0:
         yield "stop", index, reply.parts[index]
 
 

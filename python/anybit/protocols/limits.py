@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from anybit._core import InvalidArgument
-from anybit.server.fields import Fields, Items, also
-from anybit.server.tools import Json
+from anybit.protocols.fields import Fields, Items, also
+from anybit.text.dialect.tools import Json
 
 #: -1 is no limit.
 MostTokens = Annotated[int, Field(ge=-1, lt=2**31)]
@@ -60,6 +60,8 @@ class FormatSettings(Fields):
     binding = ("format",)
 
     format: ResponseFormat | None = None
+    #: Anthropic has it here.
+    effort: str | None = None
 
 
 class StructuredOutputs(Fields):

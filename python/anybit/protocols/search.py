@@ -8,11 +8,11 @@ from pydantic import AliasChoices, Field, StrictInt
 
 from anybit._core import InvalidArgument
 from anybit.llm.search import Found, Searcher
-from anybit.server.fields import Count, Fields, Items, also
-from anybit.server.limits import REFUSED_LIMITS
-from anybit.server.protocol import new_id
-from anybit.server.tools import Json
+from anybit.protocols.call import new_id
+from anybit.protocols.fields import Count, Fields, Items, also
+from anybit.protocols.limits import REFUSED_LIMITS
 from anybit.system.progress import Progress
+from anybit.text.dialect.tools import Json
 
 _MOST_TEXTS = 2048
 

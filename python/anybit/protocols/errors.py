@@ -39,6 +39,25 @@ class Refusal(Exception):
         return {"type": "error", "error": {"type": self._type, "message": str(self)}}
 
 
+class PastContext(Refusal):
+    """Clients know this error by its first words, and then shorten the conversation."""
+
+    def __init__(self, error: TooLong) -> None:
+        super().__init__(400, str(error), code="context_length_exceeded")
+        self._error = error
+
+    def for_openai(self) -> dict[str, Any]:
+        tokens, most = self._error.tokens, self._error.most
+        words = f"This model's maximum context length is {most} tokens. However, your messages "
+        words += f"resulted in {tokens} tokens. Your input exceeds the context window: {self}"
+        return {"error": super().for_openai()["error"] | ({"message": words} if most else {})}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        tokens, most = self._error.tokens, self._error.most
+        counts = f"{tokens} tokens > {most} maximum; " if most else ""
+        return Refusal(400, f"prompt is too long: {counts}{self}").for_anthropic()
+
+
 def _invalid(errors: Any) -> Refusal:
     """From pydantic's list. Where a field may have several forms, the deepest error is the one
     about the form that was meant."""
@@ -58,7 +77,7 @@ def refusal_for(error: Exception) -> Refusal | None:
     if isinstance(error, ValidationError):
         return _invalid(error.errors(include_input=False))
     if isinstance(error, TooLong):
-        return Refusal(400, str(error), code="context_length_exceeded")
+        return PastContext(error)
     if isinstance(error, _core.InvalidArgument | _core.Unsupported | _core.FormatError):
         return Refusal(400, str(error))
     if isinstance(error, RecursionError):

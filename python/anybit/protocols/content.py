@@ -1,0 +1,114 @@
+"""The blocks that a message is made of, in any protocol, as text.
+
+No request can name a file or a URL to open. A picture or the like in a tool's result is left out
+with a placeholder, so that an agent goes on. Elsewhere it is refused by its name.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, ConfigDict
+
+from anybit.protocols.fields import Fields, Items
+from anybit.text.dialect.tools import Json, Tool
+
+_TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+#: The members of a block that mean nothing to a model.
+_OPAQUE = {
+    *("type", "id", "call_id", "tool_use_id", "status", "caller", "cache_control", "citations"),
+    *("data", "file_data", "image_url", "audio_url", "fingerprint", "prompt_cache_breakpoint"),
+}
+
+
+def readable(value: Any) -> Any:
+    """A copy without ids, and without data that is encoded or encrypted."""
+    if isinstance(value, list):
+        return list(map(readable, value))
+    if not isinstance(value, dict):
+        return value
+    is_text = value.get("type") == "text"
+    return {
+        key: readable(member)
+        for key, member in value.items()
+        if (key not in _OPAQUE or (is_text and key == "data"))
+        and not key.startswith("encrypted")
+        and member is not None
+    }
+
+
+def told(kind: str, members: Json) -> str:
+    """What a hosted tool has done in an earlier turn, on another server."""
+    return f"[{kind}: {json.dumps(readable(members), ensure_ascii=False)}]"
+
+
+class Block(Fields):
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    @property
+    def members(self) -> Json:
+        return self.model_extra or {}
+
+    def _document(self) -> list[Any] | None:
+        """Its texts, if it is not a PDF file or the like."""
+        source = self.members.get("source")
+        if self.type == "search_result":
+            return [source, self.members.get("content")]
+        kind = source.get("type") if self.type == "document" and isinstance(source, dict) else None
+        if not isinstance(source, dict) or kind not in ("text", "content"):
+            return None
+        return [self.members.get("context"), source.get("data" if kind == "text" else "content")]
+
+    def words(self) -> str | None:
+        """None if it has none that a model can read."""
+        if self.type in _TEXTS or self.type == "refusal":
+            return self.refusal if self.text is None else self.text
+        if (texts := self._document()) is None:
+            return None
+        return "\n".join(
+            joined(list(map(Block.model_validate, one))) if isinstance(one, list) else str(one)
+            for one in filter(None, [self.members.get("title"), *texts])
+        )
+
+
+def must_have_words(block: Block) -> Block:
+    if block.words() is None:
+        raise ValueError(
+            "a text needs its text"
+            if block.type in _TEXTS
+            else f"anybit reads only text, and this is of the type {block.type:.60}"
+        )
+    return block
+
+
+Content = str | Items[Annotated[Block, AfterValidator(must_have_words)]]
+Result = str | Items[Block]
+
+
+def defined(tool: Tool) -> str:
+    return json.dumps(tool.plain(), ensure_ascii=False)
+
+
+def joined(
+    content: str | Sequence[Block] | None, between: str = "\n", tools: Mapping[str, Tool] = {}
+) -> str:
+    """A reference to one of `tools` becomes its definition."""
+
+    def words(block: Block) -> str:
+        if block.type == "tool_reference":
+            name = str(block.members.get("tool_name"))
+            return f"This tool can now be called: {defined(tools[name]) if name in tools else name}"
+        if block.type == "browser_state":
+            return told(block.type, block.members)
+        text = block.words()
+        return f"[{block.type:.60} left out: this model reads only text]" if text is None else text
+
+    return content if isinstance(content, str) else between.join(map(words, content or ()))
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

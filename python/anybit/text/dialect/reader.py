@@ -1,0 +1,179 @@
+"""Takes a model's text apart as it comes: into its reasoning, its answer, and its tool calls."""
+
+import contextlib
+import secrets
+from functools import partial
+from typing import Any
+
+from anybit.text.dialect.arguments import Arguments, follow, parse_json
+from anybit.text.dialect.parts import Part, add_part
+from anybit.text.dialect.reasoning import Thinking
+from anybit.text.dialect.scanner import Scanner, Step
+from anybit.text.dialect.syntaxes import Syntax, pieces_of
+from anybit.text.dialect.tools import Tools
+
+
+class Reader:
+    """Every character ends up in the `written` of one part, in order. Text that looks like a call's
+    beginning and is none stays text."""
+
+    def __init__(
+        self, thinking: Thinking, syntax: Syntax | None, tools: Tools, *, is_reasoning: bool = False
+    ) -> None:
+        """With `is_reasoning`, the prompt has opened the reasoning."""
+        self._thinking = thinking
+        self._forms = syntax.forms if syntax else ()
+        self._tools = tools
+        self._scanner = Scanner()
+        self._parts: list[Part] = []
+        #: How much of the text is in parts, and from which part on those may be taken back.
+        self._given = 0
+        self._doubtful: int | None = None
+        self.is_reasoning = is_reasoning
+        #: Where the call, or the list of calls, begins that the model is known to be writing.
+        self.call_start: int | None = None
+        self.calls = 0
+        self._steps = self._read()
+
+    @property
+    def text(self) -> str:
+        return self._scanner.text
+
+    def add(self, text: str, *, last: bool = False) -> list[Part]:
+        self._scanner.text += text
+        self._scanner.is_whole = last
+        next(self._steps, None)
+        parts: list[Part] = []
+        for part in self._parts[: self._doubtful]:
+            add_part(parts, part)
+        del self._parts[: self._doubtful]
+        self._doubtful = self._doubtful and 0
+        return parts
+
+    def _give(self, kind: Any, text: str | None = None, **more: Any) -> None:
+        """A part for all that has been scanned since the last. By default that is its text."""
+        written = self.text[self._given : self._scanner.at]
+        self._given = self._scanner.at
+        if written or text or more.get("done"):
+            self._parts.append(Part(kind, written if text is None else text, written, **more))
+
+    def _give_words(self, _: str = "") -> None:
+        self._give("reasoning" if self.is_reasoning else "text")
+
+    def _read(self) -> Step[None]:
+        scanner, thinking = self._scanner, self._thinking
+        follows_markup = self.is_reasoning
+        if not thinking.is_special and (yield from scanner.literal(thinking.opening)):
+            self.is_reasoning = follows_markup = True
+        has_answered = False
+        while True:
+            if follows_markup:
+                yield from scanner.blanks()
+                self._give("markup", "")
+            bare = [form for form in self._forms if not form.opening]
+            if not (has_answered or self.is_reasoning) and (yield from self._calls(bare)):
+                follows_markup = True
+                continue
+            markers = [thinking.end] * self.is_reasoning
+            markers += [thinking.start, thinking.end, thinking.between] * thinking.is_special
+            markers += (f.opening for f in self._forms if not f.opening.startswith(thinking.start))
+            given = self._given
+            marker = yield from scanner.until([*filter(None, markers)], self._give_words, trim=True)
+            has_answered |= self._given > given and not self.is_reasoning
+            if not marker:
+                return
+            follows_markup = yield from self._markup(marker)
+
+    def _markup(self, marker: str) -> Step[bool]:
+        """At a marker. Gives whether it was markup."""
+        scanner, thinking = self._scanner, self._thinking
+        forms = [form for form in self._forms if form.opening.startswith(marker)]
+        if forms and (yield from (self._last_calls if self.is_reasoning else self._calls)(forms)):
+            return True
+        if marker not in (thinking.start, thinking.end, thinking.between):
+            scanner.at += len(marker)
+            self._give_words()
+            return False
+        scanner.at += len(marker)
+        self.is_reasoning = False
+        if marker == thinking.start and thinking.header_end:
+            header = scanner.at
+            yield from scanner.until([thinking.header_end], len)
+            self.is_reasoning = self.text.startswith(thinking.title.partition("<")[0], header)
+            yield from scanner.literal(thinking.header_end)
+        elif marker == thinking.start:
+            yield from scanner.literal(thinking.title)
+            self.is_reasoning = True
+        return True
+
+    def _last_calls(self, forms: list[Syntax]) -> Step[bool]:
+        """Within the reasoning, calls count only if they end the text. Else they were drafts."""
+        scanner = self._scanner
+        before = scanner.at, self._given, self.calls
+        self._doubtful = len(self._parts)
+        while (yield from self._calls(forms)):
+            yield from scanner.blanks()
+        ends = self.calls > before[2] and not (yield from scanner.peek())
+        if not ends:
+            del self._parts[self._doubtful :]
+            scanner.at, self._given, self.calls = before
+        self._doubtful = None
+        return ends
+
+    def _calls(self, forms: list[Syntax]) -> Step[bool]:
+        """One call, or a list of them, if that comes next in one of these forms."""
+        scanner, start = self._scanner, self._scanner.at
+        found = False
+        for form in forms:
+            if form.opening and not self.is_reasoning:
+                if not (yield from scanner.literal(form.opening)):
+                    continue
+                scanner.at = self.call_start = start
+            if found := (yield from self._call(form, form.first, start)):
+                is_list = bool(form.first) or not form.opening
+                while is_list and (yield from self._call(form, form.between, start)):
+                    pass
+                yield from follow(scanner, pieces_of(form.last), {})
+                break
+        self.call_start = None
+        return found
+
+    def _begins_arguments(self, form: Syntax, closing: str) -> Step[bool]:
+        scanner, start = self._scanner, self._scanner.at
+        for pattern in (form.argument, closing) if form.argument else ("{",):
+            if (yield from follow(scanner, pieces_of(pattern)[:1], {})):
+                scanner.at = start
+                return True
+        return False
+
+    def _call(self, form: Syntax, before: str, list_start: int) -> Step[bool]:
+        scanner, start = self._scanner, self._scanner.at
+        head, _, ending = form.call.partition("$ARGUMENTS")
+        closing = ending[: ending.find(">") + 1] if form.argument else ""
+        words: dict[str, str] = {}
+        if not (
+            (yield from follow(scanner, pieces_of(before + head), words))
+            and (words["$NAME"] in self._tools.callable or self.call_start is not None)
+            and (yield from self._begins_arguments(form, closing))
+        ):
+            scanner.at = start
+            return False
+        self.call_start = list_start
+        name, written = words["$NAME"], list[str]()
+        is_wanted = self._tools.parallel or not self.calls
+        give = partial(self._give, "call", name=name, id=f"call_{secrets.token_hex(12)}")
+
+        def write(text: str, *, done: bool = False) -> None:
+            written.append(text)
+            give(text, done=done) if is_wanted else self._give("markup", "")
+
+        write("")
+        arguments = Arguments(scanner, form, self._tools.callable.get(name), write)
+        if (yield from (arguments.one_by_one(closing) if closing else arguments.container())):
+            with contextlib.suppress(ValueError):
+                parse_json("".join(written))
+                write("", done=True)
+                self.calls += 1
+            yield from follow(scanner, pieces_of(ending.removeprefix(closing)), words)
+        write("")
+        return True
