@@ -32,11 +32,11 @@ test-peers: .venv/test.stamp .venv/bench.stamp .venv/agents.stamp build build/co
 	PYTHONPATH=$$(echo $(CURDIR)/build/gptqmodel/lib/*/site-packages) $(BIN)/pytest tests/peers $(PYTEST_ARGS)
 
 build/codex: | .venv/conda.stamp
-	$(BIN)/python scripts/conda_environment.py $@ codex
+	$(BIN)/python scripts/conda_environment.py $(abspath $@) codex
 
 # It pins all that it needs, so it has an environment of its own.
 build/aider: | .venv/conda.stamp
-	$(BIN)/python scripts/conda_environment.py $@ python=3.12 pip
+	$(BIN)/python scripts/conda_environment.py $(abspath $@) python=3.12 pip
 	$@/bin/python -m pip install --quiet aider-chat
 
 build/llama-cpp-templates: | .venv/bench.stamp

@@ -36,7 +36,7 @@ def alone(*command, home, **environment):
     result = subprocess.run(
         list(map(str, command)),
         cwd=home,
-        env={"HOME": str(home)} | QUIET | environment,
+        env={"HOME": str(home), "PATH": "/usr/bin:/bin"} | QUIET | environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

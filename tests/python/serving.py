@@ -1,6 +1,7 @@
 """Running `anybit serve` as a user does."""
 
 import json
+import queue
 import re
 import socket
 import subprocess
@@ -27,11 +28,16 @@ class Server:
     def __init__(self, process, url):
         self.process = process
         self.url = url
-        self.log = []
+        #: The lines that it has printed for requests, and all others.
+        self.log, self.notes = [], queue.Queue()
         self.port = int(url.rpartition(":")[2])
         self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key="key", max_retries=0)
+
+    def read_output(self):
+        for line in self.process.stdout:
+            (self.log.append if LOG_LINE.match(line) else self.notes.put)(line)
 
     def metrics(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
@@ -82,13 +88,13 @@ def serve(model, *options, cache=("--no-cache",), program=ANYBIT, files=None):
             found = re.search(r"http://127\.0\.0\.1:\d+$", line)
             assert found, line + process.stdout.read()
             server = Server(process, found[0])
-            reading = threading.Thread(target=server.log.extend, args=[process.stdout])
+            reading = threading.Thread(target=server.read_output)
             reading.start()
             yield server
             process.terminate()
             process.wait(60)
             reading.join()
-            printed = "".join(line for line in server.log if not LOG_LINE.match(line))
+            printed = "".join(server.notes.queue)
             assert not printed, f"the server has printed:\n{printed[:4000]}"
             assert process.returncode == 0
         finally:

@@ -146,14 +146,14 @@ def test_a_cache_that_cannot_be_written_is_told_of_once_and_at_once(model, tmp_p
     cache = ("--cache-dir", tmp_path / "file/cache")
     long = {"messages": [{"role": "user", "content": "x" * 99 + "1"}]}
     with serve(model, cache=cache) as server:
-        assert "note: cannot cache prompts" in server.process.stdout.readline()
+        assert "note: cannot cache prompts" in server.notes.get(timeout=60)
         assert server.http.post(CHAT, json=long).status_code == 200
     with serve(model, cache=("--cache-dir", tmp_path / "later")) as server:
         (tmp_path / "later/prefixes-v1").rmdir()
         (tmp_path / "later/prefixes-v1").touch()
         for _ in range(2):
             assert server.http.post(CHAT, json=long).status_code == 200
-        assert "note: cannot cache prompts" in server.process.stdout.readline()
+        assert "note: cannot cache prompts" in server.notes.get(timeout=60)
     lines = (json.dumps(long) + "\n").encode() * 3
     result = anybit_command("batch", model, "-", tmp_path / "out", *cache, stdin=lines)
     assert (result.returncode, result.stderr.count(b"note: cannot cache prompts")) == (0, 1)

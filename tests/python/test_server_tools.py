@@ -149,7 +149,7 @@ def test_a_call_that_is_cut_off_is_text_unless_it_has_been_streamed(tmp_path):
 
 
 def test_tools_with_a_schema_give_a_call_or_text_that_fits(tmp_path):
-    scripts = {"1": in_pieces(TWO_CALLS["Hermes"]), "2": [b"{"], "3": ["No JSON."]}
+    scripts = {"1": in_pieces(TWO_CALLS["Hermes"]), "2": ['{"ok"', ": true}"], "3": ["No JSON."]}
     model = anybit.load(write_scripted(tmp_path / "m", scripts, "{# <tool_call> #}" + TEMPLATE))
     schema = {"type": "object", "properties": {"ok": {"const": True}}, "required": ["ok"]}
     schema["additionalProperties"] = False

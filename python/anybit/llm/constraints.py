@@ -7,7 +7,7 @@ from typing import Any
 
 from anybit._core import InvalidArgument
 from anybit.llm.options import Options
-from anybit.text.masks import compile_grammar
+from anybit.text.masks import ANY_TOKENS, compile_grammar
 
 #: The most characters of any of the four.
 LONGEST = 200_000
@@ -34,7 +34,7 @@ def _unwrapped(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     return schema
 
 
-def _grammar(kind: str, value: Any) -> str:
+def _grammar(kind: str, value: Any, *, beside_calls: bool) -> str:
     import llguidance
 
     if kind == "schema":
@@ -42,6 +42,8 @@ def _grammar(kind: str, value: Any) -> str:
             raise ValueError("it must be a JSON object")
         laid_out = {"x-guidance": _LAYOUT, **_unwrapped(value)}
         form, text = "json_schema", json.dumps(laid_out, allow_nan=False)
+        if beside_calls:  # In any cut into tokens, as calls are, so that neither is favoured.
+            form, text = "lark", f"{ANY_TOKENS}\nstart: %json {text}"
     elif kind == "choices":
         if isinstance(value, str) or not value or not all(isinstance(one, str) for one in value):
             raise ValueError("it must be a list of strings, and not empty")
@@ -75,8 +77,10 @@ def name_of(kind: str) -> str:
     return "list of choices" if kind == "choices" else kind
 
 
-def compile_constraint(vocabulary: Any, options: Options, kind: str) -> Any:
+def compile_constraint(vocabulary: Any, options: Options, kind: str, *, beside_calls: bool) -> Any:
     try:
-        return compile_grammar(vocabulary, _grammar(kind, getattr(options, kind)))
+        return compile_grammar(
+            vocabulary, _grammar(kind, getattr(options, kind), beside_calls=beside_calls)
+        )
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidArgument(f"the {name_of(kind)} cannot be used: {error!s:.400}") from None

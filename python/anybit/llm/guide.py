@@ -77,7 +77,7 @@ class Guide:
             raise InvalidArgument(f"tool_choice requires a call, so it cannot go with {kind}")
         self.kind = "" if kind is None or tools.required else kind
         self.constraint = self.kind and constraints.compile_constraint(
-            self._vocabulary, options, self.kind
+            self._vocabulary, options, self.kind, beside_calls=bool(tools.callable)
         )
         self.calls = None
         if form.syntax and tools.callable and self._ends:

@@ -16,6 +16,8 @@ from typing import Any, Protocol
 
 from anybit._core import InvalidArgument
 
+#: In a grammar, this lets a model cut a text into any tokens. Else it is held to the usual ones.
+ANY_TOKENS = '%llguidance {"no_forcing": true}'
 #: The CPU time that each token adds to an answer's budget, and the most that the budget holds.
 SECONDS_PER_TOKEN, MOST_SECONDS = 0.05, 2.0
 #: llguidance keeps the GIL while it takes a token, which stops every thread. That counts so often.

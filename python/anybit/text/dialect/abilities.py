@@ -5,10 +5,9 @@ So a fine-tune's own template works too. Each question is asked once, when it fi
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from anybit._core import FormatError
 from anybit.text.chat_template import READS_PARTS, render
@@ -19,10 +18,24 @@ from anybit.text.dialect.syntaxes import SYNTAXES, Syntax
 from anybit.text.dialect.tools import Json, Tool, Tools
 from anybit.text.sandbox import TemplateRefusal
 
+T = TypeVar("T")
+
 _NAME = "probe_tool"
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = Tool(_NAME, "ProbeDescription", _SCHEMA)
 _WORD = re.compile(r"Probe\d\d")
+
+
+class asked_once(Generic[T]):  # noqa: N801 - it is used as a decorator.
+    """`cached_property` without the lock that it has before Python 3.12. That would be held while
+    a template runs, and a process that forks meanwhile would leave its child waiting for ever."""
+
+    def __init__(self, ask: Callable[[Any], T]) -> None:
+        self._ask = ask
+
+    def __get__(self, owner: object, _: type | None = None) -> T:
+        answer = vars(owner)[self._ask.__name__] = self._ask(owner)
+        return answer
 
 
 @dataclass(frozen=True)
@@ -118,7 +131,7 @@ class Abilities:
                 self._shown[shape] = self._has_words(conversation(shape, form or CallForm()))
         return all(map(self._shown.__getitem__, shapes))
 
-    @cached_property
+    @asked_once
     def needs_parts(self) -> bool:
         """Whether a content must be a list."""
         plain = conversation("user")
@@ -128,17 +141,17 @@ class Abilities:
             and bool(_WORD.search(self.text_of(list(map(as_parts, plain)))))
         )
 
-    @cached_property
+    @asked_once
     def has_system(self) -> bool:
         """It may move that to the last user's turn."""
         return self._has_words(conversation("system user assistant user"), in_order=False)
 
-    @cached_property
+    @asked_once
     def keeps_system_after_result(self) -> bool:
         shape = "system user call tool" if self.call_form else "system user assistant tool"
         return "Probe00" in self._probe(conversation(shape, self.call_form or CallForm()))
 
-    @cached_property
+    @asked_once
     def takes_later_system(self) -> bool:
         """In its place. One that moved to the front would change the prompt's beginning."""
         return self.shows("system system user assistant system user", "user assistant user system")
@@ -147,7 +160,7 @@ class Abilities:
         """What the template writes after the first message."""
         return self._probe(conversation(shape, form)).partition("Probe00")[2]
 
-    @cached_property
+    @asked_once
     def _own_syntax(self) -> tuple[Syntax, str] | None:
         """The syntax of the calls that the template writes, and what it writes before a name."""
         for form in _CALL_FORMS:
@@ -157,7 +170,7 @@ class Abilities:
                     return syntax, calls[0].written.partition(_NAME)[0].lstrip("\n")
         return None
 
-    @cached_property
+    @asked_once
     def syntax(self) -> Syntax | None:
         """None if the template knows no tools, or writes calls in a way that anybit cannot read."""
         if self._own_syntax:
@@ -169,7 +182,7 @@ class Abilities:
     def before_name(self) -> str | None:
         return self._own_syntax and self._own_syntax[1]
 
-    @cached_property
+    @asked_once
     def call_form(self) -> CallForm | None:
         """None if the template cannot write two rounds of calls."""
         shape, lengths = "user call tool call tool", {}
@@ -182,14 +195,14 @@ class Abilities:
                 lengths[form] = len(text)
         return min(lengths, key=lambda form: (form.arguments_as_text, lengths[form]), default=None)
 
-    @cached_property
+    @asked_once
     def needs_short_ids(self) -> bool:
         """Mistral's have nine letters or digits."""
         messages = conversation("user call tool", self.call_form or CallForm())
         messages[1]["tool_calls"][0]["id"] = messages[2]["tool_call_id"] = "call_1"
         return not self._probe(messages)
 
-    @cached_property
+    @asked_once
     def reasoning_key(self) -> str:
         """Where a message has its reasoning; `content` stands for a part of that."""
         messages = conversation("user call tool", self.call_form or CallForm())
@@ -201,7 +214,7 @@ class Abilities:
                 return key
         return "reasoning_content"
 
-    @cached_property
+    @asked_once
     def place_of_tools(self) -> str | None:
         """`variable`, `system` for a member of the system message, or None if it lists none."""
         listed = [{"type": "function", "function": _TOOL.plain()}]

@@ -23,6 +23,7 @@ from anybit.text.dialect.tools import (
     required_of,
     types_of,
 )
+from anybit.text.masks import ANY_TOKENS
 
 T = TypeVar("T")
 
@@ -267,8 +268,7 @@ def compile_calls(
             start = writer.calls(forms, chosen, several=tools.parallel)
         except (TypeError, RecursionError, OverflowError):
             raise ValueError("it is no valid JSON schema, or is nested too deeply") from None
-        options = '%llguidance {"no_forcing": true}'
-        return compile_lark("\n".join([options, f"start: {start}", *writer.rules, _TERMINALS]))
+        return compile_lark("\n".join([ANY_TOKENS, f"start: {start}", *writer.rules, _TERMINALS]))
 
     def enforceable(tool: Tool) -> Tool:
         for level in (0, 1):

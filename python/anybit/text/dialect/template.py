@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from anybit._core import FormatError
 from anybit.text.chat_template import check_roles, render
-from anybit.text.dialect.abilities import Abilities, conversation
+from anybit.text.dialect.abilities import Abilities, asked_once, conversation
 from anybit.text.dialect.fitting import Fitted, fit
 from anybit.text.dialect.pieces import render_in_pieces
 from anybit.text.dialect.syntaxes import HERMES, Syntax
@@ -25,7 +24,7 @@ class Template:
         self.source = source
         self._named = dict(named_tokens)
 
-    @cached_property
+    @asked_once
     def _abilities(self) -> Abilities | None:
         """None if it needs variables that only its user knows."""
         tried = (Abilities(self.source, self._named | needed) for needed in _NEEDED)
@@ -46,7 +45,7 @@ class Template:
                 text = render_in_pieces(some, fitted.messages, piece)
         return fitted.finished(some(fitted.messages, True) if text is None else text)
 
-    @cached_property
+    @asked_once
     def _renders_in_pieces(self) -> bool:
         """Not if it numbers its turns, say."""
         if (can := self._abilities) is None:
