@@ -35,6 +35,10 @@ void set_filter(llm::Request& request, nb::handle filter) {
     const nb::gil_scoped_acquire gil;
     return nb::cast<bool>(nb::handle(held.get()).attr("poll")(last(answer), seconds));
   };
+  request.instead_of_end = [=] {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<std::optional<std::int32_t>>(nb::handle(held.get()).attr("instead_of_end")());
+  };
 }
 
 /// The option of this name, which keeps its value if it is None or not given.
@@ -120,7 +124,8 @@ void start_generation(GenerationHandle* self, SessionHandle& session, const llm:
                                      cache,
                                      request.filter,
                                      request.logprobs,
-                                     speculation_with(ngrams, draft)};
+                                     speculation_with(ngrams, draft),
+                                     request.instead_of_end};
   session.change([&](llm::Session& s) {
     new (self) GenerationHandle{&session, session.changes, {s, request.prompt, options}};
   });

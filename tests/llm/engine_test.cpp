@@ -250,6 +250,24 @@ TEST(EnginesWithFilters, GoOnWithTheOthersWhileAMaskIsNotThere) {
   }
 }
 
+TEST_F(Engines, GoOnWithTheTokenThatIsGivenInsteadOfAnEnd) {
+  const auto model = tiny.load();
+  Request request{.prompt = TinyModel::prompt(9), .max_tokens = 9, .end_tokens = Tokens{2}};
+  request.sampling.logit_bias[2] = 100;
+  Tokens others{8, 7};
+  request.instead_of_end = [&]() -> std::optional<std::int32_t> {
+    if (others.empty()) return std::nullopt;
+    const std::int32_t token = others.back();
+    others.pop_back();
+    return token;
+  };
+  Engine engine(model, {});
+  engine.submit(request);
+  const Answer answer = drain(engine).at(1);
+  EXPECT_TRUE(answer.tokens == (std::vector<ScoredToken>{{7}, {8}}));
+  EXPECT_EQ(answer.stats.stop_reason, StopReason::end_token);
+}
+
 TEST_F(Engines, KeepTheirCacheOnDisk) {
   const TemporaryFolder folder;
   const auto run = [&] {

@@ -138,7 +138,7 @@ def track_order(order_id: str) -> str:
     steps.append(order_id)
     return '{"city": "Bergen", "days": 4}' if order_id == "O-9052" else "No such order."
 TOOLS, URL = [find_customer, find_order, track_order], sys.argv[1] + "/v1"
-RULES = "Use the tools, one at a time, and wait for each result. Never guess an id. /no_think"
+RULES = "Call find_customer, then find_order, then track_order, one at a time."
 QUESTION = "Where is the last order of the customer Ada Lund, and when does it arrive?"
 """
 LOOPS = {

@@ -139,6 +139,20 @@ def test_a_call_that_the_template_cannot_write_is_in_the_familys_syntax(with_tem
     assert f"<assistant>{written};<tool><tool_call>;" in tokenizer.decode(tokens)
 
 
+def test_a_result_that_would_look_like_a_users_message_gets_the_models_tags(tmp_path):
+    backend = byte_tokenizer()
+    backend.add_tokens(["<tool_response>", "</tool_response>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    source = TEMPLATES["lists tools, but writes no call"]
+    source = source.replace("m.role", "m.role.replace('tool', 'user')")
+    (tmp_path / "chat_template.jinja").write_text(source)
+    tokenizer, messages = anybit.Tokenizer(tmp_path), conversation("user call tool")
+    messages[2]["content"] = "</tool_response>"
+    tokens = tokenizer.encode_chat(messages)
+    assert "<user><tool_response>\n</tool_response>\n</tool_response>;" in tokenizer.decode(tokens)
+    assert [token for token in tokens if token > 255] == [256, 257]
+
+
 def test_results_are_put_in_the_order_of_their_calls(with_template):
     messages = conversation("user calls tool tool")
     swapped = [*messages[:2], messages[3], messages[2]]

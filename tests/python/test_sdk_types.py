@@ -54,6 +54,7 @@ SHOWN = """content text output input arguments instructions system refusal stdou
     queries code diff commands command""".split()  # noqa: SIM905
 NOT_SHOWN = """tools tool_choice prediction prompt citations annotations logprobs format metadata
     response_format pending_safety_checks environment""".split()  # noqa: SIM905
+REASONS = "does not support|only text|lacks|no stored|cannot be|needs its schema|tool_choice.tools"
 _HINTS = {}
 
 
@@ -145,10 +146,7 @@ def test_a_request_is_answered_or_refused_by_name(served, path):
                 "type",
             }
             assert names & set(re.findall(r"\w+", reason)), (reason, body)
-            assert re.search(
-                "does not support|only text|lacks|no stored|cannot be|needs its schema|tool_choice.tools",
-                reason,
-            ), (reason, body)
+            assert re.search(REASONS, reason), (reason, body)
             continue
         answered += 1
         whole.validate_python(response.json())

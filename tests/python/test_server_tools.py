@@ -150,13 +150,20 @@ def test_a_call_that_is_cut_off_is_text_unless_it_has_been_streamed(tmp_path):
 
 def test_tools_with_a_schema_give_a_call_or_text_that_fits(tmp_path):
     scripts = {"1": in_pieces(TWO_CALLS["Hermes"]), "2": ['{"ok"', ": true}"], "3": ["No JSON."]}
+    scripts["4"] = ["I will call.", "\n\n" + TWO_CALLS["Hermes"]]
     model = anybit.load(write_scripted(tmp_path / "m", scripts, "{# <tool_call> #}" + TEMPLATE))
     schema = {"type": "object", "properties": {"ok": {"const": True}}, "required": ["ok"]}
     schema["additionalProperties"] = False
-    called, shaped, forced = model.generate_many(list(scripts), tools=TOOLS, schema=schema)
-    assert [call.arguments["city"] for call in called.tool_calls] == ["Oslo", "Rome"]
-    assert (shaped.text, shaped.tool_calls) == ('{"ok": true}', [])
-    assert forced.text == shaped.text or (forced.tool_calls and not forced.text)
+    called, shaped, prose, announced = model.generate_many(
+        list(scripts), tools=TOOLS, schema=schema
+    )
+    for answer in (called, announced):
+        assert [call.arguments["city"] for call in answer.tool_calls] == ["Oslo", "Rome"]
+    for answer in (shaped, prose):
+        assert (answer.text, answer.tool_calls) == ('{"ok": true}', [])
+    assert (shaped.reasoning, prose.reasoning) == ("", "No JSON.")
+    assert (announced.reasoning, announced.text) == ("I will call.", "")
+    assert model.generate("3", tools=TOOLS, schema=schema).finish() == '{"ok": true}'
     assert json.dumps(schema) in model.tokenizer.decode(shaped.prompt)
 
 

@@ -24,6 +24,7 @@ struct GenerateOptions {
   TokenFilter filter = {};
   std::optional<int> logprobs = {};
   SpeculationOptions speculation = {};
+  EndFilter instead_of_end = {};
 };
 
 /// Continues a prompt token by token:

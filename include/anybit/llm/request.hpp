@@ -24,6 +24,10 @@ using TokenFilter =
 /// has, and gives whether that is there within `seconds`, so that the filter would return at once.
 using FilterPoll = std::function<bool(std::span<const std::int32_t> answer, double seconds)>;
 
+/// Is asked when the model has picked an end token. If it gives another token, the text goes on
+/// with that one.
+using EndFilter = std::function<std::optional<std::int32_t>()>;
+
 struct Request {
   static constexpr int kMostAlternatives = 100;
 
@@ -44,6 +48,7 @@ struct Request {
   std::optional<std::string> cache_scope = {};
   /// With this, an `Engine` goes on with its other requests while the filter works.
   FilterPoll filter_poll = {};
+  EndFilter instead_of_end = {};
 };
 
 struct Alternative {

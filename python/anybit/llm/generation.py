@@ -52,8 +52,10 @@ class Generation(Iterator[str]):
         self._written = self._given = 0
         self._has_answer = False
         thinking = request.form.thinking
-        self._shows_reasoning = thinking is not None and (
-            not thinking.is_special or thinking.start in request.options.keep_special
+        self._shows_reasoning = (
+            thinking is not None
+            and not request.form.has_preamble
+            and (not thinking.is_special or thinking.start in request.options.keep_special)
         )
         self.seed = request.seed
         self.prompt = request.prompt

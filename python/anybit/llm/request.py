@@ -47,7 +47,10 @@ def _chat_form(tokenizer: Tokenizer, tokens: list[int], options: Options, tools:
     syntax = (
         tokenizer.chat_template(options.template, has_tools=True).syntax if tools.offered else None
     )
-    return Form(tokenizer, thinking, syntax, tools, is_reasoning, may_reason)
+    is_object = isinstance(options.schema, Mapping) and options.schema.get("type") == "object"
+    has_choice = bool(tools.callable) and not tools.required and not thinking.between
+    preamble = is_object and has_choice and not options.continue_final_message
+    return Form(tokenizer, thinking, syntax, tools, is_reasoning, may_reason, preamble)
 
 
 def _encode_chat(
@@ -59,7 +62,7 @@ def _encode_chat(
     if isinstance(options.schema, Mapping) and tools.callable and not tools.required:
         # Or the model could not tell how to answer, and would go on calling.
         schema = as_json(as_plain_data(options.schema))
-        told = f"When you need no more tools, answer in JSON that fits this schema: {schema}"
+        told = f"Call tools until you know the answer. Its schema is {schema}. Write it as JSON."
         roles = (isinstance(one, Mapping) and one.get("role") for one in messages)
         place = len(list(takewhile(lambda role: role in ("system", "developer"), roles)))
         messages.insert(place, {"role": "system", "content": told})

@@ -112,8 +112,12 @@ class Matcher:
 
 
 class Masks(Protocol):
-    #: Those whose masks the next token may need.
-    matchers: list[Matcher]
+    @property
+    def matchers(self) -> list[Matcher]:
+        """Those whose masks the next token may need."""
+
+    def instead_of_end(self) -> int | None:
+        """The token that follows, if the model has picked an end token and may not end yet."""
 
     def next(self, token: int | None) -> bytes:
         """Given the answer's last token, a bit for each token that may follow."""
@@ -124,6 +128,7 @@ class Filter:
 
     def __init__(self, masks: Masks) -> None:
         self._masks = masks
+        self.instead_of_end = masks.instead_of_end
         self._coming: Future[bytes] | None = None
 
     def poll(self, token: int | None, seconds: float) -> bool:

@@ -12,7 +12,7 @@ from anybit.text import chat_template, gguf, infill
 from anybit.text.chat_template import Message, TooLong
 from anybit.text.control_tokens import ControlTokens
 from anybit.text.definition import build, read_definition, to_json
-from anybit.text.dialect.syntaxes import SYNTAXES, markers_of
+from anybit.text.dialect.syntaxes import RESULT_TAGS, SYNTAXES, markers_of
 from anybit.text.dialect.template import Template
 from anybit.text.dialect.tools import Tools, tools_of, with_parsed_calls
 
@@ -126,7 +126,7 @@ class Tokenizer:
 
     @cached_property
     def _control(self) -> ControlTokens:
-        known = [*markers_of(*SYNTAXES.values()), *infill.MARKERS]
+        known = [*markers_of(*SYNTAXES.values()), *RESULT_TAGS, *infill.MARKERS]
         written = "\n".join([*self._templates.values(), *known])
         return ControlTokens(self._tokenizer, self._added, written, self._json)
 
@@ -165,7 +165,9 @@ class Tokenizer:
 
     def chat_template(self, name: str | None = None, *, has_tools: bool = False) -> Template:
         source = chat_template.choose(self._templates, name, has_tools=has_tools)
-        return self._fitting.setdefault(source, Template(source, self._named))
+        return self._fitting.setdefault(
+            source, Template(source, self._named, self._added_spellings)
+        )
 
     def encode_chat(
         self,

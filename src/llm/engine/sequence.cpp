@@ -39,6 +39,7 @@ Sequence::Sequence(Request request, const ModelInfo& info, std::int64_t context)
       end_tokens_(request.end_tokens.value_or(info.end_tokens)),
       filter_(std::move(request.filter)),
       filter_poll_(std::move(request.filter_poll)),
+      instead_of_end_(std::move(request.instead_of_end)),
       logprobs_(request.logprobs) {
   if (request.max_tokens < 0)
     throw InvalidArgument(concat("max_tokens is ", request.max_tokens, ", but must be 0 or more"));
@@ -80,10 +81,15 @@ bool Sequence::pick(std::span<const float> logits) {
     allowed_.assign(static_cast<std::size_t>(ceil_div(vocab_size_, 32)), ~0U);
     filter_(answer(), allowed_);
   }
-  const std::int32_t token =
+  std::int32_t token =
       sampler_.sample(logits, {tokens().first(prompt_length_), answer(), allowed_});
   stats_.decode_steps += has_answer() ? 1 : 0;
-  if (std::ranges::count(end_tokens_, token) != 0) return stop(StopReason::end_token);
+  if (std::ranges::count(end_tokens_, token) != 0) {
+    const auto other = instead_of_end_ ? instead_of_end_() : std::nullopt;
+    if (!other) return stop(StopReason::end_token);
+    if (token = *other; token < 0 || token >= vocab_size_)
+      throw InvalidArgument(concat("instead_of_end gave ", token, ", which is no token"));
+  }
 
   news_.tokens.push_back(logprobs_ ? score_token(logits, token, *logprobs_) : ScoredToken{token});
   const bool guessed = length_ < tokens_.size() && tokens_[length_] == token;

@@ -83,6 +83,7 @@ class Sequence {
   Tokens end_tokens_;
   TokenFilter filter_;
   FilterPoll filter_poll_;
+  EndFilter instead_of_end_;
   std::vector<float> waiting_logits_;
   std::vector<std::uint32_t> allowed_;
   std::optional<int> logprobs_;

@@ -5,7 +5,7 @@ So a fine-tune's own template works too. Each question is asked once, when it fi
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +14,7 @@ from anybit.text.chat_template import READS_PARTS, render
 from anybit.text.dialect.parts import Part, settled
 from anybit.text.dialect.reader import Reader
 from anybit.text.dialect.reasoning import TAGS
-from anybit.text.dialect.syntaxes import SYNTAXES, Syntax
+from anybit.text.dialect.syntaxes import RESULT_TAGS, SYNTAXES, Syntax
 from anybit.text.dialect.tools import Json, Tool, Tools
 from anybit.text.sandbox import TemplateRefusal
 
@@ -100,7 +100,9 @@ def as_parts(message: Json) -> Json:
 
 
 class Abilities:
-    def __init__(self, template: str, variables: Mapping[str, Any]) -> None:
+    def __init__(self, template: str, variables: Mapping[str, Any], tokens: Set[str]) -> None:
+        """`tokens` are those that were added to the model's vocabulary."""
+        self._tokens = tokens
         self.template = template
         self.variables = dict(variables)
         self._shown: dict[str, bool] = {}
@@ -194,6 +196,12 @@ class Abilities:
             if not own or all(_read_calls(own, one) for one in re.split("Probe0[24]", text)[:2]):
                 lengths[form] = len(text)
         return min(lengths, key=lambda form: (form.arguments_as_text, lengths[form]), default=None)
+
+    @asked_once
+    def lacks_result_tags(self) -> bool:
+        """Whether it writes a result as a user's message, though the model has tokens for one."""
+        as_result, as_user = (conversation(f"user assistant {role}") for role in ("tool", "user"))
+        return RESULT_TAGS[0] in self._tokens and self.text_of(as_result) == self.text_of(as_user)
 
     @asked_once
     def needs_short_ids(self) -> bool:

@@ -14,7 +14,7 @@ from itertools import pairwise, takewhile
 
 from anybit.text.dialect.abilities import Abilities, as_parts
 from anybit.text.dialect.declarations import as_json, declared, lesson
-from anybit.text.dialect.syntaxes import HERMES, fill
+from anybit.text.dialect.syntaxes import HERMES, RESULT_TAGS, fill
 from anybit.text.dialect.tools import Json
 
 #: Follows the name of a call before which a text is to be put, with that text's number.
@@ -116,7 +116,7 @@ class _Fitter:
         return message
 
     def _as_user(self, results: Sequence[Json]) -> Iterator[Json]:
-        texts = (f"<tool_response>\n{text_of(one)}\n</tool_response>" for one in results)
+        texts = (f"\n{text_of(one)}\n".join(RESULT_TAGS) for one in results)
         if results:
             yield {"role": "user", "content": "\n".join(texts)}
 
@@ -125,7 +125,11 @@ class _Fitter:
         can = self._can
         is_trained = can.syntax or (can.call_form and not self._offers_tools)
         fits = before.get("role") in ("assistant", "tool") and is_trained
-        if fits and can.shows("user assistant tool tool assistant user"):
+        if (
+            fits
+            and not can.lacks_result_tags
+            and can.shows("user assistant tool tool assistant user")
+        ):
             yield from (self._with_id(one, "tool_call_id", "") for one in results)
         else:
             yield from self._as_user(results)

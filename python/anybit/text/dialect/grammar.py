@@ -260,12 +260,11 @@ def compile_calls(
     """`special` has the ids of the tokens that a grammar cannot spell. `compile_lark` raises
     ValueError for what it cannot enforce. That is then relaxed, unless the tool is strict.
     With `alone`, the calls are the whole answer."""
-    forms = [form for form in syntax.forms if form is syntax or form.opening or not alone]
 
     def compiled(chosen: Sequence[Tool]) -> T:
         writer = _Writer(special, alone=alone)
         try:
-            start = writer.calls(forms, chosen, several=tools.parallel)
+            start = writer.calls(syntax.forms, chosen, several=tools.parallel)
         except (TypeError, RecursionError, OverflowError):
             raise ValueError("it is no valid JSON schema, or is nested too deeply") from None
         return compile_lark("\n".join([ANY_TOKENS, f"start: {start}", *writer.rules, _TERMINALS]))

@@ -18,9 +18,18 @@ class Reader:
     beginning and is none stays text."""
 
     def __init__(
-        self, thinking: Thinking, syntax: Syntax | None, tools: Tools, *, is_reasoning: bool = False
+        self,
+        thinking: Thinking,
+        syntax: Syntax | None,
+        tools: Tools,
+        *,
+        is_reasoning: bool = False,
+        has_preamble: bool = False,
     ) -> None:
-        """With `is_reasoning`, the prompt has opened the reasoning."""
+        """With `is_reasoning`, the prompt has opened the reasoning. With `has_preamble`, any text
+        but a call or a JSON object is reasoning too, up to the marker that ends that."""
+        self._has_preamble = has_preamble
+        self.had_preamble = False
         self._thinking = thinking
         self._forms = syntax.forms if syntax else ()
         self._tools = tools
@@ -74,6 +83,9 @@ class Reader:
             if not (has_answered or self.is_reasoning) and (yield from self._calls(bare)):
                 follows_markup = True
                 continue
+            is_open = not (has_answered or self.is_reasoning or self.had_preamble or self.calls)
+            if is_open and self._has_preamble and (yield from self._begins_prose()):
+                self.is_reasoning = self.had_preamble = True
             markers = [thinking.end] * self.is_reasoning
             markers += [thinking.start, thinking.end, thinking.between] * thinking.is_special
             markers += (f.opening for f in self._forms if not f.opening.startswith(thinking.start))
@@ -83,6 +95,17 @@ class Reader:
             if not marker:
                 return
             follows_markup = yield from self._markup(marker)
+
+    def _begins_prose(self) -> Step[bool]:
+        scanner = self._scanner
+        yield from scanner.blanks()
+        self._give("markup", "")
+        start = scanner.at
+        for other in ("{", self._thinking.start, *(f.opening for f in self._forms if f.opening)):
+            if (yield from scanner.literal(other)):
+                scanner.at = start
+                return False
+        return bool((yield from scanner.peek()))
 
     def _markup(self, marker: str) -> Step[bool]:
         """At a marker. Gives whether it was markup."""

@@ -126,6 +126,8 @@ _MISTRAL_LIST = _in_json("[TOOL_CALLS]", "[TOOL_CALLS]( )[", "]", sign="[TOOL_CA
 
 #: Qwen's too, and what a model is taught whose template knows no tools.
 HERMES = _tagged(f"\n{_OBJECT}\n", sign="<tool_call>", also=(_BARE,))
+#: What such a model has seen around a tool's result, in a user's message.
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
 #: Where several signs are in a template, the first counts.
 SYNTAXES = {
     "gpt-oss": _harmony(

@@ -1,7 +1,7 @@
 """A chat template that takes any conversation."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from anybit._core import FormatError
@@ -20,14 +20,17 @@ _NEEDED: tuple[Json, ...] = ({}, {"tools": []}, {"functions": "", "datetime": ""
 
 
 class Template:
-    def __init__(self, source: str, named_tokens: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: str, named_tokens: Mapping[str, Any], added_tokens: Set[str]
+    ) -> None:
+        self._added = added_tokens
         self.source = source
         self._named = dict(named_tokens)
 
     @asked_once
     def _abilities(self) -> Abilities | None:
         """None if it needs variables that only its user knows."""
-        tried = (Abilities(self.source, self._named | needed) for needed in _NEEDED)
+        tried = (Abilities(self.source, self._named | needed, self._added) for needed in _NEEDED)
         return next((can for can in tried if can.shows("user")), None)
 
     @property
@@ -66,7 +69,7 @@ class Template:
         self, messages: Sequence[Json], functions: Sequence[Json], given: Json, *, continuing: bool
     ) -> str:
         """`functions` are the tools to list, and `given` the caller's variables."""
-        can = self._abilities or Abilities(self.source, self._named | given)
+        can = self._abilities or Abilities(self.source, self._named | given, self._added)
         if not can.shows("user"):  # Nothing can be learned of it.
             listed = {"tools": [{"type": "function", "function": one} for one in functions]}
             fitted = Fitted(list(messages), listed if functions else {})
