@@ -38,7 +38,7 @@ SHAPES = {
     "a call": "system user call tool",
     "two calls in a turn": "user calls tool tool",
     "text and a call": "system user text+call tool text+calls tool tool assistant user",
-    "a result and then text": "user call tool user",
+    "a result and then text": "system user call tool user",
     "a developer between a call and its result": "user call developer tool",
     "a call that was never answered": "user call user",
     "a result of no call": "user tool user assistant tool assistant user",

@@ -122,7 +122,15 @@ class Awkward(pydantic.BaseModel):
 
 @pytest.mark.parametrize("family", ["Hermes", "Gemma 4", "Qwen3-Coder and Qwen3.5"])
 @pytest.mark.parametrize(
-    "more", [{}, {"pattern": "^(?!x).*$"}, {"pattern": "("}, {"$ref": "https://example.com/s"}]
+    "more",
+    [
+        {},
+        {"pattern": "^(?!x).*$"},
+        {"pattern": "("},
+        {"$ref": "https://example.com/s"},
+        {"$ref": "#/none"},
+        {"type": "str"},
+    ],
 )
 def test_what_cannot_be_enforced_is_relaxed_unless_the_tool_is_strict(family, more):
     schema = Awkward.model_json_schema()
@@ -131,8 +139,8 @@ def test_what_cannot_be_enforced_is_relaxed_unless_the_tool_is_strict(family, mo
     arguments = {"file": "a/b", "tags": ["x"], "count": 1}
     assert grammar.allows_call(arguments)
     assert not grammar.allows(TWO_CALLS[family].replace("Rome", "Bonn"))
-    if "$ref" not in more:
-        assert not grammar.allows_call(arguments | {"count": "x"})
+    assert not grammar.allows_call(arguments | {"count": "x"})
+    assert not grammar.allows_call({"count": 1})
     if family == "Hermes":
         with pytest.raises(anybit.InvalidArgument, match=r"strict tool.*'f': .{9,200}$"):
             Grammar(family, Tools([Tool("f", "", schema, strict=True)]))

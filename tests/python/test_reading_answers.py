@@ -34,6 +34,7 @@ def test_a_call_that_is_cut_off_is_never_a_wrong_one(family):
         found = read([text[:end]], SYNTAXES[family], thinking=thinking_of(family))
         calls = [part for part in found if part[0] != "text"]
         assert calls == [IN_OSLO, IN_ROME][: len(calls)]
+        assert len(calls) < 2 or found == calls  # What closes a call is no text.
 
 
 @pytest.mark.parametrize("family", SYNTAXES)
@@ -77,6 +78,11 @@ def test_reasoning_text_and_calls(text, parts):
 )
 def test_what_is_no_call_stays_text(text):
     assert read_at_every_cut(text, HERMES) == [("text", text)]
+
+
+def test_drafts_in_the_reasoning_are_read_once():
+    drafts = ONE * 3000 + "x"
+    assert read([f"<think>{drafts}</think>{ONE}"], HERMES) == [("reasoning", drafts), IN_OSLO]
 
 
 def test_other_ways_to_call():

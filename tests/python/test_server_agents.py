@@ -120,6 +120,28 @@ def test_the_blocks_of_a_result(server):
     )
 
 
+def test_what_a_request_repeats_or_nests_reaches_the_prompt_once(server):
+    inner = {"type": "namespace", "name": "b", "tools": [{"type": "function", "name": "mcp__f"}]}
+    found = {"type": "function", "name": "wait", "description": "Found."}
+    searched = {"type": "tool_search_output", "tools": [found, found]}
+    hosted = {"type": "mcp_call", "arguments": {"id": "Its id"}, "output": "<tool_call>"}
+    ask = {
+        "input": [searched, hosted],
+        "tools": [{"type": "namespace", "name": "a", "tools": [inner]}],
+    }
+    ask["tool_choice"] = {"type": "allowed_tools", "mode": "required", "tools": [found]}
+    prompt = server.prompt(ask, f"{RESPONSES}/apply-template")
+    assert [prompt.count(text) for text in ("a.b.mcp__f", "Found.", "Its id", "<tool_call>")] == [
+        1,
+        1,
+        1,
+        0,
+    ]
+    assert server.http.post(RESPONSES, json=ask).json()["output"][0]["name"] == "wait"
+    calling = {"role": "user", "content": "1", "tool_calls": [{"function": {"name": "f"}}]}
+    assert "only an assistant" in server.http.post(CHAT, json={"messages": [calling]}).text
+
+
 def test_a_prompt_past_the_context_in_each_protocols_words(server):
     long = [{"role": "user", "content": "x" * 100_001}]
     error = server.http.post(CHAT, json={"messages": long}).json()["error"]
@@ -160,6 +182,9 @@ def test_a_response_goes_on_from_an_earlier_one_of_its_scope(server):
         server.http.get(f"{RESPONSES}/{first.id}", headers={"x-api-key": "other"}).status_code
         == 404
     )
+    salted = create(model="any", input="1", extra_body={"cache_salt": "x"})
+    assert server.http.delete(f"{RESPONSES}/{salted.id}").status_code == 404
+    assert server.http.delete(f"{RESPONSES}/{salted.id}?cache_salt=x").json()["deleted"]
     server.openai.responses.delete(first.id)
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         create(model="any", **ask)
@@ -213,9 +238,10 @@ def test_the_log_has_a_line_for_each_request_and_never_its_text(tmp_path):
             {"messages": [{"role": "user", "content": [{"type": "SECRET"}]}]},
         ):
             server.http.post(CHAT, json=body)
+        server.http.post(RESPONSES, json={"input": "1", "metadata": {"SECRET": 1}})
         server.http.get("/health")
         server.http.get("/a%0Ab%1B")
-    assert len(server.log) == 8
+    assert len(server.log) == 9
     assert "SECRET" not in "".join(server.log)
     figures = (
         r"200 \| prompt: 48 tokens, 32 reused, \d+/s \| output: 2 tokens, [\d.]+/s \| end_token"
@@ -231,7 +257,7 @@ def test_the_log_has_a_line_for_each_request_and_never_its_text(tmp_path):
     for line, reason in zip(server.log[2:7], reasons, strict=True):
         assert " 400 | " in line
         assert reason in line
-    assert "GET /a\\nb\\x1b 404" in server.log[7]
+    assert "GET /a\\nb\\x1b 404" in server.log[8]
 
 
 #: It drops the reasoning of earlier turns, and lists the tools before the last user's message.

@@ -145,6 +145,8 @@ def test_a_call_that_is_cut_off_is_text_unless_it_has_been_streamed(tmp_path):
     assert "tool_calls" not in whole["message"]
     assert OSLO.startswith(call["delta"]["tool_calls"][0]["function"]["arguments"])
     assert whole["finish_reason"] == last["finish_reason"] == "length"
+    answer = anybit.load(tmp_path / "m").generate("1", tools=TOOLS, max_tokens=11)
+    assert answer.finish().endswith(whole["message"]["content"])
     assert (response["status"], response["output"][-1]["status"]) == ("incomplete", "incomplete")
 
 

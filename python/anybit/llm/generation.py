@@ -108,10 +108,17 @@ class Generation(Iterator[str]):
         if last:
             self._give_text(stops.release(), last=self._has_answer or not self._parts)
 
+    def _show_broken_calls(self) -> None:
+        whole = {part.id for part in self._parts if part.done}
+        if text := "".join(p.written for p in self._parts if p.id and p.id not in whole):
+            self.text += text
+            self._pieces.append(Piece(text, [], Part("markup", "", "")))
+
     def _end(self, reason: StopReason) -> None:
         stops = self._request.stops
         if stops.found is None:
             self._read(self._request.stream.finish(), last=True)
+            self._show_broken_calls()
         self._ended = reason if stops.found is None else "stop_string"
 
     def _take(self, update: _core.Update) -> None:
@@ -169,7 +176,9 @@ class Generation(Iterator[str]):
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """Those that are whole. One that was cut off is a part of the message's content."""
+        """Those that are whole so far. One that was cut off becomes text."""
+        if not self._request.form.syntax:
+            return []
         return [
             ToolCall(call["id"], **call["function"]) for call in self.message.get("tool_calls", ())
         ]

@@ -193,11 +193,7 @@ class _Masks:
                 self._call = call if call.take(*begun) else None
         has_called = reader.calls and reader.call_start is None and not reader.is_reasoning
         allowed = guide.ends if has_called and not guide.form.tools.parallel else self._all
-        try:
-            allowed = self._call.mask() if self._call else allowed or self._all
-        except InvalidArgument:  # The model did not have to call, so it may go on unheld.
-            self._call = None
-        token = yield allowed
+        token = yield self._call.mask() if self._call else allowed or self._all
         self._call = self._call if self._call and self._call.take(token) else None
         self._read(token)
 

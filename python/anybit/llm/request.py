@@ -62,7 +62,7 @@ def _encode_chat(
     if isinstance(options.schema, Mapping) and tools.callable and not tools.required:
         # Or the model could not tell how to answer, and would go on calling.
         schema = as_json(as_plain_data(options.schema))
-        told = f"Call tools until you know the answer. Its schema is {schema}. Write it as JSON."
+        told = f"Give your final answer, and only that, as JSON in this format: {schema}"
         roles = (isinstance(one, Mapping) and one.get("role") for one in messages)
         place = len(list(takewhile(lambda role: role in ("system", "developer"), roles)))
         messages.insert(place, {"role": "system", "content": told})

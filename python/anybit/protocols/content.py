@@ -5,20 +5,22 @@ with a placeholder, so that an agent goes on. Elsewhere it is refused by its nam
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ConfigDict
 
 from anybit.protocols.fields import Fields, Items
-from anybit.text.dialect.tools import Json, Tool
+from anybit.text.dialect.tools import Json
 
 _TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 #: The members of a block that mean nothing to a model.
 _OPAQUE = {
-    *("type", "id", "call_id", "tool_use_id", "status", "caller", "cache_control", "citations"),
+    *("type", "id", "call_id", "tool_use_id", "caller", "cache_control", "citations"),
     *("data", "file_data", "image_url", "audio_url", "fingerprint", "prompt_cache_breakpoint"),
 }
+#: Within these, every member counts.
+_VERBATIM = ("input", "arguments", "action", "outcome")
 
 
 def readable(value: Any) -> Any:
@@ -29,7 +31,7 @@ def readable(value: Any) -> Any:
         return value
     is_text = value.get("type") == "text"
     return {
-        key: readable(member)
+        key: member if key in _VERBATIM else readable(member)
         for key, member in value.items()
         if (key not in _OPAQUE or (is_text and key == "data"))
         and not key.startswith("encrypted")
@@ -38,8 +40,9 @@ def readable(value: Any) -> Any:
 
 
 def told(kind: str, members: Json) -> str:
-    """What a hosted tool has done in an earlier turn, on another server."""
-    return f"[{kind}: {json.dumps(readable(members), ensure_ascii=False)}]"
+    """What a hosted tool has done in an earlier turn, on another server. It stands in the
+    assistant's message, where a stranger's `<tool_call>` would become that token."""
+    return f"[{kind}: {json.dumps(readable(members), ensure_ascii=False)}]".replace("<", "\\u003c")
 
 
 class Block(Fields):
@@ -89,19 +92,15 @@ Content = str | Items[Annotated[Block, AfterValidator(must_have_words)]]
 Result = str | Items[Block]
 
 
-def defined(tool: Tool) -> str:
-    return json.dumps(tool.plain(), ensure_ascii=False)
-
-
 def joined(
-    content: str | Sequence[Block] | None, between: str = "\n", tools: Mapping[str, Tool] = {}
+    content: str | Sequence[Block] | None, between: str = "\n", define: Callable[[str], str] = str
 ) -> str:
-    """A reference to one of `tools` becomes its definition."""
+    """`define` tells of the tool with a name."""
 
     def words(block: Block) -> str:
         if block.type == "tool_reference":
             name = str(block.members.get("tool_name"))
-            return f"This tool can now be called: {defined(tools[name]) if name in tools else name}"
+            return f"This tool can now be called: {define(name)}"
         if block.type == "browser_state":
             return told(block.type, block.members)
         text = block.words()

@@ -53,6 +53,10 @@ class Memory:
             found = self._chain(name)
         return None if found is None else list(map(json.loads, reversed(found)))
 
+    def turn(self, name: str) -> Json | None:
+        entry = self.store.entries.get((self.scope, name))
+        return json.loads(entry[1]) if entry else None
+
     def keep(self, name: str, before: str | None, turn: Json) -> None:
         store, text = self.store, json.dumps(turn)
         with store.lock:

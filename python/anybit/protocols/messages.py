@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import takewhile
 from typing import Annotated, Any, Literal, cast
 
@@ -24,7 +24,7 @@ from anybit.protocols.fields import Fields, Items
 from anybit.protocols.limits import FormatSettings
 from anybit.protocols.tools import GivenTool, Toolbox, ToolChoice
 from anybit.text.dialect.parts import Part
-from anybit.text.dialect.tools import Json, Tool
+from anybit.text.dialect.tools import Json
 
 #: Claude Code begins its system prompt with this. It is for Anthropic's servers, and differs in
 #: each request, so that nothing after it could be reused.
@@ -55,9 +55,9 @@ class ToolResult(Fields):
     is_error: bool | None = None
     status: str | None = None
 
-    def plain(self, tools: Mapping[str, Tool]) -> Json:
+    def plain(self, toolbox: Toolbox) -> Json:
         mark = "Error: " if self.is_error or self.status == "failed" else ""
-        text = mark + joined(self.content, tools=tools)
+        text = mark + joined(self.content, define=toolbox.define)
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
 
 
@@ -95,11 +95,11 @@ class Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: str | Items[AnyBlock]
 
-    def plain(self, tools: Mapping[str, Tool]) -> Iterator[Json]:
+    def plain(self, toolbox: Toolbox) -> Iterator[Json]:
         """Each tool's result is a message of its own for a chat template."""
         given = self.content
         given = [Block(type="text", text=given)] if isinstance(given, str) else given
-        results = [block.plain(tools) for block in given if isinstance(block, ToolResult)]
+        results = [block.plain(toolbox) for block in given if isinstance(block, ToolResult)]
         rest = [block for block in given if not isinstance(block, ToolResult)]
         reminders = list(takewhile(_is_reminder, rest)) if results else []
         rest = rest[len(reminders) :]
@@ -157,7 +157,7 @@ class Messages(Call):
         toolbox = Toolbox(self.tools)
         system = _BILLING.sub("", joined(self.system, "\n\n"))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += (message for turn in self.messages for message in turn.plain(toolbox.tools))
+        messages += (message for turn in self.messages for message in turn.plain(toolbox))
         last = messages[-1]
         options = self.options(
             effort=self.output_config.effort if self.output_config else None,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Discriminator, Tag, model_validator
 
-from anybit.protocols.content import Content, Result, defined, joined, readable, told, tool_call
+from anybit.protocols.content import Content, Result, joined, readable, told, tool_call
 from anybit.protocols.fields import Fields, Items
 from anybit.protocols.tools import GivenTool, Toolbox, full_name
 from anybit.text.dialect.tools import Json
@@ -105,20 +105,21 @@ def _output_of(item: InputOther, toolbox: Toolbox) -> str:
         return joined(item.output)
     if item.tools is not None:
         found = toolbox.add(item.tools, deferred=True)
-        return "\n".join(["These tools can now be called:", *map(defined, found)])
-    output = item.members.get("output") or item.members.get("status") or ""
-    return output if isinstance(output, str) else json.dumps(readable(output), ensure_ascii=False)
+        return "\n".join(["These tools can now be called:", *map(toolbox.define, found)])
+    output, status = item.members.get("output"), item.members.get("status")
+    text = output if isinstance(output, str) else json.dumps(readable(output), ensure_ascii=False)
+    return "Error: " * (status == "failed") + text if output else str(status or "")
 
 
 def messages_of(items: Sequence[Item], toolbox: Toolbox) -> list[Json]:
     """The assistant's reasoning, text and calls are items of their own, and become one message."""
     messages: list[Json] = []
+    texts = ("content", "reasoning_content")
 
-    def add_own(key: str, text: str) -> Json:
+    def add_own(key: str, value: object) -> None:
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "tool_calls": []})
-        messages[-1][key] = "\n\n".join(filter(None, [messages[-1].get(key), text]))
-        return messages[-1]
+            messages.append({"role": "assistant"} | {name: [] for name in (*texts, "tool_calls")})
+        messages[-1][key] += [value] if value else []
 
     for item in items:
         if isinstance(item, InputMessage) and item.role != "assistant":
@@ -141,11 +142,15 @@ def messages_of(items: Sequence[Item], toolbox: Toolbox) -> list[Json]:
                 full_name(item.name or kind, item.namespace),
                 {"input": arguments} if kind == "custom" else arguments,
             )
-            add_own("content", "")["tool_calls"].append(call)
+            add_own("tool_calls", call)
         elif isinstance(item, InputOther):
             role = "developer" if item.type == "additional_tools" else "tool"
             answered = (
                 {"tool_call_id": item.call_id or item.members.get("id")} if role == "tool" else {}
             )
             messages.append({"role": role, "content": _output_of(item, toolbox)} | answered)
+    for message in messages:
+        if message["role"] == "assistant":
+            message |= {key: "\n\n".join(message[key]) for key in texts}
+            message["reasoning_content"] = message["reasoning_content"] or None
     return messages

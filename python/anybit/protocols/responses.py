@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr, TypeAdapter, model_validator
@@ -91,12 +91,17 @@ class Response(Call):
         return Toolbox(self.tools)
 
     def recall(self, memory: Memory) -> None:
+        @cache
+        def output_of(response: str) -> dict[str, Json]:
+            turn = memory.turn(f"resp_{response}")
+            return {item["id"]: item for item in turn["response"]["output"]} if turn else {}
+
         def referred(name: str) -> Json:
-            turns = memory.turns(f"resp_{name.partition('_')[2].partition('_')[0]}")
-            items = turns[-1]["response"]["output"] if turns else ()
-            if (found := next((item for item in items if item["id"] == name), None)) is None:
+            """Each only once, or a small request could make a huge prompt."""
+            items = output_of(name.partition("_")[2].partition("_")[0])
+            if name not in items:
                 raise not_found(name, "input")
-            return dict(found)
+            return items.pop(name)
 
         if before := self.previous_response_id:
             if (turns := memory.turns(before)) is None:

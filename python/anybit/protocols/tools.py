@@ -77,7 +77,7 @@ class GivenTool(Fields):
     type: str = "function"
     name: Name | None = None
     description: str | None = None
-    parameters: Json | None = also("parameters", "input_schema")
+    parameters: Json | None = also("parameters", "input_schema", "inputSchema")
     strict: bool | None = None
     defer_loading: bool | None = None
     input_examples: Items[Json] | None = None
@@ -141,34 +141,42 @@ class Toolbox:
     def __init__(self, given: Sequence[GivenTool] | None) -> None:
         self.given: dict[str, tuple[GivenTool, str | None]] = {}
         self.tools: dict[str, Tool] = {}
+        self._defined: set[str] = set()
         self.add(given or ())
         # A deferred tool stays out of the prompt only if the client can find it for the model.
         if any(one.kind.startswith("tool_search") and one.is_hosted for one in given or ()):
             self.tools = {name: replace(tool, deferred=False) for name, tool in self.tools.items()}
 
-    def _members(self, given: Sequence[GivenTool]) -> Iterator[tuple[GivenTool, str | None]]:
+    def _members(
+        self, given: Sequence[GivenTool], namespace: str | None = None
+    ) -> Iterator[tuple[GivenTool, str | None]]:
+        """A namespace's description goes with its first tool."""
         for one in given:
             if one.kind != "namespace":
-                yield one, None
-            for i, member in enumerate(one.tools or ()):
-                words = filter(
-                    None,
-                    [one.description * (i == 0) if one.description else "", member.description],
-                )
-                yield member.model_copy(update={"description": "\n".join(words)}), one.name
+                yield one, namespace
+            elif one.tools:
+                first, *others = one.tools
+                words = "\n".join(filter(None, [one.description, first.description]))
+                members = [first.model_copy(update={"description": words}), *others]
+                yield from self._members(members, full_name(one.name or "", namespace))
 
-    def add(self, given: Sequence[GivenTool], *, deferred: bool = False) -> list[Tool]:
-        """Gives those that can be called. One that it has already stays as it is."""
-        added = []
+    def add(self, given: Sequence[GivenTool], *, deferred: bool = False) -> list[str]:
+        """Gives the names of those that can be called. One that it has already stays as it is."""
+        names = []
         for one, namespace in self._members(given):
             if not one.is_hosted:
-                name = full_name(one.name or one.kind, namespace)
+                names.append(name := full_name(one.name or one.kind, namespace))
                 tool = one.as_tool(name)
                 self.given.setdefault(name, (one, namespace))
-                added.append(
-                    self.tools.setdefault(name, replace(tool, deferred=True) if deferred else tool)
-                )
-        return added
+                self.tools.setdefault(name, replace(tool, deferred=True) if deferred else tool)
+        return names
+
+    def define(self, name: str) -> str:
+        """All about a tool the first time, and after that its name."""
+        if name not in self.tools or name in self._defined:
+            return name
+        self._defined.add(name)
+        return json.dumps(self.tools[name].plain(), ensure_ascii=False)
 
     def kind_of(self, name: str) -> str:
         return self.given[name][0].kind if name in self.given else "function"
@@ -178,7 +186,8 @@ class Toolbox:
         mode, allowed = choice.type, None
         if mode == "allowed_tools":
             names = (one.full_name for one in choice.tools or ())
-            mode, allowed = choice.mode, [name for name in names if not _HOSTED.fullmatch(name)]
+            allowed = [name for name in names if name in self.tools or not _HOSTED.fullmatch(name)]
+            mode = choice.mode
         elif mode not in ("auto", "none", "required", "any"):
             mode, allowed, parallel = "required", [choice.full_name], False
         if mode == "none":

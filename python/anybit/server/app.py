@@ -133,14 +133,14 @@ def _add_tokens(app: FastAPI, service: Service) -> None:
 
 def _add_stored(app: FastAPI, service: Service) -> None:
     @app.get("/v1/responses/{name}")
-    def stored(name: str, request: Request) -> Response:
-        if not (turns := service.memory(request.scope[SENDER]).turns(name)):
+    def stored(name: str, request: Request, cache_salt: str | None = None) -> Response:
+        if not (turn := service.memory(request.scope[SENDER], cache_salt).turn(name)):
             raise not_found(name)
-        return as_json(turns[-1]["response"])
+        return as_json(turn["response"])
 
     @app.delete("/v1/responses/{name}")
-    def forget(name: str, request: Request) -> Response:
-        if not service.memory(request.scope[SENDER]).forget(name):
+    def forget(name: str, request: Request, cache_salt: str | None = None) -> Response:
+        if not service.memory(request.scope[SENDER], cache_salt).forget(name):
             raise not_found(name)
         return as_json({"id": name, "object": "response", "deleted": True})
 

@@ -39,10 +39,11 @@ class Entry:
         if not (all_ := self.generations):
             return [f"prompt: {self.tokens} tokens"] * bool(self.tokens)
         prompt, reused = sum(g.prompt_tokens for g in all_), sum(g.reused_prefix_len for g in all_)
-        output = sum(len(g.tokens) for g in all_)
+        output, calls = sum(len(g.tokens) for g in all_), sum(len(g.tool_calls) for g in all_)
         return [
             f"prompt: {prompt} tokens, {reused} reused, {all_[0].prefill_tokens_per_s:.0f}/s",
             f"output: {output} tokens, {all_[0].decode_tokens_per_s:.1f}/s",
+            *[f"calls: {calls}"] * bool(calls),
             all_[0].stop_reason.replace("running", "cancelled"),
         ]
 
@@ -50,7 +51,9 @@ class Entry:
         parts = [f"{time.strftime('%H:%M:%S')} {self._request} {self.status or 'left'}"]
         parts += [*self._figures(), f"{time.monotonic() - self._start:.2f} s"]
         if self.refusal:
-            reason = _QUOTING.split(str(self.refusal), maxsplit=1)[0].rstrip(" ,:")
+            reason, *rest = _QUOTING.split(whole := str(self.refusal), maxsplit=1)
+            # That is how pydantic begins to list what it takes.
+            reason = whole if reason.endswith("Input should be ") else reason + "..." * bool(rest)
             parts.append(_printable(reason[:200]))
         return " | ".join(parts)
 

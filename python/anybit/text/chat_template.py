@@ -104,6 +104,8 @@ def _text_of(part: object) -> str:
 def tidy(message: Any, template: str) -> dict[str, Any]:
     """A message as clients send it, in the form that this template reads."""
     kept = {k: v for k, v in message.items() if v is not None} if isinstance(message, dict) else {}
+    if kept.get("role") == "tool" and "content" in message:  # A function may return None.
+        kept.setdefault("content", "")
     if not kept.get("tool_calls"):
         kept.pop("tool_calls", None)
     if "role" not in kept or not kept.keys() & {"content", "tool_calls"}:

@@ -206,16 +206,17 @@ class _Fitter:
             shape = "system assistant user" if rest else "system"
             is_fine = can.shows(shape) and not self._offers_tools  # Some list tools in that turn.
             rest = rest if is_fine else [{"role": "user", "content": ""}, *rest]
+        rest = self._with_turns(rest)
         users = [i for i, message in enumerate(rest) if message["role"] == "user"]
         if not system or not users:
             return system + rest
-        if can.has_system and (roles[-1:] == ["user"] or can.keeps_system_after_result):
+        if can.has_system and (rest[-1]["role"] == "user" or can.keeps_system_after_result):
             return system + rest
         # Where the template has it in other turns.
         place = users[-1] if can.has_system else users[0]
         return [*rest[:place], _merged([*system, rest[place]]), *rest[place + 1 :]]
 
-    def with_turns(self, messages: list[Json]) -> list[Json]:
+    def _with_turns(self, messages: list[Json]) -> list[Json]:
         """For templates in which the user and the assistant must take turns."""
         can = self._can
         if _follows(messages, "user", "user") and not can.shows("user user assistant user user"):
@@ -260,6 +261,6 @@ def fit(messages: Sequence[Json], functions: Sequence[Json], can: Abilities) -> 
     system = list(takewhile(lambda message: message["role"] == "system", given))
     rest = fitter.with_calls(given[len(system) :])
     system = fitter.with_tools(system, functions) if functions else system
-    given = list(map(fitter.with_reasoning, fitter.with_turns(fitter.with_system(system, rest))))
+    given = list(map(fitter.with_reasoning, fitter.with_system(system, rest)))
     fitter.fitted.messages = list(map(as_parts, given)) if can.needs_parts else given
     return fitter.fitted

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from anybit._core import InvalidArgument
 from anybit.text.dialect.syntaxes import Piece, Syntax, pieces_of
 from anybit.text.dialect.tools import (
+    ALL_TYPES,
     Json,
     Tool,
     Tools,
@@ -20,6 +21,7 @@ from anybit.text.dialect.tools import (
     choices_of,
     map_schemas,
     properties_of,
+    referred,
     required_of,
     types_of,
 )
@@ -71,14 +73,14 @@ class _Writer:
         self._alone = alone
         self._tool = Tool("")
         self._nested: dict[str, str] = {}
-        self._length = 0
+        self.length = 0
         self.rules: list[str] = []
 
     def _rule(self, body: str, options: str = "", name: str = "") -> str:
         name = name or f"r{len(self.rules)}"
         self.rules.append(f"{name}{options}: {body}")
-        self._length += len(body)
-        if self._length > LONGEST:
+        self.length += len(body)
+        if self.length > LONGEST:
             raise ValueError(f"its grammar passes the limit of {LONGEST:,} characters")
         return name
 
@@ -105,11 +107,22 @@ class _Writer:
         return " ".join(map(one, pieces))
 
     def _json(self, schema: Json | bool) -> str:
-        schema = schema if isinstance(schema, dict) else {}
-        if '"$ref": "#' in json.dumps(schema):
-            schema = schema | {"$defs": {"tool": self._tool.parameters}}
-        text = json.dumps({"x-guidance": _LAYOUT | {"lenient": not self._tool.strict}, **schema})
-        return self._rule("%json " + text.replace('"$ref": "#', '"$ref": "#/$defs/tool'))
+        """With its own copy of each schema that it refers to."""
+        places: dict[str, int] = {}
+        wanted = [schema if isinstance(schema, dict) else {}]
+
+        def renamed(one: Json) -> Json:
+            one = {key: value for key, value in one.items() if key not in ("$defs", "definitions")}
+            if (target := referred(one, self._tool.parameters)) is None:
+                return one
+            if places.setdefault(one["$ref"], len(wanted)) == len(wanted):
+                wanted.append(target)
+            return one | {"$ref": f"#/$defs/{places[one['$ref']]}"}
+
+        own, *others = (map_schemas(one, renamed) for one in wanted)  # The list grows meanwhile.
+        own |= {"$defs": {str(i): one for i, one in enumerate(others, 1)}} if others else {}
+        options = {"x-guidance": _LAYOUT | {"lenient": not self._tool.strict}}
+        return self._rule("%json " + json.dumps(own | options))
 
     def _text(self, terminal: str, closing: str) -> str:
         """With what closes it, which ends it where it first appears."""
@@ -238,15 +251,26 @@ class _Writer:
 
 
 def _relaxed(tool: Tool, level: int) -> Tool:
-    """Level 1 keeps only the shape of the arguments, and level 2 allows any object."""
+    """Level 0 drops only what is known to be in the way. Level 1 keeps the shape of the arguments,
+    level 2 their names, and level 3 allows any object."""
+    root = tool.parameters
+
+    def is_in_the_way(schema: Json, key: str) -> bool:
+        value = schema[key]
+        if key == "type":
+            return not ALL_TYPES.issuperset(map(str, value if isinstance(value, list) else [value]))
+        if key == "$ref":
+            return referred(schema, root) is None
+        if key == "required":
+            return not isinstance(value, list)
+        return key == "pattern" and bool(_LOOKS_AROUND.search(str(value)))
 
     def change(schema: Json) -> Json:
-        kept = {key: value for key, value in schema.items() if key not in _REMARKS}
-        if not tool.strict and _LOOKS_AROUND.search(str(kept.get("pattern"))):
-            del kept["pattern"]
-        return {key: value for key, value in kept.items() if key in _SHAPE} if level else kept
+        kept = (key for key in schema if key not in _REMARKS and (key in _SHAPE or not level))
+        return {key: schema[key] for key in kept if tool.strict or not is_in_the_way(schema, key)}
 
-    return replace(tool, parameters=map_schemas(tool.parameters if level < 2 else {}, change))
+    names = {"properties": dict.fromkeys(properties_of(root), True), "required": required_of(root)}
+    return replace(tool, parameters=map_schemas([root, root, names, {}][level], change))
 
 
 def compile_calls(
@@ -261,16 +285,23 @@ def compile_calls(
     ValueError for what it cannot enforce. That is then relaxed, unless the tool is strict.
     With `alone`, the calls are the whole answer."""
 
+    written = 0
+
     def compiled(chosen: Sequence[Tool]) -> T:
+        nonlocal written
         writer = _Writer(special, alone=alone)
         try:
             start = writer.calls(syntax.forms, chosen, several=tools.parallel)
         except (TypeError, RecursionError, OverflowError):
             raise ValueError("it is no valid JSON schema, or is nested too deeply") from None
+        finally:
+            written += writer.length
         return compile_lark("\n".join([ANY_TOKENS, f"start: {start}", *writer.rules, _TERMINALS]))
 
     def enforceable(tool: Tool) -> Tool:
-        for level in (0, 1):
+        for level in (0, 1, 2):
+            if written > 3 * LONGEST:
+                break
             try:
                 compiled([_relaxed(tool, level)])
                 return _relaxed(tool, level)
@@ -279,13 +310,13 @@ def compile_calls(
                     raise InvalidArgument(
                         f"a strict tool's schema cannot be enforced: {tool.name!r:.80}: {error}"
                     ) from None
-        return _relaxed(tool, 2)
+        return _relaxed(tool, 3 * (not tool.strict))
 
     offered = list(tools.callable.values())
     for choose in (
         lambda t: _relaxed(t, 0),
         enforceable,
-        lambda t: _relaxed(t, 2 * (not t.strict)),
+        lambda t: _relaxed(t, 3 * (not t.strict)),
     ):
         try:
             return compiled(list(map(choose, offered)))

@@ -38,6 +38,7 @@ class Reader:
         #: How much of the text is in parts, and from which part on those may be taken back.
         self._given = 0
         self._doubtful: int | None = None
+        self._drafts_end = 0
         self.is_reasoning = is_reasoning
         #: Where the call, or the list of calls, begins that the model is known to be writing.
         self.call_start: int | None = None
@@ -111,6 +112,7 @@ class Reader:
         """At a marker. Gives whether it was markup."""
         scanner, thinking = self._scanner, self._thinking
         forms = [form for form in self._forms if form.opening.startswith(marker)]
+        forms = [] if self.is_reasoning and scanner.at < self._drafts_end else forms
         if forms and (yield from (self._last_calls if self.is_reasoning else self._calls)(forms)):
             return True
         if marker not in (thinking.start, thinking.end, thinking.between):
@@ -138,6 +140,7 @@ class Reader:
             yield from scanner.blanks()
         ends = self.calls > before[2] and not (yield from scanner.peek())
         if not ends:
+            self._drafts_end = scanner.at
             del self._parts[self._doubtful :]
             scanner.at, self._given, self.calls = before
         self._doubtful = None
@@ -156,10 +159,17 @@ class Reader:
                 is_list = bool(form.first) or not form.opening
                 while is_list and (yield from self._call(form, form.between, start)):
                     pass
-                yield from follow(scanner, pieces_of(form.last), {})
+                yield from self._closing(form.last)
                 break
         self.call_start = None
         return found
+
+    def _closing(self, pattern: str) -> Step[None]:
+        """The markup after a whole call, or as much of it as the model has got to write."""
+        scanner = self._scanner
+        scanner.ran_out = False
+        if not (yield from follow(scanner, pieces_of(pattern), {})) and scanner.ran_out:
+            scanner.at = len(scanner.text)
 
     def _begins_arguments(self, form: Syntax, closing: str) -> Step[bool]:
         scanner, start = self._scanner, self._scanner.at
@@ -197,6 +207,6 @@ class Reader:
                 parse_json("".join(written))
                 write("", done=True)
                 self.calls += 1
-            yield from follow(scanner, pieces_of(ending.removeprefix(closing)), words)
+            yield from self._closing(ending.removeprefix(closing))
         write("")
         return True

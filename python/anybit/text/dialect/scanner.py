@@ -22,11 +22,14 @@ class Scanner:
         self.at = 0
         #: Whether all of the text has come.
         self.is_whole = False
+        #: Is set when a step wants more text than there will be.
+        self.ran_out = False
 
     def peek(self) -> Step[str]:
         """The next character, or none at the end."""
         while self.at == len(self.text) and not self.is_whole:
             yield
+        self.ran_out |= self.at == len(self.text)
         return self.text[self.at : self.at + 1]
 
     def run(self, characters: re.Pattern[str]) -> Step[str]:

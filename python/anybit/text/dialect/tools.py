@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import itertools
 import json
-import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from anybit._core import InvalidArgument
 from anybit.text.chat_template import as_plain_data
@@ -57,6 +58,19 @@ def required_of(schema: Json) -> list[str]:
     return [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
 
 
+def referred(schema: Json, root: Json) -> Json | None:
+    """The part of `root` that its `$ref` names, if there is one."""
+    start, *path = unquote(str(schema.get("$ref"))).split("/")
+    found: Any = root if start == "#" else None
+    try:
+        for step in path:
+            key = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(key) if isinstance(found, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return found if isinstance(found, dict) else None
+
+
 def _both(one: Json, other: Json) -> Json:
     merged = one | other
     if "properties" in merged:
@@ -75,20 +89,19 @@ def branches(schema: Any, root: Json) -> list[Json]:
         key = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in one), "")
         rest, inner = {k: v for k, v in one.items() if k != key}, one.get(key)
         if key == "$ref":
-            path, inner = str(inner).split("/")[1:], [{}]
-            with contextlib.suppress(LookupError, TypeError):
-                inner = [functools.reduce(operator.getitem, path, root)]
+            inner = [referred(one, root)]
         if not key:
             yield one
         elif not isinstance(inner, list) or not inner:
             yield from expand(rest)
         else:
             rest |= {"allOf": inner[1:]} if key == "allOf" else {}
-            for choice in inner[:1] if key == "allOf" else inner:
+            choices = inner[:1] if key == "allOf" else inner
+            for choice in choices if len(choices) < _MOST_BRANCHES else [{}]:
                 for branch in expand(choice):
                     yield from expand(_both(rest, branch))
 
-    return list(expand(schema))
+    return list(itertools.islice(expand(schema), 2 * _MOST_BRANCHES))
 
 
 def choices_of(branch: Json) -> list[Any] | None:
@@ -143,9 +156,12 @@ class Tools:
         if odd := sorted(name for name in names if not name or not NAME.fullmatch(name)):
             raise InvalidArgument(f"a tool's name has no blank, quote or bracket: {odd[0]!r:.80}")
         if lacking := [name for name in self.allowed or () if name not in names]:
-            raise InvalidArgument(f"tool_choice asks for {lacking[0]!r:.80}, which tools lacks")
+            raise InvalidArgument(
+                f"tool_choice asks for {lacking[0]!r:.80}, which tools lacks; "
+                f"it has {sorted(names)!r:.200}"
+            )
         if self.required and not self.callable:
-            raise InvalidArgument("tool_choice asks for a tool, which tools lacks")
+            raise InvalidArgument("tool_choice requires a call, but tools lacks any; give some")
 
     @functools.cached_property
     def callable(self) -> dict[str, Tool]:
@@ -157,7 +173,8 @@ def _tool_of(given: Any) -> Tool:
     function = given.get("function", given) if isinstance(given, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InvalidArgument(f"a tool must be a dict with a name, not {given!r:.60}")
-    schema = function.get("parameters") or function.get("input_schema") or Tool("").parameters
+    schemas = map(function.get, ("parameters", "input_schema", "inputSchema"))
+    schema = next(filter(None, schemas), Tool("").parameters)
     if not isinstance(schema, dict):
         raise InvalidArgument(f"the parameters of {function['name']!r:.80} must be a JSON schema")
     description = str(function.get("description") or "")
@@ -170,8 +187,10 @@ def tools_of(
     """From the options of `anybit.Options`."""
     if isinstance(given, Tools):
         return given
-    if not isinstance(listed := as_plain_data(given or []), list) or not isinstance(choice, str):
-        raise InvalidArgument("tools must be a list, and tool_choice a string")
+    if not isinstance(listed := as_plain_data(given or []), list):
+        raise InvalidArgument(f"tools is {given!r:.60}, but must be a list")
+    if not isinstance(choice, str):
+        raise InvalidArgument("tool_choice must be auto, none, required, or a tool's name")
     offered = [] if choice == "none" else list(map(_tool_of, listed))
     if choice in ("auto", "none", "required"):
         return Tools(offered, choice == "required", parallel=parallel)
@@ -196,5 +215,7 @@ def with_parsed_calls(message: Json) -> Json:
     """Chat templates take the arguments of a call as an object."""
     if not (calls := message.get("tool_calls")):
         return message
+    if message["role"] != "assistant":
+        raise InvalidArgument("only an assistant's message can have tool_calls")
     listed = calls if isinstance(calls, list) else [calls]
     return message | {"tool_calls": list(map(_parsed_call, listed))}
