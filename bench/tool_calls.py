@@ -5,6 +5,7 @@ Usage: tool_calls.py MODEL.gguf LLAMA_SERVER [OPTION...], where the options are 
 
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -113,17 +114,23 @@ def _is_valid(name: str, arguments: Any) -> bool:
     )
 
 
-def _judge(answer: httpx.Response, wanted: list[tuple[str, Json]]) -> tuple[bool, bool]:
+def _calls_of(message: Json, *, from_text: bool) -> list[tuple[str, Any]]:
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    calls = [(one["name"], json.loads(one["arguments"])) for one in functions]
+    left = re.findall(r"(?s)<tool_call>(.*?)</tool_call>", message.get("content") or "")
+    return calls + [(one["name"], one["arguments"]) for one in map(json.loads, left * from_text)]
+
+
+def _judge(
+    answer: httpx.Response, wanted: list[tuple[str, Json]], *, from_text: bool
+) -> tuple[bool, bool]:
     """Valid: it has calls just if it should, and they fit their schemas. Right: they have the
-    wanted values too."""
+    wanted values too. With `from_text`, calls that the server has left in the text count."""
     try:
-        message = answer.json()["choices"][0]["message"]
-        functions = [call["function"] for call in message.get("tool_calls") or ()]
-        calls = [(one["name"], json.loads(one["arguments"])) for one in functions]
-    except (LookupError, ValueError):
+        calls = _calls_of(answer.json()["choices"][0]["message"], from_text=from_text)
+    except (LookupError, TypeError, ValueError):
         return False, False
-    has_markup = "tool_call" in (message.get("content") or "")
-    valid = bool(calls) == bool(wanted) and not has_markup and all(_is_valid(*one) for one in calls)
+    valid = bool(calls) == bool(wanted) and all(_is_valid(*one) for one in calls)
     pairs = zip(calls, wanted, strict=False)
     same = (
         all(a[0] == b[0] and all(a[1].get(k) == v for k, v in b[1].items()) for a, b in pairs)
@@ -161,18 +168,14 @@ def main() -> None:
     settings["chat_template_kwargs"] = {"enable_thinking": False}
     for name, command in commands.items():
         with _server(command) as client:
-            start, verdicts = time.perf_counter(), []
-            for messages, wanted in _tasks():
-                answer = client.post("/v1/chat/completions", json=settings | {"messages": messages})
-                verdicts.append(_judge(answer, wanted))
-                if not verdicts[-1][1]:
-                    print(f"{name}, {messages[0]['content']} {answer.text:.400}", file=sys.stderr)
-        valid, right = map(sum, zip(*verdicts, strict=True))
-        seconds = time.perf_counter() - start
-        print(
-            f"{name}: {valid} valid and {right} right of {len(verdicts)}, in {seconds:.0f} s",
-            flush=True,
-        )
+            answers = [
+                (client.post("/v1/chat/completions", json=settings | {"messages": asked}), wanted)
+                for asked, wanted in _tasks()
+            ]
+        for from_text, how in ((False, "as served"), (True, "with the calls in its text")):
+            verdicts = [_judge(*one, from_text=from_text) for one in answers]
+            valid, right = map(sum, zip(*verdicts, strict=True))
+            print(f"{name}, {how}: {valid} valid and {right} right of {len(answers)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -195,3 +195,13 @@ def test_tools_in_python_and_on_the_command_line(tmp_path):
         (call["id"], text)
         for call, text in zip(calling["tool_calls"], ("rain", "sun"), strict=True)
     ]
+
+
+@pytest.mark.parametrize("held", [{"tool_choice": "required"}, {"schema": SCHEMA}, {}])
+def test_an_answer_with_tools_has_the_same_bits_in_a_crowd(smollm, held):
+    model = anybit.load(smollm)
+    options = {"tools": TOOLS, "temperature": 1, "seed": 0, "max_tokens": 30, "logprobs": 1} | held
+    prompts = ["Is it warm in Oslo?", "Call weather for Rome.", "Hi"]
+    for prompt, together in zip(prompts, model.generate_many(prompts, **options), strict=True):
+        alone = model.generate(prompt, speculate=False, **options)
+        assert (alone.finish(), alone.logprobs) == (together.text, together.logprobs)
