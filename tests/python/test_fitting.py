@@ -153,6 +153,13 @@ def test_a_result_that_would_look_like_a_users_message_gets_the_models_tags(tmp_
     assert [token for token in tokens if token > 255] == [256, 257]
 
 
+def test_a_parameter_that_the_template_leaves_out_goes_into_the_description(with_template):
+    schema = {"properties": {"description": {"type": "integer"}, "size": {"type": "string"}}}
+    tools = [{"name": "f", "description": "Its description.", "parameters": schema}]
+    prompt = prompt_of(with_template("loses parts of a schema"), conversation("user"), tools=tools)
+    assert '{"properties": {"description": {"type": "integer"}}}' in prompt
+
+
 def test_results_are_put_in_the_order_of_their_calls(with_template):
     messages = conversation("user calls tool tool")
     swapped = [*messages[:2], messages[3], messages[2]]

@@ -267,7 +267,7 @@ def test_the_server_reranks():
     with serve(RERANKER) as server:
         results = server.http.post("/v1/rerank", json=body).json()["results"]
         long = {"query": QUERY, "documents": TEXTS[-1:]}
-        assert server.http.post("/v1/rerank", json=long).status_code == 200  # As Cohere's cuts.
+        assert server.http.post("/v2/rerank", json=long).status_code == 200  # As Cohere's cuts.
         assert server.http.post("/v1/rerank", json=long | {"truncate": False}).status_code == 400
     assert results == [
         {"index": i, "relevance_score": scores[i], "document": {"text": PARAGRAPHS[i]}}

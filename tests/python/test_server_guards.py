@@ -124,6 +124,7 @@ def test_long_chains_of_rules_end_no_process(server):
     for form in (
         references(5500, 0),
         references(300, 40),
+        {"tools": [{"name": "f", "parameters": references(27000, 0)["json_schema"]}]},
         {"grammar": f'start: r0\n{rules("r{}: r{}", 14000)}\nr14000: "a"'},
         {"grammar": f'start: R0\n{rules("R{}: R{}", 14000)}\nR14000: "a"'},
         {"grammar": "start: R0\n" + rules('R{}: ("a"|R{})+', 9000) + '\nR9000: "a"'},

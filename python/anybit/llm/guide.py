@@ -76,8 +76,8 @@ class Guide:
         self.size = size
         self._ends = tuple(token for token in ends if 0 <= token < size)
         self.ends = sum(1 << token for token in self._ends)
-        budget = options.reasoning_budget
-        if budget is None and "reasoning_effort" not in str(form.tokenizer.chat_templates):
+        budget, templates = options.reasoning_budget, form.tokenizer.chat_templates.values()
+        if budget is None and not any("reasoning_effort" in one for one in templates):
             budget = options.effort_budget
         self.budget = None if budget is None else whole("reasoning_budget", budget, 63)
         kind, tools = constraints.kind_of(options), form.tools

@@ -24,7 +24,7 @@ SECONDS_PER_TOKEN, MOST_SECONDS = 0.05, 2.0
 _GIL_WEIGHT = 25
 #: After a token that has cost more, the answer's masks give way to other work.
 _SLOW_SECONDS = 0.02
-#: llguidance recurses along a chain of rules. The longest that fits our limits takes about 100 MB.
+#: llguidance recurses along a chain of rules. One of 200,000 characters takes about 20 MB.
 _STACK_BYTES = 256 * 2**20
 _stack_size_lock = threading.Lock()
 

@@ -65,6 +65,10 @@ def declared(functions: Sequence[Json], can: Abilities) -> list[Json]:
 
     names: set[str] = set()
     marked = [one | {"parameters": map_schemas(one["parameters"], mark)} for one in functions]
+    for one in marked:  # A name such as `type` would be found in the text even if it is left out.
+        for schema in properties_of(one["parameters"]).values():
+            if isinstance(schema, dict) and not schema.get("description"):
+                schema["description"] = next(marks)
     works = [True] * len(marked)
     if not (text := text_of(marked)):
         works = [bool(text_of([one])) for one in marked]
