@@ -29,6 +29,8 @@ class Piece(NamedTuple):
 
 
 class ToolCall(NamedTuple):
+    """A function that the model wants called. Its result's `tool_call_id` is this `id`."""
+
     id: str
     name: str
     arguments: dict[str, Any]

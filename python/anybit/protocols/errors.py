@@ -64,8 +64,6 @@ def _invalid(errors: Any) -> Refusal:
     error = max(errors, key=lambda one: len(one["loc"]))
     forms = ("str", "int")
     steps = [str(s) for s in error["loc"] if s not in forms and not set(str(s)) & set("[-")]
-    # The keys within these are the client's own words.
-    steps = steps[:1] if steps[:1] in (["metadata"], ["logit_bias"]) else steps
     place = ".".join(step for step in steps if not step[:1].isupper())[:200]
     reason = error["msg"].removeprefix("Value error, ")
     named = not place and error["type"] == "value_error" and not reason.startswith("it ")

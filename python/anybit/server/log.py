@@ -14,7 +14,7 @@ from anybit.protocols.errors import Refusal
 #: Where an error begins to quote a request, or what a library or a template has said of that.
 _QUOTING = re.compile(
     r"""(?<!\w)['"]|[{\[<`]|(?<=cannot be used):|(?<=conversation):|(?<=failed):|(?<=enforced):"""
-    r"|(?<= not )(?=be |\d)|(?<=of the type )"
+    r"|(?<= not )(?=be |\d)|(?<=of the type )|(?<=^metadata)\.|(?<=^logit_bias)\."
 )
 _MOST_WAITING = 1000
 
