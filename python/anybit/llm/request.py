@@ -15,9 +15,8 @@ from anybit.llm.loaded import LoadedModel
 from anybit.llm.options import Options, whole
 from anybit.text import infill
 from anybit.text.chat_template import Message, TooLong, as_plain_data
-from anybit.text.dialect.declarations import as_json
 from anybit.text.dialect.reasoning import find_thinking
-from anybit.text.dialect.tools import Tools, tools_of
+from anybit.text.dialect.tools import Tools, as_json, tools_of
 from anybit.text.stops import StopStrings
 from anybit.text.tokenizer import TextStream, Tokenizer
 

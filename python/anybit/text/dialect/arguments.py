@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from anybit.text.dialect.scanner import Scanner, Step
 from anybit.text.dialect.syntaxes import Piece, Syntax, pieces_of
-from anybit.text.dialect.tools import ALL_TYPES, NAME, Tool, type_of
+from anybit.text.dialect.tools import ALL_TYPES, NAME, Tool, as_json, type_of
 
 _WORDS = {"$KEY": re.compile(r'[^<>"\n]*')}
 #: In JSON: a number, a constant, or a key without quotes; and a string's characters.
@@ -32,10 +32,6 @@ def parse_json(text: str) -> Any:
     except RecursionError:
         raise ValueError from None
     return value
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _typed(text: str, types: frozenset[str]) -> Any:
@@ -76,7 +72,7 @@ class Arguments:
         self._write = write
 
     def _write_text(self, text: str) -> None:
-        self._write(_as_json(text)[1:-1])
+        self._write(as_json(text)[1:-1])
 
     def _json_string(self) -> Step[bool]:
         """From just after its first quote."""
@@ -109,7 +105,7 @@ class Arguments:
             yield from scanner.blanks()
             word = (yield from scanner.run(_BARE)).strip()
             character = yield from scanner.peek()
-            self._write(_as_json(word) if word and character == ":" else _CONSTANTS.get(word, word))
+            self._write(as_json(word) if word and character == ":" else _CONSTANTS.get(word, word))
             if character and character in "{}[],:":
                 scanner.at += 1
                 self._write(character + " " * (character in ",:"))
@@ -139,7 +135,7 @@ class Arguments:
             return (yield from self.container()) and (yield from scanner.literal(closing))
         if not (yield from scanner.until([closing.rstrip(), closing.strip()], take)):
             return False
-        self._write('"' if is_text else _as_json(_typed(held, types)))
+        self._write('"' if is_text else as_json(_typed(held, types)))
         return (yield from scanner.literal(closing))
 
     def one_by_one(self, ending: str) -> Step[bool]:
@@ -149,7 +145,7 @@ class Arguments:
         self._write("{")
         comma = ""
         while (yield from follow(self._scanner, before, words)):
-            self._write(f"{comma}{_as_json(words['$KEY'])}: ")
+            self._write(f"{comma}{as_json(words['$KEY'])}: ")
             comma = ", "
             yield from self._scanner.literal("\n" * before[-1].endswith("\n"), loosely=False)
             types = self._tool.types_of(words["$KEY"]) if self._tool else ALL_TYPES

@@ -8,13 +8,9 @@ from typing import Any
 
 from anybit.text.dialect.abilities import Abilities, conversation
 from anybit.text.dialect.syntaxes import Syntax
-from anybit.text.dialect.tools import Json, branches, map_schemas, properties_of, types_of
+from anybit.text.dialect.tools import Json, as_json, branches, map_schemas, properties_of, types_of
 
 _MARK = re.compile(r"Word\d+X")
-
-
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def lesson(syntax: Syntax, functions: Sequence[Json]) -> str:

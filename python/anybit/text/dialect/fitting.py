@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 
 from anybit.text.dialect.abilities import Abilities, as_parts
-from anybit.text.dialect.declarations import as_json, declared, lesson
+from anybit.text.dialect.declarations import declared, lesson
 from anybit.text.dialect.syntaxes import HERMES, RESULT_TAGS, fill
-from anybit.text.dialect.tools import Json
+from anybit.text.dialect.tools import Json, as_json
 
 #: Follows the name of a call before which a text is to be put, with that text's number.
 _PLACE = f"X{secrets.token_hex(8)}X"

@@ -29,6 +29,10 @@ _INNER = (
 _MOST_BRANCHES = 256
 
 
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def type_of(value: Any) -> str:
     return "null" if value is None else _TYPES.get(type(value), "object")
 
