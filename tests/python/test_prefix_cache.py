@@ -196,7 +196,9 @@ main(["run", {str(model)!r}, {TEXT[:600]!r}])
     (partial,) = cache_home.iterdir()
     assert partial.stat().st_size == 9000
     assert "unfinished" in anybit_json("cache", "list")["entries"][0]["model"]
+    # Time passes: the file grows old, and the count of the folder's bytes expires.
     os.utime(partial, (0, 0))
+    (cache_home.parent / "prefixes-v1.used").write_bytes(bytes(24))
     assert reused(model) == 0
     assert not partial.exists()
 
