@@ -7,8 +7,8 @@ if(NOT MLX_FOUND)
                       "`make plugins`, or install MLX's package and set MLX_ROOT.")
 endif()
 
-anybit_add_plugin(mlx plugin.cpp arrays.cpp basic_ops.cpp attention.cpp expanded_weights.cpp
-                  quantized_matmul.cpp scatter.cpp)
+anybit_add_plugin(mlx plugin.cpp arrays.cpp attention.cpp basic_ops.cpp quantized_ops.cpp
+                  quantized_product.cpp recurrent.cpp routing.cpp scatter.cpp stored_matrix.cpp)
 target_link_libraries(anybit_mlx PRIVATE anybit_extension mlx)
 # In a Python environment, MLX's package lies beside anybit's.
 set_property(TARGET anybit_mlx APPEND PROPERTY INSTALL_RPATH

@@ -56,21 +56,39 @@ mx::Shape shape_of(const Tensor& tensor) {
   return shape;
 }
 
+Tensor part(const Tensor& tensor, std::int64_t first, std::int64_t last) {
+  Tensor result = tensor;
+  result.offset +=
+      static_cast<std::size_t>(first * product(tensor, 1, tensor.rank)) * dtype_of(tensor).size();
+  result.shape[0] = last - first;
+  return result;
+}
+
 mx::array view(const Tensor& tensor) {
-  if (size(tensor) == 0) return mx::zeros(shape_of(tensor), dtype_of(tensor));
-  mx::array flat({narrow(size(tensor))}, dtype_of(tensor), nullptr, {});
-  flat.copy_shared_buffer(*static_cast<const mx::array*>(tensor.buffer), {1}, {true, true, true},
-                          flat.size(), static_cast<std::int64_t>(tensor.offset / flat.itemsize()));
-  flat.set_status(mx::array::Status::available);
-  const Held wanted{tensor.buffer, tensor.offset, flat};
+  const mx::Shape shape = shape_of(tensor);
+  if (size(tensor) == 0) return mx::zeros(shape, dtype_of(tensor));
+  mx::array whole(shape, dtype_of(tensor), nullptr, {});
+  const bool is_line = std::ranges::count_if(shape, [](int extent) { return extent > 1; }) <= 1;
+  whole.copy_shared_buffer(*static_cast<const mx::array*>(tensor.buffer), whole.strides(),
+                           {.contiguous = true, .row_contiguous = true, .col_contiguous = is_line},
+                           whole.size(),
+                           static_cast<std::int64_t>(tensor.offset / whole.itemsize()));
+  whole.set_status(mx::array::Status::available);
+  const Held wanted{tensor.buffer, tensor.offset, whole};
   for (const Held& result : std::views::reverse(held)) {
     if (!result.overlaps(wanted)) continue;
-    if (result.lies_in(wanted) && wanted.lies_in(result) && result.value.dtype() == flat.dtype())
-      return mx::reshape(result.value, shape_of(tensor));
+    if (result.lies_in(wanted) && wanted.lies_in(result) && result.value.dtype() == whole.dtype())
+      return mx::reshape(result.value, shape);
     flush();
     break;
   }
-  return mx::reshape(flat, shape_of(tensor));
+  return whole;
+}
+
+std::vector<int> integers(const Tensor& tensor) {
+  mx::array all = view(tensor);
+  all.eval();
+  return {all.data<int>(), all.data<int>() + all.size()};
 }
 
 mx::array range(const mx::array& x, std::size_t axis, std::int64_t first, std::int64_t last) {
@@ -81,6 +99,15 @@ mx::array range(const mx::array& x, std::size_t axis, std::int64_t first, std::i
   return mx::slice(x, begin, end);
 }
 
+mx::array in_runs(const mx::array& x, int length) {
+  const int runs = narrow(ceil_div(x.shape(-1), length));
+  mx::Shape rest = x.shape();
+  rest.back() = runs * length - x.shape(-1);
+  const mx::array padded =
+      rest.back() == 0 ? x : mx::concatenate({x, mx::zeros(rest, x.dtype())}, -1);
+  return mx::unflatten(padded, -1, {runs, length});
+}
+
 void write(const Tensor& tensor, const mx::array& value, std::int64_t first) {
   const mx::array dense = mx::contiguous(mx::astype(value, dtype_of(tensor)));
   const std::size_t skipped = static_cast<std::size_t>(first) * dense.itemsize();
@@ -88,10 +115,6 @@ void write(const Tensor& tensor, const mx::array& value, std::int64_t first) {
   std::erase_if(held, [&](const Held& older) { return older.lies_in(result); });
   held.push_back(result);
   if (std::cmp_less(dense.size(), size(tensor))) flush();  // Ops work in parts to bound memory.
-}
-
-void write_product(const Tensor& out, const mx::array& product, const Tensor& bias) {
-  write(out, given(bias) ? product + floats(bias) : product);
 }
 
 }  // namespace anybit::ext::mlx

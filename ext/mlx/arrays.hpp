@@ -8,6 +8,7 @@
 #include <mlx/mlx.h>
 
 #include <map>
+#include <vector>
 
 #include "extension.hpp"
 
@@ -25,20 +26,34 @@ inline int narrow(std::int64_t size) { return static_cast<int>(size); }
 mx::Dtype dtype_of(const Tensor& tensor);
 mx::Shape shape_of(const Tensor& tensor);
 
+/// Indices [first, last) of the first dimension. The whole tensor may be too large to view.
+Tensor part(const Tensor& tensor, std::int64_t first, std::int64_t last);
+
 mx::array view(const Tensor& tensor);
-/// In float32, which all arithmetic is done in.
-inline mx::array floats(const Tensor& tensor) { return mx::astype(view(tensor), mx::float32); }
+/// All arithmetic is done in float32.
+inline mx::array in_f32(const mx::array& x) { return mx::astype(x, mx::float32); }
+inline mx::array floats(const Tensor& tensor) { return in_f32(view(tensor)); }
 /// The same, as the matrix of its last dimension.
 inline mx::array matrix(const Tensor& tensor) {
   return mx::reshape(floats(tensor), {narrow(rows(tensor)), narrow(columns(tensor))});
 }
+/// The elements of an i32 tensor. If they are a held result, this waits for it.
+std::vector<int> integers(const Tensor& tensor);
+inline mx::array indices(const std::vector<int>& values) {
+  return mx::array(values.data(), {narrow(std::ssize(values))});
+}
+
 /// Indices [first, last) of one axis.
 mx::array range(const mx::array& x, std::size_t axis, std::int64_t first, std::int64_t last);
+/// Cuts the last axis into two, [runs, length]. Zeros fill up the last run.
+mx::array in_runs(const mx::array& x, int length);
+/// The bias is optional.
+inline mx::array plus_bias(const mx::array& x, const Tensor& bias) {
+  return given(bias) ? x + floats(bias) : x;
+}
 
 /// Rounds `value` to the tensor's dtype, and writes it from element `first` on.
 void write(const Tensor& tensor, const mx::array& value, std::int64_t first = 0);
-/// The same for a product, which gets its bias first if there is one.
-void write_product(const Tensor& out, const mx::array& product, const Tensor& bias);
 /// Brings the buffers up to date.
 void flush();
 /// Forgets the results that are held.
@@ -49,13 +64,9 @@ using Kernels = std::map<std::string_view, void (*)(Node)>;
 
 void add_basic_ops(Kernels& table);
 void add_attention_ops(Kernels& table);
-const char* objection_to_attention(Node n);
-void dequantize_4bit(Node n);
-/// For the products whose format MLX's own does not take.
-bool can_expand(Node n);
-void expanding_product(Node n);
+void add_quantized_ops(Kernels& table);
+void add_recurrent_ops(Kernels& table);
+void add_routing_ops(Kernels& table);
 void scatter_reduce(Node n);
-void quantized_matmul(Node n);
-const char* objection_to_quantized_matmul(Node n);
 
 }  // namespace anybit::ext::mlx

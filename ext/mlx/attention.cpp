@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "arrays.hpp"
 
@@ -25,10 +26,33 @@ void rope(Node n) {
   write(n.out(), mx::concatenate({a * cosine - b * sine, b * cosine + a * sine}, 2));
 }
 
-std::vector<int> integers(const Tensor& tensor) {
-  mx::array all = mx::contiguous(view(tensor));
-  all.eval();
-  return {all.data<int>(), all.data<int>() + all.size()};
+// In a cache of bytes, each key and each value ends with a byte for its scale; see `KvBytes`.
+constexpr int kFirstScale = (127 - 22) << 3;
+constexpr int kScaleShift = 20;
+constexpr int kNanScale = 255;
+
+mx::array scale_of(const mx::array& byte) {
+  const mx::array number = mx::view((byte + kFirstScale) << mx::array(kScaleShift), mx::float32);
+  return mx::where(byte == kNanScale, mx::array(NAN), number);
+}
+
+/// f32[position, kv_head, d] → i8[position, kv_head, d + 1]
+mx::array to_bytes(const mx::array& x) {
+  const mx::array least = mx::max(mx::abs(x), 2, true) / 127.0F;
+  const mx::array rounded_up = ((mx::view(least, mx::int32) - 1) >> mx::array(kScaleShift)) + 1;
+  const mx::array byte =
+      mx::where(mx::isnan(least), mx::array(kNanScale),
+                mx::clip(rounded_up - kFirstScale, mx::array(0), mx::array(kNanScale)));
+  const mx::array steps =
+      mx::where(byte == kNanScale, mx::array(0.0F), mx::round(x / scale_of(byte)));
+  return mx::concatenate(
+      {mx::astype(steps, mx::int8), mx::view(mx::astype(byte, mx::uint8), mx::int8)}, 2);
+}
+
+mx::array from_bytes(const mx::array& bytes) {
+  const int d = bytes.shape(2) - 1;
+  const mx::array byte = mx::astype(range(bytes, 2, d, d + 1), mx::int32) & mx::array(255);
+  return in_f32(range(bytes, 2, 0, d)) * scale_of(byte);
 }
 
 /// The keys or the values of one sequence, seen as [position, kv_head, element].
@@ -38,7 +62,9 @@ class Cache {
       : pages_(pages), table_(table), keys_(keys) {}
 
   mx::array read(int first, int last) const {
-    return range(whole_pages(first, last), 0, first % kPage, first % kPage + last - first);
+    const mx::array stored =
+        range(whole_pages(first, last), 0, first % kPage, first % kPage + last - first);
+    return in_bytes() ? from_bytes(stored) : stored;
   }
 
   /// Rewrites only the pages that the new positions are in.
@@ -47,7 +73,9 @@ class Cache {
     const mx::array old = whole_pages(start, start + count);
     const int heads = old.shape(1);
     const int size = old.shape(2);
-    const mx::array fresh = mx::reshape(mx::astype(source, old.dtype()), {count, heads, size});
+    const mx::array by_heads = mx::reshape(source, {count, heads, -1});
+    const mx::array fresh =
+        in_bytes() ? to_bytes(in_f32(by_heads)) : mx::astype(by_heads, old.dtype());
     const mx::array updated = mx::slice_update(old, fresh, mx::Shape{start % kPage, 0, 0},
                                                mx::Shape{start % kPage + count, heads, size});
     const mx::array paged = mx::transpose(mx::reshape(updated, {-1, kPage, heads, size}),
@@ -61,17 +89,14 @@ class Cache {
  private:
   using Axes = std::vector<int>;
 
+  bool in_bytes() const { return pages_.dtype == ANYBIT_PLUGIN_I8; }
+
   /// The pages of these positions, with those that are neighbours in memory as one tensor.
   std::vector<Tensor> runs(int first, int last) const {
-    const std::size_t page_bytes =
-        static_cast<std::size_t>(product(pages_, 1, 4)) * dtype_of(pages_).size();
     std::vector<Tensor> all;
     for (int page = first / kPage; page * kPage < last; ++page) {
-      if (all.empty() || table_[page] != table_[page - 1] + 1) {
-        all.push_back(pages_);
-        all.back().offset += static_cast<std::size_t>(table_[page]) * page_bytes;
-        all.back().shape[0] = 0;
-      }
+      if (all.empty() || table_[page] != table_[page - 1] + 1)
+        all.push_back(part(pages_, table_[page], table_[page]));
       ++all.back().shape[0];
     }
     return all;
@@ -90,20 +115,20 @@ class Cache {
 };
 
 /// [position, head, element] → [1, head, position, element], in float32.
-mx::array by_head(const mx::array& x) {
-  return mx::expand_dims(mx::swapaxes(mx::astype(x, mx::float32), 0, 1), 0);
-}
+mx::array by_head(const mx::array& x) { return mx::expand_dims(mx::swapaxes(in_f32(x), 0, 1), 0); }
 
 /// For so many `tokens` of one sequence, from this `row` of the batch and this `start` on.
 void attend(Node n, int row, int tokens, int start, const int* table) {
   const auto own = [&](const char* name) { return range(view(n.in(name)), 0, row, row + tokens); };
-  const int head_size = narrow(n.in("key_cache").shape[2]);
+  const Cache keys(n.in("key_cache"), table, true);
+  const Cache values(n.in("value_cache"), table, false);
+  const int head_size = narrow(columns(n.in("k")) / n.in("key_cache").shape[1]);
   const std::int64_t limit = n.integer("window");
   const int window = limit > 0 && limit < start + tokens ? narrow(limit) : start + tokens;
   const auto scale =
       static_cast<float>(n.has("scale") ? n.real("scale") : 1 / std::sqrt(head_size));
-  const Cache keys(n.in("key_cache"), table, true);
-  const Cache values(n.in("value_cache"), table, false);
+  std::optional<mx::array> sinks;
+  if (given(n.in("sinks"))) sinks = view(n.in("sinks"));
   keys.append(start, own("k"));
   values.append(start, own("v"));
 
@@ -119,7 +144,8 @@ void attend(Node n, int row, int tokens, int start, const int* table) {
                           mx::arange(oldest(first), start + last);
     const mx::array result = mx::fast::scaled_dot_product_attention(
         by_head(range(q, 0, first, last)), by_head(keys.read(oldest(first), start + last)),
-        by_head(values.read(oldest(first), start + last)), scale, -1, "", age >= 0 && age < window);
+        by_head(values.read(oldest(first), start + last)), scale, -1, "", age >= 0 && age < window,
+        sinks);
     write(n.out(), mx::swapaxes(result, 1, 2), (row + first) * columns(n.out()));
   }
 }
@@ -137,16 +163,33 @@ void paged_attention(Node n) {
   }
 }
 
-}  // namespace
-
-const char* objection_to_attention(Node n) {
-  if (given(n.in("sinks"))) return "it has no attention sinks";
-  if (n.in("key_cache").dtype == ANYBIT_PLUGIN_I8) return "it reads no cache of bytes";
-  return size(n.out()) >= (1 << 30) ? "MLX's sizes have 32 bits" : nullptr;
+void self_attention(Node n) {
+  const int heads = narrow(n.integer("heads"));
+  const int head_size = narrow(columns(n.out())) / heads;
+  const float scale = 1 / std::sqrt(static_cast<float>(head_size));
+  const auto own = [&](const char* name, std::int64_t first, std::int64_t last) {
+    return by_head(mx::unflatten(range(view(n.in(name)), 0, first, last), 1, {heads, head_size}));
+  };
+  const std::vector<int> sequences = integers(n.in("sequences"));
+  for (std::int64_t start = 0, end = 0; start < std::ssize(sequences); start = end) {
+    end = std::ranges::upper_bound(sequences, sequences.begin()[start]) - sequences.begin();
+    const mx::array keys = own("k", start, end);
+    const mx::array values = own("v", start, end);
+    for (std::int64_t first = start; first < end; first += kQueries) {
+      const mx::array result = mx::fast::scaled_dot_product_attention(
+          own("q", first, std::min(first + kQueries, end)), keys, values, scale);
+      write(n.out(), mx::swapaxes(result, 1, 2), first * columns(n.out()));
+    }
+  }
 }
 
+}  // namespace
+
 void add_attention_ops(Kernels& table) {
-  table.insert({{"rope_table", rope_table}, {"rope", rope}, {"paged_attention", paged_attention}});
+  table.insert({{"rope_table", rope_table},
+                {"rope", rope},
+                {"paged_attention", paged_attention},
+                {"self_attention", self_attention}});
 }
 
 }  // namespace anybit::ext::mlx

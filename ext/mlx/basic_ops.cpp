@@ -1,8 +1,6 @@
-#include <array>
-#include <cmath>
 #include <numbers>
 
-#include "arrays.hpp"
+#include "arithmetic.hpp"
 
 namespace anybit::ext::mlx {
 namespace {
@@ -25,24 +23,21 @@ void relu(Node n) {
   write(n.out(), mx::where(x < 0.0F, mx::array(0.0F), x));
 }
 
-/// Along the last axis. On the CPU, MLX adds one by one, in `softmax` and the norms too, and the
-/// error of a long line grows. Runs of 64 keep it small.
-mx::array sum_in_runs(const mx::array& x) {
-  const int runs = narrow(ceil_div(x.shape(-1), 64));
-  mx::Shape rest = x.shape();
-  rest.back() = runs * 64 - x.shape(-1);
-  const mx::array padded = mx::concatenate({x, mx::zeros(rest)}, -1);
-  return mx::sum(mx::sum(mx::unflatten(padded, -1, {runs, 64}), -1), -1, true);
+mx::array sigmoid_of(const mx::array& x) {
+  const mx::array small = exp_of_negative(-mx::abs(x));
+  return mx::where(x < 0.0F, small, mx::array(1.0F)) / (1.0F + small);
 }
 
-/// For x ≤ 0. MLX's exp loses bits as |x| grows, so the whole part comes from a table.
-mx::array exp_of_negative(const mx::array& x) {
-  std::array<float, 106> powers{};
-  for (std::size_t i = 0; i < powers.size(); ++i) powers[i] = std::exp(-static_cast<float>(i));
-  const mx::array least(-105.0F);
-  const mx::array whole = mx::where(x > least, mx::round(x), least);
-  const mx::array index = mx::astype(-whole, mx::int32);
-  return mx::take(mx::array(powers.data(), {106}), index) * mx::exp(x - whole);
+void soft_cap(Node n) {
+  const auto cap = static_cast<float>(n.real("cap"));
+  write(n.out(), cap * mx::tanh(floats(n.in("x")) / cap));
+}
+
+void clamped_swiglu(Node n) {
+  const mx::array limit(static_cast<float>(n.real("limit")));
+  const mx::array gate = mx::minimum(floats(n.in("a")), limit);
+  const mx::array up = mx::maximum(mx::minimum(floats(n.in("b")), limit), -limit);
+  write(n.out(), gate * sigmoid_of(static_cast<float>(n.real("alpha")) * gate) * (up + 1.0F));
 }
 
 void softmax(Node n) {
@@ -65,14 +60,27 @@ void rms_norm(Node n) { write(n.out(), normalized(n, matrix(n.in("x")))); }
 
 void layer_norm(Node n) {
   const mx::array x = matrix(n.in("x"));
-  const mx::array y = normalized(n, x - mean_of_rows(x));
-  write(n.out(), given(n.in("bias")) ? y + floats(n.in("bias")) : y);
+  write(n.out(), plus_bias(normalized(n, x - mean_of_rows(x)), n.in("bias")));
+}
+
+void scale_columns(Node n) {
+  write(n.out(), plus_bias(floats(n.in("x")) * floats(n.in("weight")), n.in("bias")));
 }
 
 void slice(Node n) {
   const mx::array x = view(n.in("x"));
   const std::int64_t first = n.integer("first");
   write(n.out(), range(x, x.ndim() - 1, first, first + n.integer("count")));
+}
+
+void gather_columns(Node n) {
+  const mx::array x =
+      mx::reshape(view(n.in("x")), {narrow(rows(n.out())), narrow(columns(n.in("x")))});
+  const mx::array wanted = view(n.in("columns"));
+  // A column that x does not have is taken from one more, of zeros.
+  const mx::array padded = mx::concatenate({x, mx::zeros({x.shape(0), 1}, x.dtype())}, 1);
+  const mx::array extra(x.shape(1));
+  write(n.out(), mx::take(padded, mx::where(wanted >= 0 && wanted < extra, wanted, extra), 1));
 }
 
 }  // namespace
@@ -85,14 +93,19 @@ void add_basic_ops(Kernels& table) {
       {"relu", relu},
       {"silu", silu},
       {"gelu", gelu},
+      {"sigmoid", [](Node n) { write(n.out(), sigmoid_of(floats(n.in("x")))); }},
+      {"soft_cap", soft_cap},
+      {"clamped_swiglu", clamped_swiglu},
       {"add", [](Node n) { write(n.out(), floats(n.in("a")) + floats(n.in("b"))); }},
       {"mul", [](Node n) { write(n.out(), floats(n.in("a")) * floats(n.in("b"))); }},
       {"softmax", softmax},
       {"rms_norm", rms_norm},
       {"layer_norm", layer_norm},
+      {"scale_columns", scale_columns},
       {"matmul", [](Node n) { write(n.out(), mx::matmul(floats(n.in("a")), floats(n.in("b")))); }},
       {"transpose", [](Node n) { write(n.out(), mx::transpose(view(n.in("x")))); }},
       {"slice", slice},
+      {"gather_columns", gather_columns},
       {"embedding",
        [](Node n) { write(n.out(), mx::take(view(n.in("table")), view(n.in("ids")), 0)); }},
   });

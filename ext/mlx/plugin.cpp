@@ -2,11 +2,11 @@
 #include <strings.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <cstring>
-#include <span>
 
-#include "arrays.hpp"
+#include "stored_matrix.hpp"
 
 namespace anybit::ext::mlx {
 namespace {
@@ -19,6 +19,25 @@ mx::Device choose_device() {
   if (strcasecmp(wanted, "gpu") == 0 && has_gpu) return mx::Device::gpu;
   throw std::runtime_error(std::string("ANYBIT_MLX_DEVICE is '") + wanted +
                            "', but here must be one of: " + (has_gpu ? "gpu, cpu" : "cpu"));
+}
+
+bool is_too_large(Node n) {
+  constexpr std::int64_t kLimit = 1 << 30;
+  // Caches and cells are planned for millions of slots, and a kernel views a few at a time.
+  constexpr std::array<std::string_view, 4> kPlannedForSlots{"key_cache", "value_cache",
+                                                             "page_table", "cells"};
+  const auto extent = [&](std::string_view name, const Tensor& input) -> std::int64_t {
+    if (std::ranges::count(kPlannedForSlots, name) != 0) return 0;
+    // Weights are viewed as matrices, and never flattened.
+    if (name == "table") return std::max(rows(input), columns(input));
+    if (name != "codes") return size(input);
+    const StoredMatrix m = StoredMatrix::of(n);
+    return m.width == 0 ? m.height : std::max(m.width, m.height * m.segments_per_row());
+  };
+  for (std::size_t i = 0; i < n.raw().input_count; ++i) {
+    if (extent(n.raw().input_names[i], n.raw().inputs[i]) >= kLimit) return true;
+  }
+  return size(n.out()) >= kLimit;
 }
 
 /// It only adds to MLX's lazy graph.
@@ -38,9 +57,10 @@ class Mlx final : public Extension, public Device {
   Mlx() {
     add_basic_ops(kernels_);
     add_attention_ops(kernels_);
-    kernels_["dequantize_4bit"] = dequantize_4bit;
+    add_quantized_ops(kernels_);
+    add_recurrent_ops(kernels_);
+    add_routing_ops(kernels_);
     kernels_["scatter_reduce"] = scatter_reduce;
-    kernels_["quantized_matmul"] = quantized_matmul;
   }
 
   Device& device() override { return *this; }
@@ -52,17 +72,12 @@ class Mlx final : public Extension, public Device {
 
   const char* objection(Node n) const override {
     if (!kernels_.contains(n.op())) return "it has no kernel for this op";
-    // A cache is planned for millions of pages, of which attention views a few at a time.
-    if (n.op() == "paged_attention") return objection_to_attention(n);
-    const auto too_large = [](const Tensor& x) { return size(x) >= (1 << 30); };
-    if (too_large(n.out()) ||
-        std::ranges::any_of(std::span(n.raw().inputs, n.raw().input_count), too_large))
-      return "MLX's sizes have 32 bits";
+    if (is_too_large(n)) return "MLX's sizes have 32 bits";
     if (n.op() == "cast" && n.out().dtype > ANYBIT_PLUGIN_BF16)
       return "MLX's casts to integers do not saturate";
     if (n.op() == "scatter_reduce" && on_gpu() && n.out().dtype == ANYBIT_PLUGIN_I64)
       return "Metal has no 64-bit atomics";
-    return n.op() == "quantized_matmul" ? objection_to_quantized_matmul(n) : nullptr;
+    return nullptr;
   }
 
   std::unique_ptr<Kernel> prepare(Node node) override {
