@@ -25,7 +25,7 @@ bool groups_cross_rows(const StoredMatrix& m) {
 }
 
 mx::array group_numbers(const StoredMatrix& m, const Rows& rows) {
-  const mx::array segments = segment_numbers(m, rows);
+  mx::array segments = segment_numbers(m, rows);
   if (!groups_cross_rows(m)) return segments;
   return mx::floor_divide(segments, mx::array(narrow(m.group / m.segment_size())));
 }
@@ -166,7 +166,7 @@ mx::array StoredMatrix::scales_of(const Rows& rows) const {
 
 mx::array StoredMatrix::offsets_of(const Rows& rows, const mx::array& their_scales) const {
   if (offset_storage == "middle") return their_scales * static_cast<float>(-(1 << (bits - 1)));
-  const mx::array own =
+  mx::array own =
       in_f32(offset_storage == "shared" ? mx::view(stored(scales, rows), mx::uint8) >> byte_of(4)
                                         : stored(offsets, rows));
   if (offset_storage == "plain") return own;
