@@ -31,6 +31,17 @@ void add_kernels(anybit_plugin& table) {
       kernel->data = made.release();
     });
   };
+  table.packed_bytes = [](void* context, const anybit_plugin_node* node) {
+    std::size_t bytes = 0;
+    guard(nullptr, [&] { bytes = self(context).packed_bytes(Node(node)); });
+    return bytes;
+  };
+  table.pack = [](void* context, const anybit_plugin_node* node, Message* message) {
+    return guard(message, [&] { self(context).pack(Node(node)); });
+  };
+  table.take_notes = [](void* context, const anybit_plugin_notes* notes) {
+    device(context).notes = notes;
+  };
   table.release_kernel = [](void* /*context*/, void* kernel) {
     delete static_cast<Kernel*>(kernel);
   };
@@ -86,10 +97,12 @@ const anybit_plugin* open_extension(std::unique_ptr<Extension> (*make)(), Messag
                    .context = opened->extension.get(),
                    .name = opened->description.name.c_str(),
                    .runtime = opened->description.runtime.c_str(),
-                   .accelerator_rank = 0,  // None of these has passed the kit on a GPU.
+                   .accelerator_rank = 0,  // A GPU earns the default on its owner's machine.
                    .capacity = opened->description.capacity,
                    .state_key = opened->extension->revision(),
-                   .largest_buffer = opened->description.largest_buffer};
+                   .largest_buffer = opened->description.largest_buffer,
+                   .additions = opened->extension->additions(),
+                   .driver = opened->description.driver.c_str()};
   add_kernels(opened->table);
   add_memory(opened->table);
   return &opened->table;

@@ -54,6 +54,8 @@ class Node {
     throw std::runtime_error("the node has no output " + std::string(name));
   }
   const Tensor& scratch() const { return node_->scratch; }
+  /// It has no buffer unless the node's weights are packed.
+  const Tensor& packed() const { return node_->packed; }
   const anybit_plugin_node& raw() const { return *node_; }
 
   bool has(const char* name) const { return anybit_plugin_find(node_, name) != nullptr; }
@@ -103,12 +105,18 @@ class Series {
   const anybit_plugin_series* series_;
 };
 
+constexpr std::uint32_t tensor_capabilities(bool on_gpu) {
+  return ANYBIT_PLUGIN_TENSOR | (on_gpu ? std::uint32_t{ANYBIT_PLUGIN_GPU} : 0U);
+}
+
 struct Description {
   std::string name;
   std::string runtime;
   std::uint64_t capacity = 0;
   std::uint64_t largest_buffer = 0;
   std::uint32_t capabilities = ANYBIT_PLUGIN_TENSOR;
+  /// The version of the device's driver.
+  std::string driver;
 };
 
 /// A device, and its memory.
@@ -125,6 +133,9 @@ class Device {
                     std::size_t bytes) = 0;
   virtual void get_memory(anybit_plugin_memory& /*memory*/) {}
   virtual void control_memory(std::int32_t /*request*/, std::uint64_t /*limit*/) {}
+
+  /// Null unless the plug-in was loaded from a file.
+  const anybit_plugin_notes* notes = nullptr;
 };
 
 class Extension {
@@ -135,6 +146,10 @@ class Extension {
   virtual const char* revision() const { return nullptr; }
   /// Why it declines the node; null if it takes it.
   virtual const char* objection(Node node) const = 0;
+  /// These three are as in the table.
+  virtual const char* const* additions() const { return nullptr; }
+  virtual std::size_t packed_bytes(Node /*node*/) { return 0; }
+  virtual void pack(Node /*node*/) {}
   /// The inputs that never change have their buffers.
   virtual std::unique_ptr<Kernel> prepare(Node node) = 0;
   virtual void run(Kernel& kernel, Node node) { kernel.run(node); }

@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.c)
-list(FILTER sources EXCLUDE REGEX "/tests/(fuzz/[^/]*|plugins/.*|released/.*)$")
+list(FILTER sources EXCLUDE REGEX "/tests/(cuda/.*|fuzz/[^/]*|plugins/.*|released/.*)$")
 add_library(anybit_test_cases OBJECT ${sources} ${PROJECT_SOURCE_DIR}/ext/extension.cpp)
 anybit_set_options(anybit_test_cases)
 target_include_directories(anybit_test_cases PRIVATE
@@ -43,6 +43,15 @@ if(ANYBIT_FUZZ)
   target_include_directories(anybit_fuzz PRIVATE . ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tools)
   target_link_libraries(anybit_fuzz PRIVATE anybit GTest::gmock nlohmann_json::nlohmann_json)
   target_link_options(anybit_fuzz PRIVATE -fsanitize=fuzzer)
+endif()
+
+if(ANYBIT_USE_CUDA)
+  add_subdirectory(cuda/emulator)
+  add_executable(cuda_bounds_test EXCLUDE_FROM_ALL cuda/bounds_test.cpp)
+  anybit_set_options(cuda_bounds_test)
+  target_include_directories(cuda_bounds_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(cuda_bounds_test PRIVATE anybit GTest::gmock_main nlohmann_json::nlohmann_json)
+  set_target_properties(cuda_bounds_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 endif()
 
 if(ANYBIT_USE_OPENCL)

@@ -14,7 +14,7 @@ endif()
 set(ANYBIT_CUDA_ARCHITECTURES "${architectures}" CACHE STRING
     "Compute capabilities to build for. Newer GPUs compile the last one's PTX.")
 
-add_library(anybit_cuda_driver STATIC driver.cpp)
+add_library(anybit_cuda_driver STATIC attention.cpp driver.cpp packing.cpp products.cpp tuner.cpp)
 target_include_directories(anybit_cuda_driver SYSTEM PRIVATE ${ANYBIT_CUDA_INCLUDE_DIR})
 target_link_libraries(anybit_cuda_driver PRIVATE ${CMAKE_DL_LIBS})
 
@@ -22,15 +22,26 @@ function(anybit_add_cuda_program target)
   set(text ${CMAKE_CURRENT_BINARY_DIR}/${target}.cu)
   anybit_join(${text} ${ext_dir}/cuda/atomics.cuh ${ext_dir}/cuda/dialect.cuh
               ${ext_dir}/gpu/atomic_words.hpp ${ARGN})
+  set(own "")
   set(flags -std=c++20 --expt-relaxed-constexpr --fmad=false
        $<$<BOOL:${ANYBIT_WERROR}>:--Werror=all-warnings>)
+  if(target STREQUAL anybit_cuda)
+    file(GLOB own CONFIGURE_DEPENDS ${ext_dir}/cuda/kernels/*)
+    set(source -x cu -I${CMAKE_CURRENT_BINARY_DIR} ${ext_dir}/cuda/kernels/program.cuh)
+  else()
+    set(source ${text})
+  endif()
+  # No kernel uses anything newer than 9.0, so the later cards share its PTX, and the build is quicker.
   foreach(architecture IN LISTS ANYBIT_CUDA_ARCHITECTURES)
-    list(APPEND flags -gencode=arch=compute_${architecture},code=sm_${architecture})
     set(newest compute_${architecture})
+    if(architecture GREATER 90)
+      set(newest compute_90)
+    endif()
+    list(APPEND flags -gencode=arch=${newest},code=sm_${architecture})
   endforeach()
-  add_custom_command(OUTPUT ${text}.fatbin DEPENDS ${text} VERBATIM COMMAND_EXPAND_LISTS
+  add_custom_command(OUTPUT ${text}.fatbin DEPENDS ${text} ${own} VERBATIM COMMAND_EXPAND_LISTS
     COMMAND ${nvcc} -fatbin --threads=0 -Xfatbin=-compress-all ${flags} -gencode=arch=${newest},code=${newest}
-            ${text} -o ${text}.fatbin)
+            ${source} -o ${text}.fatbin)
   anybit_embed(${target} ${text}.fatbin)
 endfunction()
 

@@ -24,9 +24,27 @@ using f64 = double;
 #define SHARED(type, name, count) __shared__ type name[count]
 #define ATOMIC_SPACE anybit::cuda_atomics
 
-DEVICE int local_id() { return threadIdx.x; }
+// A larger block is several groups, which meet at the same barriers.
+#define local_id() (int)(threadIdx.x % GROUP)
 DEVICE i64 group_id() { return blockIdx.x; }
 DEVICE void group_barrier() { __syncthreads(); }
+
+// It is never launched. The host asks it which compute capability the code was built for.
+extern "C" __global__ void version_of_code() {}
+
+// Dependent launch, from compute capability 9.0 on: a kernel starts once all blocks of the one
+// before have allowed that. Until it has waited for that one to end, it may only read constants.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+#define BEFORE_OPENING (let_next_kernel_start(), wait_for_inputs())
 
 // The value of the thread whose id differs in `bit`.
 DEVICE float swap_in_team(float* /*room*/, float value, int bit) {

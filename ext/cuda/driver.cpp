@@ -1,19 +1,13 @@
-// CUDA's driver API on the first visible device, and its default stream, which runs in order.
-//
 // The driver's library is opened at run time, so that this plug-in loads on any machine.
-#include "gpu/driver.hpp"
+#include "cuda/driver.hpp"
 
-#include <cuda.h>
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <bit>
-#include <list>
-#include <map>
+#include <cmath>
 #include <utility>
-#include <vector>
 
-namespace anybit::ext::gpu {
+namespace anybit::ext::cuda {
 namespace {
 
 void* open_library() {
@@ -55,154 +49,217 @@ CUdeviceptr address(void* buffer, std::size_t offset) {
   return std::bit_cast<CUdeviceptr>(buffer) + offset;
 }
 
-class Cuda final : public Driver {
- public:
-  explicit Cuda(std::string_view binary) {
-    if (const CUresult status = ANYBIT_CUDA(cuInit)(0); status != CUDA_SUCCESS)
-      throw std::runtime_error("there is no CUDA device: " + explain(status));
-    ANYBIT_CHECKED(cuDeviceGet, &device_, 0);
-    ANYBIT_CHECKED(cuDevicePrimaryCtxRetain, &context_, device_);
-    // Now, so that a GPU which this build has no code for never becomes the default.
-    const Current current(context_);
-    ANYBIT_CHECKED(cuModuleLoadData, &module_, binary.data());
-    ANYBIT_CHECKED(cuStreamCreate, &recorder_, CU_STREAM_NON_BLOCKING);
+/// Calls come from any thread, which may be using another context for work of its own.
+struct Current {
+  explicit Current(CUcontext context) : pop(ANYBIT_CUDA(cuCtxPopCurrent)) {
+    ANYBIT_CHECKED(cuCtxPushCurrent, context);
   }
-
-  Description describe() const override {
-    std::array<char, 256> name{};
-    std::size_t capacity = 0;
-    ANYBIT_CHECKED(cuDeviceGetName, name.data(), static_cast<int>(name.size()) - 1, device_);
-    ANYBIT_CHECKED(cuDeviceTotalMem, &capacity, device_);
-    return {"cuda", std::string("cuda (") + name.data() + ")", capacity};
+  ~Current() {
+    CUcontext popped = nullptr;
+    pop(&popped);
   }
-  Features features() const override { return {}; }
-
-  void* allocate(std::size_t bytes) override {
-    const Current current(context_);
-    CUdeviceptr buffer = 0;
-    ANYBIT_CHECKED(cuMemAlloc, &buffer, bytes);
-    return std::bit_cast<void*>(buffer);
-  }
-  void free(void* buffer) noexcept override {
-    guard(nullptr, [&] {
-      const Current current(context_);
-      ANYBIT_CHECKED(cuStreamSynchronize, nullptr);  // Queued kernels may still use it.
-      ANYBIT_CHECKED(cuMemFree, address(buffer, 0));
-    });
-  }
-
-  void upload(const void* from, void* buffer, std::size_t offset, std::size_t bytes) override {
-    const Current current(context_);
-    ANYBIT_CHECKED(cuMemcpyHtoD, address(buffer, offset), from, bytes);
-  }
-  void download(void* buffer, std::size_t offset, void* to, std::size_t bytes) override {
-    const Current current(context_);
-    ANYBIT_CHECKED(cuMemcpyDtoH, to, address(buffer, offset), bytes);
-  }
-  void copy(void* from, std::size_t from_offset, void* to, std::size_t to_offset,
-            std::size_t bytes) override {
-    const Current current(context_);
-    ANYBIT_CHECKED(cuMemcpyDtoD, address(to, to_offset), address(from, from_offset), bytes);
-  }
-
-  /// The second time that a key comes, its launches are recorded as a CUDA graph. From then on they
-  /// cost the host one call.
-  void run_recorded(const Series::Key& key, const std::function<void()>& launches) override {
-    const Current current(context_);
-    const auto known = std::ranges::find(recent_, key, &Recording::key);
-    if (known == recent_.end()) {
-      if (recent_.size() == kMostRecordings) recent_.pop_back();
-      recent_.push_front({key});
-      return launches();
-    }
-    recent_.splice(recent_.begin(), recent_, known);
-    if (!known->graph) known->graph = record(launches);
-    ANYBIT_CHECKED(cuGraphLaunch, known->graph.get(), nullptr);
-  }
-
- private:
-  struct Destroy {
-    void operator()(CUgraph graph) const { ANYBIT_CUDA(cuGraphDestroy)(graph); }
-    void operator()(CUgraphExec graph) const { ANYBIT_CUDA(cuGraphExecDestroy)(graph); }
-  };
-  using Graph = std::unique_ptr<CUgraphExec_st, Destroy>;
-  struct Recording {
-    Series::Key key;
-    Graph graph;
-  };
-  /// An engine has a key for each count of rows and sequences that its batches come to have.
-  static constexpr std::size_t kMostRecordings = 128;
-
-  Graph record(const std::function<void()>& launches) {
-    const auto stop = [&] {
-      CUgraph recorded = nullptr;
-      ANYBIT_CHECKED(cuStreamEndCapture, std::exchange(stream_, nullptr), &recorded);
-      return std::unique_ptr<CUgraph_st, Destroy>(recorded);
-    };
-    ANYBIT_CHECKED(cuStreamBeginCapture, recorder_, CU_STREAM_CAPTURE_MODE_RELAXED);
-    stream_ = recorder_;
-    try {
-      launches();
-    } catch (...) {
-      guard(nullptr, stop);
-      throw;
-    }
-    CUgraphExec graph = nullptr;
-    ANYBIT_CHECKED(cuGraphInstantiateWithFlags, &graph, stop().get(), 0);
-    return Graph(graph);
-  }
-
-  /// Calls come from any thread, which may be using another context for work of its own.
-  struct Current {
-    explicit Current(CUcontext context) : pop(ANYBIT_CUDA(cuCtxPopCurrent)) {
-      ANYBIT_CHECKED(cuCtxPushCurrent, context);
-    }
-    ~Current() {
-      CUcontext popped = nullptr;
-      pop(&popped);
-    }
-    decltype(&cuCtxPopCurrent) pop;
-  };
-
-  CUfunction find_kernel(const std::string& name) {
-    if (const auto found = kernels_.find(name); found != kernels_.end()) return found->second;
-    CUfunction kernel = nullptr;
-    ANYBIT_CHECKED(cuModuleGetFunction, &kernel, module_, name.c_str());
-    return kernels_[name] = kernel;
-  }
-
-  void enqueue(const std::string& name, const Grid& grid,
-               std::span<const Argument> arguments) override {
-    const Current current(context_);
-    pointers_.clear();
-    for (const Argument& argument : arguments)
-      pointers_.push_back(const_cast<void*>(argument.data));
-    CUfunction kernel = find_kernel(name);
-    if (grid.shared_bytes != 0) {  // Past 48 KB in all, a kernel has to ask.
-      ANYBIT_CHECKED(cuFuncSetAttribute, kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                     static_cast<int>(grid.shared_bytes));
-    }
-    ANYBIT_CHECKED(cuLaunchKernel, kernel, static_cast<unsigned>(grid.groups), 1, 1,
-                   static_cast<unsigned>(grid.threads), 1, 1,
-                   static_cast<unsigned>(grid.shared_bytes), stream_, pointers_.data(), nullptr);
-  }
-
-  CUdevice device_ = 0;
-  CUcontext context_ = nullptr;
-  CUmodule module_ = nullptr;
-  /// Where kernels go: the default stream, but `recorder_` while a graph is recorded.
-  CUstream stream_ = nullptr;
-  CUstream recorder_ = nullptr;
-  /// The latest first.
-  std::list<Recording> recent_;
-  std::map<std::string, CUfunction> kernels_;
-  std::vector<void*> pointers_;
+  decltype(&cuCtxPopCurrent) pop;
 };
+
+/// A model whose experts are on the CPU has a series for each layer, and for each size of batch.
+constexpr std::size_t kMostRecordings = 1024;
 
 }  // namespace
 
-std::unique_ptr<Driver> open_driver(std::string_view program) {
-  return std::make_unique<Cuda>(program);
+void Card::Destroy::operator()(CUgraph graph) const { ANYBIT_CUDA(cuGraphDestroy)(graph); }
+void Card::Destroy::operator()(CUgraphExec graph) const { ANYBIT_CUDA(cuGraphExecDestroy)(graph); }
+void Card::Destroy::operator()(CUevent event) const { ANYBIT_CUDA(cuEventDestroy)(event); }
+
+Card::Card(std::string_view binary) : binary_(binary) {
+  if (const CUresult status = ANYBIT_CUDA(cuInit)(0); status != CUDA_SUCCESS)
+    throw std::runtime_error("there is no CUDA device: " + explain(status));
+  ANYBIT_CHECKED(cuDeviceGet, &device_, 0);
+  ANYBIT_CHECKED(cuDevicePrimaryCtxRetain, &context_, device_);
+  const Current current(context_);
+  ANYBIT_CHECKED(cuModuleLoadData, &module_, binary.data());
+  ANYBIT_CHECKED(cuStreamCreate, &recorder_, CU_STREAM_NON_BLOCKING);
+  capability_ = capability_of_code();
+  multiprocessors_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 }
 
-}  // namespace anybit::ext::gpu
+int Card::attribute(CUdevice_attribute which) const {
+  int value = 0;
+  ANYBIT_CHECKED(cuDeviceGetAttribute, &value, which, device_);
+  return value;
+}
+
+int Card::capability_of_code() {
+  int version = 0;
+  ANYBIT_CHECKED(cuFuncGetAttribute, &version, CU_FUNC_ATTRIBUTE_PTX_VERSION,
+                 find_kernel("version_of_code").handle);
+  return version;
+}
+
+Description Card::describe() const {
+  const Current current(context_);
+  std::array<char, 256> name{};
+  ANYBIT_CHECKED(cuDeviceGetName, name.data(), static_cast<int>(name.size()) - 1, device_);
+  int version = 0;
+  ANYBIT_CHECKED(cuDriverGetVersion, &version);
+  // Other programs have a part of the card. What is left is rounded down, so that a model which
+  // does not fit is split in the same way from one day to the next.
+  std::size_t available = 0, total = 0;
+  ANYBIT_CHECKED(cuMemGetInfo, &available, &total);
+  const std::size_t capacity = available - available % std::bit_floor(total / 32);
+  return {"cuda",
+          std::string("cuda (") + name.data() + ")",
+          std::max<std::size_t>(capacity, 1),
+          /*largest_buffer=*/0,
+          tensor_capabilities(true) | ANYBIT_PLUGIN_REPLAYS,
+          std::to_string(version)};
+}
+
+// Tensor cores of other generations round in other ways, and so may another compiler's `exp`.
+std::string Card::revision() const {
+  return " on " + std::to_string(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)) + "." +
+         std::to_string(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)) + ", kernels " +
+         std::to_string(std::hash<std::string_view>()(binary_));
+}
+
+void Card::replace_kernels(gpu::Launchers& table) {
+  if (!has_own_kernels()) return;
+  add_own_products(table);
+  add_own_attention(table);
+}
+
+void* Card::allocate(std::size_t bytes) {
+  const Current current(context_);
+  CUdeviceptr buffer = 0;
+  ANYBIT_CHECKED(cuMemAlloc, &buffer, bytes);
+  return std::bit_cast<void*>(buffer);
+}
+
+void Card::free(void* buffer) noexcept {
+  guard(nullptr, [&] {
+    wait();  // Queued kernels may still use it.
+    const Current current(context_);
+    ANYBIT_CHECKED(cuMemFree, address(buffer, 0));
+  });
+}
+
+void Card::upload(const void* from, void* buffer, std::size_t offset, std::size_t bytes) {
+  const Current current(context_);
+  ANYBIT_CHECKED(cuMemcpyHtoD, address(buffer, offset), from, bytes);
+}
+
+void Card::download(void* buffer, std::size_t offset, void* to, std::size_t bytes) {
+  const Current current(context_);
+  ANYBIT_CHECKED(cuMemcpyDtoH, to, address(buffer, offset), bytes);
+}
+
+void Card::copy(void* from, std::size_t from_offset, void* to, std::size_t to_offset,
+                std::size_t bytes) {
+  const Current current(context_);
+  ANYBIT_CHECKED(cuMemcpyDtoD, address(to, to_offset), address(from, from_offset), bytes);
+}
+
+void Card::wait() {
+  const Current current(context_);
+  ANYBIT_CHECKED(cuStreamSynchronize, nullptr);
+}
+
+bool Card::can_time() const {
+  if (stream_ != nullptr) return false;
+  const Current current(context_);
+  std::size_t available = 0, total = 0;
+  ANYBIT_CHECKED(cuMemGetInfo, &available, &total);
+  return available / 2 > static_cast<std::size_t>(attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE));
+}
+
+double Card::seconds_of(const std::function<void()>& launches) {
+  const Current current(context_);
+  const auto make_event = [] {
+    CUevent event = nullptr;
+    ANYBIT_CHECKED(cuEventCreate, &event, CU_EVENT_DEFAULT);
+    return std::unique_ptr<CUevent_st, Destroy>(event);
+  };
+  const auto start = make_event(), end = make_event();
+  const auto bytes = static_cast<std::size_t>(attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE));
+  const std::shared_ptr<void> filler(allocate(bytes), [this](void* buffer) { free(buffer); });
+  float shortest = INFINITY;
+  for (int run = 0; run < 3; ++run) {
+    ANYBIT_CHECKED(cuMemsetD8, address(filler.get(), 0), 0, bytes);
+    ANYBIT_CHECKED(cuEventRecord, start.get(), nullptr);
+    launches();
+    ANYBIT_CHECKED(cuEventRecord, end.get(), nullptr);
+    wait();
+    float milliseconds = 0;
+    ANYBIT_CHECKED(cuEventElapsedTime, &milliseconds, start.get(), end.get());
+    shortest = std::min(shortest, milliseconds);
+  }
+  return double{shortest} / 1000;
+}
+
+void Card::run_recorded(const Series::Key& key, const std::function<void()>& launches) {
+  const Current current(context_);
+  const auto known = std::ranges::find(recent_, key, &Recording::key);
+  if (known == recent_.end()) {
+    launches();  // It may time kernels, which a recording could not.
+    if (recent_.size() == kMostRecordings) recent_.pop_back();
+    recent_.push_front({key});
+    return;
+  }
+  recent_.splice(recent_.begin(), recent_, known);
+  if (!known->graph) known->graph = record(launches);
+  ANYBIT_CHECKED(cuGraphLaunch, known->graph.get(), nullptr);
+}
+
+Card::Graph Card::record(const std::function<void()>& launches) {
+  const auto stop = [&] {
+    CUgraph recorded = nullptr;
+    ANYBIT_CHECKED(cuStreamEndCapture, std::exchange(stream_, nullptr), &recorded);
+    return std::unique_ptr<CUgraph_st, Destroy>(recorded);
+  };
+  ANYBIT_CHECKED(cuStreamBeginCapture, recorder_, CU_STREAM_CAPTURE_MODE_RELAXED);
+  stream_ = recorder_;
+  try {
+    launches();
+  } catch (...) {
+    guard(nullptr, stop);
+    throw;
+  }
+  CUgraphExec graph = nullptr;
+  ANYBIT_CHECKED(cuGraphInstantiateWithFlags, &graph, stop().get(), 0);
+  return Graph(graph);
+}
+
+Card::Function& Card::find_kernel(const std::string& name) {
+  Function& kernel = kernels_[name];
+  if (kernel.handle == nullptr)
+    ANYBIT_CHECKED(cuModuleGetFunction, &kernel.handle, module_, name.c_str());
+  return kernel;
+}
+
+void Card::enqueue(const std::string& name, const gpu::Grid& grid,
+                   std::span<const gpu::Argument> arguments) {
+  const Current current(context_);
+  pointers_.clear();
+  for (const gpu::Argument& argument : arguments)
+    pointers_.push_back(const_cast<void*>(argument.data));
+  Function& kernel = find_kernel(name);
+  if (grid.shared_bytes > kernel.shared_bytes) {  // Past 48 KB in all, a kernel has to ask.
+    ANYBIT_CHECKED(cuFuncSetAttribute, kernel.handle,
+                   CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                   static_cast<int>(grid.shared_bytes));
+    kernel.shared_bytes = grid.shared_bytes;
+  }
+  CUlaunchAttribute dependent{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  dependent.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig launch{static_cast<unsigned>(grid.groups),       1,       1,
+                              static_cast<unsigned>(grid.threads),      1,       1,
+                              static_cast<unsigned>(grid.shared_bytes), stream_, &dependent,
+                              /*numAttrs=*/capability_ >= 90 ? 1U : 0U};
+  check(ANYBIT_CUDA(cuLaunchKernelEx)(&launch, kernel.handle, pointers_.data(), nullptr),
+        name.c_str());
+}
+
+}  // namespace anybit::ext::cuda
+
+std::unique_ptr<anybit::ext::gpu::Driver> anybit::ext::gpu::open_driver(std::string_view program) {
+  return std::make_unique<cuda::Card>(program);
+}

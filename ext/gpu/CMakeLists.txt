@@ -22,7 +22,7 @@ file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/ext/gpu/formats.cl CONTENT "${enums}
 function(anybit_add_gpu_plugin name add_program)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   set(kernels elements elementwise scatter normalization attention blockwise weights products
-      experts recurrent optimizer)
+      experts recurrent optimizer shortlist)
   list(TRANSFORM kernels REPLACE "(.+)" "${here}/kernels/\\1.cl")
   anybit_set_options(anybit_${name}_driver)
   target_link_libraries(anybit_${name}_driver PUBLIC anybit_gpu)

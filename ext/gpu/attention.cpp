@@ -1,7 +1,7 @@
 // Rotary embeddings and attention.
-#include <cmath>
+#include "gpu/attention.hpp"
 
-#include "gpu/launchers.hpp"
+#include <cmath>
 
 namespace anybit::ext::gpu {
 namespace {
@@ -9,16 +9,6 @@ namespace {
 /// As in kernels/attention.cl.
 constexpr std::int64_t kLargestHead = 256;
 constexpr const char* kLargeHeads = "heads are larger than 256";
-constexpr std::int64_t kSplits = 32;
-struct Heads {
-  std::int64_t heads, kv_heads, head_size;
-  std::int64_t table_width;
-  std::int64_t window;
-  float scale;
-};
-
-/// Up to so many rows, each split of the context gets a group of its own. More rows fill a GPU.
-constexpr std::int64_t kMostSplitRows = 32;
 
 void rope_table(Driver& gpu, Node n) {
   const std::int64_t count = size(n.out()) / 2;
@@ -27,41 +17,9 @@ void rope_table(Driver& gpu, Node n) {
 }
 
 void rope(Driver& gpu, Node n) {
-  const std::int64_t pairs = size(n.out()) / 2;
-  gpu.launch("rope", groups_for(pairs), n.in("x"), n.in("table"), n.out(), pairs,
-             columns(n.in("x")), columns(n.in("table")));
-}
-
-Heads heads_of(Node n) {
-  const Tensor& keys = n.in("key_cache");
-  const std::int64_t head_size = keys.shape[2] - (keys.dtype == ANYBIT_PLUGIN_I8 ? 1 : 0);
-  const double scale = n.has("scale") ? n.real("scale") : 1 / std::sqrt(head_size);
-  return {.heads = columns(n.in("q")) / head_size,
-          .kv_heads = keys.shape[1],
-          .head_size = head_size,
-          .table_width = columns(n.in("page_table")),
-          .window = n.integer("window"),
-          .scale = static_cast<float>(scale)};
-}
-
-void attention(Driver& gpu, Node n) {
-  const Heads size = heads_of(n);
-  const Tensor& keys = n.in("key_cache");
-  const auto context = std::tie(keys, n.in("value_cache"), n.in("positions"), n.in("sequences"),
-                                n.in("page_table"), size);
-  const std::int64_t tokens = rows(n.in("q"));
-  gpu.launch("fill_cache", 2 * tokens * size.kv_heads, n.in("k"), n.in("v"), context);
-
-  const Tensor& sinks = n.in("sinks");
-  constexpr std::array kByDtype{"attend_f32", "attend_f16", "attend_bf16", "attend_i8"};
-  const std::int64_t crews = size.kv_heads * ceil_div(size.heads / size.kv_heads, kTeams);
-  const std::int64_t splits = tokens <= kMostSplitRows ? kSplits : 1;
-  gpu.launch(kByDtype.at(static_cast<std::size_t>(keys.dtype)), tokens * crews * splits, n.in("q"),
-             context, n.scratch(), sinks, n.out(), splits);
-  const std::int64_t queries = tokens * size.heads;
-  if (splits > 1)
-    gpu.launch("merge_splits", groups_for(queries * kTeam), context, n.scratch(), sinks, n.out(),
-               queries);
+  const std::int64_t head_size = 2 * columns(n.in("table"));
+  gpu.launch("rope", groups_for(size(n.out())), n.in("x"), n.in("table"), n.out(), size(n.out()),
+             columns(n.out()) / head_size, head_size);
 }
 
 const char* objection_to_attention(Features features, Node n) {
@@ -85,10 +43,46 @@ void self_attention(Driver& gpu, Node n) {
 
 }  // namespace
 
+Heads heads_of(Node n) {
+  const Tensor& keys = n.in("key_cache");
+  const std::int64_t head_size = keys.shape[2] - (keys.dtype == ANYBIT_PLUGIN_I8 ? 1 : 0);
+  const double scale = n.has("scale") ? n.real("scale") : 1 / std::sqrt(head_size);
+  return {.heads = columns(n.in("q")) / head_size,
+          .kv_heads = keys.shape[1],
+          .head_size = head_size,
+          .table_width = columns(n.in("page_table")),
+          .window = n.integer("window"),
+          .scale = static_cast<float>(scale)};
+}
+
+void fill_cache(Driver& gpu, Node n, const Heads& size) {
+  gpu.launch("fill_cache", 2 * rows(n.in("k")) * size.kv_heads, n.in("k"), n.in("v"),
+             n.in("rotation"), context_of(n, size));
+}
+
+void paged_attention(Driver& gpu, Node n) {
+  const Heads size = heads_of(n);
+  const auto context = context_of(n, size);
+  const std::int64_t tokens = rows(n.in("q"));
+  fill_cache(gpu, n, size);
+
+  const Tensor& sinks = n.in("sinks");
+  constexpr std::array kByDtype{"attend_f32", "attend_f16", "attend_bf16", "attend_i8"};
+  const std::int64_t crews = size.kv_heads * ceil_div(size.heads / size.kv_heads, kTeams);
+  const std::int64_t splits = tokens <= kMostSplitRows ? kSplits : 1;
+  gpu.launch(kByDtype.at(static_cast<std::size_t>(n.in("key_cache").dtype)),
+             tokens * crews * splits, n.in("q"), n.in("rotation"), context, n.scratch(), sinks,
+             n.out(), splits);
+  const std::int64_t queries = tokens * size.heads;
+  if (splits > 1)
+    gpu.launch("merge_splits", groups_for(queries * kTeam), context, n.scratch(), sinks, n.out(),
+               queries);
+}
+
 void add_attention_ops(Launchers& table) {
   table.insert({{"rope_table", {rope_table}},
                 {"rope", {rope}},
-                {"paged_attention", {attention, objection_to_attention, bytes_of_partials}}});
+                {"paged_attention", {paged_attention, objection_to_attention, bytes_of_partials}}});
   table["self_attention"] = {self_attention, [](Features /*features*/, Node n) {
                                return encoder_head_size(n) > kLargestHead ? kLargeHeads : nullptr;
                              }};

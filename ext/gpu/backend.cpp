@@ -21,10 +21,15 @@ class Backend final : public Extension {
     add_products(launchers_);
     add_quantized_ops(launchers_);
     add_recurrent_ops(launchers_);
+    driver_->replace_kernels(launchers_);
   }
 
   Device& device() override { return *driver_; }
-  const char* revision() const override { return "2"; }
+  const char* revision() const override { return revision_.c_str(); }
+  const char* const* additions() const override {
+    static constexpr std::array<const char*, 2> kKnown{"paged_attention.rotation", nullptr};
+    return kKnown.data();
+  }
 
   const char* objection(Node node) const override {
     const auto found = launchers_.find(node.op());
@@ -32,6 +37,12 @@ class Backend final : public Extension {
     const auto check = found->second.objection;
     return check != nullptr ? check(driver_->features(), node) : nullptr;
   }
+
+  std::size_t packed_bytes(Node node) override {
+    const auto ask = launchers_.at(node.op()).packed_bytes;
+    return ask != nullptr ? ask(*driver_, node) : 0;
+  }
+  void pack(Node node) override { launchers_.at(node.op()).pack(*driver_, node); }
 
   std::unique_ptr<Kernel> prepare(Node node) override {
     const Launcher& launcher = launchers_.at(node.op());
@@ -49,6 +60,7 @@ class Backend final : public Extension {
 
  private:
   std::unique_ptr<Driver> driver_;
+  std::string revision_ = "2" + driver_->revision();
   Launchers launchers_;
 };
 

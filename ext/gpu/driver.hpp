@@ -4,6 +4,7 @@
 
 #include <array>
 #include <functional>
+#include <map>
 #include <span>
 #include <tuple>
 #include <type_traits>
@@ -40,11 +41,21 @@ struct Features {
   /// Subnormal floats, and division that rounds correctly.
   bool exact_arithmetic = true;
   bool atomics_64 = true;
+  /// It has the kernels of ext/cuda/kernels/recurrent.cuh, which hold a state in registers.
+  bool holds_states = false;
 };
+
+struct Launcher;
+/// By op.
+using Launchers = std::map<std::string_view, Launcher>;
 
 class Driver : public Device {
  public:
   virtual Features features() const = 0;
+  /// For a driver with kernels of its own: puts them in the place of the portable ones.
+  virtual void replace_kernels(Launchers& /*table*/) {}
+  /// Whatever can change the kernels' bits, besides their source and the device's name.
+  virtual std::string revision() const { return {}; }
 
   /// Queues a kernel. A Tensor is the three parameters of TENSOR, a whole number is an i64, a real
   /// one a float, a tuple is its members, and a struct is itself.

@@ -84,6 +84,11 @@ void mix_experts(Driver& gpu, Node n) {
              size(n.out()), columns(n.in("weights")), columns(n.out()));
 }
 
+void shortlist(Driver& gpu, Node n) {
+  gpu.launch("shortlist", size(n.out("rest")), n.in("x"), n.out("values"), n.out("columns"),
+             n.out("rest"), columns(n.in("x")), n.integer("parts"), n.integer("kept"));
+}
+
 }  // namespace
 
 void add_float_ops(Launchers& table) {
@@ -105,6 +110,7 @@ void add_float_ops(Launchers& table) {
                 {"gather_columns", {gather_columns}},
                 {"choose_experts", {choose_experts}},
                 {"mix_experts", {mix_experts}},
+                {"shortlist", {shortlist}},
                 {"transpose", {transpose}},
                 {"slice", {slice}},
                 {"embedding", {embedding}}});

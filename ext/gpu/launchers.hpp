@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <map>
 
 #include "gpu/driver.hpp"
 
@@ -16,9 +15,10 @@ struct Launcher {
   std::int64_t (*scratch_bytes)(Node node) = nullptr;
   /// In place of `run`, for one that keeps something, such as what it has made of its weights.
   std::unique_ptr<Kernel> (*prepare)(Driver& gpu, Node node) = nullptr;
+  /// As in anybit/plugin.h.
+  std::size_t (*packed_bytes)(Driver& gpu, Node node) = nullptr;
+  void (*pack)(Driver& gpu, Node node) = nullptr;
 };
-
-using Launchers = std::map<std::string_view, Launcher>;
 
 void add_float_ops(Launchers& table);
 void add_attention_ops(Launchers& table);

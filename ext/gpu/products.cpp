@@ -1,7 +1,5 @@
 // Products with weights in any format, and the ops that expand such weights.
-#include <vector>
-
-#include "gpu/matrix.hpp"
+#include "gpu/linear.hpp"
 
 namespace anybit::ext::gpu {
 namespace {
@@ -10,14 +8,13 @@ namespace {
 constexpr std::int64_t kRun = 16;
 constexpr std::int64_t kStripe = kTeam * kRun;
 
-std::int64_t bytes_of_spread(Node n) {
-  const Tensor& x = n.in(n.op() == "matmul" ? "a" : "x");
+std::int64_t bytes_of_spread(const Tensor& x) {
   const std::int64_t padded_rows = ceil_div(rows(x), kProductRows) * kProductRows;
   return padded_rows * ceil_div(columns(x), kStripe) * kStripe * kFloatBytes;
 }
 
 /// Writes x, after its norm, into the scratch memory in the order in which the products read it.
-void spread(Driver& gpu, const Normed& normed, const Tensor& scratch) {
+void spread_rows(Driver& gpu, const Normed& normed, const Tensor& scratch) {
   // Each part of a row measures all of it for a norm, which pays only while rows are few.
   const std::int64_t count = rows(normed.x);
   const std::int64_t stripes = ceil_div(columns(normed.x), kStripe);
@@ -25,11 +22,6 @@ void spread(Driver& gpu, const Normed& normed, const Tensor& scratch) {
   const std::int64_t parts = std::min<std::int64_t>(stripes, whole_rows ? 2 : stripes);
   gpu.launch("spread_rows", count * parts, normed.parameters(), scratch, parts);
 }
-
-/// As in kernels/products.cl.
-struct Stack {
-  std::int64_t first = 0, count = 1, sharing = 1;
-};
 
 /// Rows that are spread, times the matrix. Every kernel sums an output in the same order.
 void multiply_spread(Driver& gpu, const Tensor& x, std::int64_t rows, const Matrix& matrix,
@@ -48,90 +40,19 @@ void multiply_spread(Driver& gpu, const Tensor& x, std::int64_t rows, const Matr
   launch("_rows", kProductRows, aligned ? 4 : 1);
 }
 
-void multiply(Driver& gpu, Node n, const Tensor& x, const Matrix& matrix, const Tensor& bias,
-              bool backward) {
-  const Ending ending{n.out(), bias};
-  if (!backward) {
-    spread(gpu, {x}, n.scratch());
-    return multiply_spread(gpu, n.scratch(), rows(x), matrix, ending);
-  }
+void multiply_backward(Driver& gpu, const Tensor& x, const Matrix& matrix, const Ending& ending) {
   gpu.launch("down_columns",
              ceil_div(rows(x), kProductRows) * ceil_div(matrix.format.columns, kTeam), x, rows(x),
              matrix.parameters(), ending.parameters());
 }
 
 void matmul(Driver& gpu, Node n) {
+  const Tensor& a = n.in("a");
+  if (a.rank == 2) return multiply_backward(gpu, a, dense_matrix(n.in("b")), {n.out()});
   // In a dot product, b is one row of weights.
-  multiply(gpu, n, n.in("a"), dense_matrix(n.in("b")), kAbsent, n.in("a").rank == 2);
+  spread_rows(gpu, {a}, n.scratch());
+  multiply_spread(gpu, n.scratch(), 1, dense_matrix(n.in("b")), {n.out()});
 }
-
-void quantized_matmul(Driver& gpu, Node n) {
-  multiply(gpu, n, n.in("x"), stored_matrix(n), n.in("bias"), n.flag("backward"));
-}
-
-void routed_matmul(Driver& gpu, Node n) {
-  const Tensor& x = n.in("x");
-  const Tensor& experts = n.in("experts");
-  spread(gpu, {x}, n.scratch());
-  multiply_spread(gpu, n.scratch(), size(experts), stored_matrix(n), {n.out(), n.in("bias")},
-                  experts,
-                  {n.integer("first"), n.integer("count"), x.rank == 2 ? columns(experts) : 1});
-}
-
-/// Most of a model's nodes are of this op, so it reads its many attributes once.
-class FusedLinear final : public Kernel {
- public:
-  static std::unique_ptr<Kernel> make(Driver& gpu, Node n) {
-    return std::make_unique<FusedLinear>(gpu, n);
-  }
-
-  FusedLinear(Driver& gpu, Node n)
-      : gpu_(gpu),
-        centres_(n.text("norm") == "layer"),
-        eps_(n.real("eps")),
-        gated_(n.flag("gated")),
-        activation_(
-            choice<Function>(n.text("activation"), {"none", "relu", "silu", "gelu", "gelu_tanh"})) {
-    while (layers_.size() < (gated_ ? 2 : n.raw().output_count)) {
-      const std::string prefix = "layers." + std::to_string(layers_.size()) + ".";
-      const Tensor& bias = n.in((prefix + "bias").c_str());
-      layers_.push_back(
-          {stored_matrix(n, prefix), static_cast<std::size_t>(&bias - n.raw().inputs)});
-    }
-  }
-
-  void run(Node n) override {
-    const Normed normed{n.in("x"), n.in("norm_weight"), n.in("norm_bias"), centres_, eps_};
-    spread(gpu_, normed, n.scratch());
-    const auto multiply_layer = [&](std::size_t index, Ending ending) {
-      auto& [matrix, bias] = layers_[index];
-      ending.bias = n.raw().inputs[bias];
-      multiply_spread(gpu_, n.scratch(), rows(normed.x), matrix.at(n, bias + 1), ending);
-    };
-    // The second layer of a gated pair waits in the output for the first.
-    if (gated_) multiply_layer(1, {n.out()});
-    multiply_layer(0, {.out = n.out(),
-                       .gate = gated_ ? n.out() : kAbsent,
-                       .residual = n.in("residual"),
-                       .function = activation_});
-    for (std::size_t layer = 1; layer < n.raw().output_count; ++layer)
-      multiply_layer(layer, {n.raw().outputs[layer]});
-  }
-
- private:
-  struct Layer {
-    Matrix matrix;
-    /// Which input its bias is. Its matrix follows.
-    std::size_t bias;
-  };
-
-  Driver& gpu_;
-  bool centres_;
-  double eps_;
-  bool gated_;
-  Function activation_;
-  std::vector<Layer> layers_;
-};
 
 void expand_rows(Driver& gpu, const Matrix& matrix, const Tensor& ids, const Tensor& out) {
   gpu.launch("expand_rows", groups_for(size(out)), matrix.parameters(), ids, out, size(out));
@@ -157,18 +78,73 @@ void add_lora(Driver& gpu, Node n) {
 
 }  // namespace
 
+Linear::Linear(Driver& gpu, Node n)
+    : gpu_(gpu),
+      fused_(n.op() == "fused_linear"),
+      routed_(n.op() == "routed_matmul"),
+      backward_(n.has("backward") && n.flag("backward")) {
+  const Tensor& x = n.in("x");
+  scratch_bytes = static_cast<std::size_t>(bytes_of_spread(x));
+  if (routed_)
+    stack_ = {n.integer("first"), n.integer("count"), x.rank == 2 ? columns(experts(n)) : 1};
+  if (fused_) {
+    centres_ = n.text("norm") == "layer";
+    gated_ = n.flag("gated");
+    eps_ = n.real("eps");
+    activation_ =
+        choice<Function>(n.text("activation"), {"none", "relu", "silu", "gelu", "gelu_tanh"});
+  }
+  while (layers_.size() < (gated_ ? 2 : n.raw().output_count)) {
+    const std::string prefix = fused_ ? "layers." + std::to_string(layers_.size()) + "." : "";
+    const Matrix matrix = stored_matrix(n, prefix);
+    const bool is_exact = n.text((prefix + "precision").c_str()) == "exact" || backward_ ||
+                          (matrix.codes.dtype == ANYBIT_PLUGIN_F32 &&
+                           (routed_ || !n.flag((prefix + "rounds_floats").c_str())));
+    const Tensor& bias = n.in((prefix + "bias").c_str());
+    layers_.push_back({matrix, static_cast<std::size_t>(&bias - n.raw().inputs), !is_exact});
+  }
+}
+
+Normed Linear::input(Node n) const {
+  if (!fused_) return {n.in("x")};
+  return {n.in("x"), n.in("norm_weight"), n.in("norm_bias"), centres_, eps_};
+}
+
+Ending Linear::ending(Node n, std::size_t layer, const Tensor& gate) const {
+  const Tensor& bias = n.raw().inputs[layers_[layer].bias];
+  if (layer > 0) return {gated_ ? gate : n.raw().outputs[layer], bias};
+  return {n.out(), bias, gated_ ? gate : kAbsent, fused_ ? n.in("residual") : kAbsent, activation_};
+}
+
+void Linear::spread(Node n) const {
+  if (!backward_) spread_rows(gpu_, input(n), n.scratch());
+}
+
+void Linear::multiply(Node n, std::size_t layer, const Tensor& gate) const {
+  Matrix matrix = layers_[layer].matrix;
+  matrix.at(n, layers_[layer].bias + 1);
+  if (backward_) return multiply_backward(gpu_, n.in("x"), matrix, ending(n, layer, gate));
+  multiply_spread(gpu_, n.scratch(), rows(n.out()), matrix, ending(n, layer, gate), experts(n),
+                  stack_);
+}
+
+void Linear::run(Node n) {
+  spread(n);
+  for (std::size_t layer = layers_.size(); layer-- > 0;) multiply(n, layer, /*gate=*/n.out());
+}
+
 void add_products(Launchers& table) {
-  const auto with_spread = [](void (*run)(Driver&, Node)) {
-    return Launcher{.run = run, .scratch_bytes = bytes_of_spread};
-  };
+  const auto bytes_of_row = [](Node n) { return bytes_of_spread(n.in("a")); };
   const auto bytes_of_narrow = [](Node n) { return rows(n.out()) * lora_rank(n) * kFloatBytes; };
-  table.insert({{"matmul", with_spread(matmul)},
-                {"quantized_matmul", with_spread(quantized_matmul)},
-                {"routed_matmul", with_spread(routed_matmul)},
-                {"fused_linear", {.scratch_bytes = bytes_of_spread, .prepare = FusedLinear::make}},
+  table.insert({{"matmul", {.run = matmul, .scratch_bytes = bytes_of_row}},
                 {"quantized_embedding", {quantized_embedding}},
                 {"dequantize_4bit", {dequantize_4bit}},
                 {"add_lora", {.run = add_lora, .scratch_bytes = bytes_of_narrow}}});
+  for (const char* op : {"quantized_matmul", "routed_matmul", "fused_linear"}) {
+    table[op].prepare = [](Driver& gpu, Node n) -> std::unique_ptr<Kernel> {
+      return std::make_unique<Linear>(gpu, n);
+    };
+  }
 }
 
 }  // namespace anybit::ext::gpu

@@ -1,4 +1,5 @@
 // Layers with a state.
+#include "cuda/kernels/parameters.hpp"
 #include "gpu/launchers.hpp"
 
 namespace anybit::ext::gpu {
@@ -13,15 +14,17 @@ auto cells_of(Node n) {
 
 void causal_conv(Driver& gpu, Node n) {
   const Tensor& weight = n.in("weight");
-  gpu.launch("causal_conv", groups_for(columns(weight)), n.in("x"), weight, cells_of(n), n.out(),
-             rows(weight), columns(weight));
+  const bool held = gpu.features().holds_states && rows(weight) == cuda::kHeldTaps;
+  gpu.launch(held ? "causal_conv_held" : "causal_conv", groups_for(columns(weight)), n.in("x"),
+             weight, cells_of(n), n.out(), rows(weight), columns(weight));
 }
 
 void delta_rule(Driver& gpu, Node n) {
   const std::int64_t* cell = n.in("cells").shape + 1;
-  gpu.launch("delta_rule", cell[0] * ceil_div(cell[2], kTeam), n.in("qkv"), n.in("a"), n.in("b"),
-             n.in("log_rates"), n.in("bias"), cells_of(n), n.out(), n.integer("key_heads"), cell[0],
-             cell[1], cell[2]);
+  const bool held = gpu.features().holds_states && cell[1] <= cuda::kHeldKeys;
+  gpu.launch(held ? "delta_rule_held" : "delta_rule", cell[0] * ceil_div(cell[2], kTeam),
+             n.in("qkv"), n.in("a"), n.in("b"), n.in("log_rates"), n.in("bias"), cells_of(n),
+             n.out(), n.integer("key_heads"), cell[0], cell[1], cell[2]);
 }
 
 }  // namespace

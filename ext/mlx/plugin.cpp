@@ -67,7 +67,7 @@ class Mlx final : public Extension, public Device {
   Description describe() const override {
     return {"mlx", std::string("mlx ") + mx::version() + (on_gpu() ? " (gpu)" : " (cpu)"),
             mx::get_memory_limit(), /*largest_buffer=*/0,
-            ANYBIT_PLUGIN_TENSOR | ANYBIT_PLUGIN_BATCH_DEPENDENT};
+            tensor_capabilities(on_gpu()) | ANYBIT_PLUGIN_BATCH_DEPENDENT};
   }
 
   const char* objection(Node n) const override {

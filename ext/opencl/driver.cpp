@@ -123,9 +123,12 @@ class OpenCl final : public Driver {
 
   Description describe() const override {
     const bool gpu = is_gpu(device_);
-    return {"opencl", "opencl (" + text(device_, CL_DEVICE_NAME) + (gpu ? ", gpu)" : ", cpu)"),
+    return {"opencl",
+            "opencl (" + text(device_, CL_DEVICE_NAME) + (gpu ? ", gpu)" : ", cpu)"),
             info<cl_ulong>(device_, CL_DEVICE_GLOBAL_MEM_SIZE),
-            info<cl_ulong>(device_, CL_DEVICE_MAX_MEM_ALLOC_SIZE)};
+            info<cl_ulong>(device_, CL_DEVICE_MAX_MEM_ALLOC_SIZE),
+            tensor_capabilities(gpu),
+            text(device_, CL_DRIVER_VERSION)};
   }
   Features features() const override { return features_; }
 

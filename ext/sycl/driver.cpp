@@ -44,9 +44,12 @@ class Sycl final : public Driver {
  public:
   Description describe() const override {
     const char* kind = device_.is_gpu() ? ", gpu)" : ", cpu)";
-    return {"sycl", "sycl (" + device_.get_info<about::name>() + kind,
+    return {"sycl",
+            "sycl (" + device_.get_info<about::name>() + kind,
             device_.get_info<about::global_mem_size>(),
-            device_.get_info<about::max_mem_alloc_size>()};
+            device_.get_info<about::max_mem_alloc_size>(),
+            tensor_capabilities(device_.is_gpu()),
+            device_.get_info<about::driver_version>()};
   }
   Features features() const override {
     const auto has = device_.get_info<about::single_fp_config>();

@@ -23,13 +23,16 @@ struct CheckReport {
   std::string runtime;
   std::vector<OpConformance> ops;
   std::vector<Timing> timings;
+  /// After a GPU's whole check, a sentence on whether it has earned the default.
+  std::string verdict;
 
   /// No case failed, and at least one ran.
   bool ok() const;
 };
 
 /// A path is what has a slash or a dot. With `time`, the large products that
-/// it supports are also timed beside `cpu`, unless a case has failed.
+/// it supports are also timed beside `cpu`, unless a case has failed. A GPU's check of all ops is
+/// always timed, and its result is remembered: a GPU that passes and is faster becomes the default.
 CheckReport check_backend(std::string_view name_or_path, const ConformanceOptions& options = {},
                           bool time = false);
 

@@ -9,7 +9,7 @@
  * a table that lies within it, and a plug-in must do the same for fields that it was built with
  * and an older anybit may lack. The other structs never change. An op may gain an input at
  * its end, or an attribute. A plug-in is asked about a node that uses one only if it lists that in
- * `additions`.
+ * `additions`, unless the attribute only allows something, as a `precision` does.
  *
  * Threads. Calls come from any thread, but one at a time. A plug-in is never unloaded.
  *
@@ -93,6 +93,9 @@ typedef struct anybit_plugin_node {
    * them has none. */
   const char* const* input_names;
   const char* const* output_names;
+  /* u8, aligned to 64: what `pack` makes of the constant inputs. It has no buffer if there is none.
+   */
+  anybit_plugin_tensor packed;
 } anybit_plugin_node;
 
 enum anybit_plugin_support {
@@ -161,6 +164,17 @@ enum anybit_plugin_memory_request {
   ANYBIT_PLUGIN_SET_WIRED_LIMIT = 3
 };
 
+/* ---- Notes ---- */
+
+/* Numbers that anybit keeps on disk for a plug-in, such as which of its kernels is the fastest.
+ * They are those of this `runtime`, this `driver` and this build. A key is one line of text. */
+typedef struct anybit_plugin_notes {
+  size_t size;
+  void* host;
+  int64_t (*recall)(void* host, const char* key); /* -1 if there is none. */
+  void (*remember)(void* host, const char* key, int64_t value);
+} anybit_plugin_notes;
+
 /* ---- The table ---- */
 
 enum anybit_plugin_capability {
@@ -170,7 +184,12 @@ enum anybit_plugin_capability {
   ANYBIT_PLUGIN_PORTABLE_STATE = 8, /* Has `export_state` and `import_state`. */
   /* Admits that a row's last bits may depend on the number of rows. `anybit check` then lets that
    * pass, but a warm cache no longer gives the bits of a cold run. */
-  ANYBIT_PLUGIN_BATCH_DEPENDENT = 16
+  ANYBIT_PLUGIN_BATCH_DEPENDENT = 16,
+  /* Runs on a GPU. Models then read prompts in larger batches, and it becomes the default on a
+   * machine where it has passed `anybit check` and was faster than the CPU. */
+  ANYBIT_PLUGIN_GPU = 32,
+  /* `run_series` replays what it has recorded. Small batches are then padded to a few sizes. */
+  ANYBIT_PLUGIN_REPLAYS = 64
 };
 
 typedef struct anybit_plugin {
@@ -235,6 +254,18 @@ typedef struct anybit_plugin {
   /* Optional. The inputs and attributes that ops have gained and that this plug-in honours, such
    * as "paged_attention.value_size", and then NULL. docs/porting.md lists them. */
   const char* const* additions;
+
+  /* Optional, both or neither, for a plug-in with device buffers that packs weights. anybit then
+   * counts the packed ones against the memory limit, and shares them between equal nodes.
+   * `packed_bytes` is asked about a supported node whose weights never change, before they have
+   * buffers, and may give 0. Otherwise `pack` fills the node's `packed` before `prepare` is called,
+   * unless an equal node has one already. */
+  size_t (*packed_bytes)(void* context, const anybit_plugin_node* node);
+  int (*pack)(void* context, const anybit_plugin_node* node, anybit_plugin_message* message);
+
+  const char* driver; /* Optional. The version of the device's driver. */
+  /* Optional; called once after the plug-in has been loaded from a file. `notes` stays valid. */
+  void (*take_notes)(void* context, const anybit_plugin_notes* notes);
 } anybit_plugin;
 
 /* Starts the plug-in. Gives a table that stays valid, or NULL and the reason, such as that there

@@ -102,6 +102,7 @@ nb::tuple check(const std::filesystem::path& backend, const std::vector<std::str
   result["ok"] = report.ok();
   result["ops"] = by_op;
   result["timings"] = timings;
+  result["verdict"] = report.verdict.empty() ? nb::none() : to_text(report.verdict);
   return nb::make_tuple(result, to_text(to_string(report)));
 }
 
@@ -121,6 +122,7 @@ void bind_backends(nb::module_& module) {
         return load_plugin(path)->name();
       },
       "file"_a.none(), "Add the backend in a shared library, and return its name.");
+  module.def("take_unchecked_gpus", take_unchecked_gpus);
   module.def("measure_cpu_limits", limits);
   module.def("time_product", time_product, "side"_a, "rows"_a, "precision"_a, "total_bytes"_a);
   module.def("check_backend", check, "backend"_a, "ops"_a, "seed"_a, "time"_a);

@@ -1,6 +1,7 @@
 #include "anybit/check.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <iomanip>
 
 #include "anybit/backends/builtin.hpp"
@@ -39,6 +40,8 @@ std::string row(std::string_view op, std::string_view result, const Counts&... c
 /// The products of a language model that `backend` supports.
 std::vector<Timing> time_beside_cpu(const std::shared_ptr<Backend>& backend) {
   constexpr std::int64_t kSide = 4096;
+  // A GPU's launches and copies count for little only in a long chain, as in a model.
+  const std::size_t bytes = backend->capabilities().gpu ? std::size_t{256} << 20 : 0;
   Registry registry;
   registry.add(backend, 1);
   if (backend->name() != "cpu") registry.add(host_registry().find("cpu"), 0);
@@ -46,9 +49,9 @@ std::vector<Timing> time_beside_cpu(const std::shared_ptr<Backend>& backend) {
   for (const auto& [name, format] :
        {std::pair{"NF4", format_of(Quant4::nf4, 64)}, {"int8", ops::int8_format()}, {"f32", {}}}) {
     const ops::QuantizedMatmul op{format, {kSide, kSide}, Precision::fast};
-    const ProductChain ours(registry, op, DType::f32, 0);
+    const ProductChain ours(registry, op, DType::f32, bytes);
     if (!ours.runs_on(*backend)) continue;
-    const ProductChain cpu(host_registry(), op, DType::f32, 0);
+    const ProductChain cpu(host_registry(), op, DType::f32, bytes);
     for (const std::int64_t rows : {1, 8, 256}) {
       timings.push_back(
           {concat(name, " ", kSide, " x ", kSide, ", ", rows, rows == 1 ? " row" : " rows"),
@@ -56,6 +59,22 @@ std::vector<Timing> time_beside_cpu(const std::shared_ptr<Backend>& backend) {
     }
   }
   return timings;
+}
+
+/// A GPU has to be faster than the CPU in each product that was timed. Gives what comes of it.
+std::string judge(const Backend& backend, const CheckReport& report) {
+  double ratio = report.timings.empty() ? 0 : HUGE_VAL;
+  for (const Timing& timing : report.timings)
+    ratio = std::min(ratio, timing.cpu_seconds / timing.seconds);
+  const bool is_kept = remember_speed(backend, ratio);
+  if (ratio < 1.005)
+    return concat(report.backend, " is not the default, since it ",
+                  report.ok() ? "was not faster than the CPU in all work" : "failed");
+  return is_kept
+             ? concat(report.backend,
+                      " is faster than the CPU, and can now be the default on this machine")
+             : concat(report.backend,
+                      " is faster than the CPU, but that cannot be written to the cache's folder");
 }
 
 }  // namespace
@@ -77,7 +96,9 @@ CheckReport check_backend(std::string_view name_or_path, const ConformanceOption
     report.ops = check_conformance(*backend, *make_reference_backend(), tensor_options);
   if (tokens_named || (options.ops.empty() && backend->capabilities().token))
     report.ops.push_back(check_token_conformance(*backend, options));
-  if (time && report.ok()) report.timings = time_beside_cpu(backend);
+  const bool may_earn = backend->capabilities().gpu && options.ops.empty() && !options.takes;
+  if ((time || may_earn) && report.ok()) report.timings = time_beside_cpu(backend);
+  if (may_earn) report.verdict = judge(*backend, report);
   return report;
 }
 
@@ -108,6 +129,7 @@ std::string to_string(const CheckReport& report) {
                std::setw(10), 1e3 * timing.seconds, std::setw(10), 1e3 * timing.cpu_seconds,
                std::setw(10), timing.cpu_seconds / timing.seconds, "\n");
   }
+  if (!report.verdict.empty()) text += concat("\n", report.verdict, "\n");
   return concat(text, "\n", report.ok() ? "ok: " : "FAILED: ", all.passed, " cases passed on ",
                 report.backend, " itself, ", failed, " failed, and it declined ", all.unsupported);
 }

@@ -1,14 +1,18 @@
 // The one place that knows which backends exist.
 #include <atomic>
+#include <cmath>
 #include <list>
+#include <map>
 #include <mutex>
 
 #include "anybit/backends/builtin.hpp"
 #include "anybit/backends/platform.hpp"
 #include "anybit/backends/plugins.hpp"
 #include "anybit/runtime/plugin_backend.hpp"
+#include "core/host.hpp"
 #include "core/text.hpp"
 #include "runtime/plugin/libraries.hpp"
+#include "runtime/plugin/notes.hpp"
 
 namespace anybit {
 namespace {
@@ -17,6 +21,10 @@ namespace fs = std::filesystem;
 
 constexpr const char* kVariable = "ANYBIT_TENSOR_BACKEND";
 constexpr int kPluginPriority = 200;
+/// The keys in a plug-in's notes: its speed in percent of the CPU's, or 0 if it has failed its
+/// check; and that a command has looked for its GPU.
+constexpr const char* kSpeed = "speed";
+constexpr const char* kLookedFor = "looked for";
 
 /// Like all registries here, never destroyed: a thread may still run an op while the process exits.
 const Registry& builtin_registry() {
@@ -47,6 +55,11 @@ std::string suggested_name(const fs::path& file) {
   return name;
 }
 
+/// A plug-in's rank, from its speed: above 0 only if it was faster than the CPU.
+int earned_rank(std::optional<std::int64_t> percent) {
+  return static_cast<int>(std::clamp<std::int64_t>(percent.value_or(0), 100, INT32_MAX) - 100);
+}
+
 /// The built-in backends and the plug-ins. Every registry that it has given out stays as it is.
 class Platform {
  public:
@@ -56,19 +69,29 @@ class Platform {
     return *platform;
   }
 
-  const Registry& all() const { return *all_; }
+  const Registry& all() {
+    const std::lock_guard lock(mutex_);
+    load_own([](const plugin::Notes& /*any*/) { return true; });
+    return loaded();
+  }
 
   const Registry& preferred() {
     if (const Registry* known = preferred_) return *known;
     const std::lock_guard lock(mutex_);
-    preferred_ = &registries_.emplace_back(starting_at(chosen_name().value_or(best_), kVariable));
+    load_own([](const plugin::Notes& notes) { return earned_rank(notes.recall_any(kSpeed)) > 0; });
+    Registry chosen = starting_at(chosen_name().value_or(best_), kVariable);
+    preferred_ = &registries_.emplace_back(std::move(chosen));
     return registries_.back();
   }
 
   Registry starting_at(std::string_view name, std::string_view source) {
     const std::lock_guard lock(mutex_);
+    for (const fs::path& file : own_files_) {
+      if (equal_ignoring_case(suggested_name(file), name)) load(file);
+    }
+    if (loaded().contains(name)) return loaded().preferring(name, source);
     for (const PluginStatus& plugin : plugins_) {
-      if (equal_ignoring_case(plugin.name, name) && !all().contains(name)) {
+      if (equal_ignoring_case(plugin.name, name)) {
         throw Unsupported(
             concat(source, " is '", name, "', which is not available: ", plugin.failure));
       }
@@ -87,8 +110,10 @@ class Platform {
     }
     try {
       const anybit_plugin& table = plugin::open_library(status.path);
-      status.backend = make_plugin_backend(table, all().find("reference"));
-      add(status.backend, table.accelerator_rank);
+      status.backend = make_plugin_backend(table, loaded().find("reference"));
+      plugin::Notes& notes = notes_of(status.path);
+      notes.attach(table);
+      add(status.backend, std::max(table.accelerator_rank, earned_rank(notes.recall(kSpeed))));
       status.name = status.backend->name();
     } catch (const Error& failure) {
       status.failure = failure.what();
@@ -98,19 +123,66 @@ class Platform {
 
   std::vector<PluginStatus> plugins() {
     const std::lock_guard lock(mutex_);
+    all();
     return plugins_;
   }
 
+  bool remember_speed(const Backend& backend, double ratio) {
+    const std::lock_guard lock(mutex_);
+    const auto found =
+        std::ranges::find(plugins_, &backend, [](const auto& one) { return one.backend.get(); });
+    return found != plugins_.end() &&
+           notes_of(found->path).remember(kSpeed, std::llround(100 * std::min(ratio, 1e6)));
+  }
+
+  std::vector<std::string> take_unchecked_gpus() {
+    const std::lock_guard lock(mutex_);
+    if (preferred().entries().front().backend->name() != "cpu") return {};
+    if (host::has_gpu())
+      load_own([](const plugin::Notes& notes) { return !notes.recall_any(kLookedFor); });
+    std::vector<std::string> names;
+    for (const PluginStatus& status : plugins_) {
+      const bool is_gpu = status.failure.empty() && status.backend->capabilities().gpu;
+      const bool is_own = std::ranges::count(own_files_, status.path) != 0;
+      plugin::Notes& notes = notes_of(status.path);
+      if ((!is_gpu && !is_own) || notes.recall(kLookedFor) || notes.recall(kSpeed)) continue;
+      if (notes.remember(kLookedFor, 1) && is_gpu) names.push_back(status.name);
+    }
+    return names;
+  }
+
  private:
+  /// anybit's own plug-ins start drivers, which takes time and memory. They ask for no rank, so
+  /// they are loaded only when they are named or listed, or have earned one.
   Platform() : all_(&builtin_registry()) {
-    for (const fs::path& file : plugin::find_libraries()) load(file);
+    for (const fs::path& file : plugin::listed_libraries()) load(file);
+    for (const fs::path& file : plugin::installed_libraries()) {
+      constexpr std::array<std::string_view, 4> kOwn{"anybit_cuda", "anybit_mlx", "anybit_opencl",
+                                                     "anybit_sycl"};
+      if (std::ranges::count(kOwn, file.stem().string()) == 0) {
+        load(file);
+      } else {
+        std::error_code ignored;
+        own_files_.push_back(fs::weakly_canonical(file, ignored));
+      }
+    }
+  }
+
+  const Registry& loaded() const { return *all_; }
+  plugin::Notes& notes_of(const fs::path& file) {
+    return notes_.try_emplace(file, file).first->second;
+  }
+  void load_own(FunctionRef<bool(const plugin::Notes&)> is_wanted) {
+    for (const fs::path& file : own_files_) {
+      if (is_wanted(notes_of(file))) load(file);
+    }
   }
 
   void add(const std::shared_ptr<Backend>& backend, int rank) {
     const std::string name = backend->name();
-    if (all().contains(name) || equal_ignoring_case(name, "llm"))
+    if (loaded().contains(name) || equal_ignoring_case(name, "llm"))
       throw InvalidArgument(concat("there already is a backend '", name, "'"));
-    Registry& grown = registries_.emplace_back(all());
+    Registry& grown = registries_.emplace_back(loaded());
     grown.add(backend, kPluginPriority, Registry::Use::when_named);
     all_ = &grown;
     if (backend->capabilities().tensor && rank > best_rank_) {
@@ -125,6 +197,8 @@ class Platform {
   std::atomic<const Registry*> all_;
   std::atomic<const Registry*> preferred_{nullptr};
   std::vector<PluginStatus> plugins_;
+  std::vector<fs::path> own_files_;
+  std::map<fs::path, plugin::Notes> notes_;
   std::string best_ = "cpu";
   int best_rank_ = 0;
 };
@@ -155,7 +229,18 @@ const Registry& default_registry() {
 
 std::vector<PluginStatus> plugins() { return Platform::get().plugins(); }
 
-PluginStatus try_plugin(const fs::path& file) { return Platform::get().load(file); }
+PluginStatus try_plugin(const fs::path& file) {
+  Platform::get().all();  // Of two with one name, the install's own counts.
+  return Platform::get().load(file);
+}
+
+bool remember_speed(const Backend& backend, double ratio) {
+  return Platform::get().remember_speed(backend, ratio);
+}
+
+std::vector<std::string> take_unchecked_gpus() {
+  return chosen_name() ? std::vector<std::string>() : Platform::get().take_unchecked_gpus();
+}
 
 std::shared_ptr<Backend> load_plugin(const fs::path& file) {
   const PluginStatus status = try_plugin(file);

@@ -35,6 +35,15 @@ void throw_file_error(const char* verb, const std::filesystem::path& path, int c
       concat("cannot ", verb, " ", path.string(), ": ", std::generic_category().message(code)));
 }
 
+void make_private_folder(const std::filesystem::path& folder) {
+  if (mkdir(folder.c_str(), 0700) == 0 || errno == EEXIST) return;
+  if (errno == ENOENT && folder.has_relative_path()) {
+    make_private_folder(folder.parent_path());
+    if (mkdir(folder.c_str(), 0700) == 0 || errno == EEXIST) return;
+  }
+  throw_file_error("make", folder, errno);
+}
+
 std::filesystem::path partial_name(const std::filesystem::path& path) {
   std::random_device random;
   return concat(path.string(), ".partial-", std::hex, random() | 1U << 31, random() | 1U << 31);

@@ -83,6 +83,9 @@ class NewFile {
   std::size_t end_ = 0;
 };
 
+/// Makes what is missing of the folder and its parents, for their owner alone.
+void make_private_folder(const std::filesystem::path& folder);
+
 /// `path` + ".partial-" + random letters.
 std::filesystem::path partial_name(const std::filesystem::path& path);
 

@@ -159,4 +159,14 @@ std::size_t usable_memory() {
 
 std::size_t page_size() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
 
+bool has_gpu() {
+#ifdef __APPLE__
+  return true;
+#else
+  // NVIDIA's, AMD's, any maker's for rendering, and that of Windows' Linux subsystem.
+  constexpr std::array kFiles{"/dev/nvidiactl", "/dev/kfd", "/dev/dri/renderD128", "/dev/dxg"};
+  return std::ranges::any_of(kFiles, [](const char* file) { return access(file, F_OK) == 0; });
+#endif
+}
+
 }  // namespace anybit::host

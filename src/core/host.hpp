@@ -49,4 +49,7 @@ void keep_thread_on(std::span<const int> cpus);
 std::size_t usable_memory();
 std::size_t page_size();
 
+/// Whether the system has a GPU's device files. It loads no driver.
+bool has_gpu();
+
 }  // namespace anybit::host

@@ -6,6 +6,17 @@
 #include "core/text.hpp"
 
 namespace anybit::llm {
+namespace {
+
+/// A larger batch keeps a GPU busy while its kernels are launched, and so need not be replayed.
+constexpr std::size_t kMostPadded = 64;
+
+/// 1, 2, 4, and then multiples of eight, which tensor cores take at once.
+std::size_t padded(std::size_t count) {
+  return count <= 2 ? count : count <= 4 ? 4 : (count + 7) / 8 * 8;
+}
+
+}  // namespace
 
 void check_tokens(const ModelInfo& info, TokenSpan tokens, std::size_t after,
                   std::int64_t context) {
@@ -38,8 +49,18 @@ const Model& expect_generator(const std::shared_ptr<const Model>& model) {
 }
 
 BatchRunner::BatchRunner(const Model& model, StatePool& pool, std::int64_t most_pieces)
-    : pool_(pool), executor_(model.plan()), inputs_(model.plan()->graph().inputs().size()) {
-  const ir::Graph& graph = model.plan()->graph();
+    : plan_(*model.plan()),
+      pool_(pool),
+      executor_(model.plan()),
+      inputs_(plan_.graph().inputs().size()),
+      outputs_(plan_.graph().outputs().size()) {
+  const ir::Graph& graph = plan_.graph();
+  if (plan_.is_replayed() && model.info().task == Task::generation) {
+    padding_.emplace(pool);
+    most_pieces =
+        std::min(static_cast<std::int64_t>(padded(static_cast<std::size_t>(most_pieces) + 1)),
+                 Model::kBatchSequences);
+  }
   for (std::size_t place = 0; place < inputs_.size(); ++place) {
     const ir::Graph::ValueInfo& declared = graph.info(graph.inputs()[place]);
     const std::optional<Input> input = find_input(declared.name);
@@ -48,6 +69,8 @@ BatchRunner::BatchRunner(const Model& model, StatePool& pool, std::int64_t most_
     const auto& [dtype, shape] = declared.type;
     const bool is_table = kInputs[index].rows == RowPer::sequence;
     buffers_[index] = {Tensor::zeros(dtype, is_table ? shape.with(0, most_pieces) : shape), place};
+    most_.at(static_cast<std::size_t>(kInputs[index].rows)) =
+        static_cast<std::size_t>(buffers_[index].tensor.shape()[0]);
   }
 }
 
@@ -97,10 +120,32 @@ void BatchRunner::add(const Piece& piece, Counts& counts) {
   ++sequence;
 }
 
+/// A recording serves one shape of batch, so small batches are made up to a few shapes.
+void BatchRunner::pad(Counts& counts) {
+  static constexpr std::array<std::int32_t, 7> kTokens{};
+  auto& [row, wanted, sequence] = counts;
+  const TokenSpan tokens = std::span(kTokens).first(padded(row) - row);
+  if (row > kMostPadded || std::ssize(tokens) > pool_.info.context_length) return;
+  try {
+    if (!tokens.empty() && sequence < most_.back()) add({&*padding_, tokens}, counts);
+  } catch (const OutOfMemory&) {
+    return;  // The batch gets a recording of its own.
+  }
+  for (const Input input : {Input::wanted_rows, Input::wanted_adapters})
+    std::ranges::fill(rows(input, wanted, padded(wanted) - wanted), 0);
+  wanted = padded(wanted);
+  sequence = std::min(padded(sequence), most_.back());
+}
+
 void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> results) {
+  const auto release_padding = [&] {
+    if (padding_) padding_->rewind(0);
+  };
   try {
     Counts counts{};
     for (const Piece& piece : pieces) add(piece, counts);
+    wanted_ = static_cast<std::int64_t>(counts[static_cast<std::size_t>(RowPer::wanted_token)]);
+    if (padding_) pad(counts);
     for (std::size_t i = 0; i < buffers_.size(); ++i) {
       const auto& [tensor, place] = buffers_[i];
       const std::size_t count = counts.at(static_cast<std::size_t>(kInputs[i].rows));
@@ -108,10 +153,19 @@ void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> res
     }
     for (const SlotPool* kind : {&pool_.pages, &pool_.windows, &pool_.recurrent})
       kind->bind(inputs_);
-    executor_.run(inputs_, results);
+    // Of an output on a device, only the wanted rows come back.
+    outputs_.resize(results.size());
+    for (std::size_t i = 0; i < results.size(); ++i)
+      outputs_[i] = plan_.output_device(i) != nullptr ? Tensor() : results[i].unowned();
+    executor_.run(inputs_, outputs_);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (!outputs_[i].defined() && results[i].defined()) copy(device_result(i), results[i]);
+    }
+    release_padding();
     if (pool_.info.check_files) pool_.info.check_files();
     for (const Piece& piece : pieces) piece.state->commit(piece.tokens);
   } catch (...) {
+    release_padding();
     for (const Piece& piece : pieces) piece.state->rewind(SIZE_MAX);
     throw;
   }
@@ -131,8 +185,10 @@ void BatchRunner::feed(SequenceState& state, TokenSpan tokens, const Tensor& res
   }
   const std::size_t first_wanted = tokens.size() - static_cast<std::size_t>(results.shape()[0]);
   for (std::size_t done = 0; done < tokens.size();) {
-    const TokenSpan batch = batch_at(tokens, done);
     const std::size_t from = std::max(done, first_wanted);
+    const std::size_t most_wanted = most_[static_cast<std::size_t>(RowPer::wanted_token)];
+    const TokenSpan batch =
+        batch_at(tokens.first(from + std::min(most_wanted, tokens.size() - from)), done);
     done += batch.size();
     const Piece piece{&state, batch, done - std::min(done, from), drafts};
     run({&piece, 1}, results.slice(static_cast<std::int64_t>(from - first_wanted),

@@ -37,7 +37,8 @@ class BatchRunner {
   BatchRunner(const Model& model, StatePool& pool, std::int64_t most_pieces);
 
   /// There is a result for each output of the graph, with a row for each wanted token, in the order
-  /// of the pieces. If it throws, the states have not gone on.
+  /// of the pieces. If it throws, the states have not gone on. A result whose output has a device
+  /// may be undefined, and is then left there.
   void run(std::span<const Piece> pieces, std::span<const Tensor> results);
   void run(std::span<const Piece> pieces, const Tensor& results) { run(pieces, {&results, 1}); }
   /// Appends any number of tokens to one sequence, after it has computed all that it has. The last
@@ -45,6 +46,10 @@ class BatchRunner {
   void feed(SequenceState& state, TokenSpan tokens, const Tensor& results,
             const Progress& progress = {}, std::size_t drafts = 0);
 
+  /// That of the last run, for its wanted tokens.
+  Tensor device_result(std::size_t index) const {
+    return executor_.device_output(index).slice(0, wanted_);
+  }
   StatePool& pool() { return pool_; }
 
  private:
@@ -55,7 +60,9 @@ class BatchRunner {
   template <class T = std::int32_t>
   std::span<T> rows(Input input, std::size_t first, std::size_t count = 1) const;
   void add(const Piece& piece, Counts& counts);
+  void pad(Counts& counts);
 
+  const Plan& plan_;
   StatePool& pool_;
   Executor executor_;
   struct Buffer {
@@ -65,7 +72,13 @@ class BatchRunner {
   };
   /// By `Input`.
   std::array<Buffer, kInputs.size()> buffers_;
-  std::vector<Tensor> inputs_;
+  std::vector<Tensor> inputs_, outputs_;
+  /// What the buffers hold.
+  Counts most_{SIZE_MAX, SIZE_MAX, SIZE_MAX};
+  std::int64_t wanted_ = 0;
+  /// For a plan that is replayed, the sequence of the rows that pad a batch. Between runs it is
+  /// empty.
+  std::optional<SequenceState> padding_;
 };
 
 }  // namespace anybit::llm

@@ -9,10 +9,6 @@
 namespace anybit::llm {
 namespace {
 
-Matrix plain_matrix(ValueId weight, const Shape& shape) {
-  return {{.shape = shape}, {weight}, {}, true};
-}
-
 /// For each input, its column of the matrix.
 Tensor columns_of_inputs(const Tensor& inputs) {
   const std::span<const std::int32_t> of_columns = inputs.span<std::int32_t>();
@@ -57,9 +53,11 @@ Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& optio
 
 Matrix Matrices::quantized(const WeightFormat& format, const Shape& shape,
                            std::vector<ValueId> tensors) {
-  // Floats have one precision, and under one name a tied head shares its packed form.
-  return {{format, shape, format.family == Family::floats ? Precision::exact : info_.precision},
-          std::move(tensors)};
+  return {{format, shape, info_.precision}, std::move(tensors)};
+}
+
+Matrix Matrices::plain_matrix(ValueId weight, const Shape& shape) const {
+  return {{.shape = shape, .precision = info_.precision}, {weight}, {}, true};
 }
 
 std::size_t Matrices::bytes_of(const std::vector<ValueId>& tensors) const {

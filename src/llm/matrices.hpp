@@ -54,6 +54,7 @@ class Matrices {
 
  private:
   Matrix quantized(const WeightFormat& format, const Shape& shape, std::vector<ValueId> tensors);
+  Matrix plain_matrix(ValueId weight, const Shape& shape) const;
   /// The checkpoint's weights of a module, if they are not a plain tensor; and if they are.
   std::optional<Matrix> as_stored(const std::string& module, const Shape& shape);
   ValueId plain_weights(const std::string& module, const Shape& shape, Role role);

@@ -165,6 +165,13 @@ void page_out_experts(ir::Graph& graph, std::size_t weight_bytes, const Note& no
               ", which is slower"));
 }
 
+/// Of one long conversation, which a device keeps room for before it takes experts.
+std::size_t usual_state_bytes(const ModelInfo& info) {
+  const std::int64_t tokens = std::min<std::int64_t>(info.context_length, 16384);
+  return static_cast<std::size_t>(ops::KvLayout::pages_for(tokens)) *
+         info.slot_bytes(StateKind::pages);
+}
+
 }  // namespace
 
 std::string_view to_string(Task task) {
@@ -214,8 +221,9 @@ std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path&
     built.weights().set_fingerprints(base);
     ir::Graph graph = built.take_graph();
     page_out_experts(graph, info.weight_bytes, options.note);
-    auto plan = std::make_shared<const Plan>(std::move(graph), registry, options.progress,
-                                             Plan::Overflow::to_host);
+    auto plan =
+        std::make_shared<const Plan>(std::move(graph), registry, options.progress,
+                                     Plan::Overflow::to_host, usual_state_bytes(built.info()));
     overflow += plan->overflow_bytes();
     return plan;
   };

@@ -1,5 +1,8 @@
 #include "llm/model_builder.hpp"
 
+#include <bit>
+
+#include "core/allocator.hpp"
 #include "core/text.hpp"
 #include "llm/state/slot_pool.hpp"
 
@@ -8,6 +11,18 @@ namespace {
 
 void expect_of_graph(bool holds, std::string_view rule) {
   if (!holds) throw InvalidArgument(concat("the architecture ", rule));
+}
+
+/// A GPU needs many rows to be busy. Each may take 2 MB of its free memory, of which work gets an
+/// eighth.
+std::int64_t usual_batch_tokens(const Registry& registry) {
+  const auto first =
+      std::ranges::find(registry.entries(), Registry::Use::always, &Registry::Entry::use);
+  if (first == registry.entries().end() || !first->backend->capabilities().gpu)
+    return Model::kBatchTokens;
+  const auto fitting =
+      static_cast<std::int64_t>(std::bit_floor(room_on(first->backend->device()) >> 21));
+  return std::clamp(fitting, Model::kBatchTokens, Model::kGpuBatchTokens);
 }
 
 }  // namespace
@@ -57,7 +72,7 @@ void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned)
   info_.context_length = tokens;
   info_.planned_positions = std::max(tokens, planned);
   const std::int64_t rows =
-      options_.batch_tokens != 0 ? options_.batch_tokens : Model::kBatchTokens;
+      options_.batch_tokens != 0 ? options_.batch_tokens : usual_batch_tokens(registry_);
   info_.batch_tokens = std::max(rows, info_.is_encoder ? tokens : 0);
 }
 
@@ -65,7 +80,11 @@ ValueId ModelBuilder::input(Input which) {
   expect_of_graph(info_.planned_positions != 0, "must call set_context_length first");
   const auto& [name, rows] = kInputs.at(static_cast<std::size_t>(which));
   const Shape table{Model::kBatchSequences, ops::KvLayout::pages_for(info_.planned_positions)};
-  const Shape shape = rows == RowPer::sequence ? table : Shape{info_.batch_tokens};
+  // Logits are so wide that a large batch would take gigabytes for them.
+  const bool are_few = rows == RowPer::wanted_token && info_.task == Task::generation;
+  const Shape tokens{are_few ? std::min(info_.batch_tokens, Model::kBatchTokens)
+                             : info_.batch_tokens};
+  const Shape shape = rows == RowPer::sequence ? table : tokens;
   ValueId& value = inputs_.at(static_cast<std::size_t>(which));
   if (!value) value = input(std::string(name), {DType::i32, shape});
   return value;
@@ -217,6 +236,7 @@ ValueId ModelBuilder::attention(ops::PagedAttention op, ValueId q, const KeysAnd
   expect_of_graph(kv.window == 0 || (op.window != 0 && op.window <= kv.window),
                   "must not attend beyond the window that it gave to cached");
   if (kv.value_size != 0) op.value_size = kv.value_size;
+  op.precision = info_.precision;
   return add(op, {q, kv.k, kv.v, kv.key_cache, kv.value_cache, input(Input::places),
                   input(Input::sequences), kv.page_table, sinks});
 }

@@ -99,16 +99,24 @@ std::size_t Sampler::find_likeliest(std::span<const float> logits) {
   return best;
 }
 
+float Sampler::weight_of(float logit, float largest) const {
+  return std::exp((logit - largest) / options_.temperature);
+}
+
+double Sampler::least_weight() const {
+  // Tokens this light add up to less than what top_p cuts off, since the likeliest alone weighs 1.
+  const double cut_off = (1 - double{options_.top_p}) / static_cast<double>(vocab_size_);
+  return options_.top_k > 0 ? 0 : std::max(cut_off, double{options_.min_p});
+}
+
 void Sampler::weigh(std::span<const float> logits, float largest, Part& part) {
   const auto top_k = static_cast<std::size_t>(options_.top_k);
-  // Tokens this light add up to less than what top_p cuts off, since the likeliest alone weighs 1.
-  const double cut_off = (1 - double{options_.top_p}) / static_cast<double>(logits.size());
-  const double light = top_k > 0 ? 0 : std::max(cut_off, double{options_.min_p});
+  const double light = least_weight();
   Candidate* const kept = &candidates_[part.first];
   std::size_t count = 0;
   double total = 0;
   for (std::size_t i = part.first; i < part.end; ++i) {
-    const float weight = std::exp((logits[i] - largest) / options_.temperature);
+    const float weight = weight_of(logits[i], largest);
     total += weight;
     if (weight > 0 && weight >= light) kept[count++] = {weight, static_cast<std::int32_t>(i)};
   }
@@ -120,12 +128,8 @@ void Sampler::weigh(std::span<const float> logits, float largest, Part& part) {
   part.weight = total;
 }
 
-std::span<Sampler::Candidate> Sampler::keep_likeliest(double total) {
-  std::size_t count = 0;
-  for (const Part& part : parts_) {
-    for (std::size_t i = part.first; i < part.kept_end; ++i) candidates_[count++] = candidates_[i];
-  }
-  std::span<Candidate> kept(candidates_.data(), count);
+std::span<Sampler::Candidate> Sampler::keep_likeliest(std::span<Candidate> kept,
+                                                      double total) const {
   if (options_.top_k > 0 && options_.top_k < std::ssize(kept)) {
     std::ranges::partial_sort(kept, kept.begin() + options_.top_k, kLikelier);
     kept = kept.first(static_cast<std::size_t>(options_.top_k));
@@ -135,19 +139,42 @@ std::span<Sampler::Candidate> Sampler::keep_likeliest(double total) {
   if (options_.top_k > 0) total = total_weight(kept);
   // With the true total, more tokens are too light to need sorting.
   const double light =
-      std::min(total * (1 - double{options_.top_p}) / static_cast<double>(candidates_.size()), 1.0);
+      std::min(total * (1 - double{options_.top_p}) / static_cast<double>(vocab_size_), 1.0);
   const auto others =
       std::ranges::partition(kept, [&](const Candidate& one) { return one.weight >= light; });
   kept = kept.first(kept.size() - others.size());
   std::ranges::sort(kept, kLikelier);
-  count = 0;
+  std::size_t count = 0;
   for (double sum = 0; count < kept.size() && sum < options_.top_p * total; ++count)
     sum += kept[count].weight;
   return kept.first(count);
 }
 
+std::int32_t Sampler::draw_from(std::span<Candidate> kept, double draw) const {
+  const auto too_light = [&](const Candidate& one) { return one.weight < options_.min_p; };
+  kept = kept.first(kept.size() - std::ranges::remove_if(kept, too_light).size());
+  return item_at(kept, draw *= total_weight(kept)).token;
+}
+
+// Not std::uniform_real_distribution, whose results differ between standard libraries.
+double Sampler::draw_next() { return static_cast<double>(random_() >> 11) * 0x1p-53; }
+
 std::int32_t Sampler::sample(std::span<const float> logits, const SamplingContext& context) {
+  return choose(logits, context, draw_next());
+}
+
+std::int32_t Sampler::sample(const Shortlist& shortlist,
+                             FunctionRef<std::span<const float>()> logits,
+                             const SamplingContext& context) {
+  const double draw = draw_next();
+  const std::optional<std::int32_t> token = choose(shortlist, context, draw);
+  return token ? *token : choose(logits(), context, draw);
+}
+
+std::int32_t Sampler::choose(std::span<const float> logits, const SamplingContext& context,
+                             double draw) {
   if (logits.empty()) throw InvalidArgument("sample: there are no logits");
+  vocab_size_ = logits.size();
   logits = adjust_logits(logits, options_, context, adjusted_);
   const std::size_t best = find_likeliest(logits);
   if (logits[best] == -HUGE_VALF && logits.data() == adjusted_.data())
@@ -164,17 +191,95 @@ std::int32_t Sampler::sample(std::span<const float> logits, const SamplingContex
       weigh(logits, logits[best], parts_[static_cast<std::size_t>(i)]);
   });
 
-  // Not std::uniform_real_distribution, whose results differ between standard libraries.
-  double rest = static_cast<double>(random_() >> 11) * 0x1p-53;
-  if (options_.top_k == 0 && options_.top_p == 1 && options_.min_p == 0) {
-    const Part& part = item_at(parts_, rest *= total_weight(parts_));
-    return item_at(std::span(candidates_).subspan(part.first, part.kept_end - part.first), rest)
+  if (keeps_all()) {
+    const Part& part = item_at(parts_, draw *= total_weight(parts_));
+    return item_at(std::span(candidates_).subspan(part.first, part.kept_end - part.first), draw)
         .token;
   }
-  std::span<Candidate> kept = keep_likeliest(total_weight(parts_));
-  const auto too_light = [&](const Candidate& one) { return one.weight < options_.min_p; };
-  kept = kept.first(kept.size() - std::ranges::remove_if(kept, too_light).size());
-  return item_at(kept, rest *= total_weight(kept)).token;
+  std::size_t count = 0;
+  for (const Part& part : parts_) {
+    for (std::size_t i = part.first; i < part.kept_end; ++i) candidates_[count++] = candidates_[i];
+  }
+  return draw_from(keep_likeliest({candidates_.data(), count}, total_weight(parts_)), draw);
+}
+
+/// In the order of their tokens, with logits for weights.
+std::span<Sampler::Candidate> Sampler::adjusted_candidates(const Shortlist& list,
+                                                           const SamplingContext& context) {
+  sparse_.resize(vocab_size_, -HUGE_VALF);
+  const auto place_of = [&](std::size_t i) { return static_cast<std::size_t>(list.tokens[i]); };
+  for (std::size_t i = 0; i < list.tokens.size(); ++i) sparse_.at(place_of(i)) = list.logits[i];
+  const std::span<const float> adjusted = adjust_logits(sparse_, options_, context, adjusted_);
+  candidates_.resize(std::max(candidates_.size(), list.tokens.size()));
+  for (std::size_t i = 0; i < list.tokens.size(); ++i) {
+    candidates_[i] = {adjusted[place_of(i)], list.tokens[i]};
+    sparse_[place_of(i)] = -HUGE_VALF;
+  }
+  const std::span<Candidate> listed(candidates_.data(), list.tokens.size());
+  std::ranges::sort(listed, {}, &Candidate::token);
+  return listed;
+}
+
+// It takes the steps of the other `choose` on the listed tokens alone, and gives the token only if
+// no weights that the others might have could change it.
+std::optional<std::int32_t> Sampler::choose(const Shortlist& list, const SamplingContext& context,
+                                            double draw) {
+  const SamplingOptions& o = options_;
+  const bool may_raise =
+      o.repetition_penalty < 1 || o.presence_penalty < 0 || o.frequency_penalty < 0 ||
+      std::ranges::any_of(o.logit_bias, [](const auto& bias) { return bias.second > 0; });
+  if (may_raise || std::ranges::max(list.logits) == HUGE_VALF) return std::nullopt;
+  vocab_size_ = list.vocab_size;
+  const std::size_t in_part = list.logits.size() / list.rest.size();
+  const auto last_of = [&](std::size_t part) { return list.logits[(part + 1) * in_part - 1]; };
+  float ceiling = -HUGE_VALF;
+  for (std::size_t part = 0; part < list.rest.size(); ++part)
+    ceiling = std::max(ceiling, last_of(part));
+
+  std::span<Candidate> listed = adjusted_candidates(list, context);
+  const Candidate best = *std::ranges::min_element(listed, kLikelier);
+  const auto largest = static_cast<float>(best.weight);
+  if (largest <= ceiling) return std::nullopt;
+  if (o.temperature == 0) return best.token;
+
+  // What one of the others weighs at most, and all of them together. The margins are for rounding.
+  const double heaviest = 1.001 * weight_of(ceiling, largest) + 1e-37;
+  double others = 1e-9 * static_cast<double>(listed.size());
+  for (std::size_t part = 0; part < list.rest.size(); ++part) {
+    const double count =
+        o.temperature <= 1 ? list.rest[part] : static_cast<double>(vocab_size_ / list.rest.size());
+    others += 1.001 * count * weight_of(last_of(part), largest);
+  }
+  for (Candidate& one : listed) one.weight = weight_of(static_cast<float>(one.weight), largest);
+  const double total = (1 - 1e-9) * total_weight(listed);
+  const auto is_out = [light = least_weight()](const Candidate& one) {
+    return one.weight == 0 || one.weight < light;
+  };
+  listed = listed.first(listed.size() - std::ranges::remove_if(listed, is_out).size());
+
+  if (keeps_all()) {
+    // The others may all come before the token, or all after it.
+    double earliest = draw * total - (1 - draw) * others - 1e-9;
+    double latest = draw * (total + others) + 1e-9;
+    if (earliest < 0 || latest >= total) return std::nullopt;
+    const std::int32_t token = item_at(listed, earliest).token;
+    return token == item_at(listed, latest).token ? std::optional(token) : std::nullopt;
+  }
+  if (o.top_k > 0) {
+    if (std::ssize(listed) <= o.top_k) return std::nullopt;
+    const std::span<Candidate> kept = keep_likeliest(listed, 0);
+    // keep_likeliest has moved the k likeliest to the front.
+    const auto first_k = listed.first(static_cast<std::size_t>(o.top_k));
+    if (std::ranges::min(first_k, {}, &Candidate::weight).weight <= heaviest) return std::nullopt;
+    return draw_from(kept, draw);
+  }
+  const std::span<Candidate> kept = keep_likeliest(listed, total + others);
+  const bool ends_in_list = o.top_p < 1 && kept.back().weight > heaviest &&
+                            total_weight(kept) >= o.top_p * (total + others);
+  if ((!ends_in_list && heaviest >= least_weight()) ||
+      keep_likeliest(kept, total).size() != kept.size())
+    return std::nullopt;
+  return draw_from(kept, draw);
 }
 
 }  // namespace anybit::llm

@@ -52,6 +52,9 @@ OutputTypes PagedAttention::infer(const Types& in) const {
   in.sequences.expect(in.positions.type());
   in.page_table.of_dtype({DType::i32}).of_rank(2, 2);
   in.sinks.expect_if_given({DType::f32, {size.heads}});
+  in.rotation.expect_if_given({DType::f32, {q[0], 2, size.head_size / 2}});
+  if (in.rotation.given() && (dtype != DType::f32 || size.head_size % 2 != 0))
+    in.q.reject("f32, in heads of an even size, to go with a rotation");
   return TensorType{dtype, {q[0], size.heads * size.value_size}};
 }
 

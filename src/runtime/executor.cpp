@@ -57,8 +57,10 @@ void Executor::run(std::span<const Tensor> inputs, std::span<const Tensor> outpu
   const std::vector<ir::ValueId>& ids = plan_->graph_.outputs();
   check_count("outputs", outputs.size(), ids.size());
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    check_output("graph", outputs[i], types_[ids[i].index], inputs);
-    check_device("out", outputs[i], nullptr);
+    if (outputs[i].defined() || plan_->output_device(i) == nullptr) {
+      check_output("graph", outputs[i], types_[ids[i].index], inputs);
+      check_device("out", outputs[i], nullptr);
+    }
     views_[plan_->map_->graph_outputs[i]] = outputs[i].unowned();
   }
   run_steps();
@@ -73,6 +75,10 @@ std::vector<Tensor> Executor::run(std::span<const Tensor> inputs) {
   }
   run_steps();
   return outputs;
+}
+
+const Tensor& Executor::device_output(std::size_t index) const {
+  return views_[plan_->map_->output_sources.at(index)];
 }
 
 void Executor::bind_inputs(std::span<const Tensor> inputs) {
@@ -159,7 +165,9 @@ void Executor::run_steps() {
       };
       steps[first].kernel->run_series({key_of_series(first), end - first, call_at});
     }
-    for (const auto [from, to] : slots[end - 1].after) copy(views_[from], views_[to]);
+    for (const auto [from, to] : slots[end - 1].after) {
+      if (views_[to].defined()) copy(views_[from], views_[to]);
+    }
   }
 }
 

@@ -15,21 +15,41 @@ KERNEL(rope_table, TENSOR(positions), TENSOR(frequencies), TENSOR(out), i64 size
   store(out, i + (token + 1) * angles, sin(angle));
 }
 
-// A thread per pair of elements.
-KERNEL(rope, TENSOR(x), TENSOR(table), TENSOR(out), i64 pairs, i64 width, i64 angles) {
+// One head of x[rows, heads · size], which its row of `rope_table` turns if there is a table.
+typedef struct {
+  Tensor x;
+  i64 first;
+  int size;
+  GLOBAL const float* cosines;
+} Head;
+
+// `index` counts through the heads of all rows.
+DEVICE Head head_of(Tensor x, Tensor table, i64 index, i64 heads, i64 size) {
+  const Head head = {
+      x, index * size, (int)size,
+      table.dtype == kAbsent ? (GLOBAL float*)0 : AS(float, table) + index / heads * size};
+  return head;
+}
+
+DEVICE float element_of(const Head* head, int i) {
+  const float own = load(head->x, head->first + i);
+  if (!head->cosines) return own;
+  const int angles = head->size / 2;
+  const int angle = i < angles ? i : i - angles;
+  const float other = load(head->x, head->first + (i < angles ? i + angles : angle));
+  return fma(own, head->cosines[angle],
+             (i < angles ? -other : other) * head->cosines[angles + angle]);
+}
+
+// A thread per element.
+KERNEL(rope, TENSOR(x), TENSOR(table), TENSOR(out), i64 size, i64 heads, i64 head_size) {
   OPEN(x);
   OPEN(table);
   OPEN(out);
-  const i64 pair = global_id();
-  if (pair >= pairs) return;
-  const i64 i = pair / angles * 2 * angles + pair % angles;
-  const i64 angle = i / width * 2 * angles + pair % angles;
-  const float cosine = load(table, angle);
-  const float sine = load(table, angle + angles);
-  const float a = load(x, i);
-  const float b = load(x, i + angles);
-  store(out, i, fma(a, cosine, -b * sine));
-  store(out, i + angles, fma(b, cosine, a * sine));
+  const i64 i = global_id();
+  if (i >= size) return;
+  const Head head = head_of(x, table, i / head_size, heads, head_size);
+  store(out, i, element_of(&head, (int)(i % head_size)));
 }
 
 // The host has the same struct.
@@ -49,25 +69,32 @@ typedef struct {
   int line;  // The elements of a key or a value, with the scale that follows one in bytes.
 } Context;
 
+typedef struct {
+  Tensor keys, values, positions, sequences, table;
+  Heads size;
+} Cache;
+
 #define CONTEXT \
   TENSOR(keys), TENSOR(values), TENSOR(positions), TENSOR(sequences), TENSOR(table), Heads size
+#define OPEN_CACHE(name) \
+  OPEN(keys);            \
+  OPEN(values);          \
+  OPEN(positions);       \
+  OPEN(sequences);       \
+  OPEN(table);           \
+  const Cache name = {keys, values, positions, sequences, table, size}
 #define OPEN_CONTEXT(name, row, kv_head) \
-  OPEN(keys);                            \
-  OPEN(values);                          \
-  OPEN(positions);                       \
-  OPEN(sequences);                       \
-  OPEN(table);                           \
-  Context name = context_of(keys, values, positions, sequences, table, &size, row, kv_head)
+  OPEN_CACHE(cache);                     \
+  Context name = context_of(&cache, row, kv_head)
 
-DEVICE Context context_of(Tensor keys, Tensor values, Tensor positions, Tensor sequences,
-                          Tensor table, const Heads* size, i64 row, i64 kv_head) {
-  const Context context = {keys,
-                           values,
-                           AS(i32, positions)[row],
-                           AS(i32, table) + AS(i32, sequences)[row] * size->table_width,
+DEVICE Context context_of(const Cache* c, i64 row, i64 kv_head) {
+  const Context context = {c->keys,
+                           c->values,
+                           AS(i32, c->positions)[row],
+                           AS(i32, c->table) + AS(i32, c->sequences)[row] * c->size.table_width,
                            kv_head,
-                           size->kv_heads,
-                           (int)size->head_size + (keys.dtype == kI8)};
+                           c->size.kv_heads,
+                           (int)c->size.head_size + (c->keys.dtype == kI8)};
   return context;
 }
 
@@ -82,36 +109,38 @@ DEVICE float scale_in_byte(u32 byte) {
   return byte == 255 ? NAN : float_from_bits((FIRST_SCALE + byte) << 20);
 }
 
-// Element i of x[from...] goes to cache[to + i · step].
-DEVICE void write_line(Tensor x, i64 from, Tensor cache, i64 to, int step, int head_size,
-                       LOCAL float* room) {
+// Element i of the head goes to cache[to + i · step].
+DEVICE void write_line(const Head* head, Tensor cache, i64 to, int step, LOCAL float* room) {
+  const int measured = cache.dtype == kI8 ? head->size : 0;
   float largest = 0;
-  for (int i = local_id(); i < head_size; i += GROUP)
-    largest = max_or_nan(largest, fabs(load(x, from + i)));
+  for (int i = local_id(); i < measured; i += GROUP)
+    largest = max_or_nan(largest, fabs(element_of(head, i)));
   const i64 bits = bits_from_float(group_max(room, largest) / 127);
   const u32 byte = (u32)least(greatest(ceil_div(bits, 1 << 20) - FIRST_SCALE, 0), 255);
-  if (cache.dtype == kI8 && local_id() == 0) cache.data[to + head_size * step] = (u8)byte;
-  for (int i = local_id(); i < head_size; i += GROUP) {
+  if (cache.dtype == kI8 && local_id() == 0) cache.data[to + head->size * step] = (u8)byte;
+  for (int i = local_id(); i < head->size; i += GROUP) {
     if (cache.dtype == kI8) {
-      const float steps = load(x, from + i) / scale_in_byte(byte);
+      const float steps = element_of(head, i) / scale_in_byte(byte);
       AS(i8, cache)[to + i * step] = (i8)(isnan(steps) ? 0.0f : rint(steps));
     } else {
-      store(cache, to + i * step, load(x, from + i));
+      store(cache, to + i * step, element_of(head, i));
     }
   }
 }
 
 // A group for each key, and one for each value.
-KERNEL(fill_cache, TENSOR(k), TENSOR(v), CONTEXT) {
+KERNEL(fill_cache, TENSOR(k), TENSOR(v), TENSOR(rotation), CONTEXT) {
+  const bool is_key = group_id() % 2 == 0;
+  if (!is_key) rotation_dtype = kAbsent;
   OPEN(k);
   OPEN(v);
-  const i64 head = group_id() / 2;
-  OPEN_CONTEXT(c, head / size.kv_heads, head % size.kv_heads);
+  OPEN(rotation);
+  const i64 index = group_id() / 2;
+  OPEN_CONTEXT(c, index / size.kv_heads, index % size.kv_heads);
   SHARED(float, room, GROUP);
-  const bool is_key = group_id() % 2 == 0;
+  const Head head = head_of(is_key ? k : v, rotation, index, size.kv_heads, size.head_size);
   const i64 to = page_of(&c, c.position) + c.position % PAGE * (is_key ? 1 : c.line);
-  write_line(is_key ? k : v, head * size.head_size, is_key ? keys : values, to, is_key ? PAGE : 1,
-             (int)size.head_size, room);
+  write_line(&head, is_key ? keys : values, to, is_key ? PAGE : 1, room);
 }
 
 // A query meets its context in *blocks* of GROUP positions. The blocks are dealt out to SPLITS
@@ -256,14 +285,15 @@ DEVICE GLOBAL float* partial_at(Tensor partials, i64 query, int split, i64 head_
 
 // `query` is that of the caller's team, or negative if it has none. With `own_split`, the group
 // takes that one and leaves it in `partials`. If it is negative, the group takes all.
-DEVICE void attend(Tensor q, const Context* c, const Heads* size, i64 query, int own_split,
-                   Tensor partials, const Results* results, LOCAL Desk* desk) {
+DEVICE void attend(Tensor q, Tensor rotation, const Context* c, const Heads* size, i64 query,
+                   int own_split, Tensor partials, const Results* results, LOCAL Desk* desk) {
   const int lane = local_id() % TEAM;
   const int splits = count_splits(c, size->window);
   const int first = own_split < 0 ? 0 : own_split;
   const int end = own_split < 0 || own_split >= splits ? splits : own_split + 1;
+  const Head head = head_of(q, rotation, query, size->heads, size->head_size);
   for (int i = lane; first < end && i < size->head_size; i += TEAM)
-    desk->queries[i][local_id() / TEAM] = query < 0 ? 0.0f : load(q, query * size->head_size + i);
+    desk->queries[i][local_id() / TEAM] = query < 0 ? 0.0f : element_of(&head, i);
 
   Partial all = nothing_seen();
   Partial part = nothing_seen();
@@ -290,22 +320,24 @@ DEVICE void attend(Tensor q, const Context* c, const Heads* size, i64 query, int
 
 // The groups go by row, kv head, *crew* of TEAMS query heads, and split. `splits` is 1 or SPLITS.
 // The cache's dtype is a constant, so that loads can overlap.
-#define ATTEND_KERNEL(name, cache_dtype)                                                       \
-  KERNEL(name, TENSOR(q), CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 splits) { \
-    OPEN(q);                                                                                   \
-    OPEN(partials);                                                                            \
-    OPEN(sinks);                                                                               \
-    OPEN(out);                                                                                 \
-    const Results results = {sinks, out};                                                      \
-    SHARED(Desk, desk, 1);                                                                     \
-    const u32 sharers = (u32)size.heads / (u32)size.kv_heads;                                  \
-    const u32 crews = (sharers + TEAMS - 1) / TEAMS;                                           \
-    const u32 crew = (u32)group_id() / (u32)splits;                                            \
-    const u32 member = crew % crews * TEAMS + local_id() / TEAM;                               \
-    OPEN_CONTEXT(c, crew / crews / (u32)size.kv_heads, crew / crews % (u32)size.kv_heads);     \
-    c.keys.dtype = c.values.dtype = cache_dtype;                                               \
-    attend(q, &c, &size, member < sharers ? (i64)(crew / crews) * sharers + member : -1,       \
-           splits == 1 ? -1 : (int)(group_id() % SPLITS), partials, &results, desk);           \
+#define ATTEND_KERNEL(name, cache_dtype)                                                           \
+  KERNEL(name, TENSOR(q), TENSOR(rotation), CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), \
+         i64 splits) {                                                                             \
+    OPEN(q);                                                                                       \
+    OPEN(rotation);                                                                                \
+    OPEN(partials);                                                                                \
+    OPEN(sinks);                                                                                   \
+    OPEN(out);                                                                                     \
+    const Results results = {sinks, out};                                                          \
+    SHARED(Desk, desk, 1);                                                                         \
+    const u32 sharers = (u32)size.heads / (u32)size.kv_heads;                                      \
+    const u32 crews = (sharers + TEAMS - 1) / TEAMS;                                               \
+    const u32 crew = (u32)group_id() / (u32)splits;                                                \
+    const u32 member = crew % crews * TEAMS + local_id() / TEAM;                                   \
+    OPEN_CONTEXT(c, crew / crews / (u32)size.kv_heads, crew / crews % (u32)size.kv_heads);         \
+    c.keys.dtype = c.values.dtype = cache_dtype;                                                   \
+    attend(q, rotation, &c, &size, member < sharers ? (i64)(crew / crews) * sharers + member : -1, \
+           splits == 1 ? -1 : (int)(group_id() % SPLITS), partials, &results, desk);               \
   }
 
 ATTEND_KERNEL(attend_f32, kF32)

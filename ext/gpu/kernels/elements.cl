@@ -22,7 +22,14 @@ typedef struct {
 
 // OpenCL cannot pass a pointer within a struct, so a tensor is three parameters until it is opened.
 #define TENSOR(name) GLOBAL u8 *name##_buffer, i64 name##_offset, i64 name##_dtype
-#define OPEN(name) const Tensor name = {name##_buffer + name##_offset, (int)name##_dtype}
+// A dialect whose kernels may start before their inputs are ready waits for those in
+// BEFORE_OPENING.
+#ifndef BEFORE_OPENING
+#define BEFORE_OPENING
+#endif
+#define OPEN(name) \
+  BEFORE_OPENING;  \
+  const Tensor name = {name##_buffer + name##_offset, (int)name##_dtype}
 #define AS(type, tensor) ((GLOBAL type*)(tensor).data)
 
 DEVICE i64 global_id(void) { return group_id() * GROUP + local_id(); }

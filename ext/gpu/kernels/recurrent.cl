@@ -48,6 +48,11 @@ DEVICE float length_of(LOCAL float* room, GLOBAL const float* vector, i64 size) 
   return sqrt(group_sum(room, squares) + 1e-6f);
 }
 
+DEVICE float decay_of(float speed, float log_rate) {
+  const float softplus = fmax(speed, 0.0f) + log1p(exp(-fabs(speed)));
+  return exp(-exp(log_rate) * softplus);
+}
+
 // A group takes TEAM columns of one head's state, and its teams share the rows of that state.
 KERNEL(delta_rule, TENSOR(qkv), TENSOR(a), TENSOR(b), TENSOR(log_rates), TENSOR(bias), CELLS,
        TENSOR(out), i64 key_heads, i64 heads, i64 key_size, i64 value_size) {
@@ -73,9 +78,8 @@ KERNEL(delta_rule, TENSOR(qkv), TENSOR(a), TENSOR(b), TENSOR(log_rates), TENSOR(
     GLOBAL const float* k = q + all_keys;
     const float q_length = length_of(room, q, key_size);
     const float k_length = length_of(room, k, key_size);
-    const float speed = load(a, row * heads + head) + load(bias, head);
-    const float softplus = fmax(speed, 0.0f) + log1p(exp(-fabs(speed)));
-    const float decay = exp(-exp(load(log_rates, head)) * softplus);
+    const float decay =
+        decay_of(load(a, row * heads + head) + load(bias, head), load(log_rates, head));
 
     float recalled = 0;
     for (i64 i = team; i < keys; i += TEAMS)

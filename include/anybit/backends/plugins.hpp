@@ -34,5 +34,13 @@ std::shared_ptr<Backend> load_plugin(const std::filesystem::path& file);
 /// The same, but a failure is in the status.
 PluginStatus try_plugin(const std::filesystem::path& file);
 
+/// Keeps the result of a plug-in's whole check, for this device, driver and build: how many times
+/// as fast as the CPU it was, or 0 if it failed. Above 1, it is the default in later processes.
+/// Gives whether that could be written. Not API.
+bool remember_speed(const Backend& backend, double ratio);
+/// The plug-ins that have found a GPU but have not been checked on it, while the CPU is the
+/// default. Each is given once for a device, a driver and a build. Not API.
+std::vector<std::string> take_unchecked_gpus();
+
 }  // namespace anybit
 #pragma GCC visibility pop

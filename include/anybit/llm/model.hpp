@@ -64,7 +64,8 @@ struct ModelOptions {
   /// model's whole context. Other models ignore it.
   bool long_context = false;
   /// The most tokens that go through the graph at once, from 128 to 16,384. More take more working
-  /// memory, and suit a GPU. It changes no result. With 0 it is `Model::kBatchTokens`.
+  /// memory, and suit a GPU. It changes no result. With 0 it is `Model::kBatchTokens`, and on a GPU
+  /// with 4 GB free `Model::kGpuBatchTokens`.
   std::int64_t batch_tokens = 0;
 };
 
@@ -178,6 +179,7 @@ class Model {
  public:
   /// The usual `ModelOptions::batch_tokens`. Longer inputs are fed in batches.
   static constexpr std::int64_t kBatchTokens = 256;
+  static constexpr std::int64_t kGpuBatchTokens = 2048;
   /// The most sequences that they belong to.
   static constexpr std::int64_t kBatchSequences = 64;
 

@@ -2,9 +2,12 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <random>
 #include <span>
 #include <vector>
+
+#include "anybit/core/function_ref.hpp"
 
 #pragma GCC visibility push(default)
 namespace anybit::llm {
@@ -39,6 +42,14 @@ struct SamplingContext {
   std::span<const std::uint32_t> allowed = {};
 };
 
+/// What the op `shortlist` gives for one row of logits. Not API.
+struct Shortlist {
+  std::span<const float> logits;
+  std::span<const std::int32_t> tokens;
+  std::span<const float> rest;
+  std::size_t vocab_size;
+};
+
 /// Picks tokens from logits. The same seed and logits give the same tokens.
 class Sampler {
  public:
@@ -47,6 +58,10 @@ class Sampler {
 
   /// Throws Error if a logit is NaN or +infinity, or no token is allowed.
   std::int32_t sample(std::span<const float> logits, const SamplingContext& context = {});
+  /// Gives the very token that `sample(logits(), context)` would, but calls `logits` only if the
+  /// shortlist leaves any doubt about it. Not API.
+  std::int32_t sample(const Shortlist& shortlist, FunctionRef<std::span<const float>()> logits,
+                      const SamplingContext& context = {});
 
  private:
   struct Candidate {
@@ -63,13 +78,29 @@ class Sampler {
     double weight;
   };
 
+  /// `draw` is the token's random number, from 0 to 1.
+  double draw_next();
+  std::int32_t choose(std::span<const float> logits, const SamplingContext& context, double draw);
+  std::optional<std::int32_t> choose(const Shortlist& list, const SamplingContext& context,
+                                     double draw);
+  std::span<Candidate> adjusted_candidates(const Shortlist& list, const SamplingContext& context);
+  float weight_of(float logit, float largest) const;
+  /// Lighter tokens cannot be chosen.
+  double least_weight() const;
+  bool keeps_all() const {
+    return options_.top_k == 0 && options_.top_p == 1 && options_.min_p == 0;
+  }
   std::size_t find_likeliest(std::span<const float> logits);
   void weigh(std::span<const float> logits, float largest, Part& part);
-  std::span<Candidate> keep_likeliest(double total);
+  std::span<Candidate> keep_likeliest(std::span<Candidate> kept, double total) const;
+  std::int32_t draw_from(std::span<Candidate> kept, double draw) const;
 
   SamplingOptions options_;
   std::mt19937_64 random_;
+  std::size_t vocab_size_ = 0;
   std::vector<float> adjusted_;
+  /// A shortlist as a whole row. Between calls it is all minus infinity.
+  std::vector<float> sparse_;
   std::vector<Part> parts_;
   std::vector<Candidate> candidates_;
 };

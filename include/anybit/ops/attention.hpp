@@ -36,10 +36,13 @@ struct Rope {
 /// `KvBytes`. Then each query head h reads places 0 to its own from kv head h / (heads / kv_heads).
 /// With sinks f32[heads], a head's softmax has that one more score, whose value is zero. The output
 /// has the dtype of q, and a value for each head.
+///
+/// With `rotation`, a table as `rope` takes it, q and k go through `rope` first, and must be f32.
+/// The planner joins those nodes for a backend that takes the result.
 struct PagedAttention {
   static constexpr std::string_view name = "paged_attention";
-  ANYBIT_INPUTS(q, k, v, key_cache, value_cache, positions, sequences, page_table, sinks);
-  static constexpr std::array by_rows{at.q, at.k, at.v, at.positions, at.sequences};
+  ANYBIT_INPUTS(q, k, v, key_cache, value_cache, positions, sequences, page_table, sinks, rotation);
+  static constexpr std::array by_rows{at.q, at.k, at.v, at.positions, at.sequences, at.rotation};
   static constexpr std::array updates{at.key_cache, at.value_cache};
   static constexpr std::array inspects{at.positions, at.sequences, at.page_table};
   /// Multiplies the scores; 1 / sqrt(d) if not set.
@@ -49,8 +52,10 @@ struct PagedAttention {
   /// If positive, a value has so many elements, up to d. Then v and its cache may be left out, and
   /// a key's first elements serve as its value, as in latent attention.
   std::int64_t value_size = 0;
-  ANYBIT_ATTRIBUTES(scale, window, value_size);
-  static constexpr std::array<std::string_view, 1> additions{"value_size"};
+  /// Unless it is `exact`, a backend may round q and the softmax's weights to f16.
+  Precision precision = Precision::exact;
+  ANYBIT_ATTRIBUTES(scale, window, value_size, precision);
+  static constexpr std::array<std::string_view, 2> additions{"value_size", "rotation"};
 
   OutputTypes infer(const Types& in) const;
   static void check_values(std::span<const Tensor> in);

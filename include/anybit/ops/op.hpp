@@ -16,6 +16,7 @@
 #include "anybit/ops/product.hpp"
 #include "anybit/ops/recurrent.hpp"
 #include "anybit/ops/scatter.hpp"
+#include "anybit/ops/shortlist.hpp"
 #include "anybit/ops/training.hpp"
 
 #pragma GCC visibility push(default)
@@ -37,7 +38,7 @@ using Op = std::variant<
     ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul, FusedLinear, QuantizedEmbedding,
     GatherColumns, PagedAttention, AddLora, SoftCap, ClampedSwiglu, ChooseExperts, RoutedMatmul,
     MixExperts, Sigmoid, CausalConv, DeltaRule, SelfAttention, RmsNormBackward, Gate, GateBackward,
-    CrossEntropy, LoraBranch, LoraBranchBackward, QuantizeInt5>;
+    CrossEntropy, LoraBranch, LoraBranchBackward, QuantizeInt5, Shortlist>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

@@ -33,7 +33,8 @@ struct QuantizedMatmul {
 
   WeightFormat format;
   Shape shape;
-  /// Without `rounds_floats`, `floats` and `backward` are multiplied exactly. So is `fp8`.
+  /// Without `rounds_floats`, weights in f32 and `backward` are multiplied exactly. Other `floats`
+  /// and `fp8` may meet rows in f16, but no integers.
   Precision precision = Precision::exact;
   bool backward = false;
   /// For x in bf16: lets a backend round the codebook to bf16, and use such instructions.

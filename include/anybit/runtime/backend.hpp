@@ -28,6 +28,8 @@ struct BackendCapabilities {
   bool cache = false;            ///< Continues from a prefix state.
   bool portable_state = false;   ///< Exports and imports that state as bytes.
   bool batch_dependent = false;  ///< A row's last bits may depend on how many rows there are.
+  bool gpu = false;              ///< Runs on a GPU.
+  bool replays = false;          ///< A series that has run before costs the host one call.
 };
 
 /// What a backend knows after a prefix of tokens. It is immutable and owns what it points to.
@@ -135,6 +137,11 @@ class Backend {
   virtual std::string why_not(const ir::Node& node, InputTypes inputs) const;
   /// For a node that it supports: whether another backend does the work.
   virtual bool delegates(const ir::Node& /*node*/, InputTypes /*inputs*/) const { return false; }
+  /// For a node that it supports, with constant weights: the device memory that those take once it
+  /// has packed them, or 0 if it keeps them as they are.
+  virtual std::size_t packed_bytes(const ir::Node& /*node*/, InputTypes /*inputs*/) const {
+    return 0;
+  }
   /// For tensor backends, and only for a node that they support.
   virtual std::unique_ptr<Kernel> prepare(const KernelRequest& request) const;
 

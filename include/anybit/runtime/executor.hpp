@@ -49,9 +49,10 @@ class Plan {
   /// What becomes of nodes whose weights their device has no room for.
   enum class Overflow : bool { throws, to_host };
 
-  /// Each constant is freed as soon as it has been folded or packed, so move the graph in.
+  /// Each constant is freed as soon as it has been folded or packed, so move the graph in. With
+  /// `to_host`, experts get only what a device has left after all other weights and `state_bytes`.
   Plan(ir::Graph graph, const Registry& registry, const Progress& progress = {},
-       Overflow overflow = Overflow::throws);
+       Overflow overflow = Overflow::throws, std::size_t state_bytes = 0);
   Plan(Plan&&) noexcept;
   ~Plan();
 
@@ -69,6 +70,10 @@ class Plan {
   /// Where the graph's input number `index` must be. That is the host (null), except for one that
   /// is changed in place, such as a KV cache: it stays with the backend that changes it.
   Device* input_device(std::size_t index) const;
+  /// The device on which the graph's output number `index` may be left; null if there is none.
+  Device* output_device(std::size_t index) const;
+  /// Whether a run is one series, on a backend that replays such.
+  bool is_replayed() const;
 
  private:
   friend class Executor;
@@ -90,10 +95,13 @@ class Executor {
  public:
   explicit Executor(std::shared_ptr<const Plan> plan);
 
-  /// Writes into `outputs`, which are on the host, in the graph's order. Allocates nothing.
+  /// Writes into `outputs`, which are on the host, in the graph's order. Allocates nothing. One
+  /// that has an `output_device` may be undefined, and is then not copied.
   void run(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   /// The same, into new tensors.
   std::vector<Tensor> run(std::span<const Tensor> inputs);
+  /// An output on its `output_device`, as the last run has left it.
+  const Tensor& device_output(std::size_t index) const;
 
  private:
   void bind_inputs(std::span<const Tensor> inputs);

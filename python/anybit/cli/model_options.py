@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
 import anybit
+from anybit import _core
 from anybit.cli.output import note
 
 
@@ -97,7 +98,7 @@ def add_model_arguments(
         "--batch-tokens",
         type=between(128, 16384),
         metavar="N",
-        help="the most tokens that go through the model at once (default: 256; a GPU wants 2048)",
+        help="the most tokens that go through the model at once (default: 256; 2048 on a GPU)",
     )
     group.add_argument("--backend", help="a tensor backend that `anybit info` lists")
     add_source_arguments(group)
@@ -150,5 +151,10 @@ def load_model(
     if model.already_quantized and args.quant not in (None, "auto", model.quant):
         note(
             f"the checkpoint is already {model.quant} and runs as it is stored, not as {args.quant}"
+        )
+    if args.backend is None and (gpus := _core.take_unchecked_gpus()):
+        note(
+            f"a GPU was found, but the CPU runs the model. Run `anybit check {gpus[0]}` once: "
+            "if the GPU passes and is faster, it becomes the default"
         )
     return model

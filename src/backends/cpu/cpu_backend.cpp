@@ -13,6 +13,7 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const InstructionSet& set) : set_(set), kernels_(set.extensions) {
     add_movement(kernels_);
+    add_shortlist(kernels_);
     for (const auto add :
          {add_elementwise, add_normalization, add_products, add_experts, add_int8_products,
           add_attention, add_recurrent, add_four_bit, add_blockwise, add_int8, add_optimizer,
@@ -20,6 +21,7 @@ class CpuBackend final : public Backend {
       add(kernels_, set.target);
     }
     add_lora(kernels_);
+    add_rotated_attention(kernels_);
   }
 
   std::string name() const override { return "cpu"; }

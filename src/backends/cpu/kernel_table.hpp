@@ -106,8 +106,10 @@ void add_training(KernelTable& table, Target target);
 void add_thin_products(KernelTable& table, Target target);
 /// Ops that only move data, and are the same on every instruction set.
 void add_movement(KernelTable& table);
-/// It is made of kernels that the table has by then.
+void add_shortlist(KernelTable& table);
+/// These are made of kernels that the table has by then.
 void add_lora(KernelTable& table);
+void add_rotated_attention(KernelTable& table);
 
 /// A cast from or to an integer dtype.
 void cast_integers(const Tensor& x, const Tensor& out);

@@ -136,6 +136,17 @@ void attend(const ops::PagedAttention& op, In<ops::PagedAttention> in,
 }  // namespace
 
 void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor& out) {
+  if (in.rotation.defined()) {
+    const auto turned = [&](const Tensor& x) {
+      Tensor result = Tensor::empty(x.type());
+      run(ops::Rope{}, {x, in.rotation}, result);
+      return result;
+    };
+    return run(op,
+               {turned(in.q), turned(in.k), in.v, in.key_cache, in.value_cache, in.positions,
+                in.sequences, in.page_table, in.sinks, Tensor()},
+               out);
+  }
   ops::PagedAttention::for_each_sequence(
       in, [&](const ops::PagedAttention::Rows& rows) { attend(op, in, rows, out); });
 }

@@ -27,6 +27,7 @@ void run(const ops::Softmax& op, In<ops::Softmax> in, const Tensor& out);
 void run(const ops::RmsNorm& op, In<ops::RmsNorm> in, const Tensor& out);
 void run(const ops::LayerNorm& op, In<ops::LayerNorm> in, const Tensor& out);
 void run(const ops::ScaleColumns& op, In<ops::ScaleColumns> in, const Tensor& out);
+void run(const ops::Shortlist& op, In<ops::Shortlist> in, Out<ops::Shortlist> out);
 
 void run(const ops::Matmul& op, In<ops::Matmul> in, const Tensor& out);
 void run(const ops::AddLora& op, In<ops::AddLora> in, const Tensor& out);

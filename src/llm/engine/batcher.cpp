@@ -18,8 +18,7 @@ Batcher::Batcher(const Model& model, BatchRunner& runner, EngineOptions options,
     : runner_(runner),
       pool_(runner.pool()),
       options_(std::move(options)),
-      logits_(Tensor::empty(DType::f32,
-                            {static_cast<std::int64_t>(logit_rows), model.info().vocab_size})),
+      logits_(model, static_cast<std::int64_t>(logit_rows)),
       speculator_(options_.speculation, model) {}
 
 EngineStats Batcher::stats() const {
@@ -179,7 +178,7 @@ std::vector<Batcher::Part> Batcher::choose_parts() {
 
   std::vector<Part> parts;
   auto rows = static_cast<std::size_t>(pool_.info.batch_tokens);
-  auto logit_rows = static_cast<std::size_t>(logits_.shape()[0]);
+  auto logit_rows = static_cast<std::size_t>(logits_.most_rows());
   const auto add = [&](RequestId id, const Job& job) {
     const std::size_t start = job.state->computed();
     const std::size_t first_wanted = job.sequence.first_wanted();
@@ -231,7 +230,7 @@ void Batcher::run(std::span<const Part> parts) {
   ++steps_;
   const Stopwatch watch;
   try {
-    runner_.run(pieces, logits_.slice(0, static_cast<std::int64_t>(wanted)));
+    logits_.compute(runner_, pieces, static_cast<std::int64_t>(wanted));
   } catch (...) {
     for (const Part& part : parts) fail(part.id);
     return;
@@ -242,7 +241,7 @@ void Batcher::run(std::span<const Part> parts) {
   for (const Part& part : parts) {
     const auto count = static_cast<std::int64_t>(part.piece.wanted);
     try {
-      take(part.id, logits_.slice(first, count));
+      take(part.id, first, count);
     } catch (...) {  // A filter may throw anything.
       fail(part.id);
     }
@@ -250,10 +249,10 @@ void Batcher::run(std::span<const Part> parts) {
   }
 }
 
-void Batcher::take(RequestId id, const Tensor& logits) {
+void Batcher::take(RequestId id, std::int64_t first_row, std::int64_t rows) {
   Job& job = running_.at(id);
   const bool had_answer = job.sequence.has_answer();
-  const std::size_t right = job.sequence.take(logits, job.state->computed());
+  const std::size_t right = job.sequence.take(logits_, first_row, rows, job.state->computed());
   if (right < job.state->computed()) job.state->rewind(right);
   job.state->share();
   report(id, had_answer);

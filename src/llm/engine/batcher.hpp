@@ -56,7 +56,7 @@ class Batcher {
   void release(RequestId id, Job& job);
   std::vector<Part> choose_parts();
   void run(std::span<const Part> parts);
-  void take(RequestId id, const Tensor& logits);
+  void take(RequestId id, std::int64_t first_row, std::int64_t rows);
   void report(RequestId id, bool had_answer);
   /// In a `catch` block.
   void fail(RequestId id);
@@ -65,7 +65,7 @@ class Batcher {
   BatchRunner& runner_;
   StatePool& pool_;
   EngineOptions options_;
-  Tensor logits_;
+  LogitRows logits_;
   Speculator speculator_;
   Jobs waiting_;
   Jobs running_;

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "anybit/core/memory.hpp"
+#include "core/allocator.hpp"
 #include "core/text.hpp"
 #include "llm/engine/batcher.hpp"
 
@@ -13,8 +14,22 @@ namespace {
 /// The most rows of a step that get logits: two for each sequence.
 constexpr std::size_t kLogitRows = 2 * Model::kBatchSequences;
 
+/// Half of the free memory, or most of what the device has left if the state is there.
+std::size_t usual_budget(const Model& model) {
+  const std::size_t limit = get_memory_limit();
+  std::size_t budget = (limit - std::min(limit, get_memory_by_device().front().figures.active)) / 2;
+  for (const StateTensor& state : model.info().state) {
+    const Device* device = model.plan()->input_device(state.input);
+    if (device == nullptr) continue;
+    const std::size_t room = room_on(device);
+    budget = std::min(budget, (room - std::min(room, model.plan()->arena_bytes())) / 4 * 3);
+  }
+  return budget;
+}
+
 /// With the budget decided. It is whole pages.
-EngineOptions checked(const ModelInfo& info, EngineOptions options) {
+EngineOptions checked(const Model& model, EngineOptions options) {
+  const ModelInfo& info = model.info();
   const auto check = [](const char* name, std::int64_t value, std::int64_t most) {
     if (value < 1 || value > most)
       throw InvalidArgument(concat(name, " is ", value, ", but must be from 1 to ", most));
@@ -22,9 +37,7 @@ EngineOptions checked(const ModelInfo& info, EngineOptions options) {
   check("parallel", options.parallel, Model::kBatchSequences);
   check("prompt_piece", options.prompt_piece, std::max(info.batch_tokens, Model::kBatchTokens));
   const std::size_t page = std::max<std::size_t>(info.slot_bytes(StateKind::pages), 1);
-  const std::size_t limit = get_memory_limit();
-  const std::size_t left = limit - std::min(limit, get_memory_by_device().front().figures.active);
-  if (options.memory == 0) options.memory = std::max(left / 2, page);
+  if (options.memory == 0) options.memory = std::max(usual_budget(model), page);
   if (options.memory < page) {
     throw InvalidArgument(concat("the memory budget is ", options.memory, " bytes, but ",
                                  kPageTokens, " tokens take ", page));
@@ -67,7 +80,7 @@ struct Engine::State {
 
 Engine::Engine(std::shared_ptr<const Model> model, const EngineOptions& options) {
   if (!model) throw InvalidArgument("engine: the model is null");
-  const EngineOptions settled = checked(expect_generator(model).info(), options);
+  const EngineOptions settled = checked(expect_generator(model), options);
   state_ = std::make_unique<State>(std::move(model), settled, options.memory != 0);
 }
 

@@ -71,7 +71,8 @@ void Sequence::score_prompt(const Tensor& rows) {
     throw Error("the model gave a logit that is not finite; its weights are damaged");
 }
 
-bool Sequence::pick(std::span<const float> logits) {
+bool Sequence::pick(const std::optional<Shortlist>& shortlist,
+                    FunctionRef<std::span<const float>()> logits) {
   const auto stop = [&](StopReason reason) {
     stats_.stop_reason = reason;
     return false;
@@ -81,8 +82,10 @@ bool Sequence::pick(std::span<const float> logits) {
     allowed_.assign(static_cast<std::size_t>(ceil_div(vocab_size_, 32)), ~0U);
     filter_(answer(), allowed_);
   }
+  const SamplingContext context{tokens().first(prompt_length_), answer(), allowed_};
+  const std::span<const float> all = shortlist && !logprobs_ ? std::span<const float>() : logits();
   std::int32_t token =
-      sampler_.sample(logits, {tokens().first(prompt_length_), answer(), allowed_});
+      all.empty() ? sampler_.sample(*shortlist, logits, context) : sampler_.sample(all, context);
   stats_.decode_steps += has_answer() ? 1 : 0;
   if (std::ranges::count(end_tokens_, token) != 0) {
     const auto other = instead_of_end_ ? instead_of_end_() : std::nullopt;
@@ -91,7 +94,7 @@ bool Sequence::pick(std::span<const float> logits) {
       throw InvalidArgument(concat("instead_of_end gave ", token, ", which is no token"));
   }
 
-  news_.tokens.push_back(logprobs_ ? score_token(logits, token, *logprobs_) : ScoredToken{token});
+  news_.tokens.push_back(logprobs_ ? score_token(all, token, *logprobs_) : ScoredToken{token});
   const bool guessed = length_ < tokens_.size() && tokens_[length_] == token;
   if (!guessed) {
     drop_drafts();
@@ -103,18 +106,20 @@ bool Sequence::pick(std::span<const float> logits) {
   return length_ > context_ ? stop(StopReason::context_full) : guessed;
 }
 
-std::size_t Sequence::take(const Tensor& logits, std::size_t end) {
-  const std::int64_t count = logits.size() / vocab_size_;
-  const Tensor rows = logits.reshape({count, vocab_size_});
+std::size_t Sequence::take(const LogitRows& logits, std::int64_t first_row, std::int64_t count,
+                           std::size_t end) {
   const std::size_t first = end - static_cast<std::size_t>(count);
   const auto of_prompt = static_cast<std::int64_t>(std::clamp(length_ - 1, first, end) - first);
-  if (of_prompt > 0) score_prompt(rows.slice(0, of_prompt));
+  if (of_prompt > 0) score_prompt(logits.fetch(first_row, of_prompt));
   stats_.guessed += static_cast<std::int64_t>(tokens_.size() - length_);
   for (std::int64_t row = of_prompt; row < count; ++row) {
-    const std::span<const float> own = rows.slice(row, 1).span<float>();
+    const auto fetch = [&]() -> std::span<const float> {
+      return logits.fetch(first_row + row, 1).span<float>();
+    };
     if (!poll_filter(kMaskPatience)) {
+      const std::span<const float> own = fetch();
       waiting_logits_.assign(own.begin(), own.end());
-    } else if (pick(own)) {
+    } else if (pick(logits.shortlist(first_row + row), fetch)) {
       continue;
     }
     drop_drafts();
@@ -125,7 +130,8 @@ std::size_t Sequence::take(const Tensor& logits, std::size_t end) {
 
 bool Sequence::resume() {
   if (!poll_filter(0)) return false;
-  pick(std::exchange(waiting_logits_, {}));
+  const std::vector<float> logits = std::exchange(waiting_logits_, {});
+  pick(std::nullopt, [&] { return std::span(logits); });
   return true;
 }
 

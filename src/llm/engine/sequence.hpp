@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "anybit/llm/request.hpp"
+#include "llm/engine/logit_rows.hpp"
 
 namespace anybit::llm {
 
@@ -42,10 +43,11 @@ class Sequence {
   void add_draft(std::int32_t token) { tokens_.push_back(token); }
   void drop_drafts() { tokens_.resize(length_); }
 
-  /// Takes the logits of the last positions before `end`, from `first_wanted` on. It picks tokens
-  /// as if there were no drafts, for as long as they agree. Gives how many positions were computed
-  /// from the right tokens.
-  std::size_t take(const Tensor& logits, std::size_t end);
+  /// Takes the logits of the last `count` positions before `end`, from `first_wanted` on. It picks
+  /// tokens as if there were no drafts, for as long as they agree. Gives how many positions were
+  /// computed from the right tokens.
+  std::size_t take(const LogitRows& logits, std::int64_t first_row, std::int64_t count,
+                   std::size_t end);
   /// Lets the filter begin on its next mask.
   void start_filter() const { poll_filter(0); }
   /// Whether `take` has kept the last position's logits, since the filter's mask was not there.
@@ -62,7 +64,8 @@ class Sequence {
  private:
   void score_prompt(const Tensor& rows);
   /// Gives whether the token is the next draft token.
-  bool pick(std::span<const float> logits);
+  bool pick(const std::optional<Shortlist>& shortlist,
+            FunctionRef<std::span<const float>()> logits);
   bool poll_filter(double seconds) const {
     return !filter_poll_ || filter_poll_(answer(), seconds);
   }

@@ -132,15 +132,6 @@ class DiskTier final : public Tier {
     fs::file_time_type time;
   };
 
-  static void make_private_folder(const fs::path& folder) {
-    if (mkdir(folder.c_str(), 0700) == 0 || errno == EEXIST) return;
-    if (errno == ENOENT && folder.has_relative_path()) {
-      make_private_folder(folder.parent_path());
-      if (mkdir(folder.c_str(), 0700) == 0 || errno == EEXIST) return;
-    }
-    throw_file_error("make", folder, errno);
-  }
-
   /// Until `room` bytes are free. Gives the bytes that remain.
   std::size_t remove_oldest(std::size_t room) const {
     const auto abandoned = fs::file_time_type::clock::now() - std::chrono::minutes(10);

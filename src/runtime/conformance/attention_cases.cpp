@@ -167,4 +167,37 @@ void add_attention_cases(Cases& cases) {
   }
 }
 
+void add_fused_attention_cases(Cases& cases) {
+  using Op = ops::PagedAttention;
+  constexpr std::array<AttentionShape, 10> kShapes{{{0, 1, 1, 1, 16, 0},
+                                                    {2, 4, 2, 1, 32, 0},
+                                                    {3, 37, 6, 2, 64, 0},
+                                                    {250, 13, 3, 1, 80, 0},
+                                                    {600, 1, 8, 2, 128, 0},
+                                                    {120, 11, 26, 1, 16, 0},
+                                                    {28, 9, 2, 1, 256, 0},
+                                                    {100, 80, 2, 1, 32, 40},
+                                                    {530, 2, 4, 2, 32, 300},
+                                                    {4220, 70, 1, 1, 16, 0}}};
+  for (const DType cache_dtype : {DType::f16, DType::i8}) {
+    for (const AttentionShape& shape : kShapes) {
+      Case test = paged_case(cases, DType::f32, cache_dtype, shape);
+      // A NaN in the first sequence's last token must not reach the tokens before it.
+      store(test.inputs[Op::at.v], shape.tokens * shape.kv_heads * shape.head_size - 1, NAN);
+      Case turned = test;
+      std::get<Op>(test.op).precision = Precision::fast;
+      test.slack = [](std::size_t index, std::int64_t, double) { return index == 0 ? 0x1p-9 : 0; };
+      cases.add(test);
+
+      // With these for cosines and sines, every backend stores the same keys.
+      if (cases.coin()) turned = test;
+      turned.inputs.resize(Op::inputs.size());
+      const std::int64_t tokens = turned.inputs[Op::at.q].shape()[0];
+      turned.inputs[Op::at.rotation] =
+          cases.uniform(DType::f32, {tokens, 2, shape.head_size / 2}, -1, 1);
+      cases.add(turned);
+    }
+  }
+}
+
 }  // namespace anybit::conformance

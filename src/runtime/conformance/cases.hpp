@@ -108,5 +108,8 @@ void add_scatter_cases(Cases& cases);
 void add_product_cases(Cases& cases);
 void add_recurrent_cases(Cases& cases);
 void add_training_cases(Cases& cases);
+void add_shortlist_cases(Cases& cases);
+/// With a rotation, and at a precision that allows f16.
+void add_fused_attention_cases(Cases& cases);
 
 }  // namespace anybit::conformance

@@ -251,6 +251,8 @@ std::vector<OpConformance> check_conformance(const Backend& backend, const Backe
   conformance::add_product_cases(cases);
   conformance::add_recurrent_cases(cases);
   conformance::add_training_cases(cases);
+  conformance::add_shortlist_cases(cases);
+  conformance::add_fused_attention_cases(cases);
 
   std::vector<ops::Op> wanted = options.ops.empty() ? ops::tensor_ops() : std::vector<ops::Op>();
   for (const std::string& name : options.ops) wanted.push_back(ops::parse(name));

@@ -4,8 +4,11 @@
 //             ├─ product ────────────────┘     │
 //             └─ product                    residual
 //
+// Attention takes the `rope` of its queries and of its keys.
+//
 // A node joins only if it is on the same backend, and nothing outside reads what would vanish.
 #include <algorithm>
+#include <utility>
 
 #include "ops/product_parts.hpp"
 #include "runtime/planner/rewrites.hpp"
@@ -44,6 +47,7 @@ class Fuser {
   std::vector<PlacedNode> run() && {
     for (std::size_t i = 0; i < nodes_.size(); ++i) {
       if (is_product(i, i)) fuse_from(i);
+      if (std::holds_alternative<ops::PagedAttention>(nodes_[i].node.op)) take_ropes(i);
     }
     std::vector<PlacedNode> kept;
     for (std::size_t i = 0; i < nodes_.size(); ++i) {
@@ -198,6 +202,35 @@ class Fuser {
       gone_[member] = member != c.place;
     }
     nodes_[c.place] = std::move(fused);
+  }
+
+  void take_ropes(std::size_t index) {
+    constexpr auto kAt = ops::PagedAttention::at;
+    PlacedNode& attention = nodes_[index];
+    ir::Node node = attention.node;
+    std::vector<std::size_t> ropes;
+    for (const std::size_t input : {kAt.q, kAt.k}) {
+      const Value& value = values_[node.inputs[input].index];
+      if (!value.producer || value.is_result || value.readers.size() != 1 ||
+          !can_join(*value.producer, index))
+        return;
+      const ir::Node& rope = nodes_[ropes.emplace_back(*value.producer)].node;
+      if (!std::holds_alternative<ops::Rope>(rope.op)) return;
+      const ValueId table = rope.inputs[ops::Rope::at.table];
+      const ValueId earlier = std::exchange(node.inputs[kAt.rotation], table);
+      if (earlier != (input == kAt.q ? ValueId{} : table)) return;
+      node.inputs[input] = rope.inputs[ops::Rope::at.x];
+    }
+    const TensorType& q = graph_.type(node.inputs[kAt.q]);
+    const auto size =
+        ops::PagedAttention{}.extents(q.shape, graph_.type(node.inputs[kAt.key_cache]));
+    if (q.dtype != DType::f32 ||
+        2 * graph_.type(node.inputs[kAt.rotation]).shape[2] != size.head_size ||
+        !runs_itself(*attention.backend, node, graph_.input_types(node)))
+      return;
+    for (const std::size_t rope : ropes) gone_[rope] = true;
+    attention.stands_for = {"rope", "rope", "paged_attention"};
+    attention.node = std::move(node);
   }
 
   const ir::Graph& graph_;

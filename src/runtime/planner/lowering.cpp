@@ -1,6 +1,6 @@
 #include <algorithm>
+#include <utility>
 
-#include "core/text.hpp"
 #include "ops/product_parts.hpp"
 #include "runtime/planner/rewrites.hpp"
 
@@ -33,6 +33,15 @@ Values lower(const ops::FusedLinear& op, const ir::Node& node, ir::Graph& graph)
   return y;
 }
 
+Values lower(const ops::PagedAttention& op, const ir::Node& node, ir::Graph& graph) {
+  constexpr auto kAt = ops::PagedAttention::at;
+  Values in = node.inputs;
+  const ValueId table = std::exchange(in[kAt.rotation], {});
+  if (!table) return {};
+  for (const std::size_t i : {kAt.q, kAt.k}) in[i] = graph.add(ops::Rope{}, {in[i], table});
+  return {graph.add(op, in)};
+}
+
 /// The nodes that say the same in smaller ops, and write the same outputs; none if there are none.
 std::vector<ir::Node> lowered(const ir::Node& node, ir::Graph& graph) {
   const Values results = std::visit(
@@ -51,11 +60,7 @@ std::vector<ir::Node> lowered(const ir::Node& node, ir::Graph& graph) {
 
 class Placer {
  public:
-  Placer(ir::Graph& graph, const Registry& registry, DeviceBudget* budget)
-      : graph_(graph), registry_(registry), budget_(budget) {
-    for (const auto& [backend, priority, use] : registry.entries()) {
-      if (backend->device() == nullptr) on_host_.add(backend, priority, use);
-    }
+  Placer(ir::Graph& graph, const Registry& registry) : graph_(graph), registry_(registry) {
     for (std::size_t i = 0; i < graph.value_count(); ++i)
       constant_.push_back(graph.info({i}).origin == ir::Graph::Origin::constant);
   }
@@ -69,21 +74,11 @@ class Placer {
     PlacedNode& placed = nodes.emplace_back(PlacedNode{node, nullptr, {}, folded, stands_for});
     for (const ValueId output : node.outputs) constant_[output.index] = folded;
     placed.backend = registry_.select(node, graph_.input_types(node), &placed.declined);
-    keep_to_budget(placed);
   }
 
   std::vector<PlacedNode> nodes;
 
  private:
-  void keep_to_budget(PlacedNode& placed) const {
-    const Device* device = placed.backend->device();
-    if (budget_ == nullptr || device == nullptr) return;
-    const char* objection = budget_->objection(*device, graph_, placed.node, constant_);
-    if (objection == nullptr) return;
-    placed.declined.push_back(concat(placed.backend->name(), ": ", objection));
-    placed.backend = on_host_.select(placed.node, graph_.input_types(placed.node));
-  }
-
   bool folds(const ir::Node& node) {
     constant_.resize(graph_.value_count());
     // An output of the graph has to be written on every run.
@@ -112,17 +107,14 @@ class Placer {
 
   ir::Graph& graph_;
   const Registry& registry_;
-  Registry on_host_;
-  DeviceBudget* budget_;
   /// By value.
   std::vector<bool> constant_;
 };
 
 }  // namespace
 
-std::vector<PlacedNode> place_nodes(ir::Graph& graph, const Registry& registry,
-                                    DeviceBudget* budget) {
-  Placer placer(graph, registry, budget);
+std::vector<PlacedNode> place_nodes(ir::Graph& graph, const Registry& registry) {
+  Placer placer(graph, registry);
   for (const ir::Node& node : graph.take_nodes()) placer.place(node);
   return std::move(placer.nodes);
 }

@@ -23,12 +23,12 @@ std::shared_ptr<const Tensor> share_on(Device* device, const Tensor& constant,
 
 }  // namespace
 
-Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress, Overflow overflow)
+Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress, Overflow overflow,
+           std::size_t state_bytes)
     : graph_(std::move(graph)) {
-  DeviceBudget budget;
-  std::vector<PlacedNode> nodes =
-      place_nodes(graph_, registry, overflow == Overflow::to_host ? &budget : nullptr);
-  overflow_bytes_ = budget.refused();
+  std::vector<PlacedNode> nodes = place_nodes(graph_, registry);
+  if (overflow == Overflow::to_host)
+    overflow_bytes_ = fit_to_devices(graph_, registry, nodes, state_bytes);
   for (const PlacedNode& placed : nodes) {
     if (!placed.folded) arithmetic_ += concat("\n", placed.backend->arithmetic());
   }
@@ -126,6 +126,15 @@ std::size_t Plan::arena_bytes() const {
 
 Device* Plan::input_device(std::size_t index) const {
   return map_->device_of(map_->graph_inputs.at(index));
+}
+
+Device* Plan::output_device(std::size_t index) const {
+  return map_->device_of(map_->output_sources.at(index));
+}
+
+bool Plan::is_replayed() const {
+  return !steps_.empty() && steps_.front().backend->capabilities().replays &&
+         std::ranges::all_of(std::span(map_->steps).subspan(1), &SlotMap::StepSlots::continues);
 }
 
 }  // namespace anybit

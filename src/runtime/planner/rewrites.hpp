@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "anybit/runtime/registry.hpp"
-#include "runtime/planner/device_budget.hpp"
 
 namespace anybit {
 
@@ -32,12 +31,16 @@ inline bool runs_itself(const Backend& backend, const ir::Node& node, InputTypes
   return backend.supports(node, inputs) && !backend.delegates(node, inputs);
 }
 
-/// Takes the nodes out of the graph, and gives each a backend, lowering it if need be. With a
-/// `budget`, what does not fit its device goes to a backend on the host.
-std::vector<PlacedNode> place_nodes(ir::Graph& graph, const Registry& registry,
-                                    DeviceBudget* budget);
+/// Takes the nodes out of the graph, and gives each a backend, lowering it if need be.
+std::vector<PlacedNode> place_nodes(ir::Graph& graph, const Registry& registry);
 
-/// Gathers products with what surrounds them into `FusedLinear`, where their backend has that.
+/// Gives the nodes whose weights do not fit their devices to backends on the host, and returns the
+/// bytes of those weights. `state_bytes` is as `Plan` takes it.
+std::size_t fit_to_devices(const ir::Graph& graph, const Registry& registry,
+                           std::span<PlacedNode> nodes, std::size_t state_bytes);
+
+/// Gathers products with what surrounds them into `FusedLinear`, and `Rope` into attention, where
+/// their backend has that.
 std::vector<PlacedNode> fuse_nodes(const ir::Graph& graph, std::vector<PlacedNode> nodes);
 
 }  // namespace anybit

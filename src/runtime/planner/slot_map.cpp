@@ -114,8 +114,7 @@ void for_each_slot(const SlotMap::StepSlots& used, const Visitor& visitor) {
 }  // namespace
 
 SlotMap::SlotMap(const ir::Graph& graph, const std::vector<Plan::Step>& plan_steps,
-                 FunctionRef<bool(ir::ValueId)> is_constant)
-    : graph_outputs(graph.outputs().size()) {
+                 FunctionRef<bool(ir::ValueId)> is_constant) {
   Tracker tracker(*this, graph, is_constant);
   const std::map<std::size_t, Device*> homes = homes_of_state(plan_steps);
   for (const ir::ValueId input : graph.inputs()) {
@@ -133,7 +132,6 @@ SlotMap::SlotMap(const ir::Graph& graph, const std::vector<Plan::Step>& plan_ste
     }
   }
 
-  const std::vector<ir::ValueId>& results = graph.outputs();
   for (const Plan::Step& step : plan_steps) {
     const ir::Node& node = step.node;
     StepSlots used{tracker.arena_of(step.backend->device()), std::exchange(uploads, {})};
@@ -145,15 +143,16 @@ SlotMap::SlotMap(const ir::Graph& graph, const std::vector<Plan::Step>& plan_ste
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
       if (node.inputs[i] && ops::updates(node.op, i)) tracker.changed(used.inputs[i], used.after);
     }
-    for (const ir::ValueId output : node.outputs) {
+    for (const ir::ValueId output : node.outputs)
       used.outputs.push_back(tracker.add_slot(output, used.arena, true));
-      const auto result = std::find(results.begin(), results.end(), output);
-      if (result == results.end()) continue;
-      const std::size_t slot = tracker.fetch(output, kHost, used.after);
-      slots[slot].temporary = false;
-      graph_outputs[static_cast<std::size_t>(result - results.begin())] = slot;
-    }
     steps.push_back(std::move(used));
+  }
+  // The outputs come back last, for the same reason.
+  for (const ir::ValueId output : graph.outputs()) {
+    std::vector<Copy>& downloads = steps.back().after;
+    const std::size_t before = downloads.size();
+    slots[graph_outputs.emplace_back(tracker.fetch(output, kHost, downloads))].temporary = false;
+    output_sources.push_back(downloads.size() > before ? downloads.back().from : kNoSlot);
   }
 }
 

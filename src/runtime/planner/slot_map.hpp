@@ -64,6 +64,8 @@ struct SlotMap {
   std::vector<StepSlots> steps;
   std::vector<std::size_t> graph_inputs;
   std::vector<std::size_t> graph_outputs;
+  /// For an output that is copied to the host only at the end, where it is made; else `kNoSlot`.
+  std::vector<std::size_t> output_sources;
 };
 
 }  // namespace anybit

@@ -30,6 +30,8 @@ void check_complete(const anybit_plugin& t) {
     need(t.release_state && t.state_key, "release_state or state_key");
   if (declares(ANYBIT_PLUGIN_PORTABLE_STATE))
     need(t.export_state && t.import_state, "export_state or import_state");
+  if (t.packed_bytes || t.pack)
+    need(t.packed_bytes && t.pack && t.allocate, "one of packed_bytes, pack and allocate");
   if (t.allocate || t.free_buffer || t.upload || t.download || t.copy) {
     need(t.allocate && t.free_buffer && t.upload && t.download && t.copy,
          "one of allocate, free_buffer, upload, download and copy");

@@ -71,7 +71,7 @@ void check_whole([[maybe_unused]] const fs::path& path) {
 
 }  // namespace
 
-std::vector<fs::path> find_libraries() {
+std::vector<fs::path> listed_libraries() {
   std::vector<fs::path> files;
   std::istringstream listed(environment("ANYBIT_BACKEND_PLUGINS").value_or(""));
   for (std::string item; std::getline(listed, item, ':');) {
@@ -84,6 +84,11 @@ std::vector<fs::path> find_libraries() {
       files.push_back(path);
     }
   }
+  return files;
+}
+
+std::vector<fs::path> installed_libraries() {
+  std::vector<fs::path> files;
   if (const fs::path home = own_binary().parent_path(); !home.empty()) {
     add_folder(home.filename() == "bin" ? home.parent_path() / ANYBIT_LIBRARY_FOLDER / kFolder
                                         : home / kFolder,

@@ -8,9 +8,10 @@
 
 namespace anybit::plugin {
 
-/// What ANYBIT_BACKEND_PLUGINS names, and then what is in the install's own folder. A folder stands
-/// for its libraries, in alphabetical order. The paths are absolute, and need not exist.
-std::vector<std::filesystem::path> find_libraries();
+/// Those that ANYBIT_BACKEND_PLUGINS names, in its order.
+std::vector<std::filesystem::path> listed_libraries();
+/// Those in the install's own folder. It never looks in the working directory.
+std::vector<std::filesystem::path> installed_libraries();
 
 /// Loads a library for good and starts its plug-in. Throws an Error that says why not.
 const anybit_plugin& open_library(const std::filesystem::path& file);

@@ -96,8 +96,11 @@ NodeView::NodeView(const ops::Op& op, std::span<const anybit_plugin_attribute> a
            .output_count = outputs.size(),
            .scratch = describe(TensorType{DType::u8, {0}}),
            .input_names = ops::input_names(op).data(),
-           .output_names = ops::output_names(op).data()};
+           .output_names = ops::output_names(op).data(),
+           .packed = describe(TensorType{DType::u8, {0}})};
 }
+
+void NodeView::bind_packed(const Tensor& packed) { node_.packed = describe(packed); }
 
 void NodeView::bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                     const Tensor& scratch) {

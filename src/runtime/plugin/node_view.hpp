@@ -24,6 +24,8 @@ class NodeView {
   /// For a run. An input without data keeps the type that it was prepared with.
   void bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs, const Tensor& scratch);
 
+  void bind_packed(const Tensor& packed);
+
   const anybit_plugin_node* get() const { return &node_; }
 
  private:

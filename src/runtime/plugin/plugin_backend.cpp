@@ -2,9 +2,11 @@
 
 #include <utility>
 
+#include "core/allocator.hpp"
 #include "core/text.hpp"
 #include "runtime/plugin/connection.hpp"
 #include "runtime/plugin/node_view.hpp"
+#include "runtime/weight_store.hpp"
 
 namespace anybit::plugin {
 namespace {
@@ -60,14 +62,16 @@ class PluginDevice final : public Device {
 
 class PluginKernel final : public Kernel {
  public:
-  PluginKernel(std::shared_ptr<Connection> plugin, const KernelRequest& request)
+  PluginKernel(std::shared_ptr<Connection> plugin, const Backend& backend,
+               const KernelRequest& request)
       : plugin_(std::move(plugin)),
         op_(request.node.op),
         attributes_(attributes_of(op_)),
         types_(request.inputs.begin(), request.inputs.end()) {
-    if (plugin_->table().prepare == nullptr) return;
-    const NodeView node(op_, attributes_, types_, request.constants);
-    plugin_->call(node.get()->op, &Table::prepare, node.get(), &kernel_);
+    NodeView node(op_, attributes_, types_, request.constants);
+    pack(backend, request, node);
+    if (plugin_->table().prepare != nullptr)
+      plugin_->call(node.get()->op, &Table::prepare, node.get(), &kernel_);
   }
   ~PluginKernel() override {
     if (kernel_.data != nullptr) plugin_->notify(&Table::release_kernel, kernel_.data);
@@ -113,12 +117,34 @@ class PluginKernel final : public Kernel {
   bool absorbed(std::size_t input) const override { return (kernel_.absorbed >> input & 1) != 0; }
 
  private:
+  /// An op's weights are the inputs that do not go by rows.
+  void pack(const Backend& backend, const KernelRequest& request, NodeView& node) {
+    const std::span<const std::size_t> by_rows = ops::inputs_by_rows(op_, types_);
+    std::vector<std::size_t> weights;
+    for (std::size_t i = 0; i < types_.size(); ++i) {
+      if (!types_[i] || std::ranges::count(by_rows, i) != 0) continue;
+      if (request.constant(i) == nullptr) return;
+      weights.push_back(i);
+    }
+    const auto bytes = static_cast<std::int64_t>(backend.packed_bytes(request.node, types_));
+    if (bytes == 0) return;
+    const Digest form = Digest::of(concat(backend.device(), " ", bytes)).then(fingerprint_of(op_));
+    packed_ = request.shared_form(form, weights, [&] {
+      Tensor packed = allocate_tensor({DType::u8, {bytes}}, WhenFreed::release, backend.device());
+      node.bind_packed(packed);
+      plugin_->call(node.get()->op, &Table::pack, node.get());
+      return packed;
+    });
+    node.bind_packed(*packed_);
+  }
+
   const anybit_plugin_node* show(const KernelArgs& args, std::optional<NodeView>& view) const {
     const TensorType scratch{DType::u8, {static_cast<std::int64_t>(scratch_bytes())}};
     view.emplace(op_, attributes_, types_);
     view->bind(args.inputs, args.outputs,
                args.device_scratch != nullptr ? *args.device_scratch
                                               : Tensor::borrow(args.scratch, scratch));
+    if (packed_) view->bind_packed(*packed_);
     return view->get();
   }
 
@@ -126,6 +152,7 @@ class PluginKernel final : public Kernel {
   ops::Op op_;
   std::vector<anybit_plugin_attribute> attributes_;
   std::vector<std::optional<TensorType>> types_;
+  std::shared_ptr<const Tensor> packed_;
   anybit_plugin_kernel kernel_{.size = sizeof(anybit_plugin_kernel)};
 };
 
@@ -153,8 +180,10 @@ class PluginBackend final : public Backend {
 
   BackendCapabilities capabilities() const override {
     const auto has = [&](std::uint32_t bit) { return (table_.capabilities & bit) != 0; };
-    return {has(ANYBIT_PLUGIN_TENSOR), has(ANYBIT_PLUGIN_TOKEN), has(ANYBIT_PLUGIN_CACHE),
-            has(ANYBIT_PLUGIN_PORTABLE_STATE), has(ANYBIT_PLUGIN_BATCH_DEPENDENT)};
+    return {has(ANYBIT_PLUGIN_TENSOR),          has(ANYBIT_PLUGIN_TOKEN),
+            has(ANYBIT_PLUGIN_CACHE),           has(ANYBIT_PLUGIN_PORTABLE_STATE),
+            has(ANYBIT_PLUGIN_BATCH_DEPENDENT), has(ANYBIT_PLUGIN_GPU),
+            has(ANYBIT_PLUGIN_REPLAYS)};
   }
 
   bool supports(const ir::Node& node, InputTypes inputs) const override {
@@ -169,9 +198,15 @@ class PluginBackend final : public Backend {
     return reason.empty() ? Backend::why_not(node, inputs) : reason;
   }
 
+  std::size_t packed_bytes(const ir::Node& node, InputTypes inputs) const override {
+    if (table_.packed_bytes == nullptr) return 0;
+    const std::vector<anybit_plugin_attribute> attributes = attributes_of(node.op);
+    return plugin_->call_plain(&Table::packed_bytes, NodeView(node.op, attributes, inputs).get());
+  }
+
   std::unique_ptr<Kernel> prepare(const KernelRequest& request) const override {
     if (delegates(request.node, request.inputs)) return reference_->prepare(request);
-    return std::make_unique<PluginKernel>(plugin_, request);
+    return std::make_unique<PluginKernel>(plugin_, *this, request);
   }
 
   BackendRunResult run_with_cache(const ir::Node& node, const std::vector<Value>& inputs,

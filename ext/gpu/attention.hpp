@@ -1,0 +1,33 @@
+// A node of `paged_attention`, in the form that kernels/attention.cl takes.
+#pragma once
+
+#include "gpu/launchers.hpp"
+
+namespace anybit::ext::gpu {
+
+/// As in the kernels.
+inline constexpr std::int64_t kSplits = 32;
+struct Heads {
+  std::int64_t heads, kv_heads, head_size;
+  std::int64_t table_width;
+  std::int64_t window;
+  float scale;
+};
+
+/// Up to so many rows, the splits of a context go to several groups. More rows fill a GPU.
+inline constexpr std::int64_t kMostSplitRows = 64;
+
+Heads heads_of(Node n);
+
+/// The parameters of CONTEXT.
+inline auto context_of(Node n, const Heads& size) {
+  return std::tie(n.in("key_cache"), n.in("value_cache"), n.in("positions"), n.in("sequences"),
+                  n.in("page_table"), size);
+}
+
+/// Writes the node's keys and values to their pages.
+void fill_cache(Driver& gpu, Node n, const Heads& size);
+/// The whole op, in float32.
+void paged_attention(Driver& gpu, Node n);
+
+}  // namespace anybit::ext::gpu
