@@ -18,7 +18,7 @@ export PROMPT PYTHON WITH_PLUGINS
 # The version of Clang and its tools. Versions disagree, so lint is defined by this one.
 export LLVM ?= 22
 
-.PHONY: run test test-cpp test-plugins plugins sdks check-cuda gpu-bundle wheel lint lint-workflows format bench build clean
+.PHONY: run test test-cpp test-plugins test-cuda plugins sdks check-cuda gpu-bundle wheel lint lint-workflows format bench build clean
 .NOTPARALLEL:
 
 # A first run takes the quick build. Any other target makes it a full one, which it then stays.
@@ -53,6 +53,21 @@ test-plugins: .venv/test.stamp .venv/conda.stamp plugins $(if $(filter ON,$(ON_L
 	cmake --build $(BUILD)
 	$(BIN)/pytest tests/plugins
 
+# On an NVIDIA GPU if there is one, and else on the emulator.
+HAS_CUDA_GPU = $(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU)
+CUDA_PYTEST = $(if $(filter 0,$(HAS_CUDA_GPU)),LD_LIBRARY_PATH=$(CURDIR)/$(BUILD)/cuda-emulator \
+  $(BIN)/pytest -m '$(CUDA_TESTS)',$(BIN)/pytest -m '$(CUDA_TESTS) and not emulated')
+CUDA_TESTS ?= not slow
+test-cuda: .venv/test.stamp .venv/disassembler.stamp gpu-bundle build/cutlass
+	cmake --build $(BUILD) --target cuda_emulator
+	$(CUDA_PYTEST) tests/cuda/test_kit.py >$(BUILD)/cuda-kit.log 2>&1 & kit=$$!; \
+	  $(CUDA_PYTEST) tests/cuda --ignore tests/cuda/test_kit.py; status=$$?; \
+	  wait $$kit || status=1; cat $(BUILD)/cuda-kit.log; exit $$status
+
+# For its CuTe headers, an oracle of the tensor cores' layouts.
+build/cutlass: | .venv/base.stamp
+	$(BIN)/pip install --quiet --no-deps --target $@ 'nvidia-cutlass>=4.2,<5'
+
 # For a machine with an NVIDIA GPU.
 check-cuda: plugins
 	cmake --build $(BUILD) --target cuda_atomics_test
@@ -61,7 +76,7 @@ check-cuda: plugins
 
 # For one that has nothing but NVIDIA's driver.
 gpu-bundle: plugins
-	cmake --build $(BUILD) --target anybit-report cuda_atomics_test opencl_atomics_test
+	cmake --build $(BUILD) --target anybit-report cuda_atomics_test cuda_bounds_test cuda_limits opencl_atomics_test
 	scripts/gpu-bundle.sh $(BUILD) build/gpu-bundle
 
 # A wheel and an RPM file that need no compiler, in build/dist.

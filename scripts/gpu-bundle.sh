@@ -10,7 +10,7 @@ mkdir -p "$bundle/bin"
 libraries=$(sed -n 's/^CMAKE_INSTALL_LIBDIR:PATH=//p' "$build/CMakeCache.txt")
 mkdir -p "$bundle/lib" "$bundle/$libraries/anybit-plugins"
 cp "$(dirname "$0")/../tools/report/run.sh" "$bundle"
-cp "$build"/bin/{anybit-report,anybit-check,cuda_atomics_test,opencl_atomics_test} "$bundle/bin"
+cp "$build"/bin/{anybit-report,anybit-check,cuda_atomics_test,cuda_bounds_test,cuda_limits,opencl_atomics_test} "$bundle/bin"
 cp "$build/$libraries"/anybit-plugins/anybit_{cuda,opencl}.so "$bundle/$libraries/anybit-plugins"
 programs=("$bundle"/bin/* "$bundle/$libraries"/anybit-plugins/*)
 strip "${programs[@]}"

@@ -15,7 +15,7 @@ LANES := test-slow test-peers test-installs test-packages test-portable test-emu
   test-threads test-sycl test-oclgrind fuzz coverage
 .PHONY: test-all $(LANES) test-asan test-newest test-emulated-x86 test-emulated-arm configure-fuzz
 
-test-all: run test test-plugins $(LANES)
+test-all: run test test-plugins test-cuda $(LANES)
 
 test-slow: .venv/test.stamp build
 	$(BIN)/pytest tests/python -m slow

@@ -66,6 +66,7 @@ for job in "$@"; do
   plugins)
     need ocl-icd-opencl-dev ocl-icd-devel
     need opencl-c-headers opencl-headers
+    need libzstd-dev libzstd-devel # For the CUDA emulator.
     need pocl-opencl-icd pocl # OpenCL on the CPU. A GPU's driver comes from its maker.
     ;;
   oclgrind)

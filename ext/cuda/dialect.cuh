@@ -15,9 +15,9 @@ using u64 = std::uint64_t;
 using f32 = float;
 using f64 = double;
 
-// Without the 3, nvcc spills registers so that more groups fit a multiprocessor than are of any
+// Without the 2, nvcc spills registers so that more groups fit a multiprocessor than are of any
 // use.
-#define KERNEL(name, ...) extern "C" __global__ __launch_bounds__(GROUP, 3) void name(__VA_ARGS__)
+#define KERNEL(name, ...) extern "C" __global__ __launch_bounds__(GROUP, 2) void name(__VA_ARGS__)
 #define DEVICE __device__ __forceinline__
 #define GLOBAL
 #define LOCAL

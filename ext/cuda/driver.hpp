@@ -31,6 +31,7 @@ class Card final : public gpu::Driver {
   /// cost the host one call.
   void run_recorded(const Series::Key& key, const std::function<void()>& launches) override;
 
+  bool has_own_kernels() const { return capability_ >= 80; }
   int multiprocessors() const { return multiprocessors_; }
   /// Until all that is queued has ended.
   void wait();
@@ -59,7 +60,6 @@ class Card final : public gpu::Driver {
   int attribute(CUdevice_attribute which) const;
   /// Of the code that runs here, which may be built for an older card: 80 for 8.0.
   int capability_of_code();
-  bool has_own_kernels() const { return capability_ >= 80; }
   Function& find_kernel(const std::string& name);
   Graph record(const std::function<void()>& launches);
   void enqueue(const std::string& name, const gpu::Grid& grid,

@@ -113,6 +113,7 @@ class PackedLinear final : public Kernel {
 }  // namespace
 
 void add_own_products(gpu::Launchers& table) {
+  check_asked_tiling();
   for (const char* op : {"quantized_matmul", "routed_matmul", "fused_linear"}) {
     gpu::Launcher& launcher = table.at(op);
     launcher.packed_bytes = [](gpu::Driver& driver, Node n) {

@@ -100,6 +100,8 @@ const Named& choose_tiling(Card& card, const std::string& decoder, const Product
 
 }  // namespace
 
+void check_asked_tiling() { find_asked_tiling(); }
+
 void launch_product(Card& card, const std::string& decoder, const Product& product) {
   launch_with(card, decoder, product, choose_tiling(card, decoder, product));
 }

@@ -11,4 +11,7 @@ namespace anybit::ext::cuda {
 /// ANYBIT_CUDA_TILING names one for all products.
 void launch_product(Card& card, const std::string& decoder, const Product& product);
 
+/// Throws if that variable names no tiling.
+void check_asked_tiling();
+
 }  // namespace anybit::ext::cuda

@@ -41,7 +41,7 @@ std::string row(std::string_view op, std::string_view result, const Counts&... c
 std::vector<Timing> time_beside_cpu(const std::shared_ptr<Backend>& backend) {
   constexpr std::int64_t kSide = 4096;
   // A GPU's launches and copies count for little only in a long chain, as in a model.
-  const std::size_t bytes = backend->capabilities().gpu ? std::size_t{256} << 20 : 0;
+  const std::size_t bytes = backend->capabilities().gpu ? std::size_t{128} << 20 : 0;
   Registry registry;
   registry.add(backend, 1);
   if (backend->name() != "cpu") registry.add(host_registry().find("cpu"), 0);

@@ -137,7 +137,7 @@ class Platform {
 
   std::vector<std::string> take_unchecked_gpus() {
     const std::lock_guard lock(mutex_);
-    if (preferred().entries().front().backend->name() != "cpu") return {};
+    if (preferred().first().name() != "cpu") return {};
     if (host::has_gpu())
       load_own([](const plugin::Notes& notes) { return !notes.recall_any(kLookedFor); });
     std::vector<std::string> names;

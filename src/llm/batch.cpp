@@ -134,7 +134,7 @@ void BatchRunner::pad(Counts& counts) {
   for (const Input input : {Input::wanted_rows, Input::wanted_adapters})
     std::ranges::fill(rows(input, wanted, padded(wanted) - wanted), 0);
   wanted = padded(wanted);
-  sequence = std::min(padded(sequence), most_.back());
+  sequence = std::min(padded(row), most_.back());
 }
 
 void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> results) {

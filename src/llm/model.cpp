@@ -145,11 +145,15 @@ Digest digest_of_weights(const io::Checkpoint& checkpoint) {
 }
 
 /// Marks as many experts as it takes for the rest to fit, beside the one stack that is being packed
-/// and an eighth of the memory for everything else.
-void page_out_experts(ir::Graph& graph, std::size_t weight_bytes, const Note& note) {
-  const std::size_t room = room_on(nullptr) / 8 * 7;
+/// and an eighth of the memory for everything else. It takes the last, since a device takes the
+/// first.
+void page_out_experts(ir::Graph& graph, std::size_t weight_bytes, const Device* device,
+                      const Note& note) {
+  // Half of a device's memory is sure to go to weights.
+  const std::size_t on_device = device != nullptr ? std::min(room_on(device) / 2, weight_bytes) : 0;
+  const std::size_t room = room_on(nullptr) / 8 * 7 + on_device;
   std::size_t paged = 0;
-  for (std::size_t i = 0; i < graph.nodes().size(); ++i) {
+  for (std::size_t i = graph.nodes().size(); i-- > 0;) {
     auto* product = std::get_if<ops::RoutedMatmul>(&graph.op_of(i));
     if (product == nullptr) continue;
     std::size_t bytes = 0;
@@ -220,7 +224,7 @@ std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path&
   const auto plan_of = [&](ModelBuilder& built) {
     built.weights().set_fingerprints(base);
     ir::Graph graph = built.take_graph();
-    page_out_experts(graph, info.weight_bytes, options.note);
+    page_out_experts(graph, info.weight_bytes, registry.first().device(), options.note);
     auto plan =
         std::make_shared<const Plan>(std::move(graph), registry, options.progress,
                                      Plan::Overflow::to_host, usual_state_bytes(built.info()));

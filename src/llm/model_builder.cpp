@@ -15,13 +15,9 @@ void expect_of_graph(bool holds, std::string_view rule) {
 
 /// A GPU needs many rows to be busy. Each may take 2 MB of its free memory, of which work gets an
 /// eighth.
-std::int64_t usual_batch_tokens(const Registry& registry) {
-  const auto first =
-      std::ranges::find(registry.entries(), Registry::Use::always, &Registry::Entry::use);
-  if (first == registry.entries().end() || !first->backend->capabilities().gpu)
-    return Model::kBatchTokens;
-  const auto fitting =
-      static_cast<std::int64_t>(std::bit_floor(room_on(first->backend->device()) >> 21));
+std::int64_t usual_batch_tokens(const Backend& backend) {
+  if (!backend.capabilities().gpu) return Model::kBatchTokens;
+  const auto fitting = static_cast<std::int64_t>(std::bit_floor(room_on(backend.device()) >> 21));
   return std::clamp(fitting, Model::kBatchTokens, Model::kGpuBatchTokens);
 }
 
@@ -72,7 +68,7 @@ void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned)
   info_.context_length = tokens;
   info_.planned_positions = std::max(tokens, planned);
   const std::int64_t rows =
-      options_.batch_tokens != 0 ? options_.batch_tokens : usual_batch_tokens(registry_);
+      options_.batch_tokens != 0 ? options_.batch_tokens : usual_batch_tokens(registry_.first());
   info_.batch_tokens = std::max(rows, info_.is_encoder ? tokens : 0);
 }
 

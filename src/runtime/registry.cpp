@@ -17,6 +17,12 @@ void Registry::add(std::shared_ptr<Backend> backend, int priority, Use use) {
   entries_.insert(place, {std::move(backend), priority, use});
 }
 
+const Backend& Registry::first() const {
+  const auto found = std::ranges::find(entries_, Use::always, &Entry::use);
+  if (found == entries_.end()) throw Unsupported("registry: it has no backend");
+  return *found->backend;
+}
+
 bool Registry::contains(std::string_view name) const {
   return std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
     return equal_ignoring_case(entry.backend->name(), name);

@@ -14,10 +14,12 @@ import pytest
 import anybit
 from checkpoints import ROOT, SMOLLM, write_tiny_llama
 from command import anybit_command, anybit_json, assert_one_line_error, run
+from documented import documented, found_in
 from families import FAMILIES, VARIANTS
 from gguf_files import TYPES, write_gguf
 from plugin_builds import BUILD
-from seeded import LLAMA, TOKENS, save_seeded, train
+from seeded import LLAMA, TOKENS, logits, save_seeded, train
+from split_mixture import LARGE_MIXTURE, check_split_mixture
 
 on_linux = pytest.mark.only_on("linux")
 SYCL = pytest.param("sycl", marks=pytest.mark.sycl)
@@ -43,21 +45,6 @@ def generated(backend):
     return anybit_json("run", SMOLLM, "The capital of France is", "--raw", "--no-cache", *options)
 
 
-def documented(heading):
-    """The table of docs/backends.md with this first heading, as {row: {column: text}}."""
-    text = (ROOT / "docs/backends.md").read_text()
-    table = re.search(rf"^\| {heading} \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0]
-    head, _, *rows = (
-        [cell.strip().strip("`") for cell in line.split("|")[1:-1]]
-        for line in table.strip().splitlines()
-    )
-    return {
-        name: dict(zip(head[1:], row[1:], strict=True))
-        for row in rows
-        for name in row[0].split("`, `")
-    }
-
-
 @pytest.mark.parametrize("backend", RUNNABLE)
 def test_passes_the_conformance_kit_by_itself(backend):
     report = checked(backend)
@@ -72,8 +59,12 @@ def test_gives_the_greedy_tokens_of_the_cpu_and_keeps_its_state_there(backend):
     assert len(result["tokens"]) == 8
     assert {place["backend"] for place in result["placements"] if not place["folded"]} == {backend}
     # For each token after the first, five numbers and the table of 256 pages go in, and the logits
-    # come out.
-    assert result["copied"]["output"] == {"to_device": 7 * 4 * (5 + 256), "to_host": 7 * 4 * 49152}
+    # or their shortlist come out.
+    numbers = 49152 if backend == "mlx" else 64 * (2 * 8 + 1)
+    assert result["copied"]["output"] == {
+        "to_device": 7 * 4 * (5 + 256),
+        "to_host": 7 * 4 * numbers,
+    }
     assert result["copied"]["loading"]["to_device"] > 100e6
 
 
@@ -156,6 +147,12 @@ cl_int clGetDeviceInfo(cl_device_id id, cl_device_info what, size_t size, void* 
   if (what == CL_DEVICE_TYPE && out) *(cl_device_type*)out = CL_DEVICE_TYPE_GPU;
   return status;
 }"""
+# With 0 they do, and with -1 they do not.
+GPU_FILES_EXIST = """
+int access(const char* file, int mode) {
+  int (*real)(const char*, int) = dlsym(dlopen("libc.so.6", RTLD_NOW), __func__);
+  return __builtin_strncmp(file, "/dev/", 5) == 0 ? %d : real(file, mode);
+}"""
 # array::eval, which shows the setting that a GPU's kernels would read.
 EVALUATIONS_SHOW_TF32 = """
 void _ZN3mlx4core4evalESt6vectorINS0_5arrayESaIS2_EE(void* arrays) {
@@ -167,8 +164,11 @@ void _ZN3mlx4core4evalESt6vectorINS0_5arrayESaIS2_EE(void* arrays) {
 
 
 @on_linux
-def test_a_plugin_that_finds_a_gpu_runs_only_when_it_is_named(tmp_path):
-    with_gpu = preloading(tmp_path, DEVICES_ARE_GPUS)
+def test_a_gpu_that_is_not_checked_is_offered_once_and_runs_only_when_it_is_named(tmp_path):
+    with_gpu = preloading(tmp_path, DEVICES_ARE_GPUS + GPU_FILES_EXIST % 0)
+    command = ("run", write_tiny_llama(tmp_path / "tiny"), "Hi", "--max-tokens", 1)
+    notes = [anybit_command(*command, **with_gpu, CUDA_VISIBLE_DEVICES="").stderr for _ in range(2)]
+    assert [b"`anybit check opencl`" in note for note in notes] == [True, False]
     assert anybit_json("info", **with_gpu)["default_backend"] == "cpu"
     named = anybit_json("info", **with_gpu, ANYBIT_TENSOR_BACKEND="opencl")
     assert named["default_backend"] == "opencl"
@@ -238,14 +238,10 @@ def test_the_documented_capabilities_are_those_of_the_code():
     ],
 )
 def test_the_documented_ops_are_those_of_the_code(backend, column):
-    found = {
-        op: "no" if not counts["passed"] else "some" if counts["declined"] else "yes"
-        for op, counts in checked(backend)["ops"].items()
-    }
     wanted = {op: row[column].split(":")[0] for op, row in documented("op").items()}
     if backend == "sycl":
         wanted |= WITHOUT_EXACT_DIVISION
-    assert wanted == found
+    assert wanted == found_in(checked(backend))
 
 
 @pytest.mark.parametrize("backend", RUNNABLE)
@@ -262,7 +258,7 @@ def backends_of(model):
     return {place["backend"] for place in model.placements if not place["folded"]}
 
 
-@pytest.mark.parametrize("backend", SHARING)
+@pytest.mark.parametrize("backend", RUNNABLE)
 def test_a_device_runs_every_gguf_type_with_nothing_falling_back(backend, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3}
     vocabulary = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
@@ -275,7 +271,7 @@ def test_a_device_runs_every_gguf_type_with_nothing_falling_back(backend, tmp_pa
     assert (got.argmax(axis=1) == wanted.argmax(axis=1)).all()
 
 
-@pytest.mark.parametrize("backend", SHARING)
+@pytest.mark.parametrize("backend", RUNNABLE)
 def test_a_device_serves_an_adapter_for_each_request_with_nothing_falling_back(backend, tmp_path):
     base = write_tiny_llama(tmp_path / "tiny")
     adapters = {
@@ -296,7 +292,7 @@ def test_a_device_serves_an_adapter_for_each_request_with_nothing_falling_back(b
     assert len({answer.text for answer in answers.values()}) == 3
 
 
-@pytest.mark.parametrize("backend", SHARING)
+@pytest.mark.parametrize("backend", RUNNABLE)
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "gpt-oss", "gemma4-moe", "gemma3-capped"])
 def test_a_device_runs_mixtures_and_hybrids_with_nothing_falling_back(backend, family, tmp_path):
     folder = save_seeded(tmp_path, (FAMILIES | VARIANTS)[family])
@@ -309,10 +305,13 @@ def test_a_device_runs_mixtures_and_hybrids_with_nothing_falling_back(backend, f
     assert (got.argmax(axis=1) == wanted.argmax(axis=1)).all()
     session = on_device.session()
     session.feed(TOKENS[:40])
-    assert np.array_equal([session.feed([token]) for token in TOKENS[40:44]], got[40:44])
+    allowed = (
+        1e-4 * np.abs(wanted).max() if backend == "mlx" else 0
+    )  # Its bits depend on the batch.
+    assert np.abs([session.feed([token]) for token in TOKENS[40:44]] - got[40:44]).max() <= allowed
 
 
-@pytest.mark.parametrize("backend", SHARING)
+@pytest.mark.parametrize("backend", RUNNABLE)
 def test_a_device_embeds_as_the_cpu_does(backend):
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A fish.", "Two fish. " * 50]
     on_device, on_cpu = (anybit.load(name, backend=b, precision="exact") for b in (backend, "cpu"))
@@ -328,9 +327,7 @@ def test_mlx_multiplies_the_codes_that_it_knows_as_they_are_stored(kind, size, t
     vocabulary = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
     path = write_gguf(base, tmp_path / "model.gguf", [kind], vocabulary)
     on_mlx, on_cpu = (anybit.load(path, backend=b, precision="exact") for b in ("mlx", "cpu"))
-    places = {(place["op"], place["backend"]) for place in on_mlx.placements if not place["folded"]}
-    assert ("quantized_matmul", "mlx") in places
-    assert {op for op, backend in places if backend != "mlx"} <= {"quantized_embedding"}
+    assert backends_of(on_mlx) == {"mlx"}
     got, wanted = (model.session().feed_all(TOKENS) for model in (on_mlx, on_cpu))
     assert np.abs(got - wanted).max() < 1e-4 * np.abs(wanted).max()
 
@@ -350,3 +347,25 @@ def test_layers_that_the_device_has_no_room_for_run_on_the_cpu(backend, tmp_path
         anybit.set_memory_limit(previous)
     assert backends_of(model) == {backend, "cpu"}
     assert np.abs(got - wanted).max() < 1e-3 * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize("backend", RUNNABLE)
+def test_experts_get_what_the_device_has_left(backend, tmp_path):
+    folder = save_seeded(tmp_path, LARGE_MIXTURE)
+    got = check_split_mixture(folder, backend, 40_000_000, quant="none", precision="exact")
+    wanted = logits(folder, backend="cpu")[: len(got)]
+    assert np.abs(got - wanted).max() < 1e-4 * np.abs(wanted).max()
+
+
+@on_linux
+def test_a_start_without_a_gpu_loads_no_plugin(tmp_path):
+    variables = preloading(tmp_path, GPU_FILES_EXIST % -1) | {"LD_DEBUG": "files"}
+
+    def loaded(*options):
+        result = anybit_command(
+            "run", tmp_path / "tiny", "Hi", "--max-tokens", 1, *options, **variables
+        )
+        return set(re.findall(rb"anybit-plugins/anybit_(\w+)", result.stderr))
+
+    write_tiny_llama(tmp_path / "tiny")
+    assert (loaded(), loaded("--backend", "mlx")) == (set(), {b"mlx"})

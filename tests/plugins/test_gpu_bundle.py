@@ -49,4 +49,4 @@ def test_goes_on_past_a_crash(bundle):
 def test_an_unknown_part_is_refused(bundle):
     result = subprocess.run([bundle / "run.sh", "--only", "kid"], capture_output=True, check=False)
     assert result.returncode == 2
-    assert b"parts: kit" in result.stderr
+    assert b"parts: kernels" in result.stderr

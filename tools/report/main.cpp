@@ -12,6 +12,7 @@
 #include <set>
 
 #include "anybit/anybit.hpp"
+#include "anybit/backends/builtin.hpp"
 #include "anybit/check.hpp"
 #include "core/text.hpp"
 #include "parts.hpp"
@@ -25,7 +26,7 @@ using Clock = std::chrono::steady_clock;
 constexpr std::string_view kUsage =
     "usage: anybit-report [REPORT.json] [--quick] [--only BACKEND_OR_PART]...\n"
     "backends: cpu, cuda, opencl\n"
-    "parts: kit, atomics, models, products, speed, threads\n";
+    "parts: kernels, pieces, limits, 8b, bounds, kit, atomics, models, products, speed, threads\n";
 /// With the parts that are left, a report ends within 8 minutes.
 constexpr unsigned kMostSecondsOfPart = 120;
 constexpr unsigned kMostSeconds = 460;
@@ -44,10 +45,10 @@ Json describe_machine(const Setting& /*setting*/) {
   return result;
 }
 
-Json run_kit(const Setting& setting) {
-  ConformanceOptions options;
-  if (setting.quick) options.ops = {"rms_norm"};
-  const CheckReport report = check_backend(setting.backend, options);
+Json check_ops(const Setting& setting, const std::vector<std::string>& ops) {
+  // Not as `anybit check` does it, since a report must not change which backend is the default.
+  const CheckReport report{.ops = check_conformance(registry_for(setting.backend).first(),
+                                                    *make_reference_backend(), {.ops = ops})};
   int passed = 0;
   int declined = 0;
   std::vector<std::string> failures;
@@ -59,17 +60,38 @@ Json run_kit(const Setting& setting) {
   return {{"ok", report.ok()}, {"passed", passed}, {"declined", declined}, {"failures", failures}};
 }
 
+Json run_kit(const Setting& setting) {
+  return check_ops(
+      setting, setting.quick ? std::vector<std::string>{"rms_norm"} : std::vector<std::string>());
+}
+
+/// The ops for which cuda has kernels of its own.
+Json check_own_kernels(const Setting& setting) {
+  if (setting.quick) return check_ops(setting, {"fused_linear"});
+  return check_ops(setting, {"quantized_matmul", "fused_linear", "routed_matmul", "paged_attention",
+                             "causal_conv", "delta_rule"});
+}
+
 fs::path result_file(const Setting& setting) { return setting.folder / "part.json"; }
 
-/// Becomes the test program that lies beside this one.
-Json run_atomics(const Setting& setting) {
+/// Becomes a program that lies beside this one. It gets `if_quick` only then.
+[[noreturn]] void become(const Setting& setting, const char* name, const std::string& output,
+                         const char* if_quick) {
   const fs::path program =
-      fs::read_symlink("/proc/self/exe").replace_filename(setting.backend + "_atomics_test");
-  const std::string output = "--gtest_output=json:" + result_file(setting).string();
-  execl(program.c_str(), program.c_str(), "--gtest_brief", output.c_str(),
-        setting.quick ? "--gtest_filter=*/0.*" : nullptr, nullptr);
+      fs::read_symlink("/proc/self/exe").replace_filename(setting.backend + name);
+  setenv("GTEST_BRIEF", "1", 1);
+  execl(program.c_str(), program.c_str(), (output + result_file(setting).string()).c_str(),
+        setting.quick ? if_quick : nullptr, nullptr);
   throw std::system_error(errno, std::generic_category(), program.string());
 }
+
+Json run_atomics(const Setting& setting) {
+  become(setting, "_atomics_test", "--gtest_output=json:", "--gtest_filter=*/0.*");
+}
+Json check_bounds(const Setting& setting) {
+  become(setting, "_bounds_test", "--gtest_output=json:", "--gtest_filter=*Attention*");
+}
+Json measure_limits(const Setting& setting) { become(setting, "_limits", "", "--quick"); }
 
 struct Part {
   std::string name;
@@ -118,6 +140,7 @@ class Report {
     setting_.backend = backend;
     const Json result = run_apart(part, setting_, static_cast<unsigned>(left));
     const bool passed = result["ok"];
+    if (part.run == measure_limits) setting_.limits = result;
     json_["ok"] = ok() && passed;
     std::cout << backend << ", " << part.name << ": " << (passed ? "ok " : "FAILED ")
               << result.value("error", "") << '\n'
@@ -142,9 +165,14 @@ struct Job {
   Part part;
 };
 
-/// What shows faults comes first, in case time runs out.
+/// A GPU is often to be had only for minutes, so what says most about cuda's own kernels comes
+/// first, and then what shows other faults.
 std::vector<Job> all_jobs() {
-  std::vector<Job> jobs;
+  std::vector<Job> jobs{{"cuda", {"kernels", check_own_kernels}},
+                        {"cuda", {"pieces", check_pieces}},
+                        {"cuda", {"limits", measure_limits}},
+                        {"cuda", {"8b", time_large_model}},
+                        {"cuda", {"bounds", check_bounds}}};
   const auto on_gpus = [&](std::initializer_list<Part> parts) {
     for (const char* backend : {"cuda", "opencl"}) {
       for (const Part& part : parts) jobs.push_back({backend, part});
@@ -213,6 +241,7 @@ int run(std::span<char*> arguments) {
   if (mkdtemp(folder.data()) == nullptr)
     throw std::system_error(errno, std::generic_category(), folder);
   setting.folder = folder;
+  setenv("XDG_CACHE_HOME", fs::absolute(folder).c_str(), 1);  // For the tilings that are timed.
   const std::shared_ptr<void> remover(nullptr, [&](void* /*none*/) { fs::remove_all(folder); });
   return write_report(file.empty() ? "anybit-report.json" : file, setting, jobs) ? 0 : 1;
 }

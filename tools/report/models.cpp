@@ -1,8 +1,7 @@
+// Seeded models on a device, against the CPU.
 #include <cmath>
 
-#include "anybit/backends/builtin.hpp"
 #include "anybit/backends/platform.hpp"
-#include "anybit/core/parallel.hpp"
 #include "anybit/llm/session.hpp"
 #include "parts.hpp"
 #include "seeded.hpp"
@@ -12,19 +11,6 @@ namespace {
 
 using llm::Quantization;
 using llm::Session;
-
-std::shared_ptr<const llm::Model> load(const std::filesystem::path& path,
-                                       const std::string& backend, llm::ModelOptions options = {}) {
-  const Registry registry = registry_for(backend);
-  options.registry = &registry;
-  return llm::Model::load(path, options);
-}
-
-Tokens prompt_of(std::size_t length) {
-  Tokens tokens(length);
-  for (std::size_t i = 0; i < length; ++i) tokens[i] = static_cast<std::int32_t>((i * i + 7) % 101);
-  return tokens;
-}
 
 /// ‖got − wanted‖ / ‖wanted‖
 double relative_error(const Tensor& got, const Tensor& wanted) {
@@ -92,7 +78,10 @@ Json check_model(const Setting& setting, const Trial& trial) {
   const bool same_bits = has_same_bits_in_pieces(model, prompt, logits);
   const bool same_tokens = greedy_tokens(model) == greedy_tokens(on_cpu);
   // At `fastest`, some instruction sets do without the 8-bit rounding that it allows.
-  const double allowed = 1.5 * cpu_error + (trial.precision == Precision::fastest ? 0x1p-8 : 1e-5);
+  // cuda's tensor cores have the bound of docs/backends.md.
+  const double factor = setting.backend == "cuda" && trial.precision == Precision::fast ? 3 : 1.5;
+  const double allowed =
+      factor * cpu_error + (trial.precision == Precision::fastest ? 0x1p-8 : 1e-5);
   // Backends may round in their own ways unless it is `exact`, and then part at a near tie.
   const bool ok = fell_back.empty() && error <= allowed && same_bits &&
                   (same_tokens || trial.precision != Precision::exact);
@@ -108,33 +97,37 @@ Json check_model(const Setting& setting, const Trial& trial) {
           {"greedy_tokens_of_cpu", same_tokens}};
 }
 
-/// Tokens per second, in a prompt and then one by one, with `depth` tokens before them.
-Json time_model(const std::shared_ptr<const llm::Model>& model, std::size_t depth) {
-  constexpr std::size_t kPrompt = 256;
-  constexpr std::size_t kNew = 16;
-  const Tokens tokens = prompt_of(depth + kPrompt);
-  Session session(model);
-  session.feed(tokens);
-  const double prompt = median_seconds(0, [&] {
-    session.rewind(depth);
-    session.feed(std::span(tokens).last(kPrompt));
-  });
-  const double generation = median_seconds(1, [&] {
-    session.rewind(tokens.size());
-    for (const std::int32_t& token : std::span(tokens).first(kNew)) session.feed({&token, 1});
-  });
-  return {{"depth", depth},
-          {"prompt_tokens_per_s", kPrompt / prompt},
-          {"new_tokens_per_s", kNew / generation},
-          {"weights_gb_per_s",
-           static_cast<double>(model->info().weight_bytes * kNew) / generation / 1e9}};
-}
-
-std::filesystem::path timed_model(const Setting& setting, std::string_view format) {
-  return seeded_model(setting.folder, setting.quick ? kSmall : kLlama1B, format);
-}
-
 }  // namespace
+
+std::shared_ptr<const llm::Model> load(const std::filesystem::path& path,
+                                       const std::string& backend, llm::ModelOptions options) {
+  const Registry registry = registry_for(backend);
+  options.registry = &registry;
+  return llm::Model::load(path, options);
+}
+
+Tokens prompt_of(std::size_t length) {
+  Tokens tokens(length);
+  for (std::size_t i = 0; i < length; ++i) tokens[i] = static_cast<std::int32_t>((i * i + 7) % 101);
+  return tokens;
+}
+
+Json check_pieces(const Setting& setting) {
+  const std::filesystem::path path = seeded_model(setting.folder, kSmall, "Q4_K");
+  const Tokens prompt = prompt_of(setting.quick ? 12 : 600);
+  const Tensor whole = Session(load(path, setting.backend)).feed_all(prompt);
+  // Cards of one kind must agree on these.
+  Json result{{"ok", true},
+              {"arithmetic", registry_for(setting.backend).first().arithmetic()},
+              {"bits", Digest::of(std::span<const std::byte>(whole.raw(), whole.bytes())).hex()}};
+  for (const char* tiling : {"rows8", "rows16", "rows32", "rows64", "rows128"}) {
+    setenv("ANYBIT_CUDA_TILING", tiling, 1);
+    const bool is_same = has_same_bits_in_pieces(load(path, setting.backend), prompt, whole);
+    result["same_bits"][tiling] = is_same;
+    if (!is_same) result["ok"] = false;
+  }
+  return result;
+}
 
 Json check_models(const Setting& setting) {
   using enum Precision;
@@ -153,30 +146,6 @@ Json check_models(const Setting& setting) {
     const Json checked = check_model(setting, trial);
     if (!checked["ok"].get<bool>()) result["ok"] = false;
     result["models"].push_back(checked);
-  }
-  return result;
-}
-
-Json time_models(const Setting& setting) {
-  Json result;
-  for (const std::string_view format : {"Q4_0", "Q4_K"}) {
-    const std::filesystem::path path = timed_model(setting, format);
-    const auto model = load(path, setting.backend);
-    Json& timings = result[path.filename().string()] = {time_model(model, 0)};
-    if (!setting.quick) timings.push_back(time_model(model, 4000));
-  }
-  return result;
-}
-
-Json time_threads(const Setting& setting) {
-  const std::filesystem::path path = timed_model(setting, "Q4_0");
-  const auto model = load(path, "cpu");
-  Json result{{"model", path.filename().string()}};
-  const int most = get_num_threads();
-  for (int doubled = 1; doubled < 2 * most; doubled *= 2) {
-    set_num_threads(std::min(doubled, most));
-    Json& timing = result["threads"][std::to_string(get_num_threads())] = time_model(model, 0);
-    timing["read_gb_per_s"] = measure_cpu_limits().bytes_read / 1e9;
   }
   return result;
 }

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Checks and times this machine's CPU and GPU in under 8 minutes, and writes anybit-report.json.
-# It needs 2 GB in TMPDIR. `run.sh --help` has the options.
+# It needs 7 GB in TMPDIR. `run.sh --help` has the options.
 export PATH="${PATH:-/usr/bin:/bin}"
 here=$(dirname "$(readlink -f "$0")")
 export LD_LIBRARY_PATH="$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"

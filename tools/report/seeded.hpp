@@ -8,6 +8,7 @@
 
 namespace anybit::report {
 
+inline constexpr ModelShape kLlama8B{"Llama-3.1-8B", 32, 4096, 14336, 32, 8, 128256};
 inline constexpr ModelShape kLlama1B{"Llama-3.2-1B", 16, 2048, 8192, 32, 8, 128256};
 inline constexpr ModelShape kSmall{"small", 2, 256, 768, 4, 2, 1000};
 /// No size of it suits a wide load.

@@ -32,6 +32,8 @@ class Registry {
   Registry preferring(std::string_view name, std::string_view source = "backend") const;
 
   const std::vector<Entry>& entries() const { return entries_; }
+  /// The backend that is asked first. Throws Unsupported if there is none.
+  const Backend& first() const;
   bool contains(std::string_view name) const;
   /// Throws InvalidArgument, listing the names.
   const std::shared_ptr<Backend>& find(std::string_view name,
