@@ -55,9 +55,9 @@ test-plugins: .venv/test.stamp .venv/conda.stamp plugins $(if $(filter ON,$(ON_L
 
 # On an NVIDIA GPU if there is one, and else on the emulator.
 HAS_CUDA_GPU = $(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU)
+SLOW_TOO = $(if $(filter test-all,$(MAKECMDGOALS)),(slow or not slow),not slow)
 CUDA_PYTEST = $(if $(filter 0,$(HAS_CUDA_GPU)),LD_LIBRARY_PATH=$(CURDIR)/$(BUILD)/cuda-emulator \
-  $(BIN)/pytest -m '$(CUDA_TESTS)',$(BIN)/pytest -m '$(CUDA_TESTS) and not emulated')
-CUDA_TESTS ?= not slow
+  $(BIN)/pytest -m '$(SLOW_TOO)',$(BIN)/pytest -m '$(SLOW_TOO) and not emulated')
 test-cuda: .venv/test.stamp .venv/disassembler.stamp gpu-bundle build/cutlass
 	cmake --build $(BUILD) --target cuda_emulator
 	$(CUDA_PYTEST) tests/cuda/test_kit.py >$(BUILD)/cuda-kit.log 2>&1 & kit=$$!; \

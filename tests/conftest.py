@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-# Or a Mac's GPU would become the default backend.
+# The tests expect MLX's CPU device, also on a Mac.
 os.environ.setdefault("ANYBIT_MLX_DEVICE", "cpu")
 
 

@@ -54,7 +54,7 @@ def error_of(logits, exact):
 
 
 def check_bound(got, logits_at):
-    """As in docs/backends.md. `logits_at(precision)` gives those of the CPU."""
+    """As in docs/cuda.md. `logits_at(precision)` gives those of the CPU."""
     exact = logits_at("exact")
     assert 1e-5 < error_of(got, exact) < 3 * error_of(logits_at("fast"), exact)
 

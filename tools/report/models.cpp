@@ -78,10 +78,7 @@ Json check_model(const Setting& setting, const Trial& trial) {
   const bool same_bits = has_same_bits_in_pieces(model, prompt, logits);
   const bool same_tokens = greedy_tokens(model) == greedy_tokens(on_cpu);
   // At `fastest`, some instruction sets do without the 8-bit rounding that it allows.
-  // cuda's tensor cores have the bound of docs/backends.md.
-  const double factor = setting.backend == "cuda" && trial.precision == Precision::fast ? 3 : 1.5;
-  const double allowed =
-      factor * cpu_error + (trial.precision == Precision::fastest ? 0x1p-8 : 1e-5);
+  const double allowed = 1.5 * cpu_error + (trial.precision == Precision::fastest ? 0x1p-8 : 1e-5);
   // Backends may round in their own ways unless it is `exact`, and then part at a near tie.
   const bool ok = fell_back.empty() && error <= allowed && same_bits &&
                   (same_tokens || trial.precision != Precision::exact);

@@ -14,7 +14,8 @@ const Registry& platform_registry();
 /// The platform's backends from `name` on. For a built-in one, no plug-in is loaded.
 Registry registry_for(std::string_view name);
 /// What ops and models use unless told otherwise. It starts at ANYBIT_TENSOR_BACKEND, which is read
-/// once; without that, at the best accelerator that a plug-in has found, or else at `cpu`.
+/// once; without that, at the best accelerator that a plug-in has found or that has earned it in
+/// `anybit check`, or else at `cpu`.
 const Registry& default_registry();
 /// The default without plug-ins, for work that has to stay on the CPU.
 const Registry& host_registry();
