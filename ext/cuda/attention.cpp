@@ -7,6 +7,10 @@
 namespace anybit::ext::cuda {
 namespace {
 
+/// Up to so many rows, several blocks share a context: all of an engine's streams, and a piece of a
+/// prompt beside them.
+constexpr std::int64_t kMostSplitRows = 128;
+
 bool suits_tensor_cores(Node n, const gpu::Heads& size) {
   const Tensor& keys = n.in("key_cache");
   const bool is_aligned = (keys.offset | n.in("value_cache").offset) % 16 == 0;
@@ -26,7 +30,7 @@ void attend(gpu::Driver& driver, Node n) {
   const std::int64_t blocks = tiles * size.kv_heads * ceil_div(size.head_size, kBlockColumns);
   // The splits are shared out until each multiprocessor has a few blocks. That changes no bit.
   std::int64_t ways = 1;
-  while (tokens <= gpu::kMostSplitRows && ways < gpu::kSplits &&
+  while (tokens <= kMostSplitRows && ways < gpu::kSplits &&
          blocks * ways < 4 * std::int64_t{static_cast<Card&>(driver).multiprocessors()})
     ways *= 2;
   const auto context = gpu::context_of(n, size);
@@ -40,6 +44,10 @@ void attend(gpu::Driver& driver, Node n) {
 
 }  // namespace
 
-void add_own_attention(gpu::Launchers& table) { table.at("paged_attention").run = attend; }
+void add_own_attention(gpu::Launchers& table) {
+  gpu::Launcher& launcher = table.at("paged_attention");
+  launcher.run = attend;
+  launcher.scratch_bytes = [](Node n) { return gpu::bytes_of_partials(n, kMostSplitRows); };
+}
 
 }  // namespace anybit::ext::cuda

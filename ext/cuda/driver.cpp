@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <utility>
 
 namespace anybit::ext::cuda {
@@ -61,8 +62,20 @@ struct Current {
   decltype(&cuCtxPopCurrent) pop;
 };
 
-/// A model whose experts are on the CPU has a series for each layer, and for each size of batch.
-constexpr std::size_t kMostRecordings = 1024;
+/// The driver tells only its version of CUDA. Its own is in the name of its library's file.
+std::string driver_version() {
+  int cuda = 0;
+  ANYBIT_CHECKED(cuDriverGetVersion, &cuda);
+  Dl_info library{.dli_fname = ""};
+  dladdr(find_symbol("cuInit"), &library);
+  std::error_code ignored;
+  return std::filesystem::canonical(library.dli_fname, ignored).filename().string() + " " +
+         std::to_string(cuda);
+}
+
+/// Recordings take memory by their launches, and those of a session that has ended are never used
+/// again. This holds every size of batch for a few large models.
+constexpr std::size_t kMostRecordedLaunches = 1 << 15;
 
 }  // namespace
 
@@ -99,8 +112,6 @@ Description Card::describe() const {
   const Current current(context_);
   std::array<char, 256> name{};
   ANYBIT_CHECKED(cuDeviceGetName, name.data(), static_cast<int>(name.size()) - 1, device_);
-  int version = 0;
-  ANYBIT_CHECKED(cuDriverGetVersion, &version);
   // Other programs have a part of the card. What is left is rounded down, so that a model which
   // does not fit is split in the same way from one day to the next.
   std::size_t available = 0, total = 0;
@@ -111,7 +122,7 @@ Description Card::describe() const {
           std::max<std::size_t>(capacity, 1),
           /*largest_buffer=*/0,
           tensor_capabilities(true) | ANYBIT_PLUGIN_REPLAYS,
-          std::to_string(version)};
+          driver_version()};
 }
 
 // Tensor cores of other generations round in other ways, and so may another compiler's `exp`.
@@ -199,9 +210,11 @@ void Card::run_recorded(const Series::Key& key, const std::function<void()>& lau
   const Current current(context_);
   const auto known = std::ranges::find(recent_, key, &Recording::key);
   if (known == recent_.end()) {
+    const std::size_t before = launches_;
     launches();  // It may time kernels, which a recording could not.
-    if (recent_.size() == kMostRecordings) recent_.pop_back();
-    recent_.push_front({key});
+    recorded_launches_ += recent_.emplace_front(Recording{key, launches_ - before + 1}).launches;
+    for (; recorded_launches_ > kMostRecordedLaunches; recent_.pop_back())
+      recorded_launches_ -= recent_.back().launches;
     return;
   }
   recent_.splice(recent_.begin(), recent_, known);
@@ -238,6 +251,7 @@ Card::Function& Card::find_kernel(const std::string& name) {
 void Card::enqueue(const std::string& name, const gpu::Grid& grid,
                    std::span<const gpu::Argument> arguments) {
   const Current current(context_);
+  ++launches_;
   pointers_.clear();
   for (const gpu::Argument& argument : arguments)
     pointers_.push_back(const_cast<void*>(argument.data));

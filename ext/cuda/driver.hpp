@@ -49,6 +49,7 @@ class Card final : public gpu::Driver {
   using Graph = std::unique_ptr<CUgraphExec_st, Destroy>;
   struct Recording {
     Series::Key key;
+    std::size_t launches;
     Graph graph;
   };
   struct Function {
@@ -75,6 +76,7 @@ class Card final : public gpu::Driver {
   CUstream recorder_ = nullptr;
   /// The latest first.
   std::list<Recording> recent_;
+  std::size_t launches_ = 0, recorded_launches_ = 0;
   std::map<std::string, Function> kernels_;
   std::vector<void*> pointers_;
 };

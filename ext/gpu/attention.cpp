@@ -10,6 +10,9 @@ namespace {
 constexpr std::int64_t kLargestHead = 256;
 constexpr const char* kLargeHeads = "heads are larger than 256";
 
+/// Up to so many rows, each split of the context gets a group of its own. More rows fill a GPU.
+constexpr std::int64_t kMostSplitRows = 32;
+
 void rope_table(Driver& gpu, Node n) {
   const std::int64_t count = size(n.out()) / 2;
   gpu.launch("rope_table", groups_for(count), n.in("positions"), n.in("frequencies"), n.out(),
@@ -26,12 +29,6 @@ const char* objection_to_attention(Features features, Node n) {
   if (heads_of(n).head_size > kLargestHead) return kLargeHeads;
   const bool rounds = n.in("key_cache").dtype == ANYBIT_PLUGIN_I8;
   return rounds && !features.exact_arithmetic ? kInexact : nullptr;
-}
-
-std::int64_t bytes_of_partials(Node n) {
-  const Heads size = heads_of(n);
-  const std::int64_t queries = std::min(rows(n.in("q")), kMostSplitRows) * size.heads;
-  return queries * kSplits * (2 + size.head_size) * kFloatBytes;
 }
 
 std::int64_t encoder_head_size(Node n) { return columns(n.out()) / n.integer("heads"); }
@@ -53,6 +50,12 @@ Heads heads_of(Node n) {
           .table_width = columns(n.in("page_table")),
           .window = n.integer("window"),
           .scale = static_cast<float>(scale)};
+}
+
+std::int64_t bytes_of_partials(Node n, std::int64_t most_rows) {
+  const Heads size = heads_of(n);
+  const std::int64_t queries = std::min(rows(n.in("q")), most_rows) * size.heads;
+  return queries * kSplits * (2 + size.head_size) * kFloatBytes;
 }
 
 void fill_cache(Driver& gpu, Node n, const Heads& size) {
@@ -82,7 +85,9 @@ void paged_attention(Driver& gpu, Node n) {
 void add_attention_ops(Launchers& table) {
   table.insert({{"rope_table", {rope_table}},
                 {"rope", {rope}},
-                {"paged_attention", {paged_attention, objection_to_attention, bytes_of_partials}}});
+                {"paged_attention", {paged_attention, objection_to_attention, [](Node n) {
+                                       return bytes_of_partials(n, kMostSplitRows);
+                                     }}}});
   table["self_attention"] = {self_attention, [](Features /*features*/, Node n) {
                                return encoder_head_size(n) > kLargestHead ? kLargeHeads : nullptr;
                              }};

@@ -14,10 +14,9 @@ struct Heads {
   float scale;
 };
 
-/// Up to so many rows, the splits of a context go to several groups. More rows fill a GPU.
-inline constexpr std::int64_t kMostSplitRows = 64;
-
 Heads heads_of(Node n);
+/// The scratch memory for the splits of so many rows' contexts.
+std::int64_t bytes_of_partials(Node n, std::int64_t most_rows);
 
 /// The parameters of CONTEXT.
 inline auto context_of(Node n, const Heads& size) {

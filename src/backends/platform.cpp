@@ -142,7 +142,8 @@ class Platform {
       load_own([](const plugin::Notes& notes) { return !notes.recall_any(kLookedFor); });
     std::vector<std::string> names;
     for (const PluginStatus& status : plugins_) {
-      const bool is_gpu = status.failure.empty() && status.backend->capabilities().gpu;
+      if (!status.failure.empty()) continue;  // It may find a GPU another time.
+      const bool is_gpu = status.backend->capabilities().gpu;
       const bool is_own = std::ranges::count(own_files_, status.path) != 0;
       plugin::Notes& notes = notes_of(status.path);
       if ((!is_gpu && !is_own) || notes.recall(kLookedFor) || notes.recall(kSpeed)) continue;

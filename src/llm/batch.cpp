@@ -126,10 +126,13 @@ void BatchRunner::pad(Counts& counts) {
   auto& [row, wanted, sequence] = counts;
   const TokenSpan tokens = std::span(kTokens).first(padded(row) - row);
   if (row > kMostPadded || std::ssize(tokens) > pool_.info.context_length) return;
+  // Without room for one more sequence, the batch gets a recording of its own.
+  const bool has_room = sequence < most_.back() && pool_.pages.has_room() &&
+                        pool_.windows.has_room() && pool_.recurrent.has_room();
   try {
-    if (!tokens.empty() && sequence < most_.back()) add({&*padding_, tokens}, counts);
+    if (!tokens.empty() && has_room) add({&*padding_, tokens}, counts);
   } catch (const OutOfMemory&) {
-    return;  // The batch gets a recording of its own.
+    return;
   }
   for (const Input input : {Input::wanted_rows, Input::wanted_adapters})
     std::ranges::fill(rows(input, wanted, padded(wanted) - wanted), 0);

@@ -175,6 +175,16 @@ def test_one_graph_serves_a_range_of_rows(llama):
     assert (done["graphs"], done["graph launches"]) == (1, 5)
 
 
+def test_padding_takes_no_page_past_the_budget(llama):
+    page = 2 * 2 * 32 * 32 * 2  # Two layers' keys and values of 32 positions, in f16.
+    engine = anybit.Engine(llama, memory=6 * page, speculate=False)
+    before = anybit.get_memory_by_device()["cuda"]["active"]
+    for answer in engine.submit_many([[token] * 30 for token in (3, 4, 5)], max_tokens=6):
+        answer.finish()
+    engine.close()
+    assert (anybit.get_memory_by_device()["cuda"]["active"] - before) // page == 6
+
+
 @emulated
 def test_a_prompt_goes_in_batches_of_2048_where_the_card_has_room(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}

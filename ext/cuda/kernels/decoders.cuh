@@ -157,18 +157,34 @@ struct Brick {
   }
 };
 
-// Begins to copy a brick of the tile at `tile` to `room`. A warp does that together.
+// Copies a tile's bricks to shared memory, one after the other. A warp does that together. Each
+// lane takes 16 bytes of every 512 of the codes, and may take 16 of the scales or of the upper
+// scales.
 template <int kBits>
-DEVICE void fetch_brick(const PackedMatrix& m, const u8* tile, int brick, u8* room) {
-  const int own = 16 * lane_id();
-  const u8* from = tile + m.brick_at(brick) + own;
-  UNROLLED for (int first = 0; first < code_bytes(kBits); first += 16 * kWarp) {
-    if (first + own < code_bytes(kBits)) start_copy(room + first + own, from + first);
+struct BrickStream {
+  const u8 *codes, *scales;
+  bool takes_upper, takes_scales;
+
+  BrickStream() = default;
+  DEVICE BrickStream(const PackedMatrix& m, const u8* tile, int first_brick) {
+    const int own = 16 * lane_id(), in_upper = own - (kScaleRoom - kUpperBytes);
+    takes_upper = in_upper >= 0 && in_upper < m.scales.upper_bytes;
+    takes_scales = kBits != 16 && (takes_upper || own < m.scales.bytes);
+    codes = tile + m.brick_at(first_brick) + own;
+    scales = takes_upper ? tile + m.upper_at(first_brick) + in_upper : codes + code_bytes(kBits);
   }
-  const int in_upper = own - (kScaleRoom - kUpperBytes);
-  const bool is_upper = in_upper >= 0 && in_upper < m.scales.upper_bytes;
-  if (kBits != 16 && (is_upper || own < m.scales.bytes)) {
-    start_copy(room + code_bytes(kBits) + own,
-               is_upper ? tile + m.upper_at(brick) + in_upper : from + code_bytes(kBits));
+
+  // `brick` is the number of the next one.
+  DEVICE void fetch(const PackedMatrix& m, u32 brick, u8* room) {
+    room += 16 * lane_id();
+    UNROLLED for (int first = 0; first < code_bytes(kBits); first += 16 * kWarp) {
+      if (first + 16 * lane_id() < code_bytes(kBits)) start_copy(room + first, codes + first);
+    }
+    if (takes_scales) start_copy(room + code_bytes(kBits), scales);
+    const u32 brick_bytes = code_bytes(kBits) + m.scales.bytes;
+    const bool ends_span = brick % kSpanBricks == kSpanBricks - 1;
+    const u32 step = brick_bytes + (ends_span ? m.scales.upper_bytes : 0);
+    codes += step;
+    scales += !takes_upper ? step : ends_span ? step + (kSpanBricks - 1) * brick_bytes : 0;
   }
-}
+};

@@ -50,25 +50,36 @@ struct Work {
     const Output to = own_tile >= p.outputs[2].first_tile   ? p.outputs[2]
                       : own_tile >= p.outputs[1].first_tile ? p.outputs[1]
                                                             : p.outputs[0];
-    const float* units = p.weights.units + number_of(tile) * kTileLines + lane_g();
     const int first_line = (own_tile - to.first_tile) * (p.paired ? 8 : kTileLines) + lane_g();
-#pragma unroll 1
-    for (int i = 0; i < (p.paired ? 2 : 4); ++i) {
+    const i64 first_bias = (i64)max(group.expert, 0) * to.width;
+
+    // Value i is of row i % 2 and half i / 2. All loads come first, so that they overlap.
+    float values[4] = {sums.x, sums.y, sums.z, sums.w}, gates[4], residuals[4];
+    i64 places[4];
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const bool is_gate = p.paired && i >= 2;
       const int row = first_row + 2 * lane_t() + i % 2;
-      const int line = first_line + i / 2 * 8;
-      if (row >= group.count || line >= to.width) continue;
-      const auto product = [&](int half, const Output& layer) {
-        const float sum =
-            half == 0 ? (i % 2 == 0 ? sums.x : sums.y) : (i % 2 == 0 ? sums.z : sums.w);
-        return sum * units[8 * half] * p.x.units[row_of_x(row)] +
-               load_or_zero({layer.bias, layer.bias_dtype}, (i64)group.expert * to.width + line);
-      };
-      const i64 place = (i64)slot(row) * to.width + line;
-      float value = group.expert < 0 ? 0 : activate(to.function, product(i / 2, to));
-      if (p.paired) value *= product(1, p.outputs[1]);
-      if (to.gate != nullptr) value *= to.gate[place];
-      if (to.residual != nullptr) value += to.residual[place];
-      to.out[place] = value;
+      const int line = is_gate ? first_line : first_line + i / 2 * 8;
+      const Tensor bias = is_gate ? Tensor{p.outputs[1].bias, p.outputs[1].bias_dtype}
+                                  : Tensor{to.bias, to.bias_dtype};
+      const bool is_written = row < group.count && line < to.width && !is_gate;
+      places[i] = is_written ? (i64)slot(row) * to.width + line : -1;
+      gates[i] = is_written && to.gate != nullptr ? to.gate[places[i]] : 1;
+      residuals[i] = is_written && to.residual != nullptr ? to.residual[places[i]] : -0.0f;
+      const float unit = p.weights.units[number_of(tile) * kTileLines + i / 2 * 8 + lane_g()];
+      values[i] = values[i] * unit * p.x.units[row_of_x(row)] +
+                  load_or_zero(bias, first_bias + min(line, to.width - 1));
+    }
+    UNROLLED for (int i = 0; i < 2; ++i) gates[i] = p.paired ? values[2 + i] : gates[i];
+    // The values take turns in one register, so that the activations' code is there only once.
+#pragma unroll 1
+    for (int turn = 0; turn < 4 && to.function != kUnchanged; ++turn) {
+      const float first = p.paired && turn >= 2 ? 0 : activate(to.function, values[0]);
+      UNROLLED for (int i = 0; i < 4; ++i) values[i] = i < 3 ? values[i + 1] : first;
+    }
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      if (places[i] >= 0)
+        to.out[places[i]] = group.expert < 0 ? 0 : values[i] * gates[i] + residuals[i];
     }
   }
 };
@@ -131,13 +142,12 @@ DEVICE void multiply_few(const Work& work, int first_row) {
   const auto rooms = [&](u32 brick) {
     return shared_memory + (warp_id() * kStages + brick % kStages) * kTiles * kRoom;
   };
-  const u8* weights[kTiles];
-  UNROLLED for (int i = 0; i < kTiles; ++i) weights[i] =
-      work.weights(warp_id() / p.slices * kTiles + i);
+  BrickStream<Decoder::kBits> streams[kTiles];
+  UNROLLED for (int i = 0; i < kTiles; ++i)
+      streams[i] = {p.weights, work.weights(warp_id() / p.slices * kTiles + i), begin};
   const auto fetch = [&](int brick) {
     UNROLLED for (int i = 0; i < kTiles; ++i) {
-      if (brick < end)
-        fetch_brick<Decoder::kBits>(p.weights, weights[i], brick, rooms(brick) + i * kRoom);
+      if (brick < end) streams[i].fetch(p.weights, brick, rooms(brick) + i * kRoom);
     }
     end_batch_of_copies();
   };
@@ -148,12 +158,17 @@ DEVICE void multiply_few(const Work& work, int first_row) {
   const uint4* x[kEights];
   UNROLLED for (int n = 0; n < kEights; ++n) x[n] =
       (const uint4*)(work.x(first_row + 8 * n + lane_g()) + lane_t() * kLaneInputs);
+  // x comes a brick ahead.
+  uint4 inputs[kEights][2], next[kEights][2];
+  const auto read_x = [&](int brick) {
+    UNROLLED for (int i = 0; i < 2 * kEights; ++i) next[i / 2][i % 2] = x[i / 2][8 * brick + i % 2];
+  };
+  read_x(begin);
   Sums<kTiles, kEights> sums;
 #pragma unroll 1
   for (int brick = begin; brick < end; ++brick) {
-    uint4 inputs[kEights][2];
-    UNROLLED for (int i = 0; i < 2 * kEights; ++i) inputs[i / 2][i % 2] =
-        x[i / 2][8 * brick + i % 2];
+    UNROLLED for (int i = 0; i < 2 * kEights; ++i) inputs[i / 2][i % 2] = next[i / 2][i % 2];
+    read_x(min(brick + 1, end - 1));
     wait_for_copies<kStages - 2>();
     __syncwarp();
     fetch(brick + kStages - 1);
@@ -190,13 +205,13 @@ DEVICE void multiply_many(const Work& work, int first_row) {
   const auto piece = [&](int brick, int row, int index) {
     return (uint4*)(rooms(brick) + kProductWarps * kRoom) + 8 * row + (index ^ (row & 1));
   };
-  const u8* weights = work.weights(warp_id());
+  BrickStream<Decoder::kBits> stream(p.weights, work.weights(warp_id()), 0);
   const u16* x[kRows / 32];
   UNROLLED for (int i = 0; i < kRows / 32; ++i) x[i] =
       work.x(first_row + 32 * i + threadIdx.x / 8) + threadIdx.x % 8 * 8;
   const auto fetch = [&](int brick) {
     if (brick < bricks) {
-      fetch_brick<Decoder::kBits>(p.weights, weights, brick, rooms(brick) + warp_id() * kRoom);
+      stream.fetch(p.weights, brick, rooms(brick) + warp_id() * kRoom);
       UNROLLED for (int i = 0; i < kRows / 32; ++i) start_copy(
           piece(brick, 32 * i + threadIdx.x / 8, threadIdx.x % 8), x[i] + brick * kBrickInputs);
     }

@@ -27,7 +27,28 @@ DEVICE void group_slots(const Routes& routes) {
     routes.slots[atomicAdd(&places[number_of(slot)], 1)] = slot;
 }
 
-// A block for each row of x, which is in f32, and with routes one more.
+// Calls `visit(column, value)` for a thread's share of a row, whose tensors are in f32, and for
+// zeros up to `end`. Its loads come in batches, so that they overlap.
+template <class Visitor>
+DEVICE void for_each_normed(const NormedRow& row, int width, int end, const Visitor& visit) {
+  constexpr int kBatch = 8;
+  for (int first = threadIdx.x; first < end; first += kBatch * kRowThreads) {
+    float x[kBatch], weight[kBatch], bias[kBatch];
+    UNROLLED for (int j = 0; j < kBatch; ++j) {
+      const int i = min(first + j * kRowThreads, width - 1);
+      x[j] = AS(float, row.x)[row.first + i];
+      weight[j] = row.weight.dtype == kAbsent ? 0 : AS(float, row.weight)[i];
+      bias[j] = row.bias.dtype == kAbsent ? 0 : AS(float, row.bias)[i];
+    }
+    UNROLLED for (int j = 0; j < kBatch; ++j) {
+      const int i = first + j * kRowThreads;
+      if (row.weight.dtype != kAbsent) x[j] = normed(&row, x[j], weight[j], bias[j]);
+      if (i < end) visit(i, i < width ? x[j] : 0);
+    }
+  }
+}
+
+// A block for each row of x, and with routes one more.
 OWN_KERNEL(round_rows, kRowThreads, 1, NORMED, HalfRows to, Routes routes) {
   x_dtype = kF32;
   OPEN(x);
@@ -40,9 +61,8 @@ OWN_KERNEL(round_rows, kRowThreads, 1, NORMED, HalfRows to, Routes routes) {
   const NormedRow row = measure_row(x, weight, bias, blockIdx.x * width, width, centre, eps,
                                     room + threadIdx.x / GROUP * GROUP);
   float largest = 0;
-#pragma unroll 8
-  for (int i = threadIdx.x; i < width; i += kRowThreads)
-    largest = max_of_finite(largest, normed_at(&row, i));
+  for_each_normed(row, (int)width, to.stride,
+                  [&](int /*column*/, float value) { largest = max_of_finite(largest, value); });
   largest = max_of_lanes(largest);
   if (lane_id() == 0) of_warps[warp_id()] = largest;
   __syncthreads();
@@ -50,10 +70,8 @@ OWN_KERNEL(round_rows, kRowThreads, 1, NORMED, HalfRows to, Routes routes) {
 
   if (threadIdx.x == 0) to.units[blockIdx.x] = rescaling.unit;
   u16* out = to.values + (i64)blockIdx.x * to.stride;
-#pragma unroll 8
-  for (int i = threadIdx.x; i < to.stride; i += kRowThreads) {
-    const float value = i < width ? normed_at(&row, i) : 0;
+  for_each_normed(row, (int)width, to.stride, [&](int column, float value) {
     // What an infinity makes of a sum depends on which weights are zero, and those are rounded.
-    out[i] = float_to_half(isinf(value) ? NAN : value * rescaling.factor);
-  }
+    out[column] = float_to_half(isinf(value) ? NAN : value * rescaling.factor);
+  });
 }

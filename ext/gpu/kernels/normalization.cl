@@ -60,11 +60,14 @@ DEVICE NormedRow measure_row(Tensor x, Tensor weight, Tensor bias, i64 first, i6
   return row;
 }
 
+DEVICE float normed(const NormedRow* row, float value, float weight, float bias) {
+  return fma((value - row->mean) / row->deviation, weight, bias);
+}
+
 DEVICE float normed_at(const NormedRow* row, i64 i) {
   const float value = load(row->x, row->first + i);
   if (row->weight.dtype == kAbsent) return value;
-  return fma((value - row->mean) / row->deviation, load(row->weight, i),
-             load_or_zero(row->bias, i));
+  return normed(row, value, load(row->weight, i), load_or_zero(row->bias, i));
 }
 
 KERNEL(normalize_rows, NORMED, TENSOR(out)) {

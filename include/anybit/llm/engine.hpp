@@ -17,8 +17,7 @@ struct EngineOptions {
   /// The most bytes for the keys and values of all requests. Past it, requests wait, or are
   /// preempted and go on later. One request's windows and recurrent state come on top. Pages,
   /// windows and recurrent states each keep the memory that they have once needed. With 0 it is
-  /// half of the memory that the limit leaves, and at most three quarters of what it leaves on a
-  /// device.
+  /// half of the memory that the limit leaves; on a device, three quarters.
   std::size_t memory = 0;
   /// While any request is generating, a step reads at most so many tokens of others' prompts.
   std::int64_t prompt_piece = 64;

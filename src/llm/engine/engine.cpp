@@ -3,7 +3,6 @@
 
 #include <mutex>
 
-#include "anybit/core/memory.hpp"
 #include "core/allocator.hpp"
 #include "core/text.hpp"
 #include "llm/engine/batcher.hpp"
@@ -14,16 +13,17 @@ namespace {
 /// The most rows of a step that get logits: two for each sequence.
 constexpr std::size_t kLogitRows = 2 * Model::kBatchSequences;
 
-/// Half of the free memory, or most of what the device has left if the state is there.
+/// Half of the host's free memory, or three quarters of a device's. Where the state lies on both,
+/// it is the lesser.
 std::size_t usual_budget(const Model& model) {
-  const std::size_t limit = get_memory_limit();
-  std::size_t budget = (limit - std::min(limit, get_memory_by_device().front().figures.active)) / 2;
-  for (const StateTensor& state : model.info().state) {
-    const Device* device = model.plan()->input_device(state.input);
-    if (device == nullptr) continue;
+  const auto share_of = [&](const Device* device) {
     const std::size_t room = room_on(device);
-    budget = std::min(budget, (room - std::min(room, model.plan()->arena_bytes())) / 4 * 3);
-  }
+    return device == nullptr ? room / 2
+                             : (room - std::min(room, model.plan()->arena_bytes())) / 4 * 3;
+  };
+  std::size_t budget = model.info().state.empty() ? share_of(nullptr) : SIZE_MAX;
+  for (const StateTensor& state : model.info().state)
+    budget = std::min(budget, share_of(model.plan()->input_device(state.input)));
   return budget;
 }
 

@@ -71,6 +71,8 @@ class SlotPool {
 
   /// Whether the model has any state of this kind.
   bool is_used() const { return !tensors_.empty(); }
+  /// Whether one more slot can be taken without growing past the ceiling.
+  bool has_room() const { return !is_used() || held_.size() < std::max(size(), growth_.ceiling); }
   std::size_t slot_bytes() const { return slot_bytes_; }
   std::size_t held() const { return held_.size(); }
   std::size_t held_bytes() const { return held_.size() * slot_bytes_; }
