@@ -35,10 +35,11 @@ rm -rf build/lint
 cmake --preset dev -B build/lint --log-level=WARNING -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
   -DCMAKE_UNITY_BUILD=ON -DCMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC "${plugins[@]}" >/dev/null
 # Most of the time goes into headers, so files are read in CMake's groups where they have one.
+# One that no target has, such as the fuzzer, gets another's flags, and so may lack its folders.
 mapfile -t groups < <(find build/lint -path '*/Unity/*' -type f -not -path '*/nanobind*')
 {
   printf '%s\n' "${groups[@]}"
   printf '%s\n' "${sources[@]}" | grep -E '\.c(pp)?$' | grep -v ext/sycl/ |
     grep -vxFf <(sed -n "s|^#include \"$PWD/\(.*\)\"|\1|p" "${groups[@]}")
-} | xargs -P "$(nproc)" -n 1 "clang-tidy-$LLVM" -p build/lint --quiet
+} | xargs -P "$(nproc)" -n 1 "clang-tidy-$LLVM" -p build/lint --quiet --extra-arg=-I"$PWD"/{src,tests,tools}
 echo "lint: no findings in ${#sources[@]} C and C++ files or the Python code"

@@ -121,7 +121,7 @@ void BatchRunner::add(const Piece& piece, Counts& counts) {
 }
 
 /// A recording serves one shape of batch, so small batches are made up to a few shapes.
-void BatchRunner::pad(Counts& counts) {
+void BatchRunner::pad(Counts& counts, SequenceState& padding) {
   static constexpr std::array<std::int32_t, 7> kTokens{};
   auto& [row, wanted, sequence] = counts;
   const TokenSpan tokens = std::span(kTokens).first(padded(row) - row);
@@ -130,7 +130,7 @@ void BatchRunner::pad(Counts& counts) {
   const bool has_room = sequence < most_.back() && pool_.pages.has_room() &&
                         pool_.windows.has_room() && pool_.recurrent.has_room();
   try {
-    if (!tokens.empty() && has_room) add({&*padding_, tokens}, counts);
+    if (!tokens.empty() && has_room) add({&padding, tokens}, counts);
   } catch (const OutOfMemory&) {
     return;
   }
@@ -148,7 +148,7 @@ void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> res
     Counts counts{};
     for (const Piece& piece : pieces) add(piece, counts);
     wanted_ = static_cast<std::int64_t>(counts[static_cast<std::size_t>(RowPer::wanted_token)]);
-    if (padding_) pad(counts);
+    if (padding_) pad(counts, *padding_);
     for (std::size_t i = 0; i < buffers_.size(); ++i) {
       const auto& [tensor, place] = buffers_[i];
       const std::size_t count = counts.at(static_cast<std::size_t>(kInputs[i].rows));

@@ -60,7 +60,7 @@ class BatchRunner {
   template <class T = std::int32_t>
   std::span<T> rows(Input input, std::size_t first, std::size_t count = 1) const;
   void add(const Piece& piece, Counts& counts);
-  void pad(Counts& counts);
+  void pad(Counts& counts, SequenceState& padding);
 
   const Plan& plan_;
   StatePool& pool_;

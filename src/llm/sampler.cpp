@@ -246,8 +246,9 @@ std::optional<std::int32_t> Sampler::choose(const Shortlist& list, const Samplin
   const double heaviest = 1.001 * weight_of(ceiling, largest) + 1e-37;
   double others = 1e-9 * static_cast<double>(listed.size());
   for (std::size_t part = 0; part < list.rest.size(); ++part) {
-    const double count =
-        o.temperature <= 1 ? list.rest[part] : static_cast<double>(vocab_size_ / list.rest.size());
+    const double count = o.temperature <= 1 ? list.rest[part]
+                                            : static_cast<double>(vocab_size_) /
+                                                  static_cast<double>(list.rest.size());
     others += 1.001 * count * weight_of(last_of(part), largest);
   }
   for (Candidate& one : listed) one.weight = weight_of(static_cast<float>(one.weight), largest);

@@ -22,6 +22,7 @@ class HalfRoute : public testing::Test {
                         std::size_t first_constant) {
     ir::Graph graph;
     std::vector<ir::ValueId> values;
+    values.reserve(inputs.size());
     for (const Tensor& input : inputs) {
       values.push_back(values.size() < first_constant ? graph.input("x", input.type())
                        : input.defined()              ? graph.constant(input)
@@ -148,11 +149,10 @@ TEST_F(HalfRoute, ExactStaysInFloat32) {
   const Shape shape{20, 512};
   const WeightFormat format = format_of(Quant4::nf4, 64);
   const Tensor x = cases.normal(DType::f32, {9, 512});
-  const std::vector<Tensor> inputs{
-      x,
-      {},
-      cases.uniform(DType::u8, ops::storage_types(format, shape, DType::f32).codes->shape, 0, 255),
-      cases.normal(DType::f32, {20 * 8})};
+  const std::vector<Tensor> inputs{x,
+                                   {},
+                                   cases.uniform(DType::u8, {shape.size() / 2}, 0, 255),
+                                   cases.normal(DType::f32, {shape.size() / 64})};
   const ops::QuantizedMatmul op{format, shape};
   const Tensor got = on_cuda(op, inputs, 1);
   const Tensor wanted = cases.compute(op, inputs)[0];

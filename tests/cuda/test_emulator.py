@@ -104,8 +104,8 @@ def cute(tmp_path_factory):
     nvcc = re.search(r"ANYBIT_NVCC:FILEPATH=(.*)", (BUILD / "CMakeCache.txt").read_text())[1]
     headers = ROOT / "build/cutlass/cutlass_library/source/include"
     program = tmp_path_factory.mktemp("cute") / "layouts"
-    source = ROOT / "tests/cuda/cute_layouts.cpp"
-    run(nvcc, "-std=c++17", "-cudart=none", "-c", f"-I{headers}", source, "-o", f"{program}.o")
+    source = ROOT / "tests/cuda/cute_layouts.cu"
+    run(nvcc, "-std=c++17", "-x", "c++", "-c", f"-I{headers}", source, "-o", f"{program}.o")
     run("c++", f"{program}.o", "-o", program)
     lines = (line.split() for line in run(program).splitlines())
     return {name: np.array(indices, int).reshape(32, -1) for name, *indices in lines}

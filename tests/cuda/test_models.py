@@ -175,6 +175,20 @@ def test_one_graph_serves_a_range_of_rows(llama):
     assert (done["graphs"], done["graph launches"]) == (1, 5)
 
 
+def test_packed_weights_are_counted_once_and_shared(tmp_path):
+    def held():
+        return anybit.get_memory_by_device()["cuda"]["active"]
+
+    path = write_llama(tmp_path, ["Q4_0"])
+    anybit.backends()
+    before = held()
+    models = [anybit.load(path, backend="cuda")]
+    first = held() - before
+    assert 0.9 < first / path.stat().st_size < 1.1
+    models.append(anybit.load(path, backend="cuda"))
+    assert held() - before == first
+
+
 def test_padding_takes_no_page_past_the_budget(llama):
     page = 2 * 2 * 32 * 32 * 2  # Two layers' keys and values of 32 positions, in f16.
     engine = anybit.Engine(llama, memory=6 * page, speculate=False)

@@ -21,7 +21,7 @@ Tensor random_logits(std::mt19937& random, float lift, bool with_ties) {
 /// The share of the tokens for which the shortlist was enough.
 double compare_samplers(SamplingOptions options, std::initializer_list<float> lifts,
                         bool masked = false) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed)
   options.seed = 3;
   Sampler whole(options), listed(options);
   Tokens answer;
@@ -84,7 +84,7 @@ TEST(Shortlist, NeverChangesAToken) {
 }
 
 TEST(Shortlist, LeavesALogitThatIsNoNumberToTheUsualError) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const Tensor logits = random_logits(random, 20, false);
   logits.data<float>()[777] = NAN;
   const std::vector<Tensor> lists = host_registry().run(ops::Shortlist{}, {&logits, 1});

@@ -136,10 +136,12 @@ struct Attended {
   // g + 8 · half sees position i of the page.
   template <class Sees>
   DEVICE void weigh(float (&scores)[4][4], float scale, const Sees& sees, u32 (&weights)[2][4]) {
-    UNROLLED for (int half = 0; half < 2; ++half) {
+    UNROLLED
+    for (int half = 0; half < 2; ++half) {
       float own[8];
       float largest = softmax[half].largest;
-      UNROLLED for (int i = 0; i < 8; ++i) {
+      UNROLLED
+      for (int i = 0; i < 8; ++i) {
         const bool seen = sees(half, i / 2 * 8 + 2 * lane_t() + i % 2);
         own[i] = seen ? scores[i / 2][2 * half + i % 2] * scale : -INFINITY;
         largest = fmaxf(largest, own[i]);
@@ -147,11 +149,14 @@ struct Attended {
       largest = max_of_lanes(largest, 2);
       const float decay = exp2f(softmax[half].largest - largest);
       float weight = softmax[half].weight * decay;
-      UNROLLED for (int i = 0; i < 8; ++i) weight += own[i] = exp2f(own[i] - largest) * kFullWeight;
+      UNROLLED
+      for (int i = 0; i < 8; ++i) weight += own[i] = exp2f(own[i] - largest) * kFullWeight;
       softmax[half] = {largest, weight};
-      UNROLLED for (int i = 0; i < 4; ++i) weights[i / 2][i % 2 * 2 + half] =
-          round_to_halves(own[2 * i], own[2 * i + 1]);
-      UNROLLED for (int i = 0; i < kBlockColumns / 4; ++i) sums[i / 2][2 * half + i % 2] *= decay;
+      UNROLLED
+      for (int i = 0; i < 4; ++i)
+        weights[i / 2][i % 2 * 2 + half] = round_to_halves(own[2 * i], own[2 * i + 1]);
+      UNROLLED
+      for (int i = 0; i < kBlockColumns / 4; ++i) sums[i / 2][2 * half + i % 2] *= decay;
     }
   }
 
@@ -161,7 +166,8 @@ struct Attended {
     const auto flags_of = [](u32 two) { return ((two & 0x7C007C00) + 0x04000400) & 0x80008000; };
     float counts[4] = {};
     mma(counts, seen, flags_of(b0) >> 1, flags_of(b1) >> 1);
-    UNROLLED for (int i = 0; i < 4; ++i) sums[i] = counts[i] > 0 ? NAN : sums[i];
+    UNROLLED
+    for (int i = 0; i < 4; ++i) sums[i] = counts[i] > 0 ? NAN : sums[i];
     b0 &= ~((flags_of(b0) >> 15) * 0xFFFF);
     b1 &= ~((flags_of(b1) >> 15) * 0xFFFF);
   }
@@ -173,7 +179,8 @@ struct Attended {
 #pragma unroll 2
     for (int step = 0; step < head_size / 16; ++step) {
       const uint4 q = queries[step * GROUP];
-      UNROLLED for (int i = 0; i < 2; ++i) {
+      UNROLLED
+      for (int i = 0; i < 2; ++i) {
         const uint4 b = load_square(page.keys + 16 * step * kKeyStride + 16 * i, kKeyStride);
         mma(scores[2 * i], {q.x, q.y, q.z, q.w}, b.x, b.y);
         mma(scores[2 * i + 1], {q.x, q.y, q.z, q.w}, b.z, b.w);
@@ -182,13 +189,16 @@ struct Attended {
     u32 weights[2][4];
     weigh(scores, scale, [&](int half, int i) { return all_is_seen || sees(half, i); }, weights);
 
-    UNROLLED for (int step = 0; step < 2; ++step) {
+    UNROLLED
+    for (int step = 0; step < 2; ++step) {
       u32 seen[4] = {};
-      UNROLLED for (int i = 0; i < 4 && !all_is_seen; ++i) {
+      UNROLLED
+      for (int i = 0; i < 4 && !all_is_seen; ++i) {
         const int position = 16 * step + i / 2 * 8 + 2 * lane_t();
         seen[i] = round_to_halves(sees(i % 2, position), sees(i % 2, position + 1));
       }
-      UNROLLED for (int i = 0; i < kBlockColumns / 8; i += 2) {
+      UNROLLED
+      for (int i = 0; i < kBlockColumns / 8; i += 2) {
         if (8 * i >= columns) break;
         uint4 b = load_square(page.values + 16 * step * kValueStride + 8 * i, kValueStride);
         if (!all_is_seen) {
@@ -203,14 +213,17 @@ struct Attended {
 
   // Until then, each lane has the weight of its own positions.
   DEVICE void end_split() {
-    UNROLLED for (int half = 0; half < 2; ++half) softmax[half].weight =
-        sum_of_lanes(softmax[half].weight, 1, 2);
+    UNROLLED
+    for (int half = 0; half < 2; ++half)
+      softmax[half].weight = sum_of_lanes(softmax[half].weight, 1, 2);
   }
 
   DEVICE void fold(const Attended& split) {
-    UNROLLED for (int half = 0; half < 2; ++half) {
+    UNROLLED
+    for (int half = 0; half < 2; ++half) {
       const Softmax::Shares shares = softmax[half].fold(split.softmax[half]);
-      UNROLLED for (int i = 0; i < kBlockColumns / 4; ++i) {
+      UNROLLED
+      for (int i = 0; i < kBlockColumns / 4; ++i) {
         float& sum = sums[i / 2][2 * half + i % 2];
         sum = shares(sum, split.sums[i / 2][2 * half + i % 2]);
       }
@@ -220,7 +233,8 @@ struct Attended {
   // Calls `visit(column, sum)` for the lane's sums of one query.
   template <class Visitor>
   DEVICE void for_each_sum(int half, int columns, const Visitor& visit) const {
-    UNROLLED for (int i = 0; i < kBlockColumns / 4; ++i) {
+    UNROLLED
+    for (int i = 0; i < kBlockColumns / 4; ++i) {
       if (i / 2 * 8 < columns)
         visit(i / 2 * 8 + 2 * lane_t() + i % 2, sums[i / 2][2 * half + i % 2]);
     }
@@ -270,7 +284,8 @@ DEVICE void attend_tile(Tensor q, Tensor rotation, const Cache& cache, Tensor pa
   const bool has_queries = 16 * warp_id() < count;
   int position[2], query[2];
   uint4* queries = (uint4*)shared_memory + threadIdx.x;
-  UNROLLED for (int half = 0; half < 2; ++half) {
+  UNROLLED
+  for (int half = 0; half < 2; ++half) {
     const int own = min(number_of(half), count - 1);
     position[half] = start + own / sharing;
     query[half] = (tokens.first + own / sharing) * heads + kv_head * sharing + own % sharing;
@@ -303,7 +318,8 @@ DEVICE void attend_tile(Tensor q, Tensor rotation, const Cache& cache, Tensor pa
     if (next >= 0 && Pages::split_of(next) == Pages::split_of(page)) continue;
     split.end_split();
     if (ways == 1) all.fold(split);
-    UNROLLED for (int half = 0; half < 2; ++half) {
+    UNROLLED
+    for (int half = 0; half < 2; ++half) {
       if (ways == 1 || number_of(half) >= count) continue;
       float* to = partial_at(partials, query[half], Pages::split_of(page), head_size);
       if (first_column == 0 && lane_t() == 0) *(Softmax*)to = split.softmax[half];
@@ -312,7 +328,8 @@ DEVICE void attend_tile(Tensor q, Tensor rotation, const Cache& cache, Tensor pa
     split = {};
   }
 
-  UNROLLED for (int half = 0; half < 2; ++half) {
+  UNROLLED
+  for (int half = 0; half < 2; ++half) {
     if (ways != 1 || number_of(half) >= count) continue;
     const float inverse = all.softmax[half].inverse(results.sinks, query[half] % heads);
     float* to = AS(float, results.out) + (i64)query[half] * head_size + first_column;
@@ -338,13 +355,15 @@ KERNEL(fold_splits, CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out)) {
     for (int first = 0; first < SPLITS; first += 8) {
       Softmax parts[8];
       float sums[8] = {};
-      UNROLLED for (int i = 0; i < 8; ++i) {
+      UNROLLED
+      for (int i = 0; i < 8; ++i) {
         if (pages.first_in(first + i) < 0) continue;
         const float* from = partial_at(partials, blockIdx.x, first + i, size.head_size);
         parts[i] = *(const Softmax*)from;
         sums[i] = from[2 + column];
       }
-      UNROLLED for (int i = 0; i < 8; ++i) sum = all.fold(parts[i])(sum, sums[i]);
+      UNROLLED
+      for (int i = 0; i < 8; ++i) sum = all.fold(parts[i])(sum, sums[i]);
     }
     AS(float, out)
     [blockIdx.x * size.head_size + column] =

@@ -18,9 +18,11 @@ struct Plane {
     struct alignas(4 * (kBits < 4 ? kBits : 4)) Vector {
       u32 words[kBits < 4 ? kBits : 4];
     };
-    UNROLLED for (int first = 0; first < kBits; first += 4) {
+    UNROLLED
+    for (int first = 0; first < kBits; first += 4) {
       const Vector vector = *(const Vector*)(plane + place_of_word(kBits, lane_id(), first));
-      UNROLLED for (int i = 0; i < kBits && i < 4; ++i) words[first + i] = vector.words[i];
+      UNROLLED
+      for (int i = 0; i < kBits && i < 4; ++i) words[first + i] = vector.words[i];
     }
   }
 
@@ -146,7 +148,8 @@ struct Brick {
   }
 
   DEVICE void decode(int step, u32 (&a)[4]) const {
-    UNROLLED for (int i = 0; i < 4; ++i) {
+    UNROLLED
+    for (int i = 0; i < 4; ++i) {
       const half2 values = codes.values(4 * step + i);
       const auto of_line = [&](half2 both) {
         return i % 2 == 0 ? __low2half2(both) : __high2half2(both);
@@ -177,7 +180,8 @@ struct BrickStream {
   // `brick` is the number of the next one.
   DEVICE void fetch(const PackedMatrix& m, u32 brick, u8* room) {
     room += 16 * lane_id();
-    UNROLLED for (int first = 0; first < code_bytes(kBits); first += 16 * kWarp) {
+    UNROLLED
+    for (int first = 0; first < code_bytes(kBits); first += 16 * kWarp) {
       if (first + 16 * lane_id() < code_bytes(kBits)) start_copy(room + first, codes + first);
     }
     if (takes_scales) start_copy(room + code_bytes(kBits), scales);

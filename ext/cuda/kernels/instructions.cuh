@@ -21,13 +21,14 @@ DEVICE T from_lane_xor(T value, int bit) {
 // Over the lanes whose ids differ only in the bits from `lowest` to `highest`.
 template <class T>
 DEVICE T sum_of_lanes(T value, int lowest = 1, int highest = kWarp / 2) {
-  UNROLLED for (int bit = lowest; bit <= highest; bit *= 2) value += from_lane_xor(value, bit);
+  UNROLLED
+  for (int bit = lowest; bit <= highest; bit *= 2) value += from_lane_xor(value, bit);
   return value;
 }
 
 DEVICE float max_of_lanes(float value, int highest = kWarp / 2) {
-  UNROLLED for (int bit = 1; bit <= highest; bit *= 2) value =
-      fmaxf(value, from_lane_xor(value, bit));
+  UNROLLED
+  for (int bit = 1; bit <= highest; bit *= 2) value = fmaxf(value, from_lane_xor(value, bit));
   return value;
 }
 

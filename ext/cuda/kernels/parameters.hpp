@@ -29,13 +29,13 @@ inline constexpr int kUpperBytes = 64;
 /// In shared memory, a brick's scales have this much room. The upper ones are at its end.
 inline constexpr int kScaleRoom = 256;
 
-/// The decoders, with the bits of their codes.
-#define ANYBIT_DECODERS(X)                                                                        \
-  X(affine2, Affine<2>)                                                                           \
-  X(affine3, Affine<3>)                                                                           \
-  X(affine4, Affine<4>)                                                                           \
-  X(affine5, Affine<5>) X(affine6, Affine<6>) X(affine8, Affine<8>) X(lookup, Lookup) X(fp8, Fp8) \
-      X(floats, Floats)
+/// Each decoder's name in its kernels, and its type.
+// clang-format off
+#define ANYBIT_DECODERS(X)                                          \
+  X(affine2, Affine<2>) X(affine3, Affine<3>) X(affine4, Affine<4>) \
+  X(affine5, Affine<5>) X(affine6, Affine<6>) X(affine8, Affine<8>) \
+  X(lookup, Lookup) X(fp8, Fp8) X(floats, Floats)
+// clang-format on
 
 constexpr int code_bytes(int bits) { return kTileLines * kBrickInputs * bits / 8; }
 /// Of a brick in shared memory.
@@ -166,11 +166,15 @@ struct Tiling {
   }
 };
 
-#define ANYBIT_TILINGS(X, ...)       \
-  X(rows8, true, 1, 1, __VA_ARGS__)  \
-  X(rows16, true, 2, 2, __VA_ARGS__) \
-  X(rows32, true, 2, 4, __VA_ARGS__) \
-  X(rows64, false, 2, 4, __VA_ARGS__) X(rows128, false, 2, 8, __VA_ARGS__)
+/// Each one's name, and its members.
+// clang-format off
+#define ANYBIT_TILINGS(X, ...)        \
+  X(rows8, true, 1, 1, __VA_ARGS__)   \
+  X(rows16, true, 2, 2, __VA_ARGS__)  \
+  X(rows32, true, 2, 4, __VA_ARGS__)  \
+  X(rows64, false, 2, 4, __VA_ARGS__) \
+  X(rows128, false, 2, 8, __VA_ARGS__)
+// clang-format on
 
 /// A block of attention takes so many queries that share their keys, and so many columns of values.
 inline constexpr int kBlockQueries = 64;

@@ -56,7 +56,8 @@ struct Work {
     // Value i is of row i % 2 and half i / 2. All loads come first, so that they overlap.
     float values[4] = {sums.x, sums.y, sums.z, sums.w}, gates[4], residuals[4];
     i64 places[4];
-    UNROLLED for (int i = 0; i < 4; ++i) {
+    UNROLLED
+    for (int i = 0; i < 4; ++i) {
       const bool is_gate = p.paired && i >= 2;
       const int row = first_row + 2 * lane_t() + i % 2;
       const int line = is_gate ? first_line : first_line + i / 2 * 8;
@@ -70,14 +71,17 @@ struct Work {
       values[i] = values[i] * unit * p.x.units[row_of_x(row)] +
                   load_or_zero(bias, first_bias + min(line, to.width - 1));
     }
-    UNROLLED for (int i = 0; i < 2; ++i) gates[i] = p.paired ? values[2 + i] : gates[i];
+    UNROLLED
+    for (int i = 0; i < 2; ++i) gates[i] = p.paired ? values[2 + i] : gates[i];
     // The values take turns in one register, so that the activations' code is there only once.
 #pragma unroll 1
     for (int turn = 0; turn < 4 && to.function != kUnchanged; ++turn) {
       const float first = p.paired && turn >= 2 ? 0 : activate(to.function, values[0]);
-      UNROLLED for (int i = 0; i < 4; ++i) values[i] = i < 3 ? values[i + 1] : first;
+      UNROLLED
+      for (int i = 0; i < 4; ++i) values[i] = i < 3 ? values[i + 1] : first;
     }
-    UNROLLED for (int i = 0; i < 4; ++i) {
+    UNROLLED
+    for (int i = 0; i < 4; ++i) {
       if (places[i] >= 0)
         to.out[places[i]] = group.expert < 0 ? 0 : values[i] * gates[i] + residuals[i];
     }
@@ -95,22 +99,28 @@ struct Sums {
     static_assert(kTiles <= 2);
     const Brick<Decoder> bricks[2] = {{rooms, m},
                                       {rooms + (kTiles - 1) * brick_room(Decoder::kBits), m}};
-    UNROLLED for (int half = 0; half < 2; ++half) {
+    UNROLLED
+    for (int half = 0; half < 2; ++half) {
       uint4 b[kEights];
-      UNROLLED for (int n = 0; n < kEights; ++n) b[n] = x(n, half);
-      UNROLLED for (int step = 0; step < 2; ++step) {
-        UNROLLED for (int tile = 0; tile < kTiles; ++tile) {
+      UNROLLED
+      for (int n = 0; n < kEights; ++n) b[n] = x(n, half);
+      UNROLLED
+      for (int step = 0; step < 2; ++step) {
+        UNROLLED
+        for (int tile = 0; tile < kTiles; ++tile) {
           u32 a[4];
           bricks[tile].decode(2 * half + step, a);
-          UNROLLED for (int n = 0; n < kEights; ++n)
-              mma(values[tile][n], a, step == 0 ? b[n].x : b[n].z, step == 0 ? b[n].y : b[n].w);
+          UNROLLED
+          for (int n = 0; n < kEights; ++n)
+            mma(values[tile][n], a, step == 0 ? b[n].x : b[n].z, step == 0 ? b[n].y : b[n].w);
         }
       }
     }
   }
 
   DEVICE void add(const Sums& slice) {
-    UNROLLED for (int i = 0; i < kTiles * kEights * 4; ++i) {
+    UNROLLED
+    for (int i = 0; i < kTiles * kEights * 4; ++i) {
       values[i / 4 / kEights][i / 4 % kEights][i % 4] +=
           slice.values[i / 4 / kEights][i / 4 % kEights][i % 4];
     }
@@ -122,7 +132,8 @@ struct Sums {
   }
   DEVICE void keep() const {
     __syncthreads();
-    UNROLLED for (int i = 0; i < kTiles * kEights; ++i) {
+    UNROLLED
+    for (int i = 0; i < kTiles * kEights; ++i) {
       const float (&four)[4] = values[i / kEights][i % kEights];
       kept(warp_id(), i) = {four[0], four[1], four[2], four[3]};
     }
@@ -143,31 +154,37 @@ DEVICE void multiply_few(const Work& work, int first_row) {
     return shared_memory + (warp_id() * kStages + brick % kStages) * kTiles * kRoom;
   };
   BrickStream<Decoder::kBits> streams[kTiles];
-  UNROLLED for (int i = 0; i < kTiles; ++i)
-      streams[i] = {p.weights, work.weights(warp_id() / p.slices * kTiles + i), begin};
+  UNROLLED
+  for (int i = 0; i < kTiles; ++i)
+    streams[i] = {p.weights, work.weights(warp_id() / p.slices * kTiles + i), begin};
   const auto fetch = [&](int brick) {
-    UNROLLED for (int i = 0; i < kTiles; ++i) {
+    UNROLLED
+    for (int i = 0; i < kTiles; ++i) {
       if (brick < end) streams[i].fetch(p.weights, brick, rooms(brick) + i * kRoom);
     }
     end_batch_of_copies();
   };
   // The weights never change, so they are on their way while the kernel before still runs.
-  UNROLLED for (int i = 0; i < kStages - 1; ++i) fetch(begin + i);
+  UNROLLED
+  for (int i = 0; i < kStages - 1; ++i) fetch(begin + i);
   wait_for_inputs();
 
   const uint4* x[kEights];
-  UNROLLED for (int n = 0; n < kEights; ++n) x[n] =
-      (const uint4*)(work.x(first_row + 8 * n + lane_g()) + lane_t() * kLaneInputs);
+  UNROLLED
+  for (int n = 0; n < kEights; ++n)
+    x[n] = (const uint4*)(work.x(first_row + 8 * n + lane_g()) + lane_t() * kLaneInputs);
   // x comes a brick ahead.
   uint4 inputs[kEights][2], next[kEights][2];
   const auto read_x = [&](int brick) {
-    UNROLLED for (int i = 0; i < 2 * kEights; ++i) next[i / 2][i % 2] = x[i / 2][8 * brick + i % 2];
+    UNROLLED
+    for (int i = 0; i < 2 * kEights; ++i) next[i / 2][i % 2] = x[i / 2][8 * brick + i % 2];
   };
   read_x(begin);
   Sums<kTiles, kEights> sums;
 #pragma unroll 1
   for (int brick = begin; brick < end; ++brick) {
-    UNROLLED for (int i = 0; i < 2 * kEights; ++i) inputs[i / 2][i % 2] = next[i / 2][i % 2];
+    UNROLLED
+    for (int i = 0; i < 2 * kEights; ++i) inputs[i / 2][i % 2] = next[i / 2][i % 2];
     read_x(min(brick + 1, end - 1));
     wait_for_copies<kStages - 2>();
     __syncwarp();
@@ -207,13 +224,16 @@ DEVICE void multiply_many(const Work& work, int first_row) {
   };
   BrickStream<Decoder::kBits> stream(p.weights, work.weights(warp_id()), 0);
   const u16* x[kRows / 32];
-  UNROLLED for (int i = 0; i < kRows / 32; ++i) x[i] =
-      work.x(first_row + 32 * i + threadIdx.x / 8) + threadIdx.x % 8 * 8;
+  UNROLLED
+  for (int i = 0; i < kRows / 32; ++i)
+    x[i] = work.x(first_row + 32 * i + threadIdx.x / 8) + threadIdx.x % 8 * 8;
   const auto fetch = [&](int brick) {
     if (brick < bricks) {
       stream.fetch(p.weights, brick, rooms(brick) + warp_id() * kRoom);
-      UNROLLED for (int i = 0; i < kRows / 32; ++i) start_copy(
-          piece(brick, 32 * i + threadIdx.x / 8, threadIdx.x % 8), x[i] + brick * kBrickInputs);
+      UNROLLED
+      for (int i = 0; i < kRows / 32; ++i)
+        start_copy(piece(brick, 32 * i + threadIdx.x / 8, threadIdx.x % 8),
+                   x[i] + brick * kBrickInputs);
     }
     end_batch_of_copies();
   };

@@ -28,21 +28,24 @@ KERNEL(causal_conv_held, TENSOR(x), TENSOR(weight), CELLS, TENSOR(out), i64 /*ta
   const i64 column = global_id();
   if (column >= width) return;
   float weights[kHeldTaps], inputs[kHeldTaps];
-  UNROLLED for (int tap = 0; tap < kHeldTaps; ++tap) weights[tap] =
-      load(weight, tap * width + column);
+  UNROLLED
+  for (int tap = 0; tap < kHeldTaps; ++tap) weights[tap] = load(weight, tap * width + column);
   __shared__ float batch[kBatchRows][GROUP];
   for (int row = 0; row < rows; ++row) {
     if (row % kBatchRows == 0) {
-      UNROLLED for (int i = 0; i < kBatchRows; ++i) batch[i][threadIdx.x] =
-          AS(float, x)[least(row + i, rows - 1) * width + column];
+      UNROLLED
+      for (int i = 0; i < kBatchRows; ++i)
+        batch[i][threadIdx.x] = AS(float, x)[least(row + i, rows - 1) * width + column];
     }
     const Step step = numbers.step(row);
     const bool reads = numbers.reads(row), writes = numbers.writes(row);
-    UNROLLED for (int tap = 0; tap + 1 < kHeldTaps; ++tap) inputs[tap] =
-        reads ? state_before(step, tap * width + column) : inputs[tap + 1];
+    UNROLLED
+    for (int tap = 0; tap + 1 < kHeldTaps; ++tap)
+      inputs[tap] = reads ? state_before(step, tap * width + column) : inputs[tap + 1];
     inputs[kHeldTaps - 1] = batch[row % kBatchRows][threadIdx.x];
     float sum = 0;
-    UNROLLED for (int tap = 0; tap < kHeldTaps; ++tap) {
+    UNROLLED
+    for (int tap = 0; tap < kHeldTaps; ++tap) {
       sum = fma(inputs[tap], weights[tap], sum);
       if (writes && tap > 0) step.after[(tap - 1) * width + column] = inputs[tap];
     }
@@ -59,12 +62,14 @@ struct alignas(16) DeltaRow {
 // Scales a vector to this length, and pads it with zeros. A warp does that together.
 DEVICE void normalize(const float* vector, int size, float length, float* to) {
   float own[kHeldKeys / kWarp], squares = 0;
-  UNROLLED for (int j = 0; j < kHeldKeys / kWarp; ++j) {
+  UNROLLED
+  for (int j = 0; j < kHeldKeys / kWarp; ++j) {
     own[j] = j * kWarp + lane_id() < size ? vector[j * kWarp + lane_id()] : 0;
     squares = fma(own[j], own[j], squares);
   }
   const float factor = length / sqrt(sum_of_lanes(squares) + 1e-6f);
-  UNROLLED for (int j = 0; j < kHeldKeys / kWarp; ++j) to[j * kWarp + lane_id()] = own[j] * factor;
+  UNROLLED
+  for (int j = 0; j < kHeldKeys / kWarp; ++j) to[j * kWarp + lane_id()] = own[j] * factor;
 }
 
 // A block takes 32 columns of one head's state, a warp eight, and a lane a quarter of one.
@@ -98,8 +103,9 @@ KERNEL(delta_rule_held, TENSOR(qkv), TENSOR(a), TENSOR(b), TENSOR(log_rates), TE
   float state[kHeldKeys / 4];
   const auto times_state = [&](const float* vector) {
     float sums[4] = {};
-    UNROLLED for (int i = 0; i < kHeldKeys / 4; ++i) sums[i % 4] =
-        fma(vector[key_of(i)], state[i], sums[i % 4]);
+    UNROLLED
+    for (int i = 0; i < kHeldKeys / 4; ++i)
+      sums[i % 4] = fma(vector[key_of(i)], state[i], sums[i % 4]);
     return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]), 8);
   };
   for (int row = 0; row < rows; ++row) {
@@ -114,17 +120,20 @@ KERNEL(delta_rule_held, TENSOR(qkv), TENSOR(a), TENSOR(b), TENSOR(log_rates), TE
     const auto is_inside = [&](int i) { return column < values && key_of(i) < keys; };
     const auto place_of = [&](int i) { return (head * keys + key_of(i)) * values + column; };
     if (numbers.reads(row)) {
-      UNROLLED for (int i = 0; i < kHeldKeys / 4; ++i) state[i] =
-          is_inside(i) ? state_before(step, place_of(i)) : 0;
+      UNROLLED
+      for (int i = 0; i < kHeldKeys / 4; ++i)
+        state[i] = is_inside(i) ? state_before(step, place_of(i)) : 0;
     }
     const float change = (own.v[own_column] - own.decay * times_state(own.k)) * own.rate;
-    UNROLLED for (int i = 0; i < kHeldKeys / 4; ++i) state[i] =
-        fma(own.k[key_of(i)], change, own.decay * state[i]);
+    UNROLLED
+    for (int i = 0; i < kHeldKeys / 4; ++i)
+      state[i] = fma(own.k[key_of(i)], change, own.decay * state[i]);
     const float result = times_state(own.q);
     if (lane_id() < 8 && column < values)
       AS(float, out)[(row * heads + head) * values + column] = result;
     if (!numbers.writes(row)) continue;
-    UNROLLED for (int i = 0; i < kHeldKeys / 4; ++i) {
+    UNROLLED
+    for (int i = 0; i < kHeldKeys / 4; ++i) {
       if (is_inside(i)) step.after[place_of(i)] = state[i];
     }
   }

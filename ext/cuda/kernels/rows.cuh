@@ -34,13 +34,15 @@ DEVICE void for_each_normed(const NormedRow& row, int width, int end, const Visi
   constexpr int kBatch = 8;
   for (int first = threadIdx.x; first < end; first += kBatch * kRowThreads) {
     float x[kBatch], weight[kBatch], bias[kBatch];
-    UNROLLED for (int j = 0; j < kBatch; ++j) {
+    UNROLLED
+    for (int j = 0; j < kBatch; ++j) {
       const int i = min(first + j * kRowThreads, width - 1);
       x[j] = AS(float, row.x)[row.first + i];
       weight[j] = row.weight.dtype == kAbsent ? 0 : AS(float, row.weight)[i];
       bias[j] = row.bias.dtype == kAbsent ? 0 : AS(float, row.bias)[i];
     }
-    UNROLLED for (int j = 0; j < kBatch; ++j) {
+    UNROLLED
+    for (int j = 0; j < kBatch; ++j) {
       const int i = first + j * kRowThreads;
       if (row.weight.dtype != kAbsent) x[j] = normed(&row, x[j], weight[j], bias[j]);
       if (i < end) visit(i, i < width ? x[j] : 0);

@@ -167,8 +167,9 @@ DEVICE void merge(Partial* all, const Partial* more) {
   const float new_share = exp(more->largest - largest);
   all->largest = largest;
   all->total = fma(all->total, old_share, more->total * new_share);
-  UNROLLED for (int j = 0; j < OWNED; ++j) all->sums[j] =
-      fma(all->sums[j], old_share, more->sums[j] * new_share);
+  UNROLLED
+  for (int j = 0; j < OWNED; ++j)
+    all->sums[j] = fma(all->sums[j], old_share, more->sums[j] * new_share);
 }
 
 DEVICE i64 first_visible(const Context* c, i64 window) {
@@ -199,13 +200,14 @@ DEVICE void score_block(const Context* c, const Heads* size, i64 position, bool 
   float scores[TEAMS] = {0};
   _Pragma("unroll 16") for (int i = 0; i < length; ++i) {
     const float element = cached(c->keys, key + i * PAGE);
-    UNROLLED for (int h = 0; h < TEAMS; ++h) scores[h] =
-        fma(desk->queries[i][h], element, scores[h]);
+    UNROLLED
+    for (int h = 0; h < TEAMS; ++h) scores[h] = fma(desk->queries[i][h], element, scores[h]);
   }
   float scale = size->scale;
   if (visible && c->keys.dtype == kI8) scale *= scale_in_byte(c->keys.data[key + length * PAGE]);
-  UNROLLED for (int h = 0; h < TEAMS; ++h) desk->weights[local_id()][h] =
-      visible ? scores[h] * scale : -INFINITY;
+  UNROLLED
+  for (int h = 0; h < TEAMS; ++h)
+    desk->weights[local_id()][h] = visible ? scores[h] * scale : -INFINITY;
 }
 
 // Now a thread is an element, since those of a value are adjacent. If a head has too few for all
@@ -224,11 +226,12 @@ DEVICE void weigh_values(const Context* c, int head_size, i64 block, int first, 
         const i64 value = values + (p - page) * c->line;
         float element = cached(c->values, value + i);
         if (c->values.dtype == kI8) element *= scale_in_byte(c->values.data[value + head_size]);
-        UNROLLED for (int h = 0; h < TEAMS; ++h) sums[h] =
-            fma(desk->weights[p][h], element, sums[h]);
+        UNROLLED
+        for (int h = 0; h < TEAMS; ++h) sums[h] = fma(desk->weights[p][h], element, sums[h]);
       }
     }
-    UNROLLED for (int h = 0; h < TEAMS; ++h) desk->sums[h][turn * threads + i] = sums[h];
+    UNROLLED
+    for (int h = 0; h < TEAMS; ++h) desk->sums[h][turn * threads + i] = sums[h];
   }
 }
 
@@ -255,7 +258,8 @@ DEVICE Partial attend_block(const Context* c, const Heads* size, i64 block, LOCA
   const int turns = head_size <= GROUP / 2 ? 2 : 1;
   weigh_values(c, head_size, block, first, end, turns, desk);
   group_barrier();
-  UNROLLED for (int j = 0; j < OWNED; ++j) {
+  UNROLLED
+  for (int j = 0; j < OWNED; ++j) {
     const int i = j * TEAM + lane;
     if (i < head_size)
       seen.sums[j] = desk->sums[head][i] + (turns == 2 ? desk->sums[head][GROUP / 2 + i] : 0.0f);
@@ -272,7 +276,8 @@ DEVICE void store_head(const Results* to, i64 query, const Heads* size, const Pa
   float total = all->total;
   if (to->sinks.dtype != kAbsent)
     total += exp(load(to->sinks, (u32)query % (u32)size->heads) - all->largest);
-  UNROLLED for (int j = 0; j < OWNED; ++j) {
+  UNROLLED
+  for (int j = 0; j < OWNED; ++j) {
     const int i = j * TEAM + local_id() % TEAM;
     if (i < size->head_size) store(to->out, query * size->head_size + i, all->sums[j] / total);
   }
@@ -313,7 +318,8 @@ DEVICE void attend(Tensor q, Tensor rotation, const Context* c, const Heads* siz
   }
   GLOBAL float* to = partial_at(partials, query, own_split, size->head_size);
   if (lane < 2) to[lane] = lane == 0 ? part.largest : part.total;
-  UNROLLED for (int j = 0; j < OWNED; ++j) {
+  UNROLLED
+  for (int j = 0; j < OWNED; ++j) {
     if (j * TEAM + lane < size->head_size) to[2 + j * TEAM + lane] = part.sums[j];
   }
 }
@@ -359,7 +365,8 @@ KERNEL(merge_splits, CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 
   _Pragma("unroll 4") for (int split = 0; split < splits; ++split) {
     GLOBAL const float* from = partial_at(partials, query, split, size.head_size);
     Partial part = {from[0], from[1], {0}};
-    UNROLLED for (int j = 0; j < OWNED; ++j) {
+    UNROLLED
+    for (int j = 0; j < OWNED; ++j) {
       const int i = j * TEAM + local_id() % TEAM;
       if (i < size.head_size) part.sums[j] = from[2 + i];
     }
@@ -398,14 +405,16 @@ KERNEL(self_attention, TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(sequences), TENSO
     seen.largest = group_max(room, score);
     seen.total = group_sum(room, exp(score - seen.largest));
     share(room, exp(score - seen.largest));
-    UNROLLED for (int j = 0; j < LARGEST_HEAD / GROUP; ++j) {
+    UNROLLED
+    for (int j = 0; j < LARGEST_HEAD / GROUP; ++j) {
       const int i = j * GROUP + local_id();
       for (i64 p = 0; i < head_size && p < count; ++p)
         seen.sums[j] = fma(room[p], load(v, (block + p) * width + left + i), seen.sums[j]);
     }
     merge(&all, &seen);
   }
-  UNROLLED for (int j = 0; j < LARGEST_HEAD / GROUP; ++j) {
+  UNROLLED
+  for (int j = 0; j < LARGEST_HEAD / GROUP; ++j) {
     const int i = j * GROUP + local_id();
     if (i < head_size) store(out, row * width + left + i, all.sums[j] / all.total);
   }

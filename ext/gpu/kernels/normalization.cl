@@ -38,14 +38,16 @@ DEVICE float sum_of_powers(Tensor x, i64 first, i64 width, float mean, bool squa
   for (i64 i = local_id(); i < width; i += 16 * GROUP) {
     float batch[16];
     if (x.dtype == kF32) {
-      UNROLLED for (int j = 0; j < 16; ++j) batch[j] =
-          i + j * GROUP < width ? AS(float, x)[first + i + j * GROUP] : mean;
+      UNROLLED
+      for (int j = 0; j < 16; ++j)
+        batch[j] = i + j * GROUP < width ? AS(float, x)[first + i + j * GROUP] : mean;
     } else {
-      UNROLLED for (int j = 0; j < 16; ++j) batch[j] =
-          i + j * GROUP < width ? load(x, first + i + j * GROUP) : mean;
+      UNROLLED
+      for (int j = 0; j < 16; ++j)
+        batch[j] = i + j * GROUP < width ? load(x, first + i + j * GROUP) : mean;
     }
-    UNROLLED for (int j = 0; j < 16; ++j) sum =
-        fma(batch[j] - mean, squares ? batch[j] - mean : 1.0f, sum);
+    UNROLLED
+    for (int j = 0; j < 16; ++j) sum = fma(batch[j] - mean, squares ? batch[j] - mean : 1.0f, sum);
   }
   return sum;
 }

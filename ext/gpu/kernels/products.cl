@@ -41,8 +41,9 @@ KERNEL(spread_rows, NORMED, TENSOR(spread), i64 parts) {
   for (i64 stripe = group_id() % parts; stripe < stripes; stripe += parts) {
     const i64 column = stripe * STRIPE + local_id() % TEAM * RUN + local_id() / TEAM * 4;
     const i64 place = (group_id() / parts * stripes + stripe) * STRIPE + 4 * local_id();
-    UNROLLED for (int j = 0; j < 4; ++j) AS(float, spread)[place + j] =
-        column + j < width ? normed_at(&row, column + j) : 0.0f;
+    UNROLLED
+    for (int j = 0; j < 4; ++j)
+      AS(float, spread)[place + j] = column + j < width ? normed_at(&row, column + j) : 0.0f;
   }
 }
 
@@ -75,13 +76,18 @@ DEVICE void along_rows(Tensor spread, i64 rows, Tensor experts, Stack stack, con
   float sums[ROWS][LINES] = {{0}};
   for (i64 stripe = 0; held && stripe + lane * RUN < m->format.columns; stripe += STRIPE) {
     float runs[LINES][RUN];
-    UNROLLED for (int n = 0; n < lines; ++n) load_run(
-        m, family, expert * width + least(left + n, width - 1), stripe + lane * RUN, runs[n]);
-    UNROLLED for (int r = 0; r < height; ++r) {
+    UNROLLED
+    for (int n = 0; n < lines; ++n)
+      load_run(m, family, expert * width + least(left + n, width - 1), stripe + lane * RUN,
+               runs[n]);
+    UNROLLED
+    for (int r = 0; r < height; ++r) {
       GLOBAL const float* x = AS(float, spread) + least(first_x + r, rows - 1) * padded + stripe;
-      UNROLLED for (int j = 0; j < RUN; j += 4) {
+      UNROLLED
+      for (int j = 0; j < RUN; j += 4) {
         const float4 four = ((GLOBAL const float4*)x)[j / 4 * TEAM + lane];
-        UNROLLED for (int n = 0; n < lines; ++n) {
+        UNROLLED
+        for (int n = 0; n < lines; ++n) {
           const float two = fma(four.y, runs[n][j + 1], fma(four.x, runs[n][j], sums[r][n]));
           sums[r][n] = fma(four.w, runs[n][j + 3], fma(four.z, runs[n][j + 2], two));
         }
@@ -90,8 +96,9 @@ DEVICE void along_rows(Tensor spread, i64 rows, Tensor experts, Stack stack, con
   }
 
   const int outputs = height * lines;
-  UNROLLED for (int i = 0; i < outputs; ++i) room[(team * outputs + i) * (TEAM + 1) + lane] =
-      sums[i / lines][i % lines];
+  UNROLLED
+  for (int i = 0; i < outputs; ++i)
+    room[(team * outputs + i) * (TEAM + 1) + lane] = sums[i / lines][i % lines];
   group_barrier();
   if (lane >= outputs || top + lane / lines >= rows || left + lane % lines >= width) return;
   float sum = 0;

@@ -21,7 +21,8 @@ typedef struct {
 // An index into a parameter would make each thread copy it to slow memory.
 DEVICE float entry_of(const Codebook* book, int code) {
   float entry = 0;
-  UNROLLED for (int i = 0; i < 16; ++i) entry = i == code ? book->values[i] : entry;
+  UNROLLED
+  for (int i = 0; i < 16; ++i) entry = i == code ? book->values[i] : entry;
   return entry;
 }
 
@@ -178,12 +179,16 @@ DEVICE float byte_value(u32 word, int index, float zero) {
 DEVICE void load_floats(const Matrix* m, GLOBAL const u8* row, i64 column, float* run) {
   u32 words[RUN];
   if (m->codes.dtype == kF32) {
-    UNROLLED for (int j = 0; j < RUN; j += 4) load_words(row + 4 * (column + j), words + j);
-    UNROLLED for (int j = 0; j < RUN; ++j) run[j] = float_from_bits(words[j]);
+    UNROLLED
+    for (int j = 0; j < RUN; j += 4) load_words(row + 4 * (column + j), words + j);
+    UNROLLED
+    for (int j = 0; j < RUN; ++j) run[j] = float_from_bits(words[j]);
     return;
   }
-  UNROLLED for (int j = 0; j < RUN; j += 8) load_words(row + 2 * (column + j), words + j / 2);
-  UNROLLED for (int j = 0; j < RUN; ++j) {
+  UNROLLED
+  for (int j = 0; j < RUN; j += 8) load_words(row + 2 * (column + j), words + j / 2);
+  UNROLLED
+  for (int j = 0; j < RUN; ++j) {
     const u32 bits = words[j / 2] >> 16 * (j % 2);
     run[j] = m->codes.dtype == kF16 ? half_to_float((u16)bits) : float_from_bits(bits << 16);
   }
@@ -215,7 +220,8 @@ DEVICE void load_run(const Matrix* m, int family, i64 row, i64 column, float* ru
     words[0] = both.x;
     words[1] = both.y;
   } else if (family == Family_affine) {
-    UNROLLED for (int j = 0; j < RUN / 4; ++j) {
+    UNROLLED
+    for (int j = 0; j < RUN / 4; ++j) {
       words[j] = affine_quad((GLOBAL const u32*)run_of(m, row, column), m->format.low_bits,
                              m->format.high_bits, ((int)column & 63) / 4 + j);
     }
@@ -223,7 +229,8 @@ DEVICE void load_run(const Matrix* m, int family, i64 row, i64 column, float* ru
     load_words(codes + column, words);
   }
   const Scaling scaling = scaling_of(m, group_of(m, row, column));
-  UNROLLED for (int j = 0; j < RUN; ++j) {
+  UNROLLED
+  for (int j = 0; j < RUN; ++j) {
     const float value = family == Family_lookup  ? m->codebook[words[j / 8] >> 4 * (j % 8 ^ 1) & 15]
                         : family == Family_bytes ? byte_value(words[j / 4] ^ 0x80808080, j % 4, 128)
                         : family == Family_fp8   ? fp8_value(words[j / 4] >> 8 * (j % 4))

@@ -84,8 +84,8 @@ bool Sequence::pick(const std::optional<Shortlist>& shortlist,
   }
   const SamplingContext context{tokens().first(prompt_length_), answer(), allowed_};
   const std::span<const float> all = shortlist && !logprobs_ ? std::span<const float>() : logits();
-  std::int32_t token =
-      all.empty() ? sampler_.sample(*shortlist, logits, context) : sampler_.sample(all, context);
+  std::int32_t token = shortlist && all.empty() ? sampler_.sample(*shortlist, logits, context)
+                                                : sampler_.sample(all, context);
   stats_.decode_steps += has_answer() ? 1 : 0;
   if (std::ranges::count(end_tokens_, token) != 0) {
     const auto other = instead_of_end_ ? instead_of_end_() : std::nullopt;

@@ -78,10 +78,10 @@ Handler find_float(const Opcode& op) {
   // A NaN loses, and -0 is below 0.
   if (name == "max")
     return each_lane(
-        [](T a, T b) { return a > b || b != b || (a == b && std::signbit(b)) ? a : b; });
+        [](T a, T b) { return a > b || std::isnan(b) || (a == b && std::signbit(b)) ? a : b; });
   if (name == "min")
     return each_lane(
-        [](T a, T b) { return a < b || b != b || (a == b && std::signbit(a)) ? a : b; });
+        [](T a, T b) { return a < b || std::isnan(b) || (a == b && std::signbit(a)) ? a : b; });
   return nullptr;
 }
 

@@ -102,7 +102,7 @@ void multiply(Warp& warp, const Instruction& instruction, Mask mask) {
   const auto operand = [&](std::size_t index) {
     return warp.words<u32>(instruction.operands[index]);
   };
-  std::array<std::array<float, 2 * kLanes>, 6> factors;
+  std::array<std::array<float, std::size_t{2} * kLanes>, 6> factors;
   for (std::size_t i = 0; i < factors.size(); ++i) {
     const u32* pairs = operand(4 + i);
     for (std::size_t lane = 0; lane < kLanes; ++lane) {

@@ -165,7 +165,8 @@ class Parser {
   void read_instruction() {
     Instruction& instruction = kernel_.instructions.emplace_back();
     std::size_t guard = SIZE_MAX;
-    if ((instruction.is_guarded = take_if("@"))) {
+    instruction.is_guarded = take_if("@");
+    if (instruction.is_guarded) {
       instruction.guard_is_negated = take_if("!");
       guard = use_register(take(), false);
     }
