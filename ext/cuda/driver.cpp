@@ -89,7 +89,10 @@ Card::Card(std::string_view binary) : binary_(binary) {
   ANYBIT_CHECKED(cuDeviceGet, &device_, 0);
   ANYBIT_CHECKED(cuDevicePrimaryCtxRetain, &context_, device_);
   const Current current(context_);
-  ANYBIT_CHECKED(cuModuleLoadData, &module_, binary.data());
+  const CUresult loading = ANYBIT_CUDA(cuModuleLoadData)(&module_, binary.data());
+  if (loading == CUDA_ERROR_NO_BINARY_FOR_GPU)
+    throw std::runtime_error("this build has no code for a card of compute capability " + kind());
+  check(loading, "cuModuleLoadData");
   ANYBIT_CHECKED(cuStreamCreate, &recorder_, CU_STREAM_NON_BLOCKING);
   capability_ = capability_of_code();
   multiprocessors_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
@@ -99,6 +102,11 @@ int Card::attribute(CUdevice_attribute which) const {
   int value = 0;
   ANYBIT_CHECKED(cuDeviceGetAttribute, &value, which, device_);
   return value;
+}
+
+std::string Card::kind() const {
+  return std::to_string(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)).append(".") +
+         std::to_string(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
 }
 
 int Card::capability_of_code() {
@@ -116,7 +124,7 @@ Description Card::describe() const {
   // does not fit is split in the same way from one day to the next.
   std::size_t available = 0, total = 0;
   ANYBIT_CHECKED(cuMemGetInfo, &available, &total);
-  const std::size_t capacity = available - available % std::bit_floor(total / 32);
+  const std::size_t capacity = available - available % std::bit_floor(total / 32 + 1);
   return {"cuda",
           std::string("cuda (") + name.data() + ")",
           std::max<std::size_t>(capacity, 1),
@@ -127,8 +135,7 @@ Description Card::describe() const {
 
 // Tensor cores of other generations round in other ways, and so may another compiler's `exp`.
 std::string Card::revision() const {
-  return " on " + std::to_string(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)) + "." +
-         std::to_string(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)) + ", kernels " +
+  return std::string(" on ").append(kind()) + ", kernels " +
          std::to_string(std::hash<std::string_view>()(binary_));
 }
 

@@ -59,6 +59,8 @@ class Card final : public gpu::Driver {
   };
 
   int attribute(CUdevice_attribute which) const;
+  /// Its compute capability, such as "8.6".
+  std::string kind() const;
   /// Of the code that runs here, which may be built for an older card: 80 for 8.0.
   int capability_of_code();
   Function& find_kernel(const std::string& name);

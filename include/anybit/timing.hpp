@@ -33,8 +33,8 @@ class ProductChain {
   struct Run {
     /// Of one product.
     double seconds;
-    /// The first row's result, which depends on all that row's products.
-    float first;
+    /// f32[rows, 1]: one result for each row, which depends on all that row's products.
+    Tensor results;
   };
   Run run(std::int64_t rows) const;
 

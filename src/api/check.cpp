@@ -37,39 +37,58 @@ std::string row(std::string_view op, std::string_view result, const Counts&... c
                 concat(std::setw(10), counts)..., "\n");
 }
 
-/// The products of a language model that `backend` supports.
-std::vector<Timing> time_beside_cpu(const std::shared_ptr<Backend>& backend) {
+/// After a chain of products, each within its precision. `all` gives the size of a usual result.
+bool agrees(const Tensor& got, const Tensor& all) {
+  double squares = 0;
+  for (const float value : all.span<float>()) squares += double{value} * value;
+  const double allowed = std::sqrt(squares / static_cast<double>(all.size())) / 8;
+  return std::ranges::equal(got.span<float>(), all.slice(0, got.shape()[0]).span<float>(),
+                            [&](float a, float b) { return std::fabs(a - b) <= allowed; });
+}
+
+/// Times the products of a language model that `backend` supports. They are far larger than the
+/// kit's, so their results are checked too.
+void time_beside_cpu(const std::shared_ptr<Backend>& backend, CheckReport& report) {
   constexpr std::int64_t kSide = 4096;
   // A GPU's launches and copies count for little only in a long chain, as in a model.
   const std::size_t bytes = backend->capabilities().gpu ? std::size_t{128} << 20 : 0;
   Registry registry;
   registry.add(backend, 1);
   if (backend->name() != "cpu") registry.add(host_registry().find("cpu"), 0);
-  std::vector<Timing> timings;
+  OpConformance large{"large products"};
   for (const auto& [name, format] :
        {std::pair{"NF4", format_of(Quant4::nf4, 64)}, {"int8", ops::int8_format()}, {"f32", {}}}) {
     const ops::QuantizedMatmul op{format, {kSide, kSide}, Precision::fast};
     const ProductChain ours(registry, op, DType::f32, bytes);
     if (!ours.runs_on(*backend)) continue;
     const ProductChain cpu(host_registry(), op, DType::f32, bytes);
-    for (const std::int64_t rows : {1, 8, 256}) {
-      timings.push_back(
-          {concat(name, " ", kSide, " x ", kSide, ", ", rows, rows == 1 ? " row" : " rows"),
-           ours.run(rows).seconds, cpu.run(rows).seconds});
+    const ProductChain::Run all = cpu.run(ProductChain::kMostRows);
+    for (const std::int64_t rows : {std::int64_t{1}, std::int64_t{8}, ProductChain::kMostRows}) {
+      const std::string work =
+          concat(name, " ", kSide, " x ", kSide, ", ", rows, rows == 1 ? " row" : " rows");
+      const ProductChain::Run own = ours.run(rows);
+      report.timings.push_back(
+          {work, own.seconds,
+           rows == ProductChain::kMostRows ? all.seconds : cpu.run(rows).seconds});
+      if (!agrees(own.results, all.results))
+        large.failures.push_back(concat(work, ": the results are not the CPU's"));
     }
   }
-  return timings;
+  if (!large.failures.empty()) report.ops.push_back(large);
 }
 
 /// A GPU has to be faster than the CPU in each product that was timed. Gives what comes of it.
 std::string judge(const Backend& backend, const CheckReport& report) {
-  double ratio = report.timings.empty() ? 0 : HUGE_VAL;
+  double ratio = report.ok() && !report.timings.empty() ? HUGE_VAL : 0;
   for (const Timing& timing : report.timings)
     ratio = std::min(ratio, timing.cpu_seconds / timing.seconds);
   const bool is_kept = remember_speed(backend, ratio);
-  if (ratio < 1.005)
+  if (ratio < 1.005) {
     return concat(report.backend, " is not the default, since it ",
-                  report.ok() ? "was not faster than the CPU in all work" : "failed");
+                  !report.ok()             ? "failed"
+                  : report.timings.empty() ? "takes none of the products that are timed"
+                                           : "was not faster than the CPU in all work");
+  }
   return is_kept
              ? concat(report.backend,
                       " is faster than the CPU, and can now be the default on this machine")
@@ -97,7 +116,7 @@ CheckReport check_backend(std::string_view name_or_path, const ConformanceOption
   if (tokens_named || (options.ops.empty() && backend->capabilities().token))
     report.ops.push_back(check_token_conformance(*backend, options));
   const bool may_earn = backend->capabilities().gpu && options.ops.empty() && !options.takes;
-  if ((time || may_earn) && report.ok()) report.timings = time_beside_cpu(backend);
+  if ((time || may_earn) && report.ok()) time_beside_cpu(backend, report);
   if (may_earn) report.verdict = judge(*backend, report);
   return report;
 }

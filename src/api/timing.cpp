@@ -122,7 +122,7 @@ ProductChain::Run ProductChain::run(std::int64_t rows) const {
   const Tensor out = Tensor::empty(DType::f32, {rows, 1});
   Executor executor(plan_);
   const double seconds = median_seconds(2, [&] { executor.run({&ids, 1}, {&out, 1}); });
-  return {seconds / static_cast<double>(length_), *out.data<float>()};
+  return {seconds / static_cast<double>(length_), out};
 }
 
 }  // namespace anybit

@@ -44,6 +44,12 @@ def test_older_cards_pass_within_their_limits(capability):
     assert report["ok"]
 
 
+@emulated
+def test_a_card_that_is_too_old_is_named():
+    result = anybit_command("check", "cuda", CUDA_EMULATOR_CAPABILITY="61")
+    assert_one_line_error(result, "no code for a card of compute capability 6.1")
+
+
 @pytest.mark.parametrize("program", ["cuda_bounds_test", "cuda_atomics_test"])
 def test_the_programs_of_tests_pass(program):
     assert "PASSED" in run(BUILD / "bin" / program, "--gtest_brief")

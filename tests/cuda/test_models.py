@@ -44,6 +44,10 @@ def write_llama(folder, types, vocabulary=97, **sizes):
     return write_gguf(base, folder / "model.gguf", types, tokens)
 
 
+def held_on_card():
+    return anybit.get_memory_by_device().get("cuda", {"active": 0})["active"]
+
+
 def backends_of(model):
     return {place["backend"] for place in model.placements if not place["folded"]}
 
@@ -175,28 +179,37 @@ def test_one_graph_serves_a_range_of_rows(llama):
     assert (done["graphs"], done["graph launches"]) == (1, 5)
 
 
-def test_packed_weights_are_counted_once_and_shared(tmp_path):
-    def held():
-        return anybit.get_memory_by_device()["cuda"]["active"]
+def test_a_small_card_keeps_room_for_the_logits(tmp_path):
+    """The weights take 23 MB and would fit, but a batch's logits take 17 more."""
+    sizes = {"hidden_size": 128, "intermediate_size": 2048, "vocab_size": 16384}
+    folder = save_seeded(tmp_path, LLAMA | sizes)
+    previous = anybit.set_memory_limit(27_000_000 + held_on_card())
+    try:
+        with pytest.warns(UserWarning, match="does not fit the device"):
+            model = anybit.load(folder, backend="cuda", quant="none")
+        assert np.isfinite(model.session().feed([1, 2])).all()
+    finally:
+        anybit.set_memory_limit(previous)
 
+
+def test_packed_weights_are_counted_once_and_shared(tmp_path):
     path = write_llama(tmp_path, ["Q4_0"])
-    anybit.backends()
-    before = held()
+    before = held_on_card()
     models = [anybit.load(path, backend="cuda")]
-    first = held() - before
+    first = held_on_card() - before
     assert 0.9 < first / path.stat().st_size < 1.1
     models.append(anybit.load(path, backend="cuda"))
-    assert held() - before == first
+    assert held_on_card() - before == first
 
 
 def test_padding_takes_no_page_past_the_budget(llama):
     page = 2 * 2 * 32 * 32 * 2  # Two layers' keys and values of 32 positions, in f16.
     engine = anybit.Engine(llama, memory=6 * page, speculate=False)
-    before = anybit.get_memory_by_device()["cuda"]["active"]
+    before = held_on_card()
     for answer in engine.submit_many([[token] * 30 for token in (3, 4, 5)], max_tokens=6):
         answer.finish()
     engine.close()
-    assert (anybit.get_memory_by_device()["cuda"]["active"] - before) // page == 6
+    assert (held_on_card() - before) // page == 6
 
 
 @emulated

@@ -7,13 +7,40 @@ import pytest
 from command import anybit_command, anybit_json
 from plugin_builds import build_plugin
 
-# It takes only the products that are timed, which no case of the kit has, and leaves them undone.
-PRODUCTS = """
+# It takes only the f32 products that are timed, which no case of the kit has. It is fast because it
+# remembers their results.
+TAKES = """
   if (strcmp(node->op, "quantized_matmul") == 0)
-    return anybit_plugin_find(node, "shape")->integers[0] == 4096;
+    return anybit_plugin_find(node, "shape")->integers[0] == 4096 &&
+           anybit_plugin_input(node, "codes")->dtype == ANYBIT_PLUGIN_F32 && !getenv("NONE");
   if (strcmp(node->op, "rms_norm") != 0) {"""
+PRODUCT = """#include <math.h>
+#include <stdlib.h>
+int usleep(unsigned);
+typedef float Eight __attribute__((vector_size(32), aligned(4)));
+static int multiply(const anybit_plugin_node* node) {
+  static struct { float key, results[4096]; } known[4096];
+  const float* x = node->inputs[0].buffer;
+  const Eight* weights = anybit_plugin_input(node, "codes")->buffer;
+  float* out = node->outputs[0].buffer;
+  usleep(getenv("SLOW") ? 50000 : 0);
+  for (int row = 0; row < node->inputs[0].shape[0]; ++row, x += 4096, out += 4096) {
+    float key = 0;
+    for (int k = 0; k < 16; ++k) key += x[k] / (k + 1.1f);
+    int i = 0;
+    while (known[i].key != 0 && known[i].key != key) ++i;
+    for (int n = 0; known[i].key == 0 && !getenv("IDLE") && n < 4096; ++n) {
+      Eight sums = {0};
+      for (int k = 0; k < 512; ++k) sums += ((const Eight*)x)[k] * weights[512 * n + k];
+      for (int j = 0; j < 8; ++j) known[i].results[n] += sums[j];
+    }
+    known[i].key = key;
+    memcpy(out, known[i].results, sizeof(known[i].results));
+  }
+  return ANYBIT_PLUGIN_OK;
+}"""
 RUN = """
-  if (strcmp(node->op, "quantized_matmul") == 0) return usleep(getenv("SLOW") ? 5000 : 0), 0;
+  if (strcmp(node->op, "quantized_matmul") == 0) return multiply(node);
   (void)context, (void)kernel, (void)error;"""
 
 
@@ -21,8 +48,8 @@ RUN = """
 def gpu(tmp_path, monkeypatch):
     plugin = build_plugin(
         tmp_path / "example.so",
-        ("#include <math.h>", "#include <math.h>\n#include <stdlib.h>\nint usleep(unsigned);"),
-        ('\n  if (strcmp(node->op, "rms_norm") != 0) {', PRODUCTS),
+        ("#include <math.h>", PRODUCT),
+        ('\n  if (strcmp(node->op, "rms_norm") != 0) {', TAKES),
         ("\n  (void)context, (void)kernel, (void)error;", RUN),
         ("+ eps);", '+ eps) * (getenv("WRONG") ? 2 : 1);'),
         ("ANYBIT_PLUGIN_TENSOR,", "ANYBIT_PLUGIN_TENSOR | ANYBIT_PLUGIN_GPU,"),
@@ -70,7 +97,10 @@ def test_a_gpu_that_passes_and_is_faster_is_the_default_for_its_driver_and_build
     assert default() == "cpu"
 
 
-def test_a_gpu_that_is_slower_is_not_the_default_and_is_not_offered_again(gpu, tiny):
-    assert "not faster" in anybit_json("check", "example", SLOW="1")["verdict"]
+@pytest.mark.parametrize(
+    ("mode", "reason"), [("SLOW", "was not faster"), ("IDLE", "failed"), ("NONE", "takes none")]
+)
+def test_a_gpu_that_loses_is_not_the_default_and_is_not_offered_again(gpu, tiny, mode, reason):
+    assert reason.encode() in anybit_command("check", "example", **{mode: "1"}).stdout
     assert default() == "cpu"
     assert b"GPU" not in anybit_command("run", tiny, "Hi", "--max-tokens", 1).stderr

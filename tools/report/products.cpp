@@ -51,7 +51,8 @@ Json time_products(const Setting& setting) {
                                kind.floats, setting.quick ? 0 : std::size_t{1} << 30);
       float alone = 0;
       for (const std::int64_t rows : {1, 8, 32, 256}) {
-        const auto [seconds, first] = chain.run(rows);
+        const auto [seconds, results] = chain.run(rows);
+        const float first = *results.data<float>();
         if (rows == 1) alone = first;
         const bool same_bits = first == alone && std::isnormal(first);
         if (!same_bits) result["ok"] = false;

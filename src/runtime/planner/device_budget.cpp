@@ -1,4 +1,5 @@
 // Weights may take seven eighths of a device's free memory, and the rest is for states and work.
+// They get less if the work needs more than a sixteenth.
 //
 // A token reads all of a model's dense weights but few of its experts. So the dense ones go first,
 // in the graph's order, and after the first that does not fit none follows: values then cross over
@@ -53,6 +54,8 @@ class Budget {
     for (const PlacedNode& placed : nodes) {
       for (const ir::ValueId output : placed.node.outputs) {
         if (placed.folded) folded_.insert(output.index);
+        // A few such values live at once, but only the logits are far larger than the others.
+        if (!placed.folded) work_bytes_ = std::max(work_bytes_, graph.type(output).bytes() / 2 * 3);
       }
     }
   }
@@ -108,7 +111,8 @@ class Budget {
   Account& account_of(const PlacedNode& placed) {
     const Device* device = placed.backend->device();
     const std::size_t room = room_on(device);
-    return accounts_.try_emplace(device, Account{room / 8 * 7, room / 8}).first->second;
+    const std::size_t rest = std::min(std::max(room / 8, work_bytes_ + room / 16), room);
+    return accounts_.try_emplace(device, Account{room - rest, rest}).first->second;
   }
 
   Need need_of(const PlacedNode& placed) {
@@ -162,7 +166,7 @@ class Budget {
   Registry on_host_;
   std::set<std::size_t> folded_;
   std::map<const Device*, Account> accounts_;
-  std::size_t refused_ = 0;
+  std::size_t work_bytes_ = 0, refused_ = 0;
 };
 
 }  // namespace

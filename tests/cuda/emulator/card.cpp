@@ -1,11 +1,18 @@
 #include "card.hpp"
 
+#include <charconv>
+
 namespace emulator {
 namespace {
 
 std::size_t setting(const char* name, std::size_t usual) {
   const char* text = std::getenv(name);
-  return text != nullptr ? std::stoull(text) : usual;
+  if (text == nullptr) return usual;
+  const std::string_view digits = text;
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), usual);
+  if (error != std::errc() || end != digits.end())
+    throw Fault(name + std::string(" is not a whole number"));
+  return usual;
 }
 
 void expect(bool holds, const std::string& otherwise) {

@@ -85,6 +85,12 @@ const char* emulator_counts() {
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): cuda.h has its own style.
 
 CUresult cuInit(unsigned /*flags*/) {
+  try {
+    card();
+  } catch (const Fault& fault) {
+    reason = fault.what();
+    return CUDA_ERROR_INVALID_VALUE;
+  }
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   reason = "no CUDA-capable device is detected";
   return visible != nullptr && *visible == '\0' ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
@@ -125,6 +131,7 @@ CUresult cuCtxPopCurrent(CUcontext* /*popped*/) {
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  if (card().capability < 75) return CUDA_ERROR_NO_BINARY_FOR_GPU;  // nvcc 13 has none that old.
   return call([&] {
     *module = reinterpret_cast<CUmodule>(&card().modules.emplace_back(image, card().memory));
   });
