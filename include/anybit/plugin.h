@@ -93,8 +93,7 @@ typedef struct anybit_plugin_node {
    * them has none. */
   const char* const* input_names;
   const char* const* output_names;
-  /* u8, aligned to 64: what `pack` makes of the constant inputs. It has no buffer if there is none.
-   */
+  /* u8, aligned to 64: what `pack` makes of the constant inputs. It may have no buffer. */
   anybit_plugin_tensor packed;
 } anybit_plugin_node;
 

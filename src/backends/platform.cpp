@@ -78,7 +78,9 @@ class Platform {
   const Registry& preferred() {
     if (const Registry* known = preferred_) return *known;
     const std::lock_guard lock(mutex_);
-    load_own([](const plugin::Notes& notes) { return earned_rank(notes.recall_any(kSpeed)) > 0; });
+    if (!chosen_name())
+      load_own(
+          [](const plugin::Notes& notes) { return earned_rank(notes.recall_any(kSpeed)) > 0; });
     Registry chosen = starting_at(chosen_name().value_or(best_), kVariable);
     preferred_ = &registries_.emplace_back(std::move(chosen));
     return registries_.back();

@@ -5,12 +5,12 @@
 #pragma GCC visibility push(default)
 namespace anybit::ops {
 
-/// The largest elements of each row of x f32[t, n]: mostly all that a sampler needs of the logits
-/// on a device. Column c is in part c % parts, so that a row is much work side by side.
+/// The largest elements of each row of x f32[t, n], which are mostly all that a sampler needs of
+/// the logits on a device. Column c is in part c % parts, and the parts are searched side by side.
 ///
-///   values   f32[t, parts, kept]   each part's largest, in order; of equals the earlier comes
-///   first columns  i32[t, parts, kept]   where those are in the row rest     f32[t, parts] Σ exp(x
-///   - the part's last value) over the part's other elements
+/// - values f32[t, parts, kept] are each part's largest, in order. Of equals the earlier is first.
+/// - columns i32[t, parts, kept] say where those are in the row.
+/// - rest f32[t, parts] is Σ exp(x - the part's last value), over the part's other elements.
 ///
 /// A NaN counts as +infinity, and is given as that. An element that equals the last value adds 1.
 struct Shortlist {
