@@ -60,7 +60,7 @@ class Backend final : public Extension {
 
  private:
   std::unique_ptr<Driver> driver_;
-  std::string revision_ = "2" + driver_->revision();
+  std::string revision_ = std::string("2").append(driver_->revision());
   Launchers launchers_;
 };
 
