@@ -41,5 +41,5 @@ mapfile -t groups < <(find build/lint -path '*/Unity/*' -type f -not -path '*/na
   printf '%s\n' "${groups[@]}"
   printf '%s\n' "${sources[@]}" | grep -E '\.c(pp)?$' | grep -v ext/sycl/ |
     grep -vxFf <(sed -n "s|^#include \"$PWD/\(.*\)\"|\1|p" "${groups[@]}")
-} | xargs -P "$(nproc)" -n 1 "clang-tidy-$LLVM" -p build/lint --quiet --extra-arg=-I"$PWD"/{src,tests,tools}
+} | xargs -P "$(nproc)" -n 1 "clang-tidy-$LLVM" -p build/lint --quiet --extra-arg=-I"$PWD"/{include,src,tests,tools}
 echo "lint: no findings in ${#sources[@]} C and C++ files or the Python code"
