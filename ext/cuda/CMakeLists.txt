@@ -28,7 +28,7 @@ function(anybit_add_cuda_program target)
   if(target STREQUAL anybit_cuda)
     set(source -x cu -I${CMAKE_CURRENT_BINARY_DIR} ${ext_dir}/cuda/kernels/program.cuh)
   else()
-    set(source -I${ext_dir}/cuda ${text})
+    set(source -I${ext_dir} ${text})
   endif()
   # No kernel uses anything newer than 9.0, so the later cards share its PTX, and the build is quicker.
   foreach(architecture IN LISTS ANYBIT_CUDA_ARCHITECTURES)

@@ -160,6 +160,6 @@ def test_quantize_and_the_list_of_ops_come_as_json(tiny, tmp_path):
 def test_explain_shows_what_was_fused(tiny):
     command = ("run", tiny, "Hi", "--max-tokens", 1, "--explain")
     fused = [place for place in anybit_json(*command)["placements"] if place["stands_for"]]
-    assert {place["op"] for place in fused} == {"fused_linear"}
-    assert sum(place["nodes"] for place in fused) == 5  # Four in the layer, and the head.
+    assert {place["op"] for place in fused} == {"fused_linear", "paged_attention"}
+    assert sum(place["nodes"] for place in fused) == 6  # Five in the layer, and the head.
     assert b"fused_linear (for rms_norm, 3 x quantized_matmul)" in anybit_command(*command).stderr

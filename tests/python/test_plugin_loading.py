@@ -43,7 +43,7 @@ def test_explain_is_a_table_on_standard_error(example, tiny):
     result = anybit_command("run", tiny, "Hi", "--explain", **variables)
     rows = [line.split(maxsplit=3) for line in result.stderr.decode().splitlines()]
     assert ["rms_norm", "3", "example"] in rows
-    assert ["rope", "2", "cpu", "example: it has only rms_norm"] in rows
+    assert ["rope_table", "1", "cpu", "example: it has only rms_norm"] in rows
     assert b"bytes copied" in result.stderr
     assert result.stdout == anybit_command("run", tiny, "Hi", **variables).stdout
 

@@ -1,8 +1,8 @@
 // Nothing but work for the tensor cores, and nothing but reading.
 #if __CUDA_ARCH__ >= 800
-#include "kernels/parameters.hpp"
+#include "cuda/kernels/parameters.hpp"
 // clang-format off
-#include "kernels/instructions.cuh"
+#include "cuda/kernels/instructions.cuh"
 // clang-format on
 
 // Each warp does 8 · `rounds` of `mma`. Its operands are not zeros, which would take less power.

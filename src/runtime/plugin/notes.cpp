@@ -3,7 +3,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "anybit/anybit.hpp"
+#include "anybit/runtime/prefix_cache.hpp"
 #include "core/file.hpp"
 #include "core/text.hpp"
 
@@ -12,7 +12,7 @@ namespace anybit::plugin {
 Notes::Notes(const std::filesystem::path& library) {
   try {
     const FileStamp stamp = InputFile(library).stamp();
-    const Digest build = Digest::of(concat(version(), " ", stamp.size, " ", stamp.modified));
+    const Digest build = Digest::of(concat(ANYBIT_VERSION, " ", stamp.size, " ", stamp.modified));
     file_ = default_cache_folder() / "devices" / concat(library.stem().string(), "-", build.hex());
   } catch (const Error&) {
     return;  // There is no such library, or no folder for the cache.
