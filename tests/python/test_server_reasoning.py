@@ -87,3 +87,14 @@ def test_an_effort_is_a_budget_if_the_template_knows_none(endless, path, fields,
     usage = made.json()["usage"]
     assert usage.get("output_tokens", usage.get("completion_tokens")) == tokens + 3
     assert '"Done."' in made.text
+
+
+@pytest.mark.parametrize(("thought", "tokens"), [("hmm", 5), ("hmm\n", 4)])
+def test_one_line_break_stands_before_a_forced_end_tag(tmp_path, thought, tokens):
+    scripts = {"1": ["<think>", thought, " and", " so on"], "</think>": ["Done."]}
+    folder = write_scripted(tmp_path / "m", scripts, TEMPLATE, ("<think>", "</think>"))
+    with serve(folder) as server:
+        made = server.http.post(CHAT, json=HI | {"thinking_token_budget": 1}).json()
+    message = made["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("hmm", "Done.")
+    assert made["usage"]["completion_tokens"] == tokens

@@ -175,6 +175,12 @@ class _Masks:
         for token in self._guide.spelled(text)[first:]:
             self._read((yield 1 << token))
 
+    def _cut_reasoning(self, after: str = "") -> _Steps:
+        before = self._thinking.before_end
+        if not self._reader.text.endswith(before):
+            yield from self._force(before)
+        yield from self._force(self._thinking.end + after)
+
     @property
     def _has_reasoned_enough(self) -> bool:
         reader, budget = self._reader, self._guide.budget
@@ -201,7 +207,7 @@ class _Masks:
         thinking, again = self._thinking, False
         while True:
             if self._has_reasoned_enough:  # A model that writes messages may begin anew.
-                yield from self._force(thinking.end + thinking.between + thinking.answer * again)
+                yield from self._cut_reasoning(thinking.between + thinking.answer * again)
                 again = True
             yield from self._free_token()
 
@@ -211,7 +217,7 @@ class _Masks:
         end = self._thinking.end
         while goes_on():
             if self._has_reasoned_enough:
-                yield from self._force(end)
+                yield from self._cut_reasoning()
                 continue
             self._instead = None if self._reader.calls else self._guide.spelled(end)[0]
             self._wanted_to_end = False

@@ -17,13 +17,15 @@ class Thinking:
     between: str = ""
     header_end: str = ""
     answer: str = ""
+    #: What models write before `end`. Without it, they take `end` for the end of their turn.
+    before_end: str = ""
 
     @property
     def opening(self) -> str:
         return self.start + self.title
 
 
-TAGS = Thinking("<think>", "", "</think>", is_special=False)
+TAGS = Thinking("<think>", "", "</think>", is_special=False, before_end="\n")
 GEMMA = Thinking("<|channel>", "thought", "<channel|>")
 MISTRAL = Thinking("[THINK]", "", "[/THINK]")
 #: gpt-oss's.
