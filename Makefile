@@ -26,7 +26,8 @@ run: .venv/base.stamp
 	$(call build_module,$(if $(shell grep -sx 'ANYBIT_QUICK_BUILD:BOOL=OFF' $(CACHE)),OFF,ON))
 	$(BIN)/anybit run "$(MODEL)" "$$PROMPT"
 
-SECOND_HALF := $(patsubst %,tests/python/test_%.py,experts families search trails tuning)
+SECOND_HALF := $(patsubst %,tests/python/test_%.py,experts families gguf gguf_keys gguf_layouts gguf_types \
+  lora lora_layouts quantized_checkpoints search stored_formats trails tuning)
 test: .venv/test.stamp test-cpp
 	@scripts/system-packages.sh test
 	@# Side by side, since most of their time is spent on one core.

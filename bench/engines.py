@@ -58,6 +58,11 @@ class LlamaBench:
     command: str
     model: Path
 
+    def runs(self) -> bool:
+        """Whether it takes the model."""
+        words = [*shlex.split(self.command), "-m", str(self.model), "-p", "0", "-n", "1", "-r", "1"]
+        return subprocess.run(words, capture_output=True, check=False).returncode == 0
+
     def start(self, threads: int, _context: int) -> AbstractContextManager[Timer]:
         def speeds(*options: object) -> list[float]:
             words = map(str, ["-m", self.model, "-t", threads, "-o", "json", *options])

@@ -16,6 +16,7 @@ import families
 import formats
 import instruction_sets
 import models
+import narrow
 import peers
 import prefix
 import products
@@ -33,6 +34,7 @@ SUITES = {
     "embeddings": embeddings.comparisons,
     "own": models.own_comparisons,
     "sets": instruction_sets.comparisons,
+    "narrow": narrow.comparisons,
     "stored": stored.comparisons,
     "prefix": prefix.comparisons,
     "products": products.comparisons,
@@ -77,8 +79,16 @@ def main() -> None:
     parser.add_argument(
         "--short", action="store_true", help="the main figures, in under 10 minutes"
     )
+    parser.add_argument(
+        "--type",
+        action="append",
+        default=[],
+        help="a type of GGUF for the suite narrow; default: all",
+    )
     args = parser.parse_args()
-    settings = Settings(args.threads, dict(args.llama_bench), dict(args.batched_bench), args.short)
+    settings = Settings(
+        args.threads, dict(args.llama_bench), dict(args.batched_bench), args.short, tuple(args.type)
+    )
     os.environ["ANYBIT_TENSOR_BACKEND"] = "cpu"
     anybit.set_num_threads(args.threads)
     limits = _core.measure_cpu_limits()

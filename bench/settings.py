@@ -11,3 +11,5 @@ class Settings:
     batched_benches: dict[str, str]
     #: Fewer files and fewer rounds.
     short: bool
+    #: For the suite `narrow`, only these.
+    types: tuple[str, ...] = ()

@@ -1,6 +1,5 @@
 """Each stored format beside NF4: the bytes of its file that generation goes through in a second."""
 
-import ctypes
 import json
 import shutil
 import time
@@ -8,17 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import gguf
-import llama_cpp
-import numpy as np
 import torch
 from safetensors.torch import save_file
 
 import anybit
 from comparison import Comparison
-from gguf_writing import write_gguf
+from gguf_writing import write_in_one_type
 from models import WEIGHTS
 from settings import Settings
 from shapes import LLAMA_1B, checkpoint, config_of, tensor_shapes
@@ -28,26 +23,6 @@ SHAPE = replace(LLAMA_1B, name="layers of Llama-3.2-1B", vocab=512)
 GGUF_TYPES = "Q2_K Q3_K Q4_0 Q4_1 Q4_K IQ4_NL IQ4_XS MXFP4 Q5_0 Q5_1 Q5_K Q6_K Q8_0 F16 BF16 F32"
 
 Layer = dict[str, torch.Tensor]
-
-
-def _write_gguf(name: str, path: Path) -> None:
-    """llama.cpp quantizes a few rows, and those are repeated."""
-    kind = gguf.GGMLQuantizationType[name]
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    sample = 0.02 * np.random.default_rng(0).standard_normal(2**16, np.float32)
-    blocks = np.empty(sample.size // weights * size, np.uint8)
-    ggml: Any = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/libggml-base.*"))))
-    counts = map(ctypes.c_int64, (0, 1, sample.size))
-    ggml.ggml_quantize_chunk(int(kind), sample.ctypes, blocks.ctypes, *counts, None)
-
-    def tensor(shape: tuple[int, ...]) -> Any:
-        if len(shape) == 1:
-            return np.ones(shape, np.float32)
-        return np.resize(blocks, (shape[0], shape[1] // weights * size))
-
-    write_gguf(
-        SHAPE, ((ours, theirs, tensor(s)) for ours, theirs, s in tensor_shapes(SHAPE)), path, kind
-    )
 
 
 def _words(rows: int, columns: int) -> torch.Tensor:
@@ -124,7 +99,7 @@ def _writers() -> dict[str, Callable[[Path], None]]:
         "MLX MXFP4": ("mlx", _mlx_mxfp4),
     }
     writers: dict[str, Callable[[Path], None]] = {
-        name: partial(_write_gguf, name) for name in GGUF_TYPES.split()
+        name: partial(write_in_one_type, SHAPE, name) for name in GGUF_TYPES.split()
     }
     return writers | {name: partial(_write_safetensors, *how) for name, how in layers.items()}
 

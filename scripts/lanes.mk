@@ -1,6 +1,6 @@
 # The tests that take minutes or gigabytes. Each C++ lane has a build folder of its own.
 
-FUZZERS ?= safetensors config quant_state gguf quantized_layers adapter prefix_cache saved_session
+FUZZERS ?= safetensors config quant_state gguf quantized_layers adapter gguf_adapter prefix_cache saved_session
 FUZZ_SECONDS ?= 20
 X86_CPUS ?= qemu64 Nehalem Haswell
 ARM_CPUS ?= cortex-a72 neoverse-n1 max
@@ -28,7 +28,7 @@ test-slow: .venv/test.stamp build
 
 # GPTQModel stays out of .venv, since PEFT behaves differently wherever it finds that.
 test-peers: .venv/test.stamp .venv/bench.stamp .venv/agents.stamp build build/codex build/aider build/llama-cpp-templates
-	test -d build/gptqmodel || $(BIN)/pip install --quiet --prefix build/gptqmodel 'gptqmodel>=7.7,<8' optimum
+	test -d build/gptqmodel || $(BIN)/pip install --quiet --prefix build/gptqmodel 'gptqmodel>=7.7,<8' optimum 'nvidia-modelopt>=0.49,<0.50'
 	PYTHONPATH=$$(echo $(CURDIR)/build/gptqmodel/lib/*/site-packages) $(BIN)/pytest tests/peers $(PYTEST_ARGS)
 
 build/codex: | .venv/conda.stamp

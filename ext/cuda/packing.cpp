@@ -48,7 +48,10 @@ std::optional<Bundle> bundle_for(const gpu::Linear& linear, std::size_t index) {
   const bool levels_agree =
       two_level == (format.offset_storage >= static_cast<int>(OffsetStorage::two_level)) ||
       format.offset_storage <= static_cast<int>(OffsetStorage::middle);
-  if (!layer.allows_halves || format.rows == 0 || format.rows > INT32_MAX / 2 ||
+  // Their bricks would be larger than the stored codes.
+  const bool too_narrow =
+      family == Family::vectors || family == Family::ternary || format.bits() == 1;
+  if (too_narrow || !layer.allows_halves || format.rows == 0 || format.rows > INT32_MAX / 2 ||
       format.columns < kBrickInputs || format.columns > 1 << 24 || group < kLaneInputs ||
       !levels_agree)
     return std::nullopt;

@@ -13,15 +13,17 @@ Format format_of(Family family, std::int64_t bits, std::int64_t group, std::int6
   const std::uint64_t length = group != 0 ? static_cast<std::uint64_t>(group)
                                           : std::bit_ceil(static_cast<std::uint64_t>(columns));
   const auto low_bits = static_cast<std::int32_t>(std::bit_floor(static_cast<std::uint64_t>(bits)));
-  return {.rows = rows,
-          .columns = columns,
-          .row_bytes = padded(family == Family::affine ? kPlaneRun : 1) * bits / 8,
-          .group_stride = padded(family == Family::lookup ? 1 : static_cast<std::int64_t>(length)),
-          .group_shift = std::countr_zero(length),
-          .family = static_cast<std::int32_t>(family),
-          .low_bits = low_bits,
-          .high_bits = static_cast<std::int32_t>(bits) - low_bits,
-          .per_unit = 1};
+  const bool of_eight = family == Family::vectors || family == Family::ternary;
+  return {
+      .rows = rows,
+      .columns = columns,
+      .row_bytes = padded(family == Family::affine ? kPlaneRun : 1) * bits / (of_eight ? 64 : 8),
+      .group_stride = padded(family == Family::lookup ? 1 : static_cast<std::int64_t>(length)),
+      .group_shift = std::countr_zero(length),
+      .family = static_cast<std::int32_t>(family),
+      .low_bits = low_bits,
+      .high_bits = static_cast<std::int32_t>(bits) - low_bits,
+      .per_unit = 1};
 }
 
 template <class Enum>

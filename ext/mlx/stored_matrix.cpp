@@ -1,16 +1,15 @@
 #include "stored_matrix.hpp"
 
 #include <algorithm>
+#include <anybit/ops/format.hpp>
 #include <array>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 namespace anybit::ext::mlx {
 namespace {
-
-constexpr int kNestedBlock = 256;
-constexpr int kTwoLevelSpan = 256;
 
 /// Numbers the segments of the whole matrix row by row, and gives those of these rows.
 mx::array segment_numbers(const StoredMatrix& m, const Rows& rows) {
@@ -55,12 +54,8 @@ mx::array lookup_levels(const StoredMatrix& m, const Rows& rows) {
 mx::array fp8_levels(const mx::array& codes) {
   // MLX's own conversion is for a format with NaNs, and here every code is a number.
   std::array<float, 256> values{};
-  for (std::size_t code = 0; code < 128; ++code) {
-    const auto exponent = static_cast<int>(code >> 3);
-    const auto mantissa = static_cast<float>((code & 7) + (exponent == 0 ? 0 : 8));
-    values[code] = std::ldexp(mantissa, std::max(exponent, 1) - 10);
-    values[code + 128] = -values[code];
-  }
+  for (std::size_t code = 0; code < 256; ++code)
+    values[code] = fp8_value(static_cast<std::uint8_t>(code));
   return mx::take(mx::array(values.data(), {256}), codes);
 }
 
@@ -82,11 +77,56 @@ mx::array affine_levels(const StoredMatrix& m, const Rows& rows) {
   return in_f32(range(codes, 1, 0, m.width));
 }
 
+mx::array numbers(int count, const std::function<int(int)>& number) {
+  std::vector<int> all(static_cast<std::size_t>(count));
+  std::ranges::generate(all, [&, i = 0]() mutable { return number(i++); });
+  return mx::array(all.data(), {count});
+}
+
+/// For each of `count` places in a run, the field that begins at the run's bit `bit_of(place)`.
+mx::array fields_at(const mx::array& runs, int count, int mask,
+                    const std::function<int(int)>& bit_of) {
+  const mx::array bytes = mx::take(runs, numbers(count, [&](int i) { return bit_of(i) / 8; }), 2);
+  return (bytes >> numbers(count, [&](int i) { return bit_of(i) % 8; })) & mx::array(mask);
+}
+
+/// Of runs as [rows, runs, bytes], like the next.
+mx::array vector_codes(const StoredMatrix& m, const mx::array& runs) {
+  const VectorCodes codes(m.bits);
+  const int count = codes.count();
+  mx::array indices =
+      fields_at(runs, count, 255, [&](int i) { return 8 * (codes.sign_bytes + i); });
+  for (int bit = 8; bit < codes.index_bits; ++bit) {
+    const int first = 8 * (codes.sign_bytes + count) + (bit - 8) * count;
+    indices =
+        indices | (fields_at(runs, count, 1, [&](int i) { return first + i; }) << mx::array(bit));
+  }
+  const mx::array entries = mx::flatten(mx::take(view(m.nested_code), indices, 0), 2);
+  const mx::array low = fields_at(entries, 64, codes.length == 8 ? 3 : 7, [&](int i) {
+    return i / codes.length * 16 + i % 2 * 8 + i % codes.length / 2 * 16 / codes.length;
+  });
+  return low | (fields_at(runs, 64, 1, [&](int i) { return codes.sign_bit(i); }) << mx::array(3));
+}
+
+mx::array ternary_codes(const mx::array& runs) {
+  const mx::array bytes =
+      fields_at(runs, 60, 255, [](int i) { return 8 * TernaryCodes::byte_of(i); });
+  const mx::array powers =
+      numbers(60, [](int i) { return static_cast<int>(std::pow(3, TernaryCodes::place_of(i))); });
+  const mx::array digits = (((bytes * powers) & mx::array(255)) * 3) >> mx::array(8);
+  return mx::concatenate({digits, fields_at(runs, 4, 3, [](int i) { return 96 + 2 * i; })}, 2);
+}
+
 /// What the codes stand for before they are scaled, as f32[rows, width].
 mx::array levels_of(const StoredMatrix& m, const Rows& rows) {
   if (m.family == "lookup") return lookup_levels(m, rows);
   if (m.family == "affine") return affine_levels(m, rows);
   const mx::array codes = m.stored(m.codes, rows);
+  if (m.family == "vectors" || m.family == "ternary") {
+    const mx::array runs = mx::unflatten(codes, 1, {-1, narrow(m.bits)});
+    const mx::array own = m.family == "vectors" ? vector_codes(m, runs) : ternary_codes(runs);
+    return mx::take(mx::array(m.codebook, {16}), mx::flatten(own, 1));
+  }
   return m.family == "fp8" ? fp8_levels(codes) : in_f32(codes);
 }
 
@@ -155,8 +195,14 @@ mx::array StoredMatrix::scales_of(const Rows& rows) const {
   if (scale_storage == "plain") return in_f32(own);
   if (scale_storage == "powers")
     return mx::view(mx::astype(own, mx::int32) << mx::array(23), mx::float32);
+  if (scale_storage == "fp8") return fp8_levels(own) * stored(nested_scales, rows);
+  if (scale_storage == "nibbles") {
+    const mx::array both = mx::stack({own & byte_of(15), own >> byte_of(4)}, 2);
+    return (2 * in_f32(mx::flatten(both, 1)) + 1) * upper_level(*this, nested_scales, rows);
+  }
   if (scale_storage == "nested") {
-    const mx::array blocks = mx::floor_divide(group_numbers(*this, rows), mx::array(kNestedBlock));
+    const mx::array blocks =
+        mx::floor_divide(group_numbers(*this, rows), mx::array(narrow(kNestedBlock)));
     return mx::take(view(nested_code), own) * mx::take(view(nested_scales), blocks) +
            mx::flatten(view(nested_offset));
   }

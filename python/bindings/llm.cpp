@@ -4,6 +4,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -62,6 +63,7 @@ nb::dict describe_model(const std::filesystem::path& path, const llm::ModelOptio
   result["architecture"] = info.architecture;
   result["task"] = to_string(info.task);
   result["layers"] = info.layers;
+  result["has_experts"] = info.has_experts;
   result["vocab_size"] = info.vocab_size;
   result["context_length"] = info.context_length;
   result["formats"] = formats;
@@ -149,7 +151,8 @@ void bind_model(nb::module_& module) {
              "progress"_a.none());
   module.def("describe_model", describe_model, "path"_a, "options"_a);
   module.def("gguf_metadata", llm::gguf_metadata, "file"_a, "long_lists"_a);
-  module.def("check_gguf_architecture", llm::check_gguf_architecture, "architecture"_a, "source"_a);
+  module.def("has_whole_gguf_header", llm::has_whole_gguf_header, "file"_a);
+  module.def("ranges_that_are_checked", llm::ranges_that_are_checked, "file"_a, "is_gguf"_a);
   module.def("check_config", llm::check_config, "folder"_a);
   module.def("check_adapter_config", llm::check_adapter_config, "folder"_a);
   module.def("supported_architectures", llm::supported_architectures);

@@ -1,4 +1,4 @@
-// A LoRA adapter as PEFT saves it: adapter_config.json and adapter_model.safetensors.
+// What a LoRA adapter changes in each module of a model.
 #pragma once
 
 #include <filesystem>
@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "io/json.hpp"
-#include "io/safetensors.hpp"
+#include "io/adapter_tensors.hpp"
+#include "io/experts.hpp"
 
 namespace anybit::io {
 
@@ -28,17 +28,16 @@ struct TrainedRows {
   Tensor rows;  ///< [tokens, width]
 };
 
-/// The folder's adapter_config.json. Throws Unsupported, by name, for every setting that we do not
-/// implement.
-Json read_adapter_config(const std::filesystem::path& folder);
-
 /// Names are those of the base model, such as "model.layers.0.mlp.up_proj".
 class Adapter {
  public:
-  explicit Adapter(const std::filesystem::path& folder);
+  /// `path` is PEFT's folder, or a GGUF file.
+  Adapter(const std::filesystem::path& path, const Json& model_config);
 
   /// `shape` is [outputs, inputs]; an embedding's inputs are its rows.
   std::optional<Lora> lora(const std::string& module, const Shape& shape);
+  /// The matrices of all experts, stacked: a is [count · rank, inputs], b [count · outputs, rank].
+  std::optional<Lora> lora(const ExpertLayer& layer);
   /// `shape` is [vocabulary, width].
   std::optional<TrainedRows> trained_rows(const std::string& module, const Shape& shape);
 
@@ -54,10 +53,19 @@ class Adapter {
   /// Throws Unsupported if the model has not asked for one of the tensors.
   void check_all_used(std::string_view explanation) const;
   /// Of the tensors, and of the numbers from the config that were given out with them.
-  Digest digest() const { return file_.digest().then(Digest::of(settings_)); }
-  std::weak_ptr<const MappedFile> file() const { return file_.mapping(); }
+  Digest digest() const { return stored_.file->digest().then(Digest::of(settings_)); }
+  std::weak_ptr<const MappedFile> file() const { return stored_.file->mapping(); }
 
  private:
+  struct Size {
+    std::int64_t rank;
+    double scale;
+  };
+
+  const AdapterTensors::Stored* find(const std::string& name) const;
+  /// Of the module that has this A, or of one of that module's parameters.
+  Size rank_and_scale(const AdapterTensors::Stored& first, const std::string& parameter = "");
+  std::optional<Lora> lora_of_modules(const ExpertLayer& layer);
   std::optional<Tensor> take(const std::string& name, const Shape& shape);
   Tensor require(const std::string& name, const Shape& shape);
   /// With a resized vocabulary, PEFT saves a module's tensors under further names, and ignores
@@ -66,9 +74,10 @@ class Adapter {
   /// `fallback`, unless a key of the config's `patterns` matches the module.
   Json setting_for(const std::string& module, const char* patterns, const char* fallback) const;
 
-  std::filesystem::path folder_;
+  std::filesystem::path path_;
+  bool is_gguf_;
+  AdapterTensors stored_;
   Json config_;
-  SafetensorsFile file_;
   std::set<std::string> used_;
   std::string settings_;
 };

@@ -74,6 +74,11 @@ void Checkpoint::read_configs() {
                                                       : config_["quantization_config"];
   if (!quantization_ && config_["compression_config"].is_object())
     quantization_ = config_["compression_config"];
+  // ModelOpt's file. It names no algorithm if only the KV cache is quantized.
+  if (const fs::path file = path_ / "hf_quant_config.json"; !quantization_ && is_listed(file)) {
+    if (const Json settings = Json::read(file)["quantization"]; settings["quant_algo"])
+      quantization_ = settings;
+  }
 }
 
 std::optional<fs::path> Checkpoint::settings_file() const {
@@ -185,7 +190,7 @@ TensorType Checkpoint::weights_type(const std::string& name, const Shape& shape)
 
 Tensor Checkpoint::weights(const std::string& name, const Shape& shape) const {
   weights_type(name, shape);
-  return gguf_ ? gguf_->vector(name) : tensor(name);
+  return gguf_ ? gguf_->tensors().at(name).floats() : tensor(name);
 }
 
 std::vector<std::weak_ptr<const MappedFile>> Checkpoint::files() const {

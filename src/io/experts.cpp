@@ -182,7 +182,8 @@ std::vector<ExpertStack> read_experts(const Checkpoint& checkpoint, const Expert
   if (const GgufModel* gguf = checkpoint.gguf()) {
     const std::string name = source.name + ".weight";
     checkpoint.expect_shape(name, {layer.count, source.rows, layer.shape[1]});
-    return {{0, layer.count, gguf->rows(name, stacked(layer.shape, layer.count), source)}};
+    return {
+        {0, layer.count, gguf->tensors().at(name).rows(stacked(layer.shape, layer.count), source)}};
   }
   if (auto all = read_quantized(checkpoint, source.name, stacked(layer.shape, layer.count)))
     return {{0, layer.count, std::move(*all)}};

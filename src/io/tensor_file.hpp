@@ -29,6 +29,8 @@ class TensorFile {
 
   const std::string& source() const { return source_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
+  /// Where the tensors' data begins.
+  std::size_t data_offset() const { return data_offset_; }
   /// A read-only view of one of `entries()`.
   Tensor tensor(const std::string& name) const;
   /// The same as flat u8, whatever its dtype.

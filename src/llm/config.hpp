@@ -29,6 +29,11 @@ class Config {
   std::int64_t size_or_zero(std::string_view key) const {
     return (*this)[key].integer(0, kLargestSize, 0);
   }
+  /// Of a classifier.
+  std::int64_t label_count() const {
+    const io::Json names = (*this)["id2label"];
+    return names ? std::ssize(names.members()) : size("num_labels", 2);
+  }
   std::int64_t layer_count(std::string_view key) const { return (*this)[key].integer(1, 4096); }
   void refuse_if_set(std::string_view key) const { (*this)[key].refuse_if_set(); }
 

@@ -140,7 +140,8 @@ Tensor embed(const Model& model, std::span<const Text> texts, const EmbedOptions
   const ModelInfo& info = model.info();
   if (info.task == Task::generation)
     throw InvalidArgument("the model generates text, and is not for embeddings");
-  const EmbedOptions used = info.task == Task::embedding ? options : EmbedOptions{Pooling::cls};
+  const EmbedOptions classifying{info.is_encoder ? Pooling::cls : Pooling::lasttoken};
+  const EmbedOptions used = info.task == Task::embedding ? options : classifying;
   if (used.dimensions < 0 || used.dimensions > info.output_size)
     throw InvalidArgument(concat("dimensions is ", used.dimensions,
                                  ", but the model's vectors have ", info.output_size));

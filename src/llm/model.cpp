@@ -109,9 +109,10 @@ struct Unplanned {
             Build build)
       : checkpoint(path, io::Checkpoint::Parts::config_only),
         options(settled(checkpoint, asked, build)),
-        adapter(options.adapter.empty() ? std::nullopt
-                                        : std::optional<io::Adapter>(options.adapter)),
-        by_request(open_all(options.adapters)),
+        adapter(options.adapter.empty()
+                    ? std::nullopt
+                    : std::optional(io::Adapter(options.adapter, checkpoint.config()))),
+        by_request(open_all(options.adapters, checkpoint.config())),
         builder({checkpoint, adapter ? &*adapter : nullptr, nullptr, by_request}, registry,
                 options) {
     build(builder);
@@ -128,10 +129,11 @@ struct Unplanned {
                   [&](std::int32_t token) { return token < 0 || token >= info.vocab_size; });
   }
 
-  static std::vector<io::Adapter> open_all(const decltype(ModelOptions::adapters)& folders) {
+  static std::vector<io::Adapter> open_all(const decltype(ModelOptions::adapters)& folders,
+                                           const io::Json& config) {
     std::vector<io::Adapter> opened;
     opened.reserve(folders.size());
-    for (const auto& [name, folder] : folders) opened.emplace_back(folder);
+    for (const auto& [name, folder] : folders) opened.emplace_back(folder, config);
     return opened;
   }
 };
@@ -191,15 +193,6 @@ void check_adapter_config(const std::filesystem::path& folder) { io::read_adapte
 
 ModelInfo describe_model(const std::filesystem::path& path, const ModelOptions& options) {
   return Unplanned(path, options, host_registry(), build_architecture).builder.info();
-}
-
-std::string gguf_metadata(const std::filesystem::path& file, bool long_lists) {
-  const auto first = io::open_gguf_parts(file).front();
-  return long_lists ? first->all_metadata() : first->metadata().text();
-}
-
-void check_gguf_architecture(const std::string& architecture, const std::string& source) {
-  io::check_gguf_architecture(architecture, source);
 }
 
 const std::shared_ptr<const Plan>& Model::plan(std::string_view name) const {

@@ -164,7 +164,15 @@ ValueId ModelBuilder::linear(ValueId x, const LinearLayer& layer) {
 ValueId ModelBuilder::experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer) {
   info_.has_experts = true;
   if (!only_wanted_rows_) info_.weights_per_token += width_of(chosen) * layer.shape.size();
-  return matrices_.multiply_experts(x, chosen, layer);
+  const ValueId y = matrices_.multiply_experts(x, chosen, layer);
+  io::Adapter* adapter = weights_.sources().adapter;
+  const std::optional<io::Lora> lora = adapter != nullptr ? adapter->lora(layer) : std::nullopt;
+  if (!lora) return y;
+  const auto routed = [&](ValueId input, const Tensor& stack) {
+    return add(ops::RoutedMatmul{.shape = stack.shape(), .count = layer.count},
+               {input, chosen, {}, constant(stack)});
+  };
+  return add(ops::Add{}, {y, routed(scaled(routed(x, lora->a), lora->scale), lora->b)});
 }
 
 ValueId ModelBuilder::filled(std::int64_t size, double value) {

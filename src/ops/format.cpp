@@ -20,11 +20,17 @@ BlockScales::BlockScales(const WeightFormat& format, const StoredMatrix& in)
       offsets_(reinterpret_cast<const std::uint8_t*>(in.offsets.raw())),
       nested_(in.nested_scales.raw()),
       nested_offset_(in.nested_offset.raw()),
-      code_(reinterpret_cast<const float*>(in.nested_code.raw())),
+      code_(format.family == Family::vectors
+                ? nullptr
+                : reinterpret_cast<const float*>(in.nested_code.raw())),
       dtype_(in.scales.dtype()),
+      scale_storage_(format.scale_storage),
       offset_storage_(format.offset_storage),
       bits_(format.bits),
-      group_(format.group) {}
+      group_(format.group),
+      groups_in_row_(format.scale_storage == ScaleStorage::fp8 && in.nested_scales.size() != 0
+                         ? in.scales.size() / in.nested_scales.size()
+                         : 1) {}
 
 BlockScales::BlockScales(std::span<const Tensor> in)
     : BlockScales({}, {Tensor(), in.front(), ops::tensor_at(in, 1), ops::tensor_at(in, 2),
@@ -36,8 +42,15 @@ float BlockScales::upper_level(const void* halves, std::int64_t group) const {
 
 float BlockScales::narrow_at(std::int64_t group) const {
   if (is_floating(dtype_)) return float_at(stored_, dtype_, group);
+  if (scale_storage_ == ScaleStorage::nibbles) {
+    const int nibble = stored_[group / 2] >> (group % 2 * 4) & 15;
+    return static_cast<float>(2 * nibble + 1) * upper_level(nested_, group);
+  }
   const std::uint8_t byte = stored_[group];
-  if (dtype_ == DType::u8) return std::bit_cast<float>(std::uint32_t{byte} << 23);
+  if (scale_storage_ == ScaleStorage::powers)
+    return std::bit_cast<float>(std::uint32_t{byte} << 23);
+  if (scale_storage_ == ScaleStorage::fp8)
+    return fp8_value(byte) * static_cast<const float*>(nested_)[group / groups_in_row_];
   const int factor = offset_storage_ == OffsetStorage::shared ? byte & 15 : (byte ^ 128) - 128;
   return static_cast<float>(factor) * upper_level(nested_, group);
 }
@@ -63,15 +76,33 @@ float BlockScales::offset(std::int64_t group) const {
 namespace ops {
 namespace {
 
+/// CPUs multiply the weights of these families as bytes, and add two products in 16 bits.
+void check_shared_bits(const WeightFormat& format) {
+  if (format.family == Family::ternary && format.bits != TernaryCodes::kBits)
+    reject("bits", concat(format.bits), concat(TernaryCodes::kBits, " for ternary"));
+  if (format.family == Family::vectors && std::ranges::count(VectorCodes::kBits, format.bits) == 0)
+    reject("bits", concat(format.bits), "for vectors one of " + join(VectorCodes::kBits));
+  if (format.scale_storage == ScaleStorage::nested)
+    reject("scale_storage", "nested", concat("another for ", to_string(format.family)));
+  for (const float entry : format.codebook) {
+    if (entry != std::rint(entry) || std::fabs(entry) > 63)
+      reject("an entry of the codebook", concat(entry), "a whole number from -63 to 63");
+  }
+}
+
 void check_codes(const WeightFormat& format) {
   const std::int64_t bits = format.bits;
   if (format.family == Family::affine) {
-    if (bits < 2 || bits == 7 || bits > 8) reject("bits", concat(bits), "2 to 6, or 8");
+    if (bits < 1 || bits == 7 || bits > 8) reject("bits", concat(bits), "1 to 6, or 8");
     if (format.unit != 1) reject("unit", concat(format.unit), "1 for affine");
     return;
   }
   const int only = format.family == Family::floats ? 0 : format.family == Family::lookup ? 4 : 8;
-  if (bits != only) reject("bits", concat(bits), concat(only, " for ", to_string(format.family)));
+  if (format.codes_share_bits()) {
+    check_shared_bits(format);
+  } else if (bits != only) {
+    reject("bits", concat(bits), concat(only, " for ", to_string(format.family)));
+  }
   if (format.family == Family::floats) return;
   const auto is_moderate = [](float x) {
     return std::fabs(x) >= 0x1p-20F && std::fabs(x) <= 0x1p20F;
@@ -84,16 +115,17 @@ void check_codes(const WeightFormat& format) {
 }
 
 void check_groups(const WeightFormat& format, const Shape& shape) {
-  const bool lookup = format.family == Family::lookup;
-  const bool two_level = format.scale_storage == ScaleStorage::two_level;
-  const std::int64_t least = lookup ? 32 : 16;
-  const std::int64_t most = two_level ? kTwoLevelSpan : 4096;
+  const bool may_be_a_row = format.family != Family::lookup && !format.has_two_level_scales() &&
+                            format.scale_storage != ScaleStorage::fp8;
+  const std::int64_t most = format.scale_storage == ScaleStorage::nibbles ? kTwoLevelSpan / 2
+                            : format.has_two_level_scales()               ? kTwoLevelSpan
+                                                                          : 4096;
   const bool power_of_two = std::has_single_bit(static_cast<std::uint64_t>(format.group));
-  if ((lookup || two_level || format.group != 0) &&
-      (format.group < least || format.group > most || !power_of_two))
-    reject("group", concat(format.group), concat("a power of two from ", least, " to ", most));
-  if (two_level && shape.columns() % kTwoLevelSpan != 0)
-    reject("shape", concat(shape), concat("of rows that are multiples of ", kTwoLevelSpan));
+  if ((!may_be_a_row || format.group != 0) &&
+      (format.group < 16 || format.group > most || !power_of_two))
+    reject("group", concat(format.group), concat("a power of two from 16 to ", most));
+  if (shape.columns() % format.row_multiple() != 0)
+    reject("shape", concat(shape), concat("of rows that are multiples of ", format.row_multiple()));
 }
 
 void check_offsets(const WeightFormat& format) {
@@ -116,6 +148,10 @@ MatrixInputs<std::optional<TensorType>> storage_types(const WeightFormat& format
   if (format.family == Family::lookup) types.codes = {DType::u8, {ceil_div(shape.size(), 2)}};
   if (format.family == Family::affine)
     types.codes = {DType::u8, {shape.rows(), CodePlanes(format.bits).row_bytes(shape.columns())}};
+  if (format.codes_share_bits())
+    types.codes = {DType::u8, {shape.rows(), shape.columns() / 64 * format.bits}};
+  if (format.family == Family::vectors)
+    types.nested_code = {DType::u8, {std::int64_t{1} << VectorCodes(format.bits).index_bits, 2}};
 
   const std::int64_t groups = GroupIndex(format, shape.columns()).count(shape.rows());
   const TensorType upper_level{DType::f16, {shape.size() / kTwoLevelSpan}};
@@ -127,6 +163,11 @@ MatrixInputs<std::optional<TensorType>> storage_types(const WeightFormat& format
   } else if (format.scale_storage == ScaleStorage::two_level) {
     types.scales = {DType::i8, {groups}};
     types.nested_scales = upper_level;
+  } else if (format.scale_storage == ScaleStorage::nibbles) {
+    types.scales = {DType::u8, {groups / 2}};
+    types.nested_scales = upper_level;
+  } else if (format.scale_storage == ScaleStorage::fp8) {
+    types.nested_scales = {DType::f32, {shape.rows()}};
   }
 
   if (format.has_two_level_offsets()) types.nested_offset = upper_level;

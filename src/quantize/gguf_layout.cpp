@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "io/gguf/architectures.hpp"
+#include "io/gguf/row_orders.hpp"
 #include "llm/rope.hpp"
 
 namespace anybit::quantizer {

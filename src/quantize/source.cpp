@@ -49,7 +49,7 @@ Source::Source(const std::filesystem::path& folder, const llm::QuantizeOptions& 
   builder_.weights().note_unused(options.note);
   graph_ = builder_.take_graph();
   if (options.adapter.empty()) return;
-  const io::Adapter& adapter = adapter_.emplace(options.adapter);
+  const io::Adapter& adapter = adapter_.emplace(options.adapter, checkpoint_.config());
   for (const auto& named : survey_) change_of(named.first);
   adapter.check_all_used(
       "it is for another model, or changes an embedding or a tied head, which cannot be merged");

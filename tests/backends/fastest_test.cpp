@@ -29,7 +29,19 @@ std::vector<WeightFormat> whole_formats() {
                      ScaleStorage::plain,
                      1,
                      {-127, -90, -64, -33, -9, -2, -1, 0, 1, 3, 12, 40, 65, 100, 126, 127}});
-  for (const std::int64_t bits : {2, 3, 4, 5, 6, 8}) {
+  formats.push_back(
+      {Family::lookup, 4, 16, {}, 1, {-16, -8, -3, -1, 0, 1, 2, 3, 4, 6, 8, 9, 12, 14, 15, 16}});
+  formats.push_back({Family::ternary, TernaryCodes::kBits, 64, {}, 1, {-63, 0, 1, 63}});
+  for (const int bits : VectorCodes::kBits) {
+    const float most = bits % 3 == 0 ? 16 : 63;
+    formats.push_back({Family::vectors,
+                       bits,
+                       32,
+                       {},
+                       1,
+                       {1, 2, 3, most, 5, 6, 7, most, -1, -2, -3, -most, -5, -6, -7, -most}});
+  }
+  for (const std::int64_t bits : {1, 2, 3, 4, 5, 6, 8}) {
     for (const std::int64_t group : {16, 32, 128}) {
       for (const OffsetStorage offsets : {OffsetStorage::middle, OffsetStorage::plain})
         formats.push_back({Family::affine, bits, group, ScaleStorage::plain, 1, {}, offsets});
@@ -47,6 +59,10 @@ std::vector<Tensor> inputs_for(const WeightFormat& format, const Tensor& x) {
                      : type->dtype == DType::f32
                          ? random_floats(type->shape, static_cast<unsigned>(inputs.size()))
                          : Tensor::empty(*type));
+  }
+  if (const Tensor& grid = inputs[ops::QuantizedMatmul::at.matrix.nested_code]; grid.defined()) {
+    for (std::size_t i = 0; i < grid.bytes(); ++i)
+      grid.raw()[i] = static_cast<std::byte>(i < 2 || i + 2 >= grid.bytes() ? 255 : random());
   }
   const Tensor& codes = inputs[ops::QuantizedMatmul::at.matrix.codes];
   const std::size_t row_bytes = codes.bytes() / kWidth;
@@ -75,7 +91,7 @@ TEST_P(Fastest, SumsOfBytesAreExactEvenAtTheirLargest) {
         registry_for("reference").run(ops::QuantizedMatmul{format, {kWidth, kDepth}}, inputs)[0];
     // For the sums in floats. A typical product is some hundred times as much.
     const double allowed =
-        std::ldexp(1e-3, static_cast<int>(format.family == Family::lookup ? 8 : format.bits)) /
+        std::ldexp(1e-3, static_cast<int>(format.family == Family::affine ? format.bits : 8)) /
         format.unit;
     for (std::int64_t i = 0; i < y.size(); ++i) {
       ASSERT_NEAR(y.data<float>()[i], wanted.data<float>()[i], allowed)

@@ -97,7 +97,9 @@ std::vector<std::pair<WeightFormat, DType>> formats_to_try() {
       {{Family::affine, 3, 64, {}, 1, {}, plain}, DType::bf16},
       {{Family::affine, 8, 16, {}, 1, {}, plain}, DType::f32}};
   for (const io::GgufType& type : io::gguf_types()) {
-    if (type.name != "F32") formats.emplace_back(type.format, type.floats);
+    // The narrowest stay in float32, on the portable kernels.
+    const bool is_packed = !type.format.codes_share_bits() && type.format.bits != 1;
+    if (type.name != "F32" && is_packed) formats.emplace_back(type.format, type.floats);
   }
   return formats;
 }
@@ -163,7 +165,7 @@ TEST_F(HalfRoute, EveryTilingGivesARowTheBitsThatItHasAlone) {
   for (const auto& [format, floats] : formats_to_try()) {
     // In eight slices of unequal length, and for three experts in two.
     for (const std::int64_t count : {1, 3}) {
-      const bool takes_any_depth = format.scale_storage != ScaleStorage::two_level;
+      const bool takes_any_depth = 32 % format.row_multiple() == 0;
       const std::int64_t depth = (count == 1 ? 2304 : 512) + (takes_any_depth ? 32 : 0);
       const Shape shape{count * 21, depth};
       const std::int64_t rows = count == 1 ? 70 : 150;

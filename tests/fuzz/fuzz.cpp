@@ -114,6 +114,17 @@ Target quantized_layers(const fs::path& /*folder*/) {
   return {kQuantizedLayers, run};
 }
 
+/// The input is the header of an adapter in GGUF.
+Target gguf_adapter(const fs::path& folder) {
+  Target target;
+  for (const std::uint32_t type : {1U, 8U}) target.seeds.push_back(tiny_gguf_adapter(type));
+  target.run = [folder, data = harmless_bytes(20'000)](const std::string& input) {
+    write(folder / "adapter.gguf", input + data);
+    Session(Model::load(folder, {.adapter = folder / "adapter.gguf"})).feed(Tokens{1, 0});
+  };
+  return target;
+}
+
 Target adapter(const fs::path& folder) {
   const fs::path lora = folder / "lora";
   fs::create_directory(lora);
@@ -192,6 +203,7 @@ extern "C" int LLVMFuzzerInitialize(const int* count, char*** arguments) {
       {"--target=quant_state", quant_state},
       {"--target=adapter", adapter},
       {"--target=gguf", gguf},
+      {"--target=gguf_adapter", gguf_adapter},
       {"--target=quantized_layers", quantized_layers},
       {"--target=prefix_cache", prefix_cache},
       {"--target=saved_session", saved_session}};

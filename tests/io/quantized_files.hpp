@@ -18,18 +18,37 @@ inline std::string harmless_bytes(std::int64_t count, bool powers = false) {
 struct GgufBytes {
   std::string header;
   std::string data;
+
+  template <class... T>
+  void put(const T&... values) {
+    (header.append(reinterpret_cast<const char*>(&values), sizeof(values)), ...);
+  }
+  void text(const std::string& value) {
+    put(std::uint64_t{value.size()});
+    header += value;
+  }
 };
+
+/// The header of an adapter of rank 32 for a TinyModel's first q_proj, in F16 or Q8_0.
+inline std::string tiny_gguf_adapter(std::uint32_t type) {
+  GgufBytes file{"GGUF", ""};
+  file.put(3, std::uint64_t{2}, std::uint64_t{3});
+  file.text("general.architecture"), file.put(8), file.text("llama");
+  file.text("general.type"), file.put(8), file.text("adapter");
+  file.text("adapter.lora.alpha"), file.put(6, 4.0F);
+  file.text("blk.0.attn_q.weight.lora_a");
+  file.put(2, std::int64_t{64}, std::int64_t{32}, type, std::uint64_t{0});
+  file.text("blk.0.attn_q.weight.lora_b");
+  file.put(2, std::int64_t{32}, std::int64_t{64}, type, std::uint64_t{type == 1 ? 4096U : 2176U});
+  file.header.resize((file.header.size() + 31) / 32 * 32);
+  return file.header;
+}
 
 /// A Llama of one layer whose matrices are all of one type.
 inline GgufBytes tiny_gguf(const io::GgufType& type) {
   GgufBytes file{"GGUF", ""};
-  const auto put = [&](const auto&... values) {
-    (file.header.append(reinterpret_cast<const char*>(&values), sizeof(values)), ...);
-  };
-  const auto text = [&](const std::string& value) {
-    put(std::uint64_t{value.size()});
-    file.header += value;
-  };
+  const auto put = [&](const auto&... values) { file.put(values...); };
+  const auto text = [&](const std::string& value) { file.text(value); };
   const std::map<std::string, std::uint32_t> sizes{
       {"block_count", 1},           {"context_length", 64},      {"embedding_length", 256},
       {"feed_forward_length", 256}, {"attention.head_count", 2}, {"attention.head_count_kv", 1},
@@ -79,6 +98,12 @@ inline const std::vector<std::string> kQuantizedLayers{
         "weight_scale_inv": ["F16", [2, 2]]}})",
     R"({"config": {"bits": 5, "group_size": 32}, "tensors": {"weight": ["U32", [64, 10]],
         "scales": ["F16", [64, 2]], "biases": ["F16", [64, 2]]}})",
+    R"({"config": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        "tensors": {"weight": ["U8", [64, 32]], "weight_scale": ["F8_E4M3", [64, 4]],
+        "weight_scale_2": ["F32", []]}})",
+    R"({"config": {"quant_method": "auto-round", "packing_format": "auto_round"},
+        "tensors": {"qweight": ["I32", [6, 64]], "qzeros": ["I32", [2, 6]],
+        "scales": ["F16", [2, 64]]}})",
     R"({"config": {"bits": 4, "group_size": 32, "mode": "mxfp4"},
         "tensors": {"weight": ["U32", [64, 8]], "scales": ["U8", [64, 2]]}})"};
 

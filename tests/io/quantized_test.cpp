@@ -50,6 +50,20 @@ TEST(Stored, EveryMethodRuns) {
   }
 }
 
+TEST(Stored, AnAdapterInGgufChangesTheLogits) {
+  const TinyModel tiny;
+  const TemporaryFolder folder;
+  const auto logits = [&](const ModelOptions& options) {
+    return values_of(Session(Model::load(tiny.path(), options)).feed(Tokens{1, 0}));
+  };
+  for (const std::uint32_t type : {1U, 8U}) {
+    folder.write("adapter.gguf", tiny_gguf_adapter(type) + harmless_bytes(8192));
+    EXPECT_NE(
+        logits({.quantization = Quantization::none, .adapter = folder.path() / "adapter.gguf"}),
+        logits({Quantization::none}));
+  }
+}
+
 TEST(Stored, AGgufHeaderThatIsCutOffAnywhereIsRefused) {
   const TemporaryFolder folder;
   const std::string header = tiny_gguf(io::gguf_types().front()).header;

@@ -12,16 +12,23 @@ import pytest
 import torch
 
 import anybit
-from checkpoints import PROSE, SMOLLM, write_tiny_llama
+from anybit.text.splittings import SPLITTINGS
+from checkpoints import PROSE, ROOT, SMOLLM, write_tiny_llama
 from command import anybit_json, run
 from gguf_files import (
     TEXTS,
     byte_level_vocabulary,
     dequantized_by_transformers,
+    rewrite_gguf,
     train_sentencepiece,
     write_gguf,
 )
 from oracle import load_oracle, oracle_logits, relative_error
+from seeded import LLAMA, TOKENS, logits, save_seeded
+
+sys.path.append(str(ROOT / "bench"))
+import gguf_writing
+import narrow
 
 WINDOW = 512
 
@@ -81,6 +88,34 @@ def test_exact_matches_transformers(small, tmp_path, name):
     assert error < 1e-4
 
 
+@pytest.mark.parametrize("name", narrow.TYPES.split())
+def test_narrow_types_as_llama_cpp_quantizes_and_reads_them(tmp_path, name):
+    sizes = {"hidden_size": 256, "intermediate_size": 512}
+    source = write_gguf(
+        save_seeded(tmp_path / "base", LLAMA | sizes),
+        tmp_path / "source.gguf",
+        vocabulary={"model": "gpt2", "tokens": [str(i) for i in range(97)]},
+    )
+    ggml, number, floats = gguf_writing._ggml(), gguf_writing.type_number(name), {}
+    dequantize = getattr(ggml, f"dequantize_row_{name.lower().replace('_k', '_K')}")
+
+    def quantized(_, tensors):
+        for key, (data, _) in tensors.items():
+            if data.ndim == 2:
+                blocks, floats[key] = gguf_writing.quantize_rows(name, data), np.empty_like(data)
+                dequantize(blocks.ctypes, floats[key].ctypes, ctypes.c_int64(data.size))
+                tensors[key] = (blocks, number, data.shape)
+
+    path = rewrite_gguf(source, tmp_path / "model.gguf", quantized)
+    plain = rewrite_gguf(
+        source, tmp_path / "floats.gguf", lambda _, tensors: tensors.update(floats)
+    )
+    oracle = load_oracle(dequantized_by_transformers(plain, tmp_path / "plain"))
+    error = relative_error(logits(path), oracle_logits(oracle, TOKENS))
+    print(name, error)
+    assert error < 1e-4
+
+
 @pytest.mark.parametrize("name", ["Q4_0", "IQ4_NL", "Q4_K_M", "Q8_0"])
 def test_fastest_is_as_close_to_the_original_as_llama_cpp(small, tmp_path, name):
     path = quantize(small, tmp_path / "model.gguf", name)
@@ -90,15 +125,15 @@ def test_fastest_is_as_close_to_the_original_as_llama_cpp(small, tmp_path, name)
     peer.eval(tokens)
     original = oracle_logits(load_oracle(anybit.hub.resolve(SMOLLM)), tokens)
     wanted, *others = (
-        torch.as_tensor(logits).log_softmax(1)
-        for logits in (original, model.session().feed_all(tokens), peer.scores[: len(tokens)])
+        torch.as_tensor(scores).log_softmax(1)
+        for scores in (original, model.session().feed_all(tokens), peer.scores[: len(tokens)])
     )
     ours, theirs = ((wanted.exp() * (wanted - given)).sum(1).mean().item() for given in others)
     print(name, ours, theirs)
     assert ours < 1.05 * theirs
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", None])
+@pytest.mark.parametrize("pre", [*SPLITTINGS, None])
 def test_tokens_are_llama_cpps(tmp_path, pre):
     folder = anybit.hub.resolve("openai-community/gpt2")  # It merges digits, so the patterns show.
     vocabulary = (

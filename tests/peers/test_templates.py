@@ -132,3 +132,36 @@ def test_30_turns_compute_only_what_is_new(tokenizer, name, tmp_path):
             computed, new = map(sum, zip(*figures, strict=True))
             print(f"{name}, {client.__name__}: {computed} computed, {new} new; worst {worst:+.0f}")
             assert worst <= 32, (client, figures)
+
+
+OWN = {"gemma4": "google-gemma-4-31B-it", "qwen3_5": "Qwen3.5-4B", "gpt_oss": "openai-gpt-oss-120b"}
+PLAIN_TOOLS = [
+    {
+        "name": "weather",
+        "description": "Of a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "city": {"type": "string", "description": "Its name."},
+                "days": {"type": "integer", "default": 1},
+                "stops": {"type": "array", "items": {"type": "string"}},
+                "unit": {"type": "string", "enum": ["C", "F"]},
+            },
+            "required": ["city"],
+        },
+    },
+    {"name": "now", "description": "The time."},
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("own", "name"), OWN.items())
+def test_the_templates_for_ollamas_files_write_what_the_real_ones_do(
+    tokenizer, own, shape, tmp_path
+):
+    source = (ROOT / f"python/anybit/text/templates/{own}.jinja").read_text()
+    (tmp_path / "chat_template.jinja").write_text(source)
+    ours, messages = anybit.Tokenizer(tmp_path), conversation(SHAPES[shape])
+    for tools, thinks in [(None, True), (PLAIN_TOOLS, False)]:
+        options = {"tools": tools, "template_args": {"enable_thinking": thinks}}
+        assert prompt_of(ours, messages, **options) == prompt_of(tokenizer, messages, **options)

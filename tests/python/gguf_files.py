@@ -28,6 +28,16 @@ TYPES = [
     "IQ4_NL",
     "IQ4_XS",
     "MXFP4",
+    "NVFP4",
+    "IQ1_S",
+    "IQ1_M",
+    "IQ2_XXS",
+    "IQ2_XS",
+    "IQ2_S",
+    "IQ3_XXS",
+    "IQ3_S",
+    "TQ1_0",
+    "TQ2_0",
 ]
 TEXTS = [
     "Hello, world! It's 12345678 o'clock; THEY'LL pay 3.14159²/camelCase.",
@@ -41,13 +51,14 @@ def random_blocks(kind, shape, random):
     """Any bytes are a block. These are some that give weights of an ordinary size."""
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     pool = random.integers(0, 256, (20_000, size), np.uint8)
+    if kind.name == "NVFP4":  # Its four scales would seldom all be small.
+        pool[:, :4] = random.integers(8, 24, (len(pool), 4))
     with np.errstate(all="ignore"):
         largest = np.abs(gguf.dequantize(pool, kind)).max(axis=1)
     pool = pool[(largest > 0.03) & (largest < 0.3)]
     assert len(pool) > 50
-    return pool[random.integers(0, len(pool), (shape[0], shape[1] // weights))].reshape(
-        shape[0], -1
-    )
+    chosen = pool[random.integers(0, len(pool), (*shape[:-1], shape[-1] // weights))]
+    return chosen.reshape(*shape[:-1], -1)
 
 
 def byte_level_vocabulary(folder, pre):
@@ -178,6 +189,41 @@ def write_gguf(folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(
         writer.add_tensor(names.get_name(key, (".weight", ".bias")) or key, data, raw_dtype=kind)
     _finish(writer, tensors)
     return path
+
+
+def read_file(path):
+    """Its keys, and its tensors as (data, type)."""
+    reader = gguf.GGUFReader(path)
+    keys = {k: field.contents() for k, field in reader.fields.items() if not k.startswith("GGUF.")}
+    return keys, {t.name: (np.array(t.data), t.tensor_type) for t in reader.tensors}
+
+
+def rewrite_gguf(path, out, change):
+    """`change(keys, tensors)` edits what `read_file` gives. An array alone is of floats.
+
+    For a type that the package lacks, it is a number, and a shape follows it.
+    """
+    keys, tensors = read_file(path)
+    change(keys, tensors)
+    writer = _start(out, keys.pop("general.architecture"), {}, None, keys)
+    for name, stored in tensors.items():
+        data, kind, *shape = stored if isinstance(stored, tuple) else (stored, None)
+        data = np.ascontiguousarray(data)
+        if shape:
+            writer.add_tensor(name, data.view(np.int8), raw_shape=shape[0], raw_dtype=kind)
+        else:
+            writer.add_tensor(name, data, raw_dtype=kind)
+    _finish(writer, {})
+    return out
+
+
+def in_floats(path, out):
+    """The same file, dequantized by the package."""
+
+    def change(_, tensors):
+        tensors |= {name: gguf.dequantize(*stored) for name, stored in tensors.items()}
+
+    return rewrite_gguf(path, out, change)
 
 
 def dequantized_by_transformers(path, folder):

@@ -12,7 +12,10 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.revisions = {}
+        #: The files that were sent whole, and how many bytes were sent in ranges.
         self.sent = []
+        self.sent_in_ranges = 0
+        self.sends_ranges = True
         #: A request whose path ends so is answered with this status, once.
         self.failures = {}
         self.environment = {
@@ -64,10 +67,17 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(info).encode())
         if name not in files:
             return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        if ends := hub.sends_ranges and re.findall(r"\d+", self.headers.get("Range", "")):
+            piece = files[name][int(ends[0]) : int(ends[1]) + 1]
+            hub.sent_in_ranges += len(piece)
+            return self.answer(206, piece)
         if self.command == "GET":
             hub.sent.append(name)
         tag = hashlib.sha1(files[name]).hexdigest()
-        return self.answer(200, files[name], ETag=f'"{tag}"', X_Repo_Commit=commit)
+        ranges = "bytes" if hub.sends_ranges else "none"
+        return self.answer(
+            200, files[name], ETag=f'"{tag}"', X_Repo_Commit=commit, Accept_Ranges=ranges
+        )
 
     def do_HEAD(self):
         self.do_GET()

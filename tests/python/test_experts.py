@@ -1,6 +1,7 @@
 """The ways in which a mixture's experts are stored, or quantized while they load."""
 
 import gc
+import re
 
 import gguf
 import mlx.core as mx
@@ -200,6 +201,33 @@ def test_mlx_has_names_and_layouts_of_its_own(tmp_path, settings):
     mlx_lm.utils.save_config(config, tmp_path / "stored/config.json")
     expected = np.array(model(mx.array([TOKENS]))[0])
     assert relative_error(logits(tmp_path / "stored"), expected) < 1e-4
+
+
+def test_mlxs_nvfp4_with_a_factor_for_each_expert(tmp_path):
+    base = save_seeded(tmp_path / "base", WHOLE_BLOCKS | {"rope_theta": 1e4})
+    edit_json(base / "config.json", **WHOLE_BLOCKS, rope_theta=1e4)
+    model, config = mlx_lm.utils.load_model(base)
+    model, config = mlx_lm.utils.quantize_model(
+        model, config, 16, 4, "nvfp4", True, lambda path, _: not path.endswith(".gate")
+    )
+    mlx_lm.utils.save_model(tmp_path / "stored", model)
+    mlx_lm.utils.save_config(config, tmp_path / "stored/config.json")
+    stored = mx.load(str(tmp_path / "stored/model.safetensors"))
+
+    def rounded(name, _):
+        expert = re.search(r"experts\.(\d+)", name)
+        module = re.sub(r"experts\.\d+", "switch_mlp", name.removesuffix(".weight"))
+        if f"{module}.scales" not in stored:
+            return None
+        codes, scales, *factor = (
+            stored[f"{module}.{key}"][int(expert[1]) if expert else ...]
+            for key in ("weight", "scales", "global_scale")[: 3 if expert else 2]
+        )
+        options = {"global_scale": factor[0]} if factor else {}
+        weights = mx.dequantize(codes, scales, None, 16, 4, "nvfp4", dtype=mx.float32, **options)
+        return {name: torch.tensor(np.array(weights))}
+
+    assert relative_error(logits(tmp_path / "stored"), expected_of(rewrite(base, rounded))) < 1e-4
 
 
 def test_experts_past_the_memory_limit_run_from_a_mapped_file(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from gguf_files import (
     TYPES,
     byte_level_vocabulary,
     dequantized_by_transformers,
+    in_floats,
     train_sentencepiece,
     write_gguf,
 )
@@ -53,7 +54,8 @@ def tiny_gguf(tiny):
 @pytest.mark.parametrize("kind", TYPES)
 def test_each_type(base, kind, tmp_path):
     path = write_gguf(base, tmp_path / "model.gguf", [kind], VOCABULARY)
-    check_stored(path, dequantized_by_transformers(path, tmp_path / "plain"), tmp_path)
+    floats = in_floats(path, tmp_path / "floats.gguf")  # transformers lacks some of the types.
+    check_stored(path, dequantized_by_transformers(floats, tmp_path / "plain"), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -68,9 +70,11 @@ def test_each_type(base, kind, tmp_path):
 )
 def test_each_architecture_in_a_mix_of_types(settings, tmp_path):
     path = write_gguf(
-        save_seeded(tmp_path / "base", settings), tmp_path / "model.gguf", TYPES[::-1], VOCABULARY
+        save_seeded(tmp_path / "base", settings), tmp_path / "model.gguf", TYPES[::-3], VOCABULARY
     )
-    plain = dequantized_by_transformers(path, tmp_path / "plain")
+    plain = dequantized_by_transformers(
+        in_floats(path, tmp_path / "floats.gguf"), tmp_path / "plain"
+    )
     assert relative_error(logits(path), oracle_logits(load_oracle(plain), TOKENS)) < 1e-4
     check_adapter(path, plain, tmp_path / "adapter", target_modules="all-linear")
 
@@ -237,13 +241,17 @@ def test_info_says_what_a_model_holds_and_needs(base, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"types": ["TQ2_0"]}, "of type TQ2_0, but the supported types are: F32"),
-        ({"keys": {"general.type": "adapter"}}, "only as PEFT saves them"),
+        ({"tensors": {"x": np.ones(1, np.int16)}}, "of type I16, but the supported types are: F32"),
+        ({"keys": {"general.type": "adapter"}}, "give this as the adapter"),
         ({"keys": {"llama.expert_count": 8}}, "llama.expert_count is 8"),
         ({"keys": {"llama.rope.dimension_count": 16}}, "rope.dimension_count is 16"),
         ({"keys": {"llama.rope.scaling.type": "dynamic"}}, "dynamic"),
         ({"keys": {"llama.attention.causal": False}}, "causal"),
-        ({"tensors": {"blk.0.attn_q.scale": np.ones(1, np.float32)}}, "blk.0.attn_q.scale"),
+        ({"tensors": {"blk.0.attn_q.scale": np.float32([2])}}, "attn_q.scale scales a matrix"),
+        (
+            {"tensors": {"blk.0.attn_q.gain": np.float32([2])}},
+            "no place for tensor blk.0.attn_q.gain",
+        ),
         ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),
         ({"vocabulary": {"model": "gpt2", "pre": "falcon", "tokens": ["a"]}}, "pre is 'falcon'"),
         ({"vocabulary": {"model": "gpt2", "tokens": ["a"]}}, "pre is missing"),

@@ -2,13 +2,16 @@
 
 import sys
 
+import numpy as np
 import pytest
 
-from checkpoints import edit_json
+import anybit
+from anybit.hub import gguf_files
+from checkpoints import byte_tokenizer, edit_json
 from command import anybit_command, anybit_json, assert_one_line_error, run
 from gguf_files import byte_level_vocabulary, write_gguf
 from mock_hub import MockHub
-from seeded import train
+from seeded import LLAMA, save_seeded, train
 
 SOME = {"target_modules": ["q_proj", "down_proj"]}
 
@@ -136,12 +139,9 @@ def test_one_gguf_file_of_several_is_fetched_alone(hub, tiny, tmp_path):
     (folder.parent / "config.json").write_text("{}")
     hub.publish("me/tiny", folder.parent)
 
-    listing = anybit_command("run", "me/tiny", "Hi", **hub.environment)
+    listing = anybit_command("run", "me/tiny:Q4", "Hi", **hub.environment)
     assert_one_line_error(
-        listing, "several", "me/tiny:NAME", " Q4_0 (", "UD-Q4_0 (", "BF16 (9", " kB)"
-    )
-    assert_one_line_error(
-        anybit_command("run", "me/tiny:Q4", "Hi", **hub.environment), "has no Q4;"
+        listing, "has no Q4;", "me/tiny:NAME", " Q4_0 (", "UD-Q4_0 (", "BF16 (9", " kB)"
     )
     assert hub.sent == []
 
@@ -166,3 +166,118 @@ def test_one_gguf_file_of_several_is_fetched_alone(hub, tiny, tmp_path):
     assert answer("me/one", **hub.environment) == answer(
         "me/one", **hub.environment, HF_HUB_OFFLINE="1"
     )
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Of 30 MB, in shards."""
+    sizes = {"hidden_size": 256, "intermediate_size": 4096, "vocab_size": 256}
+    folder = save_seeded(tmp_path_factory.mktemp("large"), LLAMA | sizes)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.mark.parametrize("form", ["safetensors", "bitsandbytes", "gguf"])
+def test_info_reads_only_headers(hub, large, tmp_path, form):
+    local = folder = large
+    if form == "bitsandbytes":
+        anybit.quantize(large, local := (folder := tmp_path / "nf4"))
+    elif form == "gguf":
+        (folder := tmp_path / "files").mkdir()
+        local = write_gguf(
+            large,
+            folder / "m.gguf",
+            vocabulary=byte_level_vocabulary(large, "gpt-2"),
+            keys={"general.description": "A header longer than the first range. " * 70_000},
+            tensors={"rope_freqs.weight": np.ones(32, np.float32)},
+        )
+    hub.publish("me/large", folder)
+    report = anybit_json("info", "me/large", **hub.environment)
+    size = sum(file.stat().st_size for file in folder.iterdir())
+    assert not {*hub.sent} & {"m.gguf", "model.safetensors"}
+    assert hub.sent_in_ranges < size / 5
+    assert (report.pop("path"), report.pop("download_bytes")) == (
+        None,
+        pytest.approx(size, rel=0.01),
+    )
+    assert report.pop("file") == ("m.gguf" if form == "gguf" else None)
+    assert report | {"path": str(local)} == anybit_json("info", local)
+
+
+def test_a_mirror_that_sends_no_ranges(hub, tiny):
+    hub.publish("me/base", tiny)
+    hub.sends_ranges = False
+    assert answer("me/base", **hub.environment) == answer(tiny)
+    assert hub.sent.count("model.safetensors") == 1
+
+
+def test_what_would_not_load_is_refused_from_its_headers(hub, tiny, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    vocabulary = byte_level_vocabulary(tiny, "gpt-2")
+    write_gguf(
+        tiny, folder / "m-A.gguf", vocabulary=vocabulary, tensors={"x": np.ones(1, np.int16)}
+    )
+    write_gguf(tiny, folder / "m-B.gguf", vocabulary=vocabulary | {"pre": "unheard-of"})
+    hub.publish("me/gguf", folder)
+    (tiny / "tokenizer.json").rename(tiny / "tekken.json")
+    hub.publish("me/tekken", tiny)
+    (tiny / "tekken.json").rename(tiny / "tokenizer.json")
+    edit_json(tiny / "config.json", intermediate_size=77)
+    hub.publish("me/shapes", tiny)
+    for model, *causes in [
+        ("me/gguf:A", "me/gguf/m-A.gguf: tensor x is of type I16"),
+        ("me/gguf:B", "unheard-of"),
+        ("me/gguf", "several", "me/gguf:NAME"),
+        ("me/tekken", "only tekken.json", "GGUF"),
+        ("me/shapes", "me/shapes: tensor", "calls for"),
+    ]:
+        assert_one_line_error(anybit_command("run", model, "Hi", **hub.environment), *causes)
+    assert {*hub.sent} <= {"config.json", "generation_config.json"}
+
+
+GB = 10**9
+FILES = {
+    "m-BF16.gguf": 54 * GB,
+    "Q8_0/m-Q8_0-00001-of-00002.gguf": 20 * GB,
+    "Q8_0/m-Q8_0-00002-of-00002.gguf": 9 * GB,
+    "m-UD-Q4_K_XL.gguf": 17 * GB,
+    "m-Q4_K_M.gguf": 16 * GB,
+    "m-Q4_0_8_8.gguf": 15 * GB,
+    "m-UD-IQ2_XXS.gguf": 8 * GB,
+    "m.IQ1_S.gguf": 6 * GB,
+    "mmproj-F16.gguf": GB,
+    "MTP/m-F16-MTP.gguf": GB,
+    "mtp-m-Q8_0.gguf": GB,
+}
+
+
+@pytest.mark.parametrize(
+    ("memory", "choice", "wanted"),
+    [
+        (200, None, "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+        (32, None, "m-UD-Q4_K_XL.gguf"),
+        (23, None, "m-UD-IQ2_XXS.gguf"),
+        (4, None, "m.IQ1_S.gguf"),
+        (4, "Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+        (4, "mtp-m-Q8_0", "mtp-m-Q8_0.gguf"),
+    ],
+)
+def test_the_best_file_that_fits_and_never_a_drafter(monkeypatch, memory, choice, wanted):
+    monkeypatch.setattr(gguf_files, "get_memory_limit", lambda: memory * GB)
+    assert gguf_files.choose("me/m", FILES, choice)[0] == wanted
+    with pytest.raises(anybit.InvalidArgument, match="has no F16"):
+        gguf_files.choose("me/m", FILES, "F16")
+    assert gguf_files.choose("me/m", {"m-MTP-Q4_0.gguf": GB}, "Q4_0") == ["m-MTP-Q4_0.gguf"]
+    with pytest.raises(anybit.InvalidArgument, match="several"):
+        gguf_files.choose("me/m", {"m-7B-Q4_0.gguf": GB, "m-13B-Q8_0.gguf": GB}, None)
+
+
+def test_a_load_says_which_file_it_takes_and_what_that_needs(hub, tiny, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    for name in ("Q4_0", "Q8_0", "F16"):
+        write_gguf(tiny, folder / f"m-{name}.gguf", [name], byte_level_vocabulary(tiny, "gpt-2"))
+    hub.publish("me/m", folder)
+    said = anybit_command("run", "me/m", "Hi", **hub.environment).stderr.decode()
+    assert "taking m-Q8_0.gguf, the best of 3" in said
+    assert "kB of memory" in said
+    assert hub.sent == ["m-Q8_0.gguf"]

@@ -24,7 +24,7 @@ from anybit import hub
 from checkpoints import PROSE, SMOLLM, byte_tokenizer, edit_json
 from command import anybit_command, anybit_json, assert_one_line_error
 from gguf_files import TEXTS as ODD_TEXTS
-from gguf_files import write_file
+from gguf_files import byte_level_vocabulary, rewrite_gguf, write_file, write_gguf
 from seeded import LLAMA, save_seeded
 from serving import serve
 
@@ -165,6 +165,30 @@ def test_qwen3_reranks_by_its_answer(tmp_path):
     theirs = CrossEncoder(str(folder)).predict([(QUERY, text) for text in TEXTS[5:]], prompt="Do")
     model = anybit.load(folder, quant="none", precision="exact")
     assert np.abs(model.rerank(QUERY, TEXTS[5:], prompt="Do", truncate=True) - theirs).max() < 1e-4
+
+
+def test_qwen3s_reranker_in_gguf_has_only_the_heads_rows_for_yes_and_no(tmp_path):
+    folder = save_seeded(tmp_path / "m", LLAMA | {"model_type": "qwen3", "vocab_size": 300})
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["yes", "no"])
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}|{% endfor %}"
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(
+        folder
+    )
+    vocabulary = byte_level_vocabulary(folder, "gpt-2")
+
+    def as_converted(keys, tensors):
+        rows = [tokenizer.token_to_id(word) for word in ("yes", "no")]
+        tensors["cls.output.weight"] = tensors.pop("output.weight")[0][rows]
+        keys |= {"qwen3.pooling_type": 4, "tokenizer.chat_template": template}
+
+    path = rewrite_gguf(
+        write_gguf(folder, tmp_path / "a", vocabulary=vocabulary), tmp_path / "b", as_converted
+    )
+    documents = ["A fish.", "A bird, and another one.", "?"]
+    chances = anybit.load(folder, quant="none", precision="exact").rerank(QUERY, documents)
+    scores = anybit.load(path, precision="exact").rerank(QUERY, documents)
+    assert np.abs(scores - np.log(chances / (1 - chances))).max() < 1e-3
 
 
 def as_gguf(folder, path, vocabulary, pooling):

@@ -12,11 +12,12 @@ import pytest
 import torch
 from auto_round import AutoRound
 from auto_round.export.export_to_awq.utils import dequantize_gemm
+from auto_round_extension.torch.qlinear_torch import QuantLinear as QuantLinearAsStored
 from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
@@ -72,6 +73,49 @@ def test_gptq(base, tmp_path, bits, group, sym):
     weights = {
         name: dequantize_gptq(layer, bits) for name, layer in layers_in(folder, ".qweight").items()
     }
+    check_quantized(base, folder, weights, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "packing"),
+    [
+        (
+            {
+                "bits": 3,
+                "group_size": 32,
+                "layer_config": {"down_proj": {"bits": 8, "group_size": 64}},
+            },
+            ":auto_gptq",
+        ),
+        ({"bits": 3, "group_size": 64, "sym": False}, ""),
+        ({"bits": 4, "group_size": 64, "sym": False}, ":auto_awq"),
+    ],
+)
+def test_auto_rounds_own_layout(base, tmp_path, settings, packing):
+    folder = auto_round(
+        base, tmp_path / "own", "auto_round" + packing * ("awq" in packing), **settings
+    )
+    stated = json.loads((folder / "config.json").read_text())["quantization_config"]
+    assert (stated["quant_method"], stated["packing_format"]) == (
+        "auto-round",
+        f"auto_round{packing}",
+    )
+    weights = {}
+    for name, layer in layers_in(folder, ".qweight").items():
+        own = (
+            settings["layer_config"]["down_proj"]
+            if packing == ":auto_gptq" and "down" in name
+            else settings
+        )
+        tables = (layer["qweight"], layer["qzeros"], layer["scales"].float())
+        if "awq" in packing:
+            weights[name] = dequantize_gemm(*tables, 4, 64).T
+            continue
+        inputs = len(layer["qweight"]) * 32 // own["bits"]
+        kind = QuantLinear if packing else QuantLinearAsStored
+        module = kind(own["bits"], own["group_size"], inputs, layer["qweight"].shape[1], bias=False)
+        module.qweight, module.qzeros, module.scales = tables
+        weights[name] = module(torch.eye(inputs)).T
     check_quantized(base, folder, weights, tmp_path)
 
 
@@ -167,11 +211,17 @@ def compress(base, folder, weights, activations=None, targets=("Linear",)):
     for name, module in model.named_modules():
         if hasattr(module, "weight_scale"):
             args = module.quantization_scheme.weights
-            scale, zero = calculate_qparams(*_extremes(module.weight.data, args), args)
+            whole = None
+            if hasattr(module, "weight_global_scale"):
+                whole = generate_gparam(module.weight.data.min(), module.weight.data.max())
+                module.weight_global_scale.data.copy_(whole)
+            scale, zero = calculate_qparams(*_extremes(module.weight.data, args), args, whole)
             module.weight_scale.data.copy_(scale.reshape(module.weight_scale.shape))
             if hasattr(module, "weight_zero_point"):
                 module.weight_zero_point.data.copy_(zero.reshape(module.weight_scale.shape))
-            dequantized[name] = fake_quantize(module.weight.data, scale, zero, args)
+            dequantized[name] = fake_quantize(
+                module.weight.data, scale, zero, args, global_scale=whole
+            )
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
@@ -198,6 +248,15 @@ SCHEMES = {
     "fp8-tensor": (FP8 | {"strategy": "tensor"}, FP8 | {"strategy": "tensor"}),
     "fp8-channel": (FP8 | {"strategy": "channel"}, INT8 | FP8),
     "fp8-block": (FP8 | {"strategy": "block", "block_structure": [128, 128]}, INT8 | FP8),
+    "nvfp4": (
+        {
+            "num_bits": 4,
+            "type": "float",
+            "strategy": "tensor_group",
+            "group_size": 16,
+            "scale_dtype": torch.float8_e4m3fn,
+        },
+    ),
     "mxfp4": (
         {
             "num_bits": 4,
@@ -214,6 +273,22 @@ SCHEMES = {
 def test_compressed_tensors(base, tmp_path, scheme):
     weights = compress(base, tmp_path / "stored", *SCHEMES[scheme])
     check_quantized(base, tmp_path / "stored", weights, tmp_path)
+
+
+@pytest.mark.parametrize(("scheme", "algorithm"), [("nvfp4", "NVFP4"), ("fp8-tensor", "FP8")])
+def test_modelopts_names(base, tmp_path, scheme, algorithm):
+    """tests/peers has files that ModelOpt itself wrote."""
+    weights = compress(base, folder := tmp_path / "stored", *SCHEMES[scheme])
+    tensors = {
+        name.replace("_packed", "").replace("weight_global_scale", "weight_scale_2"): (
+            1 / tensor[0] if "global" in name else tensor
+        )
+        for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=None)
+    edit_json(folder / "hf_quant_config.json", quantization={"quant_algo": algorithm})
+    check_quantized(base, folder, weights, tmp_path)
 
 
 def quantize_to_fp8(base, folder, **settings):
@@ -266,6 +341,7 @@ def mixed(path, _module):
         (3, 64, "affine", mixed),
         (4, 32, "mxfp4", None),
         (8, 32, "mxfp8", None),
+        (4, 16, "nvfp4", None),
     ],
 )
 def test_mlx(tmp_path, bits, group, mode, predicate):
@@ -302,7 +378,9 @@ def test_mlx(tmp_path, bits, group, mode, predicate):
         ({"bits": 3}, "bits is 3"),
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
         ({"quant_method": "hqq"}, "hqq.*supported methods.*original"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "marlin-24"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_method": "auto-round", "rotation_config": {"size": 32}}, "rotation_config"),
         (
             {"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}},
             "transform",
@@ -314,7 +392,7 @@ def test_mlx(tmp_path, bits, group, mode, predicate):
             },
             "sparse",
         ),
-        ({"quant_method": None, "desc_act": None, "damp_percent": None, "mode": "nvfp4"}, "nvfp4"),
+        ({"quant_method": None, "desc_act": None, "damp_percent": None, "mode": "nvfp6"}, "nvfp6"),
     ],
 )
 def test_what_we_lack_is_refused_by_name(gptq, tmp_path, settings, cause):

@@ -31,7 +31,7 @@ struct LaneWeights {
 
   DEVICE bool has(int i) const { return inside && column + i < m.format.columns; }
   DEVICE i64 group() const { return group_of(&m, row, column); }
-  DEVICE float scale() const { return inside ? scale_of(&m, group()) : 0; }
+  DEVICE float scale() const { return inside ? scale_of(&m, row, group()) : 0; }
   // For codes from which their middle has been taken.
   DEVICE float offset() const {
     if (!inside || m.format.family != Family_affine) return 0;

@@ -129,6 +129,8 @@ PRODUCT_KERNELS(lookup, Family_lookup)
 PRODUCT_KERNELS(bytes, Family_bytes)
 PRODUCT_KERNELS(affine, Family_affine)
 PRODUCT_KERNELS(fp8, Family_fp8)
+PRODUCT_KERNELS(vectors, Family_vectors)
+PRODUCT_KERNELS(ternary, Family_ternary)
 PRODUCT_KERNEL(unaligned_one_row, kAnyFamily, 1, 2)
 PRODUCT_KERNEL(unaligned_rows, kAnyFamily, ROWS, 1)
 

@@ -10,7 +10,7 @@ typedef struct {
   i64 group_stride;  // Weight (row, column) is in group (row · stride + column) >> shift.
   i32 group_shift;
   i32 family, scale_storage, offset_storage;
-  i32 low_bits, high_bits;  // Of the two planes of affine codes.
+  i32 low_bits, high_bits;  // Of the two planes of affine codes. Their sum is `bits`.
   float per_unit;
 } Format;
 
@@ -64,16 +64,24 @@ DEVICE float upper_level(const Matrix* m, Tensor halves, i64 group) {
   return half_to_float(AS(u16, halves)[group >> (8 - m->format.group_shift)]);
 }
 
-DEVICE float scale_of(const Matrix* m, i64 group) {
+// An e4m3 code's bits are those of an f16 that is 256 times as small.
+DEVICE float fp8_value(u32 code) {
+  return 256 * half_to_float((u16)((code & 128) << 8 | (code & 127) << 7));
+}
+
+DEVICE float scale_of(const Matrix* m, i64 row, i64 group) {
   const int storage = m->format.scale_storage;
   if (storage == ScaleStorage_plain) return load(m->scales, group);
-  const int byte = m->scales.data[group];
+  const int byte = m->scales.data[storage == ScaleStorage_nibbles ? group >> 1 : group];
+  if (storage == ScaleStorage_fp8) return fp8_value(byte) * AS(float, m->nested_scales)[row];
   if (storage == ScaleStorage_powers) return float_from_bits((u32)byte << 23);
   if (storage == ScaleStorage_nested) {
     return AS(float, m->nested_code)[byte] * AS(float, m->nested_scales)[group >> 8] +
            AS(float, m->nested_offset)[0];
   }
-  const int factor = m->format.offset_storage == OffsetStorage_shared ? byte & 15 : (i8)byte;
+  const int factor = storage == ScaleStorage_nibbles ? 2 * (byte >> (group & 1) * 4 & 15) + 1
+                     : m->format.offset_storage == OffsetStorage_shared ? byte & 15
+                                                                        : (i8)byte;
   return (float)factor * upper_level(m, m->nested_scales, group);
 }
 
@@ -89,23 +97,19 @@ DEVICE float offset_of(const Matrix* m, i64 group, float scale) {
   return -upper_level(m, m->nested_offset, group) * (float)factor;
 }
 
-// For a matrix whose storage is a constant.
-DEVICE Scaling known_scaling(const Matrix* m, i64 group) {
-  const float scale = scale_of(m, group);
-  const Scaling scaling = {scale * m->format.per_unit, offset_of(m, group, scale)};
-  return scaling;
-}
-
 // NVIDIA's compiler copies a loop for each mix of the settings that stay the same in it, which
 // takes it many minutes. So these seem to depend on the group.
-DEVICE Scaling scaling_of(const Matrix* m, i64 group) {
+DEVICE Scaling scaling_of(const Matrix* m, i64 row, i64 column) {
+  const i64 group = group_of(m, row, column);
   const int zero = group < 0;
   Matrix same = *m;
   same.format.scale_storage += zero;
   same.format.offset_storage += zero;
   same.scales.dtype += zero;
   same.offsets.dtype += zero;
-  return known_scaling(&same, group);
+  const float scale = scale_of(&same, row, group);
+  const Scaling scaling = {scale * m->format.per_unit, offset_of(&same, group, scale)};
+  return scaling;
 }
 
 // A *quad* is four neighbouring codes, a byte each. This is quad `index` of a plane of `bits` bits,
@@ -124,9 +128,42 @@ DEVICE GLOBAL const u8* run_of(const Matrix* m, i64 row, i64 column) {
   return m->codes.data + row * m->format.row_bytes + (column >> 6) * run_bytes;
 }
 
-// An e4m3 code's bits are those of an f16 that is 256 times as small.
-DEVICE float fp8_value(u32 code) {
-  return 256 * half_to_float((u16)((code & 128) << 8 | (code & 127) << 7));
+// Quad `index` of a run of `VectorCodes`.
+DEVICE u32 vector_quad(const Matrix* m, GLOBAL const u8* run, int bits, int index) {
+  const int count = bits < 24 ? 8 : 16, sign_bytes = bits < 16 ? 1 : 8;
+  const int vector = index * count / 16;
+  int entry = run[sign_bytes + vector];
+  for (int at = sign_bytes + count, bit = 8; at < bits; at += count / 8, ++bit)
+    entry |= (run[at + vector / 8] >> vector % 8 & 1) << bit;
+  GLOBAL const u8* both = m->nested_code.data + 2 * entry;
+  const u32 fields = (u32)(both[0] | both[1] << 8) >> (count == 8 ? index % 2 * 4 : 0);
+  const u32 low = count == 8 ? (fields & 0x0303) | (fields & 0x0C0C) << 14
+                             : (fields & 0x0707) | (fields & 0x7070) << 12;
+  if (sign_bytes == 1) return low | (run[0] >> vector & 1) * 0x08080808u;
+  GLOBAL const u8* four = run + index / 8 * 4;
+  const u32 signs = (u32)four[0] | (u32)four[1] << 8 | (u32)four[2] << 16 | (u32)four[3] << 24;
+  return low | (signs >> (index % 2 * 4 + index / 2 % 4) & 0x01010101u) << 3;
+}
+
+// The same for `TernaryCodes`.
+DEVICE u32 ternary_quad(GLOBAL const u8* run, int index) {
+  const int n = index < 12 ? index % 4 : 4;
+  const u32 power = n == 0 ? 1 : n == 1 ? 3 : n == 2 ? 9 : n == 3 ? 27 : 81;
+  u32 quad = 0;
+  UNROLLED
+  for (int i = 0; i < 4; ++i) {
+    const u32 byte = run[index == 15 ? 12 : (index < 12 ? index / 4 : index - 12) * 4 + i];
+    quad |= (index == 15 ? byte >> 2 * i & 3 : (byte * power & 255) * 3 >> 8) << 8 * i;
+  }
+  return quad;
+}
+
+// The quad from a column on, in either of those two families.
+DEVICE u32 shared_quad(const Matrix* m, int family, i64 row, i64 column) {
+  const int bits = m->format.low_bits + m->format.high_bits;
+  GLOBAL const u8* run = m->codes.data + row * m->format.row_bytes + (column >> 6) * bits;
+  const int index = ((int)column & 63) / 4;
+  return family == Family_vectors ? vector_quad(m, run, bits, index) : ternary_quad(run, index);
 }
 
 DEVICE float code_value(const Matrix* m, i64 row, i64 column) {
@@ -136,6 +173,8 @@ DEVICE float code_value(const Matrix* m, i64 row, i64 column) {
     return m->codebook[m->codes.data[i >> 1] >> (i & 1 ? 0 : 4) & 15];
   if (format->family == Family_bytes) return (float)AS(i8, m->codes)[i];
   if (format->family == Family_fp8) return fp8_value(m->codes.data[i]);
+  if (format->family == Family_vectors || format->family == Family_ternary)
+    return m->codebook[shared_quad(m, format->family, row, column) >> 8 * (column & 3) & 15];
   GLOBAL const u8* run = run_of(m, row, column);
   const int low = field_in_plane(run, format->low_bits, (int)column & 63);
   if (format->high_bits == 0) return (float)low;
@@ -145,7 +184,7 @@ DEVICE float code_value(const Matrix* m, i64 row, i64 column) {
 
 DEVICE float weight_at(const Matrix* m, i64 row, i64 column) {
   if (m->format.family == Family_floats) return load(m->codes, row * m->format.columns + column);
-  const Scaling scaling = scaling_of(m, group_of(m, row, column));
+  const Scaling scaling = scaling_of(m, row, column);
   return fma(code_value(m, row, column), scaling.scale, scaling.offset);
 }
 
@@ -214,6 +253,7 @@ DEVICE void load_run(const Matrix* m, int family, i64 row, i64 column, float* ru
     load_floats(m, codes, column, run);
     return;
   }
+  const bool shared = family == Family_vectors || family == Family_ternary;
   u32 words[RUN / 4];
   if (family == Family_lookup) {
     const uint2 both = *(GLOBAL const uint2*)(codes + (column >> 1));
@@ -225,13 +265,17 @@ DEVICE void load_run(const Matrix* m, int family, i64 row, i64 column, float* ru
       words[j] = affine_quad((GLOBAL const u32*)run_of(m, row, column), m->format.low_bits,
                              m->format.high_bits, ((int)column & 63) / 4 + j);
     }
+  } else if (shared) {
+    UNROLLED
+    for (int j = 0; j < RUN / 4; ++j) words[j] = shared_quad(m, family, row, column + 4 * j);
   } else {
     load_words(codes + column, words);
   }
-  const Scaling scaling = scaling_of(m, group_of(m, row, column));
+  const Scaling scaling = scaling_of(m, row, column);
   UNROLLED
   for (int j = 0; j < RUN; ++j) {
     const float value = family == Family_lookup  ? m->codebook[words[j / 8] >> 4 * (j % 8 ^ 1) & 15]
+                        : shared                 ? m->codebook[words[j / 4] >> 8 * (j % 4) & 15]
                         : family == Family_bytes ? byte_value(words[j / 4] ^ 0x80808080, j % 4, 128)
                         : family == Family_fp8   ? fp8_value(words[j / 4] >> 8 * (j % 4))
                                                  : byte_value(words[j / 4], j % 4, 0);

@@ -165,8 +165,13 @@ ModelInfo describe_model(const std::filesystem::path& path, const ModelOptions& 
 /// The metadata of a GGUF file, as a JSON object. Long lists, such as the vocabulary, are null
 /// unless they are asked for.
 std::string gguf_metadata(const std::filesystem::path& file, bool long_lists = true);
-/// Throws Unsupported unless GGUF models of this `general.architecture` load. Not API.
-void check_gguf_architecture(const std::string& architecture, const std::string& source);
+
+/// For describing a model of whose files only some bytes are there. Not API. The first takes the
+/// beginning of a file. The second takes one that has its header and its size, and gives where
+/// those tensors begin and end that `describe_model` reads too.
+bool has_whole_gguf_header(const std::filesystem::path& file);
+std::vector<std::pair<std::size_t, std::size_t>> ranges_that_are_checked(
+    const std::filesystem::path& file, bool is_gguf);
 
 /// Each throws what `Model::load` would throw for the folder's config.json or adapter_config.json.
 /// They need no other file, so a model can be refused before its weights are downloaded.

@@ -2,6 +2,7 @@
 // of a known family needs none.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "anybit/ops/signature.hpp"
@@ -19,14 +20,19 @@ enum class Family : std::uint8_t {
   lookup,
   /// code · scale / unit, for an i8 code.
   bytes,
-  /// code · scale + offset, for an unsigned code of 2 to 6 bits, or 8. See `CodePlanes`.
+  /// code · scale + offset, for an unsigned code of 1 to 6 bits, or 8. See `CodePlanes`.
   affine,
   /// code · scale / unit, for a float of 8 bits: a sign, 4 of exponent and 3 of mantissa. Every
   /// code is a number, up to ±480.
   fp8,
+  /// codebook[code] · scale / unit, where one index into a *grid* gives the codes of 4 or 8
+  /// neighbours. The grid is the tensor `nested_code`. See `VectorCodes`.
+  vectors,
+  /// codebook[code] · scale / unit, for a code of 0, 1 or 2. See `TernaryCodes`.
+  ternary,
 };
-constexpr std::array<std::string_view, 5> names_of(Family /*any*/) {
-  return {"floats", "lookup", "bytes", "affine", "fp8"};
+constexpr std::array<std::string_view, 7> names_of(Family /*any*/) {
+  return {"floats", "lookup", "bytes", "affine", "fp8", "vectors", "ternary"};
 }
 
 enum class ScaleStorage : std::uint8_t {
@@ -34,9 +40,11 @@ enum class ScaleStorage : std::uint8_t {
   nested,     ///< u8, for nested_code[u8] · nested_scales + nested_offset: double quantization.
   powers,     ///< u8, for 2^(u8 - 127). But 0 stands for 0, and 255 for infinity.
   two_level,  ///< i8, times the f16 of `nested_scales` that kTwoLevelSpan weights share.
+  nibbles,    ///< The same with 2n + 1 for a nibble n. The earlier group has the low one.
+  fp8,        ///< u8, a code of the family `fp8`, times the f32 of `nested_scales` for its row.
 };
-constexpr std::array<std::string_view, 4> names_of(ScaleStorage /*any*/) {
-  return {"plain", "nested", "powers", "two_level"};
+constexpr std::array<std::string_view, 6> names_of(ScaleStorage /*any*/) {
+  return {"plain", "nested", "powers", "two_level", "nibbles", "fp8"};
 }
 
 /// What a group of `affine` adds to its weights. It is an f32.
@@ -58,10 +66,10 @@ inline constexpr std::int64_t kTwoLevelSpan = 256;
 
 struct WeightFormat {
   Family family = Family::floats;
-  /// Of a code. It is 0 for `floats`.
+  /// Of a code; for `vectors` and `ternary`, of eight weights. It is 0 for `floats`.
   std::int64_t bits = 0;
-  /// How many neighbours in a row share a scale: a power of two up to 4096, from 32 for `lookup`
-  /// and from 16 for the others. For those it may also be 0, a whole row.
+  /// How many neighbours in a row share a scale: a power of two from 16 to 4096. Except for
+  /// `lookup`, it may also be 0, a whole row.
   std::int64_t group = 0;
   ScaleStorage scale_storage = ScaleStorage::plain;
   float unit = 1;
@@ -71,6 +79,19 @@ struct WeightFormat {
 
   bool operator==(const WeightFormat& other) const = default;
 
+  /// Whether a row is whole runs of 64 weights, of `bits` bytes each.
+  constexpr bool codes_share_bits() const {
+    return family == Family::vectors || family == Family::ternary;
+  }
+  constexpr bool has_two_level_scales() const {
+    return scale_storage == ScaleStorage::two_level || scale_storage == ScaleStorage::nibbles;
+  }
+  /// What the length of a row must be a multiple of.
+  constexpr std::int64_t row_multiple() const {
+    if (has_two_level_scales()) return kTwoLevelSpan;
+    return std::max<std::int64_t>(codes_share_bits() ? 64 : 1,
+                                  scale_storage == ScaleStorage::fp8 ? group : 1);
+  }
   bool has_two_level_offsets() const {
     return offset_storage == OffsetStorage::two_level || offset_storage == OffsetStorage::shared;
   }
@@ -117,6 +138,60 @@ struct CodePlanes {
     return ceil_div(columns, kRun) * run_bytes();
   }
 };
+
+/// Where the bits of `vectors` are. A *vector* is `length` neighbouring weights. A run of 64
+/// weights is `bits` bytes:
+///
+///   signs     8 bytes, with the top bit of each weight's code; or 1, with a bit for each vector
+///   indices   a byte for each vector: the low 8 bits of its index
+///   planes    for each further bit of the indices, that bit of every vector, low end first
+///
+/// An entry of the grid is two bytes, for the even and the odd weights of a vector. They hold the
+/// low 2 or 3 bits of its codes, in fields of 16 / length bits from the low end.
+struct VectorCodes {
+  static constexpr std::int64_t kRun = 64;
+  static constexpr std::array kBits{12, 16, 17, 18, 24, 26};
+  int length;
+  int sign_bytes;
+  int index_bits;
+
+  constexpr explicit VectorCodes(std::int64_t bits)
+      : length(bits < 24 ? 8 : 4),
+        sign_bytes(bits < 16 ? 1 : 8),
+        index_bits((static_cast<int>(bits) - sign_bytes) * length / 8) {}
+
+  /// The vectors in a run.
+  constexpr int count() const { return kRun / length; }
+  /// The bit of the signs that belongs to weight i of a run. Eight bytes are in the order in which
+  /// one shift puts eight signs at the tops of the nibbles of a word.
+  constexpr int sign_bit(int i) const {
+    return sign_bytes == 1 ? i / 8 : i / 32 * 32 + i % 4 * 8 + (i & 4) + i / 8 % 4;
+  }
+};
+
+/// Where the digits of `ternary` are. Four neighbouring codes are a *quad*, and a run of 16 quads
+/// is three words and a byte. Word w has quads 4w to 4w + 3, and then quad 12 + w, as the five
+/// digits of its bytes. Each byte is a fraction in base 3, rounded up. The last byte has the last
+/// quad, in fields of 2 bits from the low end.
+struct TernaryCodes {
+  static constexpr std::int64_t kRun = 64;
+  static constexpr int kBits = 13;
+
+  /// For code i of a run, up to 59.
+  static constexpr int byte_of(int i) { return (i < 48 ? i / 16 : i / 4 - 12) * 4 + i % 4; }
+  static constexpr int place_of(int i) { return i < 48 ? i / 4 % 4 : 4; }
+  static constexpr int digit(std::uint8_t byte, int place) {
+    constexpr std::array kPowers{1, 3, 9, 27, 81};
+    return static_cast<std::uint8_t>(byte * kPowers[static_cast<std::size_t>(place)]) * 3 / 256;
+  }
+};
+
+/// What a code of the family `fp8` stands for.
+constexpr float fp8_value(std::uint8_t code) {
+  const int exponent = code >> 3 & 15;
+  const int whole = exponent == 0 ? (code & 7) << 1 : (8 + (code & 7)) << exponent;
+  return static_cast<float>(whole) / (code < 128 ? 1024 : -1024);
+}
 
 /// Says which scale belongs to a weight of a matrix [rows, columns].
 class GroupIndex {
@@ -177,9 +252,12 @@ class BlockScales {
   const void* nested_offset_;
   const float* code_;
   DType dtype_;
+  ScaleStorage scale_storage_;
   OffsetStorage offset_storage_;
   std::int64_t bits_;
   std::int64_t group_;
+  /// For `ScaleStorage::fp8`.
+  std::int64_t groups_in_row_;
 };
 
 namespace ops {

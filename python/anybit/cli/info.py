@@ -2,16 +2,20 @@
 
 import argparse
 import json
+import tempfile
 import textwrap
 from dataclasses import asdict
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import anybit
 from _anybit_entry import is_disabled
 from anybit import _core, bnb, hub
 from anybit.cli.model_options import add_model_arguments, source_options
 from anybit.cli.output import format_table
+from anybit.hub import outline
 from anybit.system.terminal import format_bytes, say
 
 _CAPABILITIES = ("tensor", "token", "cache", "portable_state")
@@ -50,32 +54,57 @@ def _print_adapter() -> None:
         say(f"  leaves alone {name}: {cause}")
 
 
+def _report(args: argparse.Namespace) -> dict[str, Any]:
+    """It reads the headers of the files, and no weights; those of a model on the hub by ranges."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path, adapter = hub.resolve_with_adapter(
+            args.model,
+            args.adapter,
+            progress=True,
+            quant=args.quant,
+            outline_in=Path(scratch),
+            **source_options(args),
+        )
+        options = _core.ModelOptions(
+            args.quant,
+            args.precision,
+            adapter,
+            args.double_quant,
+            args.kv_bits,
+            {},
+            args.long_context,
+        )
+        report = _core.describe_model(path, options)
+        if not path.is_relative_to(scratch):
+            return {"path": str(path), **report}
+        size = sum(file.stat().st_size for file in Path(scratch).rglob("*") if file.is_file())
+        file = str(path.relative_to(scratch)) if path.is_file() else None
+        return {"path": None, "file": file, "download_bytes": size, **report}
+
+
 def _describe_model(args: argparse.Namespace) -> None:
-    """It reads the headers of the files, and no weights."""
-    path, adapter = hub.resolve_with_adapter(
-        args.model, args.adapter, progress=True, **source_options(args)
-    )
-    options = _core.ModelOptions(
-        args.quant, args.precision, adapter, args.double_quant, args.kv_bits, {}, args.long_context
-    )
-    report = _core.describe_model(path, options)
+    report = _report(args)
+    shortage = outline.shortage(report)
     if args.json:
-        say(json.dumps({"path": str(path), **report}))
+        say(json.dumps(report | {"fits": not shortage}))
         return
     formats = sorted(report["formats"].items(), key=lambda item: -item[1])
     per_token = report["state_bytes_per_token"]
     how = "as it is stored" if report["already_quantized"] else f"as {report['quant']}"
     rows = [
-        ["model", str(path)],
+        ["model", report["path"] or report["file"] or args.model],
         ["architecture", f"{report['architecture']}, {report['layers']} layers"],
         ["vocabulary", f"{report['vocab_size']:,} tokens"],
         ["context", f"{report['context_length']:,} tokens"],
         ["holds", ", ".join(f"{name} ({format_bytes(size)})" for name, size in formats)],
         ["memory", f"{format_bytes(report['weight_bytes'])} of weights, {how}"],
+        *([["", shortage]] if shortage else []),
         ["", f"+ {format_bytes(1000 * per_token)} for each 1,000 tokens of a conversation"],
     ]
     if fixed := report["fixed_state_bytes"]:
         rows.append(["", f"+ {format_bytes(fixed)} for each conversation, and for each checkpoint"])
+    if report["path"] is None:
+        rows.append(["download", f"{format_bytes(report['download_bytes'])}, when it is first run"])
     say(format_table(rows))
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -9,6 +10,7 @@ from anybit._core import Error, FileError, FormatError, InvalidArgument, Unsuppo
 from anybit.hub import gguf_files
 from anybit.hub.repository import ADAPTER_CONFIG, Repository, is_adapter
 from anybit.system.files import expand, read_optional_json
+from anybit.system.terminal import tell
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # Ollama puts the host first.
@@ -17,22 +19,25 @@ _HUB_FILE = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*):(.+)", re.ASCII)
 Name = str | os.PathLike[str]
 
 
-def _local(path: Path, choice: str | None, kind: str) -> Path:
-    if kind == "adapter":
-        if path.is_file() and path.suffix.lower() == ".gguf":
-            raise Unsupported(f"{path} is GGUF; use the safetensors adapter that it was made from")
-        if path.is_file():
-            raise FileError(
-                f"{path} is a file; give the adapter's folder, the one with {ADAPTER_CONFIG}"
-            )
-        return path
+def _local(path: Path, choice: str | None, kind: str, *, progress: bool) -> Path:
+    if (
+        kind == "adapter"
+        and path.is_file()
+        and path.suffix.lower() in (".safetensors", ".json", ".bin")
+    ):
+        raise FileError(
+            f"{path} is a file; give the adapter's folder, the one with {ADAPTER_CONFIG}"
+        )
     sizes = gguf_files.sizes_in(path)
     if not choice and (path / "config.json").exists():  # Then only files that can be this model.
         has_weights = any(path.glob("*.safetensors")) or any(path.glob("*/*.safetensors"))
         sizes = {name: size for name, size in sizes.items() if "/" not in name and not has_weights}
-    elif not choice and (path / ADAPTER_CONFIG).exists():
-        sizes = {}
-    return path / gguf_files.choose(str(path), sizes, choice)[0] if choice or sizes else path
+    if not choice and (not sizes or (path / ADAPTER_CONFIG).exists()):
+        return path
+    first = gguf_files.choose(str(path), sizes, choice)[0]
+    if progress and not choice and (why := gguf_files.explain_choice(sizes, first)):
+        tell(why)
+    return path / first
 
 
 def resolve(
@@ -43,10 +48,13 @@ def resolve(
     update: bool = False,
     progress: bool = False,
     kind: Literal["model", "adapter"] = "model",
+    quant: str | None = None,
+    outline_in: Path | None = None,
 ) -> Path:
     """A folder or a GGUF file as it is, or a hub id from the Hugging Face cache.
 
-    That is downloaded first if need be. A model may turn out to be an adapter.
+    That is downloaded first if need be. A model may turn out to be an adapter. `quant` is what
+    it will be loaded as. With `outline_in`, an empty folder, only a model's outline is fetched.
     """
     if not isinstance(model, str | os.PathLike):
         raise InvalidArgument(f"{kind} is {model!r:.60}, but must be a folder or a hub id")
@@ -56,7 +64,7 @@ def resolve(
     if inner.is_absolute() or ".." in inner.parts:
         raise InvalidArgument(f"subfolder is {subfolder}, but must lie within the {kind}")
     choice = None
-    if kind == "model" and not os.path.lexists(expand(name)):
+    if not os.path.lexists(expand(name)):
         where, _, word = name.rpartition(":")
         if word and where and expand(where).is_dir():
             name, choice = where, word
@@ -66,24 +74,24 @@ def resolve(
     if path.exists():
         if revision is not None:
             raise InvalidArgument(f"{path} is on this machine, and only a hub id has revisions")
-        return _local(path / inner, choice, kind)
+        return _local(path / inner, choice, kind, progress=progress)
     is_file = name.lower().endswith(".gguf")
     if not isinstance(model, str) or not _HUB_ID.fullmatch(name) or (is_file and not choice):
         what = "file" if is_file else "folder"
         raise FileError(f"{kind} {what} {expand(model)} does not exist")
-    repository = Repository(name, revision, inner, only_adapter=kind == "adapter", choice=choice)
+    repository = Repository(name, revision, inner, kind == "adapter", choice, progress)
     try:
-        return (not update and repository.cached()) or repository.download(progress=progress)
+        return (not update and repository.cached()) or repository.download(quant, outline_in)
     except Error:
         raise
     except Exception as error:  # The hub client raises its HTTP library's errors as they are.
-        if kind == "model" and not update and (only := repository.cached_gguf(offline=True)):
+        if not update and (only := repository.cached_gguf(offline=True)):
             return only
         raise FileError(f"{kind} folder {model} does not exist, and {_explain(error)}") from error
 
 
 def resolve_adapter(adapter: Name, *, update: bool = False, progress: bool = False) -> Path:
-    """The same for a PEFT adapter."""
+    """The same for an adapter."""
     return resolve(adapter, update=update, progress=progress, kind="adapter")
 
 
@@ -95,12 +103,16 @@ def resolve_with_adapter(
     subfolder: str | None,
     update: bool,
     progress: bool,
+    quant: str | None = None,
+    outline_in: Path | None = None,
 ) -> tuple[Path, Path | None]:
     """The base model and the adapter. If `model` is an adapter, its config names the base."""
     # An adapter is small, and may be refused.
     lora = None if adapter is None else resolve_adapter(adapter, update=update, progress=progress)
-    folder = resolve(
-        model, revision=revision, subfolder=subfolder, update=update, progress=progress
+    find = partial(resolve, update=update, progress=progress, outline_in=outline_in)
+    under_adapter = "nf4" if quant in (None, "auto") else quant
+    folder = find(
+        model, revision=revision, subfolder=subfolder, quant=under_adapter if lora else quant
     )
     if not is_adapter(lambda name: (folder / name).exists()):
         return folder, lora
@@ -113,7 +125,7 @@ def resolve_with_adapter(
         raise FormatError(f"{model} is an adapter whose config names no base model; {advice}")
     try:
         revision = None if expand(base).exists() else config.get("revision")
-        return resolve(base, revision=revision, update=update, progress=progress), folder
+        return find(base, revision=revision, quant=under_adapter), folder
     except (FileError, Unsupported) as error:
         raise type(error)(f"{model} is an adapter for {base}: {error}; or {advice}") from error
 

@@ -6,12 +6,22 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from anybit._core import InvalidArgument
+from anybit._core import InvalidArgument, get_memory_limit
 from anybit.system.terminal import format_bytes
 
 _NAME = re.compile(r"(.*?)(?:-\d{5}-of-(\d{5}))?\.gguf", re.IGNORECASE)
 #: A vision tower, or the statistics that a quantizer used.
 _COMPANION = re.compile(r"mmproj|^(?!.*(q\d|f16|f32)).*imatrix", re.IGNORECASE)
+#: A head that drafts tokens for a model beside it. Some whole models have such a word too.
+_DRAFTER = re.compile(r"(^|[-._/])(mtp|dflash|dspark|eagle3)($|[-._/])", re.IGNORECASE)
+#: The word of a name that says how it is quantized.
+_TYPE = re.compile(
+    r"(?<![^-._])(UD-)?([IT]?Q\d(_[A-Z0-9]+)*|(?P<floats>B?F16|FP?32|FP16)|(MX|NV)FP4(_MOE)?|F8_E4M3)"
+    r"(?![^-.])",
+    re.IGNORECASE,
+)
+#: The share of the memory that the weights of a file may take which nobody has named.
+_SHARE = 2 / 3
 
 
 def sizes_in(folder: Path) -> dict[str, int]:
@@ -38,14 +48,43 @@ def is_whole(files: list[str]) -> bool:
     return found is not None and len(files) == int(found[2] or 1)
 
 
+def _best_that_fits(sizes: Mapping[str, int]) -> str | None:
+    """If they are all one model: the largest that leaves room, or else the smallest.
+
+    Floats are twice as slow as 8 bits, and no better.
+    """
+    types = {name: found for name in sizes if (found := _TYPE.search(Path(name).name))}
+    models = {re.sub(r"\W|_", "", _TYPE.sub("", Path(name).name)).lower() for name in types}
+    # Not even llama.cpp reads Q4_0_4_4 and its like any more.
+    usable = [name for name, word in types.items() if not re.search(r"_\d_\d_\d$", word[0])]
+    usable = [name for name in usable if not types[name]["floats"]] or usable
+    if len(models) != 1 or not usable or not all(sizes.values()):
+        return None
+    usable.sort(key=lambda name: (sizes[name], name))
+    return ([name for name in usable if sizes[name] <= _SHARE * get_memory_limit()] or usable[:1])[
+        -1
+    ]
+
+
+def explain_choice(sizes: Mapping[str, int], chosen: str) -> str:
+    """For one that was not named."""
+    count = len(_models(sizes))
+    why = f"the best of {count} for {format_bytes(get_memory_limit())} of memory"
+    return f"taking {chosen}, {why}; add :NAME for another" if count > 1 else ""
+
+
 def choose(
     where: str, sizes: Mapping[str, int], choice: str | None, *, complete: bool = True
 ) -> list[str]:
     """The files of the one model whose name has `choice` as a word, in any letter case.
 
-    Unless the list is `complete`, a better match may be missing from it, so the name must end so.
+    Without a choice, it is the best that fits this machine. Unless the list is `complete`, a
+    better match may be missing from it, so the name must end with the word.
     """
     models = _models(sizes)
+    whole = {name: files for name, files in models.items() if not _DRAFTER.search(name)}
+    if whole and not _DRAFTER.search(choice or ""):
+        models = whole
     wanted = re.escape(found[1] if choice and (found := _NAME.fullmatch(choice)) else choice or "")
     # The best first. Unsloth's UD-Q4_K_M is another file than Q4_K_M.
     patterns = [rf"(^|/){wanted}$", rf"[-._](?<!UD-){wanted}$"]
@@ -56,6 +95,11 @@ def choose(
         matching = matching or [name for name in models if re.search(pattern, name, re.IGNORECASE)]
     if len(matching) == 1:
         return models[matching[0]]
+    totals = {model: sum(sizes[file] for file in files) for model, files in models.items()}
+    if not choice and (
+        best := _best_that_fits({m: totals[m] for m in models if is_whole(models[m])})
+    ):
+        return models[best]
     if not models:
         raise InvalidArgument(
             f"{where} holds no GGUF model"
@@ -65,9 +109,7 @@ def choose(
     shared = re.sub(r"[^-.]*$", "", os.path.commonprefix(list(names.values())))  # noqa: RUF071
     if len(set(names.values())) < len(names):
         names, shared = {model: model for model in names}, ""
-    by_size = sorted(
-        (sum(sizes[file] for file in models[model]), name) for model, name in names.items()
-    )
+    by_size = sorted((totals[model], name) for model, name in names.items())
     listing = ", ".join(
         f"{name.removeprefix(shared)} ({format_bytes(size)})" for size, name in by_size
     )

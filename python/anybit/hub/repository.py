@@ -3,17 +3,20 @@
 import contextlib
 import os
 import re
+import shutil
+import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from anybit import _core
 from anybit._core import InvalidArgument, Unsupported
-from anybit.hub import gguf_files
+from anybit.hub import gguf_files, outline
 from anybit.system.files import read_optional_json
-from anybit.system.terminal import tell
+from anybit.system.terminal import format_bytes, tell
 from anybit.text.chat_template import ADDITIONAL, find_templates
 from anybit.text.sentence_settings import FILES as SENTENCE_FILES
 
@@ -26,8 +29,8 @@ _TEMPLATE = "chat_template.jinja"
 # A repository need not have these, but the answers change if it does and they are left out.
 _TEXT_FILES = ("tokenizer_config.json", _TEMPLATE, "tokenizer.json")
 _OLDER_TEXT_FILES = ("special_tokens_map.json", "added_tokens.json")
-# The first GPTQ and AWQ models say in these how they are quantized.
-_SETTINGS = ("quantize_config.json", "quant_config.json")
+# ModelOpt, and the first GPTQ and AWQ models, say in these how they are quantized.
+_SETTINGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _LONGEST_WAIT = 60
 
 Result = TypeVar("Result")
@@ -84,6 +87,26 @@ def _explain_listing(files: set[str]) -> str:
     return "has no config with safetensors weights, which anybit needs"
 
 
+def _explain_missing_tokenizer(name: str, files: set[str]) -> str:
+    others = sorted(files & {"tekken.json", "tokenizer.model", "vocab.json", "vocab.txt"})
+    return (
+        f"has no tokenizer.json{f', only {others[0]}' if others else ''}; use a GGUF file of it, "
+        f"or fetch it with `hf download {name}`, save a tokenizer there with transformers' "
+        "save_pretrained, and name that folder"
+    )
+
+
+@dataclass(frozen=True)
+class _Download:
+    commit: str
+    listed: set[str]
+    #: The files with tensors.
+    weights: list[str]
+    #: Where the cache has its config, unless it is GGUF.
+    folder: Path | None = None
+    is_adapter: bool = False
+
+
 @dataclass(frozen=True)
 class Repository:
     name: str
@@ -93,6 +116,8 @@ class Repository:
     only_adapter: bool
     #: Which of its GGUF files to take.
     choice: str | None = None
+    #: Whether to say on standard error what is chosen and downloaded.
+    progress: bool = False
 
     def _info(
         self, revision: str | None, timeout: int, *, sizes: bool = False
@@ -107,7 +132,7 @@ class Repository:
         inside = {
             str(p.relative_to(self.subfolder)): size
             for p, size in paths.items()
-            if self.subfolder in p.parents
+            if self.subfolder in p.parents and ".." not in p.parts
         }
         return info, {name: size for name, size in inside.items() if name.isprintable()}
 
@@ -185,18 +210,6 @@ class Repository:
                     return folder / files[0]
         return None
 
-    def _download_gguf(self, commit: str, *, progress: bool) -> Path:
-        info, sizes = self._info(commit, timeout=20, sizes=True)
-        files = gguf_files.choose(self.name, sizes, self.choice)
-        # The hub tells that of one file, which may be a vision tower's.
-        if (architecture := (info.gguf or {}).get("architecture")) not in (None, "clip"):
-            _core.check_gguf_architecture(str(architecture), self.name)
-        if progress and not isinstance(self._in_cache(files[0], commit), str):
-            tell(f"downloading {files[0]} from {self.name}")
-        paths = [self._fetch(name, commit) for name in files]
-        self._fetch(files[0], self.revision)  # Moves the cache's branch.
-        return paths[0]
-
     def cached(self) -> Path | None:
         """The cached copy if it has the config and the weights. It then needs no network."""
         if self.choice:
@@ -222,12 +235,23 @@ class Repository:
         self._top_up(folder, optional)
         return folder
 
-    def download(self, *, progress: bool) -> Path:
-        """What would not load is refused from its config, before gigabytes are fetched."""
+    def _plan_gguf(self, commit: str, listed: set[str]) -> _Download:
+        sizes = self._info(commit, timeout=20, sizes=True)[1]
+        files = gguf_files.choose(self.name, sizes, self.choice)
+        if (
+            self.progress
+            and not self.choice
+            and (why := gguf_files.explain_choice(sizes, files[0]))
+        ):
+            tell(why)
+        return _Download(commit, listed, files, is_adapter=self.only_adapter)
+
+    def _plan(self) -> _Download:
+        """It fetches the config, and refuses what that says would not load."""
         commit, listed = self._list(self.revision, timeout=20)
         has_gguf = any(name.lower().endswith(".gguf") for name in listed)
-        if self.choice or (has_gguf and not _safetensors_in(listed) and not self.only_adapter):
-            return self._download_gguf(commit, progress=progress)
+        if self.choice or (has_gguf and not _safetensors_in(listed)):
+            return self._plan_gguf(commit, listed)
         adapter = self.only_adapter or is_adapter(listed.__contains__)
         config = ADAPTER_CONFIG if adapter else _CONFIG
         if config not in listed:
@@ -236,24 +260,110 @@ class Repository:
         folder = self._fetch(config, commit).parent
         for name in sorted(listed.intersection(_SETTINGS)):
             self._fetch(name, commit)
-        try:
+        with self.named_in_errors(folder):
             (_core.check_adapter_config if adapter else _core.check_config)(folder)
-        except _core.Error as error:
-            raise type(error)(str(error).replace(str(folder), self.name)) from None
         first = _ADAPTER_WEIGHTS if adapter else _weight_files(folder, listed)[0]
         if first not in listed:
             raise Unsupported(f"{self.name} {_explain_listing(listed)}")
-
-        if progress and not (folder / first).exists():
-            tell(f"downloading {self.name}")
-        others = (
-            [] if adapter else ["generation_config.json", "LICENSE", "LICENSE.txt", *SENTENCE_FILES]
+        if adapter:
+            return _Download(commit, listed, [first], folder, is_adapter=True)
+        if "tokenizer.json" not in listed:
+            raise Unsupported(f"{self.name} {_explain_missing_tokenizer(self.name, listed)}")
+        if first.endswith(".json"):
+            self._fetch(first, commit)
+        # If a shard is not listed, loading says what is wrong with the index.
+        return _Download(
+            commit, listed, [n for n in _weight_files(folder, listed) if n in listed], folder
         )
-        self._settle(folder, [*_TEXT_FILES, *_OLDER_TEXT_FILES, *others], listed)
-        self._fetch(first, commit)
-        for name in [] if adapter else _weight_files(folder, listed)[1:]:
-            if name in listed:  # Otherwise loading says what is wrong with the index.
-                self._fetch(name, commit)
+
+    @contextlib.contextmanager
+    def named_in_errors(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except _core.Error as error:
+            raise type(error)(str(error).replace(str(folder), self.name)) from None
+
+    def _request(self, method: str, name: str, commit: str, **headers: str) -> Any:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        url = hf_hub_url(self.name, str(self.subfolder / name), revision=commit)
+        headers |= build_hf_headers() | {"Accept-Encoding": "identity"}
+
+        def send() -> Any:
+            response = get_session().request(method, url, headers=headers, timeout=20)
+            hf_raise_for_status(response)
+            return response
+
+        return _patiently(send)
+
+    def _outline(self, plan: _Download, scratch: Path) -> Path | None:
+        """None if the hub, which may be a mirror, sends only whole files."""
+        small = (
+            [_CONFIG, *_SETTINGS, "generation_config.json", *SENTENCE_FILES] if plan.folder else []
+        )
+        for name in plan.listed.intersection(small) | {
+            n for n in plan.weights if n.endswith(".json")
+        }:
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._fetch(name, plan.commit), scratch / name)
+
+        def write(name: str) -> bool:
+            def read(begin: int, end: int) -> bytes:
+                wanted = f"bytes={begin}-{end - 1}"
+                return bytes(self._request("GET", name, plan.commit, Range=wanted).content)
+
+            about = self._request("HEAD", name, plan.commit).headers
+            if sends_ranges := about.get("Accept-Ranges") == "bytes":
+                outline.write_outline(scratch / name, int(about["Content-Length"]), read)
+            return bool(sends_ranges)
+
+        with ThreadPoolExecutor(8) as pool:
+            if not all(pool.map(write, [n for n in plan.weights if not n.endswith(".json")])):
+                return None
+        return scratch if plan.folder else scratch / plan.weights[0]
+
+    def _download(self, plan: _Download) -> Path:
+        if plan.folder:
+            others = ["generation_config.json", "LICENSE", "LICENSE.txt", *SENTENCE_FILES]
+            names = [*_TEXT_FILES, *_OLDER_TEXT_FILES, *([] if plan.is_adapter else others)]
+            self._settle(plan.folder, names, plan.listed)
+        paths = [self._fetch(name, plan.commit) for name in plan.weights]
+        config = ADAPTER_CONFIG if plan.is_adapter else _CONFIG
         # Only now does the cache's branch move, so an update that fails leaves the old version.
-        self._fetch(config, self.revision)
-        return folder
+        self._fetch(config if plan.folder else plan.weights[0], self.revision)
+        return plan.folder or paths[0]
+
+    def download(self, quant: str | None, outline_in: Path | None) -> Path:
+        """What would not load is refused from its headers, before gigabytes are fetched.
+
+        With `outline_in`, a model's outline is written to that folder instead.
+        """
+        plan = self._plan()
+        if all(isinstance(self._in_cache(name, plan.commit), str) for name in plan.weights):
+            return self._download(plan)
+        about = ""
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = outline_in or Path(scratch)
+            with self.named_in_errors(folder):
+                if path := None if plan.is_adapter else self._outline(plan, folder):
+                    report = outline.check(path, quant)
+                    if outline_in:
+                        return path
+                    size = sum((folder / name).stat().st_size for name in plan.weights)
+                    needs = f"needs {format_bytes(report['weight_bytes'])} of memory"
+                    about = ", ".join(
+                        filter(
+                            None,
+                            [
+                                f" ({format_bytes(size)})",
+                                f"which {needs}",
+                                outline.shortage(report),
+                            ],
+                        )
+                    )
+        if self.progress:
+            tell(
+                f"downloading {'' if plan.folder else f'{plan.weights[0]} from '}{self.name}{about}"
+            )
+        return self._download(plan)

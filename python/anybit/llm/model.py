@@ -335,7 +335,7 @@ def load(
         batch_tokens: The most tokens that go through the model at once, from 128 to 16,384. The
             default is 256, and a GPU wants 2,048. It changes no result.
         backend: The backend to start from; those ranked below it are its fallback.
-        adapter: A PEFT LoRA adapter's folder or hub id. It runs beside the weights, unmerged.
+        adapter: A LoRA adapter: PEFT's folder, a GGUF file or a hub id. It runs unmerged.
         adapters: Several, by name, of which each request may choose one.
         revision: A branch, tag or commit of `model` on the hub.
         subfolder: Where in `model` its files are.
@@ -356,7 +356,13 @@ def load(
         for name, path in (adapters or {}).items()
     }
     folder, lora = hub.resolve_with_adapter(
-        model, adapter, revision=revision, subfolder=subfolder, update=update, progress=progress
+        model,
+        adapter,
+        revision=revision,
+        subfolder=subfolder,
+        update=update,
+        progress=progress,
+        quant=quant,
     )
     files = Snapshot(folder, *filter(None, [lora]), *named.values())
     if quant in (None, "auto") and (folder / MODULES).exists():  # Such as Qwen3's reranker.

@@ -128,10 +128,10 @@ class Searcher:
     ) -> Found:
         import numpy as np
 
-        if self._core.task == "classification" and self._core.output_size == 1:
-            score = self._classify
-        elif self._core.task == "generation" and self._judges:
+        if self._judges:
             score = self._ask
+        elif self._core.task == "classification" and self._core.output_size == 1:
+            score = self._classify
         else:
             raise InvalidArgument("the model is no reranker, which has one label, or is Qwen3's")
         listed = _listed("documents", documents)
@@ -164,7 +164,12 @@ class Searcher:
 
     @cached_property
     def _judges(self) -> bool:
-        return self._core.architecture == "qwen3" and self._tokenizer.has_chat_template
+        """As a classifier, it has the labels yes and no, or their difference."""
+        core = self._core
+        answers = core.task == "generation" or (
+            core.task == "classification" and core.output_size <= 2
+        )
+        return core.architecture == "qwen3" and answers and self._tokenizer.has_chat_template
 
     def _question(self, query: str, document: object, task: str) -> list[int]:
         if not (isinstance(query, str) and isinstance(document, str)):
@@ -201,6 +206,9 @@ class Searcher:
             self._check_length(f"document {i} with the query", len(tokens), truncate=truncate)
             closing = len(os.path.commonprefix([tokens[::-1], empty[::-1]]))  # noqa: RUF071
             questions.append(_cut(tokens, limit, closing))
+        if self._core.task == "classification":
+            labels = self._core.embed(questions, [], "lasttoken", False, 0, 0, report)
+            return Found(labels[:, 0] - labels[:, 1:].sum(axis=1), sum(map(len, questions)))
         session = _core.Session(self._core)
         scores = np.zeros(len(documents), np.float32)
         for i, tokens in enumerate(questions):

@@ -6,11 +6,13 @@ import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from anybit import _core
 from anybit._core import Unsupported
 from anybit.system.files import stamp
+from anybit.text import ollama
+from anybit.text.splittings import SPLITTINGS
 
 Json = dict[str, Any]
 
@@ -40,13 +42,6 @@ _USUAL_IDS: dict[Any, dict[str, int]] = {
     "t5": {"bos": 0, "eos": 2, "unk": 3},
 }
 
-_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
-_ANY_CASE = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+"
-_BY_CASE = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-
 
 def end_tokens(has: Callable[[str], bool]) -> list[str]:
     """Of a vocabulary. In gpt-oss's, `<|end|>` ends only a part of an answer."""
@@ -74,44 +69,6 @@ def _expect(file: Path, stored: Json, key: str, usual: object) -> None:
         )
 
 
-def _pattern(words: str, digits: int, after_symbols: str = "") -> str:
-    symbols = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_symbols}]*"
-    return rf"{words}|\p{{N}}{{1,{digits}}}|{symbols}|\s*[\r\n]+|\s+(?!\S)|\s+"
-
-
-class _Splitting(NamedTuple):
-    """How a text is cut into words before their bytes are merged."""
-
-    patterns: tuple[str, ...]
-    #: A word that is in the vocabulary is taken as it is, and a text begins with the start token.
-    like_llama3: bool = False
-
-
-_LLAMA3 = _Splitting((_pattern(_ANY_CASE, 3),), like_llama3=True)
-_QWEN2 = _Splitting((_pattern(_ANY_CASE, 1),))
-#: By `tokenizer.ggml.pre`.
-SPLITTINGS = {
-    "gpt-2": _Splitting((_GPT2,)),
-    "smollm": _Splitting((r"\p{N}", _GPT2)),
-    "llama-bpe": _LLAMA3,
-    "llama3": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "falcon3": _LLAMA3,
-    "qwen2": _QWEN2,
-    "deepseek-r1-qwen": _QWEN2,
-    "tekken": _Splitting((_pattern(_BY_CASE, 1, "/"),), like_llama3=True),
-    "qwen35": _Splitting(
-        (
-            _QWEN2.patterns[0]
-            .replace(r"\p{L}+", r"[\p{L}\p{M}]+")
-            .replace(r"\s\p{L}", r"\s\p{L}\p{M}"),
-        )
-    ),
-    "smaug-bpe": _Splitting(_LLAMA3.patterns),
-    "gpt-4o": _Splitting((_pattern(f"(?:{_BY_CASE})(?i:{_ENDINGS})?", 3, "/"),)),
-}
-
-
 @lru_cache(8)
 def _keys(file: Path, _stamp: object) -> dict[str, Any]:
     keys: dict[str, Any] = json.loads(_core.gguf_metadata(file, long_lists=False))
@@ -128,7 +85,8 @@ def read_templates(file: Path) -> dict[str, Any]:
     key = "tokenizer.chat_template"
     metadata = read_keys(file)
     named = {k.removeprefix(f"{key}."): v for k, v in metadata.items() if k.startswith(f"{key}.")}
-    return ({"default": metadata[key]} if key in metadata else {}) | named
+    usual = metadata.get(key) or ollama.missing_template(metadata)
+    return ({"default": usual} if usual else {}) | named
 
 
 def sentencepiece_decoder(*, spaced: bool) -> Json:
@@ -168,10 +126,10 @@ def _byte_level(file: Path, stored: Json, ids: dict[str, int]) -> tuple[Json, bo
     content = {
         "normalizer": {"type": "NFC"} if stored.get("normalizer.nfc") else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
-        "model": {"merges": merges, "ignore_merges": splitting.like_llama3},
+        "model": {"merges": merges, "ignore_merges": splitting.whole_words},
         "decoder": to_bytes,
     }
-    return content, splitting.like_llama3
+    return content, splitting.starts
 
 
 def _merges_by_score(stored: Json, ids: dict[str, int], pieces: list[str]) -> list[tuple[str, str]]:
@@ -266,7 +224,7 @@ def read_tokenizer(file: Path) -> tuple[Json, Json, list[str]]:
     metadata = json.loads(_core.gguf_metadata(file, long_lists=True))
     prefix = "tokenizer.ggml."
     stored = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
-    content, named, ends = tokenizer_from(file, stored)
+    content, named, ends = tokenizer_from(file, stored | ollama.tokenizer_keys(metadata))
     # GGUF has no key for this, so llama.cpp goes by the model's name.
     if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):
         for token in content["added_tokens"]:
@@ -276,8 +234,6 @@ def read_tokenizer(file: Path) -> tuple[Json, Json, list[str]]:
 
 def tokenizer_from(file: Path, stored: Json) -> tuple[Json, Json, list[str]]:
     """The same, from the keys that follow `tokenizer.ggml.`."""
-    if stored.get("pre") == "gemma4" and stored.get("model") == "llama":  # As Ollama writes it.
-        stored = stored | {"model": "gemma4"}
     if (kind := stored.get("model")) not in list(_USUAL_IDS):
         raise Unsupported(
             f"{file}: tokenizer.ggml.model is {kind!r:.60}, but the supported ones are: "

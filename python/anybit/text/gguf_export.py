@@ -10,6 +10,7 @@ from anybit._core import Unsupported
 from anybit.system.files import read_optional_json
 from anybit.text import gguf
 from anybit.text.definition import Json, build, read_definition
+from anybit.text.splittings import SPLITTINGS
 from anybit.text.tokenizer import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
@@ -51,12 +52,10 @@ def _ways(content: Json, tokens: list[str]) -> Iterator[Json]:
             yield {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
         return
     written = json.dumps(content["pre_tokenizer"])
-    stated = [
-        name for name, rule in gguf.SPLITTINGS.items() if json.dumps(rule.patterns[0]) in written
-    ]
+    stated = [name for name, rule in SPLITTINGS.items() if json.dumps(rule.patterns[0]) in written]
     whole_words = bool(content["model"].get("ignore_merges"))
-    for name in dict.fromkeys([*stated, *gguf.SPLITTINGS]):
-        if gguf.SPLITTINGS[name].like_llama3 == whole_words:
+    for name in dict.fromkeys([*stated, *SPLITTINGS]):
+        if SPLITTINGS[name].whole_words == whole_words:
             yield {"model": "gpt2", "pre": name, "merges": list(map(" ".join, merges)) or ["a b"]}
 
 

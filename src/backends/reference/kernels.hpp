@@ -101,6 +101,7 @@ class StoredWeights {
   WeightFormat format_;
   std::int64_t columns_;
   const Tensor& codes_;
+  const Tensor& grid_;
   GroupIndex group_of_;
   std::optional<BlockScales> scales_;
 };

@@ -19,18 +19,34 @@ int affine_code(const CodePlanes& planes, const std::uint8_t* row, std::int64_t 
   return low | plane_field(run + CodePlanes::kRun / 8 * planes.low, planes.high, i) << planes.low;
 }
 
-double fp8_value(std::uint8_t code) {
-  const int exponent = code >> 3 & 15;
-  const double fraction = (code & 7) / 8.0;
-  const double size = exponent == 0 ? fraction / 64 : std::ldexp(1 + fraction, exponent - 7);
-  return code < 128 ? size : -size;
+int bit_at(const std::uint8_t* bytes, int bit) { return bytes[bit / 8] >> bit % 8 & 1; }
+
+/// Code `i` of a run.
+int vector_code(const VectorCodes& codes, const std::uint8_t* run, const std::uint8_t* grid,
+                int i) {
+  const int vector = i / codes.length;
+  const std::uint8_t* planes = run + codes.sign_bytes + codes.count();
+  int index = run[codes.sign_bytes + vector];
+  for (int bit = 8; bit < codes.index_bits; ++bit)
+    index |= bit_at(planes, (bit - 8) * codes.count() + vector) << bit;
+  const int field = grid[2 * index + i % 2] >> (i % codes.length / 2 * 16 / codes.length);
+  return (field & (codes.length == 8 ? 3 : 7)) | bit_at(run, codes.sign_bit(i)) << 3;
+}
+
+int ternary_code(const std::uint8_t* run, int i) {
+  if (i >= 60) return run[12] >> (2 * (i % 4)) & 3;
+  return TernaryCodes::digit(run[TernaryCodes::byte_of(i)], TernaryCodes::place_of(i));
 }
 
 }  // namespace
 
 StoredWeights::StoredWeights(const WeightFormat& format, std::int64_t columns,
                              const StoredMatrix& in)
-    : format_(format), columns_(columns), codes_(in.codes), group_of_(format, columns) {
+    : format_(format),
+      columns_(columns),
+      codes_(in.codes),
+      grid_(in.nested_code),
+      group_of_(format, columns) {
   if (in.scales.defined()) scales_.emplace(format, in);
 }
 
@@ -41,7 +57,15 @@ double StoredWeights::operator()(std::int64_t row, std::int64_t column) const {
   const float scale = (*scales_)[group];
   if (format_.family == Family::bytes) return load(codes_, index) * scale / format_.unit;
   const auto* bytes = codes_.data<std::uint8_t>();
-  if (format_.family == Family::fp8) return fp8_value(bytes[index]) * scale / format_.unit;
+  if (format_.family == Family::fp8) return double{fp8_value(bytes[index])} * scale / format_.unit;
+  if (format_.codes_share_bits()) {
+    const std::uint8_t* run = bytes + index / 64 * format_.bits;
+    const auto i = static_cast<int>(column % 64);
+    const int code = format_.family == Family::ternary ? ternary_code(run, i)
+                                                       : vector_code(VectorCodes(format_.bits), run,
+                                                                     grid_.data<std::uint8_t>(), i);
+    return double{format_.codebook[static_cast<std::size_t>(code)]} * scale / format_.unit;
+  }
   if (format_.family == Family::lookup)
     return format_.codebook[code_at(bytes, index)] * scale / format_.unit;
   const CodePlanes planes(format_.bits);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "io/gguf/row_orders.hpp"
+
 namespace anybit::io {
 namespace {
 
@@ -45,7 +47,11 @@ constexpr auto kPhi3Names =
 constexpr auto kGptOssNames =
     std::to_array<Renamed>({{"post_attention_norm", "post_attention_layernorm"},
                             {"attn_sinks.weight", "self_attn.sinks"},
+                            {"attn_sinks", "self_attn.sinks"},
+                            {"attn_out", "self_attn.o_proj"},
                             {"ffn_gate_inp", "mlp.router"}});
+
+constexpr auto kQwen3Names = std::to_array<Renamed>({{"cls.output.weight", "score.weight"}});
 
 constexpr auto kGemmaNames =
     std::to_array<Renamed>({{"post_attention_norm", "post_attention_layernorm"},
@@ -63,6 +69,7 @@ constexpr auto kGemmaNames =
                             {"post_ffw_norm_2", "post_feedforward_layernorm_2"},
                             {"ffn_gate_inp", "router.proj"},
                             {"ffn_gate_inp.scale", "router.scale"},
+                            {"ffn_gate_inp.per_expert_scale", "router.per_expert_scale"},
                             {"ffn_down_exps.scale", "router.per_expert_scale"},
                             {"ffn_gate_exps", "experts.gate_proj"},
                             {"ffn_up_exps", "experts.up_proj"},
@@ -78,6 +85,7 @@ constexpr auto kQwen35Names =
                             {"ssm_conv1d", "linear_attn.conv1d"},
                             {"ssm_a", "linear_attn.A_log"},
                             {"ssm_dt.bias", "linear_attn.dt_bias"},
+                            {"ssm_dt", "linear_attn.dt_bias"},
                             {"ssm_norm", "linear_attn.norm"},
                             {"ssm_out", "linear_attn.out_proj"},
                             {"ffn_gate_inp_shexp", "mlp.shared_expert_gate"},
@@ -103,17 +111,6 @@ constexpr auto kBertNames =
                             {"cls.output.weight", "classifier.weight"},
                             {"cls.output.bias", "classifier.bias"}});
 
-using Place = GgufModel::Place;
-
-void undo_interleaving(GgufConfig& c) {
-  const std::int64_t size = c.head_size();
-  for (const char* end : {"q_proj.weight", "q_proj.bias", "k_proj.weight", "k_proj.bias"}) {
-    c.for_each_tensor(end, [&](Place& place) {
-      place.stored_row = [size](std::int64_t row) { return interleaved_row(row, size); };
-    });
-  }
-}
-
 void configure_window(GgufConfig& c) {
   const std::int64_t window = c.key("attention.sliding_window").integer(0, 1 << 24, 0);
   if (window != 0) c.set("sliding_window", window);
@@ -121,51 +118,27 @@ void configure_window(GgufConfig& c) {
 
 /// Mistral's files say llama.
 void configure_llama(GgufConfig& c) {
-  undo_interleaving(c);
   configure_window(c);
   if (c.has("sliding_window")) c.set("model_type", R"("mistral")");
 }
 
 void configure_smollm3(GgufConfig& c) {
-  undo_interleaving(c);
   std::vector<int> rotates;
   for (const Json& item : c.key("attention.rope_pattern").items())
     rotates.push_back(item.boolean() ? 1 : 0);
   if (!rotates.empty()) c.set("no_rope_layers", "[", join(rotates), "]");
 }
 
+/// A reranker has the head's rows for "yes" and "no" as a classifier.
+void configure_qwen3(GgufConfig& c) {
+  if (!c.has_tensor("score.weight")) return;
+  c.set("architectures", R"(["Qwen3ForSequenceClassification"])")
+      .set("num_labels", c.rows_of("score.weight", 1));
+}
+
 void configure_qwen3_moe(GgufConfig& c) {
   c.read_experts();
   c.set("norm_topk_prob", true);
-}
-
-/// transformers has the value heads of one key head side by side. In GGUF the key heads take turns.
-void undo_order_of_value_heads(GgufConfig& c, std::int64_t key_heads, std::int64_t heads,
-                               std::int64_t value_size) {
-  const auto order = [=](std::int64_t first, std::int64_t size) {
-    return [=, sharing = heads / key_heads](std::int64_t row) {
-      if (row < first) return row;
-      const std::int64_t head = (row - first) / size;
-      return first + (head % sharing * key_heads + head / sharing) * size + (row - first) % size;
-    };
-  };
-  const auto reorder = [&](const char* end, std::int64_t first, std::int64_t size) {
-    c.for_each_tensor(end, [&](Place& place) {
-      place.stored_row = [inner = order(first, size), outer = place.stored_row](std::int64_t row) {
-        return outer ? outer(inner(row)) : inner(row);
-      };
-    });
-  };
-  const std::int64_t first_value = 2 * key_heads * c.size("ssm.state_size");
-  reorder("in_proj_qkv.weight", first_value, value_size);
-  reorder("conv1d.weight", first_value, value_size);
-  reorder("in_proj_z.weight", 0, value_size);
-  for (const char* end : {"in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias"})
-    reorder(end, 0, 1);
-  const Tensor inputs = Tensor::empty(DType::i32, {heads * value_size});
-  for (std::int32_t i = 0; i < inputs.size(); ++i)
-    inputs.data<std::int32_t>()[order(0, value_size)(i)] = i;
-  c.for_each_tensor("out_proj.weight", [&](Place& place) { place.inputs = inputs; });
 }
 
 /// Rope's pairs take turns among a picture's three coordinates, which in a text are all the
@@ -203,11 +176,9 @@ void configure_qwen35(GgufConfig& c) {
           heads * value_size);
   c.split("ssm_beta_alpha.weight", "linear_attn.in_proj_b.weight", "linear_attn.in_proj_a.weight",
           heads);
-  if (heads > key_heads && heads % key_heads == 0)
-    undo_order_of_value_heads(c, key_heads, heads, value_size);
-  c.for_each_tensor("A_log",
-                    [](Place& place) { place.restore = [](double x) { return std::log(-x); }; });
-  c.for_each_tensor("conv1d.weight", [](Place& place) {
+  for_each_tensor(c.tensors(), "A_log",
+                  [](GgufPlace& place) { place.restore = [](double x) { return std::log(-x); }; });
+  for_each_tensor(c.tensors(), "conv1d.weight", [](GgufPlace& place) {
     place.shape = {place.shape.rows(), 1, place.shape.columns()};
   });
 }
@@ -217,14 +188,19 @@ void configure_qwen35_moe(GgufConfig& c) {
   c.read_experts();
   const char* width = "expert_shared_feed_forward_length";
   c.set("shared_expert_intermediate_size",
-        c.size(c.key(width) || !c.key("feed_forward_length") ? width : "feed_forward_length"));
-  c.for_each_tensor("shared_expert_gate.weight",
-                    [](Place& place) { place.shape = {1, place.shape.size()}; });
+        c.size(c.key(width) || !c.has_dense_layers() ? width : "feed_forward_length"));
+  for_each_tensor(c.tensors(), "shared_expert_gate.weight",
+                  [](GgufPlace& place) { place.shape = {1, place.shape.size()}; });
 }
 
 void configure_gpt_oss(GgufConfig& c) {
-  c.read_experts();
-  c.set("intermediate_size", c.size("expert_feed_forward_length"));
+  // Ollama's first files have the experts' width in no key.
+  const auto gates = c.tensors().find("model.layers.0.mlp.experts.gate_proj.weight");
+  const bool stacked = gates != c.tensors().end() && gates->second.shape.rank() == 3;
+  const std::int64_t width = c.size("expert_feed_forward_length",
+                                    stacked ? std::optional(gates->second.shape[1]) : std::nullopt);
+  c.read_experts(width);
+  c.set("intermediate_size", width);
   c.set("sliding_window", c.size("attention.sliding_window"));
   c.read_sliding_layers(2);
   if (const Json base = c.key("rope.freq_base_swa");
@@ -248,7 +224,8 @@ void configure_gemma(GgufConfig& c, double usual_cap) {
 /// Ollama's converter has other names for Gemma 3's rope, and leaves out what its runner assumes.
 void read_ollamas_gemma3_rope(GgufConfig& c) {
   if (!c.key("rope.global.freq_base") && !c.key("rope.local.freq_base") &&
-      !c.key("mm.tokens_per_image") && !c.metadata()["tokenizer.ggml.add_padding_token"] &&
+      c.key("attention.layer_norm_rms_epsilon") && !c.key("mm.tokens_per_image") &&
+      !c.metadata()["tokenizer.ggml.add_padding_token"] &&
       !c.metadata()["tokenizer.ggml.add_unknown_token"])
     return;
   c.rope.set("rope_theta",
@@ -308,8 +285,9 @@ void configure_gemma4(GgufConfig& c) {
 void configure_bert(GgufConfig& c) {
   c.set("layer_norm_eps", c.key("attention.layer_norm_epsilon").number());
   for (const char* matrix : {"token_type_embeddings.weight", "classifier.weight"})
-    c.for_each_tensor(
-        matrix, [](Place& place) { place.shape = {place.shape.rows(), place.shape.columns()}; });
+    for_each_tensor(c.tensors(), matrix, [](GgufPlace& place) {
+      place.shape = {place.shape.rows(), place.shape.columns()};
+    });
   c.set("type_vocab_size", c.rows_of("bert.embeddings.token_type_embeddings.weight", 1));
   if (!c.has_tensor("classifier.weight")) return;
   c.expect("classifier.pooling_type", 2);  // The first token's row.
@@ -320,29 +298,41 @@ void configure_bert(GgufConfig& c) {
 }
 
 constexpr auto kGgufArchitectures = std::to_array<GgufArchitecture>({
-    {"llama", "llama", {}, configure_llama},
+    {"llama", "llama", {}, configure_llama, undo_interleaving},
     {"qwen2", "qwen2"},
-    {"qwen3", "qwen3"},
-    {"gpt2", "gpt2", kGpt2Names},
+    {"qwen3", "qwen3", kQwen3Names, configure_qwen3},
+    {"gpt2", "gpt2", kGpt2Names, nullptr, nullptr, 0},
     {"qwen3moe", "qwen3_moe", {}, configure_qwen3_moe},
-    {"qwen35", "qwen3_5_text", kQwen35Names, configure_qwen35},
-    {"qwen35moe", "qwen3_5_moe_text", kQwen35Names, configure_qwen35_moe},
+    {"qwen35", "qwen3_5_text", kQwen35Names, configure_qwen35, undo_order_of_value_heads, 2},
+    {"qwen35moe", "qwen3_5_moe_text", kQwen35Names, configure_qwen35_moe, undo_order_of_value_heads,
+     2},
     {"gemma3", "gemma3_text", kGemmaNames, configure_gemma3},
     {"gemma4", "gemma4_text", kGemmaNames, configure_gemma4},
     {"gpt-oss", "gpt_oss", kGptOssNames, configure_gpt_oss},
-    {"phi3", "phi3", kPhi3Names, configure_window},
-    {"smollm3", "smollm3", {}, configure_smollm3},
+    {"gptoss", "gpt_oss", kGptOssNames, configure_gpt_oss},  // As Ollama spells it.
+    {"phi3", "phi3", kPhi3Names, configure_window, nullptr, 0},
+    {"smollm3", "smollm3", {}, configure_smollm3, undo_interleaving},
     {"bert", "bert", kBertNames, configure_bert},
 });
 
 }  // namespace
 
-std::optional<std::string_view> GgufArchitecture::our_name(std::string_view gguf) const {
-  for (const std::span<const Renamed> table : {names, std::span<const Renamed>(kLlamaNames)}) {
-    const auto found = std::ranges::find(table, gguf, &Renamed::gguf);
-    if (found != table.end()) return found->ours;
+// Part by part, between the dots, unless a name with a dot says what its whole end becomes.
+std::string GgufArchitecture::renamed(std::string_view tensor) const {
+  const auto ours = [&](std::string_view gguf) {
+    for (const std::span<const Renamed> table : {names, std::span<const Renamed>(kLlamaNames)}) {
+      const auto found = std::ranges::find(table, gguf, &Renamed::gguf);
+      if (found != table.end()) return found->ours;
+    }
+    return gguf;
+  };
+  std::string result;
+  for (std::size_t dot = tensor.find('.'); dot != std::string_view::npos && ours(tensor) == tensor;
+       dot = tensor.find('.')) {
+    result.append(ours(tensor.substr(0, dot))).append(".");
+    tensor.remove_prefix(dot + 1);
   }
-  return std::nullopt;
+  return result.append(ours(tensor));
 }
 
 std::string llama_name_in_gguf(std::string name) {
@@ -354,19 +344,21 @@ std::string llama_name_in_gguf(std::string name) {
   return name.substr(1);
 }
 
-const GgufArchitecture& find_gguf_architecture(const std::string& name, const std::string& source) {
+const GgufArchitecture& find_gguf_architecture(const GgufFile& file) {
+  const std::string name = file.metadata()["general.architecture"].string();
   std::vector<std::string_view> supported;
   for (const GgufArchitecture& architecture : kGgufArchitectures) {
     if (architecture.name == name) return architecture;
     supported.push_back(architecture.name);
   }
-  throw Unsupported(concat(source, ": general.architecture is ", io::quoted(name.substr(0, 60)),
+  throw Unsupported(concat(file.source(), ": general.architecture is ",
+                           io::quoted(name.substr(0, 60)),
                            ", but the supported architectures in GGUF are: ", join(supported),
                            "; run this model with llama.cpp"));
 }
 
 std::string write_config(const GgufArchitecture& architecture, const GgufFile& file,
-                         GgufConfig::Tensors& tensors) {
+                         GgufPlaces& tensors) {
   GgufConfig config(architecture.name, file, tensors);
   config.set("model_type", '"', architecture.model_type, '"');
   if (architecture.configure != nullptr) architecture.configure(config);

@@ -1,8 +1,6 @@
 // What each architecture's tensors and settings are called in GGUF, and in transformers.
 #pragma once
 
-#include <optional>
-
 #include "io/gguf/config.hpp"
 
 namespace anybit::io {
@@ -18,27 +16,27 @@ struct GgufArchitecture {
   std::string_view model_type;
   /// Its names that are not Llama's.
   std::span<const Renamed> names = {};
-  /// Adds its own settings to those that all have, and says what has been done to its tensors.
+  /// Adds its own settings to those that all have, and gives tensors their shapes and values.
   void (*configure)(GgufConfig& config) = nullptr;
+  /// Says which rows and columns the converter has moved, in a model with this config of
+  /// transformers' or in its adapter.
+  void (*reorder)(const Json& config, GgufPlaces& tensors) = nullptr;
+  /// For each element of its queries, so many rows of a fused matrix are theirs. It is 0 if
+  /// transformers has that matrix fused too.
+  std::int64_t rows_for_each_query = 1;
 
-  std::optional<std::string_view> our_name(std::string_view gguf) const;
+  /// What transformers calls a tensor.
+  std::string renamed(std::string_view tensor) const;
 };
-
-/// llama.cpp rotates neighbours in a head, where transformers rotates its two halves. So Llama's Q
-/// and K are stored with the halves of each head interleaved. This gives where a row of ours is.
-inline std::int64_t interleaved_row(std::int64_t row, std::int64_t head_size) {
-  const std::int64_t within = row % head_size;
-  return row - within + within % (head_size / 2) * 2 + within / (head_size / 2);
-}
 
 /// Of a tensor of Llama's, or of a model that has the same names.
 std::string llama_name_in_gguf(std::string name);
 
 /// Throws Unsupported.
-const GgufArchitecture& find_gguf_architecture(const std::string& name, const std::string& source);
+const GgufArchitecture& find_gguf_architecture(const GgufFile& file);
 
 /// A config.json. Tensors that become settings are taken out of `tensors`.
 std::string write_config(const GgufArchitecture& architecture, const GgufFile& file,
-                         GgufConfig::Tensors& tensors);
+                         GgufPlaces& tensors);
 
 }  // namespace anybit::io

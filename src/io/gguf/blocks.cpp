@@ -2,23 +2,11 @@
 // stored. The K types have 256 weights in a block, and two-level scales.
 #include "io/gguf/blocks.hpp"
 
-#include <utility>
+#include "io/gguf/cursor.hpp"
+#include "io/gguf/vector_blocks.hpp"
 
 namespace anybit::io {
 namespace {
-
-using Cursor = const std::uint8_t*;
-
-/// The next `count` bytes, which it moves past.
-template <class Byte>
-Byte* take(Byte*& cursor, std::ptrdiff_t count) {
-  return std::exchange(cursor, cursor + count);
-}
-
-template <std::ptrdiff_t kCount>
-void copy_bytes(Cursor& in, std::uint8_t*& out) {
-  std::memcpy(take(out, kCount), take(in, kCount), kCount);
-}
 
 /// kCount fields of kBits bits. The first kRun of them are at the low ends of kRun bytes, the next
 /// kRun above those, and so on; then come the next kRun bytes. With a kTo, they are the bits from
@@ -127,10 +115,65 @@ void iq4_xs(Cursor& in, RowOut& out) {
   unpack_fields<256, 4, 16>(take(in, 128), take(out.codes, 256));
 }
 
-template <auto kReadBlock>
-[[gnu::flatten]] void read_blocks(Cursor begin, Cursor end, RowOut out) {
-  while (begin < end) kReadBlock(begin, out);
+/// A weight is (code - 1) · scale, which is the same as (3 - code - 2) · -scale. In that form the
+/// zero point is the middle of the codes, and needs no room.
+template <int kCount, int kRun>
+void two_bits_from_minus_one(Cursor codes, Cursor scale, RowOut& out) {
+  std::uint8_t* to = take(out.codes, kCount);
+  unpack_fields<kCount, 2, kRun>(codes, to);
+  for (int i = 0; i < kCount; ++i) to[i] ^= 3;
+  copy_bytes<2>(scale, out.scales);
+  out.scales[-1] ^= 0x80;
 }
+
+void q2_0(Cursor& in, RowOut& out) {
+  const Cursor scale = take(in, 2);
+  two_bits_from_minus_one<64, 1>(take(in, 16), scale, out);
+}
+
+void tq2_0(Cursor& in, RowOut& out) {
+  const Cursor codes = take(in, 64);
+  two_bits_from_minus_one<256, 32>(codes, take(in, 2), out);
+}
+
+/// The first kDigits digits of kBytes fractions in base 3: all first digits, then all second ones.
+template <int kBytes, int kDigits>
+void unpack_digits(Cursor& in, RowOut& out) {
+  const Cursor bytes = take(in, kBytes);
+  for (int n = 0; n < kDigits; ++n) {
+    std::uint8_t* codes = take(out.codes, kBytes);
+    for (int i = 0; i < kBytes; ++i)
+      codes[i] = static_cast<std::uint8_t>(TernaryCodes::digit(bytes[i], n));
+  }
+}
+
+void tq1_0(Cursor& in, RowOut& out) {
+  unpack_digits<32, 5>(in, out);
+  unpack_digits<16, 5>(in, out);
+  unpack_digits<4, 4>(in, out);
+  copy_bytes<2>(in, out.scales);
+}
+
+/// A weight is ±scale: its bit times twice the scale, less the scale.
+void q1_0(Cursor& in, RowOut& out) {
+  const auto scale = static_cast<float>(load_unaligned<Float16>(take(in, 2)));
+  const Float16 twice(2 * scale);
+  const Float16 negative(-scale);
+  std::memcpy(take(out.scales, 2), &twice, 2);
+  std::memcpy(take(out.offsets, 2), &negative, 2);
+  unpack_stream(take(in, 16), 1, {take(out.codes, 128), 128});
+}
+
+/// llama.cpp ignores the sign of a scale, and takes a NaN as 0.
+void nvfp4(Cursor& in, RowOut& out) {
+  for (int i = 0; i < 4; ++i) {
+    const std::uint8_t scale = *in++;
+    *out.scales++ = scale == 0x7F ? 0 : scale & 0x7F;
+  }
+  unpack_fields<64, 4, 8>(take(in, 32), take(out.codes, 64));
+}
+
+void copy_codes(Cursor begin, Cursor end, RowOut out) { std::copy(begin, end, out.codes); }
 
 template <auto kReadBlock>
 constexpr GgufType blocks_of(std::uint32_t id, std::string_view name, std::int64_t weights,
@@ -173,18 +216,28 @@ constexpr std::array kGgufTypes{
     blocks_of<block_of_32<2, false, low_nibbles_of_32>>(20, "IQ4_NL", 32, 18, non_linear(ScaleStorage::plain)),
     blocks_of<iq4_xs>(23, "IQ4_XS", 256, 136, non_linear(ScaleStorage::two_level)),
     blocks_of<block_of_32<1, false, low_nibbles_of_32>>(39, "MXFP4", 32, 17, kMxfp4),
+    blocks_of<nvfp4>(40, "NVFP4", 64, 36, kNvfp4),
+    GgufType{43, "F8_E4M3", 1, 1, {Family::fp8, 8}, DType::f32, copy_codes},
+    blocks_of<q1_0>(41, "Q1_0", 128, 18, {Family::affine, 1, 128, {}, 1, {}, OffsetStorage::plain}),
+    blocks_of<q2_0>(42, "Q2_0", 64, 18, {Family::affine, 2, 64, {}, 1, {}, OffsetStorage::middle}),
+    blocks_of<tq2_0>(35, "TQ2_0", 256, 66, {Family::affine, 2, 256, {}, 1, {}, OffsetStorage::middle}),
+    blocks_of<tq1_0>(34, "TQ1_0", 256, 54, {Family::ternary, TernaryCodes::kBits, 256, {}, 1, {-1, 0, 1}}),
 
-    GgufType{9, "Q8_1"},     GgufType{15, "Q8_K"},     GgufType{16, "IQ2_XXS"},  GgufType{17, "IQ2_XS"},
-    GgufType{18, "IQ3_XXS"}, GgufType{19, "IQ1_S"},    GgufType{21, "IQ3_S"},    GgufType{22, "IQ2_S"},
-    GgufType{24, "I8"},      GgufType{25, "I16"},      GgufType{26, "I32"},      GgufType{27, "I64"},
-    GgufType{28, "F64"},     GgufType{29, "IQ1_M"},    GgufType{31, "Q4_0_4_4"}, GgufType{32, "Q4_0_4_8"},
-    GgufType{34, "TQ1_0"},   GgufType{33, "Q4_0_8_8"}, GgufType{35, "TQ2_0"},    GgufType{40, "NVFP4"},
-    GgufType{41, "Q1_0"},    GgufType{42, "Q2_0"},     GgufType{43, "F8_E4M3"},
+    GgufType{9, "Q8_1"},      GgufType{15, "Q8_K"},     GgufType{24, "I8"},  GgufType{25, "I16"},
+    GgufType{26, "I32"},      GgufType{27, "I64"},      GgufType{28, "F64"}, GgufType{31, "Q4_0_4_4"},
+    GgufType{32, "Q4_0_4_8"}, GgufType{33, "Q4_0_8_8"},
 };
 // clang-format on
 
 }  // namespace
 
-std::span<const GgufType> gguf_types() { return kGgufTypes; }
+std::span<const GgufType> gguf_types() {
+  static const std::vector<GgufType> all = [] {
+    std::vector<GgufType> types(kGgufTypes.begin(), kGgufTypes.end());
+    std::ranges::copy(gguf_vector_types(), std::back_inserter(types));
+    return types;
+  }();
+  return all;
+}
 
 }  // namespace anybit::io

@@ -18,6 +18,8 @@ struct GgufType {
   DType floats = DType::f16;
   /// Reads the blocks from `begin` to `end`. Null for floats.
   void (*read)(const std::uint8_t* begin, const std::uint8_t* end, RowOut out) = nullptr;
+  /// For the family `vectors`: its entries, with the byte for even weights as the low one.
+  std::span<const std::uint16_t> grid = {};
 };
 
 std::span<const GgufType> gguf_types();

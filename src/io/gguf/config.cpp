@@ -13,7 +13,7 @@ std::string JsonMembers::text() const {
   return concat("{", join(parts), "}");
 }
 
-GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Tensors& tensors)
+GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, GgufPlaces& tensors)
     : architecture_(architecture), metadata_(file.metadata()), tensors_(tensors) {
   const std::int64_t heads = size("attention.head_count");
   expect("attention.value_length", head_size());
@@ -28,12 +28,14 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Tens
         id && id.number() <= INT32_MAX)
       end_tokens.push_back(id.integer(INT32_MIN, INT32_MAX));
   }
+  for (const Json& id : metadata_["tokenizer.ggml.eos_token_ids"].items())  // Ollama's.
+    end_tokens.push_back(id.integer(INT32_MIN, INT32_MAX));
   const bool gpt2 = architecture == "gpt2";
   const bool bert = architecture == "bert";
   set("is_causal", key("attention.causal").boolean(!bert));
   // The last kind is a reranker's, which pools with its classifier.
   if (const std::int64_t pooling = key("pooling_type").integer(-1, UINT32_MAX, 0); pooling > 0) {
-    if (pooling > (has_tensor("classifier.weight") ? 4 : 3))
+    if (pooling > (has_tensor("classifier.weight") || has_tensor("score.weight") ? 4 : 3))
       throw Unsupported(concat(key("pooling_type").describe(), ", which is not supported"));
     set("pooling_type", pooling);
   }
@@ -45,11 +47,11 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Tens
   set("num_key_value_heads", size("attention.head_count_kv", heads));
   set("head_dim", head_size());
   // A mixture need not have any dense layers.
-  if (key("feed_forward_length") || !key("expert_count"))
+  if (has_dense_layers() || !key("expert_count"))
     set(gpt2 ? "n_inner" : "intermediate_size", size("feed_forward_length"));
   set(gpt2 ? "layer_norm_epsilon" : "rms_norm_eps",
       key(gpt2 || bert ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon")
-          .number());
+          .number(architecture == "gemma3" ? std::optional(1e-6) : std::nullopt));
   set("attention_bias", has_tensor("model.layers.0.self_attn.o_proj.bias"));
   set("mlp_bias", has_tensor("model.layers.0.mlp.up_proj.bias"));
   set("tie_word_embeddings", !has_tensor("lm_head.weight"));
@@ -68,7 +70,8 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Tens
 
 std::int64_t GgufConfig::size(std::string_view name, std::optional<std::int64_t> fallback) const {
   const std::vector<Json> by_layer = key(name).items();
-  return (by_layer.empty() ? key(name) : by_layer.front()).integer(1, 1 << 24, fallback);
+  const auto first = std::ranges::find_if(by_layer, [](const Json& n) { return n.text() != "0"; });
+  return (first == by_layer.end() ? key(name) : *first).integer(1, 1 << 24, fallback);
 }
 
 std::int64_t GgufConfig::head_size() const {
@@ -77,6 +80,8 @@ std::int64_t GgufConfig::head_size() const {
 
 void GgufConfig::expect(std::string_view name, std::int64_t usual) const {
   for (const Json& value : key(name).items()) {
+    // Ollama gives a hybrid's recurrent layers no heads.
+    if (value.number() == 0 && name.starts_with("attention.head_count")) continue;
     if (value.number() != static_cast<double>(usual))
       throw Unsupported(concat(value.describe(), ", but only ", usual, " is supported"));
   }
@@ -96,7 +101,7 @@ bool GgufConfig::take_factors(const std::string& tensor, const std::string& name
 
 void GgufConfig::read_rope() {
   const double factor = key("rope.scaling.factor").number(key("rope.scale_linear").number(0));
-  std::string type = key("rope.scaling.type").string("linear");
+  std::string type = key("rope.scaling.type").string(architecture_ == "gptoss" ? "yarn" : "linear");
   const bool scaled = type != "none" && factor != 0 && factor != 1;
   if (!scaled && (type == "none" || type == "linear" || type == "yarn")) type = "default";
   // Llama 3's scaling is stored as its result.
@@ -139,25 +144,21 @@ void GgufConfig::split(const char* whole, const char* upper, const char* lower, 
     if (found == tensors_.end() || found->second.shape.rank() != 2 ||
         found->second.shape[0] <= rows)
       continue;
-    const GgufModel::Place place = tensors_.extract(found).mapped();
-    const auto add = [&](const char* name, std::int64_t first, std::int64_t count) {
-      tensors_[layer + name] = {place.file, place.name, place.shape.with(0, count),
-                                [first](std::int64_t row) { return first + row; }};
-    };
-    add(upper, 0, place.shape[0] - rows);
-    add(lower, place.shape[0] - rows, rows);
+    const GgufPlace place = tensors_.extract(found).mapped();
+    tensors_[layer + upper] = place.part(0, place.shape[0] - rows);
+    tensors_[layer + lower] = place.part(place.shape[0] - rows, rows);
   }
 }
 
-void GgufConfig::read_experts() {
+void GgufConfig::read_experts(std::optional<std::int64_t> width) {
   has_experts_ = true;
   set("num_experts", size("expert_count"));
   set("num_experts_per_tok", size("expert_used_count"));
   expect("expert_used_count", size("expert_used_count"));
   if (key("expert_group_count").number(0) != 0) expect("expert_group_count", 1);
-  set("moe_intermediate_size", key("expert_feed_forward_length") || !key("feed_forward_length")
-                                   ? size("expert_feed_forward_length")
-                                   : size("feed_forward_length") / size("expert_used_count"));
+  if (!width && !key("expert_feed_forward_length") && has_dense_layers())
+    width = size("feed_forward_length") / size("expert_used_count");
+  set("moe_intermediate_size", size("expert_feed_forward_length", width));
 }
 
 std::vector<bool> GgufConfig::read_sliding_layers(std::int64_t period) {
@@ -183,8 +184,9 @@ std::vector<bool> GgufConfig::read_sliding_layers(std::int64_t period) {
 std::string GgufConfig::finish() {
   if (!has_experts_) expect("expert_count", 0);
   expect("attention.head_count", size("attention.head_count"));
-  for (const char* name : {"attention.head_count_kv", "feed_forward_length"}) {
-    if (!has_sizes_by_layer) expect(name, size(name, 0));
+  if (!has_sizes_by_layer) {
+    expect("attention.head_count_kv", size("attention.head_count_kv", 0));
+    if (has_dense_layers()) expect("feed_forward_length", size("feed_forward_length"));
   }
   if (!has("rope_parameters")) set("rope_parameters", rope.text());
   return text();

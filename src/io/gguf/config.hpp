@@ -4,7 +4,7 @@
 #include <iomanip>
 
 #include "core/text.hpp"
-#include "io/gguf/model.hpp"
+#include "io/gguf/place.hpp"
 
 namespace anybit::io {
 
@@ -29,15 +29,13 @@ class JsonMembers {
 
 class GgufConfig : public JsonMembers {
  public:
-  using Tensors = std::map<std::string, GgufModel::Place>;
-
   /// With the settings that all architectures have.
-  GgufConfig(std::string_view architecture, const GgufFile& file, Tensors& tensors);
+  GgufConfig(std::string_view architecture, const GgufFile& file, GgufPlaces& tensors);
 
   /// A key that follows the architecture's name.
   Json key(std::string_view name) const { return metadata_[concat(architecture_, ".", name)]; }
   const Json& metadata() const { return metadata_; }
-  /// Of a list by layer, the first.
+  /// Of a list by layer, the first that is not 0.
   std::int64_t size(std::string_view name, std::optional<std::int64_t> fallback = {}) const;
   bool has_tensor(const std::string& name) const { return tensors_.contains(name); }
   std::int64_t rows_of(const std::string& tensor, std::int64_t fallback) const {
@@ -48,13 +46,12 @@ class GgufConfig : public JsonMembers {
     const std::int64_t blocks = key("block_count").integer(1, 4096);
     return blocks - key("nextn_predict_layers").integer(0, blocks - 1, 0);
   }
-  /// Calls `change` for each tensor whose name ends so.
-  void for_each_tensor(std::string_view end, FunctionRef<void(GgufModel::Place&)> change) {
-    for (auto& [name, place] : tensors_) {
-      if (name.ends_with(end)) change(place);
-    }
-  }
+  GgufPlaces& tensors() { return tensors_; }
   std::int64_t head_size() const;
+  bool has_dense_layers() const {
+    const Json width = key("feed_forward_length");
+    return width && width.text() != "0";
+  }
   /// Throws Unsupported if the key has another value.
   void expect(std::string_view name, std::int64_t usual) const;
 
@@ -62,7 +59,7 @@ class GgufConfig : public JsonMembers {
   /// `upper`.
   void split(const char* whole, const char* upper, const char* lower, std::int64_t rows);
   /// Sets the experts' counts and size, under Qwen's names.
-  void read_experts();
+  void read_experts(std::optional<std::int64_t> width = {});
   /// Sets `layer_types`, and gives whether each layer slides. Unless the file says otherwise, every
   /// `period`-th does not.
   std::vector<bool> read_sliding_layers(std::int64_t period);
@@ -81,7 +78,7 @@ class GgufConfig : public JsonMembers {
 
   std::string architecture_;
   const Json& metadata_;
-  Tensors& tensors_;
+  GgufPlaces& tensors_;
   bool has_experts_ = false;
 };
 

@@ -12,6 +12,11 @@
 namespace anybit::io {
 namespace {
 
+class CutOff : public FormatError {
+ public:
+  using FormatError::FormatError;
+};
+
 /// Goes through a header. It trusts no length, and reserves nothing on the word of a count.
 class GgufHeader {
  public:
@@ -87,9 +92,9 @@ class GgufHeader {
 
   std::string_view take(std::uint64_t size) {
     if (size > bytes_.size() - position_) {
-      throw FormatError(
-          concat(source_, ": the file is cut off or damaged: ", reading_.substr(0, 200), " needs ",
-                 size, " bytes at byte ", position_, ", but the file has ", bytes_.size()));
+      throw CutOff(concat(source_, ": the file is cut off or damaged: ", reading_.substr(0, 200),
+                          " needs ", size, " bytes at byte ", position_, ", but the file has ",
+                          bytes_.size()));
     }
     if (position_ + size > kMaxGgufHeader)
       fail(concat("it is over the limit of ", kMaxGgufHeader, " bytes"));
@@ -221,6 +226,19 @@ GgufFile::GgufFile(const std::filesystem::path& path) : TensorFile(path) {
   if (covered != 0 && data_offset_ + covered > whole.bytes()) {
     throw FormatError(concat(source_, ": the file is cut off: its tensors end at byte ",
                              data_offset_ + covered, ", but it has ", whole.bytes()));
+  }
+}
+
+bool has_whole_gguf_header(const std::filesystem::path& path) {
+  const std::string source = path.string();
+  const Tensor whole = whole_file(*std::make_shared<MappedFile>(path));
+  try {
+    GgufHeader header(whole, source);
+    header.metadata(0);
+    for (std::uint64_t i = 0; i < header.tensors; ++i) header.tensor();
+    return true;
+  } catch (const CutOff&) {
+    return whole.bytes() >= kMaxGgufHeader;  // More of it would not help.
   }
 }
 

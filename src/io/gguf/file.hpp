@@ -24,6 +24,9 @@ class GgufFile : public TensorFile {
   Json metadata_;
 };
 
+/// For the beginning of a file. Throws as `GgufFile` does if what is there is wrong.
+bool has_whole_gguf_header(const std::filesystem::path& path);
+
 /// The model that this file is, or is a part of. The first part has the metadata. Parts are called
 /// NAME-00001-of-00003.gguf, and so on.
 std::vector<std::shared_ptr<const GgufFile>> open_gguf_parts(const std::filesystem::path& path);

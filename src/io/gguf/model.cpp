@@ -2,98 +2,83 @@
 
 #include <algorithm>
 
-#include "core/elements.hpp"
 #include "core/text.hpp"
 #include "io/gguf/architectures.hpp"
-#include "io/gguf/blocks.hpp"
 
 namespace anybit::io {
 namespace {
 
-/// Part by part, between the dots, unless a name with a dot says what its whole end becomes.
-std::string renamed(std::string_view name, const GgufArchitecture& architecture) {
-  std::string result;
-  for (std::size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.')) {
-    if (const auto whole = architecture.our_name(name)) return result.append(*whole);
-    result.append(architecture.our_name(name.substr(0, dot)).value_or(name.substr(0, dot)));
-    result.append(".");
-    name.remove_prefix(dot + 1);
+/// Ollama keeps a model's towers for pictures and sound, and its drafting head, in the same file.
+bool is_of_another_tower(std::string_view name) {
+  return std::ranges::any_of(std::array{"v.", "a.", "mm.", "mtp.", "model.vision_tower."},
+                             [&](const char* start) { return name.starts_with(start); });
+}
+
+/// A name that has a meaning of its own in this architecture is no factor.
+void attach_factors(GgufPlaces& stored, const GgufArchitecture& architecture) {
+  for (auto& [name, place] : stored) {
+    if (!name.ends_with(".weight")) continue;
+    const std::string own = name.substr(0, name.rfind('.')) + ".scale";
+    const std::string ours = architecture.renamed(name);
+    if (architecture.renamed(own) != ours.substr(0, ours.rfind('.')) + ".scale") continue;
+    if (auto factors = stored.extract(own))
+      place.factors = std::make_shared<const GgufPlace>(std::move(factors.mapped()));
   }
-  return result.append(architecture.our_name(name).value_or(name));
+}
+
+/// The converter's `--fuse-qkv` puts them one below the other. The queries are as wide as the
+/// input of the layer's last matrix, and the keys as wide as the values.
+void split_queries_keys_and_values(GgufPlaces& stored, const GgufArchitecture& architecture) {
+  std::vector<std::string> fused;
+  for (const auto& [name, place] : stored) {
+    if (name.ends_with(".attn_qkv.weight") || name.ends_with(".attn_qkv.bias"))
+      fused.push_back(name);
+  }
+  for (const std::string& name : fused) {
+    const std::string layer = name.substr(0, name.find("attn_qkv."));
+    auto last = stored.find(layer + "attn_output.weight");
+    if (last == stored.end()) last = stored.find(layer + "attn_out.weight");
+    const GgufPlace whole = stored.at(name);
+    if (last == stored.end() || whole.shape.rank() == 0) continue;
+    const std::int64_t queries = architecture.rows_for_each_query * last->second.shape.columns();
+    const std::int64_t keys = (whole.shape[0] - queries) / 2;
+    if (keys <= 0 || queries + 2 * keys != whole.shape[0]) continue;
+    const std::string end = name.substr(name.rfind('.'));
+    stored.erase(name);
+    stored.insert_or_assign(layer + "attn_q" + end, whole.part(0, queries));
+    stored.insert_or_assign(layer + "attn_k" + end, whole.part(queries, keys));
+    stored.insert_or_assign(layer + "attn_v" + end, whole.part(queries + keys, keys));
+  }
 }
 
 }  // namespace
-
-void check_gguf_architecture(const std::string& architecture, const std::string& source) {
-  find_gguf_architecture(architecture, source);
-}
 
 GgufModel::GgufModel(const std::filesystem::path& path) {
   const std::vector<std::shared_ptr<const GgufFile>> parts = open_gguf_parts(path);
   first_ = parts.front();
   const Json& metadata = first_->metadata();
   if (const Json kind = metadata["general.type"]; kind.string("model") == "adapter")
-    throw Unsupported(concat(kind.describe(), ", but adapters load only as PEFT saves them"));
+    throw Unsupported(
+        concat(kind.describe(), "; name its base model, and give this as the adapter"));
   metadata["prism.hadamard.version"].refuse_if_set();  // Its weights are for rotated inputs.
-  const GgufArchitecture& architecture =
-      find_gguf_architecture(metadata["general.architecture"].string(), first_->source());
+  const GgufArchitecture& architecture = find_gguf_architecture(*first_);
+  const auto add = [&](GgufPlaces& places, const std::string& name, const GgufPlace& place) {
+    if (!places.emplace(name, place).second)
+      throw FormatError(concat(place.file->source(), ": tensor ", place.name, " is there twice"));
+  };
+  GgufPlaces stored;
   for (const auto& part : parts) {
-    for (const auto& entry : part->entries()) {
-      if (!tensors_
-               .emplace(renamed(entry.first, architecture),
-                        Place{part, entry.first, entry.second.shape})
-               .second)
-        throw FormatError(concat(part->source(), ": tensor ", entry.first, " is there twice"));
+    for (const auto& [name, entry] : part->entries()) {
+      // Those scales are for activations in few bits, and we go by the precision.
+      if (!is_of_another_tower(name) && !name.ends_with(".input_scale"))
+        add(stored, name, {part, name, entry.shape});
     }
   }
+  attach_factors(stored, architecture);
+  if (architecture.rows_for_each_query != 0) split_queries_keys_and_values(stored, architecture);
+  for (const auto& [name, place] : stored) add(tensors_, architecture.renamed(name), place);
   config_ = Json::parse(bytes_of(write_config(architecture, *first_, tensors_)), first_->source());
-}
-
-QuantizedLayer GgufModel::layer(const std::string& name) const {
-  const Place& place = tensors_.at(name);
-  const Shape shape{place.shape[0], place.shape.product(1, place.shape.rank())};
-  QuantizedLayer layer =
-      rows(name, shape, place.stored_row ? place.stored_row : RowOrder(std::identity()));
-  layer.inputs = place.inputs;
-  if (layer.format.family == Family::floats && !place.stored_row)
-    layer.read = [=] {
-      return MatrixInputs<Tensor>{place.file->tensor(place.name).reshape(shape)};
-    };
-  return layer;
-}
-
-QuantizedLayer GgufModel::rows(const std::string& name, const Shape& shape,
-                               RowOrder stored_row) const {
-  const Place& place = tensors_.at(name);
-  const std::string& type_name = place.file->entries().at(place.name).dtype_name;
-  const GgufType& type = *std::ranges::find(gguf_types(), type_name, &GgufType::name);
-  QuantizedLayer layer{type_name, type.format, shape, type.floats};
-  layer.read = [layer, place, &type, stored_row = std::move(stored_row)] {
-    const Tensor stored = place.file->bytes(place.name);
-    const std::int64_t row_bytes = layer.shape[1] / type.weights * type.bytes;
-    return rearrange(layer, [&](std::int64_t row, std::span<const RowOut> rows) {
-      for (const RowOut& out : rows) {
-        const std::uint8_t* from = bytes_in(stored) + stored_row(row++) * row_bytes;
-        if (type.read != nullptr) {
-          type.read(from, from + row_bytes, out);
-        } else {
-          std::copy_n(from, row_bytes, out.codes);
-        }
-      }
-    });
-  };
-  return layer;
-}
-
-Tensor GgufModel::vector(const std::string& name) const {
-  const Place& place = tensors_.at(name);
-  Tensor floats = (place.stored_row ? layer(name).read().codes : place.file->tensor(place.name))
-                      .reshape(place.shape);
-  if (place.restore == nullptr) return floats;
-  const Tensor restored = Tensor::empty(DType::f32, place.shape);
-  for (std::int64_t i = 0; i < floats.size(); ++i)
-    store(restored, i, place.restore(load(floats, i)));
-  return restored;
+  if (architecture.reorder != nullptr) architecture.reorder(config_, tensors_);
 }
 
 }  // namespace anybit::io

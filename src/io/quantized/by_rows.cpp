@@ -1,5 +1,5 @@
-// compressed-tensors, transformers' FP8, and MLX. Each keeps a row's codes together, as one
-// little-endian stream of fields, and its scales as [outputs or blocks of them, groups].
+// compressed-tensors, transformers' FP8, ModelOpt and MLX. Each keeps a row's codes together, as
+// one little-endian stream of fields, and its scales as [outputs or blocks of them, groups].
 #include "core/text.hpp"
 #include "io/quantized/grouped.hpp"
 
@@ -52,7 +52,7 @@ std::vector<std::int64_t> stated_sizes(const Json& settings, bool of_inputs) {
 
 /// A layer with these scales. A tensor of one dimension has one for each output, or for all.
 std::pair<GroupedLayer, Table> with_scales(const LayerTensors& layer, const char* suffix) {
-  const StoredTensor scales = layer.get(suffix, {"F32", "F16", "BF16", "U8", "F8_E8M0"});
+  const StoredTensor scales = layer.get(suffix, {"F32", "F16", "BF16", "U8", "F8_E8M0", "F8_E4M3"});
   const std::int64_t groups = scales.shape.rank() == 2 ? scales.shape[1] : 1;
   const Table table{scales,
                     {groups, groups, 1,
@@ -83,6 +83,31 @@ void set_mxfp4(const LayerTensors& layer, const char* scales, GroupedLayer& resu
     layer.reject(scales, "a byte for each 32 weights, as in MXFP4");
   result.name = "mxfp4";
   result.format = kMxfp4;
+}
+
+/// The tensor `factors`, if there is one, has a number for the layer or for each of its experts.
+/// `meaning` turns that into what their weights are multiplied with.
+void set_nvfp4(const LayerTensors& layer, const char* scales, const char* factors,
+               float (*meaning)(float), GroupedLayer& result) {
+  if (result.groups * kNvfp4.group != layer.columns() || layer.has(".weight_g_idx"))
+    layer.reject(scales, "an 8-bit float for each 16 weights, as in NVFP4");
+  result.name = "nvfp4";
+  result.format = kNvfp4;
+  result.row_factors = [](std::int64_t /*row*/) { return 1.0F; };
+  if (!layer.has(factors)) return;
+  const StoredTensor stored = layer.get(factors, {"F32"});
+  if (layer.rows() % stored.shape.size() != 0) layer.reject(factors, "one number for each matrix");
+  result.row_factors = [=, rows_each = layer.rows() / stored.shape.size()](std::int64_t row) {
+    return meaning(stored.at<float>(row / rows_each));
+  };
+}
+
+/// ModelOpt multiplies with a layer's factor, and compressed-tensors divides by it.
+void set_nvfp4(const LayerTensors& layer, const char* scales, GroupedLayer& result) {
+  if (layer.has(".weight_global_scale"))
+    return set_nvfp4(layer, scales, ".weight_global_scale", [](float x) { return 1 / x; }, result);
+  layer.get(".weight_scale_2", {"F32"});
+  set_nvfp4(layer, scales, ".weight_scale_2", [](float x) { return x; }, result);
 }
 
 /// They are signed, like the codes: in bytes, or in a stream down each column with the sign
@@ -126,7 +151,7 @@ void check_compressed_tensors(const Json& settings) {
   const auto check_format = [](const Json& format) {
     format.refuse_unless_one_of({"pack-quantized", "int-quantized", "float-quantized",
                                  "naive-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
-                                 "mixed-precision", "dense"});
+                                 "nvfp4-pack-quantized", "mixed-precision", "dense"});
   };
   check_format(settings["format"]);
   settings["sparsity_config"]["format"].refuse_unless_one_of({"dense"});
@@ -136,15 +161,26 @@ void check_compressed_tensors(const Json& settings) {
     const Json weights = scheme["weights"];
     if (weights) check_format(scheme["format"]);
     weights["type"].refuse_unless_one_of({"int", "float"});
-    weights["strategy"].refuse_unless_one_of({"tensor", "channel", "group", "block"});
+    weights["strategy"].refuse_unless_one_of(
+        {"tensor", "channel", "group", "tensor_group", "block"});
     weights["sub_block_structure"].refuse_if_set();
   }
+}
+
+void check_modelopt(const Json& settings) {
+  const auto check = [](const Json& algorithm) {
+    algorithm.refuse_unless_one_of({"NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN",
+                                    "FP8_PB_WO", "MIXED_PRECISION"});
+  };
+  check(settings["quant_algo"]);
+  if (!settings["quantized_layers"]) return;
+  for (const auto& [name, own] : settings["quantized_layers"].members()) check(own["quant_algo"]);
 }
 
 void check_mlx(const Json& settings) {
   for (const auto& [key, value] : settings.members())
     (value.is_object() ? value["mode"] : settings["mode"])
-        .refuse_unless_one_of({"affine", "mxfp4", "mxfp8"});
+        .refuse_unless_one_of({"affine", "mxfp4", "mxfp8", "nvfp4"});
 }
 
 std::optional<GroupedLayer> read_compressed_tensors(const LayerTensors& layer) {
@@ -154,14 +190,19 @@ std::optional<GroupedLayer> read_compressed_tensors(const LayerTensors& layer) {
   if (!packed && !layer.has(suffix)) return std::nullopt;
   auto [result, scales] = with_scales(layer, suffix);
   const char* name = packed ? ".weight_packed" : ".weight";
+  const bool is_nvfp4 = scales.tensor.dtype == "F8_E4M3";
   const StoredTensor codes =
-      packed ? layer.get(name, {"I32", "U8"})
-             : layer.get(name, {"F8_E4M3", "I8"}, Shape{layer.rows(), layer.columns()});
+      is_nvfp4 ? layer.get(name, {"U8"})
+      : packed ? layer.get(name, {"I32", "U8"})
+               : layer.get(name, {"F8_E4M3", "I8"}, Shape{layer.rows(), layer.columns()});
+  if (layer.has(".pre_quant_scale")) layer.reject(".pre_quant_scale", "absent");
   const bool asymmetric = layer.has(".weight_zero_point") || all_asymmetric(layer.settings());
-  const int bits = !packed               ? 8
-                   : codes.dtype == "U8" ? 4
-                                         : layer.bits_for(name, codes.shape.columns(), kAffineBits);
-  if (codes.dtype == "U8") {
+  const int bits = codes.dtype == "U8" ? 4
+                   : !packed           ? 8
+                                       : layer.bits_for(name, codes.shape.columns(), kAffineBits);
+  if (is_nvfp4) {
+    set_nvfp4(layer, suffix, result);
+  } else if (codes.dtype == "U8") {
     set_mxfp4(layer, suffix, result);
   } else if (codes.dtype == "F8_E4M3") {
     set_codes(result, "", Family::fp8, bits);
@@ -189,6 +230,9 @@ std::optional<GroupedLayer> read_mlx(const LayerTensors& layer) {
                                   scales.layout);
   } else if (bits == 8) {
     set_codes(result, "", Family::fp8, bits);
+  } else if (result.groups * kNvfp4.group == layer.columns()) {
+    // It stores the largest weight, for which stand the largest scale and the largest code.
+    set_nvfp4(layer, ".scales", ".global_scale", [](float x) { return x / (448 * 6); }, result);
   } else {
     set_mxfp4(layer, ".scales", result);
   }

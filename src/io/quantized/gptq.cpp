@@ -1,4 +1,5 @@
-// GPTQ and AWQ. Both keep a layer transposed, with weight = scale · (code - zero point):
+// GPTQ and AWQ, and auto-round, which uses their layouts. Both keep a layer transposed, with weight
+// = scale · (code - zero point):
 //
 //              GPTQ                            AWQ
 //   qweight    i32[inputs · bits / 32, outputs]  i32[inputs, outputs / 8]
@@ -63,18 +64,22 @@ GroupedLayer scales_and_zero_points(const LayerTensors& layer, const char* metho
   };
   add_stated(layer.settings()["group_size"]);
   add_stated(layer.settings()["q_group_size"]);
-  if (const Json dynamic = layer.settings()["dynamic"]) {
-    for (const auto& rule : dynamic.members())
+  for (const Json& rules : {layer.settings()["dynamic"], layer.settings()["extra_config"]}) {
+    if (!rules) continue;
+    for (const auto& rule : rules.members())
       add_stated(rule.second.is_object() ? rule.second["group_size"] : Json());
   }
   const auto zero_points = [=, awq = method == std::string_view("awq")](std::int64_t row,
                                                                         std::uint8_t* out) {
-    const std::int64_t per_word = 32 / bits;
-    const auto place = static_cast<std::size_t>(row % per_word);
-    const std::size_t shift = (awq ? kAwqPlaces[place] : place) * static_cast<std::size_t>(bits);
-    for (std::int64_t group = 0, at = row / per_word; group < groups; ++group, at += words)
-      out[group] = static_cast<std::uint8_t>((zeros.at<std::uint32_t>(at) + too_low) >> shift &
-                                             ((1U << bits) - 1));
+    const auto place = static_cast<std::int64_t>(kAwqPlaces[static_cast<std::size_t>(row % 8)]);
+    const std::int64_t bit = (awq ? row - row % 8 + place : row) * bits;
+    for (std::int64_t group = 0, at = bit / 32; group < groups; ++group, at += words) {
+      std::uint64_t field = zeros.at<std::uint32_t>(at) + (bits == 3 ? 0 : too_low);
+      // Fields of 3 bits lie across words, so each is raised by itself.
+      if (bit % 32 + bits > 32) field |= std::uint64_t{zeros.at<std::uint32_t>(at + 1)} << 32;
+      field = (field >> bit % 32) + (bits == 3 ? too_low : 0);
+      out[group] = static_cast<std::uint8_t>(field & ((1U << bits) - 1));
+    }
   };
   return {.name = concat(method, " ", bits, "-bit"),
           .format = {.family = Family::affine,
@@ -85,6 +90,30 @@ GroupedLayer scales_and_zero_points(const LayerTensors& layer, const char* metho
           .offsets = zero_points,
           .groups = groups,
           .group_of = layer.groups_of_columns(".g_idx", ".scales", groups, stated)};
+}
+
+/// The first convention takes 1 off each zero point. GPTQModel does that to whole words, so a zero
+/// point of 0 borrows from its neighbour; adding to whole words gives that back.
+std::optional<GroupedLayer> like_gptq(const LayerTensors& layer, std::initializer_list<int> choices,
+                                      bool first_convention) {
+  if (!layer.has(".qweight")) return std::nullopt;
+  const StoredTensor codes = layer.get(".qweight", {"I32"});
+  if (codes.shape.rank() != 2 || codes.shape[1] != layer.rows())
+    layer.reject(".qweight", "of a column for each output");
+  const int bits = layer.bits_for(".qweight", codes.shape[0], choices);
+  const std::uint32_t ones = bits == 3 ? 1 : UINT32_MAX / ((1U << bits) - 1);
+  GroupedLayer result = scales_and_zero_points(layer, "gptq", bits, first_convention ? ones : 0);
+  result.codes = from_streams(
+      layer.columns(), bits,
+      [codes](std::int64_t first, std::int64_t count, std::uint32_t* out, std::int64_t stride) {
+        const std::int64_t outputs = codes.shape[1];
+        for (std::int64_t word = 0; word < codes.shape[0]; ++word) {
+          const std::uint8_t* from = bytes_in(codes.bytes) + 4 * (word * outputs + first);
+          for (std::int64_t row = 0; row < count; ++row)
+            out[row * stride + word] = load_unaligned<std::uint32_t>(from + 4 * row);
+        }
+      });
+  return result;
 }
 
 Json checkpoint_format(const Json& settings) {
@@ -112,29 +141,23 @@ void check_awq(const Json& settings) {
   refuse_bits_but(settings, {4});
 }
 
+void check_auto_round(const Json& settings) {
+  settings["packing_format"].refuse_unless_one_of({"auto_round", "auto_round:auto_gptq",
+                                                   "auto_round:gptqmodel", "auto_round:auto_awq",
+                                                   "auto_round:llm_compressor"});
+  for (const char* key : {"rotation_config", "spinquant_config"}) settings[key].refuse_if_set();
+}
+
 std::optional<GroupedLayer> read_gptq(const LayerTensors& layer) {
-  if (!layer.has(".qweight")) return std::nullopt;
-  const StoredTensor codes = layer.get(".qweight", {"I32"});
-  if (codes.shape.rank() != 2 || codes.shape[1] != layer.rows())
-    layer.reject(".qweight", "of a column for each output");
-  const int bits = layer.bits_for(".qweight", codes.shape[0], {2, 4, 8});
-  // The first convention takes 1 off each zero point. GPTQModel does that to whole words, so a zero
-  // point of 0 borrows from its neighbour; adding to whole words gives that back.
-  const bool second =
-      equal_ignoring_case(checkpoint_format(layer.settings()).string("gptq"), "gptq_v2");
-  GroupedLayer result =
-      scales_and_zero_points(layer, "gptq", bits, second ? 0 : UINT32_MAX / ((1U << bits) - 1));
-  result.codes = from_streams(
-      layer.columns(), bits,
-      [codes](std::int64_t first, std::int64_t count, std::uint32_t* out, std::int64_t stride) {
-        const std::int64_t outputs = codes.shape[1];
-        for (std::int64_t word = 0; word < codes.shape[0]; ++word) {
-          const std::uint8_t* from = bytes_in(codes.bytes) + 4 * (word * outputs + first);
-          for (std::int64_t row = 0; row < count; ++row)
-            out[row * stride + word] = load_unaligned<std::uint32_t>(from + 4 * row);
-        }
-      });
-  return result;
+  const std::string format = checkpoint_format(layer.settings()).string("gptq");
+  return like_gptq(layer, {2, 4, 8}, !equal_ignoring_case(format, "gptq_v2"));
+}
+
+std::optional<GroupedLayer> read_auto_round(const LayerTensors& layer) {
+  if (!layer.has(".qweight")) return read_compressed_tensors(layer);
+  const std::string format = layer.settings()["packing_format"].string("auto_round:auto_gptq");
+  if (equal_ignoring_case(format, "auto_round:auto_awq")) return read_awq(layer);
+  return like_gptq(layer, {2, 3, 4, 8}, equal_ignoring_case(format, "auto_round:auto_gptq"));
 }
 
 std::optional<GroupedLayer> read_awq(const LayerTensors& layer) {

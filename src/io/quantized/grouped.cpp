@@ -1,6 +1,7 @@
 #include "io/quantized/grouped.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <set>
 
@@ -35,14 +36,6 @@ void gather_elements(const std::uint8_t* elements, std::int64_t size,
               : gather(std::uint32_t{});
 }
 
-/// Two codes of FP8 are NaN, which the family lacks.
-bool has_nan_code(const std::uint8_t* codes, std::int64_t count) {
-  std::uint8_t largest = 0;
-  for (std::int64_t i = 0; i < count; ++i)
-    largest = std::max(largest, static_cast<std::uint8_t>(codes[i] | 0x80));
-  return largest == 0xFF;
-}
-
 struct Regrouping {
   /// For each new column, the old one or -1; empty if nothing moves. For each new group, the old
   /// one.
@@ -70,6 +63,11 @@ MatrixInputs<Tensor> read_regrouped(const QuantizedLayer& layer, const GroupedLa
       if (format.family == Family::fp8 && has_nan_code(next, columns))
         std::ranges::fill(table, 0xFF);
       gather_elements(table.data(), scale_size, from.groups, out.scales);
+      if (stored.row_factors) {
+        const float factor =
+            has_nan_code(table.data(), stored.groups) ? NAN : stored.row_factors(row);
+        std::memcpy(out.nested_scales, &factor, sizeof(factor));
+      }
       if (stored.offsets) {
         stored.offsets(row, table.data());
         gather_elements(table.data(), offset_size, from.groups, out.offsets);
@@ -90,7 +88,8 @@ QuantizedLayer with_regular_groups(GroupedLayer layer, const Shape& shape) {
   layer.group_of = std::vector<std::int32_t>();
   std::vector<std::int64_t> lengths(members.size());
   std::ranges::transform(members, lengths.begin(), std::ranges::ssize);
-  const std::int64_t group = layer.format.group = cheapest_group(lengths, layer.format.bits);
+  if (!layer.row_factors) layer.format.group = cheapest_group(lengths, layer.format.bits);
+  const std::int64_t group = layer.format.group;
 
   Regrouping from;
   for (std::size_t old = 0; old < members.size(); ++old) {
@@ -120,9 +119,11 @@ StoredTensor LayerTensors::get(const char* suffix, std::initializer_list<std::st
       dtypes, [&](std::string_view name) { return equal_ignoring_case(name, entry.dtype_name); });
   if (dtype == dtypes.end())
     reject(suffix, concat(dtypes.size() > 1 ? "one of " : "", join(dtypes)));
-  // MLX stacks the matrices of experts.
-  const Shape flat =
-      entry.shape.rank() == 3 ? Shape{entry.shape.rows(), entry.shape.columns()} : entry.shape;
+  Shape flat = entry.shape;
+  if (flat.rank() == 3)
+    flat = {flat.rows(), flat.columns()};  // MLX stacks the matrices of experts.
+  if (flat.rank() == 4 && flat[1] == 1 && flat[3] == 1)
+    flat = {flat[0], flat[2]};  // ModelOpt's blocks.
   if (shape && flat != *shape) reject(suffix, concat("of shape ", *shape));
   const Tensor bytes = checkpoint_.bytes(name_ + suffix);
   const std::int64_t size = entry.dtype ? size_of(*entry.dtype) : *dtype == "U32" ? 4 : 1;

@@ -1,7 +1,7 @@
-// What GPTQ, AWQ, compressed-tensors, FP8 and MLX have in common. A layer is a few tensors of a
-// safetensors checkpoint: codes, and a scale and perhaps an offset for each group of a row. Whether
-// a layer is quantized, and to how many bits, is read from those tensors, so no list of modules or
-// pattern in a config has to be matched.
+// What GPTQ, AWQ, compressed-tensors, FP8, ModelOpt and MLX have in common. A layer is a few
+// tensors of a safetensors checkpoint: codes, and a scale and perhaps an offset for each group of a
+// row. Whether a layer is quantized, and to how many bits, is read from those tensors, so no list
+// of modules or pattern in a config has to be matched.
 #pragma once
 
 #include <optional>
@@ -25,6 +25,8 @@ struct GroupedLayer {
   ReadCodes codes;
   ReadGroups scales;
   ReadGroups offsets;
+  /// For `ScaleStorage::fp8`.
+  std::function<float(std::int64_t row)> row_factors;
   std::int64_t groups = 1;
   /// For each column. Groups may have any length, and need not be neighbours.
   std::vector<std::int32_t> group_of;
@@ -95,10 +97,13 @@ ReadGroups table_reader(const StoredTensor& table, const TableLayout& layout);
 void check_gptq(const Json& settings);
 void check_awq(const Json& settings);
 void check_compressed_tensors(const Json& settings);
+void check_modelopt(const Json& settings);
+void check_auto_round(const Json& settings);
 void check_mlx(const Json& settings);
 std::optional<GroupedLayer> read_gptq(const LayerTensors& layer);
 std::optional<GroupedLayer> read_awq(const LayerTensors& layer);
-/// Also for transformers' FP8.
+std::optional<GroupedLayer> read_auto_round(const LayerTensors& layer);
+/// Also for transformers' FP8, and ModelOpt.
 std::optional<GroupedLayer> read_compressed_tensors(const LayerTensors& layer);
 std::optional<GroupedLayer> read_mlx(const LayerTensors& layer);
 

@@ -15,14 +15,34 @@ void write_nibbles(const std::uint8_t* __restrict codes, std::int64_t count,
     out[i] = static_cast<std::uint8_t>(codes[2 * i] << 4 | codes[2 * i + 1]);
 }
 
+void write_digits(const std::uint8_t* __restrict codes, std::int64_t count,
+                  std::uint8_t* __restrict out) {
+  const auto quad = [&](std::ptrdiff_t number) {
+    return load_unaligned<std::uint32_t>(codes + 4 * number);
+  };
+  for (; count > 0; count -= TernaryCodes::kRun, codes += TernaryCodes::kRun) {
+    for (int word = 0; word < 3; ++word) {
+      // Four numbers below 243, a byte each.
+      std::uint32_t numbers = 0;
+      for (int i = 0; i < 4; ++i) numbers = 3 * numbers + quad(4 * word + i);
+      numbers = 3 * numbers + quad(12 + word);
+      for (int shift = 0; shift < 32; shift += 8)
+        *out++ = static_cast<std::uint8_t>(((numbers >> shift & 255) * 256 + 242) / 243);
+    }
+    *out++ =
+        static_cast<std::uint8_t>(codes[60] | codes[61] << 2 | codes[62] << 4 | codes[63] << 6);
+  }
+}
+
 using WriteCodes = void (*)(const std::uint8_t* codes, std::int64_t count, std::uint8_t* out);
 
-/// Null if a byte for each code is the stored form already.
+/// Null if the reader writes the stored form itself.
 WriteCodes code_writer(const WeightFormat& format) {
   using ops::write_planes;
-  constexpr std::array<WriteCodes, 9> kByBits{nullptr,         nullptr,         write_planes<2>,
+  constexpr std::array<WriteCodes, 9> kByBits{nullptr,         write_planes<1>, write_planes<2>,
                                               write_planes<3>, write_planes<4>, write_planes<5>,
                                               write_planes<6>, nullptr,         write_planes<8>};
+  if (format.family == Family::ternary) return write_digits;
   if (format.family == Family::affine) return kByBits.at(static_cast<std::size_t>(format.bits));
   return format.family == Family::lookup ? write_nibbles : nullptr;
 }
@@ -63,6 +83,13 @@ MatrixInputs<Tensor> rearrange(const QuantizedLayer& layer,
     }
   });
   return result;
+}
+
+bool has_nan_code(const std::uint8_t* codes, std::int64_t count) {
+  std::uint8_t largest = 0;
+  for (std::int64_t i = 0; i < count; ++i)
+    largest = std::max(largest, static_cast<std::uint8_t>(codes[i] | 0x80));
+  return largest == 0xFF;
 }
 
 void unpack_stream(const std::uint8_t* stream, int bits, std::span<std::uint8_t> codes) {

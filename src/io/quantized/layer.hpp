@@ -31,7 +31,11 @@ inline constexpr WeightFormat kMxfp4{
     Family::lookup,       4, 32,
     ScaleStorage::powers, 2, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
 
-/// Where a reader writes one row of a matrix. Each code takes a byte, and the rest is as stored.
+/// The same in groups of 16, whose scales are 8-bit floats.
+inline constexpr WeightFormat kNvfp4{Family::lookup, 4, 16, ScaleStorage::fp8, 2, kMxfp4.codebook};
+
+/// Where a reader writes one row of a matrix. Each code takes a byte, except in the family
+/// `vectors`, and the rest is as stored.
 using RowOut = MatrixInputs<std::uint8_t*>;
 
 /// Rows are read so many at a time, since some files keep the rows of a column together.
@@ -53,6 +57,9 @@ constexpr std::uint64_t spread_to_bytes(std::uint64_t fields, int bits) {
   halve(bits, 8, 0x1'0001'0001'0001);
   return fields;
 }
+
+/// Two codes of FP8 are NaN, which the family `fp8` lacks. A reader makes their row's scales NaN.
+bool has_nan_code(const std::uint8_t* codes, std::int64_t count);
 
 /// Fills `codes` from a little-endian stream of fields of `bits` bits.
 void unpack_stream(const std::uint8_t* stream, int bits, std::span<std::uint8_t> codes);

@@ -23,6 +23,8 @@ constexpr std::array kMethods{
               read_compressed_tensors},
     MethodRow{"fp8", Method::fp8, nullptr, read_compressed_tensors},
     MethodRow{"fbgemm_fp8", Method::fp8, nullptr, read_compressed_tensors},
+    MethodRow{"modelopt", Method::modelopt, check_modelopt, read_compressed_tensors},
+    MethodRow{"auto-round", Method::auto_round, check_auto_round, read_auto_round},
     MethodRow{"mlx", Method::mlx, check_mlx, read_mlx},
     MethodRow{"mxfp4", Method::mxfp4},  // Only experts are stored so.
 };
@@ -31,6 +33,7 @@ constexpr std::array kMethods{
 std::string stated_method(const Json& settings) {
   if (settings["quant_method"]) return settings["quant_method"].string();
   if (settings["load_in_4bit"] || settings["load_in_8bit"]) return "bitsandbytes";
+  if (settings["quant_algo"]) return "modelopt";
   if (settings["w_bit"]) return "awq";
   if (settings["desc_act"] || settings["damp_percent"]) return "gptq";
   return settings["bits"] && settings["group_size"] ? "mlx" : "";
@@ -73,7 +76,7 @@ std::optional<QuantizedLayer> read_quantized(const Checkpoint& checkpoint, const
   if (!has_layer(checkpoint, name)) return std::nullopt;
   if (const GgufModel* gguf = checkpoint.gguf()) {
     checkpoint.expect_shape(name + ".weight", shape);
-    return gguf->layer(name + ".weight");
+    return gguf->tensors().at(name + ".weight").matrix();
   }
   const auto read =
       checkpoint.quantization() ? find_method(checkpoint.quantization()).read : nullptr;

@@ -16,6 +16,8 @@ enum class Method : std::uint8_t {
   awq,
   compressed_tensors,
   fp8,
+  modelopt,
+  auto_round,
   mlx,
   mxfp4
 };

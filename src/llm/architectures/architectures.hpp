@@ -53,6 +53,8 @@ inline constexpr std::array kArchitectures{
     Architecture{"phi3", "Phi3ForCausalLM", build_phi3},
     Architecture{"smollm3", "SmolLM3ForCausalLM", build_smollm3},
     Architecture{"qwen3", "Qwen3Model", build_qwen3, false, Task::embedding},
+    Architecture{"qwen3", "Qwen3ForSequenceClassification", build_qwen3, false,
+                 Task::classification},
     Architecture{"bert", "BertModel", build_bert, false, Task::embedding},
     Architecture{"bert", "BertForMaskedLM", build_bert, false, Task::embedding},
     Architecture{"bert", "BertForSequenceClassification", build_bert, false, Task::classification},

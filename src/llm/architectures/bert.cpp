@@ -65,13 +65,13 @@ void build_encoder(ModelBuilder& b, const BertNames& names) {
   }
 
   if (info.task == Task::classification) {
-    const std::int64_t labels = config["id2label"] ? std::ssize(config["id2label"].members())
-                                                   : config.size("num_labels", 2);
     x = b.linear(x,
                  {.name = names.pooler, .outputs = width, .bias = true, .stays_as_stored = true});
     x = b.add(ops::SoftCap{.cap = 1}, {x});  // tanh
-    x = b.linear(
-        x, {.name = names.classifier, .outputs = labels, .bias = true, .stays_as_stored = true});
+    x = b.linear(x, {.name = names.classifier,
+                     .outputs = config.label_count(),
+                     .bias = true,
+                     .stays_as_stored = true});
   }
   b.head(x, tokens);
 }

@@ -190,7 +190,10 @@ void Decoder::build_like_llama(const std::function<AttentionStyle(std::int64_t)>
                             : mlp(h, layer + "mlp", config.size("intermediate_size"),
                                   config["mlp_bias"].boolean(false)));
   }
-  b.head(norm(x, b.prefix() + "norm"), tokens);
+  x = norm(x, b.prefix() + "norm");
+  if (b.info().task == Task::classification)
+    x = b.linear(x, {.name = "score", .outputs = config.label_count(), .stays_as_stored = true});
+  b.head(x, tokens);
 }
 
 }  // namespace anybit::llm

@@ -24,11 +24,30 @@ std::vector<WeightFormat> formats_to_try() {
     wide.scale_storage = storage;
     formats.push_back(wide);
   }
+  // NVFP4's, whose sums 16 bits hold.
+  formats.push_back({Family::lookup,
+                     4,
+                     16,
+                     ScaleStorage::fp8,
+                     2,
+                     {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}});
+  // Codebooks on both sides of that limit.
+  WeightFormat shared{Family::vectors, 0, 0, ScaleStorage::nibbles, 8};
+  for (const int bits : VectorCodes::kBits) {
+    shared.bits = bits;
+    shared.group = bits % 4 == 0 ? 32 : 16;
+    for (std::size_t i = 0; i < 16; ++i)
+      shared.codebook[i] =
+          static_cast<float>((static_cast<int>(i * 7 % 16) - 7) * (bits % 3 == 0 ? 1 : 7));
+    formats.push_back(shared);
+  }
+  formats.push_back({Family::ternary, TernaryCodes::kBits, 256, {}, 1, {-1, 0, 1, 2}});
   for (const std::int64_t group : {0, 32, 128}) formats.push_back({Family::fp8, 8, group, {}, 256});
   const auto affine = [&](std::int64_t bits, std::int64_t group, ScaleStorage scales,
                           OffsetStorage offsets) {
     formats.push_back({Family::affine, bits, group, scales, 1, {}, offsets});
   };
+  affine(1, 128, ScaleStorage::plain, OffsetStorage::plain);
   affine(2, 16, ScaleStorage::two_level, OffsetStorage::shared);
   affine(2, 128, ScaleStorage::plain, OffsetStorage::plain);
   affine(3, 16, ScaleStorage::two_level, OffsetStorage::middle);
@@ -56,8 +75,9 @@ struct Layer {
 std::vector<Tensor> random_matrix(Cases& cases, const WeightFormat& format, const Shape& shape) {
   const DType floats = cases.coin() ? DType::f32 : cases.pick(kFloatTypes);
   // About what makes a weight 1, so that no product leaves the range of f16.
-  const double size =
-      std::ldexp(format.unit, -static_cast<int>(format.bits == 4 ? 2 : format.bits));
+  const std::int64_t code_bits =
+      format.family == Family::ternary ? 0 : std::min<std::int64_t>(format.bits, 8);
+  const double size = std::ldexp(format.unit, -static_cast<int>(code_bits == 4 ? 2 : code_bits));
   const auto random = [&](const std::optional<TensorType>& type, double deviation) {
     if (!type) return Tensor();
     if (is_floating(type->dtype)) return cases.normal(type->dtype, type->shape, deviation);
@@ -65,7 +85,8 @@ std::vector<Tensor> random_matrix(Cases& cases, const WeightFormat& format, cons
     return cases.uniform(type->dtype, type->shape, least, least + 255);
   };
   const auto types = ops::storage_types(format, shape, floats);
-  const bool two_level = format.scale_storage == ScaleStorage::two_level;
+  const bool two_level =
+      format.scale_storage == ScaleStorage::two_level || format.scale_storage == ScaleStorage::fp8;
   MatrixInputs<Tensor> m{random(types.codes, 1),
                          random(types.scales, size),
                          random(types.nested_scales, two_level ? size / 64 : size),
@@ -85,8 +106,7 @@ std::vector<Tensor> random_matrix(Cases& cases, const WeightFormat& format, cons
 
 /// The next depth that the format takes.
 std::int64_t depth_for(const WeightFormat& format, std::int64_t depth) {
-  if (format.scale_storage != ScaleStorage::two_level) return depth;
-  return ceil_div(depth, kTwoLevelSpan) * kTwoLevelSpan;
+  return ceil_div(depth, format.row_multiple()) * format.row_multiple();
 }
 
 Layer random_layer(Cases& cases, ops::QuantizedMatmul op, std::int64_t width, std::int64_t depth) {

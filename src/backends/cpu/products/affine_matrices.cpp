@@ -132,7 +132,7 @@ std::unique_ptr<Matrix> matrix_of_bits(const ops::QuantizedMatmul& op,
 }  // namespace
 
 std::unique_ptr<Matrix> affine_matrix(const ops::QuantizedMatmul& op, Extensions extensions) {
-  return matrix_of_bits<2, 3, 4, 5, 6, 8>(op, extensions);
+  return matrix_of_bits<1, 2, 3, 4, 5, 6, 8>(op, extensions);
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

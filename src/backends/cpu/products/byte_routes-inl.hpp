@@ -220,6 +220,15 @@ struct ShortSumRoute : ByteRoute {
     return multiply_add_pairs(sum, hn::Set(di16, 1), more);
   }
 };
+
+/// For weights below 128 whose groups ShortSumRoute does not hold: it widens after each step.
+struct WideningRoute : ByteRoute {
+  static constexpr int kTileRows = ShortSumRoute::kTileRows;
+
+  static HWY_INLINE Sum step(Operand w, const Chunk& x, int i, Sum sum) {
+    return multiply_add_pairs(multiply_byte_pairs(w, quad(x, i)), hn::Set(di16, 1), sum);
+  }
+};
 #endif
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

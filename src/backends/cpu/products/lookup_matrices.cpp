@@ -26,7 +26,11 @@ std::unique_ptr<Matrix> integer_matrix(const ops::QuantizedMatmul& op, float lim
   const auto is_rounded = [&](float entry) { return std::rint(entry * factor) != entry * factor; };
   if (limit < 128 && std::ranges::any_of(entries, is_rounded)) factor = limit / largest;
   for (float& entry : entries) entry *= factor;
-  return make_matrix(op, F(entries), op.format.unit * factor, added);
+  if constexpr (kMultipliesBytes<typename F::Arithmetic>) {
+    return make_matrix(op, F(entries, added), op.format.unit * factor, added);
+  } else {
+    return make_matrix(op, F(entries), op.format.unit * factor);
+  }
 }
 
 }  // namespace
@@ -35,7 +39,17 @@ std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op,
                                       [[maybe_unused]] Extensions extensions) {
 #if ANYBIT_BYTE_PRODUCTS
   if (op.precision == Precision::fastest && extensions.dot_products)
-    return integer_matrix<ByteNibbles>(op, ByteRoute::kLimit, kByteOffset);
+    return integer_matrix<ByteNibbles<ByteRoute>>(op, ByteRoute::kLimit, kByteOffset);
+#endif
+#if ANYBIT_SHORT_SUMS
+  // Such as the 4-bit floats.
+  const Codebook& entries = op.format.codebook;
+  const auto is_small = [](float entry) {
+    return entry == std::rint(entry) && std::fabs(entry) <= 16;
+  };
+  if (op.precision == Precision::fastest && std::ranges::all_of(entries, is_small) &&
+      ShortSumRoute::holds(grouping_of(op, 16)))
+    return make_matrix(op, ByteNibbles<ShortSumRoute>(entries, 16), op.format.unit, 16);
 #endif
   if (op.precision != Precision::exact) {
 #if ANYBIT_NEON

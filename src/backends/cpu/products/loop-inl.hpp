@@ -33,6 +33,8 @@ struct BrickRun {
   /// At least 1. It may reach past the task's end.
   std::int64_t count = 1;
   Scales scales = {};
+  /// For the family `vectors`.
+  const std::byte* grid = nullptr;
 
   /// What to prefetch, whether or not anything is upcoming.
   const Word* ahead() const {

@@ -45,9 +45,10 @@ Preparer preparer_of(const Grouping& grouping = {}) {
   return {sizeof(typename R::Chunk), WithGroups<R> ? grouping : Grouping{}, prepare_floats<R>};
 }
 
-/// For a product whose decoded weights are `added` more than its codes.
+/// For a product whose decoded weights are `added` more than its codes, or than the entries of its
+/// codebook.
 inline Grouping grouping_of(const ops::QuantizedMatmul& op, int added = 0) {
-  const int centre = 1 << op.format.bits >> 1;
+  const int centre = op.format.family == Family::affine ? 1 << op.format.bits >> 1 : added;
   const bool centred = op.format.offset_storage == OffsetStorage::middle;
   return {Scales{.shift = SpanScales::shift_of(op)}.cuts(), added + (centred ? centre : 0), centre};
 }
@@ -62,9 +63,9 @@ class Matrix {
   /// Its dtype is that of the packed scales.
   Tensor pack(const StoredMatrix& stored) const;
 
-  /// One task, from either form.
-  void multiply(const Tensor& packed, const Task& task, const std::byte* prepared,
-                Word* totals) const;
+  /// One task, from either form. The grid of `vectors` is never packed.
+  void multiply(const Tensor& packed, const Tensor& grid, const Task& task,
+                const std::byte* prepared, Word* totals) const;
   void multiply(const StoredMatrix& stored, const Task& task, const std::byte* prepared,
                 Word* totals) const;
 
@@ -73,15 +74,15 @@ class Matrix {
   using Packer =
       FunctionRef<void(std::int64_t panel, std::int64_t brick, std::int64_t count, Word* out)>;
 
-  /// If it `keeps_words`, the stored codes are a matrix of the format's words, with a row for each
-  /// column of the output.
+  /// If it `keeps_words`, the stored codes have a row for each column of the output, with
+  /// `column_bytes` for each brick.
   template <Format F>
   Matrix(const ops::QuantizedMatmul& op, const F& /*format*/, const SpanScales& scales,
-         bool keeps_words)
+         bool keeps_words, std::int64_t column_bytes = F::kWords * std::int64_t{sizeof(Word)})
       : scales_(scales),
         width_(op.width()),
         bricks_(ceil_div(op.depth(), kBrickDepth)),
-        words_(F::kWords),
+        column_bytes_(column_bytes),
         together_(kPackedTogether<F>),
         keeps_words_(keeps_words),
         multiplies_bytes_(kMultipliesBytes<typename F::Arithmetic>) {}
@@ -90,16 +91,16 @@ class Matrix {
   virtual void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
                                Word* totals) const = 0;
   std::int64_t width() const { return width_; }
+  std::int64_t brick_bytes() const { return column_bytes_ * kPanel; }
 
  private:
-  std::int64_t brick_bytes() const { return words_ * kPanel * std::int64_t{sizeof(Word)}; }
   /// Of one packed panel.
   std::int64_t panel_bytes(DType dtype) const;
 
   SpanScales scales_;
   std::int64_t width_;
   std::int64_t bricks_;
-  std::int64_t words_;
+  std::int64_t column_bytes_;
   std::int64_t together_;
   bool keeps_words_;
   bool multiplies_bytes_;
@@ -142,12 +143,13 @@ std::unique_ptr<Matrix> make_matrix(const ops::QuantizedMatmul& op, const F& for
 
 /// One function for each family, in a file of its name. They take only forward products, and
 /// `lookup_matrix` only those in which no row of scales would lie across two groups. `byte_matrix`
-/// is for `fp8` too. Where bytes would be no faster than 16 bits, `fastest` takes the route of
-/// `fast`.
+/// is for `fp8` too, and `expanding_matrix` for `vectors` and `ternary`. Where bytes would be no
+/// faster than 16 bits, `fastest` takes the route of `fast`.
 std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype);
 std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
 std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
 std::unique_ptr<Matrix> affine_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
+std::unique_ptr<Matrix> expanding_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
 /// Any other product: each brick is dequantized to f32 first.
 std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op, DType codes);
 

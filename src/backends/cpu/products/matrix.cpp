@@ -33,7 +33,7 @@ Tensor Matrix::pack(const StoredMatrix& stored) const {
         out += count * brick_bytes();
       }
     };
-    parallel_for(panels, grain_for(bricks_ * words_ * kPanel),
+    parallel_for(panels, grain_for(bricks_ * brick_bytes() / 4),
                  [&](std::int64_t begin, std::int64_t end) {
                    for (std::int64_t panel = begin; panel < end; ++panel) pack_panel(panel);
                  });
@@ -41,8 +41,8 @@ Tensor Matrix::pack(const StoredMatrix& stored) const {
   return packed;
 }
 
-void Matrix::multiply(const Tensor& packed, const Task& task, const std::byte* prepared,
-                      Word* totals) const {
+void Matrix::multiply(const Tensor& packed, const Tensor& grid, const Task& task,
+                      const std::byte* prepared, Word* totals) const {
   /// How far ahead of the arithmetic the weights are fetched.
   constexpr std::int64_t kAhead = std::max<std::int64_t>(4096, 128 * kPanel);
   const DType dtype = packed.dtype();
@@ -62,7 +62,7 @@ void Matrix::multiply(const Tensor& packed, const Task& task, const std::byte* p
       prefetch_here(line + kAhead);
     words += skipped * brick_bytes();
     return BrickRun{reinterpret_cast<const Word*>(words), followed ? words + kAhead : nullptr,
-                    kSpanBricks - skipped, scales_.widen(scales, dtype, span, widened)};
+                    kSpanBricks - skipped, scales_.widen(scales, dtype, span, widened), grid.raw()};
   };
   multiply_bricks(source, task, prepared, totals);
 }
@@ -81,8 +81,9 @@ void Matrix::multiply(const StoredMatrix& stored, const Task& task, const std::b
       const std::int64_t count = std::min(together_ - (brick & (together_ - 1)), bricks_ - brick);
       packer(task.panel, brick, count, words);
       scales_.pack(stored, dtype, task.panel, span, scales);
-      return BrickRun{words, keeps_words_ ? rows.upcoming(task.panel, brick, words_) : nullptr,
-                      count, scales_.widen(scales, dtype, span, widened)};
+      return BrickRun{words,
+                      keeps_words_ ? rows.upcoming(task.panel, brick, column_bytes_) : nullptr,
+                      count, scales_.widen(scales, dtype, span, widened), stored.nested_code.raw()};
     };
     multiply_bricks(source, task, prepared, totals);
   });

@@ -128,14 +128,34 @@ struct FastNibbles : ShortNibbles<IntegerRoute> {
       : ShortNibbles(short_codebook(values, [](float value) { return std::lrint(value); })) {}
 };
 
-#if ANYBIT_BYTE_PRODUCTS
-/// As bytes: `fastest`. The values must be within ByteRoute::kLimit.
-class ByteNibbles : public FormatBase<ByteRoute, kBrickDepth / 8, true> {
+/// Words with four codes in the low nibbles of their bytes, and the next four in the high ones.
+/// They are looked up as the bytes that F reads. The values must fit those once `added` to.
+template <Format F>
+class QuadNibbles : public FormatBase<typename F::Arithmetic, kBrickDepth / 8, true> {
  public:
-  explicit ByteNibbles(const Codebook& values) {
+  static constexpr int kParts = 2;
+
+  QuadNibbles(const Codebook& values, int added) {
     for (std::size_t i = 0; i < table_.size(); ++i)
-      table_[i] = static_cast<std::uint8_t>(std::lrint(values[i]) + kByteOffset);
+      table_[i] = static_cast<std::uint8_t>(std::lrint(values[i]) + added);
   }
+
+  HWY_INLINE auto decode(Floats words, int part) const {
+    const auto codes = hn::BitCast(du16, words);
+    const Bytes nibbles = hn::BitCast(du8, part == 0 ? codes : hn::ShiftRight<4>(codes));
+    return F::decode(
+        hn::BitCast(df, look_up_low_nibbles(hn::LoadDup128(du8, table_.data()), nibbles)), 0);
+  }
+
+ private:
+  alignas(16) std::array<std::uint8_t, 16> table_{};
+};
+
+#if ANYBIT_BYTE_PRODUCTS
+/// As bytes: `fastest`.
+template <Route R>
+struct ByteNibbles : QuadNibbles<Decoded<R>> {
+  using QuadNibbles<Decoded<R>>::QuadNibbles;
 
   /// The first four codes in the low nibbles, and the others in the high ones.
   static HWY_INLINE Floats arrange(Floats words) {
@@ -149,15 +169,6 @@ class ByteNibbles : public FormatBase<ByteRoute, kBrickDepth / 8, true> {
     const auto high = hn::Or(only(hn::ShiftLeft<8>(v), 0xF00), only(hn::ShiftLeft<4>(v), 0xF000));
     return hn::BitCast(df, hn::Or(low, high));
   }
-  HWY_INLINE std::array<Ints, 2> decode(Floats words, int /*part*/) const {
-    const Bytes table = hn::LoadDup128(du8, table_.data());
-    const Bytes bytes = hn::BitCast(du8, words);
-    return {hn::BitCast(di32, hn::TableLookupBytes(table, low_nibbles(bytes))),
-            hn::BitCast(di32, hn::TableLookupBytes(table, high_nibbles(bytes)))};
-  }
-
- private:
-  alignas(16) std::array<std::uint8_t, 16> table_{};
 };
 #endif
 

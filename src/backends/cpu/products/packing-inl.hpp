@@ -34,7 +34,13 @@ template <int kWords, class Take>
 HWY_INLINE void transpose_words(const std::uint8_t* first_row, std::int64_t stride,
                                 const Take& take) {
   const hn::ScalableTag<std::uint64_t> d64;
-  for (int next = 0; next < kWords; next += 4) {
+  for (int word = 0; kWords < 4 && word < kWords; ++word) {
+    Word lanes[kLanes];
+    for (std::int64_t i = 0; i < kLanes; ++i)
+      std::memcpy(lanes + i, first_row + i * stride + std::ptrdiff_t{4} * word, sizeof(Word));
+    take(word, hn::LoadU(df, lanes));
+  }
+  for (int next = 0; kWords >= 4 && next < kWords; next += 4) {
     const int word = std::min(next, kWords - 4);  // The last four may overlap those before.
     const std::uint8_t* rows = first_row + std::ptrdiff_t{4} * word;
     const Ints a = hn::BitCast(di32, gather_blocks(du8, rows, 4 * stride));
@@ -104,9 +110,9 @@ struct StoredRows {
 
   /// A panel reads many rows at once, more streams than the hardware follows. But its rows are
   /// adjacent, so the next panel can be fetched as one stream, if the cache can hold it.
-  const void* upcoming(std::int64_t panel, std::int64_t brick, std::int64_t words) const {
-    const std::int64_t offset = ((panel + 1) * row_bytes + brick * 4 * words) * kPanel;
-    const bool inside = offset + kSpanBricks * 4 * words * kPanel <= rows * row_bytes;
+  const void* upcoming(std::int64_t panel, std::int64_t brick, std::int64_t bytes) const {
+    const std::int64_t offset = ((panel + 1) * row_bytes + brick * bytes) * kPanel;
+    const bool inside = offset + kSpanBricks * bytes * kPanel <= rows * row_bytes;
     return panel_fits_cache() && inside ? data + offset : nullptr;
   }
 

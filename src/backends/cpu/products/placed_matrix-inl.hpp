@@ -24,6 +24,7 @@ inline std::unique_ptr<Matrix> matrix_for(const ops::QuantizedMatmul& op, DType 
   if (op.backward) return dequantizing_matrix(op, codes);
   if (format.family == Family::floats) return float_matrix(op, codes);
   if (format.family == Family::affine) return affine_matrix(op, extensions);
+  if (format.codes_share_bits()) return expanding_matrix(op, extensions);
   if (format.family != Family::lookup) return byte_matrix(op, extensions);
   const bool regular = op.depth() % std::min(format.group, kBrickDepth) == 0;
   return regular ? lookup_matrix(op, extensions) : dequantizing_matrix(op, codes);
@@ -45,6 +46,7 @@ class PlacedMatrix {
     std::vector<std::size_t> given;
     for (const std::size_t input : in_order(at)) {
       if (input >= request.inputs.size() || !request.inputs[input]) continue;
+      if (op.format.family == Family::vectors && input == at.nested_code) continue;
       if (request.constant(input) == nullptr) return;
       given.push_back(input);
     }
@@ -66,8 +68,10 @@ class PlacedMatrix {
   }
   void multiply(const KernelArgs& args, const Task& task, const std::byte* prepared,
                 Word* totals) const {
-    if (packed_) return matrix_->multiply(*packed_, task, prepared, totals);
-    matrix_->multiply(ops::matrix_at(args.inputs, at_), task, prepared, totals);
+    if (!packed_)
+      return matrix_->multiply(ops::matrix_at(args.inputs, at_), task, prepared, totals);
+    matrix_->multiply(*packed_, ops::tensor_at(args.inputs, at_.nested_code), task, prepared,
+                      totals);
   }
 
  private:

@@ -2,9 +2,9 @@
 // as they were stored, and become floats only for the span at hand. They are up to four tables,
 // each with kPanel columns:
 //
-//   scales          a row for each group
+//   scales          a row for each group; of nibbles, for every two
 //   offsets         the same, if any are stored
-//   nested_scales   one row of f16, for two-level scales
+//   nested_scales   one row of f16, for two-level scales; or of f32, for those in fp8
 //   nested_offset   the same for two-level offsets
 //
 // A table of scales in f32 is used where it lies.
@@ -42,7 +42,9 @@ class SpanScales {
   DType narrowest_dtype_for(const StoredMatrix& in) const;
 
   std::int64_t bytes(DType dtype, std::int64_t span) const {
-    return (rows(span) * (size_of(dtype) + offset_bytes(dtype)) + upper_level_bytes_) * kPanel;
+    return (scale_bytes(dtype, rows(span)) + rows(span) * offset_bytes(dtype) +
+            upper_level_bytes_) *
+           kPanel;
   }
   /// Past an edge of the matrix they are zero.
   void pack(const StoredMatrix& in, DType dtype, std::int64_t panel, std::int64_t span,
@@ -56,6 +58,10 @@ class SpanScales {
         std::clamp<std::int64_t>(padded_depth_ - span * kSpanDepth, 0, kSpanDepth);
     return (depth + (1 << shift_) - 1) >> shift_;
   }
+  /// Of one column.
+  std::int64_t scale_bytes(DType dtype, std::int64_t rows) const {
+    return format_.scale_storage == ScaleStorage::nibbles ? rows / 2 : rows * size_of(dtype);
+  }
   std::int64_t offset_bytes(DType dtype) const {
     if (format_.offset_storage == OffsetStorage::plain) return size_of(dtype);
     return format_.offset_storage == OffsetStorage::zero_points ||
@@ -65,6 +71,8 @@ class SpanScales {
   }
   void pack_floats(const StoredMatrix& in, std::int64_t panel, std::int64_t span, float factor,
                    float* out) const;
+  void pack_nibbles(const Tensor& stored, std::int64_t panel, std::int64_t span,
+                    std::byte* out) const;
   template <class T, class Read>
   void pack_table(std::int64_t panel, std::int64_t span, T* out, const Read& read) const;
   void widen_scales(const std::byte* packed, DType dtype, std::int64_t rows, float* out) const;

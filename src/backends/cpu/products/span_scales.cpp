@@ -39,18 +39,42 @@ HWY_INLINE void fill_table(std::int64_t rows, float* HWY_RESTRICT out, const Val
   }
 }
 
-/// A table of whole numbers, times a row of f16 and `factor`.
-template <class Number>
+/// A table of numbers, times a row of T and `factor`.
+template <class T = Float16, class Number>
 HWY_INLINE void fill_two_levels(std::int64_t rows, const std::byte* upper_level, float factor,
                                 float* out, const Number& number) {
   Floats upper[kPanelVectors];
   ANYBIT_UNROLL(4)
   for (std::int64_t v = 0; v < kPanelVectors; ++v)
-    upper[v] = hn::Mul(load_floats(reinterpret_cast<const Float16*>(upper_level) + v * kLanes),
-                       splat(factor));
+    upper[v] =
+        hn::Mul(load_floats(reinterpret_cast<const T*>(upper_level) + v * kLanes), splat(factor));
   fill_table(rows, out, [&](std::int64_t i, std::int64_t lane) HWY_ATTR {
-    return hn::Mul(hn::ConvertTo(df, number(i)), upper[lane / kLanes]);
+    if constexpr (std::is_same_v<decltype(number(i)), Ints>) {
+      return hn::Mul(hn::ConvertTo(df, number(i)), upper[lane / kLanes]);
+    } else {
+      return hn::Mul(number(i), upper[lane / kLanes]);
+    }
   });
+}
+
+/// The same for nibbles, whose bytes give two rows each.
+HWY_INLINE void fill_from_nibbles(std::int64_t rows, const std::byte* table, float factor,
+                                  float* HWY_RESTRICT out) {
+  const auto* bytes = reinterpret_cast<const std::uint8_t*>(table);
+  const auto* upper_level = reinterpret_cast<const Float16*>(table + rows / 2 * kPanel);
+  ANYBIT_UNROLL(4)
+  for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
+    const Floats once = hn::Mul(load_floats(upper_level + lane), splat(factor));
+    const Floats twice = hn::Add(once, once);
+    HWY_UNROLL(1)
+    for (std::int64_t i = 0; i < rows / 2 * kPanel; i += kPanel) {
+      const Ints both = load_widened(bytes + i + lane);
+      const Floats low = hn::ConvertTo(df, hn::And(both, splat_int(15)));
+      const Floats high = hn::ConvertTo(df, hn::ShiftRight<4>(both));
+      hn::Store(hn::MulAdd(low, twice, once), df, out + 2 * i + lane);
+      hn::Store(hn::MulAdd(high, twice, once), df, out + 2 * i + kPanel + lane);
+    }
+  }
 }
 
 template <class T>
@@ -79,7 +103,8 @@ SpanScales::SpanScales(const ops::QuantizedMatmul& op, float unit)
       width_(op.width()),
       depth_(op.depth()),
       padded_depth_(ceil_div(depth_, kBrickDepth) * kBrickDepth),
-      upper_level_bytes_((format_.scale_storage == ScaleStorage::two_level ? 2 : 0) +
+      upper_level_bytes_((format_.has_two_level_scales() ? 2 : 0) +
+                         (format_.scale_storage == ScaleStorage::fp8 ? 4 : 0) +
                          (format_.has_two_level_offsets() ? 2 : 0)),
       shift_(shift_of(op)),
       factor_(1 / unit) {}
@@ -141,6 +166,16 @@ void SpanScales::pack_floats(const StoredMatrix& in, std::int64_t panel, std::in
   }
 }
 
+void SpanScales::pack_nibbles(const Tensor& stored, std::int64_t panel, std::int64_t span,
+                              std::byte* out) const {
+  const std::int64_t count = rows(span) / 2;
+  for (std::int64_t column = 0, row = panel * kPanel; column < kPanel; ++column, ++row) {
+    const std::int64_t first = (row * (depth_ / kSpanDepth) + span) * count;
+    for (std::int64_t i = 0; i < count; ++i)
+      out[i * kPanel + column] = row < width_ ? stored.raw()[first + i] : std::byte{};
+  }
+}
+
 void SpanScales::pack(const StoredMatrix& in, DType dtype, std::int64_t panel, std::int64_t span,
                       std::byte* out) const {
   if (!in.scales.defined()) return;
@@ -156,6 +191,8 @@ void SpanScales::pack(const StoredMatrix& in, DType dtype, std::int64_t panel, s
   };
   if (dtype == DType::f32) {
     pack_floats(in, panel, span, factor_, reinterpret_cast<float*>(out));
+  } else if (format_.scale_storage == ScaleStorage::nibbles) {
+    pack_nibbles(in.scales, panel, span, out);
   } else if (dtype == in.scales.dtype()) {
     copy_table(in.scales, out);
   } else {
@@ -164,11 +201,16 @@ void SpanScales::pack(const StoredMatrix& in, DType dtype, std::int64_t panel, s
     visit_floating(dtype,
                    [&]<class T>(T) { convert_floats(wide, count, reinterpret_cast<T*>(out)); });
   }
-  out += count * size_of(dtype);
+  out += scale_bytes(dtype, rows(span)) * kPanel;
   if (in.offsets.defined()) copy_table(in.offsets, out);
   out += count * offset_bytes(dtype);
 
-  if (format_.scale_storage != ScaleStorage::two_level) return;
+  if (format_.scale_storage == ScaleStorage::fp8) {
+    auto* factors = reinterpret_cast<float*>(out);
+    for (std::int64_t row = panel * kPanel; row < (panel + 1) * kPanel; ++row)
+      *factors++ = row < width_ ? in.nested_scales.data<float>()[row] : 0;
+  }
+  if (!format_.has_two_level_scales()) return;
   auto* upper = reinterpret_cast<Float16*>(out);
   for (const Tensor* stored : {&in.nested_scales, &in.nested_offset}) {
     for (std::int64_t row = panel * kPanel; stored->defined() && row < (panel + 1) * kPanel; ++row)
@@ -188,6 +230,19 @@ HWY_INLINE void SpanScales::widen_scales(const std::byte* packed, DType dtype, s
       const Ints bits = hn::ShiftLeft<23>(bytes_at<std::uint8_t>(packed, i));
       return hn::Mul(hn::BitCast(df, bits), splat(factor));
     });
+  } else if (format_.scale_storage == ScaleStorage::nibbles) {
+    fill_from_nibbles(rows, packed, factor, out);
+  } else if (format_.scale_storage == ScaleStorage::fp8) {
+    // As in `Fp8Format`, the bits make an f16 that is too small by a power of two.
+    fill_two_levels<float>(
+        rows, upper, factor / Fp8Format::kUnit, out, [&](std::int64_t i) HWY_ATTR {
+          const Narrow<std::int16_t> d;
+          const auto* codes = reinterpret_cast<const std::int8_t*>(packed) + i;
+          const auto shifted =
+              hn::ShiftLeft<7>(hn::PromoteTo(d, hn::LoadU(Narrow<std::int8_t>(), codes)));
+          return from_f16(
+              hn::BitCast(Narrow<std::uint16_t>(), hn::AndNot(hn::Set(d, 0x4000), shifted)));
+        });
   } else {
     const Ints mask = splat_int(format_.offset_storage == OffsetStorage::shared ? 15 : -1);
     fill_two_levels(rows, upper, factor, out, [&](std::int64_t i) HWY_ATTR {

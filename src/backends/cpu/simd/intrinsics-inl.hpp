@@ -40,6 +40,9 @@ HWY_INLINE void keep_in_register([[maybe_unused]] V& v) {
 #endif
 }
 
+/// Keeps the compiler from turning the loads of such values into inserts or gathers.
+HWY_INLINE void keep_scalar(std::uint16_t& value) { asm("" : "+r"(value)); }
+
 /// A prefetch that stays where it is written. GCC gathers its built-in ones into bursts, and
 /// drops the calls to a function that does nothing else.
 HWY_INLINE void prefetch_here(const void* address) {
@@ -118,6 +121,23 @@ template <int kShift>
 HWY_INLINE Shorts look_up_nibble(const std::array<std::int16_t, 32>& table, Floats words) {
   const Ints codes = kShift == 0 ? bits_of(words) : hn::ShiftRight<kShift>(bits_of(words));
   return {_mm512_permutexvar_epi16(codes.raw, hn::LoadU(di16, table.data()).raw)};
+}
+#endif
+
+#if ANYBIT_VNNI
+/// table[the low 6 bits of each byte]
+HWY_INLINE Bytes look_up_among_64(Bytes table, Bytes indices) {
+  return {_mm512_permutexvar_epi8(indices.raw, table.raw)};
+}
+
+/// Each of the `chosen` bytes becomes the entry that its low 7 bits name in a table of two vectors.
+HWY_INLINE Bytes replace_among_128(Bytes first, Bytes second, Bytes indices,
+                                   hn::Mask<hn::ScalableTag<std::uint8_t>> chosen) {
+  // With the intrinsic, GCC copies and spills the indices.
+  asm("vpermi2b %2, %1, %0%{%3%}"
+      : "+v"(indices.raw)
+      : "v"(first.raw), "v"(second.raw), "Yk"(chosen.raw));
+  return indices;
 }
 #endif
 

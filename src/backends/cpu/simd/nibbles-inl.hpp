@@ -27,6 +27,15 @@ HWY_INLINE Bytes high_nibbles(Bytes v) {
   return low_nibbles(hn::BitCast(du8, hn::ShiftRight<4>(hn::BitCast(du16, v))));
 }
 
+/// table[the low nibble of each byte], where every 16-byte block of `table` is the same.
+HWY_INLINE Bytes look_up_low_nibbles(Bytes table, Bytes v) {
+#if ANYBIT_VNNI
+  return look_up_among_64(table, v);  // The two further bits only choose among the blocks.
+#else
+  return hn::TableLookupBytes(table, low_nibbles(v));
+#endif
+}
+
 /// 16 values of type T, split into their bytes. Do not declare the results `const`: GCC then
 /// keeps them in memory.
 template <class T>
@@ -122,11 +131,12 @@ class NibbleReader {
   template <class T>
   HWY_INLINE void decode(const std::uint8_t* codes, std::int64_t first, std::int64_t end,
                          T* out) const {
-    // A block has at least 32 elements.
-    std::array<float, ceil_div(kPiece, 32)> scales{};
-    for (std::size_t i = 0; i < scales.size(); ++i)
-      scales[i] =
-          scales_[std::min(first + 32 * static_cast<std::int64_t>(i), end - 1) >> block_shift_];
+    // A block has at least 16 elements.
+    std::array<float, kPiece / 16> scales{};
+    for (std::size_t i = 0; i < scales.size(); ++i) {
+      const std::int64_t index = std::min(first + 16 * static_cast<std::int64_t>(i), end - 1);
+      scales[i] = i % 2 == 1 && block_shift_ > 4 ? scales[i - 1] : scales_[index >> block_shift_];
+    }
     const auto pairs = hn::PromoteTo(
         du16, hn::LoadU(hn::Rebind<std::uint8_t, hn::ScalableTag<std::uint16_t>>(), codes));
     const auto spread = hn::BitCast(du8, hn::Or(hn::ShiftRight<4>(pairs), hn::ShiftLeft<8>(pairs)));
@@ -136,7 +146,7 @@ class NibbleReader {
     ANYBIT_UNROLL(4)
     for (std::size_t j = 0; j < 4; ++j) {
       const std::size_t offset = j * kLanes;
-      store_floats(hn::Mul(values[j], splat(scales[offset / 32])), out + offset);
+      store_floats(hn::Mul(values[j], splat(scales[offset / 16])), out + offset);
     }
   }
 

@@ -1,0 +1,33 @@
+"""The narrowest types of GGUF, and the floats of 4 and 8 bits, beside llama.cpp and its forks."""
+
+import os
+from collections.abc import Iterator
+
+import models
+from comparison import Comparison
+from engines import Engine, Engines, LlamaBench, measure
+from gguf_writing import write_in_one_type
+from settings import Settings
+from shapes import LLAMA_1B
+
+TYPES = (
+    "Q1_0 IQ1_S IQ1_M TQ1_0 TQ2_0 Q2_0 IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K NVFP4 F8_E4M3"
+)
+
+
+def comparisons(settings: Settings) -> Iterator[Comparison]:
+    """All matrices of a file have one type. A peer that lacks it is left out."""
+    models.WEIGHTS.mkdir(parents=True, exist_ok=True)
+    path = models.WEIGHTS / "narrow.tmp"
+    for name in settings.types or TYPES.split():
+        write_in_one_type(LLAMA_1B, name, path)
+        os.sync()  # Or the system would write it to disk meanwhile.
+        benches = {peer: LlamaBench(line, path) for peer, line in settings.llama_benches.items()}
+        engines: Engines = {peer: bench for peer, bench in benches.items() if bench.runs()}
+        engines = engines or {"llama.cpp": Engine("llama.cpp", path)}
+        engines["anybit"] = Engine.anybit(path)
+        peers = measure(engines, settings.threads, (256, 32), rounds=1 if settings.short else 3)
+        ours = peers.pop("anybit")
+        path.unlink()
+        for work, label, target in (("prefill", "prefill of 256", 1.3), ("decode", "decode", 1.1)):
+            yield models.beside_best(ours, peers, work, f"{label}, {LLAMA_1B.name} {name}", target)
