@@ -1,6 +1,7 @@
 """anybit's quantizer beside llama.cpp's, at the same sizes and on the same calibration text.
 
-It writes build/quantizers.json. Files that it has made before are used again.
+The files are scored on text that people wrote. It writes build/quantizers.json.
+Files that it has made before are used again.
 """
 
 import argparse
@@ -9,18 +10,20 @@ import re
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import anybit
+import human_text
 from anybit import hub
 from anybit.quantizing import calibration
 from anybit.text.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parents[1]
-TEXT = ROOT / "examples/prose.txt"
 REPORT = ROOT / "build/quantizers.json"
-WINDOW = 512
+WINDOW = human_text.WINDOW
 
 
 class Contest:
@@ -29,6 +32,17 @@ class Contest:
         self.model = hub.resolve(args.model)
         self.folder = ROOT / "build/bench-models/quantizers" / Path(args.model).name
         self.folder.mkdir(parents=True, exist_ok=True)
+        self.pieces = human_text.pieces(Tokenizer(self.model))
+        self.text = self._calibration_text()
+
+    def _calibration_text(self) -> Path:
+        text = self.folder / "calibration.txt"
+        if not text.exists():
+            decode, start = Tokenizer(self.model).decode, time.perf_counter()
+            sampled = calibration.sample(self.model, None, calibration.DEFAULT_TOKENS)
+            print(f"the model wrote its text in {time.perf_counter() - start:.0f} s", flush=True)
+            text.write_text("\n".join(decode(tokens, keep_special=True) for tokens in sampled))
+        return text
 
     def _tool(self, name: str, *words: object) -> str:
         command = [self.args.tools / f"llama-{name}", *map(str, words)]
@@ -37,23 +51,23 @@ class Contest:
             raise SystemExit(f"llama-{name} failed:\n{ran.stderr[-2000:]}")
         return ran.stdout + ran.stderr
 
-    def prepare(self) -> None:
-        """The calibration text, the unquantized file, its importance matrix, and its logits."""
-        names = ("calibration.txt", "f16.gguf", "imatrix.gguf", "logits")
-        text, whole, matrix, logits = (self.folder / name for name in names)
-        if not text.exists():
-            decode, start = Tokenizer(self.model).decode, time.perf_counter()
-            sampled = calibration.sample(self.model, None, calibration.DEFAULT_TOKENS)
-            print(f"the model wrote its text in {time.perf_counter() - start:.0f} s", flush=True)
-            text.write_text("\n".join(decode(tokens, keep_special=True) for tokens in sampled))
+    def _prepare(self) -> None:
+        """The unquantized file, its importance matrix, and its logits."""
+        if not (self.args.tools and self.args.converter):
+            raise SystemExit("a GGUF file needs --tools and --converter")
+        names = ("scored.txt", "f16.gguf", "imatrix.gguf", "logits")
+        scored, whole, matrix, logits = (self.folder / name for name in names)
+        scored.write_text("".join(text for texts in self.pieces.values() for text in texts))
         if not whole.exists():
             convert = [self.args.converter, self.model, "--outtype", "f16", "--outfile", whole]
             subprocess.run([sys.executable, *convert], check=True, capture_output=True)
         common = ["-m", whole, "-c", WINDOW, "-t", anybit.get_num_threads()]
         if not matrix.exists():
-            self._tool("imatrix", *common, "-f", text, "--parse-special", "--no-ppl", "-o", matrix)
+            self._tool(
+                "imatrix", *common, "-f", self.text, "--parse-special", "--no-ppl", "-o", matrix
+            )
         if not logits.exists():
-            self._tool("perplexity", *common, "-f", TEXT, "--kl-divergence-base", logits)
+            self._tool("perplexity", *common, "-f", scored, "--kl-divergence-base", logits)
 
     def _scored(self, file: Path) -> dict[str, Any]:
         """By llama.cpp, which takes the second half of each window."""
@@ -70,14 +84,16 @@ class Contest:
         out, timing = self.folder / name, self.folder / f"{name}.seconds"
         if not out.exists():
             start = time.perf_counter()
-            text = (self.folder / "calibration.txt").read_text()
-            anybit.quantize(self.model, out, tune=True, calibration=text, **options)
+            anybit.quantize(
+                self.model, out, tune=True, calibration=self.text.read_text(), **options
+            )
             timing.write_text(str(time.perf_counter() - start))
         return out, float(timing.read_text())
 
     def at_the_size_of(self, kind: str) -> dict[str, Any]:
         import gguf
 
+        self._prepare()
         theirs = self.folder / f"{kind}.gguf"
         if not theirs.exists():
             matrix = ["--imatrix", self.folder / "imatrix.gguf"]
@@ -91,11 +107,14 @@ class Contest:
     def in_nf4(self) -> dict[str, Any]:
         """Scored by anybit, beside NF4 that is not tuned."""
         ours, seconds = self._tuned("nf4")
-        base, text = anybit.load(self.model, quant="none"), TEXT.read_text()
+        base = anybit.load(self.model, quant="none")
         scores = {}
         for name, path in (("anybit", ours), ("peer", self.model)):
-            scored = anybit.load(path).perplexity(text, window=WINDOW, against=base)
-            scores[name] = {"kl": scored.kl, "top1": scored.top1}
+            score = partial(anybit.load(path, quant="nf4").perplexity, window=WINDOW, against=base)
+            kinds = {
+                kind: fmean(score(text).kl for text in texts) for kind, texts in self.pieces.items()
+            }
+            scores[name] = {"kl": fmean(kinds.values()), **kinds}
         return {"name": "NF4", "seconds": seconds, **scores}
 
 
@@ -103,11 +122,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id, or a folder")
     parser.add_argument("kinds", nargs="+", metavar="KIND", help="NF4, or a type such as Q4_K_M")
-    parser.add_argument("--tools", type=Path, required=True, help="has llama-quantize and the rest")
-    parser.add_argument("--converter", type=Path, required=True, help="convert_hf_to_gguf.py")
+    parser.add_argument("--tools", type=Path, help="has llama-quantize and the rest")
+    parser.add_argument("--converter", type=Path, help="convert_hf_to_gguf.py")
     args = parser.parse_args()
     contest = Contest(args)
-    contest.prepare()
     for kind in args.kinds:
         row = contest.in_nf4() if kind == "NF4" else contest.at_the_size_of(kind)
         print(f"{row['anybit']['kl'] / row['peer']['kl']:.2f}x: {row}", flush=True)

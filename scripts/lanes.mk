@@ -99,7 +99,7 @@ test-emulated-arm:
 	scripts/test-emulated.sh aarch64 build/aarch64/tests/anybit_tests $(ARM_CPUS)
 
 # The part of test-sanitizers that takes two minutes: the engine and the parsers, on the usual kernels.
-ASAN_TESTS := Adapter.*:Architecture.*:CheckpointTest.*:DiskCache.*:Embedding.*:Engines*:GenerationTest.*:Graphs.*:*PrefixCacheIn.*:QuantizedCheckpoint.*:Session.*:*State*:*Stored.*:TokenBackend.*
+ASAN_TESTS := Adapter.*:Architecture.*:CheckpointTest.*:DiskCache.*:Embedding.*:Engines*:GenerationTest.*:Graphs.*:*PrefixCacheIn.*:QuantizedCheckpoint.*:Rounding.*:Session.*:*State*:*Stored.*:TokenBackend.*
 test-asan: build
 	cmake --build $(BUILD) --target anybit_asan_tests
 	$(BUILD)/tests/anybit_asan_tests --gtest_brief --gtest_filter='$(ASAN_TESTS)'

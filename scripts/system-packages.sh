@@ -81,6 +81,10 @@ for job in "$@"; do
     need "clang-$LLVM" clang command -v "clang++-$LLVM"
     need "libclang-rt-$LLVM-dev" compiler-rt
     ;;
+  texts)
+    need fortunes -
+    need debian-history -
+    ;;
   qemu)
     need qemu-user qemu-user command -v qemu-aarch64
     ;;
@@ -91,7 +95,7 @@ for job in "$@"; do
     need libgmock-dev:arm64 -
     ;;
   *)
-    echo "$0: '$job' is none of build, test, plugins, oclgrind, lint, clang, qemu and aarch64" >&2
+    echo "$0: '$job' is none of build, test, plugins, oclgrind, lint, clang, texts, qemu and aarch64" >&2
     exit 2
     ;;
   esac

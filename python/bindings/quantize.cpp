@@ -63,6 +63,7 @@ void bind_quantize(nb::module_& module) {
       .def_ro("bytes", &llm::QuantizeReport::bytes)
       .def_ro("weights", &llm::QuantizeReport::weights)
       .def_ro("divergence", &llm::QuantizeReport::divergence);
+  module.def("work_folder_for", llm::work_folder_for, "out"_a);
   module.def("quantize_checkpoint", quantize_model, "folder"_a, "out"_a, "quant"_a.none(),
              "double_quant"_a, "progress"_a = nb::none(), "calibration"_a = nb::list(),
              "adapter"_a = nb::none(), "gguf"_a = nb::none(), "only_check"_a = false);

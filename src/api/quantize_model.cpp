@@ -1,4 +1,5 @@
 #include "quantize/outputs.hpp"
+#include "quantize/work_folder.hpp"
 
 namespace anybit::llm {
 
@@ -18,7 +19,11 @@ void check_quantize(const std::filesystem::path& folder, const std::filesystem::
                     const QuantizeOptions& options, const GgufOptions* gguf) {
   quantizer::Source source(folder, options);
   if (gguf != nullptr) return quantizer::check_gguf(source, out, *gguf);
-  quantizer::check_bitsandbytes(out, options);
+  quantizer::check_bitsandbytes(source, out, options);
+}
+
+std::filesystem::path work_folder_for(const std::filesystem::path& out) {
+  return quantizer::WorkFolder::place_for(out);
 }
 
 }  // namespace anybit::llm

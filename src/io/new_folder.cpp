@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <vector>
 
@@ -22,8 +23,11 @@ NewFolder::NewFolder(const fs::path& path) {
   const fs::path stem = (fs::is_directory(path_, error) ? path_ : path_.parent_path()) /
                         concat(".", path_.filename().string(), ".anybit");
   remove_abandoned(stem);
+  const auto is_work = [](const fs::directory_entry& entry) {
+    return entry.path().filename() == kWork;
+  };
   if (fs::exists(fs::symlink_status(path_, error)) &&
-      !(fs::is_directory(path_, error) && fs::is_empty(path_, error))) {
+      !(std::all_of(fs::directory_iterator(path_, error), {}, is_work) && !error)) {
     throw FileError(concat(path.string(), " already exists; name a new folder, or an empty one"));
   }
   fs::create_directories(path_.parent_path(), error);

@@ -8,6 +8,9 @@ namespace anybit::io {
 /// and that is removed if the object goes before `commit`, or by the next writer after a crash.
 class NewFolder {
  public:
+  /// A folder that holds only this, which is its writer's unfinished work, counts as empty.
+  static constexpr const char* kWork = "anybit-resume";
+
   /// Throws FileError if `path` exists and is not an empty folder.
   explicit NewFolder(const std::filesystem::path& path);
   ~NewFolder();

@@ -120,7 +120,9 @@ Matrix Matrices::of_layer(const LinearLayer& layer, std::int64_t inputs) {
   if (const std::optional<Matrix> stored = own ? std::nullopt : as_stored(layer.name, shape))
     return *stored;
 
-  const Role role = layer.transposed ? Role::transposed_linear : Role::linear;
+  const Role role = layer.transposed        ? Role::transposed_linear
+                    : layer.stays_as_stored ? Role::router
+                                            : Role::linear;
   ValueId weight = own ? own : plain_weights(layer.name, stored_shape, role);
   if (layer.transposed) weight = weights_.convert(ops::Transpose{}, weight)[0];
   // A layer that was trained in full is not quantized again.
@@ -184,10 +186,15 @@ ValueId Matrices::multiply_experts(ValueId x, ValueId chosen, const io::ExpertLa
   const std::string name = concat(layer.name, ".", anybit::to_string(layer.projection));
   if (weights_.only_lists()) {
     const Shape shape{layer.count * layer.shape[0], layer.shape[1]};
-    const ValueId stack = graph_.input(name, {DType::f32, shape});
+    const ValueId stack =
+        weights_.list(name + ".weight", {{DType::f32, shape}, Role::linear, layer});
+    const ValueId bias =
+        layer.like_gpt_oss
+            ? weights_.list(name + ".bias", {{DType::f32, {shape[0]}}, Role::plain, layer})
+            : ValueId{};
     count_stored(name, concat(DType::f32), {stack});
     return graph_.add(ops::RoutedMatmul{.shape = shape, .count = layer.count},
-                      {x, chosen, {}, stack});
+                      {x, chosen, bias, stack});
   }
   const auto [stacks, biases] = weights_.experts(layer);
   ValueId sum;

@@ -33,8 +33,12 @@ ValueId Weights::stored(const std::string& name, const Shape& shape, Role role) 
   const TensorType type = checkpoint.parts() == io::Checkpoint::Parts::config_only
                               ? TensorType{DType::f32, shape}
                               : checkpoint.weights_type(key, shape);
-  (*sources_.survey)[name] = {type, role};
-  return graph_.input(name, type);
+  return list(name, {type, role});
+}
+
+ValueId Weights::list(const std::string& name, const SurveyedTensor& tensor) {
+  (*sources_.survey)[name] = tensor;
+  return graph_.input(name, tensor.type);
 }
 
 ValueId Weights::replacement(const std::string& name, const Shape& shape,

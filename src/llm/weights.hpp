@@ -16,11 +16,14 @@ namespace anybit::llm {
 
 using ir::ValueId;
 
-enum class Role : std::uint8_t { plain, linear, transposed_linear };
+/// A `router` is a linear layer that is never quantized.
+enum class Role : std::uint8_t { plain, linear, transposed_linear, router };
 
 struct SurveyedTensor {
   TensorType type;
   Role role;
+  /// If it is the stacked matrices of these, or their biases.
+  std::optional<io::ExpertLayer> experts = {};
 };
 
 /// The tensors that an architecture reads, by name.
@@ -100,6 +103,7 @@ class Weights {
   std::pair<std::vector<io::ExpertStack>, Tensor> experts(io::ExpertLayer layer);
   /// For a survey, which reads no weights.
   bool only_lists() const { return sources_.survey != nullptr; }
+  ValueId list(const std::string& name, const SurveyedTensor& tensor);
 
   /// A constant that follows from the checkpoint alone. `label` tells it from all others that do.
   ValueId constant(Tensor tensor, std::string label);

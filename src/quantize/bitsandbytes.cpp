@@ -40,23 +40,32 @@ io::LayerFormat format_for(const llm::QuantizeOptions& options) {
   return llm::layer_format(options.quantization, options.double_quant);
 }
 
-/// The same tensors as `nearest_codes` gives. A scale may be negative, which mirrors the codebook.
-std::vector<Tensor> tuned_codes(const Tensor& weight, const Feedback& feedback,
-                                const io::LayerFormat& format) {
+/// Saves its codes and scales. A scale may be negative, which mirrors the codebook.
+Tensor tune_matrix(const std::string& name, const Tensor& weight, Inputs& inputs,
+                   const io::LayerFormat& format, const WorkFolder& work) {
   constexpr std::int64_t kBlock = io::LayerFormat::kBlocksize;
-  const std::vector<Tensor> stored{Tensor::empty(DType::u8, {weight.size() / 2}),
-                                   Tensor::empty(DType::f32, {weight.size() / kBlock})};
+  const Tensor pairs = Tensor::empty(DType::u8, {weight.size() / 2});
+  const Tensor scales = Tensor::empty(DType::f32, {weight.size() / kBlock});
   const WeightFormat plain = format_of(format.type.value_or(Quant4::nf4), kBlock, false);
-  round_matrix(weight, feedback, plain, DType::f32, [&](const Rounded& rows) {
-    const std::int64_t first = rows.first * weight.shape()[1];
-    const std::uint8_t* codes = rows.stored.codes.data<std::uint8_t>();
-    for (std::uint8_t& pair :
-         stored[0].slice(first / 2, rows.weights.size() / 2).span<std::uint8_t>()) {
-      pair = static_cast<std::uint8_t>(codes[0] << 4 | codes[1]);
-      codes += 2;
-    }
-    copy(rows.stored.scales, stored[1].slice(first / kBlock, rows.stored.scales.size()));
-  });
+  const Inputs::Result result =
+      inputs.round(weight, {{plain}, {groups_of(plain)}}, [&](const Rounded& rows) {
+        const std::int64_t first = rows.first * weight.shape()[1];
+        const std::uint8_t* codes = rows.stored.codes.data<std::uint8_t>();
+        for (std::uint8_t& pair :
+             pairs.slice(first / 2, rows.weights.size() / 2).span<std::uint8_t>()) {
+          pair = static_cast<std::uint8_t>(codes[0] << 4 | codes[1]);
+          codes += 2;
+        }
+        copy(rows.stored.scales, scales.slice(first / kBlock, rows.stored.scales.size()));
+      });
+  work.save(name, {{"codes", pairs}, {"scales", scales}});
+  return result.weights;
+}
+
+/// The same tensors as `nearest_codes` gives.
+std::vector<Tensor> tuned_codes(const std::string& name, const io::LayerFormat& format,
+                                const WorkFolder& work) {
+  const std::vector<Tensor> stored{work.tensor(name, "codes"), work.tensor(name, "scales")};
   const auto run = [](const ops::Op& op, const std::vector<Tensor>& inputs) {
     return host_registry().run(op, inputs);
   };
@@ -99,20 +108,26 @@ void copy_companions(const fs::path& from, const fs::path& to) {
   }
 }
 
-}  // namespace
-
-void check_bitsandbytes(const fs::path& out, const llm::QuantizeOptions& options) {
-  format_for(options);
-  const io::NewFolder trial(out);
+void expect_dense_text_model(Source& source) {
+  const char* obstacle = source.info().has_experts
+                             ? "has experts, which bitsandbytes has no format for"
+                         : source.checkpoint().config()["text_config"]
+                             ? "is multimodal, and a folder would keep only its text model"
+                             : nullptr;
+  if (obstacle != nullptr)
+    throw Unsupported(concat(source.checkpoint().path().string(), " ", obstacle,
+                             "; write a GGUF file, or run it as it is"));
 }
 
-llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& out,
-                                       const llm::QuantizeOptions& options) {
-  const io::LayerFormat format = format_for(options);
-  Source source(folder, options);
-  std::optional<Calibration> calibration;
-  if (!options.calibration.empty()) calibration.emplace(source, options.calibration);
+bool is_tuned(const Source& source, const std::string& name) {
+  return source.survey().at(name).role != Role::plain &&
+         source.type_of(name).shape[1] % io::LayerFormat::kBlocksize == 0;
+}
 
+/// Gives the size of the file with the weights. `work` has the tuned ones, if any are.
+std::size_t write_folder(Source& source, io::NewFolder& target, const llm::QuantizeOptions& options,
+                         const WorkFolder* work) {
+  const io::LayerFormat format = format_for(options);
   io::SafetensorsWriter::Types types;
   std::size_t total = 0;
   DType computes_in = DType::f32;
@@ -125,42 +140,30 @@ llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& o
       computes_in = tensor.type.dtype;
     }
   }
-  io::NewFolder target(out);
   const fs::path weights = target.partial() / "model.safetensors";
   io::SafetensorsWriter file(weights, types);
 
-  std::set<std::string> tuned;
-  const auto tune = [&](const Calibration::Matrix& matrix) {
-    const std::string& name = matrix.use.name;
-    const TensorType type = source.type_of(name);
-    if (source.survey().at(name).role == Role::plain) return Tensor();
-    if (type.shape[1] % io::LayerFormat::kBlocksize == 0 && tuned.insert(name).second) {
-      format.write(file, module_of(name), type,
-                   tuned_codes(source.read(name), matrix.feedback, format));
-    } else if (options.note) {
-      options.note(concat(name, " is not tuned, since its rows are no whole blocks of 64"));
-    }
-    return Tensor();
-  };
-  if (calibration)
-    calibration->sweep(std::array{io::LayerFormat::kBlocksize}, tune, options.progress);
-
   std::size_t done = 0;
   for (const auto& [name, tensor] : source.survey()) {
-    if (tuned.contains(name)) continue;
+    if (work != nullptr && is_tuned(source, name)) {
+      format.write(file, module_of(name), source.type_of(name), tuned_codes(name, format, *work));
+      continue;
+    }
     const Tensor data = source.read(name);
     if (tensor.role != Role::plain) {
+      if (work != nullptr && options.note)
+        options.note(concat(name, " is not tuned, since its rows are no whole blocks of 64"));
       format.write(file, module_of(name), source.type_of(name), nearest_codes(name, data, format));
     } else {
       file.write(name, data.dtype() == tensor.type.dtype
                            ? data
                            : compute(ops::Cast{tensor.type.dtype}, data));
     }
-    if (options.progress && !calibration) options.progress(done += tensor.type.bytes(), total);
+    if (options.progress && work == nullptr) options.progress(done += tensor.type.bytes(), total);
   }
   source.check_unchanged();
   file.commit();
-  copy_companions(folder, target.partial());
+  copy_companions(source.checkpoint().path(), target.partial());
   if (!options.adapter.empty()) copy_companions(options.adapter, target.partial());
   // Last, so that a folder which a crash leaves behind is either no checkpoint or a whole one.
   const std::string changes = concat(R"({"transformers_weights": null, "quantization_config": )",
@@ -169,8 +172,40 @@ llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& o
                 bytes_of(source.checkpoint().config().patched(changes)));
   const std::size_t bytes = InputFile(weights).size();
   target.commit("config.json");
-  return {bytes, source.weight_count(),
-          calibration ? calibration->compare(out) : llm::Divergence()};
+  return bytes;
+}
+
+}  // namespace
+
+void check_bitsandbytes(Source& source, const fs::path& out, const llm::QuantizeOptions& options) {
+  format_for(options);
+  expect_dense_text_model(source);
+  const io::NewFolder trial(out);
+}
+
+llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& out,
+                                       const llm::QuantizeOptions& options) {
+  const io::LayerFormat format = format_for(options);
+  Source source(folder, options);
+  expect_dense_text_model(source);
+  io::NewFolder target(out);
+  if (options.calibration.empty())
+    return {write_folder(source, target, options, nullptr), source.weight_count()};
+
+  Calibration calibration(source, options.calibration, out);
+  const WorkFolder& work = calibration.work();
+  const auto tune = [&](const Use& use, Inputs& inputs) {
+    return is_tuned(source, use.name)
+               ? tune_matrix(use.name, source.read(use.name), inputs, format, work)
+               : Tensor();
+  };
+  return calibration.finish([&] {
+    calibration.tune(
+        concat(to_string(options.quantization)), tune,
+        options.progress ? options.progress : [](std::size_t, std::size_t) {});
+    return llm::QuantizeReport{write_folder(source, target, options, &work), source.weight_count(),
+                               calibration.compare(out)};
+  });
 }
 
 }  // namespace anybit::quantizer

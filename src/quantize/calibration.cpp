@@ -15,21 +15,27 @@ constexpr std::size_t kMostHeldOut = 12;
 /// Each matrix sends its own copy of these through the rest of the model, so they are few.
 constexpr std::size_t kProbes = 3;
 constexpr std::size_t kProbeTokens = 80;
+/// Measuring takes its moments from one text in so many.
+constexpr std::size_t kMeasuredEvery = 3;
+/// Raise it with any change to what is saved in the work folder, or to how that is computed.
+constexpr int kWorkRevision = 1;
 
-void advance(StageRunner& runner, std::vector<Stream>& streams) {
-  for (Stream& stream : streams) stream.carried = runner.run(stream);
-}
-
-/// What a model predicts from a text's first token can be thousands of times as fragile as the
-/// rest, and nobody samples from it.
-Tensor after_the_first(const Tensor& rows) {
-  const std::int64_t skipped = rows.shape()[0] > 1 ? 1 : 0;
-  return rows.slice(skipped, rows.shape()[0] - skipped);
+/// It checks the texts.
+Digest key_of(Source& source, const std::vector<Tokens>& texts) {
+  if (texts.size() < kFewestTexts)
+    throw InvalidArgument(
+        concat("the calibration has ", texts.size(), " texts, but needs ", kFewestTexts));
+  Digest key = Digest::of(concat(ANYBIT_VERSION, " ", kWorkRevision));
+  for (const Tokens& text : texts) {
+    llm::check_tokens(source.info(), text, 0,
+                      std::min(llm::Model::kBatchTokens, source.info().context_length));
+    key = key.then(Digest::of(bytes_of(text)));
+  }
+  return key.then(source.digest());
 }
 
 /// `head` is the last stage, and `originals` have been through theirs.
-double kl_after(StageRunner& head, const std::vector<Stream>& streams,
-                const std::vector<Stream>& originals) {
+double kl_after(StageRunner& head, const Streams& streams, const Streams& originals) {
   llm::Divergence divergence;
   for (std::size_t i = 0; i < streams.size(); ++i) {
     divergence.add(after_the_first(originals[i].carried.begin()->second),
@@ -38,128 +44,157 @@ double kl_after(StageRunner& head, const std::vector<Stream>& streams,
   return divergence.kl();
 }
 
-/// To bytes with a scale for each block, and back.
-Tensor rounded_to_bytes(const Tensor& x, std::int64_t block) {
-  const Tensor rounded = Tensor::empty(x.type());
-  for (std::int64_t first = 0; first < x.size(); first += block) {
-    const std::span<const float> values(x.data<float>() + first, x.data<float>() + first + block);
-    const auto [least, most] = std::ranges::minmax(values);
-    const float step = std::max({-least, most, 1e-30F}) / 127;
-    std::ranges::transform(values, rounded.data<float>() + first,
-                           [&](float value) { return std::round(value / step) * step; });
+/// With what it hands on unless it is the last, and what its matrices read.
+std::vector<ir::ValueId> with_inputs(const Stage& stage, bool is_last) {
+  std::vector<ir::ValueId> wanted = is_last ? std::vector<ir::ValueId>() : stage.handed_on;
+  for (const Use& use : stage.uses) {
+    for (const ir::ValueId value : {use.input, use.experts, use.shares}) {
+      if (value && std::ranges::count(wanted, value) == 0) wanted.push_back(value);
+    }
   }
-  return rounded;
+  return wanted;
+}
+
+void for_each_use(const Stage& stage, const Streams& streams, const Streams& originals,
+                  FunctionRef<void(const Use&, Inputs&)> visit) {
+  std::optional<Inputs> inputs;
+  for (Use use : stage.uses) {
+    if (originals.empty()) use.residual = {};
+    if (!inputs || !use.input || !inputs->serves(use)) inputs.emplace(use, streams, originals);
+    visit(use, *inputs);
+  }
+}
+
+/// An expert's inputs can be held against the original's only if both models choose alike.
+void choose_experts_as(const Streams& originals, const Stage& stage, Streams& streams) {
+  for (const Use& use : stage.uses) {
+    for (std::size_t i = 0; use.experts && i < streams.size(); ++i) {
+      for (const ir::ValueId value : {use.experts, use.shares})
+        streams[i].carried.at(value.index) = originals[i].carried.at(value.index);
+    }
+  }
 }
 
 }  // namespace
 
-Calibration::Calibration(Source& source, const std::vector<Tokens>& texts)
-    : source_(source), stages_(cut_into_stages(source.graph())) {
-  if (texts.size() < kFewestTexts)
-    throw InvalidArgument(
-        concat("the calibration has ", texts.size(), " texts, but needs ", kFewestTexts));
+Tensor after_the_first(const Tensor& rows) {
+  const std::int64_t skipped = rows.shape()[0] > 1 ? 1 : 0;
+  return rows.slice(skipped, rows.shape()[0] - skipped);
+}
+
+Calibration::Calibration(Source& source, const std::vector<Tokens>& texts,
+                         const std::filesystem::path& out)
+    : source_(source), work_(out, key_of(source, texts)) {
   const std::size_t every = std::max(kFewestTexts, texts.size() / kMostHeldOut);
-  for (std::size_t i = 0; i < texts.size(); ++i) {
-    llm::check_tokens(source.info(), texts[i], 0,
-                      std::min(llm::Model::kBatchTokens, source.info().context_length));
+  for (std::size_t i = 0; i < texts.size(); ++i)
     (i % every == every / 2 ? held_out_ : sample_).push_back({texts[i]});
-  }
-  while (probes_.size() < kProbes) {
-    const auto taken =
-        sample_.begin() + static_cast<std::ptrdiff_t>(sample_.size() * probes_.size() / kProbes);
-    probes_.push_back(*taken);
-    probes_.back().tokens.resize(std::min(taken->tokens.size(), kProbeTokens));
-    sample_.erase(taken);
-  }
 }
 
-Calibration::MomentsByInput Calibration::gather(const Stage& stage, bool is_last,
-                                                const std::function<void()>& tick) {
-  MomentsByInput moments;
-  std::vector<ir::ValueId> wanted = is_last ? std::vector<ir::ValueId>() : stage.handed_on;
-  for (const Use& use : stage.uses) {
-    auto& own = moments[use.input.index];
-    if (own) continue;
-    own = std::make_shared<Moments>(source_.type_of(use.name).shape[1]);
-    if (use.input) wanted.push_back(use.input);
+std::map<std::string, double> Calibration::measure(Visit visit, const Progress& progress) {
+  constexpr const char* kDamages = "damages";
+  constexpr const char* kSample = "sample";
+  constexpr const char* kOriginal = "probes";
+  WorkFolder::Tensors damages = work_.load(kDamages);
+  const std::vector<Stage> stages = cut_into_stages(source_, Cut::after_sums);
+  // The other sets of streams are the probes, once for each use that has been replaced.
+  WorkFolder::Checkpoint at =
+      damages.empty() ? work_.resume("measuring") : WorkFolder::Checkpoint{"", stages.size()};
+  Streams& sample = at.streams[kSample];
+  Streams& probes = at.streams[kOriginal];
+  for (std::size_t i = 0; at.stages_done == 0 && i < sample_.size(); i += kMeasuredEvery)
+    sample.push_back(sample_[i]);
+  while (probes.size() < kProbes) {
+    const std::size_t near = sample_.size() * probes.size() / kProbes;
+    Tokens& tokens = probes.emplace_back(sample_[near - near % kMeasuredEvery + 1]).tokens;
+    tokens.resize(std::min(tokens.size(), kProbeTokens));
   }
-  StageRunner runner(source_, stage, wanted);
-  for (Stream& stream : sample_) {
-    stream.carried = runner.run(stream);
-    for (const auto& [index, own] : moments) {
-      if (index == ir::ValueId().index) continue;
-      const Tensor& x = stream.carried.at(index);
-      own->add(x.reshape({x.shape().rows(), x.shape().columns()}));
-      if (is_last && head_inputs_.size() < kProbes) head_inputs_.push_back(after_the_first(x));
-      if (std::ranges::count(stage.handed_on, ir::ValueId{index}) == 0) stream.carried.erase(index);
-    }
-    tick();
-  }
-  return moments;
-}
 
-std::vector<double> Calibration::sweep(std::span<const std::int64_t> groups, Visit visit,
-                                       const Progress& progress) {
-  /// The probes, once for each matrix that has been replaced.
-  std::vector<Streams> damaged;
-  std::vector<double> divergences;
-  for (std::size_t done = 0; done < stages_.size(); ++done) {
-    const Stage& stage = stages_[done];
-    const bool is_last = done + 1 == stages_.size();
-    const auto tick = [&] {
-      if (progress) progress(done, stages_.size());
+  while (at.stages_done < stages.size()) {
+    const Stage& stage = stages[at.stages_done];
+    const bool is_last = at.stages_done + 1 == stages.size();
+    const auto go_on = [&](StageRunner& runner, const std::string& label) {
+      progress(at.stages_done, stages.size());
+      if (!is_last) return runner.advance(at.streams[label]);
+      damages[label] = Tensor::from(
+          std::vector{static_cast<float>(kl_after(runner, at.streams[label], probes))});
     };
-    MomentsByInput moments = gather(stage, is_last, tick);
-    const Streams before = probes_;
-    const auto go_on = [&](StageRunner& runner, Streams& streams) {
-      tick();
-      if (!is_last) return advance(runner, streams);
-      divergences.push_back(kl_after(runner, streams, probes_));
-    };
+    const Streams before = probes;
     {
       StageRunner runner(source_, stage, stage.handed_on);
-      advance(runner, probes_);
-      if (!is_last) advance(runner, held_out_);
-      for (Streams& streams : damaged) go_on(runner, streams);
-    }
-
-    for (auto& [index, own] : moments) {
-      const Feedback feedback = own->feedback(groups, ir::ValueId{index} ? 0 : 1);
-      for (const Use& use : stage.uses) {
-        const Tensor other = use.input.index == index ? visit({use, own, feedback}) : Tensor();
-        if (!other.defined()) continue;
-        StageRunner runner(source_, stage, stage.handed_on, {{use.name, other}});
-        go_on(runner, damaged.emplace_back(before));
+      runner.advance(probes);
+      for (const auto& named : at.streams) {
+        if (named.first != kSample && named.first != kOriginal) go_on(runner, named.first);
       }
-      own.reset();
     }
+    StageRunner(source_, stage, with_inputs(stage, is_last)).advance(sample);
+    for_each_use(stage, sample, {}, [&](const Use& use, Inputs& inputs) {
+      const Tensor other = visit(use, inputs);
+      if (!other.defined()) return;
+      StageRunner runner(source_, stage, stage.handed_on, {{use.name, other}});
+      at.streams[use.label()] = before;
+      go_on(runner, use.label());
+    });
+    for (Stream& stream : sample) {
+      std::erase_if(stream.carried, [&](const auto& value) {
+        return std::ranges::count(stage.handed_on, ir::ValueId{value.first}) == 0;
+      });
+    }
+    ++at.stages_done;
+    is_last ? work_.save(kDamages, damages) : work_.offer(at);
   }
-  sample_.clear();
-  probes_.clear();
-  return divergences;
+  std::map<std::string, double> by_label;
+  for (const auto& [label, damage] : damages) by_label[label] = *damage.data<float>();
+  return by_label;
 }
 
-double Calibration::damage_of_byte_inputs(std::int64_t block) {
-  const Tensor weights = source_.read(head());
-  const ops::QuantizedMatmul product{.shape = weights.shape()};
-  llm::Divergence divergence;
-  for (const Tensor& x : head_inputs_) {
-    divergence.add(compute(product, x, Tensor(), weights),
-                   compute(product, rounded_to_bytes(x, block), Tensor(), weights));
+void Calibration::tune(const std::string& plan, Visit visit, const Progress& progress) {
+  const std::vector<Stage> stages = cut_into_stages(source_, Cut::before_products);
+  WorkFolder::Checkpoint at = work_.resume("tuning " + plan);
+  Streams& streams = at.streams.try_emplace("rounded", sample_).first->second;
+  Streams& originals = at.streams.try_emplace("original", sample_).first->second;
+  Streams& held_out = at.streams.try_emplace("held out", held_out_).first->second;
+  for (;;) {
+    const Stage& stage = stages[at.stages_done];
+    choose_experts_as(originals, stage, streams);
+    std::map<std::string, Tensor> others;
+    for_each_use(stage, streams, originals, [&](const Use& use, Inputs& inputs) {
+      progress(at.stages_done, stages.size());
+      // A tied table waits for the inputs that it has as the head.
+      if (!use.input && use.name == stages.back().uses.back().name) return;
+      if (const Tensor other = visit(use, inputs); other.defined()) others[use.name] = other;
+    });
+    if (++at.stages_done == stages.size()) break;
+    StageRunner(source_, stage, stage.handed_on, std::exchange(others, {})).advance(streams);
+    StageRunner original(source_, stage, stage.handed_on);
+    original.advance(originals);
+    original.advance(held_out);
+    if (stage.has_sum) work_.offer(at);
   }
-  return divergence.kl();
+  held_out_ = held_out;
 }
 
 llm::Divergence Calibration::compare(const std::filesystem::path& model) {
   clear_cache();
   llm::Session session(llm::Model::load(model, {.registry = &host_registry()}));
-  StageRunner head(source_, stages_.back(), stages_.back().handed_on);
+  const Stage last = cut_into_stages(source_, Cut::before_products).back();
+  StageRunner head(source_, last, last.handed_on);
   llm::Divergence divergence;
   for (const Stream& stream : held_out_) {
     session.rewind(0);
     divergence.add(head.run(stream).begin()->second, session.feed_all(stream.tokens));
   }
   return divergence;
+}
+
+llm::QuantizeReport Calibration::finish(FunctionRef<llm::QuantizeReport()> job) {
+  try {
+    const llm::QuantizeReport report = job();
+    work_.discard();
+    return report;
+  } catch (const FormatError&) {
+    work_.discard();
+    throw;
+  }
 }
 
 }  // namespace anybit::quantizer

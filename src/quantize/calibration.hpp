@@ -1,47 +1,43 @@
-// Runs texts through the original model, stage by stage, to learn what matters in each matrix.
+// Runs texts through a model stage by stage: to learn what matters in each matrix, and to round
+// the matrices one after the other.
 #pragma once
 
-#include "quantize/moments.hpp"
-#include "quantize/stages.hpp"
+#include "quantize/inputs.hpp"
+#include "quantize/work_folder.hpp"
 
 namespace anybit::quantizer {
 
 class Calibration {
  public:
-  struct Matrix {
-    const Use& use;
-    /// Of its inputs. Those of a lookup have no tokens, and its feedback treats all columns alike.
-    const std::shared_ptr<Moments>& moments;
-    const Feedback& feedback;
-  };
-  /// It may give other weights for the matrix, whose damage is then measured.
-  using Visit = FunctionRef<Tensor(const Matrix&)>;
+  /// It may give other weights for the matrix. What else it learns, it saves in `work()`: a run
+  /// that is resumed makes no visit twice, but for the last few.
+  using Visit = FunctionRef<Tensor(const Use&, Inputs&)>;
 
-  /// Throws InvalidArgument.
-  Calibration(Source& source, const std::vector<Tokens>& texts);
+  /// For writing `out`. Throws InvalidArgument, or FileError.
+  Calibration(Source& source, const std::vector<Tokens>& texts, const std::filesystem::path& out);
 
-  /// Visits each use of a matrix in turn. Gives the KL divergence that each set of other weights
-  /// causes by itself, in the same order. `groups` is as `Moments::feedback` takes it.
-  std::vector<double> sweep(std::span<const std::int64_t> groups, Visit visit,
-                            const Progress& progress);
-  /// The name of the matrix that gives the logits.
-  const std::string& head() const { return stages_.back().uses.back().name; }
-  /// After the sweep: the KL divergence if only the head's inputs are rounded to 8 bits, in blocks.
-  double damage_of_byte_inputs(std::int64_t block);
-  /// After the sweep: how far a stored model is from the original, on the texts that were held out.
+  WorkFolder& work() { return work_; }
+
+  /// Visits each use of a matrix in the original model. Gives, by the uses' labels, the KL
+  /// divergence that each set of other weights causes by itself.
+  std::map<std::string, double> measure(Visit visit, const Progress& progress);
+  /// Visits each matrix once, with its inputs in a model that has the other weights of all earlier
+  /// ones. `plan` says all that the visits depend on.
+  void tune(const std::string& plan, Visit visit, const Progress& progress);
+  /// After tuning: how far a stored model is from the original, on the texts that were held out.
   llm::Divergence compare(const std::filesystem::path& model);
 
+  /// Runs `job`, and then removes the work folder; also if the job meets a file that is damaged.
+  llm::QuantizeReport finish(FunctionRef<llm::QuantizeReport()> job);
+
  private:
-  using Streams = std::vector<Stream>;
-  using MomentsByInput = std::map<std::size_t, std::shared_ptr<Moments>>;
-
-  MomentsByInput gather(const Stage& stage, bool is_last, const std::function<void()>& tick);
-
   Source& source_;
-  std::vector<Stage> stages_;
-  /// The texts for the moments, for measuring damage, and for the report.
-  Streams sample_, probes_, held_out_;
-  std::vector<Tensor> head_inputs_;
+  Streams sample_, held_out_;
+  WorkFolder work_;
 };
+
+/// What a model predicts from a text's first token can be thousands of times as fragile as the
+/// rest, and nobody samples from it.
+Tensor after_the_first(const Tensor& rows);
 
 }  // namespace anybit::quantizer

@@ -17,8 +17,20 @@ struct Scaling {
   Lanes scale{}, offset{};
 };
 
+/// What a matrix is rounded to.
+struct Encoding {
+  WeightFormat format;
+  /// The dtype of plain scales.
+  DType floats = DType::f32;
+  /// For the family `vectors`, as in `io::GgufType`.
+  std::span<const std::uint16_t> grid = {};
+  bool even_signs = false;
+  /// Few scales are tried, since the result is only for measuring.
+  bool is_rough = false;
+};
+
 struct Extremes {
-  Lanes least{}, most{};
+  Lanes least{}, most{}, squares{};
   /// Zero is always among them.
   void include(const Lanes& x);
 };
@@ -31,10 +43,9 @@ inline float nearest_within(float x, float least, float most) {
 
 class Grid {
  public:
-  /// `floats` is the dtype of plain scales.
-  Grid(const WeightFormat& format, DType floats);
+  explicit Grid(const Encoding& encoding);
 
-  /// Makes each x its nearest level.
+  /// Makes each x its nearest level. `VectorSearch` does that for vectors.
   void round(Lanes& x) const;
   std::uint8_t code_of(float level) const;
 
@@ -43,6 +54,7 @@ class Grid {
   Scaling attempt(std::size_t index, const Extremes& group, const Scaling& units) const;
   /// The same for a scale that is a little larger or smaller.
   Scaling nudged(Scaling scaling, float direction, const Scaling& units) const;
+  std::span<const float> nudges() const { return nudges_; }
   /// The units of a two-level span that has these groups.
   Scaling units_for(std::span<const Extremes> groups) const;
   /// Writes one lane's scaling as group `index` of a matrix.
@@ -54,6 +66,7 @@ class Grid {
   /// unused, and the first is negative if the largest weight goes to the shorter end of the levels.
   using Attempt = std::pair<float, float>;
 
+  void list_attempts(bool is_rough);
   Scaling ideal(const Attempt& attempt, const Extremes& group) const;
   Scaling storable(Scaling scaling, const Scaling& units) const;
 
@@ -66,7 +79,10 @@ class Grid {
   std::array<float, 16> sorted_{}, borders_{};
   /// The multiples of its unit that a two-level scale can be; an offset goes from 0 to the most.
   float least_factor_ = 0, most_factor_ = 0;
+  /// For vectors, the root mean square of their levels.
+  float usual_level_ = 0;
   std::vector<Attempt> attempts_;
+  std::vector<float> nudges_;
   float step_ = 0;
 };
 

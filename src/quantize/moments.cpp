@@ -25,10 +25,10 @@ std::vector<std::int32_t> order_by(const std::vector<double>& importance,
   for (auto length = groups.rbegin(); length != groups.rend(); ++length) {
     if (std::ssize(keys) % *length == 0) add_keys(*length);
   }
-  add_keys(1);
+  if (groups.front() > 8) add_keys(1);
   std::vector<std::int32_t> order(importance.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](std::int32_t column) -> const auto& {
+  std::ranges::stable_sort(order, {}, [&](std::int32_t column) -> const auto& {
     return keys[static_cast<std::size_t>(column)];
   });
   return order;
@@ -70,6 +70,45 @@ std::vector<float> factorize(Triangle& h) {
   return costs;
 }
 
+/// Makes v[places, any] into D⁻¹ · L⁻ᵀ · v, from the last panel to the first.
+void solve(const Feedback& feedback, const Tensor& v) {
+  const Triangle& shares = feedback.shares;
+  const std::int64_t width = v.shape()[1];
+  const auto row = [&](std::int64_t j) { return v.data<float>() + j * width; };
+  for (std::int64_t end = shares.size, first = 0; end > 0; end = first) {
+    first = (end - 1) / Triangle::kRows * Triangle::kRows;
+    if (const std::int64_t later = shares.size - end; later > 0) {
+      const Tensor below = Tensor::empty(DType::f32, {later, end - first});
+      for (std::int64_t j = 0; j < later; ++j)
+        std::copy_n(shares.row(end + j) + first, end - first,
+                    below.data<float>() + j * (end - first));
+      const Tensor part =
+          compute(ops::Matmul{}, compute(ops::Transpose{}, below), v.slice(end, later));
+      std::transform(row(first), row(end), part.data<float>(), row(first), std::minus());
+    }
+    parallel_for(width, 64, [&](std::int64_t begin, std::int64_t stop) {
+      for (std::int64_t j = end - 1; j > first; --j) {
+        for (std::int64_t i = first; i < j; ++i) {
+          std::transform(
+              row(i) + begin, row(i) + stop, row(j) + begin, row(i) + begin,
+              [share = shares.row(j)[i]](float own, float other) { return own - share * other; });
+        }
+      }
+    });
+  }
+  for (std::int64_t j = 0; j < shares.size; ++j) {
+    std::transform(
+        row(j), row(j + 1), row(j),
+        [cost = feedback.costs[static_cast<std::size_t>(j)]](float x) { return x / cost; });
+  }
+}
+
+void add_to(const Tensor& sums, const Tensor& terms, double factor) {
+  std::ranges::transform(
+      sums.span<float>(), terms.span<float>(), sums.data<float>(),
+      [by = static_cast<float>(factor)](float sum, float term) { return sum + by * term; });
+}
+
 }  // namespace
 
 Triangle::Triangle(std::int64_t columns)
@@ -89,34 +128,56 @@ void Triangle::add_square(const Tensor& x, float factor, Precision precision) {
           ops::QuantizedMatmul{
               .shape = others.shape(), .precision = precision, .rounds_floats = true},
           columns.slice(end - rows, rows), Tensor(), others);
-      std::ranges::transform(sums.span<float>(), part.span<float>(), sums.data<float>(),
-                             [&](float sum, float term) { return sum + factor * term; });
+      add_to(sums, part, factor);
     }
   });
 }
 
-void Moments::add(const Tensor& x) {
+void Moments::add(const Tensor& x, const Tensor& drift) {
   sums_.add_square(x, 1, Precision::fast);  // It errs far less than the damping.
-  tokens_ += x.shape()[0];
+  tokens_ += static_cast<double>(x.shape()[0]);
+  squares_ += static_cast<double>(x.shape()[0]);
+  if (!drift.defined()) return;
+  if (!drifts_.defined()) drifts_ = Tensor::zeros(DType::f32, {sums_.size, drift.shape()[1]});
+  add_to(drifts_, rough_product(compute(ops::Transpose{}, x), compute(ops::Transpose{}, drift)), 1);
+}
+
+void Moments::lean_on(const Moments& others, double tokens) {
+  const double each = tokens / others.tokens_;
+  add_to(sums_.elements, others.sums_.elements, each);
+  tokens_ += tokens;
+  squares_ += each * each * others.squares_;
+  if (!others.drifts_.defined()) return;
+  if (!drifts_.defined()) drifts_ = Tensor::zeros(DType::f32, others.drifts_.shape());
+  add_to(drifts_, others.drifts_, each);
 }
 
 // A sample shows relations between columns that other texts do not have, the more so the fewer its
 // tokens are. So each column's own square is raised by a share of itself. The usual share of their
-// mean would do harm here: a few inputs are thousands of times as large as the rest. On held-out
-// text, a factor from 4 to 12 did equally well.
-Feedback Moments::feedback(std::span<const std::int64_t> groups, double extra) const {
-  const auto tokens = static_cast<double>(std::max<std::int64_t>(tokens_, 1));
-  const double damping = 0.02 + 6 * static_cast<double>(sums_.size) / tokens;
+// mean would do harm here: a few inputs are thousands of times as large as the rest. On text like
+// the sample, any factor from 2 to 15 does about as well. On other text, 2 does a fifth more damage
+// than 15.
+Feedback Moments::feedback(const Ordering& ordering, double extra) const {
+  const double tokens = std::max(tokens_, 1.0);
+  const double noise = std::max(squares_, 1.0) / tokens / tokens;
+  const double damping = 0.02 + 12 * static_cast<double>(sums_.size) * noise;
+  const auto input_of = [&](std::int32_t column) {
+    return ordering.inputs.defined() ? ordering.inputs.data<std::int32_t>()[column] : column;
+  };
   std::vector<double> squares;
   squares.reserve(static_cast<std::size_t>(sums_.size));
-  for (std::int64_t i = 0; i < sums_.size; ++i) squares.push_back(sums_.row(i)[i] / tokens);
+  for (std::int32_t i = 0; i < sums_.size; ++i)
+    squares.push_back(sums_.row(input_of(i))[input_of(i)] / tokens);
   if (!std::isfinite(std::accumulate(squares.begin(), squares.end(), 0.0)))
     throw FormatError("the model computes a NaN or an infinity; its weights are damaged");
   std::vector<double> sorted = squares;
   std::ranges::sort(sorted);
-  const double floor = 0.02 * sorted[sorted.size() / 2] + 1e-20;
+  // An input that a few tokens have left at rest may be large for the next. With no tokens at all,
+  // as for a lookup, all count alike.
+  const double floor = tokens_ == 0 ? 1 : (0.02 + 64 * noise) * sorted[sorted.size() / 2] + 1e-20;
 
-  Feedback result{order_by(squares, groups), Triangle(sums_.size), {}};
+  Feedback result{{}, order_by(squares, ordering.groups), Triangle(sums_.size)};
+  std::ranges::transform(result.stored, std::back_inserter(result.order), input_of);
   parallel_for(sums_.size, 64, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t j = begin; j < end; ++j) {
       float* row = result.shares.row(j);
@@ -128,6 +189,11 @@ Feedback Moments::feedback(std::span<const std::int64_t> groups, double extra) c
     }
   });
   result.costs = factorize(result.shares);
+  if (!drifts_.defined()) return result;
+  result.drift_of = drift_of_;
+  result.shifts = compute(ops::Embedding{}, drifts_, Tensor::from(result.order));
+  for (float& sum : result.shifts.span<float>()) sum /= static_cast<float>(tokens);
+  solve(result, result.shifts);
   return result;
 }
 

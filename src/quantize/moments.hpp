@@ -8,6 +8,13 @@
 //
 // So weight j should not be rounded as it is, but once the earlier errors are taken off it. This is
 // the *error feedback* of GPTQ (Frantar et al., 2022), in the form that QuIP calls LDLQ.
+//
+// Once earlier matrices are rounded, x is no longer the original model's, and the row's output has
+// a *drift* d even with no error of its own. The loss is then the mean square of e · x - d:
+//
+//   loss = Σⱼ Dⱼ · (eⱼ + Σᵢ₍ᵢ<ⱼ₎ Lⱼᵢ · eᵢ - uⱼ)² + a constant,    u = D⁻¹ · L⁻ᵀ · mean(xᵀ · d)
+//
+// So each weight aims uⱼ higher, and the row makes up for as much of the drift as x tells of.
 #pragma once
 
 #include <vector>
@@ -44,28 +51,49 @@ struct Triangle {
   std::int64_t width(std::int64_t p) const { return std::min(size, (p + 1) * kRows); }
 };
 
+/// In which order a matrix's columns may be rounded.
+struct Ordering {
+  /// The runs of each of these lengths, which ascend, stay together. A run of 8 keeps its order.
+  std::vector<std::int64_t> groups;
+  /// i32: the input of each stored column, unless they are simply in order. Runs are of those.
+  Tensor inputs = {};
+};
+
+/// Of which values a drift is taken. That of the inputs serves every matrix that reads them.
+enum class DriftOf : bool { inputs, outputs };
+
 struct Feedback {
-  /// The columns in the order in which they are rounded. The rest goes by places in this order.
-  std::vector<std::int32_t> order;
+  /// The inputs in the order in which they are rounded, and their stored columns. The rest goes by
+  /// places in this order.
+  std::vector<std::int32_t> order, stored;
   /// L without its diagonal, and D.
   Triangle shares;
-  std::vector<float> costs;
+  std::vector<float> costs = {};
+  /// f32[places, inputs or outputs]: u for each of those. It is undefined if nothing has drifted.
+  Tensor shifts = {};
+  DriftOf drift_of = DriftOf::inputs;
 };
 
 class Moments {
  public:
-  explicit Moments(std::int64_t columns) : sums_(columns) {}
+  explicit Moments(std::int64_t columns, DriftOf drift_of = DriftOf::inputs)
+      : sums_(columns), drift_of_(drift_of) {}
 
-  /// f32[tokens, columns]
-  void add(const Tensor& x);
-  /// The columns with the largest inputs go first, since others can then make up for them. But the
-  /// runs of each length in `groups`, which ascends, stay together. `extra` is added to H's
-  /// diagonal.
-  Feedback feedback(std::span<const std::int64_t> groups, double extra = 0) const;
+  /// f32[tokens, columns], and their drift if they have any.
+  void add(const Tensor& x, const Tensor& drift);
+  /// Adds the mean of `others` as if it were so many tokens, which steadies the moments of a few.
+  void lean_on(const Moments& others, double tokens);
+  /// The columns with the largest inputs go first, since others can then make up for them. `extra`
+  /// is added to H's diagonal.
+  Feedback feedback(const Ordering& ordering, double extra = 0) const;
 
  private:
   Triangle sums_;
-  std::int64_t tokens_ = 0;
+  /// Σ xᵀ · d
+  Tensor drifts_;
+  DriftOf drift_of_;
+  /// The sum of the tokens' weights, and that of their squares.
+  double tokens_ = 0, squares_ = 0;
 };
 
 }  // namespace anybit::quantizer

@@ -5,7 +5,8 @@
 
 namespace anybit::quantizer {
 
-void check_bitsandbytes(const std::filesystem::path& out, const llm::QuantizeOptions& options);
+void check_bitsandbytes(Source& source, const std::filesystem::path& out,
+                        const llm::QuantizeOptions& options);
 llm::QuantizeReport write_bitsandbytes(const std::filesystem::path& folder,
                                        const std::filesystem::path& out,
                                        const llm::QuantizeOptions& options);

@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "anybit/core/parallel.hpp"
-#include "quantize/grid.hpp"
 #include "quantize/source.hpp"
+#include "quantize/vector_search.hpp"
 
 namespace anybit::quantizer {
 namespace {
@@ -25,6 +25,9 @@ struct Work {
   const Feedback& feedback;
   const WeightFormat& format;
   const Grid& grid;
+  /// Null for the other families.
+  const VectorSearch* vectors;
+  std::span<const float> vector_costs;
   Rounded& result;
   Tensor weights, errors;
 };
@@ -44,8 +47,7 @@ class Tile {
                              at(targets_, j).begin(), std::minus());
     }
     for (std::int64_t begin = 0; begin < count; begin += work_.format.group) {
-      if (work_.format.scale_storage == ScaleStorage::two_level &&
-          (first + begin) % kTwoLevelSpan == 0)
+      if (work_.format.has_two_level_scales() && (first + begin) % kTwoLevelSpan == 0)
         choose_units(first + begin);
       const std::int64_t end = begin + work_.format.group;
       keep(begin, end, best_scaling(begin, end));
@@ -85,6 +87,23 @@ class Tile {
     units_ = work_.grid.units_for(groups);
   }
 
+  /// Where the places from `first` to `end` would go if they were not rounded, into `levels_`.
+  void aim_unrounded(std::int64_t begin, std::int64_t first, std::int64_t end) {
+    for (std::int64_t j = first; j < end; ++j) {
+      aim(j, begin, j, at(levels_, j));
+      std::ranges::transform(at(levels_, j), at(weights_, j), at(errors_, j).begin(), std::minus());
+    }
+  }
+
+  /// Eight places at once, with no feedback among them.
+  void round_vectors(std::int64_t begin, std::int64_t first, const Lanes& inverse) {
+    aim_unrounded(begin, first, first + 8);
+    const std::span<Lanes, 8> eight(&at(levels_, first), 8);
+    for (Lanes& x : eight) std::ranges::transform(x, inverse, x.begin(), std::multiplies());
+    work_.vectors->round(
+        eight, work_.vector_costs.subspan(static_cast<std::size_t>(first_ + first)).first<8>());
+  }
+
   /// Rounds a group into `levels_` and `errors_`, and gives each row's loss.
   Lanes try_scaling(std::int64_t begin, std::int64_t end, const Scaling& scaling) {
     Lanes inverse;
@@ -92,11 +111,14 @@ class Tile {
                            [](float s) { return s == 0 ? 0 : 1 / s; });
     Lanes loss{};
     for (std::int64_t j = begin; j < end; ++j) {
+      if (work_.vectors != nullptr && j % 8 == 0) round_vectors(begin, j, inverse);
       aim(j, begin, j, wanted_);
       Lanes& level = at(levels_, j);
-      for (std::size_t i = 0; i < kLanes; ++i)
-        level[i] = (wanted_[i] - scaling.offset[i]) * inverse[i];
-      work_.grid.round(level);
+      if (work_.vectors == nullptr) {
+        for (std::size_t i = 0; i < kLanes; ++i)
+          level[i] = (wanted_[i] - scaling.offset[i]) * inverse[i];
+        work_.grid.round(level);
+      }
       const float cost = work_.feedback.costs[static_cast<std::size_t>(first_ + j)];
       for (std::size_t i = 0; i < kLanes; ++i) {
         const float value = level[i] * scaling.scale[i] + scaling.offset[i];
@@ -110,11 +132,8 @@ class Tile {
   Scaling best_scaling(std::int64_t begin, std::int64_t end) {
     // The scale has to cover what the weights would come to if the group were not rounded.
     Extremes extremes;
-    for (std::int64_t j = begin; j < end; ++j) {
-      aim(j, begin, j, wanted_);
-      extremes.include(wanted_);
-      std::ranges::transform(wanted_, at(weights_, j), at(errors_, j).begin(), std::minus());
-    }
+    aim_unrounded(begin, begin, end);
+    for (std::int64_t j = begin; j < end; ++j) extremes.include(at(levels_, j));
     Scaling best;
     Lanes least;
     least.fill(INFINITY);
@@ -129,7 +148,7 @@ class Tile {
     };
     for (std::size_t i = 0; i < work_.grid.attempts(); ++i)
       consider(work_.grid.attempt(i, extremes, units_));
-    for (const float direction : {0.4F, -0.4F, 0.15F, -0.15F})
+    for (const float direction : work_.grid.nudges())
       consider(work_.grid.nudged(best, direction, units_));
     return best;
   }
@@ -140,14 +159,15 @@ class Tile {
       lanes_at(work_.errors, first_ + j, first_row_) = at(errors_, j);
     const Rounded& out = work_.result;
     const Shape& shape = out.weights.shape();
-    const std::int32_t* columns = work_.feedback.order.data() + first_;
+    const std::int32_t* inputs = work_.feedback.order.data() + first_;
+    const std::int32_t* columns = work_.feedback.stored.data() + first_;
     for (std::int64_t row = first_row_; row < std::min(first_row_ + kTileRows, shape[0]); ++row) {
       const auto lane = static_cast<std::size_t>(row - first_row_);
       std::uint8_t* codes = out.stored.codes.data<std::uint8_t>() + row * shape[1];
       float* weights = out.weights.data<float>() + row * shape[1];
       for (std::int64_t j = begin; j < end; ++j) {
         codes[columns[j]] = work_.grid.code_of(at(levels_, j)[lane]);
-        weights[columns[j]] = at(weights_, j)[lane] + at(errors_, j)[lane];
+        weights[inputs[j]] = at(weights_, j)[lane] + at(errors_, j)[lane];
       }
       work_.grid.store(scaling, units_, lane,
                        (row * shape[1] + columns[begin]) / work_.format.group, out.stored);
@@ -180,34 +200,76 @@ void round_panel(Tile& tile, std::int64_t first, const Tensor& debts) {
   tile.round_panel(first, debts);
 }
 
-/// With the rows along the lanes.
-Tensor in_order_of(const Feedback& feedback, const Tensor& rows) {
-  const Tensor padded = Tensor::zeros(
+/// In f32, padded to whole tiles.
+Tensor padded(const Tensor& rows) {
+  const Tensor all = Tensor::zeros(
       DType::f32, rows.shape().with(0, ceil_div(rows.shape()[0], kTileRows) * kTileRows));
-  copy(compute(ops::Cast{DType::f32}, rows), padded.slice(0, rows.shape()[0]));
-  if (!std::ranges::all_of(padded.span<float>(), [](float x) { return std::isfinite(x); }))
+  copy(compute(ops::Cast{DType::f32}, rows), all.slice(0, rows.shape()[0]));
+  if (!std::ranges::all_of(all.span<float>(), [](float x) { return std::isfinite(x); }))
     throw FormatError("a weight is a NaN or an infinity");
-  return compute(ops::Transpose{},
-                 compute(ops::GatherColumns{}, padded, Tensor::from(feedback.order)));
+  return all;
+}
+
+/// u of moments.hpp, for padded `rows` from `first` on; undefined if nothing has drifted.
+Tensor shifts_of(const Feedback& feedback, std::int64_t first, const Tensor& rows) {
+  if (!feedback.shifts.defined()) return {};
+  if (feedback.drift_of == DriftOf::inputs) return rough_product(feedback.shifts, rows);
+  std::vector<std::int32_t> outputs(static_cast<std::size_t>(rows.shape()[0]));
+  for (std::int64_t row = first; std::int32_t& output : outputs)
+    output = static_cast<std::int32_t>(std::min(row++, feedback.shifts.shape()[1] - 1));
+  return compute(ops::GatherColumns{}, feedback.shifts, Tensor::from(outputs));
+}
+
+/// What an error of each place costs while the others of its eight stay, against their mean.
+std::vector<float> costs_within_eights(const Feedback& feedback) {
+  std::vector<float> costs = feedback.costs;
+  for (std::size_t first = 0; first < costs.size(); first += 8) {
+    const std::span<float> eight = std::span(costs).subspan(first, 8);
+    for (std::size_t j = first; j < first + 8; ++j) {
+      const float* shares = feedback.shares.row(static_cast<std::int64_t>(j));
+      for (std::size_t i = first; i < j; ++i) costs[i] += feedback.costs[j] * shares[i] * shares[i];
+    }
+    const float mean = std::accumulate(eight.begin(), eight.end(), 0.0F) / 8;
+    for (float& cost : eight) cost /= mean;
+  }
+  return costs;
 }
 
 }  // namespace
 
-double round_matrix(const Tensor& weights, const Feedback& feedback, const WeightFormat& format,
-                    DType floats, FunctionRef<void(const Rounded&)> take) {
-  const Grid grid(format, floats);
+std::vector<std::int64_t> groups_of(const WeightFormat& format) {
+  std::vector<std::int64_t> groups{format.group};
+  if (format.family == Family::vectors) groups.insert(groups.begin(), 8);
+  if (format.has_two_level_scales()) groups.push_back(kTwoLevelSpan);
+  return groups;
+}
+
+double round_matrix(const Tensor& weights, const Feedback& feedback, const Encoding& encoding,
+                    FunctionRef<void(const Rounded&)> take) {
+  const WeightFormat& format = encoding.format;
+  const Grid grid(encoding);
+  const auto vectors =
+      format.family == Family::vectors ? std::make_unique<VectorSearch>(encoding) : nullptr;
+  const std::vector<float> vector_costs =
+      vectors ? costs_within_eights(feedback) : std::vector<float>();
   double loss = 0;
   for (std::int64_t first = 0; first < weights.shape()[0]; first += kRowsAtOnce) {
     const Tensor rows = weights.slice(first, std::min(kRowsAtOnce, weights.shape()[0] - first));
-    auto types = ops::storage_types(format, rows.shape(), floats);
+    auto types = ops::storage_types(format, rows.shape(), encoding.floats);
     types.codes = {DType::u8, rows.shape()};
-    Rounded result{
-        first,
-        transformed(types, [](const auto& type) { return type ? Tensor::empty(*type) : Tensor(); }),
-        Tensor::empty(DType::f32, rows.shape())};
-    const Tensor ordered = in_order_of(feedback, rows);
-    const Work work{feedback, format,  grid,
-                    result,   ordered, Tensor::zeros(DType::f32, ordered.shape())};
+    types.nested_code.reset();
+    Rounded result{first,
+                   transformed(types,
+                               [](const auto& type) {
+                                 return type ? Tensor::zeros(type->dtype, type->shape) : Tensor();
+                               }),
+                   Tensor::empty(DType::f32, rows.shape())};
+    const Tensor floats = padded(rows);
+    const Tensor shifts = shifts_of(feedback, first, floats);
+    const Tensor ordered = compute(
+        ops::Transpose{}, compute(ops::GatherColumns{}, floats, Tensor::from(feedback.order)));
+    const Work work{feedback,     format, grid,    vectors.get(),
+                    vector_costs, result, ordered, Tensor::zeros(DType::f32, ordered.shape())};
     std::vector<Tile> tiles;
     tiles.reserve(kRowsAtOnce / kTileRows);
     for (std::int64_t row = 0; row < rows.shape()[0]; row += kTileRows)
@@ -217,12 +279,19 @@ double round_matrix(const Tensor& weights, const Feedback& feedback, const Weigh
       const Tensor shares = feedback.shares.panel(panel);
       const std::int64_t end = shares.shape()[1];
       const Tensor debts = compute(ops::Matmul{}, shares, work.errors.slice(0, end));
+      if (shifts.defined()) {
+        std::ranges::transform(
+            debts.span<float>(),
+            shifts.slice(end - shares.shape()[0], shares.shape()[0]).span<float>(),
+            debts.data<float>(), std::minus());
+      }
       parallel_for(std::ssize(tiles), 1, [&](std::int64_t begin, std::int64_t stop) {
         for (std::int64_t i = begin; i < stop; ++i)
           round_panel(tiles[static_cast<std::size_t>(i)], end - shares.shape()[0], debts);
       });
     }
     for (const Tile& tile : tiles) loss += tile.loss();
+    if (vectors) result.stored.codes = vectors->pack(result.stored.codes);
     take(result);
   }
   return loss;

@@ -1,5 +1,7 @@
 #include "quantize/source.hpp"
 
+#include <numeric>
+
 #include "core/text.hpp"
 #include "llm/architectures/architectures.hpp"
 
@@ -9,7 +11,8 @@ namespace {
 io::Checkpoint open_original(const std::filesystem::path& folder) {
   llm::check_config(folder);
   io::Checkpoint checkpoint(folder);
-  if (const io::Method method = io::quantization_method(checkpoint); method != io::Method::none) {
+  if (const io::Method method = io::quantization_method(checkpoint);
+      method != io::Method::none && method != io::Method::mxfp4) {
     throw Unsupported(concat(folder.string(),
                              method == io::Method::gguf ? " is GGUF" : " is already quantized",
                              "; it runs as it is, and another "
@@ -38,14 +41,12 @@ Source::Source(const std::filesystem::path& folder, const llm::QuantizeOptions& 
     : checkpoint_(open_original(folder)),
       builder_({checkpoint_, nullptr, &survey_}, host_registry(), {llm::Quantization::none}) {
   llm::build_architecture(builder_);
-  const char* obstacle = info().task != llm::Task::generation ? "generates no text"
-                         : info().has_experts ? "has experts, which anybit cannot write"
-                         : checkpoint_.config()["text_config"]
-                             ? "is multimodal, and anybit would keep only its text model"
-                             : nullptr;
-  if (obstacle != nullptr)
-    throw Unsupported(concat(folder.string(), " ", obstacle,
-                             "; run it as it is, and it is quantized as it loads"));
+  if (info().task != llm::Task::generation)
+    throw Unsupported(concat(
+        folder.string(), " generates no text; run it as it is, and it is quantized as it loads"));
+  for (const auto& [name, tensor] : survey_) {
+    if (tensor.experts) builder_.weights().experts(*tensor.experts);  // It checks their shapes.
+  }
   builder_.weights().note_unused(options.note);
   graph_ = builder_.take_graph();
   if (options.adapter.empty()) return;
@@ -61,16 +62,22 @@ std::int64_t Source::weight_count() const {
   return count;
 }
 
+Digest Source::digest() const {
+  const Digest own = checkpoint_.digest().then(Digest::of(checkpoint_.config().text()));
+  return adapter_ ? own.then(adapter_->digest()) : own;
+}
+
 TensorType Source::type_of(const std::string& name) const {
-  const auto& [type, role] = survey_.at(name);
+  const auto& [type, role, experts] = survey_.at(name);
   return {type.dtype,
           role == llm::Role::transposed_linear ? Shape{type.shape[1], type.shape[0]} : type.shape};
 }
 
 Source::Change Source::change_of(const std::string& name) {
-  const auto& [type, role] = survey_.at(name);
+  const auto& [type, role, experts] = survey_.at(name);
   const bool is_layer = role != llm::Role::plain || name == concat(llm::kHead, kWeight);
   if (!adapter_ || (!is_layer && type.shape.rank() > 1)) return {};
+  if (experts) return {{}, is_layer ? adapter_->lora(*experts) : std::nullopt};
   Change change{adapter_->replacement(name, type.shape)};
   if (is_layer) change.lora = adapter_->lora(module_of(name), type_of(name).shape);
   if (change.lora && change.lora->bias.defined())
@@ -78,9 +85,48 @@ Source::Change Source::change_of(const std::string& name) {
   return change;
 }
 
+std::optional<io::QuantizedLayer> Source::in_mxfp4(const std::string& name) {
+  const std::optional<io::ExpertLayer>& experts = survey_.at(name).experts;
+  if (!experts || !name.ends_with(kWeight) || change_of(name).lora) return std::nullopt;
+  const io::QuantizedLayer layer = builder_.weights().experts(*experts).first.front().layer;
+  return layer.format == io::kMxfp4 ? std::optional(layer) : std::nullopt;
+}
+
+Tensor Source::read_experts(const std::string& name, const std::optional<io::Lora>& lora) {
+  const auto& [type, role, experts] = survey_.at(name);
+  const auto [stacks, biases] =
+      builder_.weights().experts(experts.value());  // NOLINT(bugprone-unchecked-optional-access)
+  if (role == llm::Role::plain) return biases;
+  const io::QuantizedLayer& first = stacks.front().layer;
+  if (stacks.size() == 1 && first.format.family == Family::floats && !lora)
+    return first.read().codes;
+
+  const Tensor all = Tensor::empty(DType::f32, type.shape);
+  for (const auto& [start, count, layer] : stacks) {
+    const MatrixInputs<Tensor> m = layer.read();
+    std::vector<std::int32_t> rows(static_cast<std::size_t>(layer.shape[0] / count));
+    for (std::int64_t expert = start; expert < start + count; ++expert) {
+      const auto own = [&, total = type.shape[0] / std::ssize(rows)](const Tensor& stack) {
+        return stack.slice(expert * stack.shape()[0] / total, stack.shape()[0] / total);
+      };
+      std::iota(rows.begin(), rows.end(), (expert - start) * std::ssize(rows));
+      const Tensor weight =
+          layer.format.family == Family::floats
+              ? compute(ops::Cast{DType::f32}, m.codes.slice(rows.front(), std::ssize(rows)))
+              : compute(ops::QuantizedEmbedding{layer.format, layer.shape}, Tensor::from(rows),
+                        m.codes, m.scales);
+      copy(lora ? merged(weight, {.a = own(lora->a), .b = own(lora->b), .scale = lora->scale})
+                : weight,
+           own(all));
+    }
+  }
+  return all;
+}
+
 Tensor Source::read(const std::string& name) {
-  const auto& [type, role] = survey_.at(name);
+  const auto& [type, role, experts] = survey_.at(name);
   const auto [whole, lora] = change_of(name);
+  if (experts) return read_experts(name, lora);
   Tensor data =
       whole ? *whole : checkpoint_.weights(builder_.weights().stored_name(name), type.shape);
   if (role == llm::Role::transposed_linear) data = compute(ops::Transpose{}, data);

@@ -29,6 +29,25 @@ const std::string& name_of(const ir::Graph& graph, std::span<const ir::Node* con
       .name;
 }
 
+std::optional<Use> use_in(const ir::Node& node, const ir::Graph& graph,
+                          std::span<const ir::Node* const> producers, ValueId tokens) {
+  const auto name = [&](std::size_t input) {
+    return name_of(graph, producers, node.inputs[input]);
+  };
+  if (constexpr auto kAt = ops::QuantizedMatmul::at;
+      std::holds_alternative<ops::QuantizedMatmul>(node.op))
+    return Use{name(kAt.matrix.codes), node.inputs[kAt.x]};
+  if (constexpr auto kAt = ops::RoutedMatmul::at;
+      std::holds_alternative<ops::RoutedMatmul>(node.op)) {
+    const std::vector<ValueId>& choice = producers[node.inputs[kAt.experts].index]->outputs;
+    return Use{name(kAt.matrix.codes), node.inputs[kAt.x], choice[0], choice[1],
+               std::get<ops::RoutedMatmul>(node.op).count};
+  }
+  if (std::holds_alternative<ops::Embedding>(node.op) && node.inputs[1] == tokens)
+    return Use{name(0)};
+  return std::nullopt;
+}
+
 /// Copies into a new graph what some values of the whole one follow from.
 struct Excerpt {
   Source& source;
@@ -60,7 +79,7 @@ struct Excerpt {
     own.reserve(node.inputs.size());
     for (const ValueId input : node.inputs) own.push_back(copy_of(input));
     ops::Op op = node.op;
-    // 12 bits are plenty for measuring, and faster.
+    // As in `rough_product`.
     if (auto* product = std::get_if<ops::QuantizedMatmul>(&op))
       *product = {.shape = product->shape, .precision = Precision::fast, .rounds_floats = true};
     const std::vector<ValueId> outputs = graph.add_node(op, own);
@@ -91,7 +110,8 @@ Tensor input_for(const ir::Graph::ValueInfo& declared, const Tokens& tokens) {
 
 }  // namespace
 
-std::vector<Stage> cut_into_stages(const ir::Graph& graph) {
+std::vector<Stage> cut_into_stages(const Source& source, Cut cut) {
+  const ir::Graph& graph = source.graph();
   const std::vector<const ir::Node*> producers = producers_in(graph);
   std::vector<const ir::Node*> last_reader(graph.value_count());
   for (const ir::Node& node : graph.nodes()) {
@@ -106,25 +126,36 @@ std::vector<Stage> cut_into_stages(const ir::Graph& graph) {
   });
   std::vector<ValueId> alive;
   std::vector<Stage> stages(1);
+  const auto begin_stage = [&] {
+    stages.back().handed_on = alive;
+    stages.push_back({alive, {}, {}});
+  };
+  const auto is_taken = [&](ValueId value) {
+    return !value || std::ranges::count(stages.back().taken, value) != 0;
+  };
   for (const ir::Node& node : graph.nodes()) {
     const auto is_alive = [&](ValueId value) {
       return value == tokens || std::ranges::count(alive, value) != 0;
     };
     if (std::ranges::none_of(node.inputs, is_alive)) continue;
+    if (const std::optional<Use> use = use_in(node, graph, producers, tokens);
+        use && source.survey().at(use->name).role != llm::Role::router) {
+      if (cut == Cut::before_products && !(is_taken(use->input) && is_taken(use->experts)))
+        begin_stage();
+      stages.back().uses.push_back(*use);
+    }
     alive.insert(alive.end(), node.outputs.begin(), node.outputs.end());
     std::erase_if(alive, [&](ValueId value) { return last_reader[value.index] <= &node; });
 
     std::vector<Use>& uses = stages.back().uses;
-    if (constexpr auto kAt = ops::QuantizedMatmul::at;
-        std::holds_alternative<ops::QuantizedMatmul>(node.op))
-      uses.push_back(
-          {name_of(graph, producers, node.inputs[kAt.matrix.codes]), node.inputs[kAt.x]});
-    if (std::holds_alternative<ops::Embedding>(node.op) && node.inputs[1] == tokens)
-      uses.push_back({name_of(graph, producers, node.inputs[0]), {}});
-    if (std::holds_alternative<ops::Add>(node.op) && !uses.empty()) {
-      stages.back().handed_on = alive;
-      stages.push_back({alive, {}, {}});
-    }
+    if (!std::holds_alternative<ops::Add>(node.op) || uses.empty()) continue;
+    const ir::Node* term = producers[node.inputs[1].index];
+    const std::optional<Use> added =
+        term != nullptr ? use_in(*term, graph, producers, tokens) : std::nullopt;
+    if (added && !added->experts && added->name == uses.back().name && is_taken(node.inputs[0]))
+      uses.back().residual = node.inputs[0];
+    stages.back().has_sum = true;
+    if (cut == Cut::after_sums) begin_stage();
   }
   stages.back().handed_on = graph.outputs();
   return stages;

@@ -1,5 +1,5 @@
-// A model's graph, cut after each addition to its residual stream. Many texts can then go through
-// one *stage* before any goes through the next, and only that stage's weights are in memory.
+// A model's graph, cut into *stages*. Many texts can then go through one stage before any goes
+// through the next, and only that stage's weights are in memory.
 #pragma once
 
 #include <map>
@@ -15,20 +15,35 @@ struct Stream {
   std::map<std::size_t, Tensor> carried = {};
 };
 
+using Streams = std::vector<Stream>;
+
 /// A matrix, where a stage multiplies with it or looks tokens up in it.
 struct Use {
   std::string name;
   /// None for a lookup.
-  ir::ValueId input;
+  ir::ValueId input = {};
+  /// For a stack of experts: those that each token has chosen, and their shares of its result.
+  ir::ValueId experts = {}, shares = {};
+  std::int64_t expert_count = 1;
+  /// What the product is added to, if the stage has taken that over.
+  ir::ValueId residual = {};
+
+  /// A tied table has two uses, and this tells them apart.
+  std::string label() const { return input ? name : name + ", looked up"; }
 };
 
 struct Stage {
   /// The values that it takes over, and those that it hands on. The last hands on the logits.
   std::vector<ir::ValueId> taken, handed_on;
+  /// Routers are left out.
   std::vector<Use> uses;
+  /// After an addition to the residual stream, little is handed on.
+  bool has_sum = false;
 };
 
-std::vector<Stage> cut_into_stages(const ir::Graph& graph);
+/// With `before_products`, a stage takes over the inputs of all its products.
+enum class Cut : bool { after_sums, before_products };
+std::vector<Stage> cut_into_stages(const Source& source, Cut cut);
 
 /// A stage with its weights.
 class StageRunner {
@@ -39,6 +54,10 @@ class StageRunner {
 
   /// By the values' numbers, as `Stream::carried`.
   std::map<std::size_t, Tensor> run(const Stream& stream);
+  /// Each stream then carries what was wanted.
+  void advance(Streams& streams) {
+    for (Stream& stream : streams) stream.carried = run(stream);
+  }
 
  private:
   std::vector<ir::ValueId> wanted_;

@@ -38,10 +38,10 @@ const std::vector<Recorded> kRecorded{
     {"none fastest", "1725fd7a46052841", "8ffa37c5be9db18b"},
     {"NEON fastest", "cef7e1b8575314b9", "a3b92f089621428d"},
     {"NEON fastest", "2025f83a580375ee", "6f3c31ac9feda19a"},
-    {"AVX2 families", "7560811471f44a6a", "1de8eedbcff3475e"},
-    {"SSE4 families", "7d61ac1535673140", "da25d61e25ce7068"},
-    {"SSSE3 families", "d896128c0b354490", "da25d61e25ce7068"},
-    {"EMU128 families", "3acedfda49e68b98", "6ecd32fbb670a9e5"},
+    {"AVX2 families", "59383cde5dc20e83", "804265af29124c57"},
+    {"SSE4 families", "32388329bf45af6e", "ea6aa3ce610c8778"},
+    {"SSSE3 families", "712c1916814017c5", "ea6aa3ce610c8778"},
+    {"EMU128 families", "3863ce087dc05b43", "bdd9e4d0b6f3145b"},
     {"none families", "fd1ea2f63f80a6e0", "edc80169663cea53"},
 };
 

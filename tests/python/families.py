@@ -125,7 +125,7 @@ VARIANTS = {
 }
 
 
-def save_multimodal(folder, text_settings, **options):
+def save_multimodal(folder, text_settings, vocab_size=97, **options):
     """With a vision tower."""
     torch.manual_seed(0)
     tower = {
@@ -138,7 +138,7 @@ def save_multimodal(folder, text_settings, **options):
     }
     config = AutoConfig.for_model(
         text_settings["model_type"].removesuffix("_text"),
-        text_config=text_settings | {"vocab_size": 97, "eos_token_id": 9},
+        text_config=text_settings | {"vocab_size": vocab_size, "eos_token_id": 9},
         vision_config=tower,
     )
     model = AutoModelForImageTextToText.from_config(config)

@@ -159,9 +159,12 @@ def write_file(path, name, settings, vocabulary, tensors):
     return path
 
 
-def write_gguf(folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(), **options):
+def write_gguf(
+    folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(), exact=(), **options
+):
     """The matrices take `types` in turn. Those that the package cannot quantize get random blocks.
 
+    Those whose names end in one of `exact` stay floats.
     `vocabulary` has the keys under tokenizer.ggml, and `keys` and `tensors` any others.
     """
     config = json.loads((folder / "config.json").read_text())
@@ -180,7 +183,7 @@ def write_gguf(folder, path, types=("F32",), vocabulary=None, keys=(), tensors=(
             halves = data.reshape(-1, 2, settings["attention.key_length"] // 2, *data.shape[1:])
             data = np.ascontiguousarray(halves.swapaxes(1, 2)).reshape(data.shape)
         kind = None
-        if data.ndim >= 2 and key.endswith(".weight"):
+        if data.ndim >= 2 and key.endswith(".weight") and not key.endswith(exact):
             kinds.append(kind := kinds.pop(0))
             try:
                 data = gguf.quantize(data, kind)

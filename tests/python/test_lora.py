@@ -124,7 +124,7 @@ def test_a_base_without_the_prefix_and_a_config_in_another_spelling(pair):
         ({"layer_replication": [[0, 1]]}, "layer_replication"),
         ({"invented_next_year": 1}, "invented_next_year"),
         ({"alpha_pattern": {"(?<=a)b": 1}}, "regular expression"),
-        ({"r": 3}, r"lora_A.weight is f32\[8, 64\], but must be floats of shape \[3, 64\]"),
+        ({"r": 3}, r"lora_A.weight is of shape \[8, 64\], but must be floats of shape \[3, 64\]"),
     ],
 )
 def test_a_setting_that_we_lack_is_refused_by_name(pair, change, named):

@@ -300,10 +300,10 @@ def test_the_server_reranks():
 
 
 def test_what_a_model_cannot_do_is_refused_by_name(tmp_path):
-    assert_one_line_error(anybit_command("run", MINILM, "Hi"), "generates no text")
-    assert_one_line_error(anybit_command("embed", SMOLLM, "Hi"), "gives no embeddings")
-    assert_one_line_error(anybit_command("quantize", MINILM, tmp_path / "out"), "as it loads")
     folder = shutil.copytree(hub.resolve(MINILM), tmp_path / "copy")
+    assert_one_line_error(anybit_command("run", MINILM, "Hi"), "generates no text")
+    assert_one_line_error(anybit_command("embed", hub.resolve(SMOLLM), "Hi"), "gives no embeddings")
+    assert_one_line_error(anybit_command("quantize", MINILM, tmp_path / "out"), "as it loads")
     edit_json(folder / "1_Pooling/config.json", pooling_mode_max_tokens=True)
     with pytest.raises(anybit.Unsupported, match="several poolings"):
         anybit.load(folder).embed("a")

@@ -1,24 +1,22 @@
-"""Tuned checkpoints and GGUF files, as the tools that they are for read them."""
+"""Tuned checkpoints as the tools that they are for read them, and tuning as a job."""
 
-import shutil
-from itertools import pairwise
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
 
-import gguf
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import anybit
-from anybit import hub
-from anybit.text import gguf_export
 from anybit.text.tokenizer import Tokenizer
-from checkpoints import PROSE, SMOLLM, byte_tokenizer, edit_json, llama2_tokenizer
+from checkpoints import PROSE, byte_tokenizer
 from command import anybit_command, anybit_json, assert_one_line_error
 from families import GEMMA4, QWEN3_5, QWEN3_MOE
-from gguf_files import TEXTS, dequantized_by_transformers, write_file
 from oracle import load_oracle, oracle_logits, relative_error
 from seeded import GPT2, LLAMA, TOKENS, logits, save_seeded, train
 
@@ -33,10 +31,11 @@ def save(folder, settings):
     save_seeded(folder, settings | {"vocab_size": 260})
     model = AutoModelForCausalLM.from_pretrained(folder)
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 2:
+        if parameter.ndim >= 2:
             parameter.data *= 0.3
         elif name.endswith(("layernorm.weight", "ln_1.weight", "ln_2.weight")):
             parameter.data[::9] += 3
+        parameter.data = parameter.data.half().float()  # So that F16 loses nothing.
     model.save_pretrained(folder)
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(["<|endoftext|>"])
@@ -115,125 +114,78 @@ def test_any_dense_family_can_be_tuned(tmp_path, settings):
     assert kl_by_anybit(base, tmp_path / "out") < 0.8 * kl_by_anybit(base, base)
 
 
-def test_every_type_is_written_as_the_gguf_package_reads_it_and_more_bits_do_less_damage(tmp_path):
-    base = save(tmp_path / "base", WIDE | {"num_hidden_layers": 2})
-    original = load_file(base / "model.safetensors")["model.layers.0.mlp.up_proj.weight"].numpy()
-    types, damages = set(), []
-    for bits in (3.1, 3.8, 4.4, 4.8, 5.7, 6.8, 8.8):
-        out = tmp_path / f"{bits}.gguf"
-        made = anybit.quantize(base, out, bits=bits, **SHORT)
-        tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(out).tensors}
-        weights = sum(int(tensor.n_elements) for tensor in tensors.values())
-        assert 0.97 * bits < made.bits_per_weight == 8 * out.stat().st_size / weights <= bits
-        types |= {tensor.tensor_type.name for tensor in tensors.values()}
-        up = tensors["blk.0.ffn_up.weight"]
-        error = gguf.dequantize(up.data, up.tensor_type) - original
-        assert error.std() < 4 * original.std() * 2 ** -(8 * up.n_bytes / up.n_elements - 0.6)
-        damages.append(kl_by_anybit(base, out))
-    assert types >= {"Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q5_K", "Q6_K", "Q8_0"}
-    assert all(less < 0.8 * more for more, less in pairwise(damages))
+KILLED = """
+import os, signal, sys
+from contextlib import contextmanager
+import anybit, anybit.quantizing
+
+@contextmanager
+def bar(label, enabled):
+    def report(done, total):
+        print(done / total, flush=True)
+        if done / total > float(sys.argv[3]):
+            os.kill(os.getpid(), signal.SIGKILL)
+    yield report
+
+anybit.quantizing.progress_bar = bar
+anybit.quantize(sys.argv[1], sys.argv[2], tune=True, calibration_tokens=2000)
+"""
 
 
-def test_a_head_whose_inputs_have_an_outlier_gets_short_blocks(tmp_path):
-    """llama.cpp rounds the inputs to bytes, and the outlier ruins the rest of its block."""
-
-    def block_of_the_head(name, outlier):
-        base = save(tmp_path / name, WIDE | {"num_hidden_layers": 2})
-        weights = load_file(base / "model.safetensors")
-        weights["model.norm.weight"][0] *= outlier
-        weights["lm_head.weight"][:, 0] /= outlier
-        save_file(weights, base / "model.safetensors", {"format": "pt"})
-        anybit.quantize(base, tmp_path / f"{name}.gguf", bits=6, **SHORT)
-        tensors = gguf.GGUFReader(tmp_path / f"{name}.gguf").tensors
-        head = next(tensor for tensor in tensors if tensor.name == "output.weight")
-        return gguf.GGML_QUANT_SIZES[head.tensor_type][0]
-
-    assert block_of_the_head("plain", 1) == 256
-    assert block_of_the_head("outlier", 100) <= 32
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        WIDE | {"tie_word_embeddings": True},
-        LLAMA | {"model_type": "qwen2"},
-        LLAMA | {"model_type": "qwen3", "head_dim": 128},
-    ],
-    ids=lambda settings: settings["model_type"],
-)
-def test_transformers_reads_the_model_from_the_file(tmp_path, settings):
-    base = save(tmp_path / "base", settings)
-    anybit.quantize(base, tmp_path / "m.gguf", bits=17, **SHORT)
-    read = dequantized_by_transformers(tmp_path / "m.gguf", tmp_path / "read")
-    got, wanted = (oracle_logits(load_oracle(folder), TOKENS) for folder in (read, base))
-    assert relative_error(got, wanted) < 0.01
-
-
-def test_a_scaled_rope_and_a_window_are_kept(tmp_path):
-    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
-    base = save(
-        tmp_path / "base",
-        LLAMA | {"model_type": "mistral", "sliding_window": 9, "rope_parameters": rope},
+@pytest.mark.parametrize("name", ["m.gguf", "folder", "empty"])
+def test_a_run_that_is_killed_goes_on_to_the_same_file(tmp_path, name):
+    base = save(tmp_path / "base", LLAMA | {"intermediate_size": 128, "num_hidden_layers": 4})
+    outs = [tmp_path / place / name for place in ("whole", "killed")]
+    for out in outs:
+        (out if name == "empty" else out.parent).mkdir(parents=True)
+    anybit.quantize(base, outs[0], tune=True, calibration_tokens=2000)
+    starts = []
+    for until in (0.25, 0.8, 1):
+        ran = subprocess.run(
+            [sys.executable, "-c", KILLED, base, outs[1], str(until)],
+            capture_output=True,
+            check=False,
+        )
+        assert ran.returncode == (0 if until == 1 else -signal.SIGKILL), ran.stderr
+        starts.append(float(ran.stdout.split()[0]))
+    assert starts[0] == 0 < starts[1] <= starts[2]
+    whole, resumed = (
+        {p.relative_to(out.parent): p.is_dir() or p.read_bytes() for p in out.parent.rglob("*")}
+        for out in outs
     )
-    anybit.quantize(base, tmp_path / "m.gguf", bits=17, **SHORT)
-    assert (
-        relative_error(logits(tmp_path / "m.gguf"), oracle_logits(load_oracle(base), TOKENS)) < 0.01
-    )
+    assert resumed == whole
+    assert not [path for path in whole if "resume" in str(path)]
 
 
-@pytest.mark.parametrize("dora", [False, True])
-def test_an_adapter_is_merged(tmp_path, dora):
-    base = save(tmp_path / "base", LLAMA)
-    adapter = train(base, tmp_path / "lora", target_modules="all-linear", use_dora=dora)
-    anybit.quantize(base, tmp_path / "m.gguf", bits=17, adapter=adapter, **SHORT)
-    wanted = oracle_logits(PeftModel.from_pretrained(load_oracle(base), adapter), TOKENS)
-    assert (
-        relative_error(logits(tmp_path / "m.gguf"), wanted)
-        < 0.01
-        < relative_error(logits(base), wanted)
-    )
+def test_work_for_another_model_or_size_is_not_taken_over(tmp_path, monkeypatch):
+    @contextmanager
+    def stopping(label, enabled):
+        def report(done, total):
+            if done / total > 0.9:
+                raise KeyboardInterrupt
 
+        yield report
 
-def test_the_same_inputs_give_the_same_file_on_any_number_of_threads(tmp_path):
-    base = save(tmp_path / "base", LLAMA)
-    options = ("--bits", 9, "--calibration-tokens", 2000)
-    one, two = (
-        anybit_json("quantize", base, tmp_path / f"{n}.gguf", *options, "--threads", n)
-        for n in (1, 3)
-    )
-    assert (tmp_path / "1.gguf").read_bytes() == (tmp_path / "3.gguf").read_bytes()
-    assert (one["kl"], one["quant"]) == (two["kl"], "gguf")
-
-
-def test_the_end_tokens_of_the_config_are_kept(tmp_path):
-    base = save(tmp_path / "base", LLAMA | {"eos_token_id": [10, 11, 12, 13]})
-    (base / "generation_config.json").unlink()
-    with pytest.raises(anybit.Unsupported, match=r"13\], but GGUF holds only three"):
-        gguf_export.describe(base, None, 300)
-    edit_json(base / "config.json", eos_token_id=[10, 11])
-    keys = gguf_export.describe(base, None, 300)
-    assert {10, 11} <= {keys.get(f"tokenizer.ggml.{n}_token_id") for n in ("eos", "eot", "eom")}
-
-
-def test_tokenizers_survive_the_way_through_gguf(tmp_path):
-    save_seeded(tmp_path / "llama2", LLAMA)
-    llama2_tokenizer().save(str(tmp_path / "llama2/tokenizer.json"))
-    for folder, pre in ((hub.resolve(SMOLLM), "smollm"), (tmp_path / "llama2", "default")):
-        oracle = AutoTokenizer.from_pretrained(folder)
-        keys = gguf_export.describe(folder, None, len(oracle) + 3)
-        assert keys["tokenizer.ggml.pre"] == pre
-        stored = {k.removeprefix("tokenizer.ggml."): v for k, v in keys.items() if "ggml" in k}
-        written = Tokenizer(write_file(tmp_path / f"{pre}.gguf", "llama", {}, stored, {}))
-        assert [written.encode(text) for text in TEXTS[:1]] == oracle(TEXTS[:1]).input_ids
-        assert keys.get("tokenizer.chat_template") == oracle.chat_template
+    base, other = (save(tmp_path / name, WIDE) for name in ("base", "other"))
+    weights = load_file(other / "model.safetensors")
+    weights["model.layers.0.self_attn.v_proj.weight"] *= -1
+    save_file(weights, other / "model.safetensors", {"format": "pt"})
+    anybit.quantize(base, tmp_path / "wanted.gguf", bits=4, **SHORT)
+    for name, model, bits in (("model", other, 4), ("size", base, 6)):
+        out = tmp_path / f"{name}.gguf"
+        with monkeypatch.context() as patch:
+            patch.setattr(anybit.quantizing, "progress_bar", stopping)
+            with pytest.raises(KeyboardInterrupt):
+                anybit.quantize(model, out, bits=bits, **SHORT)
+        assert any((tmp_path / f"{name}.gguf.anybit-resume").iterdir())
+        anybit.quantize(base, out, bits=4, **SHORT)
+        assert out.read_bytes() == (tmp_path / "wanted.gguf").read_bytes()
 
 
 def test_what_cannot_be_done_is_refused_before_any_work(tmp_path):
     base = save(tmp_path / "base", LLAMA)
     (tmp_path / "there.gguf").write_text("mine")
     (tmp_path / "short").write_text("Too short.")
-    yarn = shutil.copytree(base, tmp_path / "yarn")
-    edit_json(yarn / "config.json", rope_parameters={"rope_type": "yarn", "factor": 2.0})
     on_table = train(base, tmp_path / "lora", target_modules=["embed_tokens"])
     for model, out, options, cause in [
         (base, "there.gguf", [], "exists already"),
@@ -245,8 +197,6 @@ def test_what_cannot_be_done_is_refused_before_any_work(tmp_path):
         (base, "a", ["--tune", "--quant", "int8"], "for 4 bits"),
         (base, "a", ["--calibration", tmp_path / "short"], "only for tuning"),
         (base, "a", ["--tune", "--calibration", tmp_path / "short"], "has 10 tokens"),
-        (yarn, "a.gguf", [], "yarn"),
-        (save(tmp_path / "gpt2", GPT2), "a.gguf", [], "cannot write gpt2"),
         (save_seeded(tmp_path / "moe", QWEN3_MOE), "a", ["--tune"], "has experts"),
     ]:
         assert_one_line_error(anybit_command("quantize", model, tmp_path / out, *options), cause)

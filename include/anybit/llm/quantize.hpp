@@ -42,7 +42,7 @@ struct QuantizeReport {
 
 /// Writes the checkpoint in `folder` to the new folder `out`, as transformers saves one that
 /// bitsandbytes has quantized. It holds a layer or two at a time, and `out` appears whole or not at
-/// all.
+/// all. Tuning that was stopped goes on where it was, if it is called in the same way again.
 QuantizeReport quantize_checkpoint(const std::filesystem::path& folder,
                                    const std::filesystem::path& out,
                                    const QuantizeOptions& options = {});
@@ -53,6 +53,8 @@ QuantizeReport quantize_to_gguf(const std::filesystem::path& folder,
 /// Throws what either would throw for its arguments, but for the calibration. Not API.
 void check_quantize(const std::filesystem::path& folder, const std::filesystem::path& out,
                     const QuantizeOptions& options, const GgufOptions* gguf);
+/// Where tuning keeps what it has finished, until `out` is whole. Not API.
+std::filesystem::path work_folder_for(const std::filesystem::path& out);
 
 }  // namespace anybit::llm
 #pragma GCC visibility pop

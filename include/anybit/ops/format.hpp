@@ -162,6 +162,11 @@ struct VectorCodes {
 
   /// The vectors in a run.
   constexpr int count() const { return kRun / length; }
+  /// Where an entry of the grid, as 16 bits, has the low bits of weight i of its vector; and those.
+  constexpr int field_bit(int i) const { return i % 2 * 8 + i / 2 * 16 / length; }
+  constexpr std::size_t field(std::uint16_t entry, int i) const {
+    return entry >> field_bit(i) & (length == 8 ? 3U : 7U);
+  }
   /// The bit of the signs that belongs to weight i of a run. Eight bytes are in the order in which
   /// one shift puts eight signs at the tops of the nibbles of a word.
   constexpr int sign_bit(int i) const {

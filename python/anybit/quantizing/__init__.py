@@ -53,7 +53,8 @@ def quantize(
 ) -> QuantizeReport:
     """Write a checkpoint as transformers saves one that bitsandbytes has quantized, or a GGUF file.
 
-    It takes a layer at a time, and `out` appears whole or not at all.
+    It takes a layer at a time, and `out` appears whole or not at all. Tuning that was stopped goes
+    on where it was, if it is called in the same way again.
 
     Args:
         model: A folder, or a hub id.
@@ -90,11 +91,13 @@ def quantize(
         run(calibration=[[]], gguf=(1000, "{}") if is_gguf(out) else None, only_check=True)
         about = _core.describe_model(folder, _core.ModelOptions("none", None, None, False, None))
         if is_gguf(out):
-            keys = gguf_export.describe(folder, lora, about["vocab_size"])
+            keys = gguf_export.describe(folder, lora, about["vocab_size"], about["architecture"])
             run = partial(run, gguf=(size, json.dumps(keys)))
             run(only_check=True)
         samples = (
-            texts.sample(folder, lora, count, progress=progress)
+            texts.sample(
+                folder, lora, count, progress=progress, keep_in=_core.work_folder_for(target)
+            )
             if calibration is None
             else texts.cut(calibration, Tokenizer(folder, lora), about["context_length"], count)
         )

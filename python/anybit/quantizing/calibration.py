@@ -1,11 +1,14 @@
 """The texts from which the quantizer learns what matters in a model."""
 
+import contextlib
+import json
 import random
 from pathlib import Path
 
-from anybit._core import InvalidArgument
+from anybit._core import FormatError, InvalidArgument
 from anybit.llm.engine import Engine
 from anybit.llm.model import Model, load
+from anybit.system.files import read_optional_json
 from anybit.system.progress import progress_bar
 from anybit.text.tokenizer import Tokenizer
 
@@ -136,14 +139,27 @@ def _write(model: Model, tokens: int, progress: bool) -> list[list[int]]:
 
 
 def sample(
-    folder: Path, adapter: Path | None, tokens: int, *, progress: bool = False
+    folder: Path,
+    adapter: Path | None,
+    tokens: int,
+    *,
+    progress: bool = False,
+    keep_in: Path | None = None,
 ) -> list[list[int]]:
-    """Texts that the model writes itself, always the same. For that it is loaded in NF4."""
-    return _write(
-        load(folder, quant="nf4", adapter=adapter, kv_bits=8, backend="cpu", cache=False),
-        tokens,
-        progress,
-    )
+    """Texts that the model writes itself, always the same. For that it is loaded in NF4.
+
+    They are kept in the folder `keep_in`, and taken from there by a run that is resumed.
+    """
+    model = load(folder, quant="nf4", adapter=adapter, kv_bits=8, backend="cpu", cache=False)
+    if keep_in is None:
+        return _write(model, tokens, progress)
+    file = keep_in / f"{model._core.identity}-{tokens}.json"
+    with contextlib.suppress(FormatError, KeyError):  # It is missing, or was cut off.
+        return list(read_optional_json(file)["texts"])
+    texts = _write(model, tokens, progress)
+    keep_in.mkdir(mode=0o700, exist_ok=True)
+    file.write_text(json.dumps({"texts": texts}))
+    return texts
 
 
 def cut(text: str, tokenizer: Tokenizer, context_length: int, tokens: int) -> list[list[int]]:

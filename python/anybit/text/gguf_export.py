@@ -42,10 +42,12 @@ def _vocabulary(content: Json, size: int) -> Json:
     }
 
 
-def _ways(content: Json, tokens: list[str]) -> Iterator[Json]:
+def _ways(content: Json, tokens: list[str], architecture: str) -> Iterator[Json]:
     """The kinds of tokenizer that it might be."""
     merges = [m.split(" ") if isinstance(m, str) else m for m in content["model"]["merges"]]
     if content["model"].get("byte_fallback"):
+        if architecture.startswith("gemma4"):
+            yield {"model": "gemma4", "pre": "gemma4", "merges": list(map(" ".join, merges))}
         ranks = {"".join(pair): -1.0 - rank for rank, pair in reversed(list(enumerate(merges)))}
         scores = [ranks.get(token, 0.0) for token in tokens]
         for spaced in (True, False):
@@ -59,7 +61,9 @@ def _ways(content: Json, tokens: list[str]) -> Iterator[Json]:
             yield {"model": "gpt2", "pre": name, "merges": list(map(" ".join, merges)) or ["a b"]}
 
 
-def describe(folder: Path, adapter: Path | None, vocab_size: int) -> dict[str, Any]:
+def describe(
+    folder: Path, adapter: Path | None, vocab_size: int, architecture: str = ""
+) -> dict[str, Any]:
     """With the chat templates, and the tokens that end an answer."""
     tokenizer, definition = Tokenizer(folder, adapter), read_definition(folder, adapter)
     content = definition.content
@@ -98,7 +102,7 @@ def describe(folder: Path, adapter: Path | None, vocab_size: int) -> dict[str, A
         return list(built.encode(_PROBE).ids), [span for _, span in words]
 
     wanted = pieces(build(content))
-    for way in _ways(content, stored["tokens"]):
+    for way in _ways(content, stored["tokens"], architecture):
         if pieces(build(gguf.tokenizer_from(folder, stored | way)[0])) == wanted:
             keys = {_PREFIX + key: value for key, value in (stored | way).items()}
             for name, template in tokenizer.chat_templates.items():

@@ -34,7 +34,8 @@ void check_keys(const GgufFile& file, const GgufArchitecture& architecture, cons
   metadata["adapter.type"].refuse_unless_one_of({"lora"});
   metadata["adapter.alora.invocation_tokens"].refuse_if_set();
   const std::string type = config["model_type"].string("");
-  if (architecture.model_type != (type == "mistral" ? "llama" : type)) {
+  if (const GgufArchitecture* own = gguf_architecture_for(type);
+      own == nullptr || own->model_type != architecture.model_type) {
     throw FormatError(concat(metadata["general.architecture"].describe(), ", but the model is ",
                              io::quoted(type), "; is the adapter for another model?"));
   }

@@ -48,6 +48,7 @@ constexpr auto kGptOssNames =
     std::to_array<Renamed>({{"post_attention_norm", "post_attention_layernorm"},
                             {"attn_sinks.weight", "self_attn.sinks"},
                             {"attn_sinks", "self_attn.sinks"},
+                            {"attn_output", "self_attn.o_proj"},
                             {"attn_out", "self_attn.o_proj"},
                             {"ffn_gate_inp", "mlp.router"}});
 
@@ -69,8 +70,8 @@ constexpr auto kGemmaNames =
                             {"post_ffw_norm_2", "post_feedforward_layernorm_2"},
                             {"ffn_gate_inp", "router.proj"},
                             {"ffn_gate_inp.scale", "router.scale"},
-                            {"ffn_gate_inp.per_expert_scale", "router.per_expert_scale"},
                             {"ffn_down_exps.scale", "router.per_expert_scale"},
+                            {"ffn_gate_inp.per_expert_scale", "router.per_expert_scale"},
                             {"ffn_gate_exps", "experts.gate_proj"},
                             {"ffn_up_exps", "experts.up_proj"},
                             {"ffn_gate_up_exps", "experts.gate_up_proj"},
@@ -176,8 +177,10 @@ void configure_qwen35(GgufConfig& c) {
           heads * value_size);
   c.split("ssm_beta_alpha.weight", "linear_attn.in_proj_b.weight", "linear_attn.in_proj_a.weight",
           heads);
-  for_each_tensor(c.tensors(), "A_log",
-                  [](GgufPlace& place) { place.restore = [](double x) { return std::log(-x); }; });
+  for_each_tensor(c.tensors(), "A_log", [](GgufPlace& place) {
+    place.restore = [](double x) { return std::log(-x); };
+    place.convert = [](double x) { return -std::exp(x); };
+  });
   for_each_tensor(c.tensors(), "conv1d.weight", [](GgufPlace& place) {
     place.shape = {place.shape.rows(), 1, place.shape.columns()};
   });
@@ -335,13 +338,24 @@ std::string GgufArchitecture::renamed(std::string_view tensor) const {
   return result.append(ours(tensor));
 }
 
-std::string llama_name_in_gguf(std::string name) {
-  name = "." + name;
-  for (const Renamed& part : kLlamaNames) {
-    if (const std::size_t at = name.find(concat(".", part.ours, ".")); at != std::string::npos)
-      name.replace(at + 1, part.ours.size(), part.gguf);
+std::string GgufArchitecture::name_in_gguf(std::string_view tensor) const {
+  std::string dotted = concat(".", tensor, ".");
+  for (const std::span<const Renamed> table : {names, std::span<const Renamed>(kLlamaNames)}) {
+    for (const Renamed& part : table) {
+      if (const std::size_t at = dotted.find(concat(".", part.ours, ".")); at != std::string::npos)
+        dotted.replace(at + 1, part.ours.size(), part.gguf);
+    }
   }
-  return name.substr(1);
+  return dotted.substr(1, dotted.size() - 2);
+}
+
+const GgufArchitecture* gguf_architecture_for(const std::string& model_type) {
+  for (const GgufArchitecture& architecture : kGgufArchitectures) {
+    if (architecture.model_type == (model_type == "mistral" ? "llama" : model_type) ||
+        architecture.model_type == model_type + "_text")
+      return &architecture;
+  }
+  return nullptr;
 }
 
 const GgufArchitecture& find_gguf_architecture(const GgufFile& file) {

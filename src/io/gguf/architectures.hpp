@@ -5,7 +5,8 @@
 
 namespace anybit::io {
 
-/// A part of a tensor's name. Those of a layer follow `blk.N.`, and the layers' name.
+/// A part of a tensor's name. Those of a layer follow `blk.N.`, and the layers' name. Of
+/// several for one of ours, the first is written.
 struct Renamed {
   std::string_view gguf, ours;
 };
@@ -25,12 +26,13 @@ struct GgufArchitecture {
   /// transformers has that matrix fused too.
   std::int64_t rows_for_each_query = 1;
 
-  /// What transformers calls a tensor.
+  /// What transformers calls a tensor, and the reverse.
   std::string renamed(std::string_view tensor) const;
+  std::string name_in_gguf(std::string_view tensor) const;
 };
 
-/// Of a tensor of Llama's, or of a model that has the same names.
-std::string llama_name_in_gguf(std::string name);
+/// For a `model_type` of transformers, also that of a multimodal model. Null if there is none.
+const GgufArchitecture* gguf_architecture_for(const std::string& model_type);
 
 /// Throws Unsupported.
 const GgufArchitecture& find_gguf_architecture(const GgufFile& file);

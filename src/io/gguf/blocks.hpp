@@ -20,6 +20,8 @@ struct GgufType {
   void (*read)(const std::uint8_t* begin, const std::uint8_t* end, RowOut out) = nullptr;
   /// For the family `vectors`: its entries, with the byte for even weights as the low one.
   std::span<const std::uint16_t> grid = {};
+  /// Of every eight weights, an even number are negative.
+  bool even_signs = false;
 };
 
 std::span<const GgufType> gguf_types();

@@ -19,10 +19,11 @@ struct GgufPlace {
   std::string name;
   Shape shape;
   /// What llama.cpp has changed, if anything: the order of the rows, that of the columns as in
-  /// `QuantizedLayer`, and the values. The last gives ours back.
+  /// `QuantizedLayer`, and the values. The last two give ours back, and give the file's.
   RowOrder stored_row = {};
   Tensor inputs = {};
   double (*restore)(double) = nullptr;
+  double (*convert)(double) = nullptr;
   /// Its tensor `.scale`, if it has one: a factor for the whole matrix, or for each expert.
   std::shared_ptr<const GgufPlace> factors = {};
 

@@ -181,21 +181,27 @@ void read_block(Cursor& in, RowOut& out) {
 template <auto kTakeApart, int kBits, int kGroup>
 constexpr GgufType vectors_of(std::uint32_t id, std::string_view name, std::int64_t bytes,
                               std::span<const std::uint16_t> grid, float unit,
-                              const std::array<float, 16>& codebook) {
+                              const std::array<float, 16>& codebook, bool even_signs = false) {
   const WeightFormat format{Family::vectors, kBits, kGroup, ScaleStorage::nibbles, unit, codebook};
-  return {
-      id,  name, 256, bytes, format, DType::f16, read_blocks<read_block<kTakeApart, kBits, kGroup>>,
-      grid};
+  return {id,
+          name,
+          256,
+          bytes,
+          format,
+          DType::f16,
+          read_blocks<read_block<kTakeApart, kBits, kGroup>>,
+          grid,
+          even_signs};
 }
 
 // clang-format off
 constexpr std::array kVectorTypes{
     vectors_of<iq1_s, 12, 32>(19, "IQ1_S", 50, kGridIq1S, 8, kIq1),
     vectors_of<iq1_m, 12, 16>(29, "IQ1_M", 56, kGridIq1S, 8, kIq1),
-    vectors_of<iq2_xxs, 16, 32>(16, "IQ2_XXS", 66, kGridIq2Xxs, 8, kIq2),
-    vectors_of<iq2_xs, 17, 16>(17, "IQ2_XS", 74, kGridIq2Xs, 8, kIq2),
+    vectors_of<iq2_xxs, 16, 32>(16, "IQ2_XXS", 66, kGridIq2Xxs, 8, kIq2, true),
+    vectors_of<iq2_xs, 17, 16>(17, "IQ2_XS", 74, kGridIq2Xs, 8, kIq2, true),
     vectors_of<iq2_s, 18, 16>(22, "IQ2_S", 82, kGridIq2S, 8, kIq2),
-    vectors_of<iq3_xxs, 24, 32>(18, "IQ3_XXS", 98, kGridIq3Xxs, 4, with_signs({4, 12, 20, 28, 36, 44, 52, 62})),
+    vectors_of<iq3_xxs, 24, 32>(18, "IQ3_XXS", 98, kGridIq3Xxs, 4, with_signs({4, 12, 20, 28, 36, 44, 52, 62}), true),
     vectors_of<iq3_s, 26, 32>(21, "IQ3_S", 110, kGridIq3S, 1, with_signs({1, 3, 5, 7, 9, 11, 13, 15})),
 };
 // clang-format on

@@ -96,9 +96,16 @@ GgufWriter::GgufWriter(const std::filesystem::path& path, std::span<const std::s
   file_.write(offset - 1, bytes_of(std::uint8_t{0}));  // The last padding.
 }
 
+void GgufWriter::write(const std::string& name, const Tensor& bytes) {
+  const Entry& entry = entries_.at(name);
+  if (bytes.bytes() != static_cast<std::size_t>(entry.shape.rows()) * entry.row_bytes())
+    throw FormatError(concat("tensor ", name, " is not as it was declared"));
+  file_.write(offsets_.at(name), {bytes.raw(), bytes.bytes()});
+}
+
 // A reader only moves bits, and at most inverts or repeats a sign. So reading a block with one bit
 // set shows where that goes, and no type needs a writer of its own.
-GgufWriter::Layout GgufWriter::layout_of(const GgufType& type) {
+BlockEncoder::BlockEncoder(const GgufType& type) {
   using Members = std::array<std::array<std::uint8_t, kTwoLevelSpan>, 6>;
   std::vector<std::uint8_t> block(static_cast<std::size_t>(type.bytes));
   const auto read = [&] {
@@ -108,7 +115,6 @@ GgufWriter::Layout GgufWriter::layout_of(const GgufType& type) {
     return m;
   };
   const Members zero = read();
-  Layout layout{};
   for (std::size_t i = 0; i < 8 * block.size(); ++i) {
     block[i / 8] = static_cast<std::uint8_t>(1U << i % 8);
     const Members changed = read();
@@ -118,25 +124,15 @@ GgufWriter::Layout GgufWriter::layout_of(const GgufType& type) {
     const auto [was, is] = std::ranges::mismatch(zero.at(member), changed.at(member));
     const auto byte = static_cast<std::size_t>(was - zero[member].begin());
     const int bit = std::countr_zero(static_cast<unsigned>(*was ^ *is));
-    layout.origins.push_back({member, byte, bit, (*was >> bit & 1) != 0});
-    layout.bytes.at(member) = std::max(layout.bytes.at(member), byte + 1);
+    origins_.push_back({member, byte, bit, (*was >> bit & 1) != 0});
+    bytes_.at(member) = std::max(bytes_.at(member), byte + 1);
   }
-  return layout;
 }
 
-void GgufWriter::write(const std::string& name, std::int64_t index, const RowOut& row) {
-  const Entry& entry = entries_.at(name);
-  const std::size_t offset =
-      offsets_.at(name) + static_cast<std::size_t>(index) * entry.row_bytes();
-  if (entry.type->read == nullptr)
-    return file_.write(offset, std::as_bytes(std::span(row.codes, entry.row_bytes())));
-  if (!layouts_.contains(entry.type)) layouts_[entry.type] = layout_of(*entry.type);
-  const Layout& layout = layouts_[entry.type];
-
-  std::vector<std::uint8_t> bytes(entry.row_bytes());
+void BlockEncoder::encode(const RowOut& row, std::span<std::uint8_t> blocks) const {
   auto members = in_order(row);
-  for (auto out = bytes.begin(); out != bytes.end();) {
-    for (auto origin = layout.origins.begin(); origin != layout.origins.end(); ++out) {
+  for (auto out = blocks.begin(); out != blocks.end();) {
+    for (auto origin = origins_.begin(); origin != origins_.end(); ++out) {
       int byte = 0;
       for (int bit = 0; bit < 8; ++bit, ++origin)
         byte |= ((members[origin->member][origin->byte] >> origin->bit & 1) ^
@@ -144,9 +140,8 @@ void GgufWriter::write(const std::string& name, std::int64_t index, const RowOut
                 << bit;
       *out = static_cast<std::uint8_t>(byte);
     }
-    for (std::size_t i = 0; i < members.size(); ++i) members[i] += layout.bytes[i];
+    for (std::size_t i = 0; i < members.size(); ++i) members[i] += bytes_[i];
   }
-  file_.write(offset, bytes_of(bytes));
 }
 
 }  // namespace anybit::io

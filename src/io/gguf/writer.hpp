@@ -7,7 +7,27 @@
 
 namespace anybit::io {
 
-/// Writes a GGUF file row by row, in any order. It appears with `commit`.
+/// The reverse of a type's reader.
+class BlockEncoder {
+ public:
+  explicit BlockEncoder(const GgufType& type);
+
+  /// `row` is as the type's reader gives it.
+  void encode(const RowOut& row, std::span<std::uint8_t> blocks) const;
+
+ private:
+  /// Where a bit of a block is in what the reader gives, and whether it is inverted there.
+  struct Origin {
+    std::size_t member, byte;
+    int bit;
+    bool inverted;
+  };
+  std::vector<Origin> origins_;
+  /// What a block has of each member.
+  std::array<std::size_t, 6> bytes_{};
+};
+
+/// Writes a GGUF file tensor by tensor, in any order. It appears with `commit`.
 class GgufWriter {
  public:
   struct Entry {
@@ -30,28 +50,16 @@ class GgufWriter {
   GgufWriter(const std::filesystem::path& path, std::span<const std::string> metadata,
              Entries entries);
 
-  /// Each row once. `row` is as the type's reader gives it; for floats, those are its codes.
-  void write(const std::string& name, std::int64_t index, const RowOut& row);
+  /// Each once, as it is stored.
+  void write(const std::string& name, const Tensor& bytes);
+  /// Until `commit`, it is there, with zeros for the tensors that are still missing.
+  const std::filesystem::path& partial_path() const { return file_.partial_path(); }
   void commit() { file_.commit(NewFile::Flush::durable); }
 
  private:
-  /// Where a bit of a block is in what the type's reader gives, and whether it is inverted there.
-  struct Origin {
-    std::size_t member, byte;
-    int bit;
-    bool inverted;
-  };
-  struct Layout {
-    std::vector<Origin> origins;
-    /// What a block has of each member.
-    std::array<std::size_t, 6> bytes;
-  };
-  static Layout layout_of(const GgufType& type);
-
   NewFile file_;
   Entries entries_;
   std::map<std::string, std::size_t> offsets_;
-  std::map<const GgufType*, Layout> layouts_;
 };
 
 }  // namespace anybit::io
