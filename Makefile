@@ -91,7 +91,7 @@ include scripts/lanes.mk
 $(ONEAPI): | .venv/conda.stamp
 	$(BIN)/python scripts/conda_environment.py "$(CURDIR)/build/oneapi" 'dpcpp_linux-64=2025.3' 'intel-opencl-rt=2025.3'
 
-lint: .venv/lint.stamp .venv/test.stamp plugins
+lint: .venv/lint.stamp .venv/test.stamp .venv/conda.stamp plugins
 	scripts/system-packages.sh lint
 	scripts/lint.sh
 

@@ -112,7 +112,8 @@ class Contest:
         for name, path in (("anybit", ours), ("peer", self.model)):
             score = partial(anybit.load(path, quant="nf4").perplexity, window=WINDOW, against=base)
             kinds = {
-                kind: fmean(score(text).kl for text in texts) for kind, texts in self.pieces.items()
+                kind: fmean(score(text).kl or 0 for text in texts)
+                for kind, texts in self.pieces.items()
             }
             scores[name] = {"kl": fmean(kinds.values()), **kinds}
         return {"name": "NF4", "seconds": seconds, **scores}

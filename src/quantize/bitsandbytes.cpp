@@ -203,8 +203,7 @@ llm::QuantizeReport write_bitsandbytes(const fs::path& folder, const fs::path& o
     calibration.tune(
         concat(to_string(options.quantization)), tune,
         options.progress ? options.progress : [](std::size_t, std::size_t) {});
-    return llm::QuantizeReport{write_folder(source, target, options, &work), source.weight_count(),
-                               calibration.compare(out)};
+    return write_folder(source, target, options, &work);
   });
 }
 

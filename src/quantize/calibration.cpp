@@ -84,7 +84,7 @@ Tensor after_the_first(const Tensor& rows) {
 
 Calibration::Calibration(Source& source, const std::vector<Tokens>& texts,
                          const std::filesystem::path& out)
-    : source_(source), work_(out, key_of(source, texts)) {
+    : source_(source), out_(out), work_(out, key_of(source, texts)) {
   const std::size_t every = std::max(kFewestTexts, texts.size() / kMostHeldOut);
   for (std::size_t i = 0; i < texts.size(); ++i)
     (i % every == every / 2 ? held_out_ : sample_).push_back({texts[i]});
@@ -173,9 +173,9 @@ void Calibration::tune(const std::string& plan, Visit visit, const Progress& pro
   held_out_ = held_out;
 }
 
-llm::Divergence Calibration::compare(const std::filesystem::path& model) {
+llm::Divergence Calibration::compare() {
   clear_cache();
-  llm::Session session(llm::Model::load(model, {.registry = &host_registry()}));
+  llm::Session session(llm::Model::load(out_, {.registry = &host_registry()}));
   const Stage last = cut_into_stages(source_, Cut::before_products).back();
   StageRunner head(source_, last, last.handed_on);
   llm::Divergence divergence;
@@ -186,15 +186,16 @@ llm::Divergence Calibration::compare(const std::filesystem::path& model) {
   return divergence;
 }
 
-llm::QuantizeReport Calibration::finish(FunctionRef<llm::QuantizeReport()> job) {
+llm::QuantizeReport Calibration::finish(FunctionRef<std::size_t()> job) {
+  std::size_t bytes = 0;
   try {
-    const llm::QuantizeReport report = job();
-    work_.discard();
-    return report;
+    bytes = job();
   } catch (const FormatError&) {
     work_.discard();
     throw;
   }
+  work_.discard();
+  return {bytes, source_.weight_count(), compare()};
 }
 
 }  // namespace anybit::quantizer

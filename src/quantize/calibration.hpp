@@ -24,14 +24,17 @@ class Calibration {
   /// Visits each matrix once, with its inputs in a model that has the other weights of all earlier
   /// ones. `plan` says all that the visits depend on.
   void tune(const std::string& plan, Visit visit, const Progress& progress);
-  /// After tuning: how far a stored model is from the original, on the texts that were held out.
-  llm::Divergence compare(const std::filesystem::path& model);
 
-  /// Runs `job`, and then removes the work folder; also if the job meets a file that is damaged.
-  llm::QuantizeReport finish(FunctionRef<llm::QuantizeReport()> job);
+  /// Runs `job`, which tunes, writes `out` and gives its size. Then it removes the work folder, as
+  /// it also does if the job meets a damaged file, and scores `out` on the texts that were held
+  /// out.
+  llm::QuantizeReport finish(FunctionRef<std::size_t()> job);
 
  private:
+  llm::Divergence compare();
+
   Source& source_;
+  std::filesystem::path out_;
   Streams sample_, held_out_;
   WorkFolder work_;
 };

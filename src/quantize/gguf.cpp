@@ -55,9 +55,7 @@ class GgufJob {
   /// Throws if the file cannot be written.
   GgufJob(Source& source, const std::filesystem::path& out, const llm::GgufOptions& options)
       : source_(source), out_(out), layout_(source), budget_(source, layout_, options) {
-    if (std::error_code ignored; std::filesystem::symlink_status(out, ignored).type() !=
-                                 std::filesystem::file_type::not_found)
-      throw FileError(concat(out.string(), " exists already"));
+    expect_no_file();
     remove_abandoned(out);
     const NewFile trial(out, NewFile::Access::usual);
   }
@@ -74,6 +72,12 @@ class GgufJob {
   }
 
  private:
+  void expect_no_file() const {
+    if (std::error_code ignored; std::filesystem::symlink_status(out_, ignored).type() !=
+                                 std::filesystem::file_type::not_found)
+      throw FileError(concat(out_.string(), " exists already"));
+  }
+
   /// So many thousandths of it.
   static Progress part_of(const Progress& progress, std::size_t first, std::size_t share) {
     return [&progress, first, share](std::size_t done, std::size_t total) {
@@ -113,6 +117,7 @@ class GgufJob {
       progress(++done, source_.survey().size());
     }
     source_.check_unchanged();
+    expect_no_file();
     file.commit();
   }
 
@@ -138,8 +143,7 @@ llm::QuantizeReport write_gguf(const std::filesystem::path& folder,
   Calibration calibration(source, options.calibration, out);
   return calibration.finish([&] {
     job.run(calibration, options.progress);
-    return llm::QuantizeReport{InputFile(out).size(), source.weight_count(),
-                               calibration.compare(out)};
+    return InputFile(out).size();
   });
 }
 

@@ -103,9 +103,14 @@ class KeyWriter {
     write_rope(head_size);
     if (name_ != "gemma4") return;
     set("attention.sliding_window_pattern", concat("[", join(slides), "]"));
+    if (const std::size_t own = caches.size();
+        own < slides.size() && (own < 2 || slides[own - 2] != "true" || slides[own - 1] != "false"))
+      throw Unsupported(
+          "num_kv_shared_layers cannot be written to GGUF: llama.cpp shares only the keys of a "
+          "sliding layer and of a full one right after it");
     set("attention.shared_kv_layers", slides.size() - caches.size());
-    const std::vector<std::int64_t> own = columns_of("proj.weight");
-    set("embedding_length_per_layer_input", own.empty() ? 0 : own.front());
+    const std::vector<std::int64_t> widths = columns_of("proj.weight");
+    set("embedding_length_per_layer_input", widths.empty() ? 0 : widths.front());
   }
 
   void write_rope(std::int64_t head_size) {
@@ -157,6 +162,7 @@ class KeyWriter {
     set("ssm.time_step_rank", heads);
     set("ssm.inner_size", columns_of("ssm_out.weight").front());
     std::vector<std::string_view> recurs;
+    recurs.reserve(static_cast<std::size_t>(source_.info().layers));
     for (std::int64_t i = 0; i < source_.info().layers; ++i)
       recurs.emplace_back(shapes_.contains(concat("blk.", i, ".ssm_a")) ? "true" : "false");
     set("attention.recurrent_layers", concat("[", join(recurs), "]"));

@@ -14,7 +14,7 @@ struct GgufKeys {
 };
 
 /// `shapes` are those of the model's tensors, by their names in the file. What llama.cpp has no key
-/// for is left out without a word; `GgufLayout` finds that.
+/// for is mostly left out without a word; `GgufLayout` finds that.
 GgufKeys gguf_keys(Source& source, const io::GgufArchitecture& architecture,
                    const std::map<std::string, Shape>& shapes);
 

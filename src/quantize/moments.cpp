@@ -26,9 +26,10 @@ std::vector<std::int32_t> order_by(const std::vector<double>& importance,
     if (std::ssize(keys) % *length == 0) add_keys(*length);
   }
   if (groups.front() > 8) add_keys(1);
+  for (std::int64_t column = 0; auto& key : keys) key.emplace_back(0, column++);
   std::vector<std::int32_t> order(importance.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](std::int32_t column) -> const auto& {
+  std::ranges::sort(order, {}, [&](std::int32_t column) -> const auto& {
     return keys[static_cast<std::size_t>(column)];
   });
   return order;

@@ -7,6 +7,8 @@
 // itself.
 #pragma once
 
+#include <cmath>
+
 #include "quantize/grid.hpp"
 
 namespace anybit::quantizer {
@@ -73,7 +75,7 @@ inline void VectorSearch::search(Lanes* sizes, const float* costs) const {
     for (std::size_t k = 0; k < kParts; ++k) step(k);
   };
   // The keys of a vector's weights add up to less than 2¹⁶.
-  const auto cap = static_cast<float>(0xFFFF / codes_.length);
+  const auto cap = std::floor(0xFFFF / static_cast<float>(codes_.length));
   const float top = levels_.back();
   Keys of_weights[8][8];
   for (int j = 0; j < codes_.length; ++j) {

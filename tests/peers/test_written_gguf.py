@@ -8,23 +8,22 @@ import anybit
 from anybit.text.tokenizer import Tokenizer
 from families import FAMILIES
 from oracle import load_oracle, oracle_logits, relative_error
-from seeded import GPT2, LLAMA, TOKENS, logits
+from seeded import LLAMA, TOKENS, logits
 from test_tuning import SHORT, WIDE, save
+from test_writing_gguf import WRITABLE
 
 ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
 ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 #: llama.cpp has one size for a recurrent layer's keys and values.
 HEADS = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_value_heads": 8}
-MODELS = FAMILIES | {
+MODELS = WRITABLE | {
     "llama3": WIDE | {"rope_parameters": ROPE, "tie_word_embeddings": True},
     "mistral": LLAMA | {"model_type": "mistral", "sliding_window": None},
     "qwen2": LLAMA | {"model_type": "qwen2"},
     "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 32},
-    "gpt2": GPT2 | {"n_positions": 300},
     "phi3": FAMILIES["phi3"] | {"sliding_window": None},  # llama.cpp would ignore it.
     # Past that, llama.cpp takes the long rotations, and its context is at least 256.
     "phi3-partial": FAMILIES["phi3-partial"] | {"original_max_position_embeddings": 256},
-    "gemma4": FAMILIES["gemma4"] | {"vocab_size_per_layer_input": 260},
     "qwen3.5": FAMILIES["qwen3.5"] | HEADS,
     "qwen3.5-moe": FAMILIES["qwen3.5-moe"] | HEADS,
 }

@@ -1,10 +1,12 @@
 """The GGUF files that anybit writes."""
 
+import json
 from itertools import pairwise
 
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
@@ -12,6 +14,7 @@ from transformers import AutoTokenizer
 
 import anybit
 from anybit import hub
+from anybit.quantizing import calibration
 from anybit.text import gguf_export
 from anybit.text.tokenizer import Tokenizer
 from checkpoints import SMOLLM, edit_json, llama2_tokenizer
@@ -30,6 +33,10 @@ from seeded import GPT2, LLAMA, TOKENS, logits, save_seeded, train
 from test_tuning import SHORT, WIDE, kl_by_anybit, save
 
 LEAST = SHORT | {"calibration_tokens": 1}
+WRITABLE = FAMILIES | {
+    "gemma4": FAMILIES["gemma4"] | {"num_kv_shared_layers": 3, "vocab_size_per_layer_input": 260},
+    "gpt2": GPT2 | {"n_positions": 300},
+}
 MIXTURE = QWEN3_MOE | {"hidden_size": 256, "moe_intermediate_size": 64, "num_hidden_layers": 1}
 
 
@@ -62,11 +69,11 @@ def test_every_type_is_written_as_the_gguf_package_reads_it_and_more_bits_do_les
     assert all(less < 0.8 * more for more, less in pairwise(damages))
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
+@pytest.mark.parametrize("family", WRITABLE)
 def test_each_family_has_the_tensors_of_the_converter_and_the_logits_of_transformers(
     tmp_path, family
 ):
-    base = save(tmp_path / "base", FAMILIES.get(family, GPT2 | {"n_positions": 300}))
+    base = save(tmp_path / "base", WRITABLE[family])
     anybit.quantize(base, tmp_path / "m.gguf", bits=1000, **LEAST)
     assert (
         relative_error(logits(tmp_path / "m.gguf"), oracle_logits(load_oracle(base), TOKENS)) < 1e-4
@@ -89,6 +96,7 @@ def test_each_family_has_the_tensors_of_the_converter_and_the_logits_of_transfor
         ("qwen3-moe-partly-dense", "cannot be written to GGUF"),
         ("gpt-oss-tight", "clamped_swiglu's alpha, which is 1.1"),
         ("gemma3-capped", "paged_attention's scale"),
+        ("gemma4-wide-heads", "num_kv_shared_layers"),
     ],
 )
 def test_a_setting_that_gguf_has_no_key_for_is_refused(tmp_path, variant, cause):
@@ -292,3 +300,47 @@ def test_tokenizers_survive_the_way_through_gguf(tmp_path):
         written = Tokenizer(write_file(tmp_path / f"{pre}.gguf", "llama", {}, stored, {}))
         assert [written.encode(text) for text in TEXTS[:1]] == oracle(TEXTS[:1]).input_ids
         assert keys.get("tokenizer.chat_template") == oracle.chat_template
+
+
+def with_sentencepiece(tmp_path, change):
+    """A folder whose tokenizer also has a token for two blanks, and what `change` does to it."""
+    folder = save_seeded(tmp_path / "base", LLAMA)
+    content = json.loads(llama2_tokenizer().to_str())
+    content["model"]["vocab"]["▁▁"] = len(content["model"]["vocab"])
+    content["model"]["merges"].append(["▁", "▁"])
+    del content["normalizer"]["normalizers"][0]
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(content))
+    change(tokenizer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder, tokenizer
+
+
+def through_gguf(folder, architecture=""):
+    keys = gguf_export.describe(folder, None, 270, architecture)
+    path = write_file(folder / "t.gguf", "llama", {}, None, {})
+    return Tokenizer(rewrite_gguf(path, folder / "u.gguf", lambda old, _: old.update(keys))), keys
+
+
+def test_added_runs_of_blanks_stay_blanks(tmp_path):
+    blanks = tokenizers.AddedToken("▁▁", normalized=False)
+    folder, original = with_sentencepiece(tmp_path, lambda t: t.add_tokens([blanks]))
+    written, _ = through_gguf(folder)
+    assert written.encode("b    b") == original.encode("b    b").ids
+    assert written.decode(written.encode("b    b")) == "b    b"
+
+
+def test_tokens_that_take_the_blanks_after_them_still_do(tmp_path):
+    user = tokenizers.AddedToken("<|user|>", rstrip=True, special=True)
+    folder, original = with_sentencepiece(tmp_path, lambda t: t.add_special_tokens([user]))
+    assert through_gguf(folder)[0].encode("<|user|>\nb") == original.encode("<|user|>\nb").ids
+
+
+def test_a_start_token_that_only_the_template_writes_begins_every_text(tmp_path):
+    folder, _ = with_sentencepiece(tmp_path, lambda t: setattr(t, "post_processor", None))
+    settings = {"bos_token": "<s>", "chat_template": "{{ bos_token }}{{ messages[0].content }}"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    keys = through_gguf(folder, "gemma4_text")[1]
+    assert (keys["tokenizer.ggml.model"], keys["tokenizer.ggml.add_bos_token"]) == ("gemma4", True)
+    assert {
+        text[0] for text in calibration.cut(SHORT["calibration"], Tokenizer(folder), 256, 1)
+    } == {1}

@@ -161,7 +161,7 @@ struct VectorCodes {
         index_bits((static_cast<int>(bits) - sign_bytes) * length / 8) {}
 
   /// The vectors in a run.
-  constexpr int count() const { return kRun / length; }
+  constexpr int count() const { return static_cast<int>(kRun) / length; }
   /// Where an entry of the grid, as 16 bits, has the low bits of weight i of its vector; and those.
   constexpr int field_bit(int i) const { return i % 2 * 8 + i / 2 * 16 / length; }
   constexpr std::size_t field(std::uint16_t entry, int i) const {
@@ -195,7 +195,7 @@ struct TernaryCodes {
 constexpr float fp8_value(std::uint8_t code) {
   const int exponent = code >> 3 & 15;
   const int whole = exponent == 0 ? (code & 7) << 1 : (8 + (code & 7)) << exponent;
-  return static_cast<float>(whole) / (code < 128 ? 1024 : -1024);
+  return static_cast<float>(whole) / (code < 128 ? 1024.0F : -1024.0F);
 }
 
 /// Says which scale belongs to a weight of a matrix [rows, columns].

@@ -285,7 +285,10 @@ class Repository:
 
     def _request(self, method: str, name: str, commit: str, **headers: str) -> Any:
         from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            hf_raise_for_status,
+        )
 
         url = hf_hub_url(self.name, str(self.subfolder / name), revision=commit)
         headers |= build_hf_headers() | {"Accept-Encoding": "identity"}

@@ -96,7 +96,8 @@ _OPENINGS = (
 def _prompt(tokenizer: Tokenizer, choose: random.Random) -> list[int]:
     subject, kind = choose.choice(_SUBJECTS), choose.random()
     if kind < 0.4:
-        return tokenizer.encode(choose.choice(_OPENINGS).format(subject))
+        opening = choose.choice(_OPENINGS).format(subject)
+        return [*tokenizer.start_tokens, *tokenizer.encode(opening, add_special_tokens=False)]
     if kind < 0.55:
         text = f"Write a program in {choose.choice(_LANGUAGES)} that {choose.choice(_PROGRAMS)}."
     else:
@@ -164,7 +165,7 @@ def sample(
 
 def cut(text: str, tokenizer: Tokenizer, context_length: int, tokens: int) -> list[list[int]]:
     """Pieces that each begin as a text does. Of more than it takes, they come from all over it."""
-    (before, _), _ = tokenizer.frame(1)
+    before = tokenizer.start_tokens
     words = tokenizer.encode(text, add_special_tokens=False)
     length = min(LENGTH, context_length) - len(before)
     if len(words) < FEWEST * length:

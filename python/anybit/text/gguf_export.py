@@ -31,7 +31,9 @@ def _vocabulary(content: Json, size: int) -> Json:
     def sort(text: str | None) -> int:
         if text is None:
             return gguf.UNUSED
-        if text in added:
+        # Gemma 3 also adds its runs of blanks, which would be printed as they are spelled.
+        is_blanks = "▁" in text and text in content["model"]["vocab"] and not added.get(text)
+        if text in added and not is_blanks:
             return gguf.CONTROL if added[text] else gguf.USER_DEFINED
         is_byte = content["model"].get("byte_fallback") and re.fullmatch("<0x..>", text)
         return gguf.BYTE if is_byte else gguf.NORMAL
@@ -47,7 +49,8 @@ def _ways(content: Json, tokens: list[str], architecture: str) -> Iterator[Json]
     merges = [m.split(" ") if isinstance(m, str) else m for m in content["model"]["merges"]]
     if content["model"].get("byte_fallback"):
         if architecture.startswith("gemma4"):
-            yield {"model": "gemma4", "pre": "gemma4", "merges": list(map(" ".join, merges))}
+            listed = list(map(" ".join, merges))
+            yield {"model": "gemma4", "pre": "gemma4", "merges": listed, "add_bos_token": True}
         ranks = {"".join(pair): -1.0 - rank for rank, pair in reversed(list(enumerate(merges)))}
         scores = [ranks.get(token, 0.0) for token in tokens]
         for spaced in (True, False):
@@ -99,12 +102,16 @@ def describe(
             if cutter and not content["model"].get("byte_fallback")
             else ()
         )
-        return list(built.encode(_PROBE).ids), [span for _, span in words]
+        return list(built.encode(_PROBE, add_special_tokens=False).ids), [span for _, span in words]
 
     wanted = pieces(build(content))
     for way in _ways(content, stored["tokens"], architecture):
         if pieces(build(gguf.tokenizer_from(folder, stored | way)[0])) == wanted:
             keys = {_PREFIX + key: value for key, value in (stored | way).items()}
+            if way["model"] == "llama" and any(t.get("rstrip") for t in content["added_tokens"]):
+                keys["general.name"] = (
+                    "Phi3"  # Only that makes its tokens take the blanks after them.
+                )
             for name, template in tokenizer.chat_templates.items():
                 keys["tokenizer.chat_template" + f".{name}" * (name != "default")] = template
             return keys

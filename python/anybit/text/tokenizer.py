@@ -163,6 +163,14 @@ class Tokenizer:
             del rest[: start + len(word)]
         return [*gaps, rest], kinds.index(1) - len(word) if 1 in kinds else None
 
+    @cached_property
+    def start_tokens(self) -> list[int]:
+        """What every text began with in training. Some tokenizers leave that to their template."""
+        (before, _), _ = self.frame(1)
+        start = self.token_id(self._named.get("bos_token", ""))
+        by_template = any("bos_token" in template for template in self._templates.values())
+        return [start] if not before and by_template and start is not None else before
+
     def chat_template(self, name: str | None = None, *, has_tools: bool = False) -> Template:
         source = chat_template.choose(self._templates, name, has_tools=has_tools)
         return self._fitting.setdefault(

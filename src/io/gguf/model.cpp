@@ -45,9 +45,9 @@ void split_queries_keys_and_values(GgufPlaces& stored, const GgufArchitecture& a
     if (keys <= 0 || queries + 2 * keys != whole.shape[0]) continue;
     const std::string end = name.substr(name.rfind('.'));
     stored.erase(name);
-    stored.insert_or_assign(layer + "attn_q" + end, whole.part(0, queries));
-    stored.insert_or_assign(layer + "attn_k" + end, whole.part(queries, keys));
-    stored.insert_or_assign(layer + "attn_v" + end, whole.part(queries + keys, keys));
+    stored.insert_or_assign(concat(layer, "attn_q", end), whole.part(0, queries));
+    stored.insert_or_assign(concat(layer, "attn_k", end), whole.part(queries, keys));
+    stored.insert_or_assign(concat(layer, "attn_v", end), whole.part(queries + keys, keys));
   }
 }
 

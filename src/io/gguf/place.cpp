@@ -23,6 +23,7 @@ std::vector<float> read_factors(const GgufPlace& place, const GgufType& type) {
   if (stored.size() != (shape.rank() == 3 ? shape[0] : 1))
     throw FormatError(concat(what, " must have one number for each matrix of ", place.name));
   std::vector<float> factors;
+  factors.reserve(static_cast<std::size_t>(stored.size()));
   for (std::int64_t i = 0; i < stored.size(); ++i)
     factors.push_back(static_cast<float>(load(stored, i)));
   if (!has_row_factors(type.format) && std::ranges::count(factors, 1) != stored.size()) {
