@@ -42,7 +42,7 @@ const std::vector<Recorded> kRecorded{
     {"SSE4 families", "32388329bf45af6e", "ea6aa3ce610c8778"},
     {"SSSE3 families", "712c1916814017c5", "ea6aa3ce610c8778"},
     {"EMU128 families", "3863ce087dc05b43", "bdd9e4d0b6f3145b"},
-    {"none families", "fd1ea2f63f80a6e0", "edc80169663cea53"},
+    {"none families", "b5418cc15deaa1ca", "60a4cf3e1ff1d32a"},
 };
 
 /// Weights that do not depend on the standard library's distributions.
