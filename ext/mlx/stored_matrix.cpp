@@ -103,7 +103,7 @@ mx::array vector_codes(const StoredMatrix& m, const mx::array& runs) {
   }
   const mx::array entries = mx::flatten(mx::take(view(m.nested_code), indices, 0), 2);
   const mx::array low = fields_at(entries, 64, codes.length == 8 ? 3 : 7, [&](int i) {
-    return i / codes.length * 16 + i % 2 * 8 + i % codes.length / 2 * 16 / codes.length;
+    return i / codes.length * 16 + codes.field_bit(i % codes.length);
   });
   return low | (fields_at(runs, 64, 1, [&](int i) { return codes.sign_bit(i); }) << mx::array(3));
 }

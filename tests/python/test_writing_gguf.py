@@ -192,22 +192,6 @@ def test_experts_in_mxfp4_stay_as_they_are(tmp_path):
     assert relative_error(logits(tmp_path / "m.gguf"), logits(base)) < 0.01
 
 
-def test_an_adapter_on_experts_is_merged(tmp_path):
-    base = save(tmp_path / "base", QWEN3_MOE)
-    targets = {
-        "target_modules": [],
-        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
-    }
-    adapter = train(base, tmp_path / "lora", **targets)
-    anybit.quantize(base, tmp_path / "m.gguf", bits=1000, adapter=adapter, **LEAST)
-    wanted = oracle_logits(PeftModel.from_pretrained(load_oracle(base), adapter), TOKENS)
-    assert (
-        relative_error(logits(tmp_path / "m.gguf"), wanted)
-        < 0.01
-        < relative_error(logits(base), wanted)
-    )
-
-
 def test_a_head_whose_inputs_have_an_outlier_gets_short_blocks(tmp_path):
     """llama.cpp rounds the inputs to bytes, and the outlier ruins the rest of its block."""
 
@@ -255,11 +239,25 @@ def test_a_scaled_rope_and_a_window_are_kept(tmp_path):
     )
 
 
-@pytest.mark.parametrize("dora", [False, True])
-def test_an_adapter_is_merged(tmp_path, dora):
-    base = save(tmp_path / "base", LLAMA)
-    adapter = train(base, tmp_path / "lora", target_modules="all-linear", use_dora=dora)
-    anybit.quantize(base, tmp_path / "m.gguf", bits=17, adapter=adapter, **SHORT)
+ON_EXPERTS = {
+    "target_modules": [],
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "lora", "options"),
+    [
+        (LLAMA, {"target_modules": "all-linear"}, SHORT | {"bits": 17}),
+        (LLAMA, {"target_modules": "all-linear", "use_dora": True}, SHORT | {"bits": 17}),
+        (QWEN3_MOE, ON_EXPERTS, LEAST | {"bits": 1000}),
+    ],
+    ids=["lora", "dora", "experts"],
+)
+def test_an_adapter_is_merged(tmp_path, settings, lora, options):
+    base = save(tmp_path / "base", settings)
+    adapter = train(base, tmp_path / "lora", **lora)
+    anybit.quantize(base, tmp_path / "m.gguf", adapter=adapter, **options)
     wanted = oracle_logits(PeftModel.from_pretrained(load_oracle(base), adapter), TOKENS)
     assert (
         relative_error(logits(tmp_path / "m.gguf"), wanted)

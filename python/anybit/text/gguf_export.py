@@ -109,9 +109,8 @@ def describe(
         if pieces(build(gguf.tokenizer_from(folder, stored | way)[0])) == wanted:
             keys = {_PREFIX + key: value for key, value in (stored | way).items()}
             if way["model"] == "llama" and any(t.get("rstrip") for t in content["added_tokens"]):
-                keys["general.name"] = (
-                    "Phi3"  # Only that makes its tokens take the blanks after them.
-                )
+                # Only this name makes its tokens take the blanks after them.
+                keys["general.name"] = "Phi3"
             for name, template in tokenizer.chat_templates.items():
                 keys["tokenizer.chat_template" + f".{name}" * (name != "default")] = template
             return keys

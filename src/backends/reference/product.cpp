@@ -26,11 +26,12 @@ int vector_code(const VectorCodes& codes, const std::uint8_t* run, const std::ui
                 int i) {
   const int vector = i / codes.length;
   const std::uint8_t* planes = run + codes.sign_bytes + codes.count();
-  int index = run[codes.sign_bytes + vector];
+  std::ptrdiff_t index = run[codes.sign_bytes + vector];
   for (int bit = 8; bit < codes.index_bits; ++bit)
     index |= bit_at(planes, (bit - 8) * codes.count() + vector) << bit;
-  const int field = grid[2 * index + i % 2] >> (i % codes.length / 2 * 16 / codes.length);
-  return (field & (codes.length == 8 ? 3 : 7)) | bit_at(run, codes.sign_bit(i)) << 3;
+  const auto entry = static_cast<std::uint16_t>(grid[2 * index] | grid[2 * index + 1] << 8);
+  return static_cast<int>(codes.field(entry, i % codes.length)) | bit_at(run, codes.sign_bit(i))
+                                                                      << 3;
 }
 
 int ternary_code(const std::uint8_t* run, int i) {
