@@ -8,9 +8,8 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/products/expanding_matrices.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/products/expanders-inl.hpp"
 #include "backends/cpu/products/matrix-inl.hpp"
-#include "backends/cpu/products/nibble_formats-inl.hpp"
+#include "backends/cpu/products/vector_expanders-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
@@ -26,10 +25,17 @@ struct Expander {
 };
 
 template <class E>
-constexpr Expander kExpander{E::kWords, [](const std::byte* grid, FunctionRef<void(Expand)> use) {
-                               const E expander(grid);
-                               use([&](const Expansion& work) { expander.expand(work); });
-                             }};
+void lend([[maybe_unused]] const std::byte* grid, FunctionRef<void(Expand)> use) {
+  if constexpr (std::is_empty_v<E>) {
+    use([](const Expansion& work) { E::expand(work); });
+  } else {
+    const E expander(grid);
+    use([&](const Expansion& work) { expander.expand(work); });
+  }
+}
+
+template <class E>
+constexpr Expander kExpander{E::kWords, lend<E>};
 
 template <std::size_t kIndex = 0>
 Expander expander_for(const WeightFormat& format) {
@@ -67,15 +73,16 @@ Codebook codebook_of(const WeightFormat& format) {
   return entries;
 }
 
-/// F reads bytes that are `added` more than the entries of the codebook.
-template <Format F>
+/// F reads bytes that are `added` more than the entries of the codebook. The expander writes G.
+template <Format F, Format G>
 class ExpandingMatrix final : public Matrix {
  public:
-  explicit ExpandingMatrix(const ops::QuantizedMatmul& op, int added = 0)
+  ExpandingMatrix(const ops::QuantizedMatmul& op, int added)
       : Matrix(op, QuadNibbles<F>({}, 0), SpanScales(op, op.format.unit), true, op.format.bits),
         format_(codebook_of(op.format), added),
         expander_(expander_for(op.format)),
-        grouping_(grouping_of(op, added)) {}
+        grouping_(grouping_of(op, added)),
+        bits_(op.format.bits) {}
 
   Preparer preparer() const override { return preparer_of<typename F::Arithmetic>(grouping_); }
 
@@ -93,7 +100,7 @@ class ExpandingMatrix final : public Matrix {
   void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
                        Word* totals) const override {
     if (task.first_brick == task.bricks) return void(std::fill_n(totals, task.rows * kPanel, 0.0F));
-    HWY_ALIGN Word nibbles[kSpanBricks * kBrickWords<QuadNibbles<F>>];
+    HWY_ALIGN Word words[kSpanBricks * kBrickWords<G>];
     BrickRun run = source(task.first_brick);
     expander_.lend(run.grid, [&](Expand expand) {
       const auto expanded = [&](std::int64_t brick) {
@@ -102,11 +109,16 @@ class ExpandingMatrix final : public Matrix {
         for (std::int64_t i = 0; i < count; ++i) {
           expand({reinterpret_cast<const std::uint8_t*>(run.words) + i * brick_bytes(),
                   reinterpret_cast<const std::uint8_t*>(run.ahead()) + i * brick_bytes(),
-                  nibbles + i * kBrickWords<QuadNibbles<F>>});
+                  words + i * kBrickWords<G>});
         }
-        return BrickRun{nibbles, nullptr, count, run.scales};
+        return BrickRun{words, nullptr, count, run.scales};
       };
-      multiply_panel(format_, expanded, task, prepared, totals);
+      if constexpr (std::is_same_v<G, QuadNibbles<F>>) {
+        multiply_panel(format_, expanded, task, prepared, totals);
+      } else {
+        const G format(format_, run.grid, 1 << VectorCodes(bits_).index_bits);
+        multiply_panel(format, expanded, task, prepared, totals);
+      }
     });
   }
 
@@ -114,7 +126,19 @@ class ExpandingMatrix final : public Matrix {
   QuadNibbles<F> format_;
   Expander expander_;
   Grouping grouping_;
+  std::int64_t bits_;
 };
+
+template <Format F>
+std::unique_ptr<Matrix> expanding_into(const ops::QuantizedMatmul& op, int added = 0) {
+#if !ANYBIT_VNNI
+  if (op.format.family == Family::vectors && VectorCodes(op.format.bits).length == 8)
+    return std::make_unique<ExpandingMatrix<F, GridIndices<F, 8>>>(op, added);
+  if (op.format.family == Family::vectors)
+    return std::make_unique<ExpandingMatrix<F, GridIndices<F, 4>>>(op, added);
+#endif
+  return std::make_unique<ExpandingMatrix<F, QuadNibbles<F>>>(op, added);
+}
 
 }  // namespace
 
@@ -122,20 +146,19 @@ std::unique_ptr<Matrix> expanding_matrix(const ops::QuantizedMatmul& op,
                                          [[maybe_unused]] Extensions extensions) {
 #if ANYBIT_BYTE_PRODUCTS
   if (op.precision == Precision::fastest && extensions.dot_products)
-    return std::make_unique<ExpandingMatrix<Decoded<ByteRoute>>>(op, kByteOffset);
+    return expanding_into<Decoded<ByteRoute>>(op, kByteOffset);
 #endif
 #if ANYBIT_SHORT_SUMS
   if (op.precision == Precision::fastest) {
     const auto size = [](float entry) { return std::fabs(entry); };
     const auto largest = static_cast<int>(size(std::ranges::max(op.format.codebook, {}, size)));
     if (ShortSumRoute::holds(grouping_of(op, largest)))
-      return std::make_unique<ExpandingMatrix<Decoded<ShortSumRoute>>>(op, largest);
-    return std::make_unique<ExpandingMatrix<Decoded<WideningRoute>>>(op, largest);
+      return expanding_into<Decoded<ShortSumRoute>>(op, largest);
+    return expanding_into<Decoded<WideningRoute>>(op, largest);
   }
 #endif
-  if (op.precision != Precision::exact)
-    return std::make_unique<ExpandingMatrix<Int8Format<IntegerRoute>>>(op);
-  return std::make_unique<ExpandingMatrix<Int8Format<FloatRoute>>>(op);
+  if (op.precision != Precision::exact) return expanding_into<Int8Format<IntegerRoute>>(op);
+  return expanding_into<Int8Format<FloatRoute>>(op);
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

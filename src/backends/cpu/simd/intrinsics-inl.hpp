@@ -40,9 +40,6 @@ HWY_INLINE void keep_in_register([[maybe_unused]] V& v) {
 #endif
 }
 
-/// Keeps the compiler from turning the loads of such values into inserts or gathers.
-HWY_INLINE void keep_scalar(std::uint16_t& value) { asm("" : "+r"(value)); }
-
 /// A prefetch that stays where it is written. GCC gathers its built-in ones into bursts, and
 /// drops the calls to a function that does nothing else.
 HWY_INLINE void prefetch_here(const void* address) {
