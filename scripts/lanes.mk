@@ -27,12 +27,15 @@ test-slow: .venv/test.stamp build
 	done
 
 # GPTQModel stays out of .venv, since PEFT behaves differently wherever it finds that.
-test-peers: .venv/test.stamp .venv/bench.stamp .venv/agents.stamp build build/codex build/aider build/llama-cpp-templates
+test-peers: .venv/test.stamp .venv/bench.stamp .venv/agents.stamp build build/codex build/ollama build/aider build/llama-cpp-templates
 	test -d build/gptqmodel || $(BIN)/pip install --quiet --prefix build/gptqmodel 'gptqmodel>=7.7,<8' optimum 'nvidia-modelopt>=0.49,<0.50'
 	PYTHONPATH=$$(echo $(CURDIR)/build/gptqmodel/lib/*/site-packages) $(BIN)/pytest tests/peers $(PYTEST_ARGS)
 
 build/codex: | .venv/conda.stamp
 	$(BIN)/python scripts/conda_environment.py $(abspath $@) codex
+
+build/ollama: | .venv/conda.stamp
+	$(BIN)/python scripts/conda_environment.py $(abspath $@) 'ollama * cpu*'
 
 # It pins all that it needs, so it has an environment of its own.
 build/aider: | .venv/conda.stamp

@@ -1,5 +1,7 @@
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +19,16 @@ def cache_home(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "pocl"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     return folder / "anybit/prefixes-v1"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def own_servers():
+    """A command finds only the servers of its own module, and no other program's models."""
+    # A socket's path has to be short.
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_RUNTIME_DIR", folder)
+        patch.setenv("OLLAMA_MODELS", folder)
+        yield Path(folder, "anybit")
 
 
 def pytest_collection_modifyitems(config, items):

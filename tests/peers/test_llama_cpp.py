@@ -177,7 +177,7 @@ def test_a_model_of_a_gigabyte(tmp_path):
 
     script = f"""
 import anybit
-from anybit.cli.process_memory import peak_resident_bytes as peak
+from anybit.system.process_memory import peak_resident_bytes as peak
 anybit.backends()
 before = peak()
 anybit.load({str(path)!r}).session().feed(list(range(0, 49000, 500)))

@@ -17,6 +17,8 @@ from tokenizers import (
 from bench.shapes import Shape, tensor_shapes, write_checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 GPT2 = "openai-community/gpt2"
 ROOT = Path(__file__).parents[2]
 PROSE = ROOT / "examples/prose.txt"

@@ -3,8 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-from anybit import hub
+from anybit.hub import resolve
 from checkpoints import GPT2, SMOLLM, write_tiny_llama
+from mock_hub import MockHub
 
 # In this process bitsandbytes is the oracle, so the adapter stays out of it.
 os.environ["ANYBIT_DISABLE"] = "1"
@@ -14,12 +15,19 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def smollm():
-    return hub.resolve(SMOLLM)
+    return resolve(SMOLLM)
 
 
 @pytest.fixture(scope="session", params=[SMOLLM, GPT2], ids=["smollm", "gpt2"])
 def real_checkpoint(request):
-    return hub.resolve(request.param)
+    return resolve(request.param)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with MockHub(tmp_path / "hub") as server:
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

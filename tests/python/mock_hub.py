@@ -18,6 +18,8 @@ class MockHub(ThreadingHTTPServer):
         self.sends_ranges = True
         #: A request whose path ends so is answered with this status, once.
         self.failures = {}
+        #: By a file's name, what is sent in its place, once.
+        self.damaged = {}
         self.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HUB_CACHE": str(cache),
@@ -67,17 +69,16 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(info).encode())
         if name not in files:
             return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        data, tag = files[name], hashlib.sha256(files[name]).hexdigest()
         if ends := hub.sends_ranges and re.findall(r"\d+", self.headers.get("Range", "")):
-            piece = files[name][int(ends[0]) : int(ends[1]) + 1]
+            piece = data[int(ends[0]) : int(ends[1]) + 1 if ends[1:] else None]
             hub.sent_in_ranges += len(piece)
             return self.answer(206, piece)
         if self.command == "GET":
             hub.sent.append(name)
-        tag = hashlib.sha1(files[name]).hexdigest()
+            data = hub.damaged.pop(name, data)
         ranges = "bytes" if hub.sends_ranges else "none"
-        return self.answer(
-            200, files[name], ETag=f'"{tag}"', X_Repo_Commit=commit, Accept_Ranges=ranges
-        )
+        return self.answer(200, data, ETag=f'"{tag}"', X_Repo_Commit=commit, Accept_Ranges=ranges)
 
     def do_HEAD(self):
         self.do_GET()

@@ -1,6 +1,7 @@
 """Running `anybit serve` as a user does."""
 
 import json
+import os
 import queue
 import re
 import socket
@@ -49,6 +50,15 @@ class Server:
         assert response.status_code == 200, response.text
         return response.json()["prompt"]
 
+    def says(self, model, text="1", **fields):
+        body = {"model": str(model), "messages": [{"role": "user", "content": text}]}
+        response = self.http.post(CHAT, json=body | fields)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]["message"]["content"]
+
+    def loaded(self):
+        return sorted(model["name"] for model in self.http.get("/api/ps").json()["models"])
+
     def events(self, path, body, **options):
         text = self.http.post(path, json=body | {"stream": True}, **options).text
         return [json.loads(data) for data in re.findall(r"(?m)^data: (\{.*)", text)]
@@ -73,15 +83,20 @@ def connection(server, body, path=CHAT):
 
 
 @contextmanager
-def serve(model, *options, cache=("--no-cache",), program=ANYBIT, files=None):
+def serve(model, *options, cache=("--no-cache",), program=ANYBIT, files=None, **environment):
     """It must end well, and print only its log after its address: no traceback.
 
-    `files` limits its file descriptors.
+    `model` may be a list. `files` limits its file descriptors.
     """
     limit = ["sh", "-c", f'ulimit -n {files} && exec "$@"', "-"] if files else []
-    command = [*limit, program, "serve", model, "--port", "0", *cache, *options]
+    models = model if isinstance(model, list) else [model]
+    command = [*limit, program, "serve", *models, "--port", "0", *cache, *options]
     with subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | environment,
     ) as process:
         try:
             line = process.stdout.readline()

@@ -5,10 +5,15 @@ import pty
 import select
 import subprocess
 
+import anybit
+from checkpoints import edit_json
 from command import ANYBIT, anybit_command, anybit_json, assert_one_line_error
 from scripted import write_scripted
+from shelves import write_pdf
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}assistant:"
+
+GREEDY = ("--temperature", "0")
 
 
 def turns(result):
@@ -18,7 +23,7 @@ def turns(result):
 def test_remembers_and_computes_only_what_is_new(smollm):
     lines = b"My name is Ada.\n\nWhat is my name?\n/reset\nMy name is Ada.\n/quit\nNot read"
     options = ("--json", "--no-cache", "--quant", "none", "--max-tokens", 40)
-    first, second, again = turns(anybit_command("chat", smollm, *options, stdin=lines))
+    first, second, again = turns(anybit_command("chat", smollm, *GREEDY, *options, stdin=lines))
     assert "Ada" in second["text"]
     assert second["reused_prefix_len"] >= first["prompt_tokens"] + len(first["tokens"]) - 1
     assert second["prompt_tokens"] - second["reused_prefix_len"] < 20
@@ -42,7 +47,7 @@ def test_input_in_another_spelling(tiny):
     (tiny / "chat_template.jinja").write_text(TEMPLATE)
 
     def chat(data):
-        return anybit_command("chat", tiny, "--max-tokens", 5, stdin=data)
+        return anybit_command("chat", tiny, *GREEDY, "--max-tokens", 5, stdin=data)
 
     clean = chat("Hé\nHo\n".encode())
     assert clean.returncode == 0
@@ -74,7 +79,7 @@ def test_files_and_saved_conversations(tiny, tmp_path):
 
     def chat(lines, *options):
         return anybit_command(
-            "chat", tiny, "--json", "--max-tokens", 4, *options, stdin=lines.encode()
+            "chat", tiny, *GREEDY, "--json", "--max-tokens", 4, *options, stdin=lines.encode()
         )
 
     first = chat(f"/help\n/file {letter}\nWho?\n/save {saved}\nAnd?", "--system", "Be brief")
@@ -93,7 +98,9 @@ class Terminal:
     def __init__(self, *args):
         self._pid, self._keys = pty.fork()
         if self._pid == 0:
-            os.execve(ANYBIT, [ANYBIT, "chat", *map(str, args)], os.environ | {"TERM": "xterm"})
+            os.execve(
+                ANYBIT, [ANYBIT, "chat", *GREEDY, *map(str, args)], os.environ | {"TERM": "xterm"}
+            )
         self._shown = b""
 
     def wait_for(self, text):
@@ -142,3 +149,33 @@ def test_a_full_context_offers_to_drop_the_oldest_turns(tiny, tmp_path):
     terminal.type("y\r")
     kept = terminal.saved(tmp_path / "chat.json")
     assert (kept[0], kept[1::2]) == ("S", ["b" * 60, "c" * 60])
+
+
+def test_it_samples_as_the_model_says_and_has_no_limit(tiny):
+    edit_json(tiny / "tokenizer_config.json", chat_template="{{ messages[0].content }}")
+    edit_json(tiny / "config.json", max_position_embeddings=300)
+    edit_json(tiny / "generation_config.json", temperature=0.7, top_k=5)
+    (turn,) = turns(anybit_command("chat", tiny, "--json", "--seed", 3, stdin=b"Hi\n"))
+    wanted = anybit.load(tiny).generate("Hi", seed=3, temperature=0.7, top_k=5, max_tokens=None)
+    assert (turn["text"], turn["stop_reason"]) == (wanted.finish(), "context_full")
+
+
+def test_an_unknown_command_is_not_sent(tiny):
+    edit_json(tiny / "tokenizer_config.json", chat_template="{{ messages[-1].content }}")
+    lines = b"/bye\n/set x\n/reset all\n//bye\n/reset\n/usr/bin is it\n/reset\n// so\n"
+    result = anybit_command("chat", tiny, "--json", "--max-tokens", 1, stdin=lines)
+    assert [turn["prompt_tokens"] for turn in turns(result)] == [4, 14, 5]
+    assert (result.returncode, result.stderr.count(b"there is no command")) == (1, 2)
+
+
+def test_a_pdf_file_gives_its_text(tiny, tmp_path):
+    def tokens(*words, **options):
+        return anybit_json("run", tiny, *words, "--max-tokens", 4, **options)["tokens"]
+
+    file = write_pdf(tmp_path / "no suffix", "Café", "Two")
+    wanted = tokens("Café\n\nTwo\n\nSo?")
+    assert tokens("So?", "--file", file) == wanted
+    assert tokens("So?", "--file", "-", stdin=file.read_bytes()) == wanted
+    assert_one_line_error(anybit_command("run", tiny, "--file", write_pdf(file, "")), "a scan")
+    file.write_bytes(file.read_bytes()[:99])
+    assert_one_line_error(anybit_command("run", tiny, "--file", file), "cannot be read as PDF")

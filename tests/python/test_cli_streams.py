@@ -38,7 +38,7 @@ def on_terminal(*arguments):
 def test_a_file_goes_before_the_prompt(tiny, tmp_path):
     (tiny / "chat_template.jinja").write_text(ECHO)
     (tmp_path / "doc").write_bytes("Grüße\r\nAda\r\n".encode("utf-16"))
-    options = ("--max-tokens", 9, "--no-cache")
+    options = ("--max-tokens", 9, "--no-cache", "--temperature", 0)
 
     def answer(command, *arguments, stdin=b""):
         report = anybit_json(command, tiny, *options, *arguments, stdin=stdin)

@@ -10,17 +10,9 @@ from anybit.hub import gguf_files
 from checkpoints import byte_tokenizer, edit_json
 from command import anybit_command, anybit_json, assert_one_line_error, run
 from gguf_files import byte_level_vocabulary, write_gguf
-from mock_hub import MockHub
 from seeded import LLAMA, save_seeded, train
 
 SOME = {"target_modules": ["q_proj", "down_proj"]}
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with MockHub(tmp_path / "hub") as server:
-        yield server
-        server.shutdown()
 
 
 def answer(model, *options, **environment):

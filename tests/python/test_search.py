@@ -21,15 +21,13 @@ from transformers import (
 
 import anybit
 from anybit import hub
-from checkpoints import PROSE, SMOLLM, byte_tokenizer, edit_json
+from checkpoints import MINILM, PROSE, RERANKER, SMOLLM, byte_tokenizer, edit_json
 from command import anybit_command, anybit_json, assert_one_line_error
 from gguf_files import TEXTS as ODD_TEXTS
 from gguf_files import byte_level_vocabulary, rewrite_gguf, write_file, write_gguf
 from seeded import LLAMA, save_seeded
 from serving import serve
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PARAGRAPHS = [text for text in PROSE.read_text().split("\n\n") if text][:12]
 TEXTS = ["", "a", *ODD_TEXTS[:3], *PARAGRAPHS, PROSE.read_text()]
 QUERY = " ".join(PARAGRAPHS[3].split()[:9])

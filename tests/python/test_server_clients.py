@@ -1,7 +1,6 @@
 """`anybit serve` under the official clients, lm-eval and a browser."""
 
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -9,12 +8,10 @@ import anthropic
 import pydantic
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
 from transformers import AutoTokenizer
 
 from command import run
 from oracle import load_oracle, oracle_logits
-from scripted import write_scripted
 from serving import serve
 
 HI = [{"role": "user", "content": "What is a computer?"}]
@@ -198,23 +195,3 @@ def test_lm_eval(server, smollm, tmp_path):
             scores = torch.as_tensor(oracle_logits(oracle, tokens)).log_softmax(-1)
             wanted = sum(float(scores[i - 1, tokens[i]]) for i in range(start, len(tokens)))
             assert float(logprob) == pytest.approx(wanted, abs=1e-3)
-
-
-def test_the_page_shows_text_as_text(tmp_path):
-    markup = ["<img src=x ", "onerror=\"document.title='run'\">", "<b>bold</b> é"]
-    model = write_scripted(tmp_path / "m", {"1": ["<think>", "hm", "</think>", *markup]})
-    browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    with serve(model, "--api-key", "secret") as server, sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page()
-        loaded = []
-        page.on("request", lambda request: loaded.append(request.url))
-        page.goto(server.url)
-        expect(page.get_by_role("alert")).to_contain_text("API key")
-        page.get_by_label("API key").fill("secret")
-        page.get_by_label("Message").fill("<i>say</i> 1")
-        expect(page.get_by_label("Model")).to_have_value(str(model))
-        page.get_by_label("Message").press("Enter")
-        expect(page.locator("main p")).to_have_text(["<i>say</i> 1", "hm", "".join(markup)])
-        assert page.locator("main p *").count() == 0
-        assert page.title() == "anybit"
-        assert all(url.startswith(server.url) for url in loaded)

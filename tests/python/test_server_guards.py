@@ -253,7 +253,7 @@ def test_generated_requests_get_no_500(model):
             body = draw_from(data.draw, schema, api["components"]["schemas"])
             response = server.http.post(path, content=json.dumps(body))
             statuses.append(response.status_code)
-            assert response.status_code in (200, 400), response.text
+            assert response.status_code in (200, 400, *[403] * (path == "/api/pull")), response.text
             assert "server_error" not in response.text
             assert "api_error" not in response.text
 

@@ -12,10 +12,13 @@ from pathlib import Path
 import pytest
 
 import anybit
+from anybit.host.offers import Offer, Offers
+from anybit.host.scheduler import Budget, Scheduler
+from anybit.host.service import Service
+from anybit.hub import catalog
 from anybit.protocols.chat import ChatCompletion
 from anybit.server.answers import BODY, ENTRY, SENDER, Answer
 from anybit.server.log import Entry
-from anybit.server.service import Service
 from command import anybit_command
 from scripted import write_scripted
 from serving import CHAT, ENDLESS, HI, connection, serve
@@ -108,7 +111,8 @@ def test_a_grammar_that_gets_ever_slower_passes_its_budget(model):
 
 def test_a_stream_that_has_fallen_behind_lets_the_loop_run(model):
     """Or it would not notice that its client has left, and asyncio would log each failed write."""
-    service = Service(anybit.Engine(anybit.load(model)), "m", 9)
+    service, own = Service(anybit.Engine(anybit.load(model)), "m", 9), catalog.listed("m", model)
+    models = Scheduler(Offers([Offer(own, own)], {}), lambda *_: service, Budget(2**40), 60, 9)
     body = json.dumps(ENDLESS | {"stream": True, "max_tokens": 300})
     sent = []
 
@@ -124,7 +128,7 @@ def test_a_stream_that_has_fallen_behind_lets_the_loop_run(model):
                 left.set()
 
         scope = {"path": CHAT, BODY: body, SENDER: "", ENTRY: Entry("POST", CHAT)}
-        await Answer(service, ChatCompletion)(scope, left.wait, send)
+        await Answer(models, ChatCompletion)(scope, left.wait, send)
 
     asyncio.run(answer())
     assert sent[0]["status"] == 200

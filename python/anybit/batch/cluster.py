@@ -9,7 +9,7 @@ from typing import Any
 
 from anybit._core import Error, Unsupported
 from anybit.batch import lines
-from anybit.server.service import Service
+from anybit.host.service import Service
 from anybit.text.dialect.tools import Json
 
 #: How often a line is tried, if its workers die.

@@ -5,12 +5,13 @@ import json
 from dataclasses import dataclass
 
 from anybit._core import InvalidArgument
+from anybit.host.service import Service
 from anybit.llm.request import OverBudget
+from anybit.protocols.call import Call
 from anybit.protocols.limits import TOKEN_LIMITS
 from anybit.protocols.routes import CALLS
 from anybit.server.answers import explain, whole_answer
 from anybit.server.guard import LARGEST_BODY
-from anybit.server.service import Service
 from anybit.system.files import parse_object
 from anybit.text.dialect.tools import Json
 
@@ -102,6 +103,8 @@ async def answer(service: Service, line: Line) -> Json:
         url, body = _request(service, given)
         seed = {"seed": line.seed} if body.get("seed") is None else {}
         call = CALLS[url].model_validate(body | seed)
+        if isinstance(call, Call) and call.without_work():
+            raise InvalidArgument("the prompt is empty")
         made = await whole_answer(service, call, "batch", uncut=True)
     except Exception as error:
         refusal = explain(error)

@@ -7,24 +7,16 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, NoReturn
 
 import anybit
-from anybit.cli import (
-    batch,
-    bench,
-    cache,
-    chat,
-    check,
-    embed,
-    info,
-    perplexity,
-    quantize,
-    run,
-    serve,
-)
 from anybit.cli.output import note
 from anybit.system.terminal import say, tell
+
+_COMMANDS = (
+    "run chat serve pull list rm ps stop batch embed quantize perplexity cache info check bench"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,20 +36,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="anybit", description="Run quantized language models on any CPU.")
     parser.add_argument("--version", action="version", version=f"anybit {anybit.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (
-        run,
-        chat,
-        serve,
-        batch,
-        embed,
-        quantize,
-        perplexity,
-        cache,
-        info,
-        check,
-        bench,
-    ):
-        name = command.__name__.rpartition(".")[2]
+    for name in _COMMANDS.split():
+        command = import_module(f"anybit.cli.{name}")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(main=command.main)

@@ -1,21 +1,21 @@
 """How the commands that generate text show an answer."""
 
-import argparse
 import json
+from typing import Any
 
-import anybit
+from anybit.cli.answerer import Answerer, AnyGeneration
 from anybit.cli.cache_options import print_cache_notes
-from anybit.cli.explain import CopyMeter, format_explanation
-from anybit.cli.process_memory import peak_resident_bytes
+from anybit.cli.explain import format_explanation
+from anybit.system.process_memory import memory_figures
 from anybit.system.terminal import format_bytes, say, tell
 
 _STOP_NOTES = {"max_tokens": "stopped at --max-tokens", "context_full": "the context is full"}
 
 
-def _stream(generation: anybit.Generation) -> None:
+def _stream(generation: AnyGeneration) -> None:
     """Tags such as `<think>` are shown as they are. Reasoning that special tokens set apart goes to
     standard error. Each call is a line of JSON."""
-    is_apart = False
+    is_apart = has_text = False
     try:
         for piece in generation.read_pieces():
             if is_apart and piece.text:
@@ -25,65 +25,48 @@ def _stream(generation: anybit.Generation) -> None:
                 tell(piece.part.text, end="")
                 is_apart = True
             say(piece.text, end="")
+            has_text |= bool(piece.text)
     finally:
-        if generation.text or not generation.tool_calls:
+        if has_text or "tool_calls" not in generation.message:
             say()
-    for call in generation.tool_calls:
-        say(json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False))
+    for call in generation.message.get("tool_calls", ()):
+        say(json.dumps(call["function"], ensure_ascii=False))
 
 
-def _report(model: anybit.Model, generation: anybit.Generation) -> dict[str, object]:
-    return {
-        "text": generation.text,
-        "message": generation.message,
-        "tokens": generation.tokens,
-        "stop_reason": generation.stop_reason,
-        "seed": generation.seed,
-        "prompt_tokens": generation.prompt_tokens,
-        "reused_prefix_len": generation.reused_prefix_len,
-        "prefill_tokens_per_s": generation.prefill_tokens_per_s,
-        "decode_tokens_per_s": generation.decode_tokens_per_s,
-        "peak_memory": peak_resident_bytes(),
-        "peak_tensor_memory": anybit.get_peak_memory(),
-        "quant": model.quant,
-        "precision": model.precision,
-        "runtime": model.runtime,
-    }
-
-
-def _summary(model: anybit.Model, generation: anybit.Generation) -> str:
-    speed, reused = generation.decode_tokens_per_s, generation.reused_prefix_len
+def _summary(report: dict[str, Any]) -> str:
+    speed, reused = report["decode_tokens_per_s"], report["reused_prefix_len"]
     parts = [
-        f"prompt: {generation.prompt_tokens} tokens, "
+        f"prompt: {report['prompt_tokens']} tokens, "
         + (f"{reused} reused, " if reused else "")
-        + f"{generation.prefill_tokens_per_s:.0f}/s",
-        f"output: {len(generation.tokens)} tokens" + (f", {speed:.1f}/s" if speed else ""),
-        f"peak memory: {format_bytes(peak_resident_bytes())}",
-        f"{model.quant} on {model.runtime}",
-        _STOP_NOTES.get(generation.stop_reason),
+        + f"{report['prefill_tokens_per_s']:.0f}/s",
+        f"output: {len(report['tokens'])} tokens" + (f", {speed:.1f}/s" if speed else ""),
+        "in your server"
+        if "served" in report
+        else f"peak memory: {format_bytes(report['peak_memory'])}",
+        f"{report['quant']} on {report['runtime']}",
+        _STOP_NOTES.get(report["stop_reason"]),
     ]
     return " | ".join(filter(None, parts))
 
 
-def show_answer(
-    model: anybit.Model, generation: anybit.Generation, args: argparse.Namespace, meter: CopyMeter
-) -> None:
+def show_answer(answerer: Answerer, generation: AnyGeneration) -> dict[str, Any]:
     """Generate the text, once the prompt has been computed, and print it with its figures."""
+    args, meter, model = answerer.args, answerer.meter, answerer.model
     meter.end_phase("prompt")
     if args.json:
-        generation.finish()
+        for _ in generation.read_pieces():
+            pass
     else:
         _stream(generation)
     meter.end_phase("output")
-    print_cache_notes(model)
-    if args.json:
-        extra: dict[str, object] = {}
-        if args.explain:
-            extra |= {"placements": model.placements, "copied": meter.phases}
-        if args.logprobs is not None:
-            extra["logprobs"] = [scored._asdict() for scored in generation.logprobs]
-        say(json.dumps(_report(model, generation) | extra))
-        return
-    if args.explain:
-        tell(f"\n{format_explanation(model, meter)}\n")
-    tell(_summary(model, generation))
+    report = generation.outcome()
+    if model:
+        print_cache_notes(model)
+        report |= memory_figures()
+    report |= {name: answerer.facts[name] for name in ("quant", "precision", "runtime")}
+    if model and args.explain:
+        report |= {"placements": model.placements, "copied": meter.phases}
+        if not args.json:
+            tell(f"\n{format_explanation(model, meter)}\n")
+    say(json.dumps(report)) if args.json else tell(_summary(report))
+    return report

@@ -6,23 +6,25 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from anybit.cli.cache_options import note_cache_trouble, print_cache_notes
+from anybit.cli.cache_options import open_cache, print_cache_notes
 from anybit.cli.documents import file_argument
-from anybit.cli.engine_options import add_engine_arguments, start_service
-from anybit.cli.output import note
+from anybit.cli.engine_options import add_engine_arguments, named_adapters, service_of
+from anybit.cli.model_options import MODEL_FORMS, load_model
+from anybit.cli.output import note, note_once
 from anybit.system.files import expand
 from anybit.system.progress import progress_bar
 from anybit.system.terminal import tell
 
 if TYPE_CHECKING:
     from anybit.batch.job import Answerer
-    from anybit.server.service import Service
+    from anybit.host.service import Service
 
 #: The job limits how many lines are begun, so no line should find the queue full.
 _QUEUE = 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_FORMS)
     add_engine_arguments(parser)
     parser.add_argument(
         "requests",
@@ -43,9 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _start_worker(args: argparse.Namespace, threads: int, note: Callable[[str], None]) -> "Service":
-    args.threads = threads
-    return start_service(args, _QUEUE, note)
+def _start(args: argparse.Namespace, threads: int, note: Callable[[str], None]) -> "Service":
+    adapters = named_adapters(args, args.model)
+    args.threads, args.adapter = threads, adapters.pop("", None)
+    return service_of(load_model(args, open_cache(args), adapters), args.model, args, _QUEUE, note)
 
 
 def _answerer(args: argparse.Namespace) -> tuple["Answerer", int, str]:
@@ -53,15 +56,15 @@ def _answerer(args: argparse.Namespace) -> tuple["Answerer", int, str]:
     from anybit.batch import cluster, lines
 
     if args.ray is None:
-        service = start_service(args, _QUEUE)
+        service = _start(args, args.threads, note_once)
         print_cache_notes(service.model)
         return partial(lines.answer, service), 1, service.fingerprint
     # A worker has another working directory.
     for name in ("model", "draft"):
         setattr(args, name, _absolute(getattr(args, name)))
     args.adapters = [_absolute(given, named=True) for given in args.adapters]
-    start = partial(_start_worker, args)
-    workers = cluster.Cluster(args.ray, start, args.threads, note_cache_trouble)
+    start = partial(_start, args)
+    workers = cluster.Cluster(args.ray, start, args.threads, note_once)
     return workers.answer, len(workers.workers), workers.fingerprint()
 
 

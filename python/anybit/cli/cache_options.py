@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 
 import anybit
-from anybit.cli.output import note
+from anybit.cli.output import note, note_once
 from anybit.llm.loaded import LoadedModel
 from anybit.system.files import expand
+
+USUAL_CACHE_BYTES = 2 * 10**9
 
 
 def size_argument(text: str) -> int:
@@ -36,9 +38,9 @@ def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--cache-size",
         type=size_argument,
-        default="2GB",
+        default=USUAL_CACHE_BYTES,
         metavar="SIZE",
-        help="default: %(default)s",
+        help="default: 2GB",
     )
     group.add_argument("--no-cache", action="store_true", help="neither read nor write it")
 
@@ -58,16 +60,6 @@ def open_cache(args: argparse.Namespace) -> anybit.PrefixCache | None:
         return None
 
 
-_told: set[str] = set()
-
-
-def note_cache_trouble(text: str) -> None:
-    """A full disk fails again for each file, so each kind of trouble is told once."""
-    if (kind := text.partition(":")[0]) not in _told:
-        _told.add(kind)
-        note(text)
-
-
 def print_cache_notes(model: LoadedModel) -> None:
     for text in model.cache.take_notes() if model.cache else []:
-        note_cache_trouble(text)
+        note_once(text)

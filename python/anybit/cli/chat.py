@@ -3,18 +3,19 @@
 import argparse
 import contextlib
 import os
+import re
 from itertools import takewhile
 from typing import Any
 
 import anybit
 from anybit.cli import documents
+from anybit.cli.answerer import Answerer, AnyGeneration
 from anybit.cli.answers import show_answer
-from anybit.cli.cache_options import add_cache_arguments, open_cache
+from anybit.cli.cache_options import add_cache_arguments
 from anybit.cli.conversation import read_messages, unanswered_calls, without_oldest, write_messages
-from anybit.cli.explain import CopyMeter
-from anybit.cli.generation_options import add_generation_arguments, generation_options
+from anybit.cli.generation_options import add_generation_arguments
 from anybit.cli.line_editor import LineEditor
-from anybit.cli.model_options import add_model_arguments, load_model, speculation_options
+from anybit.cli.model_options import add_model_arguments
 from anybit.cli.output import note
 from anybit.system.files import expand, read_lines, standard_input
 from anybit.system.terminal import tell
@@ -28,6 +29,7 @@ _HELP = """\
 /reset       start a new conversation
 /quit        leave; so does Ctrl-D
 Alt-Enter begins a new line. Ctrl-C stops an answer, and keeps what there is of it."""
+_WITH_FILE = ("/file", "/save", "/load")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,12 +49,8 @@ class _Chat:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
         self._documents = documents.read_documents(args.file)
-        self._meter = CopyMeter()
-        self._model = load_model(args, open_cache(args))
-        self._options = generation_options(args) | speculation_options(args)
-        self._options |= {"system": None, "session": self._model.session()}
-        self._meter.end_phase("loading")
-        if not self._model.tokenizer.has_chat_template:
+        self._answerer = Answerer(args, converses=True)
+        if not self._answerer.facts["has_chat_template"]:
             raise anybit.InvalidArgument(
                 "the model has no chat template; use `anybit run` for plain text"
             )
@@ -66,11 +64,11 @@ class _Chat:
             self._messages.append({"role": "system", "content": system})
         self._attached = list(self._documents)
 
-    def _start(self, message: dict[str, str]) -> anybit.Generation | None:
+    def _start(self, message: dict[str, str]) -> AnyGeneration | None:
         history, agreed = self._messages, False
         while True:
             try:
-                generation = self._model.generate([*history, message], **self._options)
+                generation = self._answerer.generate([*history, message])
             except TooLong as reason:
                 fewer = without_oldest(history)
                 if self.editor and fewer != history and not agreed:
@@ -94,10 +92,10 @@ class _Chat:
             if calls[1:]:
                 self._messages, self._attached = [*self._messages, message], []
                 return True
-        generation = None
+        generation, report = None, {}
         try:
             if generation := self._start(message):
-                show_answer(self._model, generation, self._args, self._meter)
+                report = show_answer(self._answerer, generation)
         except KeyboardInterrupt:
             if not self.editor:
                 raise
@@ -105,16 +103,23 @@ class _Chat:
             note("stopped; " + ("the answer so far stays" if generation else "it was not sent"))
         if generation is None:
             return False
-        if generation.stop_reason == "context_full":
+        if report.get("stop_reason") == "context_full":
             note(f"the context is full, so the answer is cut off. {_HINT}")
         self._messages += [message, generation.message]
-        if self.editor and (count := len(generation.tool_calls)):
+        if self.editor and (count := len(generation.message.get("tool_calls", ()))):
             note("type the call's result" if count == 1 else f"type the {count} results, in order")
         self._attached = []
         return True
 
     def _obey(self, command: str, path: str) -> None:
-        if command == "/help":
+        if command not in ("/help", "/?", "/reset", *_WITH_FILE):
+            raise anybit.InvalidArgument(
+                f"there is no command {command:.40}; /help lists them. To send this as a message, "
+                "begin it with two slashes"
+            )
+        if path and command not in _WITH_FILE:
+            raise anybit.InvalidArgument(f"{command} takes nothing after it")
+        if command in ("/help", "/?"):
             tell(_HELP)
         elif command == "/reset":
             self._reset()
@@ -134,9 +139,8 @@ class _Chat:
         """A message or a command. False if it failed."""
         command, _, path = text.partition(" ")
         command, path = command.lower(), path.strip().strip("'\"")
-        with_file = command in ("/file", "/save", "/load") and "\n" not in text
-        if not with_file and text.lower() not in ("/help", "/reset"):
-            return not text or self.answer(text)
+        if "\n" in text or not re.fullmatch(r"/[a-z?][\w-]*", command):
+            return not text or self.answer(re.sub(r"^/(?=/[a-zA-Z?])", "", text))
         try:
             self._obey(command, path)
         except (anybit.Error, OSError) as error:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import anybit
 from anybit.cli.output import note
-from anybit.system.files import expand, name_of, read_text
+from anybit.system.documents import read_document
+from anybit.system.files import expand
 
 
 def file_argument(name: str) -> Path | None:
@@ -25,15 +26,8 @@ def add_file_argument(parser: argparse.ArgumentParser, where: str) -> None:
         action="append",
         default=[],
         metavar="PATH",
-        help=f"put this text before {where}; - is standard input; may be repeated",
+        help=f"put this text or PDF file before {where}; - is standard input; may be repeated",
     )
-
-
-def read_document(file: Path | None) -> str:
-    text = read_text(file)
-    if not text or text.isspace():
-        raise anybit.InvalidArgument(f"{name_of(file)} has no text")
-    return text
 
 
 def read_documents(files: Sequence[Path | None]) -> list[str]:

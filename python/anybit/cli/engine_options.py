@@ -7,26 +7,24 @@ from typing import TYPE_CHECKING
 import anybit
 from anybit.cli.cache_options import (
     add_cache_arguments,
-    note_cache_trouble,
-    open_cache,
     size_argument,
 )
 from anybit.cli.model_options import (
-    add_model_arguments,
+    add_loading_arguments,
     add_speculation_arguments,
     between,
-    load_model,
     speculation_options,
 )
+from anybit.cli.output import note_once
 from anybit.llm.engine import DEFAULT_PARALLEL
 from anybit.system.files import expand
 
 if TYPE_CHECKING:
-    from anybit.server.service import Service
+    from anybit.host.service import Service, Shared
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, adapters=True)
+    add_loading_arguments(parser, adapters=True)
     group = parser.add_argument_group("engine")
     group.add_argument(
         "--parallel",
@@ -39,19 +37,20 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         "--memory",
         type=size_argument,
         metavar="SIZE",
-        help="for the keys and values of all answers (default: half of what is left)",
+        help="for the keys and values of a model's answers (default: half of what is left; among "
+        "several models, enough for one whole context)",
     )
     add_speculation_arguments(parser)
     add_cache_arguments(parser)
 
 
-def _adapters(args: argparse.Namespace) -> dict[str, str]:
+def named_adapters(args: argparse.Namespace, model: str) -> dict[str, str]:
     """One without a name has the empty name."""
     named: dict[str, str] = {}
     for given in args.adapters:
         unnamed = "=" not in given or expand(given).exists()
         name, path = ("", given) if unnamed else given.split("=", 1)
-        if name in (*named, args.model):
+        if name in (*named, model):
             raise anybit.InvalidArgument(f"--adapter {given}: each needs a name of its own")
         named[name] = path
     if "" in named and len(named) > 1:
@@ -59,21 +58,19 @@ def _adapters(args: argparse.Namespace) -> dict[str, str]:
     return named
 
 
-def start_service(
+def service_of(
+    model: anybit.Model,
+    name: str,
     args: argparse.Namespace,
     queue: int,
-    note: Callable[[str], None] = note_cache_trouble,
-    *,
-    converses: bool = False,
+    note: Callable[[str], None] = note_once,
+    shared: "Shared | None" = None,
 ) -> "Service":
     """`note` is told of trouble with the prefix cache while the service runs."""
-    from anybit.server.service import Service
+    from anybit.host.service import Service
 
-    adapters = _adapters(args)
-    args.adapter = adapters.pop("", None)
-    model = load_model(args, open_cache(args), adapters)
     if model.task != "generation":
-        return Service(model, args.model, queue)
+        return Service(model, name, queue, shared)
     if model.cache:
         model.cache.check_folder()
     engine = anybit.Engine(
@@ -81,4 +78,4 @@ def start_service(
     )
     # Steps allocate nothing. What would pile up are buffers of every size from storing prefixes.
     anybit.set_cache_limit(4 * 2**20)
-    return Service(engine, args.model, queue, converses=converses)
+    return Service(engine, name, queue, shared)

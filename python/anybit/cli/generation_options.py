@@ -11,7 +11,7 @@ from anybit.system.files import expand, parse_object, read_text
 
 T = TypeVar("T")
 #: The options of `anybit.Options` that have a flag of the same name.
-_SAME = """system raw template template_args parse_special max_tokens stop temperature top_k top_p
+_SAME = """system raw template template_args parse_special stop temperature top_k top_p
     min_p repetition_penalty presence_penalty frequency_penalty seed model_defaults logprobs schema
     regex choices grammar tools tool_choice reasoning_budget""".split()  # noqa: SIM905
 
@@ -107,15 +107,16 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, once: bool) -> 
     group.add_argument(
         "--max-tokens",
         type=int,
-        default=DEFAULT_MAX_TOKENS,
+        default=DEFAULT_MAX_TOKENS if once else None,
         metavar="N",
-        help="default: %(default)s",
+        help="default: %(default)s" if once else "default: no limit",
     )
     group.add_argument(
         "--temperature",
         type=float,
         metavar="T",
-        help="0 is greedy (default: 0, or 1 with --top-k, --top-p or --min-p)",
+        help="0 is greedy (default: "
+        + ("0, or 1 with --top-k, --top-p or --min-p)" if once else "the model's own)"),
     )
     group.add_argument("--top-k", type=int, metavar="K", help="keep the K likeliest")
     for flag, meaning in {
@@ -128,7 +129,10 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, once: bool) -> 
         group.add_argument(flag, type=float, metavar="X", help=meaning)
     group.add_argument("--seed", type=int, metavar="N", help="for sampling (default: random)")
     group.add_argument(
-        "--model-defaults", action="store_true", help="sample as generation_config.json says"
+        "--model-defaults",
+        action=argparse.BooleanOptionalAction,
+        default=not once,
+        help="sample as generation_config.json says",
     )
     group.add_argument(
         "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
@@ -139,6 +143,9 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, once: bool) -> 
     _add_form_arguments(parser)
     _add_tool_arguments(parser)
     add_speculation_arguments(parser)
+    parser.add_argument(
+        "--no-server", action="store_true", help="load the model here, even if your server has it"
+    )
     parser.add_argument("--json", action="store_true", help="print each answer as one JSON object")
     parser.add_argument(
         "--explain", action="store_true", help="show which backend ran what, and the bytes copied"
@@ -147,4 +154,4 @@ def add_generation_arguments(parser: argparse.ArgumentParser, *, once: bool) -> 
 
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in _SAME if getattr(args, name) is not None}
-    return given | {"continue_final_message": args.begun is not None, "progress": True}
+    return given | {"continue_final_message": args.begun is not None, "max_tokens": args.max_tokens}

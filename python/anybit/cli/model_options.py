@@ -38,18 +38,20 @@ def source_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"revision": args.revision, "subfolder": args.subfolder, "update": args.update}
 
 
-def add_model_arguments(
-    parser: argparse.ArgumentParser, without_model: str | None = None, *, adapters: bool = False
-) -> None:
-    """With `without_model`, which says what is used then, MODEL is optional. With `adapters`, there
-    may be several, by name."""
+MODEL_FORMS = "a folder, a GGUF file, a hub id, owner/repo:Q4_K_M, or a name from `anybit list`"
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, without_model: str | None = None) -> None:
+    """With `without_model`, which says what is used then, MODEL is optional."""
     default = f" (default: {without_model})" if without_model else ""
     parser.add_argument(
-        "model",
-        metavar="MODEL",
-        nargs="?" if without_model else None,
-        help=f"a folder, a GGUF file, a hub id, or owner/repo:Q4_K_M for one GGUF file{default}",
+        "model", metavar="MODEL", nargs="?" if without_model else None, help=MODEL_FORMS + default
     )
+    add_loading_arguments(parser, adapters=False)
+
+
+def add_loading_arguments(parser: argparse.ArgumentParser, *, adapters: bool) -> None:
+    """With `adapters`, there may be several, by name."""
     group = parser.add_argument_group("model")
     group.add_argument(
         "--quant",
@@ -127,6 +129,12 @@ def speculation_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"speculate": not args.no_speculation, "draft": draft}
 
 
+def load_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `anybit.load` that say how to compute."""
+    names = "quant double_quant precision kv_bits long_context batch_tokens backend"
+    return {name: getattr(args, name) for name in names.split()}
+
+
 def load_model(
     args: argparse.Namespace,
     cache: anybit.PrefixCache | None = None,
@@ -135,13 +143,7 @@ def load_model(
     set_threads(args)
     model = anybit.load(
         args.model,
-        quant=args.quant,
-        double_quant=args.double_quant,
-        precision=args.precision,
-        kv_bits=args.kv_bits,
-        long_context=args.long_context,
-        batch_tokens=args.batch_tokens,
-        backend=args.backend,
+        **load_settings(args),
         adapter=args.adapter,
         adapters=adapters,
         cache=cache or False,

@@ -5,9 +5,10 @@ import json
 from dataclasses import asdict
 
 import anybit
-from anybit.cli.documents import file_argument, read_document
+from anybit.cli.documents import file_argument
 from anybit.cli.model_options import add_model_arguments, load_model
 from anybit.llm.model import DEFAULT_WINDOW
+from anybit.system.documents import read_document
 from anybit.system.terminal import say
 
 

@@ -7,7 +7,7 @@ from typing import get_args
 
 import anybit
 from anybit.choices import StoredQuant
-from anybit.cli.documents import file_argument, read_document
+from anybit.cli.documents import file_argument
 from anybit.cli.model_options import (
     add_source_arguments,
     add_threads_argument,
@@ -17,6 +17,7 @@ from anybit.cli.model_options import (
 )
 from anybit.quantizing import DEFAULT_BITS, is_gguf
 from anybit.quantizing.calibration import DEFAULT_TOKENS
+from anybit.system.documents import read_document
 from anybit.system.files import expand
 from anybit.system.terminal import format_bytes, say, tell
 

@@ -4,11 +4,11 @@ import argparse
 
 import anybit
 from anybit.cli import documents
+from anybit.cli.answerer import Answerer
 from anybit.cli.answers import show_answer
-from anybit.cli.cache_options import add_cache_arguments, open_cache
-from anybit.cli.explain import CopyMeter
-from anybit.cli.generation_options import add_generation_arguments, generation_options
-from anybit.cli.model_options import add_model_arguments, load_model, speculation_options
+from anybit.cli.cache_options import add_cache_arguments
+from anybit.cli.generation_options import add_generation_arguments
+from anybit.cli.model_options import add_model_arguments
 from anybit.system.files import read_text
 
 
@@ -39,12 +39,8 @@ def _read_prompt(args: argparse.Namespace) -> str:
 
 def main(args: argparse.Namespace) -> int:
     prompt = _read_prompt(args)
-    meter = CopyMeter()
-    model = load_model(args, open_cache(args))
-    options = generation_options(args) | speculation_options(args)
-    meter.end_phase("loading")
+    answerer = Answerer(args, converses=False)
     begun = [{"role": "user", "content": prompt}, {"role": "assistant", "content": args.begun}]
-    generation = model.generate(prompt if args.begun is None else begun, **options)
-    show_answer(model, generation, args, meter)
+    show_answer(answerer, answerer.generate(prompt if args.begun is None else begun))
     documents.note_unread_input()
     return 0

@@ -1,16 +1,26 @@
-"""Answer OpenAI's and Anthropic's HTTP requests, many at once."""
+"""Serve models to OpenAI's, Anthropic's and Ollama's clients, and to a browser."""
 
 import argparse
+import contextlib
 import ipaddress
 import os
+import re
 import signal
 import socket
 
 import anybit
-from anybit.cli.cache_options import print_cache_notes
-from anybit.cli.engine_options import add_engine_arguments, start_service
+from anybit.cli.hosting import add_hosting_arguments, host_models
 from anybit.cli.model_options import between
+from anybit.cli.output import note_once
+from anybit.system import own_servers
 from anybit.system.terminal import tell
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it."""
+    if not (found := re.fullmatch(r"(\*|[a-z][a-z\d+.-]*://[^/\s]*)/?", text.lower())):
+        raise argparse.ArgumentTypeError(f"must be such as http://localhost:3000, not {text}")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", lambda m: m[1] or m[2], found[1])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,14 +47,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a further name by which clients call this machine; may be repeated",
     )
     group.add_argument(
+        "--allow-origin",
+        type=_origin,
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="a site whose pages may use the server, such as http://localhost:3000; * stands for "
+        "any characters; may be repeated",
+    )
+    group.add_argument("--allow-pull", action="store_true", help="let clients download models")
+    group.add_argument("--allow-delete", action="store_true", help="let clients remove models")
+    group.add_argument(
         "--queue",
         type=between(1, 65536),
         default=256,
         metavar="N",
-        help="the most unfinished answers; more get status 429 (default: %(default)s)",
+        help="the most unfinished answers of a model; more get status 429 (default: %(default)s)",
     )
     group.add_argument("--quiet", action="store_true", help="print no line for each request")
-    add_engine_arguments(parser)
+    add_hosting_arguments(parser)
 
 
 def _listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
@@ -73,21 +94,32 @@ def main(args: argparse.Namespace) -> int:
     keys = args.api_key or ([] if usual is None else [usual])
     if "" in keys:
         raise anybit.InvalidArgument("the API key is empty")
-    with _listen(args.host, args.port, beyond_loopback=bool(keys or args.open)) as listener:
-        address, port = listener.getsockname()[:2]
+    if args.models and (args.allow_pull or args.allow_delete):
+        raise anybit.InvalidArgument("--allow-pull and --allow-delete need a server without MODEL")
+    with contextlib.ExitStack() as stack:
+        beyond = bool(keys or args.open)
+        listeners = [stack.enter_context(_listen(args.host, args.port, beyond_loopback=beyond))]
+        address, port = listeners[0].getsockname()[:2]
         public = not ipaddress.ip_address(address).is_loopback
-        service = start_service(args, args.queue, converses=True)
+        models, notes = host_models(args)
+        try:
+            listeners.append(stack.enter_context(own_servers.listening()))
+        except OSError as error:
+            notes.append(f"`anybit run`, `chat`, `ps` and `stop` cannot reach this server: {error}")
         hosts = [args.host, *args.allow_host, *([socket.gethostname()] if public else [])]
+        access = Access(keys, hosts, public, args.allow_origin, args.allow_pull, args.allow_delete)
         log = None if args.quiet else Log()
-        server = Server(create_app(service, Access(keys, hosts, public), log), listener)
+        server = Server(create_app(models, access, log), listeners)
         # uvicorn drains at a signal, and then sends it again, which must not end the process.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         shown = f"[{address}]" if ":" in address else address
-        tell(f"anybit: serving {args.model} at http://{shown}:{port}")
-        print_cache_notes(service.model)
+        what = ", ".join(args.models) or "the models of `anybit list`"
+        tell(f"anybit: serving {what} at http://{shown}:{port}")
+        for text in notes:
+            note_once(text)
         server.serve_until_stopped()
-    service.close()
+    models.close()
     if log:
         log.close()
     return 0

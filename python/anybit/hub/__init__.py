@@ -7,8 +7,10 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from anybit._core import Error, FileError, FormatError, InvalidArgument, Unsupported
-from anybit.hub import gguf_files
+from anybit.hub import catalog, gguf_files
+from anybit.hub.catalog import Listed
 from anybit.hub.repository import ADAPTER_CONFIG, Repository, is_adapter
+from anybit.hub.transfer import Report
 from anybit.system.files import expand, read_optional_json
 from anybit.system.terminal import tell
 
@@ -40,6 +42,38 @@ def _local(path: Path, choice: str | None, kind: str, *, progress: bool) -> Path
     return path / first
 
 
+def elsewhere(model: Name) -> Listed | None:
+    """One that is on this machine under a name that the hub's client would not find there."""
+    if isinstance(model, Listed):
+        return model
+    if not isinstance(model, str) or not model or os.path.lexists(expand(model)):
+        return None
+    found = catalog.find(model)
+    return found if found and (found.source != "hub" or "@" in found.name) else None
+
+
+def pull(
+    model: str, revision: str | None = None, *, progress: bool = False, report: Report | None = None
+) -> Listed:
+    """The newest version of what a hub id names. It is never taken for a path."""
+    name, choice = found.groups() if (found := _HUB_FILE.fullmatch(model)) else (model, None)
+    if not _HUB_ID.fullmatch(name := name.removeprefix("hf.co/")):
+        raise InvalidArgument(
+            f"{model!r:.80} is no id on the Hugging Face hub; those look like owner/repo, or "
+            "owner/repo:Q4_K_M for a GGUF file"
+        )
+    choice = None if choice == "latest" else choice
+    repository = Repository(name, revision, PurePosixPath(), False, choice, progress, report)
+    try:
+        path = repository.download(None, None)
+    except Error:
+        raise
+    except Exception as error:
+        raise FileError(f"cannot pull {model}: {_explain(error)}") from error
+    known = (one for one in catalog.scan() if one.path == path)
+    return next(known, None) or catalog.listed(model, path, "hub")
+
+
 def resolve(
     model: Name,
     *,
@@ -63,6 +97,8 @@ def resolve(
     inner = PurePosixPath(subfolder or "")
     if inner.is_absolute() or ".." in inner.parts:
         raise InvalidArgument(f"subfolder is {subfolder}, but must lie within the {kind}")
+    if kind == "model" and not (revision or subfolder or update) and (own := elsewhere(model)):
+        return own.path
     choice = None
     if not os.path.lexists(expand(name)):
         where, _, word = name.rpartition(":")
@@ -107,6 +143,10 @@ def resolve_with_adapter(
     outline_in: Path | None = None,
 ) -> tuple[Path, Path | None]:
     """The base model and the adapter. If `model` is an adapter, its config names the base."""
+    own = None if revision or subfolder or update else elsewhere(model)
+    if own and own.adapter and adapter:
+        raise InvalidArgument(f"{own.name} has an adapter already, and runs with only one")
+    model, adapter = own or model, adapter if own is None else own.adapter or adapter
     # An adapter is small, and may be refused.
     lora = None if adapter is None else resolve_adapter(adapter, update=update, progress=progress)
     find = partial(resolve, update=update, progress=progress, outline_in=outline_in)
@@ -114,6 +154,7 @@ def resolve_with_adapter(
     folder = find(
         model, revision=revision, subfolder=subfolder, quant=under_adapter if lora else quant
     )
+    model = own.name if own else model
     if not is_adapter(lambda name: (folder / name).exists()):
         return folder, lora
     if lora is not None:

@@ -1,5 +1,6 @@
 """Which of the GGUF files in a repository or a folder is meant."""
 
+import glob
 import os
 import re
 from collections import defaultdict
@@ -46,6 +47,28 @@ def _models(sizes: Mapping[str, int]) -> dict[str, list[str]]:
 def is_whole(files: list[str]) -> bool:
     found = _NAME.fullmatch(files[0])
     return found is not None and len(files) == int(found[2] or 1)
+
+
+def parts_of(file: Path) -> list[Path]:
+    """All files of the model that this one is of."""
+    found = _NAME.fullmatch(file.name)
+    if not (found and found[2]):
+        return [file]
+    return sorted(file.parent.glob(f"{glob.escape(found[1])}-?????-of-{found[2]}{file.suffix}"))
+
+
+def type_in(name: str) -> str | None:
+    found = _TYPE.search(re.split("[/:]", name)[-1])
+    return found[0] if found else None
+
+
+def by_tag(sizes: Mapping[str, int]) -> dict[str, list[str]]:
+    """The files of each model that is whole, by a word that chooses it."""
+    models = {name: files for name, files in _models(sizes).items() if is_whole(files)}
+    models = {n: files for n, files in models.items() if not _DRAFTER.search(n)} or models
+    words = {name: word for name in models if (word := type_in(name))}
+    unique = {name: word for name, word in words.items() if [*words.values()].count(word) == 1}
+    return {unique.get(name, name): files for name, files in models.items()}
 
 
 def _best_that_fits(sizes: Mapping[str, int]) -> str | None:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from anybit import _core
 from anybit._core import InvalidArgument, Unsupported
-from anybit.hub import gguf_files, outline
+from anybit.hub import gguf_files, outline, transfer
 from anybit.system.files import read_optional_json
 from anybit.system.terminal import format_bytes, tell
 from anybit.text.chat_template import ADDITIONAL, find_templates
@@ -73,6 +73,19 @@ def _weight_files(folder: Path, files: Collection[str]) -> list[str]:
     return [first, *sorted(set(map(str, shards.values() if isinstance(shards, dict) else [])))]
 
 
+def needed_files(folder: Path, *, of_adapter: bool) -> list[str]:
+    """The config and the weights."""
+    if of_adapter:
+        return [ADAPTER_CONFIG, _ADAPTER_WEIGHTS]
+    return [_CONFIG, *_weight_files(folder, [file.name for file in folder.iterdir()])]
+
+
+def cache_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
 def _explain_listing(files: set[str]) -> str:
     """For a repository that lacks a config or safetensors weights."""
     suffixes = {Path(name).suffix.lower() for name in files if "/" not in name}
@@ -118,6 +131,11 @@ class Repository:
     choice: str | None = None
     #: Whether to say on standard error what is chosen and downloaded.
     progress: bool = False
+    report: transfer.Report | None = None
+
+    @property
+    def _root(self) -> Path:
+        return cache_folder() / "--".join(["models", *self.name.split("/")])
 
     def _info(
         self, revision: str | None, timeout: int, *, sizes: bool = False
@@ -147,6 +165,14 @@ class Repository:
 
         path = str(self.subfolder / name)
         return Path(_patiently(lambda: hf_hub_download(self.name, path, revision=revision)))
+
+    def _fetch_weights(self, name: str, commit: str) -> Path:
+        from huggingface_hub import hf_hub_url
+
+        if not isinstance(self._in_cache(name, commit), str) and not name.endswith(".json"):
+            url = hf_hub_url(self.name, str(self.subfolder / name), revision=commit)
+            _patiently(lambda: transfer.fetch_blob(url, name, self._root / "blobs", self.report))
+        return self._fetch(name, commit)
 
     def _in_cache(self, name: str, revision: str | None) -> object:
         """A path, or None if the cache does not know whether there is such a file."""
@@ -193,9 +219,7 @@ class Repository:
 
     def cached_gguf(self, *, offline: bool = False) -> Path | None:
         """The chosen file. If the hub does not answer, an older version of it will do."""
-        from huggingface_hub import constants
-
-        root = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
+        root = self._root
         branch = root / "refs" / (self.revision or "main")
         commit = branch.read_text() if branch.is_file() else self.revision
         snapshots = [root / "snapshots" / commit] if commit else []
@@ -223,14 +247,12 @@ class Repository:
             return (folder / name).exists()
 
         optional = [*_TEXT_FILES, *_OLDER_TEXT_FILES]
-        if self.only_adapter or is_adapter(has):
-            needed = [ADAPTER_CONFIG, _ADAPTER_WEIGHTS]
-        else:
-            needed = [_CONFIG, *_weight_files(folder, [file.name for file in folder.iterdir()])]
+        of_adapter = self.only_adapter or is_adapter(has)
+        if not of_adapter:
             optional.append("generation_config.json")
             if has(SENTENCE_FILES[0]) or b"bert" in (folder / _CONFIG).read_bytes():
                 optional += SENTENCE_FILES
-        if not all(map(has, needed)):
+        if not all(map(has, needed_files(folder, of_adapter=of_adapter))):
             return None
         self._top_up(folder, optional)
         return folder
@@ -331,7 +353,7 @@ class Repository:
             others = ["generation_config.json", "LICENSE", "LICENSE.txt", *SENTENCE_FILES]
             names = [*_TEXT_FILES, *_OLDER_TEXT_FILES, *([] if plan.is_adapter else others)]
             self._settle(plan.folder, names, plan.listed)
-        paths = [self._fetch(name, plan.commit) for name in plan.weights]
+        paths = [self._fetch_weights(name, plan.commit) for name in plan.weights]
         config = ADAPTER_CONFIG if plan.is_adapter else _CONFIG
         # Only now does the cache's branch move, so an update that fails leaves the old version.
         self._fetch(config if plan.folder else plan.weights[0], self.revision)

@@ -224,6 +224,15 @@ class Generation(Iterator[str]):
         steps = self._stats.decode_steps
         return steps / self._stats.decode_seconds if steps else 0.0
 
+    def outcome(self) -> dict[str, Any]:
+        """The answer and its figures, as `anybit run --json` has them."""
+        names = """text message tokens stop_reason seed prompt_tokens reused_prefix_len
+            prefill_tokens_per_s decode_tokens_per_s"""
+        scores = {"logprobs": [scored._asdict() for scored in self.logprobs]}
+        return {name: getattr(self, name) for name in names.split()} | (
+            scores if self.is_scored else {}
+        )
+
 
 class SessionGeneration(Generation):
     """Computed by the thread that iterates. Without `core`, it was cancelled in its prompt."""

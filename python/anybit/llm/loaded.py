@@ -7,9 +7,11 @@ from typing import Any
 
 from anybit import _core
 from anybit._core import InvalidArgument, PrefixCache
-from anybit.llm.options import read_sampling_defaults
+from anybit.hub.removal import Hold
+from anybit.llm.options import OLLAMA_DEFAULTS, read_sampling_defaults
 from anybit.llm.search import Searcher
 from anybit.system.files import Snapshot
+from anybit.text.ollama import Preset
 from anybit.text.tokenizer import Tokenizer
 
 
@@ -24,7 +26,10 @@ class LoadedModel:
         cache: PrefixCache | None = None,
         adapter: Path | None = None,
         adapters: Mapping[str, Path] | None = None,
+        preset: Preset | None = None,
     ) -> None:
+        self._preset = preset or Preset()
+        self._hold = Hold(folder, *filter(None, [adapter]), *(adapters or {}).values())
         self._core = core
         self._files = files
         self._tokenizers: dict[str, Tokenizer] = {}
@@ -55,11 +60,16 @@ class LoadedModel:
         """Which backend runs each kind of node, and why those that were asked first declined."""
         return self._core.placements
 
+    def facts(self) -> dict[str, Any]:
+        """What a command needs to know of it, in JSON's types."""
+        facts = {"quant": self.quant, "precision": self.precision, "runtime": self.runtime}
+        return facts | {"has_chat_template": self.tokenizer.has_chat_template}
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Read on first use, so a folder without one still works on token ids."""
         with self._files.reading():
-            return Tokenizer(self.folder, self.adapter)
+            return Tokenizer(self.folder, self.adapter, self._preset)
 
     def _check_adapter(self, adapter: object) -> None:
         if adapter is not None and (not isinstance(adapter, str) or adapter not in self.adapters):
@@ -74,16 +84,24 @@ class LoadedModel:
             folder = self.adapters[adapter]
             own = any(folder.glob("token*.json")) or any(folder.glob("*.jinja"))
             with self._files.reading():
-                tokenizer = Tokenizer(self.folder, folder) if own else self.tokenizer
+                tokenizer = Tokenizer(self.folder, folder, self._preset) if own else self.tokenizer
             self._tokenizers[adapter] = tokenizer
         return self._tokenizers[adapter]
 
     @cached_property
+    def _recommended(self) -> dict[str, Any]:
+        with self._files.reading():
+            return read_sampling_defaults(self.folder)
+
+    def _defaults(self, *, as_ollama: bool) -> dict[str, Any]:
+        usual = OLLAMA_DEFAULTS if as_ollama else {"temperature": 1.0}
+        return {**(self._recommended or usual), **self._preset.options}
+
+    @property
     def sampling_defaults(self) -> dict[str, Any]:
         """The options that generation_config.json recommends. If it is silent, they sample at a
         temperature of 1."""
-        with self._files.reading():
-            return read_sampling_defaults(self.folder)
+        return self._defaults(as_ollama=False)
 
     @cached_property
     def _searcher(self) -> Searcher:

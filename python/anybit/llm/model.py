@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anybit import _core, hub
@@ -299,6 +300,11 @@ class Model(LoadedModel):
         return Perplexity(math.exp(mean), len(scores), *compared)
 
 
+def quant_for(folder: Path, quant: Quant | None) -> Quant | None:
+    """By its config alone, Qwen3's reranker would be taken for a model that generates."""
+    return "none" if quant in (None, "auto") and (folder / MODULES).exists() else quant
+
+
 def load(
     model: str | os.PathLike[str],
     *,
@@ -322,6 +328,7 @@ def load(
     Args:
         model: A folder, a GGUF file, or a hub id, which is downloaded once. `owner/repo:Q4_K_M`
             is one GGUF file of several. An adapter runs on the base model that its config names.
+            Any name that `anybit list` shows works too.
         quant: What the linear layers are quantized to: `int8`, `int5`, `nf4`, `fp4` or `none`.
             The default, `auto`, is `int8` under 3 billion weights and else `int5`; `nf4` with an
             adapter; and `none` for embedders and encoders. A checkpoint that is already
@@ -355,8 +362,9 @@ def load(
         str(name): hub.resolve_adapter(path, update=update, progress=progress)
         for name, path in (adapters or {}).items()
     }
+    own = None if revision or subfolder or update else hub.elsewhere(model)
     folder, lora = hub.resolve_with_adapter(
-        model,
+        own or model,
         adapter,
         revision=revision,
         subfolder=subfolder,
@@ -365,12 +373,11 @@ def load(
         quant=quant,
     )
     files = Snapshot(folder, *filter(None, [lora]), *named.values())
-    if quant in (None, "auto") and (folder / MODULES).exists():  # Such as Qwen3's reranker.
-        quant = "none"
+    quant = quant_for(folder, quant)
     prefixes = PrefixCache() if cache is True else cache or None
     options = _core.ModelOptions(
         quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context), batch_tokens
     )
     with progress_bar("loading", enabled=progress) as report:
         core = _core.load_model(folder, options, backend, report)
-    return Model(core, folder, files, prefixes, lora, named)
+    return Model(core, folder, files, prefixes, lora, named, own.preset if own else None)

@@ -12,6 +12,7 @@ from anybit.text import gguf
 from anybit.text.dialect.tools import Tools
 
 DEFAULT_MAX_TOKENS = 256
+OLLAMA_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 
 #: The options that a model may recommend, and their keys under `general.sampling` in GGUF.
 _RECOMMENDED = {
@@ -93,6 +94,9 @@ class Options:
     seed: int | None = None
     #: Sampling options that are None, and so not given, take those of `Model.sampling_defaults`.
     model_defaults: bool = False
+    #: With that, a model that recommends nothing samples as it would in Ollama, and not from all
+    #: tokens at a temperature of 1.
+    ollama_defaults: bool = False
 
     #: Give each token's log probability, with so many alternatives; see `Generation.logprobs`.
     logprobs: int | None = None
@@ -122,7 +126,8 @@ class Options:
 
 
 def read_sampling_defaults(model: Path) -> dict[str, Any]:
-    """From generation_config.json, or from what a GGUF file has kept of it."""
+    """From generation_config.json, or from what a GGUF file has kept of it. They are empty if
+    it is silent."""
     config: dict[str, Any]
     if model.is_file():
         metadata = gguf.read_keys(model)
@@ -136,4 +141,5 @@ def read_sampling_defaults(model: Path) -> dict[str, Any]:
     if "top_k" in found:
         found["top_k"] = max(int(found["top_k"]), 0)  # Some write -1 for all.
     greedy = {"temperature": 0.0} if config.get("do_sample") is False else {}
-    return {"temperature": 1.0} | found | greedy
+    is_silent = not found and config.get("do_sample") is None
+    return {} if is_silent else {"temperature": 1.0} | found | greedy

@@ -57,7 +57,7 @@ def _encode_chat(
 ) -> Encoded:
     tools = tools_of(options.tools, options.tool_choice, bool(options.parallel_tool_calls))
     messages = [] if options.system is None else [{"role": "system", "content": options.system}]
-    messages += prompt
+    messages = tokenizer.preset.opened([*messages, *prompt])
     if isinstance(options.schema, Mapping) and tools.callable and not tools.required:
         # Or the model could not tell how to answer, and would go on calling.
         schema = as_json(as_plain_data(options.schema))
@@ -138,7 +138,7 @@ def prepare(
     """`n` requests that differ in their seeds, which count up."""
     tokenizer = model.tokenizer_for(options.adapter)
     if options.model_defaults:
-        options = options.with_defaults(model.sampling_defaults)
+        options = options.with_defaults(model._defaults(as_ollama=options.ollama_defaults))
     encoded = encode(tokenizer, prompt, options, model.context_length)
     tokens = encoded.tokens
     size = f"the prompt has {len(tokens)} tokens"

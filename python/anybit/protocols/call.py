@@ -10,7 +10,7 @@ from pydantic import Field
 
 from anybit.protocols.errors import Refusal
 from anybit.protocols.exchange import Ask, Reply
-from anybit.protocols.fields import Count, Fields, also
+from anybit.protocols.fields import Count, Fields, ForModel, also
 from anybit.protocols.limits import REFUSED_LIMITS, FormatSettings, Limits, MostTokens
 from anybit.protocols.memory import Memory
 from anybit.text.dialect.parts import Part
@@ -46,7 +46,21 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-class Call(Limits):
+class Sampling(Limits):
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = also(
+        "repetition_penalty", "repeat_penalty"
+    )
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Annotated[dict[Count, Bias], Field(fail_fast=True)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+
+
+class Call(Sampling, ForModel):
     """A request's body."""
 
     binding = (
@@ -61,20 +75,10 @@ class Call(Limits):
     #: Whether each event of a stream is named after its type; and the data that ends a stream.
     names_events: ClassVar[bool] = False
     last_data: ClassVar[str] = ""
+    #: Whether a stream is lines of JSON, and not server-sent events.
+    streams_lines: ClassVar[bool] = False
 
-    model: str | None = None
     stream: bool | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Share | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
-    min_p: Share | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = also(
-        "repetition_penalty", "repeat_penalty"
-    )
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[Count, Bias], Field(fail_fast=True)] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     chat_template_kwargs: Json | None = None
     #: Requests share computed prefixes only if they have the same.
     cache_salt: str | None = None
@@ -124,6 +128,10 @@ class Call(Limits):
             "template_args": switch | (self.chat_template_kwargs or {}) or None,
         }
         return options | budgets | self.constraints(form) | own
+
+    def without_work(self) -> Json | None:
+        """The answer, if it only asks that the model be loaded or, by `keep_alive`, unloaded."""
+        return None
 
     def recall(self, memory: Memory) -> None:
         """Before `ask`, for a protocol in which a request can go on from an earlier one."""

@@ -38,6 +38,12 @@ class Refusal(Exception):
     def for_anthropic(self) -> dict[str, Any]:
         return {"type": "error", "error": {"type": self._type, "message": str(self)}}
 
+    def for_ollama(self) -> dict[str, Any]:
+        """Its program knows a missing model by these words."""
+        return {
+            "error": f"model not found: {self}" if self.code == "model_not_found" else str(self)
+        }
+
 
 class PastContext(Refusal):
     """Clients know this error by its first words, and then shorten the conversation."""

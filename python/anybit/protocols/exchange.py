@@ -18,7 +18,7 @@ LARGEST_ANSWER = 500_000
 
 @dataclass(frozen=True)
 class Ask:
-    """Either a conversation, or prompts that are continued as they are."""
+    """Either a conversation, or prompts, which as a rule are continued as they are."""
 
     model: str | None
     #: For `anybit.Options`.
@@ -29,6 +29,8 @@ class Ask:
     n: int = 1
     #: An answer that has begun a second line ends so long after its first token.
     seconds: float | None = None
+    #: Whether the options are complete, and a text becomes a message as for `Model.generate`.
+    as_in_python: bool = False
 
 
 def too_large() -> InvalidArgument:

@@ -5,7 +5,17 @@ from difflib import SequenceMatcher
 from functools import cache, lru_cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+from anybit.system.durations import seconds_in
 
 T = TypeVar("T")
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -113,3 +123,14 @@ class Fields(BaseModel):
             elif given[other := first.setdefault(known[name], name)] != value and other != name:
                 raise ValueError(f"{other} and {name} are one field, and have different values")
         return given
+
+
+class ForModel(Fields):
+    """A request's body."""
+
+    #: That of the model that it means if it names none.
+    task: ClassVar[str] = "generation"
+
+    model: str | None = None
+    #: The seconds for which the model then stays loaded. Under 0 is for ever.
+    keep_alive: Annotated[float, BeforeValidator(seconds_in)] | None = None

@@ -1,5 +1,6 @@
 """The requests that run the model, by their paths."""
 
+from anybit.protocols import ollama
 from anybit.protocols.call import Call
 from anybit.protocols.chat import ChatCompletion
 from anybit.protocols.completions import Completion
@@ -18,4 +19,8 @@ CALLS: dict[str, type[Call] | type[Search]] = {
     "/v2/rerank": Rerank,
     "/rerank": Rerank,
     "/infill": Infill,
+    "/api/chat": ollama.Chat,
+    "/api/generate": ollama.Generate,
+    "/api/embed": ollama.Embed,
+    "/api/embeddings": ollama.EmbedOne,
 }

@@ -9,21 +9,20 @@ from pydantic import AliasChoices, Field, StrictInt
 from anybit._core import InvalidArgument
 from anybit.llm.search import Found, Searcher
 from anybit.protocols.call import new_id
-from anybit.protocols.fields import Count, Fields, Items, also
+from anybit.protocols.fields import Count, Fields, ForModel, Items, also
 from anybit.protocols.limits import REFUSED_LIMITS
 from anybit.system.progress import Progress
 from anybit.text.dialect.tools import Json
 
-_MOST_TEXTS = 2048
+MOST_TEXTS = 2048
 
 
-class Search(Fields):
+class Search(ForModel):
     """A request's body."""
 
     binding = ("truncate", "dimensions", "top_n")
     refused = f"{REFUSED_LIMITS}|maxchunksperdoc|instruction"
 
-    model: str | None = None
     truncate: bool | None = also("truncate", "truncation")
     truncation_direction: Literal["right", "Right"] | None = None
 
@@ -35,10 +34,12 @@ class Search(Fields):
 
 
 class Embeddings(Search):
+    task = "embedding"
+
     input: (
         str
         | Annotated[Items[StrictInt], Field(min_length=1)]
-        | Annotated[Items[str | Items[StrictInt]], Field(min_length=1, max_length=_MOST_TEXTS)]
+        | Annotated[Items[str | Items[StrictInt]], Field(min_length=1, max_length=MOST_TEXTS)]
     )
     #: Says that the token ids in `input` are from this model's tokenizer.
     own_token_ids: bool | None = None
@@ -78,9 +79,11 @@ class Document(Fields):
 
 
 class Rerank(Search):
+    task = "classification"
+
     query: str
     documents: Items[str | Document] = Field(
-        max_length=_MOST_TEXTS, validation_alias=AliasChoices("documents", "texts")
+        max_length=MOST_TEXTS, validation_alias=AliasChoices("documents", "texts")
     )
     top_n: Count | None = also("top_n", "top_k")
     return_documents: bool | None = None

@@ -2,7 +2,7 @@
 
 from anybit._core import InvalidArgument
 from anybit.protocols.completions import spelling
-from anybit.protocols.fields import Count, Fields, Items, also
+from anybit.protocols.fields import Count, ForModel, Items, also
 from anybit.text.dialect.tools import Json
 from anybit.text.tokenizer import Tokenizer
 
@@ -10,8 +10,7 @@ from anybit.text.tokenizer import Tokenizer
 MOST_TOKENS = 2**20
 
 
-class Tokenize(Fields):
-    model: str | None = None
+class Tokenize(ForModel):
     #: llama-server's name, and vLLM's, which adds special tokens by default.
     content: str | None = None
     prompt: str | None = None
@@ -46,8 +45,7 @@ class Tokenize(Fields):
         return {"tokens": listed, "count": len(tokens)} | more
 
 
-class Detokenize(Fields):
-    model: str | None = None
+class Detokenize(ForModel):
     tokens: Items[Count]
 
     def answer(self, tokenizer: Tokenizer, vocab_size: int) -> Json:

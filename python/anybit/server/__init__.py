@@ -1,4 +1,4 @@
 """The HTTP server.
 
-guard.py ─► app.py ─► answers.py ─► a protocol ─► service.py ─► Engine
+guard.py ─► app.py ─► answers.py ─► a protocol ─► the host ─► Engine
 """

@@ -14,18 +14,18 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from anybit.host.scheduler import Scheduler
+from anybit.host.service import Service
 from anybit.llm.request import OverBudget
 from anybit.protocols.call import Call
 from anybit.protocols.errors import PastContext, Refusal, refusal_for
 from anybit.protocols.fields import Fields
 from anybit.protocols.search import Search
 from anybit.server.log import Entry
-from anybit.server.service import Service
 from anybit.system.terminal import tell
 from anybit.text.chat_template import TooLong
 from anybit.text.dialect.tools import Json
 
-_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 #: Where a request's ASGI scope has its body, who has sent it, and its entry in the log.
 BODY, SENDER, ENTRY = "anybit.body", "anybit.sender", "anybit.entry"
 #: A stream is silent for no longer than this. Clients and proxies give up on one that is.
@@ -71,8 +71,8 @@ def as_json(content: object, status: int = 200) -> Response:
 
 def refuse(scope: Scope, refusal: Refusal) -> Response:
     scope[ENTRY].refusal = refusal
-    is_anthropics = scope["path"].startswith("/v1/messages")
-    form = refusal.for_anthropic if is_anthropics else refusal.for_openai
+    forms = {"/v1/messages": refusal.for_anthropic, "/api/": refusal.for_ollama}
+    form = next((forms[p] for p in forms if scope["path"].startswith(p)), refusal.for_openai)
     response = as_json(form(), refusal.status)
     if refusal.status in (429, 503):
         response.headers["retry-after"] = "1"
@@ -121,7 +121,7 @@ async def whole_answer(
 
 
 class _Stream:
-    """Server-sent events."""
+    """Server-sent events, or lines of JSON."""
 
     def __init__(self, call: Call, name: str, send: Send) -> None:
         self._call = call
@@ -140,7 +140,9 @@ class _Stream:
             event, self._count = self._call.numbered(event, self._count), self._count + 1
             name = f"event: {event['type']}\n" if self._call.names_events else ""
             data = await _large_json(event) if is_large else json.dumps(event)
-            await self._write(f"{name}data: {data}\n\n")
+            await self._write(
+                f"{data}\n" if self._call.streams_lines else f"{name}data: {data}\n\n"
+            )
         await asyncio.sleep(0)  # Events that have piled up would keep the loop to themselves.
 
     async def _keep_alive(self) -> None:
@@ -148,10 +150,16 @@ class _Stream:
             await asyncio.sleep(self._last + SILENT_SECONDS - time.monotonic())
             if time.monotonic() >= self._last + SILENT_SECONDS:
                 event = self._call.sign_of_life(self._name)
-                await (self._write_event(event) if event else self._write(": waiting\n\n"))
+                await (self._write(": waiting\n\n") if event is None else self._write_event(event))
 
     async def send(self, events: AsyncIterator[Json], entry: Entry, *, is_large: bool) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM})
+        kind = (
+            b"application/x-ndjson"
+            if self._call.streams_lines
+            else b"text/event-stream; charset=utf-8"
+        )
+        headers = [(b"content-type", kind), (b"cache-control", b"no-cache")]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         keeping_alive = asyncio.ensure_future(self._keep_alive())
         try:
             async for event in events:
@@ -172,16 +180,17 @@ async def _failing(refusal: Refusal) -> AsyncIterator[Json]:
 
 
 class Answer(Response):
-    def __init__(self, service: Service, kind: type[Call] | type[Search]) -> None:
+    def __init__(self, models: Scheduler, kind: type[Call] | type[Search]) -> None:
         super().__init__()
-        self._service = service
+        self._models = models
         self._kind = kind
 
-    async def _stream(self, call: Call, scope: Scope, send: Send) -> None:
-        entry, name = scope[ENTRY], _name(self._service, call)
+    @staticmethod
+    async def _stream(service: Service, call: Call, scope: Scope, send: Send) -> None:
+        entry, name = scope[ENTRY], _name(service, call)
         stream = _Stream(call, name, send)
         try:
-            async with self._service.answering(call, scope[SENDER]) as replies:
+            async with service.answering(call, scope[SENDER]) as replies:
                 entry.generations = [reply.generation for reply in replies]
                 is_scored = replies[0].generation.is_scored
                 await stream.send(call.events(name, replies), entry, is_large=is_scored)
@@ -194,9 +203,16 @@ class Answer(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             call: Call | Search = await read_body(self._kind, scope)
-            if isinstance(call, Call) and call.stream:
-                return await self._stream(call, scope, send)
-            made = await whole_answer(self._service, call, scope[SENDER], scope[ENTRY])
+            only_loads = isinstance(call, Call) and call.without_work()
+            if only_loads and call.keep_alive == 0:
+                await self._models.stop(call)
+                return await as_json(only_loads)(scope, receive, send)
+            async with self._models.using(call) as service:
+                scope[ENTRY].model = None if self._models.offers.is_single else call.model
+                if isinstance(call, Call) and call.stream and not only_loads:
+                    return await self._stream(service, call, scope, send)
+                made = only_loads or await whole_answer(service, call, scope[SENDER], scope[ENTRY])
+            del service  # It may be unloaded while a slow client reads.
             response = Response(await _large_json(made), media_type="application/json")
         except Exception as error:
             response = refuse(scope, explain(error))

@@ -1,34 +1,35 @@
 """The routes."""
 
 import asyncio
-import base64
-import hashlib
-import re
-import time
-from importlib.resources import files
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from anybit._core import Error, FileError, __version__
+from anybit.host.scheduler import Scheduler
+from anybit.host.service import Service
 from anybit.protocols.call import Call
 from anybit.protocols.chat import ChatCompletion
 from anybit.protocols.errors import Refusal
+from anybit.protocols.fields import Fields
 from anybit.protocols.messages import Messages
+from anybit.protocols.own import OwnCall
 from anybit.protocols.responses import Response as ResponseCall
 from anybit.protocols.responses import not_found
 from anybit.protocols.routes import CALLS
 from anybit.protocols.search import Search
 from anybit.protocols.tokens import Detokenize, Tokenize
 from anybit.server.answers import ENTRY, SENDER, Answer, as_json, explain, read_body, refuse
-from anybit.server.guard import Access, Guard
+from anybit.server.changes import Pull, add_changes
+from anybit.server.guard import OWN, Access, guard
+from anybit.server.listings import Named, add_listings
 from anybit.server.log import Entry, Log
-from anybit.server.service import Service
+from anybit.server.page import add_page
 from anybit.text.dialect.tools import Json
 
 #: The routes that show a conversation's prompt, and those that count its tokens.
@@ -43,26 +44,23 @@ _COUNTING: dict[str, type[Call]] = {
 }
 
 
-def _page() -> HTMLResponse:
-    """A browser runs its one script and style, and loads nothing else."""
-    html = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
-    for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-        policy += f"; {tag}-src 'sha256-{digest}'"
-    return HTMLResponse(html, headers={"content-security-policy": policy})
-
-
-def _add_call(app: FastAPI, service: Service, path: str, kind: type[Call] | type[Search]) -> None:
+def _add_call(app: FastAPI, models: Scheduler, path: str, kind: type[Call] | type[Search]) -> None:
     async def answer() -> Response:
-        return Answer(service, kind)
+        return Answer(models, kind)
 
-    app.post(path, name=kind.__name__)(answer)
+    app.post(path, name=kind.__name__, include_in_schema=path in CALLS)(answer)
 
 
 def _describe_api(app: FastAPI) -> Json:
     """FastAPI does not know the bodies, since it would read them on the event loop."""
-    bodies = {**CALLS, **_SHOWING, **_COUNTING, "/tokenize": Tokenize, "/detokenize": Detokenize}
+    bodies: dict[str, type[Fields]] = {
+        **CALLS,
+        **_SHOWING,
+        **_COUNTING,
+        "/tokenize": Tokenize,
+        "/detokenize": Detokenize,
+    }
+    bodies |= {"/api/show": Named, "/api/delete": Named, "/api/pull": Pull}
     references, found = models_json_schema(
         [(kind, "validation") for kind in dict.fromkeys(bodies.values())],
         ref_template="#/components/schemas/{model}",
@@ -70,29 +68,13 @@ def _describe_api(app: FastAPI) -> Json:
     api = app.openapi()
     for path, kind in bodies.items():
         content = {"application/json": {"schema": references[kind, "validation"]}}
-        api["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+        (route,) = api["paths"][path].values()
+        route["requestBody"] = {"required": True, "content": content}
     return api | {"components": {"schemas": found["$defs"]}}
 
 
-def _add_models(app: FastAPI, service: Service) -> None:
-    created = int(time.time())
-
-    def describe(name: str) -> Json:
-        fields = {"id": name, "object": "model", "created": created, "owned_by": "anybit"}
-        return fields | {"max_model_len": service.context_length}
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        names = (service.name, *service.model.adapters)
-        return as_json({"object": "list", "data": list(map(describe, names))})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        return as_json(describe(service.adapter_for(name) or service.name))
-
-
-def _add_prompt(app: FastAPI, service: Service, path: str, kind: type[Call]) -> None:
-    def describe(call: Call, sender: str) -> Response:
+def _add_prompt(app: FastAPI, models: Scheduler, path: str, kind: type[Call]) -> None:
+    def describe(service: Service, call: Call, sender: str) -> Response:
         tokens = service.prompt_of(call, sender)
         if path in _COUNTING:
             named = {"object": "response.input_tokens"} if kind is ResponseCall else {}
@@ -104,43 +86,50 @@ def _add_prompt(app: FastAPI, service: Service, path: str, kind: type[Call]) -> 
     @app.post(path, name=path)
     async def prompt(request: Request) -> Response:
         call = await read_body(kind, request.scope)
-        return await asyncio.to_thread(describe, call, request.scope[SENDER])
+        async with models.using(call) as service:
+            return await asyncio.to_thread(describe, service, call, request.scope[SENDER])
 
 
-def _add_tokens(app: FastAPI, service: Service) -> None:
+def _add_tokens(app: FastAPI, models: Scheduler) -> None:
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         call = await read_body(Tokenize, request.scope)
         chat = await read_body(ChatCompletion, request.scope) if call.messages else None
 
-        def answer() -> Response:
+        def answer(service: Service) -> Response:
             tokenizer = service.tokenizer_for(call.model)
             tokens = (
-                service.prompt_of(chat, request.scope[SENDER]) if chat else call.tokens(tokenizer)
+                service.prompt_of(
+                    chat.model_copy(update={"model": call.model}), request.scope[SENDER]
+                )
+                if chat
+                else call.tokens(tokenizer)
             )
             return as_json(
                 call.answer(tokenizer, tokens) | {"max_model_len": service.context_length}
             )
 
-        return await asyncio.to_thread(answer)
+        async with models.using(call) as service:
+            return await asyncio.to_thread(answer, service)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         call = await read_body(Detokenize, request.scope)
-        tokenizer, size = service.tokenizer_for(call.model), service.model.vocab_size
-        return as_json(await asyncio.to_thread(call.answer, tokenizer, size))
+        async with models.using(call) as service:
+            tokenizer, size = service.tokenizer_for(call.model), service.model.vocab_size
+            return as_json(await asyncio.to_thread(call.answer, tokenizer, size))
 
 
-def _add_stored(app: FastAPI, service: Service) -> None:
+def _add_stored(app: FastAPI, models: Scheduler) -> None:
     @app.get("/v1/responses/{name}")
     def stored(name: str, request: Request, cache_salt: str | None = None) -> Response:
-        if not (turn := service.memory(request.scope[SENDER], cache_salt).turn(name)):
+        if not (turn := models.shared.memory(request.scope[SENDER], cache_salt).turn(name)):
             raise not_found(name)
         return as_json(turn["response"])
 
     @app.delete("/v1/responses/{name}")
     def forget(name: str, request: Request, cache_salt: str | None = None) -> Response:
-        if not service.memory(request.scope[SENDER], cache_salt).forget(name):
+        if not models.shared.memory(request.scope[SENDER], cache_salt).forget(name):
             raise not_found(name)
         return as_json({"id": name, "object": "response", "deleted": True})
 
@@ -153,17 +142,19 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return refuse(request.scope, explain(error))
 
 
-def create_app(service: Service, access: Access, log: Log | None = None) -> ASGIApp:
+def create_app(models: Scheduler, access: Access, log: Log | None = None) -> ASGIApp:
     # FastAPI's pages of documentation would load scripts from elsewhere.
     app = FastAPI(title="anybit", version=__version__, openapi_url=None)
     for kind in (ValidationError, HTTPException, Refusal, Error, RecursionError):
         app.add_exception_handler(kind, _refuse)
-    for path, call in CALLS.items():
-        _add_call(app, service, path, call)
+    for path, call in (CALLS | {f"{OWN}generate": OwnCall}).items():
+        _add_call(app, models, path, call)
     for path, shown in (_SHOWING | _COUNTING).items():
-        _add_prompt(app, service, path, shown)
-    for add in (_add_models, _add_tokens, _add_stored):
-        add(app, service)
+        _add_prompt(app, models, path, shown)
+    for add in (add_listings, _add_tokens, _add_stored):
+        add(app, models)
+    add_changes(app, models, access)
+    add_page(app)
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> Response:
@@ -172,17 +163,20 @@ def create_app(service: Service, access: Access, log: Log | None = None) -> ASGI
     @app.get("/health")
     async def health() -> Response:
         try:
-            service.model._core.check_files()
+            for slot in models.loaded if models.offers.is_single else ():
+                if slot.service:
+                    slot.service.model._core.check_files()
         except FileError:
             return as_json({"status": "a file of the model has changed; restart the server"}, 503)
         return as_json({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            generate_latest(models.shared.metrics.registry), media_type=CONTENT_TYPE_LATEST
+        )
 
-    app.get("/", include_in_schema=False)(_page)
-    guarded = Guard(app, access)
+    guarded = guard(app, access)
 
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
         entry = Entry(scope["method"], scope["path"])
@@ -190,14 +184,14 @@ def create_app(service: Service, access: Access, log: Log | None = None) -> ASGI
         async def count(message: Message) -> None:
             if message["type"] == "http.response.start":
                 entry.status = message["status"]
-                service.metrics.requests.labels(entry.status).inc()
+                models.shared.metrics.requests.labels(entry.status).inc()
             await send(message)
 
         try:
             await guarded({**scope, ENTRY: entry}, receive, count)
         finally:
-            is_poll = scope["path"] in ("/health", "/metrics") and entry.status == 200
-            if log and not is_poll:
+            is_poll = scope["path"].startswith(("/health", "/metrics", "/page/"))
+            if log and not (is_poll and entry.status == 200):
                 log.add(entry)
 
     return counted

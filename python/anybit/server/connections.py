@@ -4,12 +4,15 @@ import asyncio
 import resource
 import socket
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import h11
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from anybit.server.guard import IS_OWNER
 
 #: How long a client may take over a request's headers, or pause within its body.
 SENDING_SECONDS = 10
@@ -60,7 +63,8 @@ class _Connection(H11Protocol):
 class Server(uvicorn.Server):
     """uvicorn's own accepting goes on until no file descriptor is left, and then floods the log."""
 
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, listeners: Sequence[socket.socket]) -> None:
+        """Whoever comes through a Unix socket is the owner."""
         super().__init__(
             uvicorn.Config(
                 app,
@@ -73,7 +77,7 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=_DRAIN_SECONDS,
             )
         )
-        self._listener = listener
+        self._listeners = listeners
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._most = _MOST_CONNECTIONS
         if files != resource.RLIM_INFINITY:
@@ -91,14 +95,17 @@ class Server(uvicorn.Server):
             else:
                 await asyncio.sleep(0.05)
 
-    async def _accept(self) -> None:
+    async def _accept(self, listener: socket.socket) -> None:
         def connect() -> _Connection:
-            return _Connection(self.config, self.server_state, {})
+            return _Connection(
+                self.config, self.server_state, {IS_OWNER: listener.family == socket.AF_UNIX}
+            )
 
         loop = asyncio.get_running_loop()
+        listener.setblocking(False)
         while True:
             try:
-                client, _ = await loop.sock_accept(self._listener)
+                client, _ = await loop.sock_accept(listener)
                 await self._make_room()
                 await loop.connect_accepted_socket(connect, client)
             except OSError:  # The client has left already, or the system is short of something.
@@ -112,14 +119,14 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def main_loop(self) -> None:
-        self._listener.setblocking(False)
-        accepting = asyncio.ensure_future(self._accept())
+        accepting = asyncio.gather(*map(self._accept, self._listeners))
         try:
             await super().main_loop()
         finally:
             accepting.cancel()
-            await asyncio.wait([accepting])
-            self._listener.close()
+            await asyncio.gather(accepting, return_exceptions=True)
+            for listener in self._listeners:
+                listener.close()
             for connection in [one for one in self._open if one.awaits_request]:
                 connection.transport.abort()
 

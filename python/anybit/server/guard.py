@@ -2,18 +2,24 @@
 
 import hmac
 import ipaddress
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from anybit.protocols.errors import Refusal
 from anybit.server.answers import BODY, SENDER, refuse
 
 LARGEST_BODY = 8 * 2**20
-_OPEN_PATHS = ("/", "/health")
+#: The routes that only the owner's socket has begin so.
+OWN = "/own/"
+#: It is set in the ASGI state of a connection to that socket.
+IS_OWNER = "anybit.owner"
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,14 @@ class Access:
     hosts: Collection[str] = ()
     #: Whether it listens on more than the loopback address.
     public: bool = False
+    #: The other sites whose pages may use it. A `*` stands for any characters.
+    origins: Collection[str] = ()
+    may_pull: bool = False
+    may_delete: bool = False
+
+    @cached_property
+    def origin_pattern(self) -> str:
+        return "|".join(re.escape(one).replace(r"\*", ".*") for one in self.origins)
 
     def knows(self, host: str) -> bool:
         """A web page can point a name of its own at this machine, but never an address."""
@@ -36,21 +50,28 @@ class Access:
 
     def sender(self, scope: Scope, headers: Headers) -> str:
         """Who has sent the request: a key, or else an address. Raises if they may not."""
+        if scope.get("state", {}).get(IS_OWNER):
+            return "the owner"
+        if scope["path"].startswith(OWN):
+            raise Refusal(404, f"{scope['method']} {scope['path']:.80}: Not Found")
         host = headers.get("host", "")
         if not self.knows(host):
             raise Refusal(403, f"the Host {host!r:.80} is not allowed; see --allow-host")
         origin = headers.get("origin")
-        if origin is not None and origin not in (f"http://{host}", f"https://{host}"):
-            raise Refusal(403, f"the Origin {origin!r:.80} is another site, which is not allowed")
-        if not self.api_keys or scope["path"] in _OPEN_PATHS:
+        # No site can learn another's prompts from the cache.
+        site = "" if origin in (None, f"http://{host}", f"https://{host}") else f" at {origin}"
+        if site and not (self.origins and re.fullmatch(self.origin_pattern, origin or "")):
+            raise Refusal(403, f"the Origin {origin!r:.80} is another site; see --allow-origin")
+        is_file = scope["method"] == "GET" and scope["path"].startswith("/page/")
+        if not self.api_keys or is_file or scope["path"] in ("/", "/health"):
             # A proxy names its client. Anyone can write that header, so it only splits a scope.
             address, _ = scope.get("client") or ("", 0)
-            return f"address {address} for {headers.getlist('x-forwarded-for')}"
+            return f"address {address} for {headers.getlist('x-forwarded-for')}{site}"
         sent = (headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2])
         for key in self.api_keys:
             right = key.encode(errors="surrogateescape")
             if any(hmac.compare_digest(one.encode("latin-1"), right) for one in sent):
-                return f"key {key}"
+                return f"key {key}{site}"
         raise Refusal(401, "the API key is missing or wrong")
 
 
@@ -59,7 +80,7 @@ def _check_size(size: int) -> None:
         raise Refusal(413, f"the body is too large: the limit is {LARGEST_BODY:,} bytes")
 
 
-class Guard:
+class _Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
         self._access = access
@@ -80,3 +101,16 @@ class Guard:
             await refuse(scope, refusal)(scope, receive, send)
             return
         await self._app({**scope, BODY: body, SENDER: sender}, receive, send)
+
+
+def guard(app: ASGIApp, access: Access) -> ASGIApp:
+    guarded = _Guard(app, access)
+    if not access.origins:
+        return guarded
+    return CORSMiddleware(
+        guarded,
+        allow_origin_regex=access.origin_pattern,
+        allow_methods=["GET", "HEAD", "POST", "DELETE"],
+        allow_headers=["*"],
+        expose_headers=["retry-after"],
+    )

@@ -30,6 +30,8 @@ class Entry:
         self._start = time.monotonic()
         self._request = _printable(f"{method} {path:.80}")
         self.status: int | None = None
+        #: Where a server has several.
+        self.model: str | None = None
         self.refusal: Refusal | None = None
         self.generations: Sequence[Generation] = ()
         #: Of the texts that were embedded or reranked.
@@ -49,6 +51,7 @@ class Entry:
 
     def __str__(self) -> str:
         parts = [f"{time.strftime('%H:%M:%S')} {self._request} {self.status or 'left'}"]
+        parts += [_printable(self.model)] if self.model else []
         parts += [*self._figures(), f"{time.monotonic() - self._start:.2f} s"]
         if self.refusal:
             reason, *rest = _QUOTING.split(whole := str(self.refusal), maxsplit=1)

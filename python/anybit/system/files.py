@@ -55,7 +55,9 @@ class Snapshot:
 
 
 @contextmanager
-def decoding(file: Path | None, errors: str = "strict") -> Iterator[TextIO]:
+def decoding(
+    file: Path | None, errors: str = "strict"
+) -> Iterator["io.TextIOWrapper[io.BufferedReader]"]:
     """UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and line ends become LF."""
     try:
         with open(file or standard_input().fileno(), "rb", closefd=bool(file)) as data:
@@ -91,11 +93,15 @@ def standard_input() -> TextIO:
     return sys.stdin
 
 
+def read_all(stream: TextIO, file: Path | None, limit: int = LONGEST_TEXT) -> str:
+    pieces = iter(lambda: stream.read(2**20), "")
+    return _checked("".join(islice(pieces, limit // 2**20 + 1)), file, limit)
+
+
 def read_text(file: Path | None, limit: int = LONGEST_TEXT) -> str:
     """None is standard input. No more is read than it takes to pass the limit."""
     with decoding(file) as stream:
-        pieces = iter(lambda: stream.read(2**20), "")
-        return _checked("".join(islice(pieces, limit // 2**20 + 1)), file, limit)
+        return read_all(stream, file, limit)
 
 
 def read_lines(file: Path | None) -> Iterator[str]:

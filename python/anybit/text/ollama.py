@@ -1,8 +1,11 @@
-"""What Ollama's own GGUF files leave out, because its program knows it."""
+"""What Ollama's own GGUF files leave out, because its program or its manifest has it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from anybit.system.files import parse_object
 
 #: By architecture: its template in the folder `templates`, and the keys of which only Ollama's
 #: files have any. A base model from llama.cpp's converter has no template either, and gets none.
@@ -14,6 +17,37 @@ _FAMILIES = {
     "gptoss": ("gpt_oss", "block_count"),
 }
 _LLAMA3_END = 128009
+#: A Modelfile's parameters, by the names of `anybit.Options`.
+_PARAMETERS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "stop")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty")},
+    "repetition_penalty": "repeat_penalty",
+}
+
+
+@dataclass(frozen=True)
+class Preset:
+    """What a Modelfile adds to a model."""
+
+    system: str = ""
+    messages: Sequence[Any] = ()
+    #: Defaults for `anybit.Options`.
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_layers(cls, texts: Mapping[str, str]) -> "Preset":
+        given = parse_object(texts.get("params", "{}"), "the parameters")
+        examples = parse_object(f'{{"": {texts.get("messages", "[]")}}}', "the messages")[""]
+        options = {ours: given[theirs] for ours, theirs in _PARAMETERS.items() if theirs in given}
+        return cls(texts.get("system", ""), tuple(examples or ()), options)
+
+    def opened(self, messages: Sequence[Any]) -> list[Any]:
+        """A conversation's own system prompt takes the place of the preset's."""
+        first = messages[0] if messages and isinstance(messages[0], Mapping) else {}
+        if first.get("role") in ("system", "developer"):
+            return [first, *self.messages, *messages[1:]]
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return [*system, *self.messages, *messages]
 
 
 def tokenizer_keys(metadata: Mapping[str, Any]) -> dict[str, str]:

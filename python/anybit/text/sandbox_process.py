@@ -15,7 +15,8 @@ from datetime import datetime
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from jinja2 import Template
+from jinja2 import Template, pass_context
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 # These tags only mark text for training.
@@ -42,6 +43,15 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, default=_items, **options)
 
 
+@pass_context
+def _format_now(context: Context, layout: str) -> str:
+    """The variable `now` fixes the time, so that a conversation can be repeated on another day."""
+    given = context.parent.get("now")
+    return (datetime.fromisoformat(given) if given else datetime.now().astimezone()).strftime(
+        layout
+    )
+
+
 @functools.lru_cache(maxsize=8)
 def _compile(template: str) -> Template:
     """In the environment that transformers gives a template."""
@@ -50,9 +60,7 @@ def _compile(template: str) -> Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda layout: (
-        datetime.now().astimezone().strftime(layout)
-    )
+    environment.globals["strftime_now"] = _format_now
     source = _GENERATION_TAG.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], template)
     return environment.from_string(source)
 

@@ -15,6 +15,7 @@ from anybit.text.definition import build, read_definition, to_json
 from anybit.text.dialect.syntaxes import RESULT_TAGS, SYNTAXES, markers_of
 from anybit.text.dialect.template import Template
 from anybit.text.dialect.tools import Tools, tools_of, with_parsed_calls
+from anybit.text.ollama import Preset
 
 _INCOMPLETE = "\ufffd"
 #: A long text is counted in pieces of so many characters. A cut adds fewer tokens than the slack.
@@ -43,7 +44,10 @@ def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool, most: int | 
 class Tokenizer:
     """A model's tokenizer and chat templates; see `Model.tokenizer`. An adapter's come first."""
 
-    def __init__(self, folder: Path, adapter: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, adapter: Path | None = None, preset: Preset | None = None
+    ) -> None:
+        self.preset = preset or Preset()
         definition = read_definition(folder, adapter)
         # Grammars and control tokens need it later, when the files may be others.
         self._json = to_json(definition.content)
@@ -78,6 +82,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Of all that decides a conversation's tokens, and where its answer ends."""
         parts = [self._json, self._named, self._templates, self._other_ends]
+        parts += self.preset.opened([])
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
     def token_id(self, spelling: str) -> int | None:

@@ -41,3 +41,7 @@ HARMONY = Thinking(
 
 def find_thinking(is_token: Callable[[str], bool]) -> Thinking:
     return next((one for one in (HARMONY, GEMMA, MISTRAL) if is_token(one.start)), TAGS)
+
+
+def may_reason(template: str) -> bool:
+    return any(one.start in template for one in (HARMONY, GEMMA, MISTRAL, TAGS))

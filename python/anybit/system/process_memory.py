@@ -5,6 +5,8 @@ import resource
 import sys
 from pathlib import Path
 
+from anybit import _core
+
 
 def peak_resident_bytes() -> int:
     status = Path("/proc/self/status")
@@ -13,3 +15,7 @@ def peak_resident_bytes() -> int:
         return int(found[1]) * 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
+
+
+def memory_figures() -> dict[str, int]:
+    return {"peak_memory": peak_resident_bytes(), "peak_tensor_memory": _core.get_peak_memory()}

@@ -1,10 +1,11 @@
 """What `/metrics` shows, for Prometheus."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from anybit.llm.engine import Engine
 from anybit.llm.generation import Generation
 
 _OF_THE_ENGINE = {
@@ -18,8 +19,18 @@ _OF_THE_ENGINE = {
 }
 
 
+class Counted(Protocol):
+    @property
+    def stats(self) -> dict[str, int]: ...
+
+
 class Metrics:
-    def __init__(self, engine: Engine | None) -> None:
+    def __init__(self, services: Callable[[], Sequence[Counted]] = tuple) -> None:
+        """It adds up the figures of the models that are loaded."""
+
+        def total(name: str) -> int:
+            return sum(service.stats.get(name, 0) for service in services())
+
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         counter = partial(Counter, namespace="anybit", registry=self.registry)
@@ -33,7 +44,9 @@ class Metrics:
         )
         for name, meaning in _OF_THE_ENGINE.items():
             gauge = Gauge(f"anybit_{name}", meaning, registry=self.registry)
-            gauge.set_function(partial(lambda key: engine.stats[key] if engine else 0, name))
+            gauge.set_function(partial(total, name))
+        models = Gauge("anybit_models", "Models that are loaded.", registry=self.registry)
+        models.set_function(lambda: len(services()))
 
     def count_read(self, tokens: int) -> None:
         self._tokens.labels("prompt").inc(tokens)

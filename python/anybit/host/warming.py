@@ -11,12 +11,12 @@ import os
 import secrets
 
 from anybit._core import Error
+from anybit.host.metrics import Metrics
 from anybit.llm.engine import Engine, EngineGeneration
 from anybit.llm.generation import Generation
 from anybit.llm.options import Options
 from anybit.llm.request import encode
 from anybit.protocols.exchange import Reply
-from anybit.server.metrics import Metrics
 from anybit.text.dialect.tools import Json
 
 _PAGE_TOKENS = 32

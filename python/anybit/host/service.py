@@ -1,4 +1,4 @@
-"""What all protocols share: one kind of request, the limit on the queue, and the metrics."""
+"""One loaded model, which takes the same kind of request from every protocol."""
 
 import asyncio
 import hashlib
@@ -7,10 +7,13 @@ import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from anybit._core import InvalidArgument
+from anybit.host.metrics import Metrics
+from anybit.host.warming import Warmer
 from anybit.llm.engine import Engine
 from anybit.llm.loaded import LoadedModel
 from anybit.llm.options import Options
@@ -19,10 +22,8 @@ from anybit.llm.search import Found, Searcher
 from anybit.protocols.call import Call
 from anybit.protocols.errors import Refusal
 from anybit.protocols.exchange import LARGEST_ANSWER, Ask, Reply, too_large
-from anybit.protocols.memory import MOST_BYTES, Memory, Store
+from anybit.protocols.memory import Memory, Store
 from anybit.protocols.tokens import MOST_TOKENS
-from anybit.server.metrics import Metrics
-from anybit.server.warming import Warmer
 from anybit.system.progress import Progress
 from anybit.text.dialect.tools import Json
 from anybit.text.tokenizer import Tokenizer
@@ -43,23 +44,34 @@ def _room_for(prompts: Sequence[Sequence[Any]], options: Json, n: int) -> int | 
     return room
 
 
+@dataclass(frozen=True)
+class Shared:
+    """What outlasts a server's models."""
+
+    metrics: Metrics
+    store: Store
+
+    def memory(self, sender: str, salt: str | None = None) -> Memory:
+        return Memory(self.store, (sender, salt))
+
+
 class Service:
     """For one event loop."""
 
     def __init__(
-        self, engine: Engine | LoadedModel, name: str, queue: int, *, converses: bool = False
+        self, engine: Engine | LoadedModel, name: str, queue: int, shared: Shared | None = None
     ) -> None:
-        """A model that generates no text comes without an engine. With `converses`, it expects
-        that clients go on from its answers."""
+        """A model that generates no text comes without an engine. Within a server, which gives
+        `shared`, it expects that clients go on from its answers."""
         self._engine = engine if isinstance(engine, Engine) else None
         self.model = model = engine.model if isinstance(engine, Engine) else engine
         self.context_length = engine.context_length
         self.name = name
-        self.metrics = Metrics(self._engine)
+        self._shared = shared or Shared(Metrics(), Store(0))
+        self.metrics = self._shared.metrics
         self._queue = queue
         self._open = 0
-        self._store = Store(MOST_BYTES if converses else 0)
-        self._warmer = Warmer(self._engine, self.metrics) if self._engine and converses else None
+        self._warmer = Warmer(self._engine, self.metrics) if self._engine and shared else None
         self._searching = ThreadPoolExecutor(1)
         # A bad file is refused now, and not in a request.
         self._tokenizers = list(map(model.tokenizer_for, (None, *model.adapters)))
@@ -83,7 +95,16 @@ class Service:
             raise InvalidArgument(f"{self.name} generates no text; it answers at /v1/{route}")
         return self._engine
 
+    @property
+    def stats(self) -> dict[str, int]:
+        return self._engine.stats if self._engine else {}
+
+    def end_warming(self) -> None:
+        if self._warmer:
+            self._warmer.give_way()
+
     def close(self) -> None:
+        self._searching.shutdown()
         if self._engine:
             self._engine.close()
 
@@ -100,16 +121,13 @@ class Service:
     def tokenizer_for(self, model: str | None) -> Tokenizer:
         return self.model.tokenizer_for(self.adapter_for(model))
 
-    def memory(self, sender: str, salt: str | None = None) -> Memory:
-        return Memory(self._store, (sender, salt))
-
     def _ask(self, call: Call, sender: str) -> Ask:
         """Its options are then all that the engine needs."""
-        call.recall(self.memory(sender, call.cache_salt))
+        call.recall(self._shared.memory(sender, call.cache_salt))
         ask = call.ask()
         scope = hashlib.sha256(json.dumps([sender, call.cache_salt]).encode()).hexdigest()
         ask.options.update(adapter=self.adapter_for(ask.model), cache_scope=scope)
-        if ask.messages:
+        if ask.messages and not ask.as_in_python:
             ask.options.update(tools=ask.tools, think_first=True)
         return ask
 
@@ -122,7 +140,7 @@ class Service:
     def _start(self, ask: Ask) -> list[Reply]:
         tokenizer, options = self.engine.model.tokenizer_for(ask.options["adapter"]), ask.options
         prompts: Sequence[Sequence[Any]] = [ask.messages] if ask.messages else ask.prompts
-        if options.get("suffix") is None:
+        if options.get("suffix") is None and not ask.as_in_python:
             most = self.model.context_length
             prompts = [
                 tokenizer.encode(prompt, context_length=most) if isinstance(prompt, str) else prompt

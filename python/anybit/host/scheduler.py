@@ -1,0 +1,270 @@
+"""Loads models as requests name them, and unloads others to stay within one memory budget.
+
+One model is loaded at a time, in the order in which they were asked for. A model that has to make
+room first finishes the requests that it has. Later ones wait until it has been loaded again.
+"""
+
+import asyncio
+import contextlib
+import gc
+import math
+import time
+import weakref
+from collections.abc import AsyncIterator, Callable, Hashable
+from dataclasses import dataclass, field, replace
+
+from anybit import _core
+from anybit.host.metrics import Metrics
+from anybit.host.offers import Offer, Offers
+from anybit.host.service import Service, Shared
+from anybit.protocols.errors import Refusal, refusal_for
+from anybit.protocols.fields import ForModel
+from anybit.protocols.memory import Store
+from anybit.system.terminal import format_bytes
+
+#: Loads a model, with so many bytes for its keys and values, or with the engine's default.
+Start = Callable[[Offer, int | None, Shared], Service]
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int
+    #: Whether the owner has given the total. If not, a larger model is tried by itself.
+    is_stated: bool = False
+    #: For each model's keys and values.
+    each: int | None = None
+
+    def share(self, offer: Offer) -> tuple[int, int | None]:
+        """All that the model is counted as, and the part of that for its keys and values."""
+        report = offer.report
+        # The second term is for a pass through the model, and the third for tokenizer and logits.
+        fixed = report["weight_bytes"] + 2**26 + 1024 * report["vocab_size"]
+        fixed += 2 * report["fixed_state_bytes"] + sum(one.size for one in offer.adapters)
+        per_token = report["state_bytes_per_token"] * (report["task"] == "generation")
+        whole = per_token * (report["context_length"] + 32)
+        state = self.each or min(whole, self.total // 4, self.total - fixed)
+        if fixed + max(state, min(whole, 1024 * per_token)) <= self.total:
+            return fixed + state, state or None
+        if self.is_stated:
+            raise Refusal(
+                400,
+                f"{offer.name} needs {format_bytes(fixed + (self.each or 1024 * per_token))} of "
+                f"memory, and --total-memory is {format_bytes(self.total)}",
+                "model",
+            )
+        return self.total, self.each
+
+
+@dataclass(eq=False)
+class Slot:
+    """A model that is loaded, or that waits for that."""
+
+    offer: Offer
+    bytes: int
+    state_bytes: int | None
+    keep_alive: float
+    service: Service | None = None
+    #: Ends when the model is loaded, with the reason if it cannot be.
+    loading: "asyncio.Future[Refusal | None] | None" = None
+    #: The requests that it answers, or that wait for it.
+    users: int = 0
+    last_used: float = field(default_factory=time.monotonic)
+    timer: asyncio.TimerHandle | None = None
+    #: It takes no more requests, and is unloaded after the last.
+    is_leaving: bool = False
+    gone: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def seconds_left(self) -> float:
+        idle = 0 if self.users else time.monotonic() - self.last_used
+        return 0 if self.is_leaving else self.keep_alive - idle
+
+
+def _key(offer: Offer) -> Hashable:
+    """Offers with the same can share a slot. With an adapter, `auto` is another quantization."""
+    return offer.model, offer.report["quant"]
+
+
+class Scheduler:
+    """For one event loop."""
+
+    def __init__(
+        self, offers: Offers, start: Start, budget: Budget, keep_alive: float, queue: int
+    ) -> None:
+        self.offers = offers
+        self.budget = budget
+        self.shared = Shared(
+            Metrics(lambda: [s.service for s in self.loaded if s.service]), Store()
+        )
+        #: The slots that hold memory.
+        self.loaded: list[Slot] = []
+        self._start = start
+        self._keep_alive = keep_alive
+        self._queue = queue
+        self._taking: dict[Hashable, Slot] = {}
+        self._turn = asyncio.Lock()
+        self._unloading: set[asyncio.Future[None]] = set()
+
+    def load_at_once(self, offer: Offer) -> Service:
+        """Before the loop runs."""
+        service = self._start(
+            offer, self._share(offer)[1] if not offer.fault else None, self.shared
+        )
+        slot = Slot(offer, *self._share(offer), self._keep_alive, service)
+        self._taking[_key(offer)] = slot
+        self.loaded.append(slot)
+        return service
+
+    def _share(self, offer: Offer) -> tuple[int, int | None]:
+        """A model that has the server to itself gets an engine's usual budget."""
+        counted, state = self.budget.share(offer)
+        is_alone = self.offers.is_single and not self.budget.is_stated
+        return counted, self.budget.each if is_alone else state
+
+    def context_length(self, offer: Offer) -> int:
+        """What a request can use, whether or not the model is loaded."""
+        if (slot := self._taking.get(_key(offer))) and slot.service:
+            return slot.service.context_length
+        report, most = offer.report, int(offer.report["context_length"])
+        with contextlib.suppress(Refusal):
+            if (state := self._share(offer)[1]) and report["state_bytes_per_token"]:
+                most = min(most, state // report["state_bytes_per_token"] // 32 * 32)
+        return most
+
+    def _dismiss(self, slot: Slot) -> None:
+        if self._taking.get(_key(slot.offer)) is slot:
+            del self._taking[_key(slot.offer)]
+        if slot.timer:
+            slot.timer.cancel()
+        slot.is_leaving = True
+        if slot.service and not slot.users:
+            slot.service.end_warming()
+            services, slot.service = [slot.service], None
+            task = asyncio.ensure_future(self._unload(slot, services))
+            self._unloading.add(task)
+            task.add_done_callback(self._unloading.discard)
+
+    async def _unload(self, slot: Slot, services: list[Service]) -> None:
+        """The memory is free once nothing refers to the model, as a request's last step may."""
+        model = weakref.ref(services[0].model)
+        await asyncio.to_thread(services.pop().close)
+        for pause in (0.001 * 2**i for i in range(12)):
+            await asyncio.sleep(pause)
+            if model() is None:
+                break
+            gc.collect()
+        _core.clear_cache()
+        self.loaded.remove(slot)
+        slot.gone.set()
+
+    async def _make_room(self, needed: int) -> None:
+        """Idle models go first, and of those the one that was used longest ago."""
+        lacking = sum(slot.bytes for slot in self.loaded) + needed - self.budget.total
+        leaving: list[Slot] = []
+        for slot in sorted(self.loaded, key=lambda s: (s.users > 0, not s.is_leaving, s.last_used)):
+            if lacking > 0:
+                leaving.append(slot)
+                lacking -= slot.bytes
+        for slot in reversed(leaving.copy()):  # A small one may stay if a large one has to go too.
+            if lacking + slot.bytes <= 0:
+                leaving.remove(slot)
+                lacking += slot.bytes
+        for slot in leaving:
+            self._dismiss(slot)
+        for slot in leaving:
+            await slot.gone.wait()
+
+    async def _load(self, slot: Slot) -> Refusal | None:
+        async def start(needed: int) -> None:
+            await self._make_room(needed if slot.users else 0)
+            if slot.users:  # Or its clients have left.
+                work = asyncio.to_thread(self._start, slot.offer, slot.state_bytes, self.shared)
+                slot.service = await work
+                self.loaded.append(slot)
+
+        refusal = None
+        async with self._turn:
+            try:
+                try:
+                    await start(slot.bytes)
+                except MemoryError:  # As on a GPU, whose memory the budget does not know.
+                    if not self.loaded:
+                        raise
+                    await start(self.budget.total)
+            except Exception as error:
+                known = refusal_for(error) or Refusal(400, str(error))
+                status = 503 if known.status == 503 else 400
+                refusal = Refusal(status, f"{slot.offer.name} cannot be loaded: {known}", "model")
+        if not slot.service or not slot.users:
+            self._rest(slot)
+        return refusal
+
+    def _rest(self, slot: Slot) -> None:
+        if slot.is_leaving or not slot.service or not slot.keep_alive:
+            self._dismiss(slot)
+        elif slot.keep_alive < math.inf:
+            loop = asyncio.get_running_loop()
+            slot.timer = loop.call_later(slot.keep_alive, self._dismiss, slot)
+
+    def _slot_for(self, offer: Offer) -> Slot:
+        """For an adapter that is new, the model is loaded again, with those that it had."""
+        old = self._taking.get(key := _key(offer))
+        if old and {*offer.adapters} <= {*old.offer.adapters}:
+            return old
+        had = old.offer.adapters if old and old.service else ()
+        there = (one for one in had if one.path.exists())
+        adapters = {one.name: one for one in (*there, *offer.adapters)}
+        whole = replace(offer, adapters=tuple(adapters.values()))
+        slot = Slot(whole, *self._share(whole), self._keep_alive)
+        if old:
+            self._dismiss(old)
+        self._taking[key] = slot
+        slot.loading = asyncio.ensure_future(self._load(slot))
+        return slot
+
+    async def find(self, body: ForModel) -> Offer:
+        """The body's `model` then is its exact name."""
+
+        def find() -> Offer:
+            offer = self.offers.find(body.model, body.task)
+            _key(offer)  # It reads the headers.
+            return offer
+
+        offer = await asyncio.to_thread(find)
+        body.model = offer.name
+        return offer
+
+    @contextlib.asynccontextmanager
+    async def using(self, body: ForModel) -> AsyncIterator[Service]:
+        slot = self._slot_for(await self.find(body))
+        if not slot.service and slot.users >= self._queue:
+            raise Refusal(429, f"the queue is full: it holds {self._queue} answers; try again")
+        if body.keep_alive is not None:
+            slot.keep_alive = body.keep_alive if body.keep_alive >= 0 else math.inf
+        if slot.timer:
+            slot.timer.cancel()
+        slot.users += 1
+        try:
+            if slot.loading and (refusal := await asyncio.shield(slot.loading)):
+                raise Refusal(refusal.status, str(refusal), "model")
+            assert slot.service
+            yield slot.service
+        finally:
+            slot.users -= 1
+            slot.last_used = time.monotonic()
+            if slot.service and not slot.users:
+                self._rest(slot)
+
+    async def stop(self, body: ForModel) -> None:
+        """A model that is busy finishes its requests first, which this does not wait for."""
+        model = (await self.find(body)).model
+        slots = [s for s in (*self.loaded, *self._taking.values()) if s.offer.model == model]
+        for slot in slots:
+            self._dismiss(slot)
+        for slot in [slot for slot in slots if slot in self.loaded and not slot.users]:
+            await slot.gone.wait()
+
+    def close(self) -> None:
+        for slot in self.loaded:
+            if slot.service:
+                slot.service.close()

@@ -1,0 +1,74 @@
+// Chats, as the browser keeps them and as they are exported.
+//
+// A chat is { id, title, updated, turns }, with a `system` prompt of its own if it was imported. A
+// turn is { text, files, answer }. An answer has its `content` and `reasoning`, and in `request` all
+// else that it depends on, the seed too.
+
+const database = new Promise((resolve, reject) => {
+  const opening = indexedDB.open("anybit", 1);
+  opening.onupgradeneeded = () => opening.result.createObjectStore("chats", { keyPath: "id" });
+  opening.onsuccess = () => resolve(opening.result);
+  opening.onerror = () => reject(opening.error);
+});
+
+async function withStore(use) {
+  const transaction = (await database).transaction("chats", "readwrite");
+  const request = use(transaction.objectStore("chats"));
+  return new Promise((resolve, reject) => {
+    transaction.oncomplete = () => resolve(request.result);
+    transaction.onabort = () => reject(new Error(`the browser cannot keep chats: ${transaction.error}`));
+  });
+}
+
+export const random = () => crypto.getRandomValues(new Uint32Array(1))[0];
+export const newChat = (turns = []) => ({ id: `${Date.now()}-${random()}`, turns });
+export const savedChats = async () =>
+  (await withStore((store) => store.getAll())).sort((a, b) => b.updated - a.updated);
+export const remove = (chat) => withStore((store) => store.delete(chat.id));
+
+export function save(chat) {
+  const [{ text, files }] = chat.turns;
+  Object.assign(chat, { title: (text.trim() || files[0]?.name || "Chat").slice(0, 80), updated: Date.now() });
+  return withStore((store) => store.put(chat));
+}
+
+export function messagesOf(turns, system) {
+  const messages = system ? [{ role: "system", content: system }] : [];
+  for (const { text, files, answer } of turns) {
+    const parts = [...files.map((file) => `${file.name}:\n${file.text.trimEnd()}`), text];
+    messages.push({ role: "user", content: parts.filter(Boolean).join("\n\n") });
+    const reasoning = answer?.reasoning ? { reasoning_content: answer.reasoning } : {};
+    if (answer) messages.push({ role: "assistant", content: answer.content, ...reasoning });
+  }
+  return messages;
+}
+
+// `anybit chat` loads its `messages`.
+export function exported({ turns }) {
+  const messages = messagesOf(turns, turns.at(-1).answer?.request?.system);
+  const lean = (key, value) => (key === "scores" ? undefined : value);
+  return JSON.stringify({ version: 1, messages, turns }, lean, 1);
+}
+
+function turnsOf(messages) {
+  const turns = [];
+  for (const { role, content, reasoning_content: reasoning = "" } of messages) {
+    if (role === "user") turns.push({ text: content, files: [] });
+    else if (role === "assistant" && !turns.at(-1).answer) turns.at(-1).answer = { content, reasoning };
+    else if (role !== "system") throw new Error();
+  }
+  return turns;
+}
+
+// It also takes what `anybit chat` saves.
+export function imported(text) {
+  try {
+    const { messages, turns = turnsOf(messages) } = JSON.parse(text);
+    const texts = turns.flatMap(({ text, files, answer = { content: "", reasoning: "" } }) =>
+      [text, answer.content, answer.reasoning, ...files.flatMap((file) => [file.name, file.text])]);
+    if (!texts.length || texts.some((one) => typeof one !== "string")) throw new Error();
+    return { ...newChat(turns), system: messages.find(({ role }) => role === "system")?.content };
+  } catch {
+    throw new Error("that file is no saved chat of questions and answers");
+  }
+}
