@@ -81,8 +81,8 @@ gpu-bundle: plugins
 	scripts/gpu-bundle.sh $(BUILD) build/gpu-bundle
 
 # A wheel and an RPM file that need no compiler, in build/dist.
-WHEEL_PYTHON ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
-wheel: .venv/conda.stamp
+WHEEL_PYTHON ?= 3.12
+wheel: .venv/conda.stamp .venv/nvcc.stamp
 	scripts/system-packages.sh test
 	scripts/packages.sh $(WHEEL_PYTHON)
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Writes build/dist: a manylinux_2_28 wheel for Python VERSION, and an RPM file. Both run wherever
-# there is glibc 2.28 or newer. Usage: packages.sh VERSION
+# there is glibc 2.28 or newer. From 3.12 on, the wheel serves later versions too.
+# Usage: packages.sh VERSION
 set -euo pipefail
 cd "$(dirname "$0")/.."
 machine=$(uname -m)
@@ -24,7 +25,8 @@ export hwy_DIR=$tools/lib/$machine-linux-gnu/cmake/hwy
 
 rm -rf "$build/wheel" build/dist
 "$tools/bin/python" -m pip wheel --no-deps --wheel-dir "$build/wheel" . -C "build-dir=$build" \
-  -Ccmake.define.{ANYBIT_USE_OPENCL=ON,ANYBIT_INSTALL=ON,CMAKE_UNITY_BUILD=ON,CMAKE_INSTALL_LIBDIR=lib64}
+  -C wheel.py-api=cp312 \
+  -Ccmake.define.{ANYBIT_USE_OPENCL=ON,ANYBIT_USE_CUDA=ON,ANYBIT_INSTALL=ON,CMAKE_UNITY_BUILD=ON,CMAKE_INSTALL_LIBDIR=lib64}
 # OpenCL's loader comes with a device's driver.
 PATH=$tools/bin:$PATH auditwheel repair --plat "manylinux_2_28_$machine" --only-plat \
   --exclude libOpenCL.so.1 --wheel-dir build/dist "$build"/wheel/*.whl

@@ -11,36 +11,58 @@ from command import run
 from serving import serve
 
 pytestmark = pytest.mark.only_on("linux")
-VERSION = "{}.{}".format(*sys.version_info)
-TOOLS = ROOT / f"build/manylinux-{VERSION}"
+TOOLS = ROOT / "build/manylinux-3.12"
 
 
-def venv(folder):
-    run(sys.executable, "-m", "venv", folder)
+def with_pip(programs, wheel):
+    return [programs / "python", "-m", "pip", "install", "--only-binary", ":all:", wheel]
 
 
-def conda(folder):
-    run(sys.executable, ROOT / "scripts/conda_environment.py", folder, f"python={VERSION}", "pip")
+def with_uv(programs, wheel):
+    return [
+        programs / "uv",
+        "tool",
+        "install",
+        "--no-build",
+        "--python",
+        programs / "python",
+        wheel,
+    ]
 
 
-@pytest.mark.parametrize("make", [venv, conda])
-def test_the_wheel_serves_a_request(make, tmp_path, monkeypatch):
-    [wheel] = (ROOT / "build/dist").glob("*manylinux_2_28*.whl")
-    make(tmp_path / "env")
+def with_pipx(programs, wheel):
+    return [programs / "pipx", "install", wheel]
+
+
+@pytest.mark.parametrize(
+    ("install", "packages"),
+    [(with_pip, "python=3.12 pip"), (with_uv, "python=3.14 uv"), (with_pipx, "python=3.13 pipx")],
+)
+def test_the_wheel_serves_a_request(install, packages, tmp_path, monkeypatch):
+    [wheel] = (ROOT / "build/dist").glob("*-abi3-*manylinux_2_28*.whl")
+    run(sys.executable, ROOT / "scripts/conda_environment.py", tmp_path / "env", *packages.split())
     programs = tmp_path / "env/bin"
+    for name in ("UV_TOOL_DIR", "PIPX_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "env/tools"))
+    for name in ("UV_TOOL_BIN_DIR", "PIPX_BIN_DIR"):
+        monkeypatch.setenv(name, str(programs))
     with monkeypatch.context() as bare:
         bare.setenv("PATH", str(programs))
         bare.delenv("PYTHONPATH", raising=False)
-        run(programs / "python", "-m", "pip", "install", "--only-binary", ":all:", wheel)
+        run(*install(programs, wheel))
         with serve(SMOLLM, program=programs / "anybit") as server:
             question = [{"role": "user", "content": "What is the capital of France?"}]
             answer = server.openai.chat.completions.create(
                 model="any", messages=question, temperature=0
             )
+            assert server.http.get("/page/main.js").status_code == 200
+    plugins = json.loads(run(programs / "anybit", "info", "--json"))["plugins"]
+    assert {"opencl", "cuda"} <= {plugin["name"] for plugin in plugins}
+    assert list(tmp_path.glob("env/**/anybit/text/templates/*.jinja"))
     assert "Paris" in answer.choices[0].message.content
     # OpenCL's own compiler, here PoCL's, needs the system's linker.
     assert json.loads(run(programs / "anybit", "check", "opencl", "--op", "relu", "--json"))["ok"]
-    for library in (tmp_path / "env").glob("lib/python*/site-packages/anybit/**/*.so*"):
+    for library in (tmp_path / "env").glob("**/site-packages/anybit/**/*.so*"):
         assert str(ROOT) not in run("readelf", "--dynamic", library)
 
 
