@@ -3,13 +3,14 @@
 import hashlib
 import json
 import shutil
+import sys
 
 import httpx
 import ollama
 import pytest
 from huggingface_hub import scan_cache_dir
 
-from command import anybit_command, anybit_json, assert_one_line_error
+from command import anybit_command, anybit_json, assert_one_line_error, run
 from serving import CHAT, HI, serve
 from shelves import as_gguf, into_ollama, saying
 
@@ -62,6 +63,9 @@ def test_a_pull_goes_on_where_it_stopped_and_is_checked(hub, home, tiny, tmp_pat
 
     blob = tmp_path / "hub/models--me--tiny/blobs" / hashlib.sha256(weights).hexdigest()
     blob.with_suffix(".anybit.incomplete").write_bytes(weights[:-1000])
+    assert b"me/tiny has stopped at" in anybit_command("list", **home).stderr
+    assert anybit_json("rm", "me/tiny", **home)["removed"][0]["freed"] == len(weights) - 1000
+    blob.with_suffix(".anybit.incomplete").write_bytes(weights[:-1000])
     hub.sends_ranges, hub.sent = True, []
     pulled = anybit_json("pull", "hf.co/me/tiny", **home)
     assert pulled["name"] == "me/tiny"
@@ -103,6 +107,37 @@ def test_rm_leaves_what_others_share(hub, home, tiny, tmp_path):
         anybit_json("run", name, "Hi", "--max-tokens", 1, **home, HF_HUB_OFFLINE="1")
         assert freed(name) > 10_000
     assert not (tmp_path / "hub/models--me--tiny").exists()
+
+
+def test_a_gguf_file_is_not_taken_for_its_neighbour(hub, home, tiny):
+    as_gguf(tiny, tiny / "tiny-Q8_0.gguf")
+    for branch in ("main", "v1"):
+        hub.publish("me/tiny", tiny, branch)
+    for name in ("me/tiny", "me/tiny:Q8_0", "me/tiny@v1"):
+        anybit_json("pull", name, **home)
+    anybit_json("rm", "me/tiny:Q8_0", **home)
+    assert names(home) == ["me/tiny"]
+
+    anybit_json("rm", "me/tiny", **home)
+    anybit_json("pull", "me/tiny:Q8_0", **home)
+    (tiny / "LICENSE").write_text("new")
+    hub.publish("me/tiny", tiny)
+    anybit_json("pull", "me/tiny:Q8_0", **home)
+    with serve([], **home) as server:
+        refusal = server.http.post(CHAT, json=HI | {"model": "me/tiny"}).json()["error"]
+        assert refusal["message"].startswith("name one of these")
+
+
+def test_the_server_fetches_what_another_program_left_out(hub, home, tmp_path):
+    hub.publish("me/m", saying(tmp_path / "m", "Yes"))
+    wanted = ["config.json", "model.safetensors", "tokenizer.json"]
+    script = f"import huggingface_hub as h; [h.hf_hub_download('me/m', n) for n in {wanted}]"
+    run(sys.executable, "-c", script, **home)
+    with serve([], **home) as server:
+        for _ in range(2):
+            assert server.says("me/m", temperature=0) == "Yes"
+            assert "tools" in server.http.get("/api/tags").json()["models"][0]["capabilities"]
+        server.wait_until(models=1)
 
 
 def test_clients_change_models_only_where_the_owner_allows_it(hub, home, tmp_path):

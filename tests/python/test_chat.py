@@ -162,7 +162,7 @@ def test_it_samples_as_the_model_says_and_has_no_limit(tiny):
 
 def test_an_unknown_command_is_not_sent(tiny):
     edit_json(tiny / "tokenizer_config.json", chat_template="{{ messages[-1].content }}")
-    lines = b"/bye\n/set x\n/reset all\n//bye\n/reset\n/usr/bin is it\n/reset\n// so\n"
+    lines = b"/clear\n/set x\n/reset all\n//bye\n/reset\n/usr/bin is it\n/reset\n// so\n"
     result = anybit_command("chat", tiny, "--json", "--max-tokens", 1, stdin=lines)
     assert [turn["prompt_tokens"] for turn in turns(result)] == [4, 14, 5]
     assert (result.returncode, result.stderr.count(b"there is no command")) == (1, 2)

@@ -63,6 +63,43 @@ def test_a_request_waits_for_a_busy_model_to_make_room(three):
         assert server.loaded() == [a]
 
 
+def test_a_stream_that_waits_hears_of_it_and_blocks_nothing_once_it_has_left(three, tiny):
+    a, b, _ = three
+    endless = {"model": a, "messages": [{"role": "user", "content": "2"}]}
+    with (
+        serve([*three, tiny], "--total-memory", "200MB") as server,
+        connection(server, endless),
+    ):
+        server.wait_until(running=1)
+        with server.http.stream("POST", CHAT, json=HI | {"model": b, "stream": True}) as waiting:
+            lines = waiting.iter_lines()
+            assert next(lines) == ": waiting"
+            server.http.post(
+                "/v1/completions", json={"model": "tiny model é", "prompt": "a"}
+            ).raise_for_status()
+        assert server.says(a) == "I am a"
+        assert server.metrics()["anybit_running"] == 1
+
+
+def test_a_newer_version_takes_the_older_ones_place(hub, tmp_path):
+    home = hub.environment
+    hub.publish("me/m", saying(tmp_path / "old", "I am old"), "v1")
+    hub.publish("me/m", saying(tmp_path / "new", "I am new"))
+    anybit_json("pull", "me/m", **home)
+    anybit_json("pull", "me/m@v1", **home)
+    with serve("me/m", "--revision", "v1", **home) as server:
+        assert server.says("me/m") == "I am old"
+        assert anybit_json("run", "me/m", "1", **home)["text"] == "I am new"
+        assert anybit_json("run", "me/m@v1", "1", **home)["served"]
+    with serve([], "--keep-alive", -1, **home) as server:
+        assert server.says("me/m") == "I am new"
+        hub.publish("me/m", saying(tmp_path / "newest", "I am newest"))
+        anybit_json("pull", "me/m", **home)
+        assert anybit_json("stop", "me/m") == {"stopped": ["me/m"]}
+        assert server.loaded() == []
+        assert anybit_json("run", "me/m", "1", **home)["text"] == server.says("m") == "I am newest"
+
+
 def test_a_crowd_on_too_many_models_gets_the_right_answers(three):
     with serve(three, *ROOM_FOR_TWO) as server, ThreadPoolExecutor(8) as pool:
 
@@ -116,6 +153,9 @@ def test_one_model_takes_any_name_but_anothers(three, tiny, tmp_path):
         for name in ("other:1b", "other"):
             status, message = refusal(server, name)
             assert (status, "is on this machine" in message) == (404, True)
+    into_ollama(tmp_path / "ollama", "mario:latest", model=weights, system=b"Mario")
+    with serve("other:1b", OLLAMA_MODELS=str(tmp_path / "ollama")) as server:
+        assert refusal(server, "mario")[0] == 404
 
 
 def test_adapters_come_without_a_restart(tiny, tmp_path):

@@ -94,6 +94,8 @@ def test_nothing_is_cut_or_left_out_in_silence(served):
 def test_listing_loading_and_unloading(served):
     client, _ = served
     assert [model.model for model in client.list().models] == [SMOLLM, MINILM]
+    client.generate(MINILM, keep_alive=0)
+    assert client.show(MINILM).modelinfo["bert.context_length"] == 256
     shown = client.show(SMOLLM)
     assert (shown.details.family, shown.details.parameter_size) == ("llama", "135M")
     assert shown.modelinfo["llama.context_length"] == 8192

@@ -159,6 +159,19 @@ def test_chats_are_kept_and_nothing_is_lost_by_an_edit(browser, tmp_path):
         expect(page.locator("#chats li")).to_have_count(1)
 
 
+def test_two_tabs_on_one_chat_lose_nothing(browser, tmp_path):
+    with serve(saying(tmp_path / "m", "Yes")) as server, opened(browser, server) as page:
+        send(page, "both 1")
+        other = page.context.new_page()
+        other.goto(page.url)
+        expect(other.locator(".answer")).to_have_count(1)
+        send(page, "left 1")
+        send(other, "right 1")
+        for tab, text in ((page, "left 1"), (other, "right 1")):
+            tab.reload()
+            expect(tab.locator(".question p")).to_have_text(["both 1", text])
+
+
 def test_an_exported_chat_replays_exactly_on_another_day(browser, tiny, tmp_path):
     template = "{{ strftime_now('%d.%m.%Y') }}{% for m in messages %}{{ m.content }}|{% endfor %}"
     edit_json(tiny / "tokenizer_config.json", chat_template=template)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from checkpoints import GPT2, PROSE, SMOLLM
+import anybit
+from checkpoints import PROSE, SMOLLM
 from serving import connection, serve
 
 pytestmark = [pytest.mark.slow, pytest.mark.only_on("linux")]
 
-MODELS = [SMOLLM, "distilbert/distilgpt2", GPT2, "HuggingFaceTB/SmolLM2-360M-Instruct"]
-BUDGET = 880 * 10**6
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+BUDGET = 930 * 10**6
 SECONDS = float(os.environ.get("SOAK_MINUTES", "20")) * 60
 
 
@@ -39,13 +40,15 @@ def own_memory(process):
 
 
 def test_every_answer_is_that_of_a_server_with_its_model_alone(tmp_path):
-    wanted = []
-    for model in MODELS:
+    wanted, models = [], [SMOLLM, LARGER, str(tmp_path / "small"), str(tmp_path / "larger")]
+    for model, out in zip(models[:2], models[2:], strict=True):
+        anybit.quantize(model, out)
+    for model in models:
         with serve(model) as server:
             wanted += [(body, answer(server, body)) for body in requests_for(model)]
 
     options = ("--total-memory", f"{BUDGET // 10**6}MB", "--memory", "50MB")
-    with serve(MODELS, *options, cache=("--cache-dir", tmp_path)) as server:
+    with serve(models, *options, cache=("--cache-dir", tmp_path)) as server:
         end, empty = time.monotonic() + SECONDS, own_memory(server.process)
 
         def client(seed):

@@ -150,7 +150,7 @@ class _Chat:
 
 
 def _leaves(text: str) -> bool:
-    return text.strip().lower() in ("/quit", "/exit")
+    return text.strip().lower() in ("/quit", "/exit", "/bye")
 
 
 def _converse(chat: _Chat) -> None:

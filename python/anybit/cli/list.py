@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from anybit.cli.output import format_table
+from anybit.hub import catalog
 from anybit.system.terminal import format_bytes, say, tell
 
 if TYPE_CHECKING:
@@ -52,6 +53,9 @@ def main(args: argparse.Namespace) -> int:
         say(format_table(rows))
     elif not found:
         tell("there are no models yet; try `anybit pull HuggingFaceTB/SmolLM2-135M-Instruct`")
+    for name, parts in catalog.unfinished().items():
+        size = format_bytes(sum(part.stat().st_size for part in parts))
+        tell(f"a download from {name} has stopped at {size}; pull it again, or `anybit rm {name}`")
     if hidden := len(found) - len(shown):
         tell(f"{hidden} more cannot run; --all says why")
     return 0

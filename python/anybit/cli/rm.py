@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from collections.abc import Callable
+from functools import partial
 
 import anybit
 from anybit.hub import catalog, removal
@@ -13,22 +15,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def _find(name: str) -> catalog.Listed:
+def _removal(name: str) -> Callable[[], int]:
     """Only its whole name removes a model."""
     if model := catalog.find(name):
-        return model
-    near = catalog.matching(name, [one.name for one in catalog.scan()])
-    advice = f"did you mean {' or '.join(near)}?" if near else "see `anybit list --all`"
+        return partial(removal.remove, model)
+    if parts := catalog.unfinished().get(name):
+        return partial(removal.remove_unfinished, name, parts)
+    advice = catalog.suggestion(name) or "see `anybit list --all`"
     raise anybit.InvalidArgument(f"no model is named {name}; {advice}")
 
 
 def main(args: argparse.Namespace) -> int:
     removed = []
-    for model in dict.fromkeys(map(_find, args.models)):
-        freed = removal.remove(model)
-        removed.append({"name": model.name, "freed": freed})
-        shared = "; the rest belongs to another revision too" if freed < model.size else ""
-        tell(f"removed {model.name}, which frees {format_bytes(freed)}{shared}")
+    for name, remove in {name: _removal(name) for name in args.models}.items():
+        removed.append({"name": name, "freed": (freed := remove())})
+        tell(f"removed {name}, which frees {format_bytes(freed)}")
     if args.json:
         say(json.dumps({"removed": removed}))
     return 0

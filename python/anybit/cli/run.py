@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _read_prompt(args: argparse.Namespace) -> str:
     if args.prompt is None and not args.file:
-        raise anybit.InvalidArgument("give a PROMPT, - to read standard input, or --file")
+        raise anybit.InvalidArgument(
+            "give a PROMPT, - to read standard input, or --file; or use `anybit chat`"
+        )
     if args.prompt == "-" and None in args.file:
         raise anybit.InvalidArgument("standard input can be read only once")
     own = read_text(None).removesuffix("\n") if args.prompt == "-" else args.prompt

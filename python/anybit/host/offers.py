@@ -16,6 +16,7 @@ from anybit.hub.catalog import Listed
 from anybit.hub.removal import Hold
 from anybit.llm.model import quant_for
 from anybit.protocols.errors import Refusal
+from anybit.text.chat_template import find_templates
 
 #: For so long, a look at the folders is taken to hold.
 _FRESH_SECONDS = 2
@@ -33,6 +34,13 @@ def _describe(model: Listed, settings: tuple[Any, ...], adapters: tuple[Listed, 
         return _core.describe_model(model.path, options)
     except Error as error:
         return str(error)
+
+
+@lru_cache(1024)
+def _template_of(model: Listed) -> str:
+    with contextlib.suppress(Error):
+        return find_templates(model.path).get("default", "")
+    return ""
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,11 @@ class Offer:
         if self.fault:
             raise Refusal(400, f"{self.name} cannot be loaded: {self.fault}", "model")
         return dict(self._description)
+
+    @property
+    def chat_template(self) -> str:
+        own = self.named is not self.model and _template_of(self.named)
+        return own or _template_of(self.model)
 
     @property
     def quantization(self) -> str:
@@ -118,7 +131,7 @@ class Offers:
         self.is_single = given is not None and len(given) + len(self._faults) == 1
         self._lock = threading.Lock()
         self._offers: dict[str, Offer] = {}
-        self._others: dict[str, Path] = {}
+        self._others: dict[str, Listed] = {}
         self._seen = -float("inf")
 
     def _as_it_is_now(self, offer: Offer) -> Offer:
@@ -142,7 +155,7 @@ class Offers:
         models = list(map(self._as_it_is_now, self._given))
         named = [replace(offer, named=one) for offer in models for one in offer.adapters]
         self._offers = with_adapters(models, added, models[0]) | {one.name: one for one in named}
-        self._others = {one.name: one.path.resolve() for one in catalog.scan()}
+        self._others = {one.name: one for one in catalog.scan()}
 
     def all(self, fresh_seconds: float = 0) -> dict[str, Offer]:
         with self._lock:
@@ -156,8 +169,8 @@ class Offers:
 
     def _named(self, name: str, offers: Mapping[str, Offer]) -> list[Offer]:
         """A model that was given by its path also goes by its name on this machine."""
-        paths = [self._others[one] for one in catalog.matching(name, self._others)]
-        same = [offer for offer in offers.values() if offer.named.path.resolve() in paths]
+        others = [self._others[one] for one in catalog.matching(name, self._others)]
+        same = [offer for offer in offers.values() if any(map(offer.named.is_same, others))]
         exact = catalog.matching(name, offers, loosely=False)
         is_others = catalog.matching(name, self._others, loosely=False)
         names = exact or ([] if is_others else catalog.matching(name, offers))

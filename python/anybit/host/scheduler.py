@@ -1,7 +1,7 @@
 """Loads models as requests name them, and unloads others to stay within one memory budget.
 
-One model is loaded at a time, in the order in which they were asked for. A model that has to make
-room first finishes the requests that it has. Later ones wait until it has been loaded again.
+A model that has to make room first finishes the requests that it has. Later ones wait, and get
+their turn after the model that needs the room.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import gc
 import math
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
 from anybit import _core
@@ -21,6 +21,7 @@ from anybit.protocols.errors import Refusal, refusal_for
 from anybit.protocols.fields import ForModel
 from anybit.protocols.memory import Store
 from anybit.system.terminal import format_bytes
+from anybit.text.sentence_settings import read_settings
 
 #: Loads a model, with so many bytes for its keys and values, or with the engine's default.
 Start = Callable[[Offer, int | None, Shared], Service]
@@ -42,7 +43,7 @@ class Budget:
         fixed += 2 * report["fixed_state_bytes"] + sum(one.size for one in offer.adapters)
         per_token = report["state_bytes_per_token"] * (report["task"] == "generation")
         whole = per_token * (report["context_length"] + 32)
-        state = self.each or min(whole, self.total // 4, self.total - fixed)
+        state = (self.each if whole else 0) or min(whole, self.total // 4, self.total - fixed)
         if fixed + max(state, min(whole, 1024 * per_token)) <= self.total:
             return fixed + state, state or None
         if self.is_stated:
@@ -70,9 +71,10 @@ class Slot:
     users: int = 0
     last_used: float = field(default_factory=time.monotonic)
     timer: asyncio.TimerHandle | None = None
-    #: It takes no more requests, and is unloaded after the last.
+    #: It is unloaded after its last request. New ones wait, in case it may stay after all.
+    is_yielding: bool = False
+    #: The same for certain, so new requests get another slot.
     is_leaving: bool = False
-    gone: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def seconds_left(self) -> float:
@@ -102,7 +104,9 @@ class Scheduler:
         self._keep_alive = keep_alive
         self._queue = queue
         self._taking: dict[Hashable, Slot] = {}
-        self._turn = asyncio.Lock()
+        #: One model at a time makes others leave, and claims so many bytes; and one loads.
+        self._making_room, self._claimed, self._loading = asyncio.Lock(), 0, asyncio.Lock()
+        self._changed = asyncio.Event()
         self._unloading: set[asyncio.Future[None]] = set()
 
     def load_at_once(self, offer: Offer) -> Service:
@@ -126,10 +130,16 @@ class Scheduler:
         if (slot := self._taking.get(_key(offer))) and slot.service:
             return slot.service.context_length
         report, most = offer.report, int(offer.report["context_length"])
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(Refusal, _core.Error):
+            if report["task"] != "generation":
+                return read_settings(offer.model.path, most).limit
             if (state := self._share(offer)[1]) and report["state_bytes_per_token"]:
                 most = min(most, state // report["state_bytes_per_token"] // 32 * 32)
         return most
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     def _dismiss(self, slot: Slot) -> None:
         if self._taking.get(_key(slot.offer)) is slot:
@@ -143,6 +153,7 @@ class Scheduler:
             task = asyncio.ensure_future(self._unload(slot, services))
             self._unloading.add(task)
             task.add_done_callback(self._unloading.discard)
+        self._notify()
 
     async def _unload(self, slot: Slot, services: list[Service]) -> None:
         """The memory is free once nothing refers to the model, as a request's last step may."""
@@ -155,52 +166,75 @@ class Scheduler:
             gc.collect()
         _core.clear_cache()
         self.loaded.remove(slot)
-        slot.gone.set()
+        self._notify()
 
-    async def _make_room(self, needed: int) -> None:
+    def _room(self, slots: Iterable[Slot]) -> int:
+        return self.budget.total - sum(slot.bytes for slot in slots)
+
+    def _in_the_way(self, needed: int) -> list[Slot]:
         """Idle models go first, and of those the one that was used longest ago."""
-        lacking = sum(slot.bytes for slot in self.loaded) + needed - self.budget.total
-        leaving: list[Slot] = []
-        for slot in sorted(self.loaded, key=lambda s: (s.users > 0, not s.is_leaving, s.last_used)):
+        lacking, chosen = needed - self._room(self.loaded), []
+        order = sorted(self.loaded, key=lambda s: (s.users > 0, not s.is_leaving, s.last_used))
+        for slot in order:
             if lacking > 0:
-                leaving.append(slot)
+                chosen.append(slot)
                 lacking -= slot.bytes
-        for slot in reversed(leaving.copy()):  # A small one may stay if a large one has to go too.
+        for slot in reversed(chosen.copy()):  # A small one may stay if a large one has to go too.
             if lacking + slot.bytes <= 0:
-                leaving.remove(slot)
+                chosen.remove(slot)
                 lacking += slot.bytes
-        for slot in leaving:
-            self._dismiss(slot)
-        for slot in leaving:
-            await slot.gone.wait()
+        return chosen
 
-    async def _load(self, slot: Slot) -> Refusal | None:
-        async def start(needed: int) -> None:
-            await self._make_room(needed if slot.users else 0)
-            if slot.users:  # Or its clients have left.
+    async def _make_room(self, slot: Slot, needed: int) -> None:
+        """It gives up if the slot's clients leave."""
+        staying = (one for one in self.loaded if not (one.is_yielding or one.is_leaving))
+        if needed <= min(self._room(self.loaded), self._room(staying) - self._claimed):
+            return
+        async with self._making_room:
+            self._claimed = needed
+            for other in self._in_the_way(needed) if slot.users else ():
+                other.is_yielding = True
+                if other.service and not other.users:
+                    self._dismiss(other)
+            while slot.users and self._room(self.loaded) < needed:
+                await self._changed.wait()
+            self._claimed = 0
+            for other in self.loaded:
+                other.is_yielding = False
+            self._notify()
+
+    async def _start_within(self, slot: Slot, needed: int) -> None:
+        await self._make_room(slot, needed)
+        if not slot.users:
+            return
+        self.loaded.append(slot)
+        try:
+            async with self._loading:
                 work = asyncio.to_thread(self._start, slot.offer, slot.state_bytes, self.shared)
                 slot.service = await work
-                self.loaded.append(slot)
+        except Exception:
+            self.loaded.remove(slot)
+            raise
 
+    async def _load(self, slot: Slot) -> Refusal | None:
         refusal = None
-        async with self._turn:
+        try:
             try:
-                try:
-                    await start(slot.bytes)
-                except MemoryError:  # As on a GPU, whose memory the budget does not know.
-                    if not self.loaded:
-                        raise
-                    await start(self.budget.total)
-            except Exception as error:
-                known = refusal_for(error) or Refusal(400, str(error))
-                status = 503 if known.status == 503 else 400
-                refusal = Refusal(status, f"{slot.offer.name} cannot be loaded: {known}", "model")
+                await self._start_within(slot, slot.bytes)
+            except MemoryError:  # As on a GPU, whose memory the budget does not know.
+                if not self.loaded:
+                    raise
+                await self._start_within(slot, self.budget.total)
+        except Exception as error:
+            known = refusal_for(error) or Refusal(400, str(error))
+            status = 503 if known.status == 503 else 400
+            refusal = Refusal(status, f"{slot.offer.name} cannot be loaded: {known}", "model")
         if not slot.service or not slot.users:
             self._rest(slot)
         return refusal
 
     def _rest(self, slot: Slot) -> None:
-        if slot.is_leaving or not slot.service or not slot.keep_alive:
+        if slot.is_leaving or slot.is_yielding or not slot.service or not slot.keep_alive:
             self._dismiss(slot)
         elif slot.keep_alive < math.inf:
             loop = asyncio.get_running_loop()
@@ -216,8 +250,10 @@ class Scheduler:
         adapters = {one.name: one for one in (*there, *offer.adapters)}
         whole = replace(offer, adapters=tuple(adapters.values()))
         slot = Slot(whole, *self._share(whole), self._keep_alive)
-        if old:
-            self._dismiss(old)
+        for other in list(self._taking.values()):  # It may also be an older version.
+            own = other.offer.model
+            if other is old or (own.name == offer.model.name and own != offer.model):
+                self._dismiss(other)
         self._taking[key] = slot
         slot.loading = asyncio.ensure_future(self._load(slot))
         return slot
@@ -236,7 +272,9 @@ class Scheduler:
 
     @contextlib.asynccontextmanager
     async def using(self, body: ForModel) -> AsyncIterator[Service]:
-        slot = self._slot_for(await self.find(body))
+        offer = await self.find(body)
+        while (slot := self._slot_for(offer)).is_yielding:
+            await self._changed.wait()
         if not slot.service and slot.users >= self._queue:
             raise Refusal(429, f"the queue is full: it holds {self._queue} answers; try again")
         if body.keep_alive is not None:
@@ -254,15 +292,18 @@ class Scheduler:
             slot.last_used = time.monotonic()
             if slot.service and not slot.users:
                 self._rest(slot)
+            self._notify()
 
     async def stop(self, body: ForModel) -> None:
         """A model that is busy finishes its requests first, which this does not wait for."""
-        model = (await self.find(body)).model
-        slots = [s for s in (*self.loaded, *self._taking.values()) if s.offer.model == model]
+        name = body.model
+        if name not in {slot.offer.model.name for slot in self.loaded}:  # Its files may be gone.
+            name = (await self.find(body)).model.name
+        slots = [s for s in (*self.loaded, *self._taking.values()) if s.offer.model.name == name]
         for slot in slots:
             self._dismiss(slot)
-        for slot in [slot for slot in slots if slot in self.loaded and not slot.users]:
-            await slot.gone.wait()
+        while any(slot in self.loaded and not slot.users for slot in slots):
+            await self._changed.wait()
 
     def close(self) -> None:
         for slot in self.loaded:

@@ -56,11 +56,13 @@ def pull(
     model: str, revision: str | None = None, *, progress: bool = False, report: Report | None = None
 ) -> Listed:
     """The newest version of what a hub id names. It is never taken for a path."""
-    name, choice = found.groups() if (found := _HUB_FILE.fullmatch(model)) else (model, None)
+    name, _, own = model.partition("@")
+    revision = revision or own or None
+    name, choice = found.groups() if (found := _HUB_FILE.fullmatch(name)) else (name, None)
     if not _HUB_ID.fullmatch(name := name.removeprefix("hf.co/")):
         raise InvalidArgument(
-            f"{model!r:.80} is no id on the Hugging Face hub; those look like owner/repo, or "
-            "owner/repo:Q4_K_M for a GGUF file"
+            f"{model!r:.80} is no id on the Hugging Face hub, which anybit pulls from; those "
+            "look like owner/repo, or owner/repo:Q4_K_M for a GGUF file"
         )
     choice = None if choice == "latest" else choice
     repository = Repository(name, revision, PurePosixPath(), False, choice, progress, report)
@@ -98,6 +100,9 @@ def resolve(
     if inner.is_absolute() or ".." in inner.parts:
         raise InvalidArgument(f"subfolder is {subfolder}, but must lie within the {kind}")
     if kind == "model" and not (revision or subfolder or update) and (own := elsewhere(model)):
+        if own.snapshot and own.path.is_dir():  # Another program may have left files out.
+            repo = own.name.partition("@")[0]
+            Repository(repo, own.snapshot.name, PurePosixPath(), False).cached()
         return own.path
     choice = None
     if not os.path.lexists(expand(name)):
@@ -123,7 +128,8 @@ def resolve(
     except Exception as error:  # The hub client raises its HTTP library's errors as they are.
         if not update and (only := repository.cached_gguf(offline=True)):
             return only
-        raise FileError(f"{kind} folder {model} does not exist, and {_explain(error)}") from error
+        why = "; ".join(filter(None, [_explain(error), catalog.suggestion(model)]))
+        raise FileError(f"{kind} folder {model} does not exist, and {why}") from error
 
 
 def resolve_adapter(adapter: Name, *, update: bool = False, progress: bool = False) -> Path:

@@ -12,6 +12,7 @@ from typing import Literal
 from anybit._core import Error
 from anybit.hub import gguf_files
 from anybit.hub.repository import ADAPTER_CONFIG, cache_folder, is_adapter, needed_files
+from anybit.hub.transfer import PART
 from anybit.system.files import expand, read_optional_json, read_text
 from anybit.text.ollama import Preset
 
@@ -42,6 +43,11 @@ class Listed:
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+    def is_same(self, other: "Listed") -> bool:
+        """Whatever their names are. Ollama's models share weights, but not all their files."""
+        ours, theirs = ((one.path.resolve(), one.digest, one.adapter) for one in (self, other))
+        return ours == theirs
 
     @property
     def is_adapter(self) -> bool:
@@ -87,10 +93,13 @@ def in_folder(name: str, folder: Path, source: Source) -> list[Listed]:
     return found
 
 
+def _id_of(root: Path) -> str:
+    return root.name.removeprefix("models--").replace("--", "/")
+
+
 def _in_repository(root: Path) -> Iterator[Listed]:
     """Another revision than `main` has a name that ends in `@` and its own. But a GGUF file
     keeps its name when the download of another moves `main` on."""
-    name = root.name.removeprefix("models--").replace("--", "/")
     files = (file for file in sorted((root / "refs").rglob("*")) if file.is_file())
     refs = {str(file.relative_to(root / "refs")): file.read_text().strip() for file in files}
     snapshots = sorted(
@@ -101,7 +110,7 @@ def _in_repository(root: Path) -> Iterator[Listed]:
     for snapshot in snapshots:
         own = [ref for ref, commit in refs.items() if commit == snapshot.name]
         ref = "main" if "main" in own else next(iter(own), None)
-        for model in in_folder(name, snapshot, "hub"):
+        for model in in_folder(_id_of(root), snapshot, "hub"):
             is_plain = ref == "main" or (not own and model.path.is_file())
             suffix = "" if is_plain and model.name not in taken else f"@{ref or snapshot.name[:8]}"
             taken.add(model.name + suffix)
@@ -161,13 +170,28 @@ def _plain(name: str) -> str:
 def matching(wanted: str, names: Collection[str], *, loosely: bool = True) -> list[str]:
     """Those that fit best. Letter case, `hf.co/` and `:latest` do not matter. If `loosely`, the
     owner and the tag may be left out."""
-    parts = ["", *([r"^[^@]*/", r":[^:@]*$", r"^[^@]*/|:[^:@]*$"] if loosely else [])]
+    parts = ["", *([r"^[^@]*/", r"[:@].*", r"^[^@]*/|[:@].*"] if loosely else [])]
     found = [name for name in names if name == wanted]
     for part in parts:
         found = found or [n for n in names if re.sub(part, "", _plain(n)) == _plain(wanted)]
+    # Another revision makes a name ambiguous, but is never taken for the usual one.
+    return found if "@" in wanted or any("@" not in name for name in found) else []
+
+
+def unfinished() -> dict[str, list[Path]]:
+    """What stopped downloads have left, by repository."""
+    found: dict[str, list[Path]] = {}
+    for file in sorted(cache_folder().glob(f"models--*/blobs/*{PART}")):
+        found.setdefault(_id_of(file.parents[1]), []).append(file)
     return found
 
 
 def find(name: str) -> Listed | None:
     models = {model.name: model for model in scan()}
     return next((models[one] for one in matching(name, models, loosely=False)), None)
+
+
+def suggestion(name: str) -> str:
+    """For a name that is not a whole one. It may be empty."""
+    near = matching(name, [model.name for model in scan()])
+    return f"did you mean {' or '.join(near)}?" if near else ""

@@ -5,10 +5,11 @@ import fcntl
 import os
 import secrets
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 from anybit._core import InvalidArgument
-from anybit.hub.catalog import Listed
+from anybit.hub.catalog import Listed, in_folder
 from anybit.hub.repository import cache_folder
 
 
@@ -34,8 +35,13 @@ def _remove(model: Listed, snapshot: Path) -> int:
     files = (file for file in (root / "refs").rglob("*") if file.is_file())
     refs = [file for file in files if file.read_text().strip() == snapshot.name]
     if model.ref and len(refs) > 1:
-        (root / "refs" / model.ref).unlink()
-        return 0
+        if len(in_folder(model.name, snapshot, "hub")) == 1:
+            (root / "refs" / model.ref).unlink()
+            return 0
+        if model.path.is_dir():
+            raise InvalidArgument(
+                f"{model.name} is also another revision's; remove the GGUF files beside it first"
+            )
     own = snapshot.with_name(secrets.token_hex(20))
     for file in model.files:
         os.renames(file, own / file.relative_to(snapshot))  # It removes the folders left empty.
@@ -46,21 +52,35 @@ def _remove(model: Listed, snapshot: Path) -> int:
     return removal.expected_freed_size
 
 
-def remove(model: Listed) -> int:
-    """Gives the bytes that are freed."""
-    if model.snapshot is None:
-        raise InvalidArgument(f"{model.name} belongs to {model.source}; remove it there")
-    descriptor = os.open(model.path, os.O_RDONLY)
+@contextlib.contextmanager
+def _unless_held(path: Path, name: str) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InvalidArgument(
-                f"{model.name} is in use; unload it with `anybit stop`, or end the program that "
-                "was started with it"
+                f"{name} is in use; unload it with `anybit stop`, or end the program that was "
+                "started with it"
             ) from None
         except OSError:  # Then nobody could hold it either.
             pass
-        return _remove(model, model.snapshot)
+        yield
     finally:
         os.close(descriptor)
+
+
+def remove(model: Listed) -> int:
+    """Gives the bytes that are freed."""
+    if model.snapshot is None:
+        raise InvalidArgument(f"{model.name} belongs to {model.source}; remove it there")
+    with _unless_held(model.path, model.name):
+        return _remove(model, model.snapshot)
+
+
+def remove_unfinished(name: str, parts: list[Path]) -> int:
+    freed = sum(part.stat().st_size for part in parts)
+    for part in parts:
+        with _unless_held(part, name):
+            part.unlink()
+    return freed

@@ -15,6 +15,7 @@ from anybit._core import FileError
 
 #: Is told of a file's digest, of the bytes that there are of it, and of its size.
 Report = Callable[[str, int, int], None]
+PART = ".anybit.incomplete"
 #: The hub sends a larger file only through its own client.
 _LARGEST = 50 * 10**9
 
@@ -46,7 +47,7 @@ def fetch_blob(url: str, name: str, blobs: Path, report: Report | None) -> None:
 
     about = get_hf_file_metadata(url)
     digest, size = about.etag or "", about.size or 0
-    blob, part = blobs / digest, blobs / f"{digest}.anybit.incomplete"
+    blob, part = blobs / digest, blobs / (digest + PART)
     if not re.fullmatch(r"[0-9a-f]{40,64}", digest) or not 0 < size <= _LARGEST or blob.exists():
         return
     blobs.mkdir(parents=True, exist_ok=True)

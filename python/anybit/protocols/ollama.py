@@ -230,6 +230,8 @@ class _Embedding(Search):
 
 
 class Embed(_Embedding):
+    refused = "prompt"
+
     input: str | Annotated[Items[str], Field(max_length=MOST_TEXTS)] = ""
     dimensions: Count | None = None
     _began: float = PrivateAttr(default_factory=time.monotonic)
@@ -253,6 +255,8 @@ class Embed(_Embedding):
 
 class EmbedOne(_Embedding):
     """The older route, whose vector is not normalized."""
+
+    refused = "input"
 
     prompt: str = ""
 

@@ -72,7 +72,7 @@ def quantize(
     if is_gguf(out) and (quant != "nf4" or double_quant):
         raise InvalidArgument("a GGUF file has types of its own; choose its size with bits")
     if bits is not None and not (is_gguf(out) and isinstance(bits, int | float)):
-        raise InvalidArgument("bits is a number, and only for an output that ends in .gguf")
+        raise InvalidArgument("bits takes a number, and needs an output that ends in .gguf")
     tune = bool(tune) or is_gguf(out)
     if calibration is not None and not (tune and isinstance(calibration, str)):
         raise InvalidArgument("calibration is a text, and only for tuning")

@@ -4,6 +4,7 @@ What takes longer for a larger body or answer runs in a thread, and not on the e
 """
 
 import asyncio
+import contextlib
 import json
 import time
 import traceback
@@ -18,7 +19,7 @@ from anybit.host.scheduler import Scheduler
 from anybit.host.service import Service
 from anybit.llm.request import OverBudget
 from anybit.protocols.call import Call
-from anybit.protocols.errors import PastContext, Refusal, refusal_for
+from anybit.protocols.errors import Refusal, refusal_for
 from anybit.protocols.fields import Fields
 from anybit.protocols.search import Search
 from anybit.server.log import Entry
@@ -26,6 +27,7 @@ from anybit.system.terminal import tell
 from anybit.text.chat_template import TooLong
 from anybit.text.dialect.tools import Json
 
+_EVENTS, _LINES = b"text/event-stream; charset=utf-8", b"application/x-ndjson"
 #: Where a request's ASGI scope has its body, who has sent it, and its entry in the log.
 BODY, SENDER, ENTRY = "anybit.body", "anybit.sender", "anybit.entry"
 #: A stream is silent for no longer than this. Clients and proxies give up on one that is.
@@ -123,16 +125,23 @@ async def whole_answer(
 class _Stream:
     """Server-sent events, or lines of JSON."""
 
-    def __init__(self, call: Call, name: str, send: Send) -> None:
+    def __init__(self, call: Call, send: Send) -> None:
         self._call = call
-        self._name = name
         self._send = send
         self._count = 0
         self._last = time.monotonic()
         self._turn = asyncio.Lock()
+        #: Until then, a failure can still have a status of its own.
+        self.has_begun = False
+        self._has_events = False
 
     async def _write(self, text: str, *, more: bool = True) -> None:
         self._last = time.monotonic()
+        if not self.has_begun:
+            self.has_begun = True
+            kind = _LINES if self._call.streams_lines else _EVENTS
+            headers = [(b"content-type", kind), (b"cache-control", b"no-cache")]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
     async def _write_event(self, event: Json, *, is_large: bool = False) -> None:
@@ -145,31 +154,25 @@ class _Stream:
             )
         await asyncio.sleep(0)  # Events that have piled up would keep the loop to themselves.
 
-    async def _keep_alive(self) -> None:
+    async def keep_alive(self) -> None:
+        """Also while the request waits for its model. Named events must not precede the first."""
         while True:
             await asyncio.sleep(self._last + SILENT_SECONDS - time.monotonic())
             if time.monotonic() >= self._last + SILENT_SECONDS:
-                event = self._call.sign_of_life(self._name)
+                is_early = self._call.names_events and not self._has_events
+                event = None if is_early else self._call.sign_of_life(self._call.model or "")
                 await (self._write(": waiting\n\n") if event is None else self._write_event(event))
 
     async def send(self, events: AsyncIterator[Json], entry: Entry, *, is_large: bool) -> None:
-        kind = (
-            b"application/x-ndjson"
-            if self._call.streams_lines
-            else b"text/event-stream; charset=utf-8"
-        )
-        headers = [(b"content-type", kind), (b"cache-control", b"no-cache")]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        keeping_alive = asyncio.ensure_future(self._keep_alive())
+        self._has_events = True
+        await self._write("")
         try:
             async for event in events:
                 await self._write_event(event, is_large=is_large)
         except Exception as error:
             entry.refusal = explain(error)
-            for event in self._call.error_events(self._name, entry.refusal):
+            for event in self._call.error_events(self._call.model or "", entry.refusal):
                 await self._write_event(event)
-        finally:
-            keeping_alive.cancel()
         last = self._call.last_data
         await self._write(f"data: {last}\n\n" if last else "", more=False)
 
@@ -185,34 +188,46 @@ class Answer(Response):
         self._models = models
         self._kind = kind
 
-    @staticmethod
-    async def _stream(service: Service, call: Call, scope: Scope, send: Send) -> None:
-        entry, name = scope[ENTRY], _name(service, call)
-        stream = _Stream(call, name, send)
+    @contextlib.asynccontextmanager
+    async def _service(self, call: Call | Search, entry: Entry) -> AsyncIterator[Service]:
+        async with self._models.using(call) as service:
+            entry.model = None if self._models.offers.is_single else call.model
+            yield service
+
+    async def _stream(self, call: Call, scope: Scope, send: Send) -> None:
+        entry, stream = scope[ENTRY], _Stream(call, send)
+        keeping_alive = asyncio.ensure_future(stream.keep_alive())
         try:
-            async with service.answering(call, scope[SENDER]) as replies:
+            async with (
+                self._service(call, entry) as service,
+                service.answering(call, scope[SENDER]) as replies,
+            ):
                 entry.generations = [reply.generation for reply in replies]
-                is_scored = replies[0].generation.is_scored
-                await stream.send(call.events(name, replies), entry, is_large=is_scored)
-        except TooLong as error:
+                events = call.events(_name(service, call), replies)
+                await stream.send(events, entry, is_large=replies[0].generation.is_scored)
+        except Exception as error:
             # Codex, which sends this header, knows of a full context only from a stream's event.
-            if "originator" not in Headers(scope=scope):
+            for_codex = isinstance(error, TooLong) and "originator" in Headers(scope=scope)
+            if not (stream.has_begun or for_codex):
                 raise
-            await stream.send(_failing(PastContext(error)), entry, is_large=False)
+            await stream.send(_failing(explain(error)), entry, is_large=False)
+        finally:
+            keeping_alive.cancel()
+
+    async def _whole(self, call: Call | Search, scope: Scope) -> Json:
+        only_loads = call.without_work() if isinstance(call, Call) else None
+        if only_loads and call.keep_alive == 0:
+            await self._models.stop(call)
+            return only_loads
+        async with self._service(call, scope[ENTRY]) as service:
+            return only_loads or await whole_answer(service, call, scope[SENDER], scope[ENTRY])
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             call: Call | Search = await read_body(self._kind, scope)
-            only_loads = isinstance(call, Call) and call.without_work()
-            if only_loads and call.keep_alive == 0:
-                await self._models.stop(call)
-                return await as_json(only_loads)(scope, receive, send)
-            async with self._models.using(call) as service:
-                scope[ENTRY].model = None if self._models.offers.is_single else call.model
-                if isinstance(call, Call) and call.stream and not only_loads:
-                    return await self._stream(service, call, scope, send)
-                made = only_loads or await whole_answer(service, call, scope[SENDER], scope[ENTRY])
-            del service  # It may be unloaded while a slow client reads.
+            if isinstance(call, Call) and call.stream and not call.without_work():
+                return await self._stream(call, scope, send)
+            made = await self._whole(call, scope)
             response = Response(await _large_json(made), media_type="application/json")
         except Exception as error:
             response = refuse(scope, explain(error))

@@ -1,7 +1,8 @@
 """The routes that tell of models: OpenAI's, Ollama's, and the one that the commands ask."""
 
 import asyncio
-import os
+import contextlib
+import json
 import re
 import time
 from pathlib import Path
@@ -13,13 +14,13 @@ from starlette.responses import Response
 from anybit._core import __version__
 from anybit.host.offers import Offer
 from anybit.host.scheduler import Scheduler, Slot
+from anybit.hub import catalog
 from anybit.protocols.errors import Refusal
 from anybit.protocols.fields import ForModel
 from anybit.protocols.ollama import timestamp
 from anybit.server.answers import as_json, read_body
 from anybit.server.guard import OWN
 from anybit.system.own_servers import environment
-from anybit.text.chat_template import find_templates
 from anybit.text.dialect.reasoning import may_reason
 from anybit.text.dialect.tools import Json
 
@@ -56,27 +57,31 @@ def _summary(offer: Offer) -> Json:
         "parameter_size": size[0].upper() if size else "",
         "quantization_level": offer.quantization,
     }
-    kinds = {"generation": ["completion", "tools"], "embedding": ["embedding"]}
+    kinds = {"generation": ["completion"], "embedding": ["embedding"]}.get(report["task"], [])
+    if report["task"] == "generation" and offer.chat_template:
+        kinds += ["tools", *["thinking"] * may_reason(offer.chat_template)]
     return {
         **dict.fromkeys(("name", "model"), offer.name),
         "modified_at": timestamp(named.modified),
         "size": named.size,
         "digest": named.digest,
         "details": details,
-        "capabilities": kinds.get(report["task"], []),
+        "capabilities": kinds,
     }
 
 
 def _shown(models: Scheduler, offer: Offer) -> Json:
     summary, preset = _summary(offer), offer.model.preset
     family = summary["details"]["family"]
-    template = find_templates(offer.model.path).get("default", "")
-    thinks = "tools" in summary["capabilities"] and may_reason(template)
-    return {name: summary[name] for name in ("details", "modified_at")} | {
-        "capabilities": summary["capabilities"] + ["thinking"] * thinks,
-        "template": template,
+    parameters = (
+        f"{name} {json.dumps(one, ensure_ascii=False)}"
+        for name, value in preset.parameters.items()
+        for one in (value if isinstance(value, list) else [value])
+    )
+    return {name: summary[name] for name in ("details", "modified_at", "capabilities")} | {
+        "template": offer.chat_template,
         "system": preset.system,
-        "parameters": "\n".join(f"{name} {value}" for name, value in preset.options.items()),
+        "parameters": "\n".join(parameters),
         "model_info": {
             "general.architecture": family,
             f"{family}.context_length": models.context_length(offer),
@@ -103,15 +108,12 @@ def _for_command(models: Scheduler, wanted: _Opening) -> Offer:
     """The very model that the command would load by itself."""
     offers = models.offers
     if (wanted.settings, wanted.environment) == (dict(offers.settings), environment()):
-        for offer in offers.all().values():
-            same = (
-                Path(wanted.path) == offer.model.path.resolve()
-                if wanted.path
-                else wanted.model == offer.name and not os.path.lexists(offer.name)
-            )
-            is_altered = offer.adapters or (offer.model.adapter and offer.model.source == "given")
-            if same and not is_altered:
-                return offer
+        path = wanted.path and Path(wanted.path)
+        with contextlib.suppress(OSError):
+            own = catalog.listed("", path) if path else catalog.find(wanted.model or "")
+            for offer in offers.all().values():
+                if own and own.is_same(offer.model) and not offer.adapters:
+                    return offer
     raise Refusal(404, "this server does not have that model with those options")
 
 

@@ -35,6 +35,8 @@ def _of_pdf(data: BinaryIO, name: str) -> str:
 def read_document(file: Path | None) -> str:
     """None is standard input."""
     with decoding(file) as stream:
+        if stream.buffer.peek(4).startswith(b"PK\x03\x04"):
+            raise FormatError(f"{name_of(file)} is an archive, as .docx is; save it as text or PDF")
         is_pdf = stream.buffer.peek(5).startswith(b"%PDF-")
         text = _of_pdf(stream.buffer, name_of(file)) if is_pdf else read_all(stream, file)
     if not text or text.isspace():

@@ -20,7 +20,7 @@ _LLAMA3_END = 128009
 #: A Modelfile's parameters, by the names of `anybit.Options`.
 _PARAMETERS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "stop")},
-    **{name: name for name in ("presence_penalty", "frequency_penalty")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty", "seed")},
     "repetition_penalty": "repeat_penalty",
 }
 
@@ -31,15 +31,19 @@ class Preset:
 
     system: str = ""
     messages: Sequence[Any] = ()
-    #: Defaults for `anybit.Options`.
-    options: Mapping[str, Any] = field(default_factory=dict)
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Defaults for `anybit.Options`. A seed of -1 is none."""
+        given = {name: value for name, value in self.parameters.items() if value != -1}
+        return {ours: given[theirs] for ours, theirs in _PARAMETERS.items() if theirs in given}
 
     @classmethod
     def of_layers(cls, texts: Mapping[str, str]) -> "Preset":
         given = parse_object(texts.get("params", "{}"), "the parameters")
         examples = parse_object(f'{{"": {texts.get("messages", "[]")}}}', "the messages")[""]
-        options = {ours: given[theirs] for ours, theirs in _PARAMETERS.items() if theirs in given}
-        return cls(texts.get("system", ""), tuple(examples or ()), options)
+        return cls(texts.get("system", ""), tuple(examples or ()), given)
 
     def opened(self, messages: Sequence[Any]) -> list[Any]:
         """A conversation's own system prompt takes the place of the preset's."""

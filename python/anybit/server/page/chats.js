@@ -26,10 +26,19 @@ export const savedChats = async () =>
   (await withStore((store) => store.getAll())).sort((a, b) => b.updated - a.updated);
 export const remove = (chat) => withStore((store) => store.delete(chat.id));
 
-export function save(chat) {
+// If another tab has saved this chat since it was read, it goes on under a new id.
+export async function save(chat) {
   const [{ text, files }] = chat.turns;
-  Object.assign(chat, { title: (text.trim() || files[0]?.name || "Chat").slice(0, 80), updated: Date.now() });
-  return withStore((store) => store.put(chat));
+  chat.title = (text.trim() || files[0]?.name || "Chat").slice(0, 80);
+  await withStore((store) => {
+    const reading = store.get(chat.id);
+    reading.onsuccess = () => {
+      if (reading.result && reading.result.updated !== chat.updated) chat.id = newChat().id;
+      chat.updated = Date.now();
+      store.put(chat);
+    };
+    return reading;
+  });
 }
 
 export function messagesOf(turns, system) {
@@ -44,8 +53,8 @@ export function messagesOf(turns, system) {
 }
 
 // `anybit chat` loads its `messages`.
-export function exported({ turns }) {
-  const messages = messagesOf(turns, turns.at(-1).answer?.request?.system);
+export function exported({ turns, system }) {
+  const messages = messagesOf(turns, turns.at(-1).answer?.request?.system ?? system);
   const lean = (key, value) => (key === "scores" ? undefined : value);
   return JSON.stringify({ version: 1, messages, turns }, lean, 1);
 }

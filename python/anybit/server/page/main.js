@@ -37,7 +37,7 @@ async function run(status, work) {
 
 async function listModels() {
   const { models } = await (await ask("api/tags")).json();
-  const names = models.filter((one) => one.capabilities.includes("completion")).map((one) => one.name);
+  const names = models.filter((one) => one.capabilities.includes("tools")).map((one) => one.name);
   const last = localStorage.getItem("anybit.model");
   $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === last)));
   if (!names.length) throw new Error("this server has no model that chats; get one with `anybit pull`");
@@ -56,6 +56,7 @@ async function listChats() {
     return element("li", { ariaCurrent: one.id === chat.id }, ...controls);
   });
   $("chats").replaceChildren(...items);
+  history.replaceState(null, "", chat.turns.length ? `#${chat.id}` : location.pathname);
   $("export").disabled = $("replay").disabled = !chat.turns.length;
 }
 
@@ -72,7 +73,6 @@ function show(next) {
   views = chat.turns.map((turn, i) => (views[i]?.turn === turn ? views[i] : viewOf(turn, i)));
   $("log").replaceChildren(...views.map((view) => view.element));
   $("log").scrollTop = $("log").scrollHeight;
-  history.replaceState(null, "", chat.turns.length ? `#${chat.id}` : location.pathname);
 }
 
 function open(next) {
@@ -97,9 +97,9 @@ function answer(index, turn, unsent = () => {}) {
       if (!turn.answer.content && !turn.answer.reasoning) return;
       $("status").textContent = turn.answer.content ? "Writing…" : "Reasoning…";
       view.showAnswer({ growing: true });
-      if (Date.now() < saved + 2000) return;
+      if (Date.now() < saved + 5000) return;
       saved = Date.now();
-      save(own).catch(() => {}); // The last try tells of it.
+      save(own).then(listChats, () => {}); // The last try tells of it.
     };
     try {
       view.showAnswer({ growing: true });
@@ -120,7 +120,9 @@ function answer(index, turn, unsent = () => {}) {
 function replayTurns(indices) {
   const [own, shown] = [chat, views];
   return run("Replaying…", async (signal) => {
-    for (const index of indices.filter((i) => own.turns[i].answer?.request)) {
+    const seeded = indices.filter((index) => own.turns[index].answer?.request);
+    if (!seeded.length) throw new Error("this chat was saved without its seeds, so it cannot be replayed");
+    for (const index of seeded) {
       shown[index].showVerdict(await replay(own.turns.slice(0, index + 1), signal));
     }
   });
