@@ -1,6 +1,8 @@
 """From the options of `anybit serve` to the models that it offers."""
 
 import argparse
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -19,6 +21,7 @@ from anybit.cli.model_options import (
 from anybit.hub import catalog
 from anybit.system.durations import seconds_in
 from anybit.system.files import expand
+from anybit.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from anybit.host.offers import Offer
@@ -89,6 +92,14 @@ def _offer(args: argparse.Namespace, name: str, adapters: dict[str, str]) -> "Of
     return Offer(model, model, named, load_settings(args))
 
 
+def _ready_tokenizer(model: catalog.Listed) -> Tokenizer:
+    """With its chat template compiled and probed. That takes about as long as the weights do."""
+    tokenizer = Tokenizer(model.path, model.adapter, model.preset)
+    with contextlib.suppress(anybit.Error):
+        tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
+    return tokenizer
+
+
 def _start(
     args: argparse.Namespace,
     cache: anybit.PrefixCache | None,
@@ -98,7 +109,11 @@ def _start(
 ) -> "Service":
     found = {"revision": None, "subfolder": None, "update": False, "adapter": None}
     own = argparse.Namespace(**vars(args) | found | {"model": offer.model, "memory": memory})
-    model = load_model(own, cache, {one.name: str(one.path) for one in offer.adapters})
+    hub.resolve(offer.model)  # It fetches the small files that are missing.
+    with ThreadPoolExecutor(1) as pool:
+        tokenizer = pool.submit(_ready_tokenizer, offer.model)
+        model = load_model(own, cache, {one.name: str(one.path) for one in offer.adapters})
+        model.tokenizer = tokenizer.result()
     return service_of(model, offer.model.name, own, args.queue, shared=shared)
 
 

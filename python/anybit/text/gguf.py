@@ -120,9 +120,8 @@ def _byte_level(file: Path, stored: Json, ids: dict[str, int]) -> tuple[Json, bo
         for pattern in splitting.patterns
     ]
     # llama.cpp puts up with merges of tokens that do not exist, and the library does not.
-    merges = [
-        m for m in stored["merges"] if all(t in ids for t in (*m.split(" "), m.replace(" ", "")))
-    ]
+    has_all = frozenset(ids).issuperset
+    merges = [m for m in stored["merges"] if m.replace(" ", "") in ids and has_all(m.split(" "))]
     content = {
         "normalizer": {"type": "NFC"} if stored.get("normalizer.nfc") else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
