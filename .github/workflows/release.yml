@@ -13,7 +13,7 @@ jobs:
     strategy:
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
-        python: ["3.10", "3.11", "3.12", "3.13", "3.14"]
+        python: ["3.10", "3.11", "3.12"] # The last serves all later versions.
     runs-on: ${{ matrix.runner }}
     container: debian:12
     timeout-minutes: 60
@@ -21,12 +21,12 @@ jobs:
       - run: apt-get update && apt-get install -y make git
       - uses: actions/checkout@v5
       - run: make wheel WHEEL_PYTHON=${{ matrix.python }}
-      - if: matrix.python == '3.11' # Debian's own.
+      - if: matrix.python == '3.12'
         run: make test-packages
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.runner }}-${{ matrix.python }}
-          path: build/dist/${{ matrix.python == '3.11' && '*' || '*.whl' }}
+          path: build/dist/${{ matrix.python == '3.12' && '*' || '*.whl' }}
 
   draft:
     needs: packages

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 import anybit
+from anybit.host.budget import Budget
 from anybit.host.offers import Offer, Offers
-from anybit.host.scheduler import Budget, Scheduler
+from anybit.host.scheduler import Scheduler
 from anybit.host.service import Service
 from anybit.hub import catalog
 from anybit.protocols.chat import ChatCompletion

@@ -119,8 +119,9 @@ def _start(
 
 def host_models(args: argparse.Namespace) -> tuple["Scheduler", list[str]]:
     """And notes. A single model is loaded at once; of several, one that fails harms no other."""
+    from anybit.host.budget import Budget
     from anybit.host.offers import Offers
-    from anybit.host.scheduler import Budget, Scheduler
+    from anybit.host.scheduler import Scheduler
 
     _check(args)
     set_threads(args)

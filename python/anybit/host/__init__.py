@@ -1,6 +1,7 @@
 """The models behind a server. Nothing here knows HTTP.
 
 offers.py     which model a request's name stands for
-scheduler.py  which of them are loaded, within one memory budget
+budget.py     how much memory each is given
+scheduler.py  which of them are loaded
 service.py    one loaded model, and the requests that it answers
 """

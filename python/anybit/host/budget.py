@@ -1,0 +1,36 @@
+"""How much of a server's memory a model is given."""
+
+from dataclasses import dataclass
+
+from anybit.host.offers import Offer
+from anybit.protocols.errors import Refusal
+from anybit.system.terminal import format_bytes
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int
+    #: Whether the owner has given the total. If not, a larger model is tried by itself.
+    is_stated: bool = False
+    #: For each model's keys and values.
+    each: int | None = None
+
+    def share(self, offer: Offer) -> tuple[int, int | None]:
+        """All that the model is counted as, and the part of that for its keys and values."""
+        report = offer.report
+        # The second term is for a pass through the model, and the third for tokenizer and logits.
+        fixed = report["weight_bytes"] + 2**26 + 1024 * report["vocab_size"]
+        fixed += 2 * report["fixed_state_bytes"] + sum(one.size for one in offer.adapters)
+        per_token = report["state_bytes_per_token"] * (report["task"] == "generation")
+        whole = per_token * (report["context_length"] + 32)
+        state = (self.each if whole else 0) or min(whole, self.total // 4, self.total - fixed)
+        if fixed + max(state, min(whole, 1024 * per_token)) <= self.total:
+            return fixed + state, state or None
+        if self.is_stated:
+            raise Refusal(
+                400,
+                f"{offer.name} needs {format_bytes(fixed + (self.each or 1024 * per_token))} of "
+                f"memory, and --total-memory is {format_bytes(self.total)}",
+                "model",
+            )
+        return self.total, self.each
