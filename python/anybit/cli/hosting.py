@@ -21,6 +21,7 @@ from anybit.cli.model_options import (
 from anybit.hub import catalog
 from anybit.system.durations import seconds_in
 from anybit.system.files import expand
+from anybit.system.process_memory import release_freed_memory
 from anybit.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -114,6 +115,7 @@ def _start(
         tokenizer = pool.submit(_ready_tokenizer, offer.model)
         model = load_model(own, cache, {one.name: str(one.path) for one in offer.adapters})
         model.tokenizer = tokenizer.result()
+    release_freed_memory()
     return service_of(model, offer.model.name, own, args.queue, shared=shared)
 
 

@@ -21,6 +21,7 @@ from anybit.host.service import Service, Shared
 from anybit.protocols.errors import Refusal, refusal_for
 from anybit.protocols.fields import ForModel
 from anybit.protocols.memory import Store
+from anybit.system.process_memory import release_freed_memory
 from anybit.text.sentence_settings import read_settings
 
 #: Loads a model, with so many bytes for its keys and values, or with the engine's default.
@@ -135,7 +136,7 @@ class Scheduler:
             if model() is None:
                 break
             gc.collect()
-        _core.clear_cache()
+        release_freed_memory()
         self.loaded.remove(slot)
         self._notify()
 

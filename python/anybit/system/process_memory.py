@@ -7,6 +7,8 @@ from pathlib import Path
 
 from anybit import _core
 
+_M_TRIM_THRESHOLD = -1
+
 
 def peak_resident_bytes() -> int:
     status = Path("/proc/self/status")
@@ -19,3 +21,16 @@ def peak_resident_bytes() -> int:
 
 def memory_figures() -> dict[str, int]:
     return {"peak_memory": peak_resident_bytes(), "peak_tensor_memory": _core.get_peak_memory()}
+
+
+def release_freed_memory() -> None:
+    """Gives the system what is no longer used.
+
+    glibc would keep a tokenizer's small blocks, and up to 64 MB at the top of each thread's heap.
+    """
+    import ctypes
+
+    _core.clear_cache()
+    if hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.mallopt(_M_TRIM_THRESHOLD, 2**20)
+        library.malloc_trim(0)
