@@ -14,8 +14,8 @@ from seeded import train
 from serving import CHAT, HI, connection, serve
 from shelves import as_gguf, into_ollama, saying
 
-#: Each of these models is counted as about 69 MB.
-ROOM_FOR_TWO = ("--memory", "1MB", "--total-memory", "150MB")
+#: Each of these models is counted as about 69 MB, and the server as 100.
+ROOM_FOR_TWO = ("--memory", "1MB", "--total-memory", "250MB")
 KEY = {"x-api-key": "key"}
 
 
@@ -67,7 +67,7 @@ def test_a_stream_that_waits_hears_of_it_and_blocks_nothing_once_it_has_left(thr
     a, b, _ = three
     endless = {"model": a, "messages": [{"role": "user", "content": "2"}]}
     with (
-        serve([*three, tiny], "--total-memory", "200MB") as server,
+        serve([*three, tiny], "--total-memory", "300MB") as server,
         connection(server, endless),
     ):
         server.wait_until(running=1)

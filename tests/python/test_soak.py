@@ -16,7 +16,8 @@ from serving import connection, serve
 pytestmark = [pytest.mark.slow, pytest.mark.only_on("linux")]
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-BUDGET = 930 * 10**6
+#: The two largest count as 927 MB, the three smallest as 955, and the server as 100.
+BUDGET = 1030 * 10**6
 SECONDS = float(os.environ.get("SOAK_MINUTES", "20")) * 60
 
 

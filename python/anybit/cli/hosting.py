@@ -49,7 +49,7 @@ def add_hosting_arguments(parser: argparse.ArgumentParser) -> None:
         "--total-memory",
         type=size_argument,
         metavar="SIZE",
-        help="for all loaded models, with their keys and values (default: 3/4 of the memory)",
+        help="for the server and all its loaded models (default: 3/4 of the memory)",
     )
     group.add_argument(
         "--keep-alive",

@@ -6,6 +6,9 @@ from anybit.host.offers import Offer
 from anybit.protocols.errors import Refusal
 from anybit.system.terminal import format_bytes
 
+#: For Python, the requests, and a model's passing needs while it loads.
+_SERVER_BYTES = 100 * 10**6
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -15,6 +18,10 @@ class Budget:
     #: For each model's keys and values.
     each: int | None = None
 
+    @property
+    def for_models(self) -> int:
+        return self.total - _SERVER_BYTES
+
     def share(self, offer: Offer) -> tuple[int, int | None]:
         """All that the model is counted as, and the part of that for its keys and values."""
         report = offer.report
@@ -23,14 +30,15 @@ class Budget:
         fixed += 2 * report["fixed_state_bytes"] + sum(one.size for one in offer.adapters)
         per_token = report["state_bytes_per_token"] * (report["task"] == "generation")
         whole = per_token * (report["context_length"] + 32)
-        state = (self.each if whole else 0) or min(whole, self.total // 4, self.total - fixed)
-        if fixed + max(state, min(whole, 1024 * per_token)) <= self.total:
+        state = (self.each if whole else 0) or min(whole, self.total // 4, self.for_models - fixed)
+        if fixed + max(state, min(whole, 1024 * per_token)) <= self.for_models:
             return fixed + state, state or None
         if self.is_stated:
+            least = _SERVER_BYTES + fixed + (self.each or 1024 * per_token)
             raise Refusal(
                 400,
-                f"{offer.name} needs {format_bytes(fixed + (self.each or 1024 * per_token))} of "
-                f"memory, and --total-memory is {format_bytes(self.total)}",
+                f"{offer.name} needs {format_bytes(least)} of memory with the server, "
+                f"and --total-memory is {format_bytes(self.total)}",
                 "model",
             )
-        return self.total, self.each
+        return self.for_models, self.each

@@ -141,7 +141,7 @@ class Scheduler:
         self._notify()
 
     def _room(self, slots: Iterable[Slot]) -> int:
-        return self.budget.total - sum(slot.bytes for slot in slots)
+        return self.budget.for_models - sum(slot.bytes for slot in slots)
 
     def _in_the_way(self, needed: int) -> list[Slot]:
         """Idle models go first, and of those the one that was used longest ago."""
@@ -196,7 +196,7 @@ class Scheduler:
             except MemoryError:  # As on a GPU, whose memory the budget does not know.
                 if not self.loaded:
                     raise
-                await self._start_within(slot, self.budget.total)
+                await self._start_within(slot, self.budget.for_models)
         except Exception as error:
             known = refusal_for(error) or Refusal(400, str(error))
             status = 503 if known.status == 503 else 400
