@@ -19,14 +19,14 @@ def file_argument(name: str) -> Path | None:
     return None if name in ("-", "/dev/stdin") else expand(name)
 
 
-def add_file_argument(parser: argparse.ArgumentParser, where: str) -> None:
+def add_file_argument(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument(
         "--file",
         type=file_argument,
         action="append",
         default=[],
         metavar="PATH",
-        help=f"put this text or PDF file before {where}; - is standard input; may be repeated",
+        help=f"{meaning}; - is standard input; may be repeated",
     )
 
 

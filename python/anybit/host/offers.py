@@ -136,9 +136,9 @@ class Offers:
 
     def _as_it_is_now(self, offer: Offer) -> Offer:
         """A server of one model never changes it for another."""
-        with contextlib.suppress(OSError):
-            now = catalog.listed(offer.name, offer.model.path)
-            if not self.is_single and offer.model.source == "given":
+        if not self.is_single and offer.model.source == "given":
+            with contextlib.suppress(OSError):
+                now = catalog.listed(offer.name, offer.model.path)
                 model = replace(now, adapter=offer.model.adapter)
                 return replace(offer, named=model, model=model)
         return offer

@@ -81,7 +81,7 @@ class Scheduler:
         self._changed = asyncio.Event()
         self._unloading: set[asyncio.Future[None]] = set()
 
-    def load_at_once(self, offer: Offer) -> Service:
+    def load_at_once(self, offer: Offer) -> None:
         """Before the loop runs."""
         service = self._start(
             offer, self._share(offer)[1] if not offer.fault else None, self.shared
@@ -89,7 +89,6 @@ class Scheduler:
         slot = Slot(offer, *self._share(offer), self._keep_alive, service)
         self._taking[_key(offer)] = slot
         self.loaded.append(slot)
-        return service
 
     def _share(self, offer: Offer) -> tuple[int, int | None]:
         """A model that has the server to itself gets an engine's usual budget."""

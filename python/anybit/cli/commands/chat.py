@@ -34,7 +34,9 @@ _WITH_FILE = ("/file", "/save", "/load")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    documents.add_file_argument(parser, "a conversation's first message")
+    documents.add_file_argument(
+        parser, "put this text or PDF file before a conversation's first message"
+    )
     add_generation_arguments(parser, once=False)
     add_cache_arguments(parser)
 

@@ -4,7 +4,7 @@ import argparse
 import json
 
 import anybit
-from anybit.cli.documents import file_argument, read_documents
+from anybit.cli.documents import add_file_argument, read_documents
 from anybit.cli.model_options import add_model_arguments, between, load_model
 from anybit.system.terminal import say
 
@@ -12,14 +12,7 @@ from anybit.system.terminal import say
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("texts", nargs="*", metavar="TEXT", help="each gives one vector")
-    parser.add_argument(
-        "--file",
-        type=file_argument,
-        action="append",
-        default=[],
-        metavar="PATH",
-        help="one more text, after the others; - is standard input; may be repeated",
-    )
+    add_file_argument(parser, "one more text, after the others")
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", metavar="TEXT", help="put this before each text")
     prompt.add_argument("--prompt-name", metavar="NAME", help="or the model's own, such as query")

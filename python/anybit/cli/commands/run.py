@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the text, or - to read standard input; optional with --file",
     )
     prompt.required = False  # With nargs="?", it could not follow an option.
-    documents.add_file_argument(parser, "the prompt")
+    documents.add_file_argument(parser, "put this text or PDF file before the prompt")
     add_generation_arguments(parser, once=True)
     add_cache_arguments(parser)
 
