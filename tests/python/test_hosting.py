@@ -156,6 +156,9 @@ def test_one_model_takes_any_name_but_anothers(three, tiny, tmp_path):
     into_ollama(tmp_path / "ollama", "mario:latest", model=weights, system=b"Mario")
     with serve("other:1b", OLLAMA_MODELS=str(tmp_path / "ollama")) as server:
         assert refusal(server, "mario")[0] == 404
+    adapter = ("--adapter", train(tiny, tmp_path / "lora", target_modules=["down_proj"]))
+    with serve(["mario", three[0]], *adapter, OLLAMA_MODELS=str(tmp_path / "ollama")) as server:
+        assert server.prompt(HI | {"model": "mario"}) == "Mario|1|"
 
 
 def test_adapters_come_without_a_restart(tiny, tmp_path):

@@ -139,7 +139,7 @@ class Offers:
         if not self.is_single and offer.model.source == "given":
             with contextlib.suppress(OSError):
                 now = catalog.listed(offer.name, offer.model.path)
-                model = replace(now, adapter=offer.model.adapter)
+                model = replace(now, adapter=offer.model.adapter, preset=offer.model.preset)
                 return replace(offer, named=model, model=model)
         return offer
 
