@@ -94,11 +94,8 @@ def measure(engine: Engine, prompt_tokens: int, new_tokens: int) -> dict[str, fl
         engine.feed([token])
     end = time.perf_counter()
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return {
-        "prefill": prompt_tokens / (middle - start),
-        "decode": new_tokens / (end - middle),
-        "memory": int(peak) * 1024 / 1e6,
-    }
+    decode = {"decode": new_tokens / (end - middle)} if new_tokens else {}
+    return {"prefill": prompt_tokens / (middle - start), **decode, "memory": int(peak) * 1024 / 1e6}
 
 
 def time_step(engine: Engine, rows: int, steps: int = 4) -> float:

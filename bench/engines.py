@@ -2,21 +2,21 @@
 
 import json
 import os
-import shlex
-import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from anybit import _core
+from comparison import Ratio
+from llama_bench import LlamaBench, Timer
 from worker import Worker
 
-#: Times a prompt of so many tokens, and then so many new ones.
-Timer = Callable[[int, int], dict[str, float]]
 Samples = dict[str, list[float]]
+_SPEEDS = ("prefill", "decode")
+_FEWEST_ROUNDS = 3
+_MARGIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,52 +38,10 @@ class Engine:
         return Worker("engine_worker.py", *arguments, env=os.environ | chosen)
 
     @contextmanager
-    def start(self, threads: int, context: int) -> Iterator[Timer]:
-        with self.worker(threads, context) as worker:
-            worker.ask(16, 4)  # Waits for the load, and warms up.
-            yield worker.ask
-
-
-@cache
-def _takes_depth(command: str) -> bool:
-    """llama.cpp has `-d` for generating after a prompt, and ik_llama.cpp `-gp`."""
-    usage = subprocess.run([*shlex.split(command), "--help"], capture_output=True, check=False)
-    return b"--n-depth" in usage.stdout
-
-
-@dataclass(frozen=True)
-class LlamaBench:
-    """Any build of `llama-bench`, with its options. It loads the model anew for each round."""
-
-    command: str
-    model: Path
-
-    def runs(self) -> bool:
-        """Whether it takes the model."""
-        words = [*shlex.split(self.command), "-m", str(self.model), "-p", "0", "-n", "1", "-r", "1"]
-        return subprocess.run(words, capture_output=True, check=False).returncode == 0
-
-    def start(self, threads: int, _context: int) -> AbstractContextManager[Timer]:
-        def speeds(*options: object) -> list[float]:
-            words = map(str, ["-m", self.model, "-t", threads, "-o", "json", *options])
-            ran = subprocess.run(
-                [*shlex.split(self.command), *words], capture_output=True, text=True, check=False
-            )
-            if ran.returncode != 0:
-                raise SystemExit(f"{self.command} failed on {self.model}:\n{ran.stderr[-2000:]}")
-            return [test["samples_ts"][-1] for test in json.loads(ran.stdout)]
-
-        def time(prompt: int, new: int) -> dict[str, float]:
-            if prompt <= 512:  # The first run warms up. It generates with no prompt before.
-                prefill, decode = speeds("-p", prompt, "-n", new, "-r", 2)
-            else:
-                (prefill,) = speeds("-p", prompt, "-n", 0, "-r", 1)
-                depth = ["-n", new, "-d", prompt]
-                after = depth if _takes_depth(self.command) else ["-n", 0, "-gp", f"{prompt},{new}"]
-                (decode,) = speeds("-p", 0, *after, "-r", 1)
-            return {"prefill": prefill, "decode": decode}
-
-        return nullcontext(time)
+    def start(self, threads: int, prompt: int, new: int) -> Iterator[Timer]:
+        with self.worker(threads, prompt + new) as worker:
+            worker.ask(min(prompt, 256), min(new, 4))  # Waits for the load, and warms up.
+            yield lambda: worker.ask(prompt, new)
 
 
 @dataclass(frozen=True)
@@ -92,26 +50,56 @@ class MemoryRead:
 
     model: Path
 
-    def start(self, _threads: int, _context: int) -> AbstractContextManager[Timer]:
+    def start(self, _threads: int, _prompt: int, _new: int) -> AbstractContextManager[Timer]:
         size = self.model.stat().st_size
-        return nullcontext(lambda *_: {"decode": _core.measure_cpu_limits()["read"] / size})
+        return nullcontext(lambda: {"decode": _core.measure_cpu_limits()["read"] / size})
 
 
 Engines = dict[str, Engine | LlamaBench | MemoryRead]
 
 
+def _ratios(above: Samples, below: Samples) -> dict[str, Ratio]:
+    return {work: Ratio.of(above[work], below[work]) for work in {*_SPEEDS} & {*above} & {*below}}
+
+
+def _is_beaten(own: Samples, others: list[Samples]) -> bool:
+    """Whether, in each work, one of the others is surely faster."""
+    ratios = [ratio for other in others for ratio in _ratios(other, own).items()]
+    lost = {work for work, (value, margin) in ratios if value > 1 + margin}
+    return lost == {*_SPEEDS} & {*own}
+
+
 def measure(
-    engines: Engines, threads: int, tokens: tuple[int, int], rounds: int
+    engines: Engines,
+    threads: int,
+    tokens: tuple[int, int],
+    rounds: int,
+    peers: Engines | None = None,
 ) -> dict[str, Samples]:
-    """By the engines' names. `tokens` are the prompt's and the new."""
-    samples: dict[str, Samples] = {name: {} for name in engines}
+    """By the engines' and the peers' names. `tokens` are the prompt's and the new.
+
+    It ends before the last of the `rounds` once the first engine's ratio to each of the others is
+    known within 5%. Only the best peers count, so one that is beaten takes no further turns.
+    """
+    running = engines | (peers or {})
+    samples: dict[str, Samples] = {name: {} for name in running}
+    first = samples[next(iter(engines))]
     with ExitStack() as stack:
         timers = {
-            name: stack.enter_context(engine.start(threads, sum(tokens)))
-            for name, engine in engines.items()
+            name: stack.enter_context(engine.start(threads, *tokens))
+            for name, engine in running.items()
         }
-        for _ in range(rounds):
+        for done in range(1, rounds + 1):
             for name, timer in timers.items():
-                for work, value in timer(*tokens).items():
+                for work, value in timer().items():
                     samples[name].setdefault(work, []).append(value)
+            if done < _FEWEST_ROUNDS:
+                continue
+            rivals = [name for name in timers if name not in engines]
+            for name in rivals:
+                if _is_beaten(samples[name], [samples[other] for other in rivals]):
+                    del timers[name]
+            ratios = [ratio for name in timers for ratio in _ratios(first, samples[name]).values()]
+            if all(ratio.margin <= _MARGIN for ratio in ratios):
+                break
     return samples

@@ -9,7 +9,7 @@ import numpy as np
 import models
 import shapes
 from comparison import Comparison
-from engines import Engine, measure
+from engines import Engine, Engines, measure
 from settings import Settings
 
 #: The metadata, and the tensors' shapes by name.
@@ -136,15 +136,18 @@ def _write(path: Path, architecture: str, layout: Layout, donor: Path) -> None:
 
 
 def comparisons(settings: Settings) -> Iterator[Comparison]:
-    donors = models.seeded_files(shapes.LLAMA_1B, ["Q4_0", "Q4_K_M"])
+    donors = models.seeded_files(shapes.LLAMA_1B, [*settings.types] or ["Q4_0", "Q4_K_M"])
     for name, (architecture, layout) in FAMILIES.items():
         for kind, donor in donors.items():
             path = models.WEIGHTS / f"{name}-{kind.removesuffix('_M')}.gguf"
             if not path.exists():
                 _write(path.with_suffix(".tmp"), architecture, layout(), donor)
                 path.with_suffix(".tmp").rename(path)
-            engines = {"anybit": Engine.anybit(path), **models.peers_on(settings, path)}
-            peers = measure(engines, settings.threads, (256, 32), rounds=3 if settings.short else 5)
+            engines: Engines = {"anybit": Engine.anybit(path)}
+            rivals = models.peers_on(settings, path)
+            peers = measure(engines, settings.threads, (256, 32), settings.rounds, rivals)
             ours = peers.pop("anybit")
-            for work, target in (("prefill", 1.2), ("decode", 1.1)):
+            for work, target in (("prefill", models.prefill_target(2.2)), ("decode", 1.3)):
                 yield models.beside_best(ours, peers, work, f"{work}, {path.stem}", target)
+            if layout is _mixture and not settings.short:
+                yield models.prefill_of(settings, path, 2048, 2.2)

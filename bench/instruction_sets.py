@@ -34,5 +34,5 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
         for work in ("decode", "prefill"):
             for comparison in beside_lesser(samples, work, kind):
                 yield comparison
-                if comparison.ratio < LEVEL:
+                if comparison.ratio.value < LEVEL:
                     print(f"SLOWER THAN A LESSER INSTRUCTION SET: {comparison.name}")

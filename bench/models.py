@@ -1,13 +1,14 @@
 """Whole models: anybit beside llama.cpp and its forks, on the very same GGUF files."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 import anybit
 from comparison import Comparison
-from engines import Engine, Engines, LlamaBench, MemoryRead, Samples, measure
+from engines import Engine, Engines, MemoryRead, Samples, measure
 from gguf_writing import gguf_files
+from llama_bench import LlamaBench
 from settings import Settings
 from shapes import LLAMA_1B, SMOLLM2_135M, Shape, checkpoint, seeded_weights
 
@@ -27,27 +28,32 @@ def peers_on(settings: Settings, file: Path) -> Engines:
 def beside_best(
     ours: Samples, peers: dict[str, Samples], work: str, name: str, target: float
 ) -> Comparison:
-    pick, unit = (min, "MB") if work == "memory" else (max, "tokens/s")
-    _, best = pick((median(theirs[work]), peer) for peer, theirs in peers.items() if work in theirs)
-    return Comparison(name, best, unit, ours[work], peers[best][work], target)
+    unit = "MB" if work == "memory" else "tokens/s"
+    each = [
+        Comparison(name, peer, unit, ours[work], theirs[work], target)
+        for peer, theirs in peers.items()
+        if work in theirs
+    ]
+    return min(each, key=lambda comparison: comparison.ratio.value)
+
+
+def prefill_target(with_more_than_avx2: float) -> float:
+    return 1.6 if anybit.cpu_targets()[0] == "AVX2" else with_more_than_avx2
 
 
 def _on_file(settings: Settings, shape: Shape, kind: str, file: Path) -> Iterator[Comparison]:
     engines: Engines = {"anybit": Engine.anybit(file), "read": MemoryRead(file)}
     if kind == "Q4_0":
         engines["nf4"] = Engine.anybit(checkpoint(shape, WEIGHTS), quant="nf4")
-    engines |= peers_on(settings, file)
-    peers = measure(engines, settings.threads, (256, 32), rounds=3 if settings.short else 7)
+    peers = measure(engines, settings.threads, (256, 32), settings.rounds, peers_on(settings, file))
     ours, read, nf4 = peers.pop("anybit"), peers.pop("read"), peers.pop("nf4", None)
 
     name = f"{shape.name} {kind}"
-    in_16_bits = kind == "IQ4_NL" and anybit.cpu_targets()[0] in ("AVX2", "AVX3")
-    yield beside_best(
-        ours, peers, "prefill", f"prefill of 256, {name}", 1.15 if in_16_bits else 1.4
-    )
-    yield beside_best(ours, peers, "decode", f"decode, {name}", 1.15)
+    target = prefill_target(2.3 if kind == "Q4_0" else 2)
+    yield beside_best(ours, peers, "prefill", f"prefill of 256, {name}", target)
+    yield beside_best(ours, peers, "decode", f"decode, {name}", 1.3)
     if shape is LLAMA_1B:  # A cache may hold much of the other.
-        yield beside_best(ours, {"the memory's read": read}, "decode", f"decode, {name}", 0.85)
+        yield beside_best(ours, {"the memory's read": read}, "decode", f"decode, {name}", 0.92)
         yield beside_best(ours, peers, "memory", f"peak memory, {name}", 1)
     if nf4:
         yield beside_best(nf4, peers, "prefill", f"prefill of 256, NF4 beside {name}", 1)
@@ -57,7 +63,7 @@ def _on_file(settings: Settings, shape: Shape, kind: str, file: Path) -> Iterato
 def comparisons(settings: Settings) -> Iterator[Comparison]:
     for shape in (SMOLLM2_135M, LLAMA_1B):
         formats = ["Q4_0", "Q8_0"] if settings.short and shape is LLAMA_1B else FORMATS
-        for kind, file in seeded_files(shape, formats).items():
+        for kind, file in seeded_files(shape, [*settings.types] or formats).items():
             yield from _on_file(settings, shape, kind, file)
 
 
@@ -65,12 +71,40 @@ def long_comparisons(settings: Settings) -> Iterator[Comparison]:
     for shape in (SMOLLM2_135M, LLAMA_1B):
         file = seeded_files(shape, ["Q4_0"])["Q4_0"]
         engines: Engines = {"anybit": Engine.anybit(file), "bytes": Engine.anybit(file, kv_bits=8)}
-        peers = measure(engines | peers_on(settings, file), settings.threads, (4000, 32), rounds=3)
+        peers = measure(
+            engines, settings.threads, (4000, 32), settings.rounds, peers_on(settings, file)
+        )
         ours, in_bytes = peers.pop("anybit"), peers.pop("bytes")
         for work, label in (("prefill", "prefill of 4,000"), ("decode", "decode at 4,000")):
             name = f"{label}, {shape.name} Q4_0"
             yield beside_best(ours, peers, work, name, 1.3)
             yield beside_best(in_bytes, {"a KV cache in f16": ours}, work, f"{name}, 8-bit KV", 0.9)
+
+
+def prefill_of(settings: Settings, file: Path, tokens: int, target: float) -> Comparison:
+    engines: Engines = {"anybit": Engine.anybit(file)}
+    peers = measure(
+        engines, settings.threads, (tokens, 0), settings.rounds, peers_on(settings, file)
+    )
+    name = f"prefill of {tokens:,}, {file.stem}"
+    return beside_best(peers.pop("anybit"), peers, "prefill", name, prefill_target(target))
+
+
+def agent_comparisons(settings: Settings) -> Iterator[Comparison]:
+    """A prompt as long as a coding agent's."""
+    shape = replace(SMOLLM2_135M, name="SmolLM2-135M-long", context=16384)
+    yield prefill_of(settings, seeded_files(shape, ["Q4_0"])["Q4_0"], shape.context, 2)
+
+
+def thread_comparisons(settings: Settings) -> Iterator[Comparison]:
+    """From one thread to all, in powers of two."""
+    file = seeded_files(LLAMA_1B, ["Q4_K_M"])["Q4_K_M"]
+    for threads in sorted({min(2**i, settings.threads) for i in range(12)}):
+        engines: Engines = {"anybit": Engine.anybit(file)}
+        peers = measure(engines, threads, (256, 32), settings.rounds, peers_on(settings, file))
+        ours = peers.pop("anybit")
+        for work, target in (("prefill", prefill_target(2)), ("decode", 1.3)):
+            yield beside_best(ours, peers, work, f"{work} on {threads}, {file.stem}", target)
 
 
 def row_comparisons(settings: Settings) -> Iterator[Comparison]:

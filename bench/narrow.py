@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import models
 from comparison import Comparison
-from engines import Engine, Engines, LlamaBench, measure
+from engines import Engine, Engines, measure
 from gguf_writing import write_in_one_type
+from llama_bench import LlamaBench
 from settings import Settings
 from shapes import LLAMA_1B
 
@@ -23,10 +24,10 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
         write_in_one_type(LLAMA_1B, name, path)
         os.sync()  # Or the system would write it to disk meanwhile.
         benches = {peer: LlamaBench(line, path) for peer, line in settings.llama_benches.items()}
-        engines: Engines = {peer: bench for peer, bench in benches.items() if bench.runs()}
-        engines = engines or {"llama.cpp": Engine("llama.cpp", path)}
-        engines["anybit"] = Engine.anybit(path)
-        peers = measure(engines, settings.threads, (256, 32), rounds=1 if settings.short else 3)
+        rivals: Engines = {peer: bench for peer, bench in benches.items() if bench.runs()}
+        rivals = rivals or {"llama.cpp": Engine("llama.cpp", path)}
+        engines: Engines = {"anybit": Engine.anybit(path)}
+        peers = measure(engines, settings.threads, (256, 32), settings.rounds, rivals)
         ours = peers.pop("anybit")
         path.unlink()
         for work, label, target in (("prefill", "prefill of 256", 1.3), ("decode", "decode", 1.1)):

@@ -28,6 +28,8 @@ from settings import Settings
 SUITES = {
     "models": models.comparisons,
     "long": models.long_comparisons,
+    "agent": models.agent_comparisons,
+    "threads": models.thread_comparisons,
     "rows": models.row_comparisons,
     "serving": serving.comparisons,
     "families": families.comparisons,
@@ -83,7 +85,7 @@ def main() -> None:
         "--type",
         action="append",
         default=[],
-        help="a type of GGUF for the suite narrow; default: all",
+        help="a type of GGUF for the suites models, families and narrow; default: all",
     )
     args = parser.parse_args()
     settings = Settings(
@@ -116,7 +118,8 @@ def main() -> None:
             continue
         for comparison in SUITES[suite](settings):
             print(comparison, flush=True)
-            results.append(asdict(comparison) | {"ratio": comparison.ratio, "suite": suite})
+            ratio, margin = comparison.ratio
+            results.append(asdict(comparison) | {"ratio": ratio, "margin": margin, "suite": suite})
     rows = [asdict(row) for row in table]
     before = json.loads(REPORT.read_text()) if args.suite and REPORT.exists() else {}
     # The suites that did not run keep their results, if those are of this machine and version.

@@ -11,5 +11,10 @@ class Settings:
     batched_benches: dict[str, str]
     #: Fewer files and fewer rounds.
     short: bool
-    #: For the suite `narrow`, only these.
+    #: For the suites `models`, `families` and `narrow`, only these.
     types: tuple[str, ...] = ()
+
+    @property
+    def rounds(self) -> int:
+        """The most that a whole model takes beside its peers."""
+        return 3 if self.short else 30
