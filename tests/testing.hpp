@@ -12,6 +12,7 @@
 #include <random>
 
 #include "anybit/anybit.hpp"
+#include "core/temporary_folder.hpp"
 
 // GCC and Clang say so in different ways.
 #ifndef __has_feature
@@ -134,29 +135,5 @@ class ForkJoins final : public Scheduler {
 };
 
 inline bool has_simd() { return cpu_targets().front() != "none"; }
-
-class TemporaryFolder {
- public:
-  TemporaryFolder() {
-    std::string pattern = (std::filesystem::temp_directory_path() / "anybit-XXXXXX").string();
-    if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot make " + pattern);
-    path_ = pattern;
-  }
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
-
-  const std::filesystem::path& path() const { return path_; }
-  std::filesystem::path write(const std::string& name, const std::string& content) const {
-    std::filesystem::path file = path_ / name;
-    std::filesystem::create_directories(file.parent_path());
-    std::ofstream(file, std::ios::binary) << content;
-    return file;
-  }
-
- private:
-  std::filesystem::path path_;
-};
 
 }  // namespace anybit

@@ -9,7 +9,7 @@
 namespace {
 
 constexpr std::string_view kUsage =
-    "usage: anybit-check BACKEND_OR_PATH [--op NAME]... [--seed N] [--time]\n"
+    "usage: anybit-check [BACKEND_OR_PATH] [--op NAME]... [--seed N] [--time]\n"
     "       anybit-check --list\n";
 
 int run(std::span<char*> arguments) {
@@ -35,9 +35,10 @@ int run(std::span<char*> arguments) {
       backend = word;
     }
   }
-  if (!understood || backend.empty()) return std::cerr << kUsage, 2;
+  if (!understood) return std::cerr << kUsage, 2;
 
-  const anybit::CheckReport report = anybit::check_backend(backend, options, time);
+  const anybit::CheckReport report =
+      anybit::check_backend(backend.empty() ? "cpu" : backend, options, time);
   std::cout << to_string(report) << '\n';
   return report.ok() ? 0 : 1;
 }

@@ -23,7 +23,7 @@ struct CheckReport {
   std::string runtime;
   std::vector<OpConformance> ops;
   std::vector<Timing> timings;
-  /// After a GPU's whole check, a sentence on whether it has earned the default.
+  /// A sentence on whether a GPU has earned the default, or the CPU gives the recorded bits.
   std::string verdict;
 
   /// No case failed, and at least one ran.
@@ -33,6 +33,7 @@ struct CheckReport {
 /// A path is what has a slash or a dot. With `time`, the large products that
 /// it supports are also timed beside `cpu`, unless a case has failed. A GPU's check of all ops is
 /// always timed, and its result is remembered: a GPU that passes and is faster becomes the default.
+/// `cpu` is also held to the digests that every CPU must give, which count as the op "digests".
 CheckReport check_backend(std::string_view name_or_path, const ConformanceOptions& options = {},
                           bool time = false);
 

@@ -130,6 +130,7 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("context_length", [](Self self) { return self.info().context_length; })
       .def_prop_ro("end_tokens", [](Self self) { return self.info().end_tokens; })
       .def_prop_ro("identity", [](Self self) { return self.info().identity.hex(); })
+      .def_prop_ro("cache_key", [](Self self) { return self.info().cache_key.digest.hex(); })
       .def_prop_ro("already_quantized", [](Self self) { return self.info().already_quantized; })
       .def_prop_ro("weights_per_token", [](Self self) { return self.info().weights_per_token; })
       .def_prop_ro("task", [](Self self) { return to_string(self.info().task); })

@@ -9,6 +9,7 @@
 #include "anybit/backends/plugins.hpp"
 #include "anybit/ops/attributes.hpp"
 #include "anybit/timing.hpp"
+#include "api/digests.hpp"
 #include "core/text.hpp"
 
 namespace anybit {
@@ -96,6 +97,22 @@ std::string judge(const Backend& backend, const CheckReport& report) {
                       " is faster than the CPU, but that cannot be written to the cache's folder");
 }
 
+/// Holds this machine to the bits that all others give.
+void check_digests(const Backend& backend, CheckReport& report) {
+  if (!has_recorded_digests(backend)) {
+    report.verdict = concat(backend.runtime(),
+                            " has bits of its own, so no digests were compared. "
+                            "The recorded ones are those of cpu, with AVX2 or on 64-bit Arm");
+    return;
+  }
+  std::vector<DigestRow> rows = digest_results(host_registry());
+  rows.push_back(digest_quantized_files());
+  report.ops.push_back(compare_with_record(rows));
+  report.verdict = report.ops.back().failures.empty()
+                       ? "This machine gives the same bits as every other CPU"
+                       : "This machine does not give the bits that other CPUs do";
+}
+
 }  // namespace
 
 bool CheckReport::ok() const {
@@ -107,6 +124,7 @@ CheckReport check_backend(std::string_view name_or_path, const ConformanceOption
                           bool time) {
   const std::shared_ptr<Backend> backend = find_backend(name_or_path);
   ConformanceOptions tensor_options = options;
+  const bool digests_named = std::erase(tensor_options.ops, "digests") != 0;
   const bool tokens_named = std::erase_if(tensor_options.ops, [](const std::string& op) {
                               return std::holds_alternative<ops::NextToken>(ops::parse(op));
                             }) != 0;
@@ -115,6 +133,8 @@ CheckReport check_backend(std::string_view name_or_path, const ConformanceOption
     report.ops = check_conformance(*backend, *make_reference_backend(), tensor_options);
   if (tokens_named || (options.ops.empty() && backend->capabilities().token))
     report.ops.push_back(check_token_conformance(*backend, options));
+  if (digests_named || (options.ops.empty() && backend->name() == "cpu"))
+    check_digests(*backend, report);
   const bool may_earn = backend->capabilities().gpu && options.ops.empty() && !options.takes;
   if ((time || may_earn) && report.ok()) time_beside_cpu(backend, report);
   if (may_earn) report.verdict = judge(*backend, report);

@@ -5,6 +5,7 @@
 
 #include "anybit/backends/platform.hpp"
 #include "anybit/core/parallel.hpp"
+#include "core/portable_math.hpp"
 #include "core/text.hpp"
 
 namespace anybit::llm {
@@ -32,7 +33,7 @@ void Divergence::add(const Tensor& base, const Tensor& other) {
                     static_cast<std::size_t>(std::ranges::max_element(logits) - logits.begin())};
       };
       const auto log_sum = [](const Side& side) {
-        return side.logits[side.best] - std::log(double{side.shares.data<float>()[side.best]});
+        return side.logits[side.best] - portable::log(side.shares.data<float>()[side.best]);
       };
       const Side p = side_of(base);
       const Side q = side_of(other);

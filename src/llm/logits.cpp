@@ -66,8 +66,8 @@ std::span<const float> adjust_logits(std::span<const float> logits, const Sampli
 ScoredToken score_token(std::span<const float> logits, std::int32_t token, int alternatives) {
   const float largest = *std::max_element(logits.begin(), logits.end());
   double sum = 0;
-  for (const float logit : logits) sum += std::exp(logit - largest);
-  const auto logprob = [&, log_sum = std::log(sum)](double logit) {
+  for_each_weight(logits, largest, 1, [&](std::size_t /*token*/, float weight) { sum += weight; });
+  const auto logprob = [&, log_sum = portable::log(sum)](double logit) {
     return logit - largest - log_sum;
   };
   ScoredToken result{token, logprob(logits[static_cast<std::size_t>(token)])};

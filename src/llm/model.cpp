@@ -15,8 +15,9 @@
 namespace anybit::llm {
 namespace {
 
-/// Raise it with any change that gives a model's keys, values or logits other bits, so that what
-/// was cached before is not mixed with what is computed after.
+/// Raise it with any change to a graph that gives a model's keys, values or logits other bits, so
+/// that what was cached before is not mixed with what is computed after. A change to a kernel shows
+/// in its backend's `arithmetic`.
 constexpr int kArithmeticRevision = 1;
 
 /// The last part of a path; for a hub cache, the model's id.

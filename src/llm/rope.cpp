@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <numbers>
 
+#include "core/portable_math.hpp"
+
 namespace anybit::llm {
 namespace {
+
+float float_log(float x) { return static_cast<float>(portable::log(x)); }
 
 io::Json either(const io::Json& first, const io::Json& second) { return first ? first : second; }
 
@@ -60,8 +64,8 @@ void yarn(const RopeSettings& s, Rope& rope) {
   const auto pairs = static_cast<double>(rope.frequencies.size());
   const auto pair_that_turns = [&](const char* key, double usual) {
     const double turns = s.own[key].number(0) == 0 ? usual : positive(s.own[key]);
-    return pairs * std::log(trained_context(s) / (2 * std::numbers::pi * turns)) /
-           std::log(positive(s.theta, 10000));
+    return pairs * portable::log(trained_context(s) / (2 * std::numbers::pi * turns)) /
+           float_log(positive(s.theta, 10000));
   };
   const bool truncates = s.own["truncate"].boolean(true);
   const double fast = pair_that_turns("beta_fast", 32);
@@ -76,7 +80,7 @@ void yarn(const RopeSettings& s, Rope& rope) {
   }
 
   const auto gain = [&](double weight) {
-    return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
+    return factor <= 1 ? 1 : 0.1 * weight * float_log(factor) + 1;
   };
   const double above = s.own["mscale"].number(0);
   const double below = s.own["mscale_all_dim"].number(0);
@@ -88,7 +92,7 @@ void yarn(const RopeSettings& s, Rope& rope) {
 void longrope(const RopeSettings& s, Rope& rope) {
   divide_each(rope, s.own[s.long_context ? "long_factor" : "short_factor"]);
   const auto usual_gain = [&] {
-    return std::sqrt(1 + std::log(std::max(extension(s), 1.0F)) / std::log(trained_context(s)));
+    return std::sqrt(1 + float_log(std::max(extension(s), 1.0F)) / float_log(trained_context(s)));
   };
   const io::Json stated = s.own["attention_factor"];
   rope.gain = stated ? positive(stated) : usual_gain();
@@ -162,9 +166,10 @@ Rope read_rope(const RopeSettings& settings, std::int64_t head_size) {
   // In float32, as in training: at position 100,000 the last bit of a frequency is visible.
   const float theta = positive(settings.theta, 10000);
   Rope rope;
-  for (std::int64_t i = 0; i < turned; i += 2)
-    rope.frequencies.push_back(1 /
-                               std::pow(theta, static_cast<float>(i) / static_cast<float>(turned)));
+  for (std::int64_t i = 0; i < turned; i += 2) {
+    const float exponent = static_cast<float>(i) / static_cast<float>(turned);
+    rope.frequencies.push_back(1 / static_cast<float>(portable::pow(theta, exponent)));
+  }
   kind.adjust(settings, rope);
   // A GGUF file may have a number to divide each by.
   if (settings.own["rope_freqs"].is_set()) divide_each(rope, settings.own["rope_freqs"]);

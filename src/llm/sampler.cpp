@@ -99,10 +99,6 @@ std::size_t Sampler::find_likeliest(std::span<const float> logits) {
   return best;
 }
 
-float Sampler::weight_of(float logit, float largest) const {
-  return std::exp((logit - largest) / options_.temperature);
-}
-
 double Sampler::least_weight() const {
   // Tokens this light add up to less than what top_p cuts off, since the likeliest alone weighs 1.
   const double cut_off = (1 - double{options_.top_p}) / static_cast<double>(vocab_size_);
@@ -115,11 +111,13 @@ void Sampler::weigh(std::span<const float> logits, float largest, Part& part) {
   Candidate* const kept = &candidates_[part.first];
   std::size_t count = 0;
   double total = 0;
-  for (std::size_t i = part.first; i < part.end; ++i) {
-    const float weight = weight_of(logits[i], largest);
+  const auto take = [&](std::size_t i, float weight) {
     total += weight;
-    if (weight > 0 && weight >= light) kept[count++] = {weight, static_cast<std::int32_t>(i)};
-  }
+    if (weight > 0 && weight >= light)
+      kept[count++] = {weight, static_cast<std::int32_t>(part.first + i)};
+  };
+  for_each_weight(logits.subspan(part.first, part.end - part.first), largest, options_.temperature,
+                  take);
   if (top_k > 0 && top_k < count) {
     std::partial_sort(kept, kept + top_k, kept + count, kLikelier);
     count = top_k;
@@ -243,15 +241,16 @@ std::optional<std::int32_t> Sampler::choose(const Shortlist& list, const Samplin
   if (o.temperature == 0) return best.token;
 
   // What one of the others weighs at most, and all of them together. The margins are for rounding.
-  const double heaviest = 1.001 * weight_of(ceiling, largest) + 1e-37;
+  const double heaviest = 1.001 * weight_of(ceiling, largest, o.temperature) + 1e-37;
   double others = 1e-9 * static_cast<double>(listed.size());
   for (std::size_t part = 0; part < list.rest.size(); ++part) {
     const double count = o.temperature <= 1 ? list.rest[part]
                                             : static_cast<double>(vocab_size_) /
                                                   static_cast<double>(list.rest.size());
-    others += 1.001 * count * weight_of(last_of(part), largest);
+    others += 1.001 * count * weight_of(last_of(part), largest, o.temperature);
   }
-  for (Candidate& one : listed) one.weight = weight_of(static_cast<float>(one.weight), largest);
+  for (Candidate& one : listed)
+    one.weight = weight_of(static_cast<float>(one.weight), largest, o.temperature);
   const double total = (1 - 1e-9) * total_weight(listed);
   const auto is_out = [light = least_weight()](const Candidate& one) {
     return one.weight == 0 || one.weight < light;

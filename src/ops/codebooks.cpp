@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "anybit/ops/blockwise.hpp"
+#include "core/portable_math.hpp"
 #include "core/text.hpp"
 
 namespace anybit {
@@ -40,7 +41,7 @@ Tensor dynamic_codebook(bool is_signed, int max_exponent_bits, int total_bits) {
     for (int i = 0; i < count; ++i) {
       const float middle =
           (evenly_spaced(0.1F, i, count + 1) + evenly_spaced(0.1F, i + 1, count + 1)) / 2;
-      values.push_back(middle * static_cast<float>(std::pow(10.0, exponent)));
+      values.push_back(middle * static_cast<float>(portable::pow(10, exponent)));
       if (is_signed) values.push_back(-values.back());
     }
   };

@@ -18,7 +18,7 @@ constexpr std::size_t kProbeTokens = 80;
 /// Measuring takes its moments from one text in so many.
 constexpr std::size_t kMeasuredEvery = 3;
 /// Raise it with any change to what is saved in the work folder, or to how that is computed.
-constexpr int kWorkRevision = 1;
+constexpr int kWorkRevision = 2;
 
 /// It checks the texts.
 Digest key_of(Source& source, const std::vector<Tokens>& texts) {

@@ -84,10 +84,10 @@ GgufBudget::GgufBudget(Source& source, const GgufLayout& layout, const llm::Gguf
     const Shape& shape = layout.entries().at(layout.place_of(use.name).name).shape;
     std::vector<Choice>& choices = (matrices_[use.name] = {}).choices;
     for (const auto& [name, number] : kFileTypes) {
-      if (shape.columns() % gguf_type(name).weights == 0)
-        choices.push_back({{&gguf_type(name), shape}, number});
+      if (shape.columns() % io::gguf_type(name).weights == 0)
+        choices.push_back({{&io::gguf_type(name), shape}, number});
     }
-    if (source.in_mxfp4(use.name)) choices = {{{&gguf_type("MXFP4"), shape}, kMxfp4FileType}};
+    if (source.in_mxfp4(use.name)) choices = {{{&io::gguf_type("MXFP4"), shape}, kMxfp4FileType}};
   }
   const auto weights = static_cast<double>(source.weight_count());
   const double least = 8 * static_cast<double>(bytes()) / weights;

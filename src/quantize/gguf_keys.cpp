@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "core/portable_math.hpp"
 #include "llm/rope.hpp"
 
 namespace anybit::quantizer {
@@ -127,8 +128,8 @@ class KeyWriter {
       own.long_context = long_context;
       std::vector<float> all = llm::read_rope(own, head_size).frequencies;
       for (std::size_t i = 0; i < all.size(); ++i) {
-        const double unscaled = std::pow(rope.theta.number(10000),
-                                         -static_cast<double>(i) / static_cast<double>(all.size()));
+        const double unscaled = portable::pow(
+            rope.theta.number(10000), -static_cast<double>(i) / static_cast<double>(all.size()));
         all[i] = all[i] == 0 ? 1e30F : static_cast<float>(unscaled / all[i]);
       }
       tensors_[tensor + ".weight"] = Tensor::from(all);

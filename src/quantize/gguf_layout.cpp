@@ -89,10 +89,6 @@ Shape shape_in_gguf(const Source& source, const std::string& name) {
 
 }  // namespace
 
-const io::GgufType& gguf_type(std::string_view name) {
-  return *std::ranges::find(io::gguf_types(), name, &io::GgufType::name);
-}
-
 GgufLayout::GgufLayout(Source& source) : source_(source) {
   const io::GgufArchitecture* architecture = io::gguf_architecture_for(source.info().architecture);
   if (architecture == nullptr) refuse(source, "llama.cpp has no ", source.info().architecture);
@@ -109,7 +105,7 @@ GgufLayout::GgufLayout(Source& source) : source_(source) {
     refuse(source, "llama.cpp has no attention_bias for ", architecture->name);
   keys_ = gguf_keys(source, *architecture, shapes);
   for (const auto& [name, tensor] : keys_.tensors) shapes[name] = tensor.shape();
-  for (const auto& [name, shape] : shapes) entries_[name] = {&gguf_type("F32"), shape};
+  for (const auto& [name, shape] : shapes) entries_[name] = {&io::gguf_type("F32"), shape};
 
   io::GgufWriter outline(paging_folder() / "anybit-outline", {&keys_.metadata, 1}, entries_);
   for (const auto& [name, tensor] : keys_.tensors) outline.write(name, tensor);

@@ -9,8 +9,6 @@
 
 namespace anybit::quantizer {
 
-const io::GgufType& gguf_type(std::string_view name);
-
 class GgufLayout {
  public:
   /// Throws Unsupported for a model that the file could not describe.

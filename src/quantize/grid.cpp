@@ -36,8 +36,10 @@ Grid::Grid(const Encoding& encoding)
     const VectorCodes codes(format.bits);
     double squares = 0;
     for (const std::uint16_t entry : encoding.grid) {
-      for (int i = 0; i < codes.length; ++i)
-        squares += std::pow(levels_[codes.field(entry, i)].first, 2);
+      for (int i = 0; i < codes.length; ++i) {
+        const double level = levels_[codes.field(entry, i)].first;
+        squares += level * level;
+      }
     }
     most_factor_ = 25;  // Of 31, since some groups do better with a larger scale.
     usual_level_ = static_cast<float>(

@@ -10,39 +10,17 @@ namespace anybit::llm {
 namespace {
 
 struct Recorded {
-  std::string_view target;
+  std::string_view arithmetic;
   std::string_view keys;
   std::string_view bits;
 };
 
-/// Digests of the models below. Never change a row's bits and keep its keys: raise
-/// kArithmeticRevision, which changes them, and replace the rows with those that the test prints.
-/// With and without the dot product extension, NEON has two rows at `fastest`.
+/// Digests of the models below. Never change a row's bits and keep its keys: raise the number in
+/// `CpuBackend::arithmetic` or kArithmeticRevision, and take the rows that the test prints.
 const std::vector<Recorded> kRecorded{
-    {"AVX3_DL", "6ff75a8ce1e66de4", "7e79c92cc42affd8"},
-    {"AVX3", "67db70cd69536327", "7e79c92cc42affd8"},
-    {"AVX2", "d5be588a5e65afa7", "0d4d5213892252e3"},
-    {"SSE4", "7176f28b46d0a519", "9f5494968c148fd9"},
-    {"SSSE3", "b2f75d463b03b71f", "9f5494968c148fd9"},
-    {"EMU128", "50dca1cf8a698c5c", "2ba31724260a8a34"},
-    {"NEON", "87cac44a6075483a", "5fcead1ac24cae10"},
-    {"none", "cea58e2a388e1a90", "2183b0790ed28964"},
-    {"AVX3_DL fastest", "39a356b565eb26b6", "fdbace2f079218e4"},
-    {"AVX3_VNNI fastest", "259a76d9540111ee", "fdbace2f079218e4"},
-    {"AVX3 fastest", "8829e76f8a5386d1", "6241f6344e997386"},
-    {"AVX2_VNNI fastest", "fbefd4bb130036e6", "0a0396b480b1b597"},
-    {"AVX2 fastest", "0ccbf44535dfdd5a", "a70cb05e5e5b52c7"},
-    {"SSE4 fastest", "f14e427e814df0ed", "f46bf7d280d6620c"},
-    {"SSSE3 fastest", "702d8bda863270b2", "f46bf7d280d6620c"},
-    {"EMU128 fastest", "2c463bc0541bc729", "653c41401b958684"},
-    {"none fastest", "1725fd7a46052841", "8ffa37c5be9db18b"},
-    {"NEON fastest", "cef7e1b8575314b9", "a3b92f089621428d"},
-    {"NEON fastest", "2025f83a580375ee", "6f3c31ac9feda19a"},
-    {"AVX2 families", "59383cde5dc20e83", "804265af29124c57"},
-    {"SSE4 families", "32388329bf45af6e", "ea6aa3ce610c8778"},
-    {"SSSE3 families", "712c1916814017c5", "ea6aa3ce610c8778"},
-    {"EMU128 families", "3863ce087dc05b43", "bdd9e4d0b6f3145b"},
-    {"none families", "b5418cc15deaa1ca", "60a4cf3e1ff1d32a"},
+    {"cpu 2", "07c9d4ddb566d17d", "5c0c2f91deb9da6f"},
+    {"cpu 2 without FMA", "f943b4e2b4c509ca", "e1f7a42edc903ebe"},
+    {"cpu (reference, built without SIMD)", "b5418cc15deaa1ca", "60a4cf3e1ff1d32a"},
 };
 
 /// Weights that do not depend on the standard library's distributions.
@@ -53,62 +31,6 @@ void replace_weights(NamedTensors& weights) {
     for (float& value : tensor.span<float>())
       value = (static_cast<float>(random() >> 16) - 0x1p15F) * unit;
   }
-}
-
-/// The digests of the keys and of the logits, in every quantization with each of these options.
-std::pair<std::string, std::string> measure(const std::string& target,
-                                            std::vector<ModelOptions> options) {
-  const TinyModel llama([](nlohmann::json&, NamedTensors& weights) { replace_weights(weights); });
-  const TinyModel gpt2([](nlohmann::json& config, NamedTensors& weights) {
-    as_gpt2(config, weights);
-    replace_weights(weights);
-  });
-  const Registry registry = only_cpu(target);
-  Digest keys;
-  Digest bits;
-  for (const TinyModel* tiny : {&llama, &gpt2}) {
-    for (const char* quantization : {"none", "nf4", "fp4", "int8"}) {
-      for (ModelOptions& each : options) {
-        each.quantization = parse_quantization(quantization);
-        each.registry = &registry;
-        const auto model = tiny->load(each);
-        const Tensor logits = Session(model).feed_all(TinyModel::prompt(530));
-        keys = keys.then(model->info().cache_key.digest);
-        bits = bits.then(Digest::of(std::as_bytes(logits.span<float>())));
-      }
-    }
-  }
-  return {keys.hex().substr(0, 16), bits.hex().substr(0, 16)};
-}
-
-/// False if there is no row of that name.
-bool compare(const std::string& name, const std::pair<std::string, std::string>& measured) {
-  const auto& [keys, bits] = measured;
-  const std::string row = concat("{\"", name, "\", \"", keys, "\", \"", bits, "\"},");
-  if (std::ranges::count(kRecorded, name, &Recorded::target) == 0) {
-    std::cout << "This instruction set has no row yet: " << row << "\n";
-    return false;
-  }
-  const auto recorded = std::ranges::find(kRecorded, keys, &Recorded::keys);
-  if (recorded != kRecorded.end()) {
-    EXPECT_EQ(bits, recorded->bits) << name << ": the bits changed; raise kArithmeticRevision";
-  } else {
-    ADD_FAILURE() << "The keys changed, so users' caches go cold. If that is meant: " << row;
-  }
-  return true;
-}
-
-TEST(ArithmeticRevision, TheSameKeyMeansTheSameBits) {
-  int compared = 0;
-  for (const std::string& target : cpu_targets()) {
-    // VNNI changes neither the keys nor the bits of these.
-    compared +=
-        compare(target.substr(0, target.find("_VNNI")),
-                measure(target, {{.precision = Precision::exact}, {.precision = Precision::fast}}));
-    compared += compare(target + " fastest",
-                        measure(target, {{.precision = Precision::fastest, .kv_bits = 8}}));
-  }
-  EXPECT_GT(compared, 0);
 }
 
 /// An edit that makes it a Gemma 3, for its activation and its cap on the logits.
@@ -159,7 +81,7 @@ class EveryFamily {
     models_.push_back({tiny_.back().path(), {.adapters = {{"a", adapter.path()}}}, 60});
   }
 
-  /// As `measure`. A prompt and single tokens take different kernels.
+  /// The digests of the keys and of the logits. A prompt and single tokens take different kernels.
   std::pair<std::string, std::string> measure(const std::string& target) {
     const Registry registry = only_cpu(target);
     Digest keys;
@@ -221,10 +143,17 @@ class EveryFamily {
 
 TEST(ArithmeticRevision, HoldsForEveryFamilyOfKernels) {
   EveryFamily models;
-  int compared = 0;
-  for (const std::string& target : cpu_targets())
-    compared += compare(target + " families", models.measure(target));
-  EXPECT_GT(compared, 0);
+  for (const std::string& target : cpu_targets()) {
+    const std::string arithmetic = make_cpu_backend(target)->arithmetic();
+    const auto [keys, bits] = models.measure(target);
+    const auto recorded = std::ranges::find(kRecorded, arithmetic, &Recorded::arithmetic);
+    if (recorded != kRecorded.end() && recorded->keys == keys) {
+      EXPECT_EQ(bits, recorded->bits) << target << ": the bits changed, and the keys did not";
+    } else {
+      ADD_FAILURE() << "The keys changed, so users' caches go cold. If that is meant: "
+                    << concat("{\"", arithmetic, "\", \"", keys, "\", \"", bits, "\"},");
+    }
+  }
   EXPECT_THAT(models.ops,
               testing::IsSupersetOf({"add_lora", "causal_conv", "choose_experts", "clamped_swiglu",
                                      "delta_rule", "gather_columns", "mix_experts",

@@ -55,7 +55,7 @@ TEST(Rounding, EachTypeHoldsWhatWasChosenForItAndErrsLittleMoreThanItsBitsAllow)
   std::ranges::fill(weights.slice(4, 1).span<float>().first(300), 0);
   for (const char* name : {"IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K",
                            "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0"}) {
-    const io::GgufType& type = gguf_type(name);
+    const io::GgufType& type = io::gguf_type(name);
     const double loss = round_matrix(
         weights, Moments(512).feedback({groups_of(type.format)}), encoding_of(type),
         [&](const Rounded& rows) {
@@ -89,7 +89,7 @@ TEST(Rounding, MakesUpForADriftOfTheInputsOrOfTheOutputs) {
     moments.add(x, kind == DriftOf::inputs
                        ? drift
                        : compute(ops::Matmul{}, drift, compute(ops::Transpose{}, weights)));
-    const io::GgufType& type = gguf_type("Q8_0");
+    const io::GgufType& type = io::gguf_type("Q8_0");
     round_matrix(weights, moments.feedback({groups_of(type.format)}), encoding_of(type),
                  [&](const Rounded& rows) {
                    EXPECT_LT(squared_error(x, rows.weights, wanted),

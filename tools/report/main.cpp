@@ -14,6 +14,7 @@
 #include "anybit/anybit.hpp"
 #include "anybit/backends/builtin.hpp"
 #include "anybit/check.hpp"
+#include "core/temporary_folder.hpp"
 #include "core/text.hpp"
 #include "parts.hpp"
 
@@ -237,12 +238,10 @@ int run(std::span<char*> arguments) {
   std::vector<Job> jobs = all_jobs();
   if (!understood || !keep_only(jobs, only)) return std::cerr << kUsage, 2;
 
-  std::string folder = fs::temp_directory_path() / "anybit-report-XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr)
-    throw std::system_error(errno, std::generic_category(), folder);
-  setting.folder = folder;
-  setenv("XDG_CACHE_HOME", fs::absolute(folder).c_str(), 1);  // For the tilings that are timed.
-  const std::shared_ptr<void> remover(nullptr, [&](void* /*none*/) { fs::remove_all(folder); });
+  const TemporaryFolder folder;
+  setting.folder = folder.path();
+  // For the tilings that are timed.
+  setenv("XDG_CACHE_HOME", fs::absolute(folder.path()).c_str(), 1);
   return write_report(file.empty() ? "anybit-report.json" : file, setting, jobs) ? 0 : 1;
 }
 

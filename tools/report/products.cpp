@@ -19,7 +19,7 @@ std::vector<Kind> kinds_to_time() {
                           {"NF4", format_of(Quant4::nf4, 64), DType::f32, Precision::exact},
                           {"f16", {}, DType::f16, Precision::exact}};
   for (const std::string_view name : {"Q4_0", "Q4_K", "Q6_K", "Q8_0"}) {
-    const io::GgufType& type = *std::ranges::find(io::gguf_types(), name, &io::GgufType::name);
+    const io::GgufType& type = io::gguf_type(name);
     kinds.push_back({std::string(name), type.format, type.floats, Precision::fastest});
   }
   return kinds;

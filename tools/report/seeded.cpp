@@ -38,7 +38,7 @@ const io::GgufType& gguf_type(const Weight& weight, std::string_view format) {
   const bool wider = format == "Q4_K" && (weight.gguf_name.starts_with("token_embd") ||
                                           weight.gguf_name.ends_with("attn_v.weight"));
   const std::string_view name = weight.shape.rank() == 1 ? "F32" : wider ? "Q6_K" : format;
-  return *std::ranges::find(io::gguf_types(), name, &io::GgufType::name);
+  return io::gguf_type(name);
 }
 
 /// Random bytes, but for each block's f16 scales. Their signs vary, so that no bias builds up.

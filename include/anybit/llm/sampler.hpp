@@ -84,7 +84,6 @@ class Sampler {
   std::optional<std::int32_t> choose(const Shortlist& list, const SamplingContext& context,
                                      double draw);
   std::span<Candidate> adjusted_candidates(const Shortlist& list, const SamplingContext& context);
-  float weight_of(float logit, float largest) const;
   /// Lighter tokens cannot be chosen.
   double least_weight() const;
   bool keeps_all() const {

@@ -85,8 +85,6 @@ class Kernel {
   virtual std::size_t scratch_bytes() const { return 0; }
   /// Whether the kernel made its own form of this constant input, so the original can be freed.
   virtual bool absorbed(std::size_t /*input*/) const { return false; }
-  /// Whatever decides its bits besides the node and `Backend::arithmetic`.
-  virtual std::string arithmetic() const { return {}; }
   /// A plan gives a series of kernels that say so to the first of them, in place of calling `run`
   /// on each. Not API.
   virtual bool joins_series() const { return false; }

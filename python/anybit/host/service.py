@@ -7,11 +7,11 @@ import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from anybit._core import InvalidArgument
+from anybit._core import InvalidArgument, __version__
 from anybit.host.metrics import Metrics
 from anybit.host.warming import Warmer
 from anybit.llm.engine import Engine
@@ -31,6 +31,10 @@ from anybit.text.tokenizer import Tokenizer
 #: If LARGEST_ANSWER leaves each answer fewer tokens than this, and it asks for more, it is refused
 #: at once.
 _FAIR_LENGTH = 1024
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:24]
 
 
 def _room_for(prompts: Sequence[Sequence[Any]], options: Json, n: int) -> int | None:
@@ -82,11 +86,17 @@ class Service:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that shapes an answer besides its request, but for the CPU's last bits."""
+        """Of the model and the options that shape an answer. A job may go on where it is equal."""
         backends = sorted({placement["backend"] for placement in self.model.placements})
         texts = [tokenizer.fingerprint() for tokenizer in self._tokenizers]
-        parts = [self.model._core.identity, backends, texts, self._settings]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+        return _digest(self.model._core.identity, backends, texts, self._settings)
+
+    @cached_property
+    def system_fingerprint(self) -> str:
+        """The same, with the arithmetic. Where it is equal, so are the answers to a request."""
+        return "fp_" + _digest(
+            self.fingerprint, self.model._core.cache_key, self.context_length, __version__
+        )
 
     @property
     def engine(self) -> Engine:
@@ -129,7 +139,7 @@ class Service:
         ask.options.update(adapter=self.adapter_for(ask.model), cache_scope=scope)
         if ask.messages and not ask.as_in_python:
             ask.options.update(tools=ask.tools, think_first=True)
-        return ask
+        return replace(ask, system_fingerprint=self.system_fingerprint)
 
     def prompt_of(self, call: Call, sender: str) -> list[int]:
         """The tokens of a request with a conversation."""

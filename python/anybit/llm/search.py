@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from anybit import _core
 from anybit._core import InvalidArgument
 from anybit.llm.options import whole
+from anybit.ops._call import call_one
 from anybit.system.progress import Progress
 from anybit.text.chat_template import TooLong
 from anybit.text.sentence_settings import read_settings
@@ -126,8 +127,6 @@ class Searcher:
         truncate: bool = False,
         report: Progress | None = None,
     ) -> Found:
-        import numpy as np
-
         if self._judges:
             score = self._ask
         elif self._core.task == "classification" and self._core.output_size == 1:
@@ -138,7 +137,8 @@ class Searcher:
         found = score(query, listed, self._prompt(prompt, None), truncate, report)
         if not self.settings.sigmoid:
             return found
-        return Found(np.exp(-np.logaddexp(0, -found.values)), found.tokens)
+        # NumPy's exponential has other bits on other CPUs.
+        return Found(call_one("sigmoid", found.values), found.tokens)
 
     def _classify(
         self,

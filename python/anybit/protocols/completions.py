@@ -53,9 +53,14 @@ class WithChoices(Call):
     @abstractmethod
     def chunks(self, index: int, reply: Reply) -> AsyncIterator[Json]: ...
 
-    def _head(self, model: str, kind: str) -> Json:
-        created = int(time.time())
-        return {"id": new_id(self.names[0]), "object": kind, "created": created, "model": model}
+    def _head(self, model: str, kind: str, replies: Sequence[Reply]) -> Json:
+        return {
+            "id": new_id(self.names[0]),
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": replies[0].ask.system_fingerprint,
+        }
 
     def _usage(self, replies: Sequence[Reply]) -> Json:
         firsts = [reply.generation for reply in replies[:: self.n]]
@@ -72,14 +77,14 @@ class WithChoices(Call):
 
     def whole(self, model: str, replies: Sequence[Reply]) -> Json:
         choices = [self.choice(index, reply) for index, reply in enumerate(replies)]
-        return self._head(model, self.names[1]) | {
+        return self._head(model, self.names[1], replies) | {
             "choices": choices,
             "usage": self._usage(replies),
         }
 
     async def events(self, model: str, replies: Sequence[Reply]) -> AsyncIterator[Json]:
         counted = self.stream_options is not None and self.stream_options.include_usage
-        head = self._head(model, self.names[2]) | ({"usage": None} if counted else {})
+        head = self._head(model, self.names[2], replies) | ({"usage": None} if counted else {})
         async for choice in interleave([self.chunks(*numbered) for numbered in enumerate(replies)]):
             yield head | {"choices": [choice]}
         if counted:

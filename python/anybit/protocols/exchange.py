@@ -31,6 +31,8 @@ class Ask:
     seconds: float | None = None
     #: Whether the options are complete, and a text becomes a message as for `Model.generate`.
     as_in_python: bool = False
+    #: That of the service which has taken it.
+    system_fingerprint: str = ""
 
 
 def too_large() -> InvalidArgument:

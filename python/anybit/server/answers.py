@@ -108,7 +108,9 @@ async def whole_answer(
         found = await service.search(call.model, call.find)
         entry.tokens = found.tokens
         usage = {"prompt_tokens": found.tokens, "total_tokens": found.tokens}
-        return await asyncio.to_thread(call.whole, found) | {"model": service.name, "usage": usage}
+        fingerprint = await asyncio.to_thread(lambda: service.system_fingerprint)
+        rest = {"model": service.name, "system_fingerprint": fingerprint, "usage": usage}
+        return await asyncio.to_thread(call.whole, found) | rest
     async with service.answering(call, sender) as replies:
         entry.generations = [reply.generation for reply in replies]
         for reply in replies:

@@ -32,8 +32,12 @@ class CpuBackend final : public Backend {
     return concat("cpu (", set_.name, ", ", threads, threads == 1 ? " thread)" : " threads)");
   }
 
-  /// The few kernels whose bits depend on an extension say so themselves.
-  std::string arithmetic() const override { return concat("cpu ", hwy::TargetName(set_.target)); }
+  /// Raise the number with any change to the bits of a kernel, so that what was cached before is
+  /// not mixed with what is computed after.
+  std::string arithmetic() const override {
+    const bool has_fma = set_.target != HWY_EMU128 && (!HWY_ARCH_X86 || set_.target <= HWY_AVX2);
+    return has_fma ? "cpu 2" : "cpu 2 without FMA";
+  }
 
   bool supports(const ir::Node& node, InputTypes inputs) const override {
     const KernelTable::Entry& entry = kernels_[node.op];

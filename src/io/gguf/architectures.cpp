@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/portable_math.hpp"
 #include "io/gguf/row_orders.hpp"
 
 namespace anybit::io {
@@ -178,8 +179,8 @@ void configure_qwen35(GgufConfig& c) {
   c.split("ssm_beta_alpha.weight", "linear_attn.in_proj_b.weight", "linear_attn.in_proj_a.weight",
           heads);
   for_each_tensor(c.tensors(), "A_log", [](GgufPlace& place) {
-    place.restore = [](double x) { return std::log(-x); };
-    place.convert = [](double x) { return -std::exp(x); };
+    place.restore = [](double x) { return portable::log(-x); };
+    place.convert = [](double x) { return -portable::exp(x); };
   });
   for_each_tensor(c.tensors(), "conv1d.weight", [](GgufPlace& place) {
     place.shape = {place.shape.rows(), 1, place.shape.columns()};

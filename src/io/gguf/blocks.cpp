@@ -240,4 +240,8 @@ std::span<const GgufType> gguf_types() {
   return all;
 }
 
+const GgufType& gguf_type(std::string_view name) {
+  return *std::ranges::find(gguf_types(), name, &GgufType::name);
+}
+
 }  // namespace anybit::io

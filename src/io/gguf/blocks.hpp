@@ -25,5 +25,7 @@ struct GgufType {
 };
 
 std::span<const GgufType> gguf_types();
+/// The name must be one of theirs.
+const GgufType& gguf_type(std::string_view name);
 
 }  // namespace anybit::io

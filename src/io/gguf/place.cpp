@@ -87,7 +87,7 @@ QuantizedLayer GgufPlace::matrix() const {
 
 QuantizedLayer GgufPlace::rows(const Shape& rows_shape, RowOrder order) const {
   const std::string& type_name = file->entries().at(name).dtype_name;
-  const GgufType& type = *std::ranges::find(gguf_types(), type_name, &GgufType::name);
+  const GgufType& type = gguf_type(type_name);
   QuantizedLayer layer{type_name, type.format, rows_shape, type.floats};
   layer.read = [layer, *this, &type, order = std::move(order)] {
     return read_rows(*this, type, layer, order);

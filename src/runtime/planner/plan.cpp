@@ -59,7 +59,6 @@ Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress, 
     prepare(index, folder.take_inputs(node), folder.fingerprints(node));
     if (progress && costs[index] != 0) progress(done += costs[index], total);
   }
-  for (const Step& step : steps_) arithmetic_ += step.kernel->arithmetic();
   map_->lay_out_memory(graph_, steps_);
 }
 

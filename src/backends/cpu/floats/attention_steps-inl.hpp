@@ -12,6 +12,7 @@
 
 #include "backends/cpu/simd/intrinsics-inl.hpp"
 #include "backends/cpu/simd/math-inl.hpp"
+#include "core/portable_math.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
@@ -127,13 +128,13 @@ inline void weigh(float* scores, Range visible, float* extras) {
   }
   extras[0] = max_of_lanes(largest);
   const Floats shift = splat(extras[0]);
-  Floats sum = hn::Zero(df);
+  LaneSums sums;
   for (std::int64_t i = padded.begin; i < padded.end; i += kLanes) {
     const Floats weight = exp_of_negative(hn::Sub(hn::Load(df, scores + i), shift));
     hn::Store(weight, df, scores + i);
-    sum = hn::Add(sum, weight);
+    sums.add(weight);
   }
-  extras[1] = sum_of_lanes(sum);
+  extras[1] = sums.total();
 }
 
 inline void clear_partial(float* partial, std::int64_t d) {
@@ -144,7 +145,7 @@ inline void clear_partial(float* partial, std::int64_t d) {
 inline void merge_partial(const float* next, std::int64_t d, float* total) {
   if (next[d + 1] == 0) return;  // The query sees nothing of that stretch.
   const bool rises = next[d] > total[d];
-  const float fade = std::exp(-std::fabs(next[d] - total[d]));
+  const float fade = portable::exp(-std::fabs(next[d] - total[d]));
   const float keep = rises ? fade : 1;
   const float take = rises ? 1 : fade;
   for_each_vector(0, d, [&](std::int64_t i, auto part) HWY_ATTR {

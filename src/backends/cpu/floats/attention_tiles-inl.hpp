@@ -216,9 +216,10 @@ class Call {
 
   void finish(std::int64_t kv_head, std::int64_t query, float* total) const {
     const std::int64_t head = kv_head * sharing_ + query % sharing_;
-    const float sink = in_.sinks.defined()
-                           ? std::exp(in_.sinks.template data<float>()[head] - total[value_size_])
-                           : 0;
+    const float sink =
+        in_.sinks.defined()
+            ? portable::exp(in_.sinks.template data<float>()[head] - total[value_size_])
+            : 0;
     const Floats sum = splat(total[value_size_ + 1] + sink);
     for_each_vector(0, value_size_, [&](std::int64_t i, auto part) HWY_ATTR {
       part.store(hn::Div(part.load(total + i), sum), total + i);

@@ -3,6 +3,7 @@
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
+#include "core/portable_math.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/floats/elementwise.cpp"
@@ -97,8 +98,7 @@ void embedding(const ops::Embedding& /*op*/, In<ops::Embedding> in, const Tensor
   });
 }
 
-/// Runs once per forward pass, on angles of up to 10^5 radians: libm's range reduction is worth
-/// more here than speed.
+/// It runs once per forward pass, on angles of 10^5 radians and more, so it computes in double.
 void rope_table(const ops::RopeTable& /*op*/, In<ops::RopeTable> in, const Tensor& out) {
   const std::int64_t half = in.frequencies.size();
   const auto* positions = in.positions.data<std::int32_t>();
@@ -109,8 +109,9 @@ void rope_table(const ops::RopeTable& /*op*/, In<ops::RopeTable> in, const Tenso
                  for (std::int64_t t = begin; t < end; ++t) {
                    for (std::int64_t i = 0; i < half; ++i) {
                      const float angle = static_cast<float>(positions[t]) * frequencies[i];
-                     table[2 * t * half + i] = std::cos(angle);
-                     table[(2 * t + 1) * half + i] = std::sin(angle);
+                     const auto [cos, sin] = portable::cos_and_sin(angle);
+                     table[2 * t * half + i] = static_cast<float>(cos);
+                     table[(2 * t + 1) * half + i] = static_cast<float>(sin);
                    }
                  }
                });

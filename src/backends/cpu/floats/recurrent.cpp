@@ -5,6 +5,7 @@
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
+#include "core/portable_math.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/floats/recurrent.cpp"
@@ -120,7 +121,7 @@ void run_head(const ops::DeltaRule& op, In<ops::DeltaRule> in, const Tensor& out
   const Shape& shape = in.cells.shape();
   const std::int64_t head_floats = shape[2] * shape[3];
   const auto [q, k, v] = op.columns_of(h, shape);
-  const double rate = std::exp(double{in.log_rates.data<float>()[h]});
+  const double rate = portable::exp(double{in.log_rates.data<float>()[h]});
   for (std::int64_t t = 0; t < in.qkv.shape()[0]; ++t) {
     const Cells cell(in.cells, in.from, in.to, t);
     float* next = cell.next + h * head_floats;
@@ -128,7 +129,7 @@ void run_head(const ops::DeltaRule& op, In<ops::DeltaRule> in, const Tensor& out
     const float* row = in.qkv.data<float>() + t * in.qkv.shape()[1];
     const std::int64_t own = t * shape[1] + h;
     const double a = double{in.a.data<float>()[own]} + in.bias.data<float>()[h];
-    const double softplus = std::max(a, 0.0) + std::log1p(std::exp(-std::fabs(a)));
+    const double softplus = std::max(a, 0.0) + portable::log(1 + portable::exp(-std::fabs(a)));
     run_step(
         {.key_size = shape[2],
          .value_size = shape[3],
@@ -137,8 +138,8 @@ void run_head(const ops::DeltaRule& op, In<ops::DeltaRule> in, const Tensor& out
          .v = row + v,
          .q_factor = static_cast<float>(inverse_length(row + q, shape[2]) / std::sqrt(shape[2])),
          .k_factor = static_cast<float>(inverse_length(row + k, shape[2])),
-         .decay = static_cast<float>(std::exp(-rate * softplus)),
-         .beta = 1 / (1 + std::exp(-in.b.data<float>()[own])),
+         .decay = static_cast<float>(portable::exp(-rate * softplus)),
+         .beta = 1 / (1 + portable::exp(-in.b.data<float>()[own])),
          .old = cell.old == nullptr ? next : cell.old + h * head_floats,
          .next = next,
          .out = out.data<float>() + own * shape[3]});

@@ -5,6 +5,7 @@
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
+#include "core/portable_math.hpp"
 
 namespace anybit::cpu {
 namespace {
@@ -34,7 +35,7 @@ void shortlist(const ops::Shortlist& op, In<ops::Shortlist> in, Out<ops::Shortli
                    const float last = values[op.kept - 1];
                    double rest = 0;
                    for (std::int64_t c = part % op.parts; c < width; c += op.parts) {
-                     if (value_of(c) < last) rest += std::exp(value_of(c) - last);
+                     if (value_of(c) < last) rest += portable::exp(value_of(c) - last);
                      if (value_of(c) == last && c > columns[op.kept - 1]) rest += 1;
                    }
                    out.rest.data<float>()[part] = static_cast<float>(rest);

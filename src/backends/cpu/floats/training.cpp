@@ -3,6 +3,7 @@
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
+#include "core/portable_math.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/floats/training.cpp"
@@ -118,7 +119,7 @@ float cross_entropy_row(T* logits, std::int64_t width, std::int64_t label, float
     part.store(gradient(z(i, part), 0), logits + i);
   });
   Tail{1}.store(gradient(right, 1), logits + label);
-  return static_cast<float>(std::log(sum) + hn::GetLane(shift) - hn::GetLane(right));
+  return static_cast<float>(portable::log(sum) + hn::GetLane(shift) - hn::GetLane(right));
 }
 
 void cross_entropy(const ops::CrossEntropy& op, In<ops::CrossEntropy> in, const Tensor& out) {

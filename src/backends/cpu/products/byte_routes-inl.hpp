@@ -1,6 +1,6 @@
 // The routes of `fastest`, which multiply bytes, four in a step. Each group of x is rounded to ±127
 // with a scale of its own. A group's sum is an exact integer, so these routes all give the same
-// bits.
+// bits, and so does `IntegerRoute` where it stands in for them.
 #if defined(ANYBIT_CPU_PRODUCTS_BYTE_ROUTES_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef ANYBIT_CPU_PRODUCTS_BYTE_ROUTES_INL
 #undef ANYBIT_CPU_PRODUCTS_BYTE_ROUTES_INL
@@ -24,7 +24,6 @@ struct ByteRoute {
   static constexpr int kSteps = kBrickDepth / 4;
   /// Groups are short, so on x86 it pays to leave registers for the totals.
   static constexpr int kTileRows = ANYBIT_NEON ? 6 : 3;
-  static constexpr float kLimit = 127;
 
   struct Group {
     /// Takes the weights' bias off again, at no cost in the loop.
@@ -62,7 +61,7 @@ struct ByteRoute {
     return multiply_add_quads(w, quad(x, i), sum);
   }
   static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int group, Floats total) {
-    return hn::MulAdd(hn::Mul(hn::ConvertTo(df, sum), scale), splat(x.groups[group].scale), total);
+    return IntegerRoute::add_scaled(sum, scale, x.groups[group].scale, total);
   }
   static HWY_INLINE Floats finish(Sum sum, Floats scale, Floats offset, const Chunk& x, int group,
                                   Floats total) {
@@ -84,19 +83,11 @@ struct ByteRoute {
     const std::int64_t depth = grouping.depth();
     Group* group = chunk.groups;
     for (std::int64_t first = 0; first < kBrickDepth; first += depth, ++group) {
-      Ints largest = bits_of(splat(0x1p-110F));  // Keeps the inverse finite.
-      for (std::int64_t i = first; i < first + depth; i += kLanes)
-        largest = hn::Max(largest, magnitude_bits(load_floats(x + i)));
-      // An infinity or a NaN makes the scale NaN, and with it every output of this row.
-      const float absmax = largest_magnitude(largest);
-      group->scale = std::isfinite(absmax) ? absmax * (1 / kLimit) : NAN;
-      const Floats inverse = splat(kLimit / absmax);
+      const Rounding rounding = Rounding::of(x + first, depth, Rounding::kByteLimit);
+      group->scale = rounding.scale;
       Ints sums = hn::Zero(di32);
       for (std::int64_t i = first; i < first + depth; i += kLanes) {
-        // Adding 1.5 · 2^23 rounds to an integer, which is then the low part of the bits.
-        const Floats whole = splat(0x1.8p23F);
-        const Ints rounded =
-            hn::Sub(bits_of(hn::MulAdd(load_floats(x + i), inverse, whole)), bits_of(whole));
+        const Ints rounded = hn::Sub(rounding.shifted(x + i), bits_of(splat(Rounding::kShift)));
         FullVector().store_bytes(rounded, chunk.values + i);
         sums = hn::Add(sums, rounded);
       }

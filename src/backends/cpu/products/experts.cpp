@@ -7,6 +7,7 @@
 #include "backends/cpu/kernel_table.hpp"
 #include "core/allocator.hpp"
 #include "core/mapped_file.hpp"
+#include "core/portable_math.hpp"
 #include "core/wired.hpp"
 #include "ops/product_parts.hpp"
 #include "runtime/weight_store.hpp"
@@ -40,10 +41,10 @@ void choose_for_row(const ops::ChooseExperts& op, std::span<const float> scores,
   const float best = scores.data()[experts.front()];
   float total = 0;
   for (std::size_t slot = 0; slot < experts.size(); ++slot)
-    total += weights[slot] = std::exp(scores.data()[experts[slot]] - best);
+    total += weights[slot] = portable::exp(scores.data()[experts[slot]] - best);
   if (!op.renormalize) {
     total = 0;
-    for (const float score : scores) total += std::exp(score - best);
+    for (const float score : scores) total += portable::exp(score - best);
   }
   for (std::size_t slot = 0; slot < experts.size(); ++slot)
     weights[slot] = weights[slot] / total * (factors != nullptr ? factors[experts[slot]] : 1);
@@ -96,7 +97,6 @@ class RoutedKernel final : public Kernel {
         most_slots_(static_cast<std::size_t>(request.type(kAt.experts).shape.size())) {}
 
   bool absorbed(std::size_t input) const override { return absorbed_[input]; }
-  std::string arithmetic() const override { return matrix_.arithmetic(); }
   /// The chunks, the slabs, the slots in order, and where each expert's slots end.
   std::size_t scratch_bytes() const override {
     return chunk_bytes() + most_slots_ * (sizeof(Slab) + sizeof(std::int64_t)) +

@@ -50,7 +50,6 @@ class EmbeddingKernel final : public Kernel {
   }
 
   bool absorbed(std::size_t input) const override { return absorbed_[input]; }
-  std::string arithmetic() const override { return matrix_.arithmetic(); }
 
   void run(const KernelArgs& args) const override {
     const Tensor& ids = args.inputs[kAt.ids];
@@ -104,11 +103,6 @@ class ProductKernel final : public Kernel {
 
   std::size_t scratch_bytes() const override { return scratch_bytes_; }
   bool absorbed(std::size_t input) const override { return absorbed_[input]; }
-  std::string arithmetic() const override {
-    std::string all;
-    for (const Layer& layer : layers_) all += layer.matrix.arithmetic();
-    return all;
-  }
 
   void run(const KernelArgs& args) const override {
     const Tensor& x = args.inputs[at_.x];

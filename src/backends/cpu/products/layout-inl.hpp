@@ -59,6 +59,8 @@ struct Grouping {
   int bias = 0;
   /// Half the range of the decoded weights.
   int centre = 0;
+  /// For `fastest`: each group of x is rounded to a byte's range, with a scale of its own.
+  bool in_bytes = false;
 
   bool operator==(const Grouping& other) const = default;
   std::int64_t depth() const { return kBrickDepth >> cuts; }
@@ -91,7 +93,8 @@ concept WithOffsets = requires(typename R::Sum sum, const typename R::Chunk x, F
   R::finish(sum, floats, floats, x, 0, floats);
 };
 
-/// A route whose chunks depend on the `Grouping`. Others can share theirs with any weights.
+/// A route whose chunks always depend on the `Grouping`. Unless x is `in_bytes`, others can share
+/// theirs with any weights.
 template <class R>
 concept WithGroups = requires(const typename R::Chunk x) { x.groups; };
 

@@ -42,7 +42,8 @@ void prepare_floats(const std::byte* x, DType dtype, std::int64_t count, Groupin
 
 template <Route R>
 Preparer preparer_of(const Grouping& grouping = {}) {
-  return {sizeof(typename R::Chunk), WithGroups<R> ? grouping : Grouping{}, prepare_floats<R>};
+  return {sizeof(typename R::Chunk), WithGroups<R> || grouping.in_bytes ? grouping : Grouping{},
+          prepare_floats<R>};
 }
 
 /// For a product whose decoded weights are `added` more than its codes, or than the entries of its
@@ -50,7 +51,8 @@ Preparer preparer_of(const Grouping& grouping = {}) {
 inline Grouping grouping_of(const ops::QuantizedMatmul& op, int added = 0) {
   const int centre = op.format.family == Family::affine ? 1 << op.format.bits >> 1 : added;
   const bool centred = op.format.offset_storage == OffsetStorage::middle;
-  return {Scales{.shift = SpanScales::shift_of(op)}.cuts(), added + (centred ? centre : 0), centre};
+  return {Scales{.shift = SpanScales::shift_of(op)}.cuts(), added + (centred ? centre : 0), centre,
+          op.precision == Precision::fastest};
 }
 
 class Matrix {
@@ -59,7 +61,6 @@ class Matrix {
   virtual Preparer preparer() const = 0;
   /// False where packing widens the weights, which would cost memory.
   bool packs_in_advance() const { return keeps_words_; }
-  bool multiplies_bytes() const { return multiplies_bytes_; }
   /// Its dtype is that of the packed scales.
   Tensor pack(const StoredMatrix& stored) const;
 
@@ -84,8 +85,7 @@ class Matrix {
         bricks_(ceil_div(op.depth(), kBrickDepth)),
         column_bytes_(column_bytes),
         together_(kPackedTogether<F>),
-        keeps_words_(keeps_words),
-        multiplies_bytes_(kMultipliesBytes<typename F::Arithmetic>) {}
+        keeps_words_(keeps_words) {}
 
   virtual void with_packer(const StoredMatrix& stored, FunctionRef<void(Packer)> use) const = 0;
   virtual void multiply_bricks(BrickSource source, const Task& task, const std::byte* prepared,
@@ -103,7 +103,6 @@ class Matrix {
   std::int64_t column_bytes_;
   std::int64_t together_;
   bool keeps_words_;
-  bool multiplies_bytes_;
 };
 
 /// Weights that stay as narrow as they are stored until they are in a register. There a decoded
@@ -144,7 +143,7 @@ std::unique_ptr<Matrix> make_matrix(const ops::QuantizedMatmul& op, const F& for
 /// One function for each family, in a file of its name. They take only forward products, and
 /// `lookup_matrix` only those in which no row of scales would lie across two groups. `byte_matrix`
 /// is for `fp8` too, and `expanding_matrix` for `vectors` and `ternary`. Where bytes would be no
-/// faster than 16 bits, `fastest` takes the route of `fast`.
+/// faster, `fastest` multiplies the same integers in 16 bits.
 std::unique_ptr<Matrix> float_matrix(const ops::QuantizedMatmul& op, DType dtype);
 std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
 std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op, Extensions extensions);

@@ -122,7 +122,7 @@ std::array<std::int16_t, 16> short_codebook(const Codebook& values, const Conver
   return result;
 }
 
-/// As integers: `fast`. The values must be within IntegerRoute::kWeightLimit.
+/// As integers. The values must be within IntegerRoute::kWeightLimit.
 struct FastNibbles : ShortNibbles<IntegerRoute> {
   explicit FastNibbles(const Codebook& values)
       : ShortNibbles(short_codebook(values, [](float value) { return std::lrint(value); })) {}

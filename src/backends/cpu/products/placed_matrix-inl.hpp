@@ -38,9 +38,7 @@ class PlacedMatrix {
  public:
   PlacedMatrix(const KernelRequest& request, Extensions extensions, const ops::QuantizedMatmul& op,
                const MatrixInputs<std::size_t>& at, Absorbed& absorbed, bool pageable = false)
-      : matrix_(matrix_for(op, request.type(at.codes).dtype, extensions)),
-        at_(at),
-        group_(op.format.group) {
+      : matrix_(matrix_for(op, request.type(at.codes).dtype, extensions)), at_(at) {
     const Matrix& matrix = *matrix_;
     if (request.constants.empty() || !matrix.packs_in_advance()) return;
     std::vector<std::size_t> given;
@@ -60,12 +58,6 @@ class PlacedMatrix {
   }
 
   Preparer preparer() const { return matrix_->preparer(); }
-  /// Whether `fastest` multiplies bytes depends on the extensions. Groups of 32 split a brick's
-  /// sum.
-  std::string arithmetic() const {
-    return std::string(matrix_->multiplies_bytes() ? " bytes" : "") +
-           (group_ == 32 ? " halves" : "");
-  }
   void multiply(const KernelArgs& args, const Task& task, const std::byte* prepared,
                 Word* totals) const {
     if (!packed_)
@@ -77,7 +69,6 @@ class PlacedMatrix {
  private:
   std::unique_ptr<Matrix> matrix_;
   MatrixInputs<std::size_t> at_;
-  std::int64_t group_;
   std::shared_ptr<const Tensor> packed_;
 };
 

@@ -54,8 +54,36 @@ struct EvenOddRoute : FloatRoute {
   }
 };
 
+/// Rounds a run of x to whole numbers. Its largest magnitude becomes `limit`.
+struct Rounding {
+  /// Adding this rounds to a whole number, which is then the low part of the bits.
+  static constexpr float kShift = 0x1.8p23F;
+  static constexpr float kByteLimit = 127;
+
+  /// `count` is a multiple of 16.
+  template <class T>
+  static HWY_INLINE Rounding of(const T* x, std::int64_t count, float limit) {
+    Ints largest = bits_of(splat(0x1p-110F));  // Keeps the inverse finite.
+    for (std::int64_t i = 0; i < count; i += kLanes)
+      largest = hn::Max(largest, magnitude_bits(load_floats(x + i)));
+    const float absmax = largest_magnitude(largest);
+    // An infinity or a NaN makes the scale NaN, and with it every output of this row.
+    return {std::isfinite(absmax) ? absmax * (1 / limit) : NAN, limit / absmax};
+  }
+
+  /// The whole numbers, with the bits of kShift added.
+  template <class T>
+  HWY_INLINE Ints shifted(const T* x) const {
+    return bits_of(hn::MulAdd(load_floats(x), splat(inverse), splat(kShift)));
+  }
+
+  float scale;
+  float inverse;
+};
+
 /// 16-bit multiply-adds into 32 bits, two elements per step. A chunk is scaled to ±16383 and
-/// weights are within ±2048, so 64 products cannot overflow and a brick's sum is exact.
+/// weights are within ±2048, so 64 products cannot overflow and a brick's sum is exact. If x is
+/// `in_bytes`, it has the numbers of the byte routes, and gives their bits.
 struct IntegerRoute {
   using Operand = Shorts;
   using Sum = PairSums;
@@ -68,19 +96,24 @@ struct IntegerRoute {
   /// bytes and nibbles are cheapest to unpack.
   struct Chunk {
     std::int16_t values[kBrickDepth];
-    float scale;
+    /// Of each group.
+    float scales[kMostGroups];
   };
 
   template <class T>
-  static HWY_INLINE void prepare(const T* x, const Grouping& /*grouping*/, Chunk& chunk) {
-    // The floor keeps the inverse finite. An infinity or a NaN makes the scale NaN, and with it
-    // every output of this row.
-    const float absmax = std::max(absmax_of(x, kBrickDepth), 0x1p-110F);
-    chunk.scale = std::isfinite(absmax) ? absmax * (1 / kActivationLimit) : NAN;
-    const Floats inverse = splat(kActivationLimit / absmax);
-    // Adding 1.5 · 2^23 rounds to an integer and leaves it in the low half of the lane.
+  static HWY_INLINE void prepare(const T* x, const Grouping& grouping, Chunk& chunk) {
+    if (!grouping.in_bytes) {
+      const Rounding whole = Rounding::of(x, kBrickDepth, kActivationLimit);
+      std::ranges::fill(chunk.scales, whole.scale);
+      return store_in_pairs(chunk, [&](std::int64_t i) HWY_ATTR { return whole.shifted(x + i); });
+    }
+    Rounding groups[kMostGroups];
+    for (int i = 0; i < 1 << grouping.cuts; ++i) {
+      groups[i] = Rounding::of(x + i * grouping.depth(), grouping.depth(), Rounding::kByteLimit);
+      chunk.scales[i] = groups[i].scale;
+    }
     store_in_pairs(chunk, [&](std::int64_t i) HWY_ATTR {
-      return bits_of(hn::MulAdd(load_floats(x + i), inverse, splat(0x1.8p23F)));
+      return groups[(i << grouping.cuts) / kBrickDepth].shifted(x + i);
     });
   }
 
@@ -99,7 +132,7 @@ struct IntegerRoute {
     }
   }
 
-  /// Codes are taken as they are. The caller sets the scale, if they have one.
+  /// Codes are taken as they are.
   static HWY_INLINE void prepare(const std::int8_t* x, const Grouping& /*grouping*/, Chunk& chunk) {
     for (std::int64_t i = 0; i < kBrickDepth; i += 4 * kLanes) {
       const Shorts pairs = hn::BitCast(di16, hn::LoadU(hn::ScalableTag<std::int8_t>(), x + i));
@@ -109,7 +142,7 @@ struct IntegerRoute {
       hn::StoreInterleaved2(even, odd, di32, steps);
       std::memcpy(chunk.values + i, steps, sizeof(steps));
     }
-    chunk.scale = 1;
+    chunk.scales[0] = 1;
   }
 
   static HWY_INLINE Operand operand(Floats word) { return hn::BitCast(di16, word); }
@@ -123,12 +156,11 @@ struct IntegerRoute {
     sum.add(w, pair(x, i));
     return sum;
   }
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/,
-                                  Floats total) {
-    return add_scaled(sum.total(), scale, x, total);
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int group, Floats total) {
+    return add_scaled(sum.total(), scale, x.scales[group], total);
   }
-  static HWY_INLINE Floats add_scaled(Ints sum, Floats scale, const Chunk& x, Floats total) {
-    return hn::MulAdd(hn::Mul(hn::ConvertTo(df, sum), scale), splat(x.scale), total);
+  static HWY_INLINE Floats add_scaled(Ints sum, Floats scale, float x_scale, Floats total) {
+    return hn::MulAdd(hn::Mul(hn::ConvertTo(df, sum), scale), splat(x_scale), total);
   }
 };
 
@@ -156,8 +188,8 @@ struct OffsetRoute : IntegerRoute {
   static HWY_INLINE Floats finish(Sum sum, Floats scale, Floats offset, const Chunk& x, int group,
                                   Floats total) {
     const Floats shift = hn::Mul(offset, splat(x.groups[group].sum));
-    return hn::MulAdd(hn::MulAdd(hn::ConvertTo(df, sum.total()), scale, shift), splat(x.scale),
-                      total);
+    return hn::MulAdd(hn::MulAdd(hn::ConvertTo(df, sum.total()), scale, shift),
+                      splat(x.scales[group]), total);
   }
 };
 
@@ -210,10 +242,10 @@ struct SplitRoute : IntegerRoute {
     sum.by_256s[(i & 1) + 1] = multiply_add_quads(w, high, sum.by_256s[(i & 1) + 1]);
     return sum;
   }
-  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/,
-                                  Floats total) {
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int group, Floats total) {
     const Ints upper = hn::Add(hn::ShiftLeft<8>(sum.by_256s[2]), sum.by_256s[1]);
-    return add_scaled(hn::Add(hn::ShiftLeft<8>(upper), sum.by_256s[0]), scale, x, total);
+    return add_scaled(hn::Add(hn::ShiftLeft<8>(upper), sum.by_256s[0]), scale, x.scales[group],
+                      total);
   }
 };
 #endif
@@ -227,8 +259,8 @@ struct Bf16Route : IntegerRoute {
   template <class T>
   static HWY_INLINE void prepare(const T* x, const Grouping& /*grouping*/, Chunk& chunk) {
     // A chunk of tiny values is raised by a power of two, out of the subnormal range.
-    chunk.scale = absmax_of(x, kBrickDepth) < 0x1p-64F ? 0x1p-64F : 1;
-    const Floats raise = splat(1 / chunk.scale);
+    chunk.scales[0] = absmax_of(x, kBrickDepth) < 0x1p-64F ? 0x1p-64F : 1;
+    const Floats raise = splat(1 / chunk.scales[0]);
     store_in_pairs(chunk, [&](std::int64_t i) HWY_ATTR {
       return hn::ShiftRight<16>(bits_of(hn::Mul(load_floats(x + i), raise)));
     });
@@ -240,7 +272,7 @@ struct Bf16Route : IntegerRoute {
   }
   static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int /*group*/,
                                   Floats total) {
-    return hn::MulAdd(hn::Mul(sum, splat(x.scale)), scale, total);
+    return hn::MulAdd(hn::Mul(sum, splat(x.scales[0])), scale, total);
   }
 };
 #endif

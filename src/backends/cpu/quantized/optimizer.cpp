@@ -7,6 +7,7 @@
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
+#include "core/portable_math.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/quantized/optimizer.cpp"
@@ -23,8 +24,9 @@ struct Factors {
   explicit Factors(const ops::OptimizerStep& op)
       : keep{narrow(op.beta1), narrow(op.beta2), narrow(op.beta3)},
         take{narrow(1 - op.beta1), narrow(1 - op.beta2), narrow(1 - op.beta3)},
-        unbias_first(narrow(1 / (1 - std::pow(op.beta1, op.step)))),
-        unbias_root(narrow(1 / std::sqrt(1 - std::pow(op.beta2, op.step)))),
+        unbias_first(narrow(1 / (1 - portable::pow(op.beta1, static_cast<double>(op.step))))),
+        unbias_root(
+            narrow(1 / std::sqrt(1 - portable::pow(op.beta2, static_cast<double>(op.step))))),
         alpha(narrow(op.alpha)),
         eps(narrow(op.eps)),
         grad_scale(narrow(op.gnorm_scale)),
@@ -98,8 +100,8 @@ void run_block(const Factors& factors, const Block& in, Squares& measured) {
   // Copies, which the stores below cannot alias.
   const Factors f = factors;
   const Block block = in;
-  Floats update_squares = hn::Zero(df);
-  Floats param_squares = hn::Zero(df);
+  LaneSums update_squares;
+  LaneSums param_squares;
   for_each_vector(0, block.count, [&](std::int64_t i, auto part) HWY_ATTR {
     const Floats grad = part.load(block.grad + i);
     const Floats param = part.load(block.param + i);
@@ -119,8 +121,8 @@ void run_block(const Factors& factors, const Block& in, Squares& measured) {
       for (std::size_t j = 0; j < kMoments; ++j) s[j] = hn::IfThenElse(skipped, old[j], s[j]);
     }
     if constexpr (!kApply) {
-      update_squares = hn::Add(update_squares, part.fill_rest(hn::Mul(u, u), 0));
-      param_squares = hn::MulAdd(param, param, param_squares);
+      update_squares.add(part.fill_rest(hn::Mul(u, u), 0));
+      param_squares.add(hn::Mul(param, param));
       return;
     }
     if (block.quantized) {
@@ -134,8 +136,8 @@ void run_block(const Factors& factors, const Block& in, Squares& measured) {
     for (std::size_t j = 0; j < kMoments; ++j) part.store(s[j], block.state[j] + i);
   });
   if constexpr (!kApply) {
-    measured.update += sum_of_lanes(update_squares);
-    measured.param += sum_of_lanes(param_squares);
+    measured.update += update_squares.total();
+    measured.param += param_squares.total();
   }
 }
 

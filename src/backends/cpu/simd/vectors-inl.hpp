@@ -53,7 +53,6 @@ inline constexpr bool kHasF16Conversion =
 HWY_INLINE Floats splat(float value) { return hn::Set(df, value); }
 HWY_INLINE Ints splat_int(std::int32_t value) { return hn::Set(di32, value); }
 HWY_INLINE Ints bits_of(Floats v) { return hn::BitCast(di32, v); }
-HWY_INLINE float sum_of_lanes(Floats v) { return hn::GetLane(hn::SumOfLanes(df, v)); }
 HWY_INLINE float max_of_lanes(Floats v) { return hn::GetLane(hn::MaxOfLanes(df, v)); }
 
 /// |v| as integers. They order as the floats do, with NaN on top, so their maximum keeps a NaN.
@@ -253,18 +252,57 @@ HWY_INLINE float absmax_of(const T* x, std::int64_t count) {
   return largest_magnitude(largest);
 }
 
+/// Adds up vector after vector of an array, in an order that does not depend on their width.
+/// Elements that are 16 apart share a running sum. In the end, the upper half of those sums is
+/// added to the lower, until one is left. That gives the same whichever of them comes first, so the
+/// array may begin with any number of zeros.
+class LaneSums {
+ public:
+  HWY_INLINE LaneSums() {
+    for (Floats& sum : sums_) sum = hn::Zero(df);
+  }
+
+  HWY_INLINE void add(Floats next) {
+    const Floats sum = hn::Add(sums_[0], next);
+    for (int i = 1; i < kVectors; ++i) sums_[i - 1] = sums_[i];
+    sums_[kVectors - 1] = sum;
+  }
+
+  HWY_INLINE float total() {
+    for (int half = kVectors / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) sums_[i] = hn::Add(sums_[i], sums_[half + i]);
+    }
+    return fold(df, sums_[0]);
+  }
+
+ private:
+  static constexpr int kVectors = 16 / kLanes;
+
+  template <class D>
+  static HWY_INLINE float fold(D /*d*/, hn::Vec<D> v) {
+    if constexpr (hn::MaxLanes(D()) == 1) {
+      return hn::GetLane(v);
+    } else {
+      const hn::Half<D> half;
+      return fold(half, hn::Add(hn::LowerHalf(half, v), hn::UpperHalf(half, v)));
+    }
+  }
+
+  Floats sums_[kVectors];
+};
+
 /// Σ term(i, part) over [begin, end). Runs of floats are added up in double, so the error does not
 /// grow with the length.
 template <class Term>
 HWY_INLINE double sum_over(std::int64_t begin, std::int64_t end, const Term& term) {
-  constexpr std::int64_t kRun = 64 * kLanes;
+  constexpr std::int64_t kRun = 1024;
   double total = 0;
   for (; begin < end; begin += kRun) {
-    Floats sum = hn::Zero(df);
+    LaneSums sums;
     for_each_vector(begin, std::min(begin + kRun, end), [&](std::int64_t i, auto part) HWY_ATTR {
-      sum = hn::Add(sum, part.fill_rest(term(i, part), 0));
+      sums.add(part.fill_rest(term(i, part), 0));
     });
-    total += sum_of_lanes(sum);
+    total += sums.total();
   }
   return total;
 }

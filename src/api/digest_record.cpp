@@ -1,0 +1,62 @@
+// What every x86-64 CPU with AVX2 and every 64-bit Arm must compute.
+#include <map>
+
+#include "api/digests.hpp"
+#include "core/text.hpp"
+
+namespace anybit {
+namespace {
+
+/// If a row changes on purpose, so must the keys of what users have cached: raise the number in
+/// `CpuBackend::arithmetic` for a kernel, and `kArithmeticRevision` for a graph.
+constexpr std::string_view kRecordedArithmetic = "cpu 2";
+const std::map<std::string_view, std::string_view> kRecord{
+    // exact, fast and fastest
+    {"llama", "ebcc8c3c 6558c385 be86e841"},
+    {"mistral", "6d7c00a3 71a8ac26 5cbd90d8"},
+    {"qwen2", "c9fa8f2f c93a8e82 38ca3f36"},
+    {"qwen3", "3a79828d 7e545d47 53e19fb0"},
+    {"qwen3_moe", "9b9fb6a9 3e8f4262 607662d7"},
+    {"qwen3_5_text", "c1b6cf83 fd510e48 ee7b7910"},
+    {"qwen3_5_moe_text", "aa4f8d32 b1506d2e dc4c7a8b"},
+    {"gemma3_text", "313e9e0d 867b29de 3232dd69"},
+    {"gemma4_text", "1840dc8e 5e354e95 8bb59bf1"},
+    {"gpt_oss", "51521e01 57f166b4 43533be2"},
+    {"phi3", "859aeed1 69dfb4aa e4343ed2"},
+    {"smollm3", "32ac4834 91eac215 ba7da072"},
+    {"gpt2", "4238b0a9 ef6e6375 708ff830"},
+    {"bert", "3e8f84ad 0c8e4048 6e7a95cf"},
+    {"xlm-roberta", "d12381ab 3e2b0288 b0878976"},
+    {"affine", "e329d798 96d27d39 d18ca101"},
+    {"bytes", "98e434df 14bda5ca f245e723"},
+    {"floats", "2de0883c 2de0883c 2de0883c"},
+    {"fp8", "3e156b04 3e156b04 3e156b04"},
+    {"lookup", "967cab74 853f80c0 2e5e90fe"},
+    {"ternary", "ad2b4c82 4c5bd106 1252eea8"},
+    {"vectors", "5f7ffa10 a0c0d225 58b8ab50"},
+    // NF4 and GGUF
+    {"quantized files", "f2744ed4 6d1feeea"},
+};
+
+}  // namespace
+
+bool has_recorded_digests(const Backend& backend) {
+  return backend.arithmetic() == kRecordedArithmetic;
+}
+
+OpConformance compare_with_record(const std::vector<DigestRow>& rows) {
+  OpConformance report{"digests"};
+  for (const auto& [name, digests] : rows) {
+    const auto found = kRecord.find(name);
+    const std::string_view recorded = found != kRecord.end() ? found->second : "none";
+    if (digests == recorded) {
+      ++report.passed;
+    } else {
+      report.failures.push_back(
+          concat(name, ": the digests are ", digests, ", but must be ", recorded));
+    }
+  }
+  return report;
+}
+
+}  // namespace anybit
