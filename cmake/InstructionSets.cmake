@@ -29,6 +29,12 @@ if(hwy_VERSION VERSION_EQUAL 1.0.3)
   target_include_directories(anybit SYSTEM BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/corrected)
 endif()
 
+# GCC 12 may move a pair of floats through an MMX register, and leave that in use. Every long double
+# that the thread computes from then on is a NaN.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(anybit PRIVATE -mno-mmx)
+endif()
+
 # Highway says which set a compiler's flags allow, so it is asked with and without this CPU's.
 function(anybit_best_target result)
   FetchContent_GetProperties(highway)

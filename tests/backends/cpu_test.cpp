@@ -41,6 +41,8 @@ TEST_P(CpuTarget, ConformsOnEveryOp) {
       EXPECT_EQ(report.unsupported, 0) << report.op;
     }
   }
+  const volatile long double two = 2;
+  EXPECT_EQ(two * two, 4) << "a kernel has left the MMX registers in use";
 }
 
 TEST_P(CpuTarget, ARowHasTheSameBitsAloneInABatchAndOnAnyThreads) {

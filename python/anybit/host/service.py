@@ -94,9 +94,7 @@ class Service:
     @cached_property
     def system_fingerprint(self) -> str:
         """The same, with the arithmetic. Where it is equal, so are the answers to a request."""
-        return "fp_" + _digest(
-            self.fingerprint, self.model._core.cache_key, self.context_length, __version__
-        )
+        return "fp_" + _digest(self.fingerprint, self.model._core.cache_key, __version__)
 
     @property
     def engine(self) -> Engine:

@@ -57,7 +57,9 @@ void add_sets(Target target, std::vector<InstructionSet>& sets) {
 /// The best first.
 std::vector<InstructionSet> usable_sets() {
   std::vector<InstructionSet> sets;
-  for (const Target target : hwy::SupportedAndGeneratedTargets()) add_sets(target, sets);
+  // Highway's NEON asks for AES, which a Raspberry Pi 4 lacks and no kernel uses.
+  Target left = HWY_ARCH_ARM_A64 ? HWY_TARGETS : HWY_TARGETS & hwy::SupportedTargets();
+  for (; left != 0; left &= left - 1) add_sets(left & -left, sets);
   return sets;
 }
 

@@ -95,7 +95,9 @@ CpuLimits measure_limits([[maybe_unused]] Extensions extensions) {
 #if ANYBIT_SHORT_SUMS
     if (!extensions.dot_products) {
       return repeat(hn::BitCast(di16, x), [x](Shorts sum) HWY_ATTR {
-        return hn::Add(sum, multiply_byte_pairs(hn::BitCast(di32, sum), x));
+        sum = hn::Add(sum, multiply_byte_pairs(hn::BitCast(di32, sum), x));
+        keep_in_register(sum);
+        return sum;
       });
     }
 #endif

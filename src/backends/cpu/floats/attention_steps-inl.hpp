@@ -118,21 +118,32 @@ struct Range {
 };
 
 /// Turns the visible scores of a stretch into weights, and writes the partial's two extras.
-inline void weigh(float* scores, Range visible, float* extras) {
-  const Range padded{visible.begin & -kLanes, ceil_div(visible.end, kLanes) * kLanes};
+HWY_NOINLINE inline void weigh(float* scores, Range visible, float* extras) {
+  constexpr int kTogether = 4;
+  constexpr std::int64_t kRun = kTogether * kLanes;
+  const Range padded{visible.begin & -kRun, ceil_div(visible.end, kRun) * kRun};
   std::fill(scores + padded.begin, scores + visible.begin, -HUGE_VALF);
   std::fill(scores + visible.end, scores + padded.end, -HUGE_VALF);
   Floats largest = splat(-HUGE_VALF);
-  for (std::int64_t i = padded.begin; i < padded.end; i += kLanes) {
-    largest = hn::Max(largest, hn::Load(df, scores + i));
+  for (const float* run = scores + padded.begin; run != scores + padded.end; run += kRun) {
+    const auto of_two = [&](const float* first) HWY_ATTR {
+      return hn::Max(hn::Load(df, first), hn::Load(df, first + kLanes));
+    };
+    largest = hn::Max(largest, hn::Max(of_two(run), of_two(run + 2 * kLanes)));
   }
   extras[0] = max_of_lanes(largest);
   const Floats shift = splat(extras[0]);
   LaneSums sums;
-  for (std::int64_t i = padded.begin; i < padded.end; i += kLanes) {
-    const Floats weight = exp_of_negative(hn::Sub(hn::Load(df, scores + i), shift));
-    hn::Store(weight, df, scores + i);
-    sums.add(weight);
+  for (float* run = scores + padded.begin; run != scores + padded.end; run += kRun) {
+    Floats weights[kTogether];
+    ANYBIT_UNROLL(4)
+    for (int i = 0; i < kTogether; ++i) weights[i] = hn::Sub(hn::Load(df, run + i * kLanes), shift);
+    exp_of_negatives(weights);
+    ANYBIT_UNROLL(4)
+    for (int i = 0; i < kTogether; ++i) {
+      hn::Store(weights[i], df, run + i * kLanes);
+      sums.add(weights[i]);
+    }
   }
   extras[1] = sums.total();
 }

@@ -121,6 +121,10 @@ std::unique_ptr<Matrix> matrix_of_bits(const ops::QuantizedMatmul& op,
   }
 #endif
 #if ANYBIT_SHORT_SUMS
+  if constexpr (kBits == 2 || kBits == 4) {
+    if (op.precision == Precision::fastest && UncentredRoute::holds(grouping_of(op)))
+      return make_matrix(op, AffineFormat<kBits, UncentredRoute>());
+  }
   if constexpr (kBits < 8) {
     if (op.precision == Precision::fastest && ShortSumRoute::holds(grouping_of(op)))
       return make_matrix(op, AffineFormat<kBits, ShortSumRoute>());

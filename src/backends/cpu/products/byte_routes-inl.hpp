@@ -197,18 +197,35 @@ struct ShortSumRoute : ByteRoute {
   }
   /// Codes without offsets have their centre as their bias.
   static HWY_INLINE Floats finish(Sum sum, Floats scale, const Chunk& x, int group, Floats total) {
-    return ByteRoute::finish(widen(sum, hn::Zero(di32)), scale, x, group, total);
+    return ByteRoute::finish(widen(sum), scale, x, group, total);
   }
   /// The others have none, so the centre comes back.
   static HWY_INLINE Floats finish(Sum sum, Floats scale, Floats offset, const Chunk& x, int group,
                                   Floats total) {
     const Ints rest = hn::BitCast(di32, hn::Set(du32, x.groups[group].rest));
-    return ByteRoute::finish(widen(sum, rest), scale, offset, x, group, total);
+    return ByteRoute::finish(hn::Add(widen(sum), rest), scale, offset, x, group, total);
   }
 
- private:
-  static HWY_INLINE Ints widen(Sum sum, Ints more) {
-    return multiply_add_pairs(sum, hn::Set(di16, 1), more);
+ protected:
+  static HWY_INLINE Ints widen(Sum sum) {
+    return multiply_add_pairs(sum, hn::Set(di16, 1), hn::Zero(di32));
+  }
+};
+
+/// The same for codes with offsets whose sums are within range as they are. That saves two
+/// additions in each group.
+struct UncentredRoute : ShortSumRoute {
+  static constexpr bool kStartsAtZero = true;
+
+  static bool holds(const Grouping& grouping) {
+    return grouping.bias == 0 && grouping.depth() * grouping.centre <= 256;
+  }
+
+  static HWY_INLINE Sum start(const Chunk& /*x*/, int /*group*/) { return hn::Zero(di16); }
+  using ShortSumRoute::finish;
+  static HWY_INLINE Floats finish(Sum sum, Floats scale, Floats offset, const Chunk& x, int group,
+                                  Floats total) {
+    return ByteRoute::finish(widen(sum), scale, offset, x, group, total);
   }
 };
 

@@ -97,9 +97,9 @@ class RoutedKernel final : public Kernel {
         most_slots_(static_cast<std::size_t>(request.type(kAt.experts).shape.size())) {}
 
   bool absorbed(std::size_t input) const override { return absorbed_[input]; }
-  /// The chunks, the slabs, the slots in order, and where each expert's slots end.
+  /// The chunks, the slabs, the slots in order, their places, and where each expert's slots end.
   std::size_t scratch_bytes() const override {
-    return chunk_bytes() + most_slots_ * (sizeof(Slab) + sizeof(std::int64_t)) +
+    return chunk_bytes() + most_slots_ * (sizeof(Slab) + sizeof(std::int64_t) + sizeof(Place)) +
            static_cast<std::size_t>(op_.count) * sizeof(std::int64_t);
   }
 
@@ -107,10 +107,9 @@ class RoutedKernel final : public Kernel {
     const Sorted sorted = sort_slots(args);
     const std::int64_t depth = op_.shape[1];
     const std::int64_t mean_rows = ceil_div(args.inputs[kAt.experts].size(), sorted.slab_count + 1);
-    parallel_for(sorted.slab_count, 2 * grain_for(mean_rows * depth),
+    parallel_for(args.inputs[kAt.x].shape().rows(), 2 * grain_for(2 * depth),
                  [&](std::int64_t begin, std::int64_t end) {
-                   for (std::int64_t i = begin; i < end; ++i)
-                     prepare(args, sorted, sorted.slabs[i]);
+                   for (std::int64_t row = begin; row < end; ++row) prepare(args, sorted, row);
                  });
     // An expert whose outputs are no whole panels may lie across two more.
     const std::int64_t panels = op_.width() / kPanel + (op_.width() % kPanel == 0 ? 0 : 2);
@@ -131,8 +130,14 @@ class RoutedKernel final : public Kernel {
     std::int64_t first, rows;
   };
 
+  /// A slot's first chunk, and how far apart its chunks are: 0 if its expert is elsewhere.
+  struct Place {
+    std::int64_t first, stride;
+  };
+
   struct Sorted {
     Slab* slabs;
+    Place* places;
     std::int64_t* slots;
     std::int64_t slab_count = 0;
   };
@@ -146,7 +151,8 @@ class RoutedKernel final : public Kernel {
   Sorted sort_slots(const KernelArgs& args) const {
     const std::span<const std::int32_t> experts = args.inputs[kAt.experts].span<std::int32_t>();
     auto* slabs = reinterpret_cast<Slab*>(args.scratch + chunk_bytes());
-    Sorted sorted{slabs, reinterpret_cast<std::int64_t*>(slabs + most_slots_)};
+    auto* places = reinterpret_cast<Place*>(slabs + most_slots_);
+    Sorted sorted{slabs, places, reinterpret_cast<std::int64_t*>(places + most_slots_)};
     std::int64_t* ends = sorted.slots + most_slots_;
     std::fill_n(ends, op_.count, 0);
     for (const std::int32_t expert : experts) {
@@ -157,25 +163,42 @@ class RoutedKernel final : public Kernel {
       if (const std::int32_t expert = experts.data()[slot]; op_.has(expert)) {
         sorted.slots[ends[expert - op_.first]++] = slot;
       } else {
+        places[slot] = {};
         std::fill_n(args.outputs.front().data<float>() + slot * op_.width(), op_.width(), 0.0F);
       }
     }
     for (std::int64_t i = 0, first = 0; i < op_.count; first = ends[i++]) {
-      for (; first < ends[i]; first += kSlabRows)
-        slabs[sorted.slab_count++] = {i * op_.width(), first, std::min(kSlabRows, ends[i] - first)};
+      for (; first < ends[i]; first += kSlabRows) {
+        const std::int64_t rows = std::min(kSlabRows, ends[i] - first);
+        slabs[sorted.slab_count++] = {i * op_.width(), first, rows};
+        for (std::int64_t row = 0; row < rows; ++row)
+          places[sorted.slots[first + row]] = {first * bricks_ + row, rows};
+      }
     }
     return sorted;
   }
 
-  void prepare(const KernelArgs& args, const Sorted& sorted, const Slab& slab) const {
+  /// Prepares a row of x for the first slot that reads it, and copies that for the others.
+  void prepare(const KernelArgs& args, const Sorted& sorted, std::int64_t row) const {
     const Tensor& x = args.inputs[kAt.x];
     const std::int64_t depth = op_.shape[1];
-    const std::int64_t sharing_x = x.shape().rank() == 2 ? args.inputs[kAt.experts].shape()[1] : 1;
-    for (std::int64_t row = 0; row < slab.rows; ++row) {
-      const float* elements = x.data<float>() + sorted.slots[slab.first + row] / sharing_x * depth;
-      const auto chunk = static_cast<std::size_t>(slab.first * bricks_ + row);
-      preparer_.prepare(reinterpret_cast<const std::byte*>(elements), DType::f32, depth,
-                        args.scratch + chunk * preparer_.chunk_bytes, slab.rows);
+    const std::int64_t sharing = x.shape().rank() == 2 ? args.inputs[kAt.experts].shape()[1] : 1;
+    const auto chunk = [&](const Place& place, std::int64_t brick) {
+      const auto number = static_cast<std::size_t>(place.first + brick * place.stride);
+      return args.scratch + number * preparer_.chunk_bytes;
+    };
+    const Place* prepared = nullptr;
+    for (const Place& place :
+         std::span(sorted.places + row * sharing, static_cast<std::size_t>(sharing))) {
+      if (place.stride == 0) continue;
+      if (prepared == nullptr) {
+        prepared = &place;
+        preparer_.prepare(reinterpret_cast<const std::byte*>(x.data<float>() + row * depth),
+                          DType::f32, depth, chunk(place, 0), place.stride);
+        continue;
+      }
+      for (std::int64_t brick = 0; brick < bricks_; ++brick)
+        std::copy_n(chunk(*prepared, brick), preparer_.chunk_bytes, chunk(place, brick));
     }
   }
 

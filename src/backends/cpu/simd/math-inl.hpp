@@ -24,20 +24,40 @@ HWY_INLINE Floats polynomial(Floats x, float first, More... more) {
   }
 }
 
-/// exp(x) for x <= 0, to about one unit in the last place. Results below 2^-126 become 0.
-HWY_INLINE Floats exp_of_negative(Floats x) {
+/// Makes each x <= 0 into exp(x), to about one unit in the last place. Results below 2^-126 become
+/// 0. Each step waits for the one before, so it pays to take several vectors through them together.
+template <int kCount>
+HWY_INLINE void exp_of_negatives(Floats (&x)[kCount]) {
   // x = n ln 2 + r. Adding 1.5 · 2^23 rounds n and leaves it in the low bits.
   const Floats magic = splat(0x1.8p23F);
-  const Floats shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), magic);
-  const Floats n = hn::Sub(shifted, magic);
   // ln 2 in two parts, the first so short that its product with n is exact.
   constexpr float kLn2High = 0x1.63p-1F;
   constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
-  const Floats r = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));
-  const Floats series =
-      polynomial(r, 1.0F, 1.0F, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040);
-  const Ints power = hn::Add(hn::ShiftLeft<23>(bits_of(shifted)), bits_of(splat(1)));
-  return hn::IfThenZeroElse(hn::Lt(x, splat(-87.3F)), hn::Mul(series, hn::BitCast(df, power)));
+  Floats shifted[kCount], r[kCount], series[kCount];
+  ANYBIT_UNROLL(4)
+  for (int i = 0; i < kCount; ++i) {
+    shifted[i] = hn::MulAdd(x[i], splat(std::numbers::log2e_v<float>), magic);
+    const Floats n = hn::Sub(shifted[i], magic);
+    r[i] = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x[i]));
+    series[i] = splat(1.0F / 5040);
+  }
+  ANYBIT_UNROLL(7)
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 1.0F / 2, 1.0F, 1.0F}) {
+    ANYBIT_UNROLL(4)
+    for (int i = 0; i < kCount; ++i) series[i] = hn::MulAdd(series[i], r[i], splat(term));
+  }
+  ANYBIT_UNROLL(4)
+  for (int i = 0; i < kCount; ++i) {
+    const Ints power = hn::Add(hn::ShiftLeft<23>(bits_of(shifted[i])), bits_of(splat(1)));
+    x[i] =
+        hn::IfThenZeroElse(hn::Lt(x[i], splat(-87.3F)), hn::Mul(series[i], hn::BitCast(df, power)));
+  }
+}
+
+HWY_INLINE Floats exp_of_negative(Floats x) {
+  Floats one[1] = {x};
+  exp_of_negatives(one);
+  return one[0];
 }
 
 /// 1 / (1 + exp(-x))
