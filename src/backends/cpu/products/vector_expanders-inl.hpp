@@ -176,7 +176,7 @@ class GridIndices : public FormatBase<typename F::Arithmetic, 2 + 32 / kLength, 
     const Floats word =
         hn::BitCast(df, hn::OrAnd(codes, signs, hn::BitCast(di32, hn::Set(du8, 0x88))));
 
-    std::array<typename F::Arithmetic::Operand, kStepsOfEight> operands;
+    std::array<typename F::Arithmetic::Operand, kStepsOfEight> operands{};
     const auto low = nibbles_.decode(word, 0);
     const auto high = nibbles_.decode(word, 1);
     ANYBIT_UNROLL(4)
