@@ -145,8 +145,9 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
 
     if constexpr (kInPairs) R::swap_halves(sums);
     const int end = round + rounds;
-    if (round >= end) __builtin_unreachable();     // Spares a second way to `finish`.
-    if constexpr (requires { R::kStartsAtZero; })  // So that the compiler sees it.
+    if (round >= end) __builtin_unreachable();  // Spares a second way to `finish`.
+    // Outside the loop, the compiler sees that the first step need not add.
+    if constexpr (requires { R::kStartsAtZero; })
       multiply_round<kRows, kPrefetch>(format, words, upcoming, x, round++, sums);
     HWY_UNROLL(1)
     for (; round < end; ++round) {
