@@ -55,7 +55,8 @@ TEST(Digests, ASessionMovesBetweenInstructionSetsWithNothingComputedAgain) {
           tiny.load({.precision = Precision::fastest, .registry = &second}),
           folder.path() / "session", [&](std::size_t, std::size_t) { has_computed = true; });
       EXPECT_NE(has_computed, are_alike) << saver << " to " << resumer;
-      EXPECT_TRUE(same_bits(resumed.feed(next), logits) || !are_alike) << saver << " to " << resumer;
+      EXPECT_TRUE(same_bits(resumed.feed(next), logits) || !are_alike)
+          << saver << " to " << resumer;
     }
   }
 }
