@@ -1,6 +1,6 @@
 #include "api/digests.hpp"
 
-#include <nlohmann/json.hpp>
+#include <map>
 
 #include "anybit/backends/platform.hpp"
 #include "anybit/llm/embedding.hpp"
@@ -21,14 +21,14 @@ namespace {
 using Named = std::pair<const char*, const char*>;
 
 /// The sizes leave a tail at every width of vector.
-constexpr const char* kCommonConfig = R"({"vocab_size": 101, "hidden_size": 88,
+constexpr const char* kCommonKeys = R"("vocab_size": 101, "hidden_size": 88,
     "intermediate_size": 104, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 22, "max_position_embeddings": 600, "num_experts": 5,
     "num_experts_per_tok": 2, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 24,
     "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 20,
-    "linear_value_head_dim": 18, "full_attention_interval": 2})";
+    "linear_value_head_dim": 18, "full_attention_interval": 2)";
 
-/// For each `model_type`, what it changes in that.
+/// For each `model_type`, what it changes in those.
 constexpr auto kSeededModels = std::to_array<Named>({
     {"llama", R"({"rope_parameters": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1,
         "high_freq_factor": 4, "original_max_position_embeddings": 64}})"},
@@ -64,10 +64,8 @@ const std::map<std::string, std::vector<const char*>> kSeededFormats{
 
 /// A checkpoint with a seeded tensor for each that its architecture asks for.
 void write_seeded_model(const TemporaryFolder& folder, const Named& own) {
-  nlohmann::json config = nlohmann::json::parse(kCommonConfig);
-  config.update(nlohmann::json::parse(own.second));
-  config["model_type"] = own.first;
-  folder.write("config.json", config.dump());
+  const std::string common = concat(R"({"model_type": ")", own.first, "\", ", kCommonKeys, "}");
+  folder.write("config.json", io::Json::parse(bytes_of(common), own.first).patched(own.second));
   const io::Checkpoint checkpoint(folder.path(), io::Checkpoint::Parts::config_only);
   llm::Survey survey;
   llm::ModelBuilder builder({checkpoint, nullptr, &survey}, host_registry(),
