@@ -25,4 +25,5 @@ def found_in(report):
     return {
         op: "no" if not counts["passed"] else "some" if counts["declined"] else "yes"
         for op, counts in report["ops"].items()
+        if op != "digests"
     }
