@@ -9,7 +9,6 @@ import numpy as np
 import models
 import shapes
 from comparison import Comparison
-from engines import Engine, Engines, measure
 from settings import Settings
 
 #: The metadata, and the tensors' shapes by name.
@@ -143,11 +142,6 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
             if not path.exists():
                 _write(path.with_suffix(".tmp"), architecture, layout(), donor)
                 path.with_suffix(".tmp").rename(path)
-            engines: Engines = {"anybit": Engine.anybit(path)}
-            rivals = models.peers_on(settings, path)
-            peers = measure(engines, settings.threads, (256, 32), settings.rounds, rivals)
-            ours = peers.pop("anybit")
-            for work, target in (("prefill", models.prefill_target(2.2)), ("decode", 1.3)):
-                yield models.beside_best(ours, peers, work, f"{work}, {path.stem}", target)
+            yield from models.beside_peers(settings, path, (256, 32), 2.2, path.stem)
             if layout is _mixture and not settings.short:
-                yield models.prefill_of(settings, path, 2048, 2.2)
+                yield from models.beside_peers(settings, path, (2048, 0), 2.2, path.stem)

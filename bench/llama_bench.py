@@ -86,8 +86,10 @@ class LlamaBench:
                 return stack.enter_context(_in_turns(self._words(*options), threads))
 
             if prompt <= _SHORT_PROMPT:  # The first of two runs warms up.
-                prefill = decode = tests("-p", prompt, "-n", new, "-r", 2)
+                both = tests("-p", prompt, "-n", new, "-r", 2)
+                turns = dict.fromkeys(["prefill", "decode"] if new else ["prefill"], both)
             else:
-                prefill = tests("-p", prompt, "-n", 0, "-r", 1)
-                decode = tests("-p", 0, *self._after(prompt, new), "-r", 1)
-            yield lambda: {"prefill": prefill()} | ({"decode": decode()} if new else {})
+                turns = {"prefill": tests("-p", prompt, "-n", 0, "-r", 1)}
+                if new:
+                    turns["decode"] = tests("-p", 0, *self._after(prompt, new), "-r", 1)
+            yield lambda: {work: turn() for work, turn in turns.items()}

@@ -81,30 +81,32 @@ def long_comparisons(settings: Settings) -> Iterator[Comparison]:
             yield beside_best(in_bytes, {"a KV cache in f16": ours}, work, f"{name}, 8-bit KV", 0.9)
 
 
-def prefill_of(settings: Settings, file: Path, tokens: int, target: float) -> Comparison:
+def beside_peers(
+    settings: Settings, file: Path, tokens: tuple[int, int], target: float, name: str
+) -> Iterator[Comparison]:
+    """Prefill, whose `target` is as for `prefill_target`; and decode, if there are new tokens."""
     engines: Engines = {"anybit": Engine.anybit(file)}
-    peers = measure(
-        engines, settings.threads, (tokens, 0), settings.rounds, peers_on(settings, file)
-    )
-    name = f"prefill of {tokens:,}, {file.stem}"
-    return beside_best(peers.pop("anybit"), peers, "prefill", name, prefill_target(target))
+    peers = measure(engines, settings.threads, tokens, settings.rounds, peers_on(settings, file))
+    ours = peers.pop("anybit")
+    label = f"prefill of {tokens[0]:,}, {name}"
+    yield beside_best(ours, peers, "prefill", label, prefill_target(target))
+    if "decode" in ours:
+        yield beside_best(ours, peers, "decode", f"decode, {name}", 1.3)
 
 
 def agent_comparisons(settings: Settings) -> Iterator[Comparison]:
     """A prompt as long as a coding agent's."""
     shape = replace(SMOLLM2_135M, name="SmolLM2-135M-long", context=16384)
-    yield prefill_of(settings, seeded_files(shape, ["Q4_0"])["Q4_0"], shape.context, 2)
+    file = seeded_files(shape, ["Q4_0"])["Q4_0"]
+    return beside_peers(settings, file, (shape.context, 0), 2, file.stem)
 
 
 def thread_comparisons(settings: Settings) -> Iterator[Comparison]:
     """From one thread to all, in powers of two."""
     file = seeded_files(LLAMA_1B, ["Q4_K_M"])["Q4_K_M"]
     for threads in sorted({min(2**i, settings.threads) for i in range(12)}):
-        engines: Engines = {"anybit": Engine.anybit(file)}
-        peers = measure(engines, threads, (256, 32), settings.rounds, peers_on(settings, file))
-        ours = peers.pop("anybit")
-        for work, target in (("prefill", prefill_target(2)), ("decode", 1.3)):
-            yield beside_best(ours, peers, work, f"{work} on {threads}, {file.stem}", target)
+        fewer = replace(settings, threads=threads)
+        yield from beside_peers(fewer, file, (256, 32), 2, f"{file.stem} on {threads}")
 
 
 def row_comparisons(settings: Settings) -> Iterator[Comparison]:
