@@ -27,6 +27,9 @@ $bin/ruff format --check --quiet
 $bin/ruff check --quiet
 $bin/mypy
 shellcheck scripts/*.sh tools/report/run.sh .ci/run
+# PoCL takes more than OpenCL C 1.2 allows, and NVIDIA's driver does not.
+"clang-tidy-$LLVM" --quiet --config='{Checks: "-*,bugprone-macro-repeated-side-effects"}' \
+  build/dev/ext/opencl/*.cl -- -x cl -cl-std=CL1.2 -pedantic-errors
 
 # A build folder of its own, only configured: clang cannot read GCC's precompiled header, and one
 # instruction set shows all the code, where six would show it six times.

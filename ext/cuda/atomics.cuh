@@ -31,6 +31,16 @@ using Same = typename cuda::std::enable_if<sizeof(T) == 4 || sizeof(T) == 8, T>:
 template <class T>
 using Ref = cuda::atomic_ref<T, cuda::thread_scope_device>;
 
+template <class T>
+using Bits = cuda::std::conditional_t<sizeof(T) == 4, unsigned, unsigned long long>;
+
+template <class T>
+__device__ Bits<T> bits_of(T value) {
+  Bits<T> bits;
+  memcpy(&bits, &value, sizeof(T));
+  return bits;
+}
+
 __device__ inline cuda::memory_order native(Order order) {
   if (order == Order::relaxed) return cuda::memory_order_relaxed;
   if (order == Order::acquire) return cuda::memory_order_acquire;
@@ -66,13 +76,11 @@ template <class T>
 __device__ Attempt<T> compare_and_swap(T* place, detail::Same<T> expected, detail::Same<T> desired,
                                        Order order = Order::seq_cst) {
   // On the bits, so that a NaN can be found and -0 is not taken for 0.
-  using Bits = cuda::std::conditional_t<sizeof(T) == 4, unsigned, unsigned long long>;
-  Bits seen;
-  Bits wanted;
-  memcpy(&seen, &expected, sizeof(T));
-  memcpy(&wanted, &desired, sizeof(T));
-  const bool success = detail::Ref<Bits>(*reinterpret_cast<Bits*>(place))
-                           .compare_exchange_strong(seen, wanted, detail::native(order));
+  using Bits = detail::Bits<T>;
+  Bits seen = detail::bits_of(expected);
+  const bool success =
+      detail::Ref<Bits>(*reinterpret_cast<Bits*>(place))
+          .compare_exchange_strong(seen, detail::bits_of(desired), detail::native(order));
   memcpy(&expected, &seen, sizeof(T));
   return {expected, success};
 }
@@ -81,6 +89,10 @@ template <class T, class Function>
 __device__ Change<T> modify(T* place, const Function& function, Order order = Order::seq_cst) {
   for (T before = load(place, Order::relaxed);;) {
     const T after = function(before);
+    // Most minima change nothing. If all were stored, a large card's threads would queue for
+    // minutes.
+    if (order == Order::relaxed && detail::bits_of(after) == detail::bits_of(before))
+      return {before, after};
     const Attempt<T> attempt = compare_and_swap(place, before, after, order);
     if (attempt.success) return {before, after};
     before = attempt.old;

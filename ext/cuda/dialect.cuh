@@ -17,7 +17,8 @@ using f64 = double;
 
 // Without the 2, nvcc spills registers so that more groups fit a multiprocessor than are of any
 // use.
-#define KERNEL(name, ...) extern "C" __global__ __launch_bounds__(GROUP, 2) void name(__VA_ARGS__)
+#define KERNEL(name, parameters) \
+  extern "C" __global__ __launch_bounds__(GROUP, 2) void name parameters
 #define DEVICE __device__ __forceinline__
 #define GLOBAL
 #define LOCAL

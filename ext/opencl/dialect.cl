@@ -6,8 +6,9 @@ typedef char i8;
 typedef uchar u8;
 typedef ushort u16;
 
-#define KERNEL(name, ...) \
-  __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name(__VA_ARGS__)
+// The language has no variadic macros, so the parameters come in parentheses of their own.
+#define KERNEL(name, parameters) \
+  __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name parameters
 #define DEVICE static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local

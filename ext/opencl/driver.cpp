@@ -173,7 +173,10 @@ class OpenCl final : public Driver {
 
   cl_kernel find_kernel(const std::string& name) {
     if (const auto found = kernels_.find(name); found != kernels_.end()) return found->second;
-    if (program_ == nullptr) build();
+    if (program_ == nullptr && log_.empty()) build();
+    if (program_ == nullptr)
+      throw std::runtime_error(std::string("the driver does not compile the kernels: ") +
+                               log_.data());
     cl_int status = CL_SUCCESS;
     cl_kernel kernel = clCreateKernel(program_, name.c_str(), &status);
     check(status, "clCreateKernel");
@@ -195,10 +198,9 @@ class OpenCl final : public Driver {
     }
     std::size_t size = 0;
     clGetProgramBuildInfo(program, device_, CL_PROGRAM_BUILD_LOG, 0, nullptr, &size);
-    std::vector<char> log(size + 1);
-    clGetProgramBuildInfo(program, device_, CL_PROGRAM_BUILD_LOG, size, log.data(), nullptr);
+    log_.resize(size + 1);
+    clGetProgramBuildInfo(program, device_, CL_PROGRAM_BUILD_LOG, size, log_.data(), nullptr);
     clReleaseProgram(program);
-    throw std::runtime_error(std::string("the driver does not compile the kernels: ") + log.data());
   }
 
   std::string_view source_;
@@ -207,6 +209,8 @@ class OpenCl final : public Driver {
   cl_context context_ = nullptr;
   cl_command_queue queue_ = nullptr;
   cl_program program_ = nullptr;
+  /// Of a build that failed, and is not tried again.
+  std::vector<char> log_;
   std::map<std::string, cl_kernel> kernels_;
 };
 

@@ -57,10 +57,10 @@ using uint2 = Two<u32>;
 using uint4 = Four<u32>;
 using float4 = Four<float>;
 
-#define KERNEL(name, ...)                                                             \
-  static void name(__VA_ARGS__);                                                      \
+#define KERNEL(name, parameters)                                                      \
+  static void name parameters;                                                        \
   const auto name##_entry = gpu::sycl_kernels().emplace(#name, launcher<name>(name)); \
-  static void name(__VA_ARGS__)
+  static void name parameters
 #define DEVICE [[maybe_unused, gnu::always_inline]] static inline
 #define GLOBAL
 #define LOCAL

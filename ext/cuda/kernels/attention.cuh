@@ -341,7 +341,7 @@ ATTENTION(attend_tile_f16, kF16)
 ATTENTION(attend_tile_i8, kI8)
 
 // A block for each query.
-KERNEL(fold_splits, CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out)) {
+KERNEL(fold_splits, (CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out))) {
   OPEN(positions);
   OPEN(partials);
   OPEN(sinks);

@@ -108,7 +108,7 @@ DEVICE void pack_scales(const LaneWeights& weights, int half, float factor, cons
 }
 
 // A block for each tile. Its warps take the bricks in turns.
-KERNEL(pack_half_tiles, MATRIX, PackedMatrix to, HalfTiles lines) {
+KERNEL(pack_half_tiles, (MATRIX, PackedMatrix to, HalfTiles lines)) {
   OPEN_MATRIX(matrix);
   SHARED(float, room, GROUP);
   const i64 expert = blockIdx.x / lines.tiles;

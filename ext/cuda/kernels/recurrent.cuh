@@ -19,7 +19,7 @@ struct CellNumbers {
 };
 
 // A thread for each column.
-KERNEL(causal_conv_held, TENSOR(x), TENSOR(weight), CELLS, TENSOR(out), i64 /*taps*/, i64 width) {
+KERNEL(causal_conv_held, (TENSOR(x), TENSOR(weight), CELLS, TENSOR(out), i64 /*taps*/, i64 width)) {
   OPEN(x);
   OPEN(weight);
   OPEN_CELLS;
@@ -73,8 +73,8 @@ DEVICE void normalize(const float* vector, int size, float length, float* to) {
 }
 
 // A block takes 32 columns of one head's state, a warp eight, and a lane a quarter of one.
-KERNEL(delta_rule_held, TENSOR(qkv), TENSOR(a), TENSOR(b), TENSOR(log_rates), TENSOR(bias), CELLS,
-       TENSOR(out), i64 key_heads, i64 heads, i64 key_size, i64 value_size) {
+KERNEL(delta_rule_held, (TENSOR(qkv), TENSOR(a), TENSOR(b), TENSOR(log_rates), TENSOR(bias), CELLS,
+                         TENSOR(out), i64 key_heads, i64 heads, i64 key_size, i64 value_size)) {
   OPEN(qkv);
   OPEN(a);
   OPEN(b);

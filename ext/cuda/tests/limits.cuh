@@ -6,7 +6,7 @@
 // clang-format on
 
 // Each warp does 8 · `rounds` of `mma`. Its operands are not zeros, which would take less power.
-KERNEL(multiply_only, TENSOR(out), i64 rounds) {
+KERNEL(multiply_only, (TENSOR(out), i64 rounds)) {
   OPEN(out);
   const u32 halves = 0x3C00BC00 + threadIdx.x * 0x00370053 % 0x03FF03FF;
   float sums[8][4] = {};
@@ -22,7 +22,7 @@ KERNEL(multiply_only, TENSOR(out), i64 rounds) {
 #endif
 
 // Each thread reads 128 bytes.
-KERNEL(read_only, TENSOR(x)) {
+KERNEL(read_only, (TENSOR(x))) {
   OPEN(x);
   u32 all = 0;
   UNROLLED

@@ -3,7 +3,7 @@
 #define PAGE 32
 #define LARGEST_HEAD 256
 
-KERNEL(rope_table, TENSOR(positions), TENSOR(frequencies), TENSOR(out), i64 size, i64 angles) {
+KERNEL(rope_table, (TENSOR(positions), TENSOR(frequencies), TENSOR(out), i64 size, i64 angles)) {
   OPEN(positions);
   OPEN(frequencies);
   OPEN(out);
@@ -42,7 +42,7 @@ DEVICE float element_of(const Head* head, int i) {
 }
 
 // A thread per element.
-KERNEL(rope, TENSOR(x), TENSOR(table), TENSOR(out), i64 size, i64 heads, i64 head_size) {
+KERNEL(rope, (TENSOR(x), TENSOR(table), TENSOR(out), i64 size, i64 heads, i64 head_size)) {
   OPEN(x);
   OPEN(table);
   OPEN(out);
@@ -129,7 +129,7 @@ DEVICE void write_line(const Head* head, Tensor cache, i64 to, int step, LOCAL f
 }
 
 // A group for each key, and one for each value.
-KERNEL(fill_cache, TENSOR(k), TENSOR(v), TENSOR(rotation), CONTEXT) {
+KERNEL(fill_cache, (TENSOR(k), TENSOR(v), TENSOR(rotation), CONTEXT)) {
   const bool is_key = group_id() % 2 == 0;
   if (!is_key) rotation_dtype = kAbsent;
   OPEN(k);
@@ -327,8 +327,8 @@ DEVICE void attend(Tensor q, Tensor rotation, const Context* c, const Heads* siz
 // The groups go by row, kv head, *crew* of TEAMS query heads, and split. `splits` is 1 or SPLITS.
 // The cache's dtype is a constant, so that loads can overlap.
 #define ATTEND_KERNEL(name, cache_dtype)                                                           \
-  KERNEL(name, TENSOR(q), TENSOR(rotation), CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), \
-         i64 splits) {                                                                             \
+  KERNEL(name, (TENSOR(q), TENSOR(rotation), CONTEXT, TENSOR(partials), TENSOR(sinks),             \
+                TENSOR(out), i64 splits)) {                                                        \
     OPEN(q);                                                                                       \
     OPEN(rotation);                                                                                \
     OPEN(partials);                                                                                \
@@ -352,7 +352,7 @@ ATTEND_KERNEL(attend_bf16, kBf16)
 ATTEND_KERNEL(attend_i8, kI8)
 
 // A team per query head.
-KERNEL(merge_splits, CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 queries) {
+KERNEL(merge_splits, (CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 queries)) {
   OPEN(partials);
   OPEN(sinks);
   OPEN(out);
@@ -376,8 +376,8 @@ KERNEL(merge_splits, CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64 
 }
 
 // An encoder's attention. A group per query head, which meets its sequence a block at a time.
-KERNEL(self_attention, TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(sequences), TENSOR(out), i64 rows,
-       i64 heads, i64 head_size) {
+KERNEL(self_attention, (TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(sequences), TENSOR(out), i64 rows,
+                        i64 heads, i64 head_size)) {
   OPEN(q);
   OPEN(k);
   OPEN(v);

@@ -2,7 +2,7 @@
 // of two, and are passed as shifts.
 
 // A team per block.
-KERNEL(block_absmax, TENSOR(x), TENSOR(absmax), i64 size, i64 shift) {
+KERNEL(block_absmax, (TENSOR(x), TENSOR(absmax), i64 size, i64 shift)) {
   OPEN(x);
   OPEN(absmax);
   SHARED(float, room, GROUP);
@@ -25,7 +25,7 @@ typedef struct {
 } SortedCodebook;
 
 // A thread per entry, which counts those that come before it.
-KERNEL(sort_codebook, TENSOR(code), TENSOR(scratch), i64 place) {
+KERNEL(sort_codebook, (TENSOR(code), TENSOR(scratch), i64 place)) {
   OPEN(code);
   OPEN(scratch);
   const int own = (int)global_id();
@@ -55,8 +55,8 @@ DEVICE u8 nearest_code(GLOBAL const SortedCodebook* book, float value, float abs
   return (u8)book->codes[2 * scaled > sum || (2 * scaled == sum && error < 0) ? high : low];
 }
 
-KERNEL(encode_8bit, TENSOR(x), TENSOR(absmax), TENSOR(scratch), TENSOR(codes), i64 size,
-       i64 shift) {
+KERNEL(encode_8bit,
+       (TENSOR(x), TENSOR(absmax), TENSOR(scratch), TENSOR(codes), i64 size, i64 shift)) {
   OPEN(x);
   OPEN(absmax);
   OPEN(scratch);
@@ -66,8 +66,8 @@ KERNEL(encode_8bit, TENSOR(x), TENSOR(absmax), TENSOR(scratch), TENSOR(codes), i
     codes.data[i] = nearest_code(AS(SortedCodebook, scratch), load(x, i), load(absmax, i >> shift));
 }
 
-KERNEL(decode_8bit, TENSOR(codes), TENSOR(absmax), TENSOR(code), TENSOR(mean), TENSOR(out),
-       i64 size, i64 shift) {
+KERNEL(decode_8bit, (TENSOR(codes), TENSOR(absmax), TENSOR(code), TENSOR(mean), TENSOR(out),
+                     i64 size, i64 shift)) {
   OPEN(codes);
   OPEN(absmax);
   OPEN(code);
@@ -87,8 +87,8 @@ typedef struct {
 } Codebook4;
 
 // A thread per byte. An odd count is padded with a zero.
-KERNEL(encode_4bit, TENSOR(x), TENSOR(absmax), TENSOR(packed), i64 size, i64 shift,
-       Codebook4 book) {
+KERNEL(encode_4bit,
+       (TENSOR(x), TENSOR(absmax), TENSOR(packed), i64 size, i64 shift, Codebook4 book)) {
   OPEN(x);
   OPEN(absmax);
   OPEN(packed);

@@ -1,7 +1,7 @@
 // Tensors, threads and reductions: what every kernel uses.
 //
 // These files are compiled as OpenCL C 1.2, as CUDA and as SYCL, each behind its dialect. That
-// gives the types i8 to u64, the qualifiers DEVICE, GLOBAL and LOCAL, KERNEL(name, parameters...),
+// gives the types i8 to u64, the qualifiers DEVICE, GLOBAL and LOCAL, KERNEL(name, (parameters)),
 // SHARED(type, name, count), thread ids, `group_barrier`, `swap_in_team`, bit casts, and ATOMIC.
 // Nothing else may differ between them.
 

@@ -26,7 +26,7 @@ DEVICE i64 truncate_saturating(float value) {
   return (i64)value;
 }
 
-KERNEL(cast_elements, TENSOR(x), TENSOR(out), i64 size) {
+KERNEL(cast_elements, (TENSOR(x), TENSOR(out), i64 size)) {
   OPEN(x);
   OPEN(out);
   const i64 i = global_id();
@@ -68,8 +68,8 @@ DEVICE float apply(i64 function, float x, float y, float limit, float alpha) {
   return gate * sigmoid(alpha * gate) * (1 - at_most(-at_most(y, limit), limit));
 }
 
-KERNEL(map_elements, TENSOR(x), TENSOR(y), TENSOR(out), i64 size, i64 function, float limit,
-       float alpha) {
+KERNEL(map_elements,
+       (TENSOR(x), TENSOR(y), TENSOR(out), i64 size, i64 function, float limit, float alpha)) {
   OPEN(x);
   OPEN(y);
   OPEN(out);
@@ -77,14 +77,14 @@ KERNEL(map_elements, TENSOR(x), TENSOR(y), TENSOR(out), i64 size, i64 function, 
   if (i < size) store(out, i, apply(function, load(x, i), load_or_zero(y, i), limit, alpha));
 }
 
-KERNEL(slice_columns, TENSOR(x), TENSOR(out), i64 size, i64 columns, i64 first, i64 count) {
+KERNEL(slice_columns, (TENSOR(x), TENSOR(out), i64 size, i64 columns, i64 first, i64 count)) {
   OPEN(x);
   OPEN(out);
   const i64 i = global_id();
   if (i < size) store_bits(out, i, load_bits(x, i / count * columns + first + i % count));
 }
 
-KERNEL(gather_columns, TENSOR(x), TENSOR(columns), TENSOR(out), i64 size, i64 width, i64 count) {
+KERNEL(gather_columns, (TENSOR(x), TENSOR(columns), TENSOR(out), i64 size, i64 width, i64 count)) {
   OPEN(x);
   OPEN(columns);
   OPEN(out);
@@ -94,7 +94,7 @@ KERNEL(gather_columns, TENSOR(x), TENSOR(columns), TENSOR(out), i64 size, i64 wi
   store_bits(out, i, column >= 0 && column < width ? load_bits(x, i / count * width + column) : 0);
 }
 
-KERNEL(scale_columns, TENSOR(x), TENSOR(weight), TENSOR(bias), TENSOR(out), i64 size, i64 width) {
+KERNEL(scale_columns, (TENSOR(x), TENSOR(weight), TENSOR(bias), TENSOR(out), i64 size, i64 width)) {
   OPEN(x);
   OPEN(weight);
   OPEN(bias);
@@ -104,7 +104,7 @@ KERNEL(scale_columns, TENSOR(x), TENSOR(weight), TENSOR(bias), TENSOR(out), i64 
     store(out, i, fma(load(x, i), load(weight, i % width), load_or_zero(bias, i % width)));
 }
 
-KERNEL(embedding, TENSOR(table), TENSOR(ids), TENSOR(out), i64 size, i64 width) {
+KERNEL(embedding, (TENSOR(table), TENSOR(ids), TENSOR(out), i64 size, i64 width)) {
   OPEN(table);
   OPEN(ids);
   OPEN(out);
@@ -113,7 +113,7 @@ KERNEL(embedding, TENSOR(table), TENSOR(ids), TENSOR(out), i64 size, i64 width) 
 }
 
 // A group turns a square in local memory, so that it both reads and writes along rows.
-KERNEL(transpose_tiles, TENSOR(x), TENSOR(out), i64 rows, i64 columns) {
+KERNEL(transpose_tiles, (TENSOR(x), TENSOR(out), i64 rows, i64 columns)) {
   OPEN(x);
   OPEN(out);
   typedef u64 Line[TEAM + 1];

@@ -12,8 +12,8 @@ DEVICE i64 rank_of(GLOBAL const float* scores, i64 all, i64 expert) {
 }
 
 // A group per row, and a thread per expert.
-KERNEL(choose_experts, TENSOR(scores), TENSOR(factors), TENSOR(experts), TENSOR(weights), i64 all,
-       i64 slots, i64 renormalize) {
+KERNEL(choose_experts, (TENSOR(scores), TENSOR(factors), TENSOR(experts), TENSOR(weights), i64 all,
+                        i64 slots, i64 renormalize)) {
   OPEN(scores);
   OPEN(factors);
   OPEN(experts);
@@ -38,7 +38,7 @@ KERNEL(choose_experts, TENSOR(scores), TENSOR(factors), TENSOR(experts), TENSOR(
 }
 
 // A thread per output.
-KERNEL(mix_experts, TENSOR(y), TENSOR(weights), TENSOR(out), i64 size, i64 slots, i64 width) {
+KERNEL(mix_experts, (TENSOR(y), TENSOR(weights), TENSOR(out), i64 size, i64 slots, i64 width)) {
   OPEN(y);
   OPEN(weights);
   OPEN(out);

@@ -1,6 +1,6 @@
 // A group per line. Its threads stride along the line, and meet in a reduction.
 
-KERNEL(softmax, TENSOR(x), TENSOR(out), i64 count, i64 inner) {
+KERNEL(softmax, (TENSOR(x), TENSOR(out), i64 count, i64 inner)) {
   OPEN(x);
   OPEN(out);
   SHARED(float, room, GROUP);
@@ -72,7 +72,7 @@ DEVICE float normed_at(const NormedRow* row, i64 i) {
   return normed(row, value, load(row->weight, i), load_or_zero(row->bias, i));
 }
 
-KERNEL(normalize_rows, NORMED, TENSOR(out)) {
+KERNEL(normalize_rows, (NORMED, TENSOR(out))) {
   OPEN_NORMED(row, group_id());
   OPEN(out);
   for (i64 i = local_id(); i < width; i += GROUP) store(out, row.first + i, normed_at(&row, i));

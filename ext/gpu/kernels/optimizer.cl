@@ -11,14 +11,15 @@ typedef struct {
   i32 skip_zeros;
 } AdamStep;
 
-KERNEL(write_zero, TENSOR(out)) {
+KERNEL(write_zero, (TENSOR(out))) {
   OPEN(out);
   if (global_id() == 0) store(out, 0, 0);
 }
 
 // `scratch` holds the two codebooks, sorted.
-KERNEL(adam_8bit, TENSOR(grad), TENSOR(param), TENSOR(state1), TENSOR(state2), TENSOR(absmax1),
-       TENSOR(absmax2), TENSOR(code1), TENSOR(code2), TENSOR(scratch), i64 size, AdamStep adam) {
+KERNEL(adam_8bit,
+       (TENSOR(grad), TENSOR(param), TENSOR(state1), TENSOR(state2), TENSOR(absmax1),
+        TENSOR(absmax2), TENSOR(code1), TENSOR(code2), TENSOR(scratch), i64 size, AdamStep adam)) {
   OPEN(grad);
   OPEN(param);
   OPEN(state1);

@@ -34,7 +34,7 @@ DEVICE void finish(const Ending* end, i64 i, i64 line, float sum) {
 #define STRIPE (TEAM * RUN)
 
 // `parts` groups share a row.
-KERNEL(spread_rows, NORMED, TENSOR(spread), i64 parts) {
+KERNEL(spread_rows, (NORMED, TENSOR(spread), i64 parts)) {
   OPEN_NORMED(row, group_id() / parts);
   OPEN(spread);
   const i64 stripes = ceil_div(width, STRIPE);
@@ -111,14 +111,14 @@ DEVICE void along_rows(Tensor spread, i64 rows, Tensor experts, Stack stack, con
   }
 }
 
-#define PRODUCT_KERNEL(name, family, height, lines)                                       \
-  KERNEL(name, TENSOR(spread), i64 rows, TENSOR(experts), Stack stack, MATRIX, ENDING) {  \
-    OPEN(spread);                                                                         \
-    OPEN(experts);                                                                        \
-    OPEN_MATRIX(matrix);                                                                  \
-    OPEN_ENDING(end);                                                                     \
-    SHARED(float, room, TEAMS * height * lines * (TEAM + 1));                             \
-    along_rows(spread, rows, experts, stack, &matrix, &end, family, height, lines, room); \
+#define PRODUCT_KERNEL(name, family, height, lines)                                        \
+  KERNEL(name, (TENSOR(spread), i64 rows, TENSOR(experts), Stack stack, MATRIX, ENDING)) { \
+    OPEN(spread);                                                                          \
+    OPEN(experts);                                                                         \
+    OPEN_MATRIX(matrix);                                                                   \
+    OPEN_ENDING(end);                                                                      \
+    SHARED(float, room, TEAMS * height * lines * (TEAM + 1));                              \
+    along_rows(spread, rows, experts, stack, &matrix, &end, family, height, lines, room);  \
   }
 #define PRODUCT_KERNELS(name, family)          \
   PRODUCT_KERNEL(name##_one_row, family, 1, 2) \
@@ -135,7 +135,7 @@ PRODUCT_KERNEL(unaligned_one_row, kAnyFamily, 1, 2)
 PRODUCT_KERNEL(unaligned_rows, kAnyFamily, ROWS, 1)
 
 // x · W. A team's threads take adjacent columns, and the teams share the depth.
-KERNEL(down_columns, TENSOR(x), i64 rows, MATRIX, ENDING) {
+KERNEL(down_columns, (TENSOR(x), i64 rows, MATRIX, ENDING)) {
   OPEN(x);
   OPEN_MATRIX(matrix);
   OPEN_ENDING(end);
@@ -164,7 +164,7 @@ KERNEL(down_columns, TENSOR(x), i64 rows, MATRIX, ENDING) {
 }
 
 // The first half of `add_lora`, x · aᵀ. A group per output.
-KERNEL(lora_down, TENSOR(x), TENSOR(adapters), TENSOR(a), TENSOR(narrow), i64 rank, i64 depth) {
+KERNEL(lora_down, (TENSOR(x), TENSOR(adapters), TENSOR(a), TENSOR(narrow), i64 rank, i64 depth)) {
   OPEN(x);
   OPEN(adapters);
   OPEN(a);
@@ -181,8 +181,8 @@ KERNEL(lora_down, TENSOR(x), TENSOR(adapters), TENSOR(a), TENSOR(narrow), i64 ra
 }
 
 // And the second. A thread per output.
-KERNEL(lora_up, TENSOR(y), TENSOR(adapters), TENSOR(b), TENSOR(narrow), TENSOR(out), i64 size,
-       i64 rank, i64 width) {
+KERNEL(lora_up, (TENSOR(y), TENSOR(adapters), TENSOR(b), TENSOR(narrow), TENSOR(out), i64 size,
+                 i64 rank, i64 width)) {
   OPEN(y);
   OPEN(adapters);
   OPEN(b);
@@ -199,8 +199,8 @@ KERNEL(lora_up, TENSOR(y), TENSOR(adapters), TENSOR(b), TENSOR(narrow), TENSOR(o
 }
 
 // a · bᵀ of two int8 matrices. A team takes a row of b. With scales, the result is dequantized.
-KERNEL(int8_product, TENSOR(a), TENSOR(b), TENSOR(a_absmax), TENSOR(b_absmax), TENSOR(bias),
-       TENSOR(out), i64 rows, i64 width, i64 depth) {
+KERNEL(int8_product, (TENSOR(a), TENSOR(b), TENSOR(a_absmax), TENSOR(b_absmax), TENSOR(bias),
+                      TENSOR(out), i64 rows, i64 width, i64 depth)) {
   OPEN(a);
   OPEN(b);
   OPEN(a_absmax);

@@ -23,7 +23,7 @@ DEVICE Step step_of(Tensor cells, Tensor from, Tensor to, i64 cell_size, i64 row
 DEVICE float state_before(Step step, i64 i) { return step.before ? step.before[i] : 0.0f; }
 
 // A thread per column.
-KERNEL(causal_conv, TENSOR(x), TENSOR(weight), CELLS, TENSOR(out), i64 taps, i64 width) {
+KERNEL(causal_conv, (TENSOR(x), TENSOR(weight), CELLS, TENSOR(out), i64 taps, i64 width)) {
   OPEN(x);
   OPEN(weight);
   OPEN_CELLS;
@@ -54,8 +54,8 @@ DEVICE float decay_of(float speed, float log_rate) {
 }
 
 // A group takes TEAM columns of one head's state, and its teams share the rows of that state.
-KERNEL(delta_rule, TENSOR(qkv), TENSOR(a), TENSOR(b), TENSOR(log_rates), TENSOR(bias), CELLS,
-       TENSOR(out), i64 key_heads, i64 heads, i64 key_size, i64 value_size) {
+KERNEL(delta_rule, (TENSOR(qkv), TENSOR(a), TENSOR(b), TENSOR(log_rates), TENSOR(bias), CELLS,
+                    TENSOR(out), i64 key_heads, i64 heads, i64 key_size, i64 value_size)) {
   OPEN(qkv);
   OPEN(a);
   OPEN(b);

@@ -12,8 +12,8 @@ enum { kSum, kMin, kMax, kAnd, kOr, kXor };
   if (reduction == kOr) ATOMIC(bit_or, type)(place, value, RELAXED);   \
   if (reduction == kXor) ATOMIC(bit_xor, type)(place, value, RELAXED)
 
-KERNEL(scatter_reduce, TENSOR(index), TENSOR(values), TENSOR(out), i64 size, i64 width,
-       i64 reduction) {
+KERNEL(scatter_reduce,
+       (TENSOR(index), TENSOR(values), TENSOR(out), i64 size, i64 width, i64 reduction)) {
   OPEN(index);
   OPEN(values);
   OPEN(out);

@@ -17,8 +17,8 @@ DEVICE bool precedes(Entry a, Entry b) {
 }
 
 // A group per part of a row. In each round it finds the entry that follows the last one.
-KERNEL(shortlist, TENSOR(x), TENSOR(values), TENSOR(columns), TENSOR(rest), i64 width, i64 parts,
-       i64 kept) {
+KERNEL(shortlist,
+       (TENSOR(x), TENSOR(values), TENSOR(columns), TENSOR(rest), i64 width, i64 parts, i64 kept)) {
   OPEN(x);
   OPEN(values);
   OPEN(columns);

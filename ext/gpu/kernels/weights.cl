@@ -189,7 +189,7 @@ DEVICE float weight_at(const Matrix* m, i64 row, i64 column) {
 }
 
 // A thread per weight: the rows that `ids` names, or without it all of them.
-KERNEL(expand_rows, MATRIX, TENSOR(ids), TENSOR(out), i64 size) {
+KERNEL(expand_rows, (MATRIX, TENSOR(ids), TENSOR(out), i64 size)) {
   OPEN_MATRIX(matrix);
   OPEN(ids);
   OPEN(out);

@@ -13,9 +13,12 @@
 namespace anybit::ext::gpu {
 namespace {
 
-constexpr std::size_t kThreads = std::size_t{1} << 20;
+constexpr std::size_t kUpdates = std::size_t{1} << 20;
+/// Each success of a compare-and-swap costs all the others an attempt. With all the threads that a
+/// large GPU runs at once, the test would take many minutes.
+constexpr std::size_t kThreads = 1024;
 constexpr std::size_t kSlots = 4;
-constexpr std::size_t kEach = kThreads / kSlots;
+constexpr std::size_t kEach = kUpdates / kSlots;
 
 enum class What : std::uint8_t {
   add,
@@ -49,38 +52,38 @@ class Atomics : public testing::Test {
   };
 
   /// Each slot's story, relaxed and then with stronger orderings.
-  static std::vector<Slot> contend(What what, std::vector<T> values = std::vector<T>(kThreads),
+  static std::vector<Slot> contend(What what, std::vector<T> values = std::vector<T>(kUpdates),
                                    T start = kStart) {
     const char* kind = std::is_floating_point_v<T> ? "f" : std::is_signed_v<T> ? "i" : "u";
     const std::string kernel = std::string("contend_") + kind + std::to_string(8 * sizeof(T));
     std::vector<Slot> result;
     for (const bool strong : {false, true}) {
       std::vector<T> slots(kSlots, start);
-      std::vector<T> seen(kThreads);
+      std::vector<T> seen(kUpdates);
       const Tensor slots_there = upload(slots);
       const Tensor values_there = upload(values);
       const Tensor seen_there = upload(seen);
-      driver().launch(kernel, kThreads / kWorkGroup, slots_there, values_there, seen_there, what,
-                      strong);
+      driver().launch(kernel, kThreads / kWorkGroup, slots_there, values_there, seen_there,
+                      kUpdates, kThreads, what, strong);
       take_back(slots_there, slots);
       take_back(values_there, values);
       take_back(seen_there, seen);
       for (std::size_t i = 0; i < kSlots; ++i) {
         Slot& slot = result.emplace_back(Slot{slots[i]});
-        for (std::size_t thread = i; thread < kThreads; thread += kSlots) {
-          slot.given.push_back(values[thread]);
-          slot.seen.push_back(seen[thread]);
+        for (std::size_t update = i; update < kUpdates; update += kSlots) {
+          slot.given.push_back(values[update]);
+          slot.seen.push_back(seen[update]);
         }
       }
     }
     return result;
   }
 
-  /// 0 to kThreads - 1 above `first`, shuffled.
+  /// 0 to kUpdates - 1 above `first`, shuffled.
   static std::vector<T> distinct(T first) {
-    std::vector<T> values(kThreads);
-    for (std::size_t i = 0; i < kThreads; ++i)
-      values[i] = first + static_cast<T>(i * 40503 % kThreads);
+    std::vector<T> values(kUpdates);
+    for (std::size_t i = 0; i < kUpdates; ++i)
+      values[i] = first + static_cast<T>(i * 40503 % kUpdates);
     return values;
   }
 
@@ -128,7 +131,7 @@ TYPED_TEST(Atomics, SwapsFormOneChainAndStoresAreWhole) {
   const TypeParam start = TestFixture::kStart;
   for (auto& slot : this->contend(What::swap, this->distinct(start + 1))) {
     slot.seen.push_back(slot.last);
-    EXPECT_TRUE(this->each_once(slot.seen, start, kThreads + 1));
+    EXPECT_TRUE(this->each_once(slot.seen, start, kUpdates + 1));
   }
   for (const auto& slot : this->contend(What::store, this->distinct(start + 1)))
     EXPECT_EQ(std::count(slot.given.begin(), slot.given.end(), slot.last), 1);
@@ -145,9 +148,9 @@ TYPED_TEST(Atomics, FindTheExtremes) {
 
 TYPED_TEST(Atomics, HandleBitsOrSpecialValues) {
   using T = TypeParam;
-  std::vector<T> values(kThreads);
+  std::vector<T> values(kUpdates);
   if constexpr (std::is_integral_v<T>) {
-    for (std::size_t i = 0; i < kThreads; ++i)
+    for (std::size_t i = 0; i < kUpdates; ++i)
       values[i] = static_cast<T>(i * i * 0x9E3779B97F4A7C15);
     for (const auto& slot : this->contend(What::bit_xor, values, 0)) {
       T expected = 0;
@@ -155,7 +158,7 @@ TYPED_TEST(Atomics, HandleBitsOrSpecialValues) {
       EXPECT_EQ(slot.last, expected);
     }
     // Each slot gets every fourth bit.
-    for (std::size_t i = 0; i < kThreads; ++i)
+    for (std::size_t i = 0; i < kUpdates; ++i)
       values[i] = static_cast<T>(1ULL << i % (8 * sizeof(T)));
     const auto set = this->contend(What::bit_or, values, 0);
     for (T& value : values) value = ~value;
