@@ -98,7 +98,8 @@ def test_eval_then_save_then_train_leaves_the_weights_alone(make):
         )
     else:
         other.load_state_dict(state)
-    assert torch.equal(other(x), y)
+    with torch.no_grad():
+        assert torch.equal(other(x), y)
     check_forward_and_backward(layer.train(), torch.float32, weight_of(layer))
     assert torch.equal(layer.weight.data, before["weight"])
 
@@ -106,6 +107,22 @@ def test_eval_then_save_then_train_leaves_the_weights_alone(make):
 def test_no_repacking_on_cpus_with_avx512_bf16(monkeypatch):
     monkeypatch.setattr(bnb.functional.lib, "has_avx512bf16_cpu", lambda: True, raising=False)
     assert not linear_4bit().support_avx512bf16_for_cpu
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("outlier", [1, 300])
+def test_where_stock_computes_in_bf16_float32_is_rounded_less(monkeypatch, kind, outlier):
+    monkeypatch.setattr(bnb.functional.lib, "has_avx512bf16_cpu", lambda: True, raising=False)
+    monkeypatch.setattr("anybit.bnb.kernels.NATIVE_TILES", False)
+    layer, x = linear_4bit(quant_type=kind), randn(9, INPUTS)
+    x[:, 5] *= outlier
+    wanted = x.double() @ weight_of(layer).T + layer.bias
+    in_bf16 = x.bfloat16().double() @ weight_of(layer).bfloat16().double().T + layer.bias
+    with torch.no_grad():
+        rounded, exact = layer.eval()(x), layer.train()(x)
+    assert_rounds_to(exact, wanted)
+    assert not torch.equal(rounded, exact)
+    assert (rounded - wanted).norm() < (in_bf16 - wanted).norm() / 2
 
 
 @pytest.mark.parametrize(

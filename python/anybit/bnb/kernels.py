@@ -120,6 +120,7 @@ def product_4bit(
     scales: Sequence[Tensor | None],
     bias: Tensor | None = None,
     backward: bool = False,
+    precision: str = "exact",
 ) -> Tensor:
     native = NATIVE_BF16 and x.dtype is torch.bfloat16
     # Under vmap, bitsandbytes does not see that x needs a gradient, and counts on PyTorch's ops.
@@ -142,6 +143,7 @@ def product_4bit(
         len(scales) > 1,
         group=blocksize,
         shape=tuple(shape),
+        precision=precision,
         backward=backward,
         bf16_codebook=native,
     )
@@ -158,11 +160,16 @@ def scales_of(state: Any) -> list[Tensor]:
 
 
 def layer_4bit(
-    x: Tensor, packed: Tensor, state: Any, bias: Tensor | None, *, backward: bool = False
+    x: Tensor,
+    packed: Tensor,
+    state: Any,
+    bias: Tensor | None,
+    *,
+    backward: bool = False,
+    precision: str = "exact",
 ) -> Tensor:
-    return product_4bit(
-        x, packed, state.shape, state.blocksize, state.quant_type, scales_of(state), bias, backward
-    )
+    weights = packed, state.shape, state.blocksize, state.quant_type, scales_of(state)
+    return product_4bit(x, *weights, bias, backward, precision)
 
 
 def gemv_4bit(

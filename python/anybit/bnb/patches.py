@@ -18,6 +18,7 @@ from bitsandbytes.autograd import _functions
 from bitsandbytes.nn import modules
 from torch import Tensor
 
+from anybit.bnb import kernels
 from anybit.bnb.custom_ops import grad_4bit, grad_8bit, product_8bit
 from anybit.bnb.kernels import layer_4bit, scales_of
 from anybit.bnb.optimizers import in_one_call
@@ -28,6 +29,7 @@ from anybit.ops.torch_calls import FLOATS, autocast, is_plain
 
 REPACKING = "Linear4bit without repacking"
 _IN_ONE_CALL = "optimizer steps in one call"
+_REPACKS = "support_avx512bf16_for_cpu"
 _CHANGED = "its source has changed"
 
 
@@ -109,6 +111,21 @@ def _subclass(
     return type(stock)(stock.__name__, (stock,), methods | {"__module__": __name__})  # type: ignore[no-any-return]
 
 
+def _never_repacks(layer: Any) -> bool:
+    """`Linear4bit` asks this before each product. Where stock would then compute in bf16, float32
+    cannot keep up. The 16-bit integers of `fast` can, and are closer than bf16."""
+    if torch.compiler.is_compiling() or (state := layer.weight.quant_state) is None:
+        return False
+    # On the CPUs that have AMX, stock's kernel is the slower one as it is.
+    outruns = vars(layer).get(_REPACKS) and not kernels.NATIVE_TILES
+    state.stock_takes_bf16 = outruns and not layer.training
+    return False
+
+
+def _keep_answer(layer: Any, repacks: bool) -> None:
+    vars(layer)[_REPACKS] = repacks
+
+
 def _with_shortcut(stock: Callable[..., Any]) -> Callable[..., Any]:
     """`matmul_4bit`, without the way through the dispatcher when nobody is watching. For a small
     layer that way takes longer than the product."""
@@ -135,7 +152,11 @@ def _with_shortcut(stock: Callable[..., Any]) -> Callable[..., Any]:
             and not getattr(quant_state, "packing_format_for_cpu", False)
             and (not quant_state.nested or quant_state.state2.blocksize == NESTED_BLOCKSIZE)
         ):
-            return layer_4bit(autocast(A), B, quant_state, bias)
+            x = autocast(A)
+            rounds = x.dtype is not torch.bfloat16 and getattr(
+                quant_state, "stock_takes_bf16", False
+            )
+            return layer_4bit(x, B, quant_state, bias, precision="fast" if rounds else "exact")
         return stock(A, B, quant_state, out, bias)
 
     return matmul_4bit
@@ -233,8 +254,8 @@ def apply(causes: dict[str, str]) -> list[str]:
         applied.append("matmul_4bit")
     applied += _patch_optimizers(causes)
     # With AVX512-BF16, Linear4bit would rewrite its stored weights for a kernel of its own.
-    if "self.support_avx512bf16_for_cpu=has_avx512bf16()" in _source(modules, "Linear4bit"):
-        modules.has_avx512bf16 = lambda: False
+    if f"self.{_REPACKS}=has_avx512bf16()" in _source(modules, "Linear4bit"):
+        setattr(modules.Linear4bit, _REPACKS, property(_never_repacks, _keep_answer))
         applied.append(REPACKING)
     else:
         causes[REPACKING] = _CHANGED

@@ -58,9 +58,9 @@ void load_transposed(Warp& warp, const Instruction& instruction, Mask mask) {
 constexpr std::size_t kDepth = 16, kColumns = 8;
 using Line = std::array<float, kColumns>;
 
-/// sums += a · b, for one row. It errs in the ways that are published for tensor cores, but it has
-/// not been held against one: the exact terms are cut toward zero, 24 bits below the largest, and
-/// their sum is cut toward zero too.
+/// sums += a · b, for one row. It errs as tensor cores do: the exact terms are cut toward zero, 24
+/// bits below the largest, and their sum is cut toward zero too. An H200 is a little finer: it cuts
+/// 25 bits below the largest sum of two factors' exponents.
 void add_products(Line& sums, const std::array<float, kDepth>& a,
                   const std::array<Line, kDepth>& b) {
   Line largest, plain = sums;
