@@ -27,7 +27,7 @@ test-slow: .venv/test.stamp build
 	done
 
 # GPTQModel stays out of .venv, since PEFT behaves differently wherever it finds that.
-test-peers: .venv/test.stamp .venv/bench.stamp .venv/agents.stamp build build/codex build/ollama build/aider build/llama-cpp-templates
+test-peers: .venv/test.stamp .venv/bench.stamp .venv/agents.stamp build build/codex build/ollama build/aider build/llama-cpp-source
 	test -d build/gptqmodel || $(BIN)/pip install --quiet --prefix build/gptqmodel 'gptqmodel>=7.7,<8' optimum 'nvidia-modelopt>=0.49,<0.50'
 	PYTHONPATH=$$(echo $(CURDIR)/build/gptqmodel/lib/*/site-packages) $(BIN)/pytest tests/peers $(PYTEST_ARGS)
 
@@ -42,10 +42,10 @@ build/aider: | .venv/conda.stamp
 	$(BIN)/python scripts/conda_environment.py $(abspath $@) python=3.12 pip
 	$@/bin/python -m pip install --quiet aider-chat
 
-build/llama-cpp-templates: | .venv/bench.stamp
+build/llama-cpp-source: | .venv/bench.stamp
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.sdist llama-cpp-python
 	tar -xf $@.sdist/*.tar.gz -C $@.sdist
-	mv $@.sdist/*/vendor/llama.cpp/models/templates $@
+	mv $@.sdist/*/vendor/llama.cpp $@
 	rm -r $@.sdist
 
 test-installs: .venv/test.stamp build

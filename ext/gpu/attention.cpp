@@ -34,8 +34,12 @@ const char* objection_to_attention(Features features, Node n) {
 std::int64_t encoder_head_size(Node n) { return columns(n.out()) / n.integer("heads"); }
 
 void self_attention(Driver& gpu, Node n) {
-  gpu.launch("self_attention", rows(n.out()) * n.integer("heads"), n.in("q"), n.in("k"), n.in("v"),
-             n.in("sequences"), n.out(), rows(n.out()), n.integer("heads"), encoder_head_size(n));
+  const Tensor& by_distance = n.in("by_distance");
+  const std::int64_t tokens = rows(n.out());
+  gpu.launch("self_attention", tokens * n.integer("heads"), n.in("q"), n.in("k"), n.in("v"),
+             n.in("sequences"), by_distance, n.out(), tokens, n.integer("heads"),
+             encoder_head_size(n), n.integer("window") > 0 ? n.integer("window") : tokens,
+             by_distance.dtype == ANYBIT_PLUGIN_ABSENT ? 0 : columns(by_distance) / 2);
 }
 
 }  // namespace
@@ -49,7 +53,8 @@ Heads heads_of(Node n) {
           .head_size = head_size,
           .table_width = columns(n.in("page_table")),
           .window = n.integer("window"),
-          .scale = static_cast<float>(scale)};
+          .scale = static_cast<float>(scale),
+          .cap = static_cast<float>(n.real("cap"))};
 }
 
 std::int64_t bytes_of_partials(Node n, std::int64_t most_rows) {

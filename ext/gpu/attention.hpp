@@ -11,7 +11,7 @@ struct Heads {
   std::int64_t heads, kv_heads, head_size;
   std::int64_t table_width;
   std::int64_t window;
-  float scale;
+  float scale, cap;
 };
 
 Heads heads_of(Node n);

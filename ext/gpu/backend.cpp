@@ -27,7 +27,10 @@ class Backend final : public Extension {
   Device& device() override { return *driver_; }
   const char* revision() const override { return revision_.c_str(); }
   const char* const* additions() const override {
-    static constexpr std::array<const char*, 2> kKnown{"paged_attention.rotation", nullptr};
+    static constexpr auto kKnown = std::to_array<const char*>(
+        {"choose_experts.groups", "choose_experts.shares", "paged_attention.cap",
+         "paged_attention.rotation", "self_attention.by_distance", "self_attention.window",
+         nullptr});
     return kKnown.data();
   }
 

@@ -75,8 +75,9 @@ void gather_columns(Driver& gpu, Node n) {
 
 void choose_experts(Driver& gpu, Node n) {
   const Tensor& scores = n.in("scores");
-  gpu.launch("choose_experts", rows(scores), scores, n.in("factors"), n.out("experts"),
-             n.out("weights"), columns(scores), n.integer("slots"), n.flag("renormalize"));
+  gpu.launch("choose_experts", rows(scores), scores, n.in("factors"), n.in("shares"),
+             n.out("experts"), n.out("weights"), columns(scores), n.integer("slots"),
+             n.flag("renormalize"), n.real("eps"), n.integer("groups"), n.integer("best_groups"));
 }
 
 void mix_experts(Driver& gpu, Node n) {

@@ -27,10 +27,19 @@ void delta_rule(Driver& gpu, Node n) {
              n.out(), n.integer("key_heads"), cell[0], cell[1], cell[2]);
 }
 
+void selective_scan(Driver& gpu, Node n) {
+  const std::int64_t* cell = n.in("cells").shape + 1;
+  gpu.launch("selective_scan", cell[0] * ceil_div(cell[2], kTeam), n.in("xbc"), n.in("steps"),
+             n.in("log_rates"), n.in("bias"), n.in("skips"), cells_of(n), n.out(),
+             n.integer("groups"), cell[0], cell[1], cell[2]);
+}
+
 }  // namespace
 
 void add_recurrent_ops(Launchers& table) {
-  table.insert({{"causal_conv", {causal_conv}}, {"delta_rule", {delta_rule}}});
+  table.insert({{"causal_conv", {causal_conv}},
+                {"delta_rule", {delta_rule}},
+                {"selective_scan", {selective_scan}}});
 }
 
 }  // namespace anybit::ext::gpu

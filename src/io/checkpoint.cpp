@@ -36,6 +36,7 @@ Checkpoint::Checkpoint(fs::path path, Parts parts) : path_(std::move(path)) {
   if (std::error_code ignored; !fs::is_directory(path_, ignored)) {
     gguf_ = std::make_shared<const GgufModel>(path_);
     config_ = gguf_->config();
+    dense_modules_ = config_["dense_modules"].items();
   } else {
     read_configs();
   }
@@ -57,6 +58,12 @@ void Checkpoint::open_tensors() {
     for (const auto& entry : file->entries())
       places_.emplace(entry.first, Place{file, entry.first});
   }
+  for (std::size_t i = 0; i < dense_modules_.size(); ++i) {
+    const auto file =
+        std::make_shared<const SafetensorsFile>(path_ / dense_folder(i) / "model.safetensors");
+    for (const auto& entry : file->entries())
+      places_.emplace(concat(dense_folder(i), ".", entry.first), Place{file, entry.first});
+  }
   // A plain model may have such a file lying about.
   const auto is_packed = [](const auto& named) { return named.first.ends_with(".qweight"); };
   if (const auto file = settings_file();
@@ -69,6 +76,8 @@ void Checkpoint::read_configs() {
   config_ = Json::read(path_ / "config.json");
   if (const fs::path file = path_ / "generation_config.json"; is_listed(file))
     generation_config_ = Json::read(file);
+  for (std::size_t i = 0; is_listed(path_ / dense_folder(i) / "config.json"); ++i)
+    dense_modules_.push_back(Json::read(path_ / dense_folder(i) / "config.json"));
   // MLX writes the first key, and the first versions of compressed-tensors the last.
   quantization_ = config_["quantization"].is_object() ? config_["quantization"]
                                                       : config_["quantization_config"];

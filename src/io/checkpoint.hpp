@@ -34,6 +34,12 @@ class Checkpoint {
   /// Each is absent if the folder has none.
   const Json& generation_config() const { return generation_config_; }
   const Json& quantization() const { return quantization_; }
+  /// The configs of sentence-transformers' modules `Dense`. The names of a module's tensors begin
+  /// with that of its folder.
+  const std::vector<Json>& dense_modules() const { return dense_modules_; }
+  static std::string dense_folder(std::size_t index) {
+    return std::to_string(2 + index) + "_Dense";
+  }
 
   Parts parts() const { return parts_; }
   std::vector<std::string> names() const;
@@ -78,6 +84,7 @@ class Checkpoint {
   Json config_;
   Json generation_config_;
   Json quantization_;
+  std::vector<Json> dense_modules_;
   std::map<std::string, Place> places_;
 };
 

@@ -3,6 +3,9 @@
 //   experts.0.gate_proj, experts.1.gate_proj, ...   a module each, in any format
 //   experts.gate_proj                               [experts, outputs, inputs], in GGUF and MLX
 //   experts.gate_up_proj                            [experts, 2 · outputs, inputs]
+//
+// Mixtral's and LFM2's modules are w1, w3 and w2, and Granite's stacks input_linear and
+// output_linear.
 #include "io/experts.hpp"
 
 #include "core/allocator.hpp"
@@ -19,9 +22,14 @@ struct Source {
       : name(concat(layer.name, ".", to_string(layer.projection))),
         outputs(layer.shape[0]),
         rows(outputs) {
-    if (layer.projection == Projection::down || checkpoint.has(name + ".weight")) return;
+    const bool is_granite = checkpoint.has(layer.name + ".output_linear.weight");
+    if (is_granite)
+      name = layer.name + (layer.projection == Projection::down ? ".output_linear" : "");
+    if (layer.projection == Projection::down || checkpoint.has(name + ".weight") ||
+        checkpoint.has(name))
+      return;
     const std::int64_t half = layer.projection == Projection::up ? 1 : 0;
-    name = layer.name + ".gate_up_proj";
+    name = layer.name + (is_granite ? ".input_linear" : ".gate_up_proj");
     rows = 2 * outputs;
     step = layer.like_gpt_oss ? 2 : 1;
     first = layer.like_gpt_oss ? half : half * outputs;
@@ -159,9 +167,13 @@ QuantizedLayer stack_of_layers(std::vector<QuantizedLayer> parts) {
 
 std::vector<ExpertStack> stacks_of_modules(const Checkpoint& checkpoint,
                                            const ExpertLayer& experts) {
+  constexpr std::array kNumbered{"w1", "w3", "w2"};
+  const std::string_view module = has_layer(checkpoint, experts.name + ".0.w2")
+                                      ? kNumbered.at(static_cast<std::size_t>(experts.projection))
+                                      : to_string(experts.projection);
   std::vector<QuantizedLayer> all;
   for (std::int64_t i = 0; i < experts.count; ++i) {
-    const std::string name = concat(experts.name, ".", i, ".", to_string(experts.projection));
+    const std::string name = concat(experts.name, ".", i, ".", module);
     all.push_back(one_expert(checkpoint, name, experts.shape));
   }
   std::vector<ExpertStack> stacks;
@@ -176,7 +188,8 @@ std::vector<ExpertStack> stacks_of_modules(const Checkpoint& checkpoint,
 }  // namespace
 
 std::vector<ExpertStack> read_experts(const Checkpoint& checkpoint, const ExpertLayer& layer) {
-  if (has_layer(checkpoint, layer.name + ".0.down_proj"))
+  if (has_layer(checkpoint, layer.name + ".0.down_proj") ||
+      has_layer(checkpoint, layer.name + ".0.w2"))
     return stacks_of_modules(checkpoint, layer);
   const Source source(checkpoint, layer);
   if (const GgufModel* gguf = checkpoint.gguf()) {

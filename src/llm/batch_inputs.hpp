@@ -10,6 +10,9 @@
 
 namespace anybit::llm {
 
+/// The plan that takes the pooled vectors of texts, if the model has one.
+inline constexpr const char* kPooledPlan = "pooled";
+
 /// All are i32, but for `embeddings`.
 enum class Input : std::uint8_t {
   tokens,

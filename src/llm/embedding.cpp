@@ -9,6 +9,19 @@
 namespace anybit::llm {
 namespace {
 
+void divide(std::span<float> vector, double divisor) {
+  for (float& element : vector) element = static_cast<float>(element / std::max(divisor, 1e-12));
+}
+
+void normalize(std::span<float> vector) {
+  divide(vector, std::sqrt(std::inner_product(vector.begin(), vector.end(), vector.begin(), 0.0)));
+}
+
+std::int64_t width_of_states(const Model& model) {
+  const ir::Graph& graph = model.plan()->graph();
+  return graph.type(graph.outputs().front()).shape.columns();
+}
+
 /// Pools the states of one text's tokens, one after the other.
 class Pool {
  public:
@@ -29,12 +42,10 @@ class Pool {
   }
 
   void finish() {
-    double divisor =
-        options_.pooling == Pooling::mean_sqrt_len_tokens ? std::sqrt(weights_) : weights_;
-    if (options_.pooling == Pooling::max) divisor = 1;
-    if (options_.normalize)
-      divisor = std::sqrt(std::inner_product(vector_.begin(), vector_.end(), vector_.begin(), 0.0));
-    for (float& element : vector_) element = static_cast<float>(element / std::max(divisor, 1e-12));
+    if (options_.normalize) return normalize(vector_);
+    if (options_.pooling == Pooling::max) return;
+    divide(vector_,
+           options_.pooling == Pooling::mean_sqrt_len_tokens ? std::sqrt(weights_) : weights_);
   }
 
  private:
@@ -51,7 +62,7 @@ class Reader {
         options_(options),
         memory_(model, Model::kBatchSequences),
         runner_(model, memory_, Model::kBatchSequences),
-        states_(Tensor::empty(DType::f32, {info_.batch_tokens, info_.output_size})) {
+        states_(Tensor::empty(DType::f32, {info_.batch_tokens, width_of_states(model)})) {
     texts_.reserve(Model::kBatchSequences);  // The pieces point into it.
   }
 
@@ -106,7 +117,7 @@ class Reader {
     for (std::size_t i = 0; i < pieces_.size(); ++i) {
       const Piece& piece = pieces_[i];
       const std::size_t first = piece.state->computed() - piece.after_wanted - piece.wanted;
-      for (std::size_t row = 0; row < piece.wanted; ++row, state += info_.output_size)
+      for (std::size_t row = 0; row < piece.wanted; ++row, state += states_.shape()[1])
         texts_[i].pool.add(state, first + row);
     }
     pieces_.clear();
@@ -124,6 +135,20 @@ class Reader {
   std::size_t rows_ = 0, done_ = 0;
 };
 
+/// Fills a row of `vectors` for each text. They have `total` tokens.
+void pool_texts(const Model& model, std::span<const Text> texts, const EmbedOptions& options,
+                std::size_t total, const Tensor& vectors) {
+  Reader reader(model, options);
+  std::int64_t row = 0;
+  for (const Text& text : texts) {
+    const std::size_t before = reader.tokens_read();
+    reader.read(text, vectors.slice(row++, 1).span<float>());
+    if (options.progress && reader.tokens_read() != before)
+      options.progress(reader.tokens_read(), total);
+  }
+  reader.finish();
+}
+
 }  // namespace
 
 Pooling parse_pooling(std::string_view name) {
@@ -140,7 +165,10 @@ Tensor embed(const Model& model, std::span<const Text> texts, const EmbedOptions
   const ModelInfo& info = model.info();
   if (info.task == Task::generation)
     throw InvalidArgument("the model generates text, and is not for embeddings");
-  const EmbedOptions classifying{info.is_encoder ? Pooling::cls : Pooling::lasttoken};
+  const Pooling own = info.classifies_mean ? Pooling::mean
+                      : info.is_encoder    ? Pooling::cls
+                                           : Pooling::lasttoken;
+  const EmbedOptions classifying{.pooling = own, .progress = options.progress};
   const EmbedOptions used = info.task == Task::embedding ? options : classifying;
   if (used.dimensions < 0 || used.dimensions > info.output_size)
     throw InvalidArgument(concat("dimensions is ", used.dimensions,
@@ -155,15 +183,25 @@ Tensor embed(const Model& model, std::span<const Text> texts, const EmbedOptions
 
   Tensor vectors = Tensor::empty(
       DType::f32, {std::ssize(texts), used.dimensions != 0 ? used.dimensions : info.output_size});
-  Reader reader(model, used);
-  std::int64_t row = 0;
-  for (const Text& text : texts) {
-    const std::size_t before = reader.tokens_read();
-    reader.read(text, vectors.slice(row++, 1).span<float>());
-    if (options.progress && reader.tokens_read() != before)
-      options.progress(reader.tokens_read(), total);
+  if (!model.has_plan(kPooledPlan)) {
+    pool_texts(model, texts, used, total, vectors);
+    return vectors;
   }
-  reader.finish();
+
+  const Tensor pooled = Tensor::empty(DType::f32, {std::ssize(texts), width_of_states(model)});
+  pool_texts(model, texts, {.pooling = used.pooling, .skip = used.skip, .progress = used.progress},
+             total, pooled);
+  Executor layers(model.plan(kPooledPlan));
+  for (std::int64_t first = 0; first < pooled.shape()[0]; first += Model::kBatchSequences) {
+    const Tensor some =
+        pooled.slice(first, std::min(Model::kBatchSequences, pooled.shape()[0] - first));
+    const Tensor results = layers.run({&some, 1}).front();
+    for (std::int64_t row = 0; row < some.shape()[0]; ++row) {
+      const std::span<float> vector = vectors.slice(first + row, 1).span<float>();
+      std::ranges::copy(results.slice(row, 1).span<float>().first(vector.size()), vector.begin());
+      if (used.normalize) normalize(vector);
+    }
+  }
   return vectors;
 }
 

@@ -1,7 +1,5 @@
 #include "llm/matrices.hpp"
 
-#include <numeric>
-
 #include "anybit/backends/platform.hpp"
 #include "core/text.hpp"
 #include "llm/quantization.hpp"
@@ -35,6 +33,13 @@ std::vector<ValueId> followed_by(std::vector<ValueId> first, const std::vector<V
 }
 
 }  // namespace
+
+Tensor indices(const Shape& shape, FunctionRef<std::int64_t(std::int64_t)> index) {
+  Tensor all = Tensor::empty(DType::i32, shape);
+  for (std::int64_t i = 0; std::int32_t& one : all.span<std::int32_t>())
+    one = static_cast<std::int32_t>(index(i++));
+  return all;
+}
 
 // A checkpoint that is already quantized runs as it is stored, its plain layers too.
 Matrices::Matrices(Weights& weights, ir::Graph& graph, const ModelOptions& options,
@@ -182,6 +187,47 @@ Matrix Matrices::of_stack(const io::ExpertStack& stack, const std::string& label
   return matrix;
 }
 
+ValueId Matrices::multiply_stack(ValueId x, ValueId chosen, const Matrix& stack, std::int64_t first,
+                                 std::int64_t count, ValueId bias) {
+  count_loaded(stack);
+  const ops::QuantizedMatmul& product = stack.product;
+  return graph_.add(
+      ops::RoutedMatmul{product.format, product.shape, product.precision, first, count},
+      followed_by({ordered_for(x, stack), chosen, bias}, stack.tensors));
+}
+
+// Blocks of a quantized layer do not survive a transposition, so its weights become floats.
+Matrix Matrices::of_heads(const HeadMatrices& layer) {
+  const auto [rows, inputs] = std::pair(layer.shape[0], layer.shape[1]);
+  const Shape one = layer.transposed ? Shape{inputs, layer.count} : Shape{layer.count, inputs};
+  const Shape shape = one.with(0, layer.heads * one[0]);
+  if (const auto ready = weights_.stacked(layer.stacked_name, layer.heads, one))
+    return of_stack({0, layer.heads, *ready}, layer.stacked_name);
+
+  const Shape whole{layer.heads * rows, inputs};
+  std::optional<Matrix> stored = as_stored(layer.name, whole);
+  ValueId floats;
+  if (stored) {
+    stored->product.precision = Precision::exact;
+    floats = decoded_rows(
+        *stored, graph_.constant(indices({whole[0]}, [](std::int64_t row) { return row; })));
+  } else {
+    floats = plain_weights(layer.name, whole, Role::plain);
+  }
+  const auto row_of = [&](std::int64_t i) {
+    const auto [head, row] = layer.transposed ? std::pair(i % layer.heads, i / layer.heads)
+                                              : std::pair(i / layer.count, i % layer.count);
+    return head * rows + layer.first + row;
+  };
+  const Shape picked = layer.transposed ? Shape{layer.count, layer.heads} : Shape{shape[0]};
+  floats = graph_.add(ops::Embedding{graph_.type(floats).dtype},
+                      {floats, graph_.constant(indices(picked, row_of))});
+  if (layer.transposed)
+    floats = graph_.add(ops::Transpose{}, {graph_.add(ops::Reshape{{shape[0]}}, {floats})});
+  return quantization_ == Quantization::none ? plain_matrix(floats, shape)
+                                             : quantize(floats, shape);
+}
+
 ValueId Matrices::multiply_experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer) {
   const std::string name = concat(layer.name, ".", anybit::to_string(layer.projection));
   if (weights_.only_lists()) {
@@ -200,16 +246,11 @@ ValueId Matrices::multiply_experts(ValueId x, ValueId chosen, const io::ExpertLa
   ValueId sum;
   for (const io::ExpertStack& stack : stacks) {
     const Matrix matrix = of_stack(stack, concat(name, " from ", stack.first));
-    count_loaded(matrix);
-    const ops::QuantizedMatmul& product = matrix.product;
     const ValueId bias =
         biases.defined()
-            ? graph_.constant(biases.slice(stack.first * layer.shape[0], product.shape[0]))
+            ? graph_.constant(biases.slice(stack.first * layer.shape[0], matrix.product.shape[0]))
             : ValueId{};
-    const ValueId y =
-        graph_.add(ops::RoutedMatmul{product.format, product.shape, product.precision, stack.first,
-                                     stack.count},
-                   followed_by({ordered_for(x, matrix), chosen, bias}, matrix.tensors));
+    const ValueId y = multiply_stack(x, chosen, matrix, stack.first, stack.count, bias);
     sum = sum ? graph_.add(ops::Add{}, {sum, y}) : y;
   }
   return sum;
@@ -218,6 +259,10 @@ ValueId Matrices::multiply_experts(ValueId x, ValueId chosen, const io::ExpertLa
 ValueId Matrices::rows_of(const Matrix& matrix, ValueId ids) {
   if (matrix.is_plain) return graph_.add(ops::Embedding{}, {matrix.tensors[0], ids});
   count_loaded(matrix);
+  return decoded_rows(matrix, ids);
+}
+
+ValueId Matrices::decoded_rows(const Matrix& matrix, ValueId ids) {
   const ops::QuantizedMatmul& product = matrix.product;
   const ValueId rows =
       graph_.add(ops::QuantizedEmbedding{product.format, product.shape, product.precision},
@@ -241,11 +286,9 @@ Tensor Matrices::expand(const Matrix& matrix) {
   if (const std::optional<Quant4> type = find_quant4(format))
     return evaluate(ops::Dequantize4Bit{*type, format.group, shape});
 
-  std::vector<std::int32_t> all(static_cast<std::size_t>(shape[0]));
-  std::iota(all.begin(), all.end(), 0);
-  Tensor rows =
-      weights_.evaluate(ops::QuantizedEmbedding{format, shape},
-                        followed_by({graph_.constant(Tensor::from(all))}, matrix.tensors));
+  const Tensor all = indices({shape[0]}, [](std::int64_t row) { return row; });
+  Tensor rows = weights_.evaluate(ops::QuantizedEmbedding{format, shape},
+                                  followed_by({graph_.constant(all)}, matrix.tensors));
   if (!matrix.inputs.defined()) return rows;
   return host_registry().run(ops::GatherColumns{},
                              std::array{rows, columns_of_inputs(matrix.inputs)})[0];

@@ -17,6 +17,22 @@ struct LinearLayer {
   bool stays_as_stored = false;
 };
 
+/// A matrix for each head, cut out of a linear layer whose rows go head by head.
+struct HeadMatrices {
+  std::string name;
+  std::int64_t heads;
+  /// Of one head's part of that layer.
+  Shape shape;
+  /// The rows of that part.
+  std::int64_t first, count;
+  bool transposed;
+  /// GGUF has them ready, in this module.
+  std::string stacked_name;
+};
+
+/// i32, where element i is `index(i)`.
+Tensor indices(const Shape& shape, FunctionRef<std::int64_t(std::int64_t)> index);
+
 /// Weights [outputs, inputs] in the graph.
 struct Matrix {
   ops::QuantizedMatmul product;
@@ -40,6 +56,11 @@ class Matrices {
   Matrix of_layer(const LinearLayer& layer, std::int64_t inputs);
   /// x times each slot's expert's matrix, plus its bias.
   ValueId multiply_experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer);
+  /// All, one below the other.
+  Matrix of_heads(const HeadMatrices& layer);
+  /// As `RoutedMatmul`, for a stack of `count` matrices.
+  ValueId multiply_stack(ValueId x, ValueId chosen, const Matrix& stack, std::int64_t first,
+                         std::int64_t count, ValueId bias = {});
   /// The matrix of `module`, which is the table's name or kHead, as it was trained.
   Matrix of_table(const Embedding& table, const std::string& module);
   /// The output head as it is run.
@@ -64,6 +85,7 @@ class Matrices {
   std::size_t bytes_of(const std::vector<ValueId>& tensors) const;
   /// x with its columns in the matrix's order.
   ValueId ordered_for(ValueId x, const Matrix& matrix);
+  ValueId decoded_rows(const Matrix& matrix, ValueId ids);
   Matrix of_stack(const io::ExpertStack& stack, const std::string& label);
   Matrix quantize(ValueId weight, const Shape& shape);
 

@@ -175,6 +175,18 @@ ValueId ModelBuilder::experts(ValueId x, ValueId chosen, const io::ExpertLayer& 
   return add(ops::Add{}, {y, routed(scaled(routed(x, lora->a), lora->scale), lora->b)});
 }
 
+// The heads are experts that every row chooses.
+ValueId ModelBuilder::linear_by_head(ValueId x, const HeadMatrices& layer) {
+  const Matrix stack = matrices_.of_heads(layer);
+  if (!only_wanted_rows_) info_.weights_per_token += stack.product.shape.size();
+  const ValueId zeros =
+      add(ops::Reshape{{layer.heads}}, {gathered(x, 1, [](std::int64_t) { return -1; })});
+  const ValueId numbers = constant(indices({layer.heads}, [](std::int64_t head) { return head; }));
+  const ValueId each =
+      add(ops::Cast{DType::i32}, {shifted(zeros, add(ops::Cast{DType::f32}, {numbers}))});
+  return matrices_.multiply_stack(x, each, stack, 0, layer.heads);
+}
+
 ValueId ModelBuilder::filled(std::int64_t size, double value) {
   return constant(
       Tensor::from(std::vector(static_cast<std::size_t>(size), static_cast<float>(value))));
@@ -182,6 +194,18 @@ ValueId ModelBuilder::filled(std::int64_t size, double value) {
 
 ValueId ModelBuilder::scaled(ValueId x, double factor) {
   return add(ops::ScaleColumns{}, {x, filled(width_of(x), factor)});
+}
+
+ValueId ModelBuilder::gathered(ValueId x, std::int64_t count,
+                               FunctionRef<std::int64_t(std::int64_t)> source) {
+  return add(ops::GatherColumns{}, {x, constant(indices({count}, source))});
+}
+
+ValueId ModelBuilder::joined(ValueId x, ValueId y) {
+  const std::int64_t first = width_of(x);
+  const std::int64_t all = first + width_of(y);
+  const ValueId left = gathered(x, all, [](std::int64_t i) { return i; });
+  return add(ops::Add{}, {left, gathered(y, all, [&](std::int64_t i) { return i - first; })});
 }
 
 ValueId ModelBuilder::rms_norm(ValueId x, const std::string& name, float eps, float added) {
@@ -192,11 +216,12 @@ ValueId ModelBuilder::rms_norm(ValueId x, const std::string& name, float eps, fl
              {x, added == 0 ? stored : add(ops::Add{}, {stored, filled(width, added)})});
 }
 
-ValueId ModelBuilder::layer_norm(ValueId x, const std::string& name, float eps) {
+ValueId ModelBuilder::layer_norm(ValueId x, const std::string& name, float eps, bool bias) {
   const bool is_old = weights_.has(name + ".gamma");  // As the first BERTs have them.
   return add(ops::LayerNorm{eps},
              {x, weights_.vector(name + (is_old ? ".gamma" : ".weight"), width_of(x)),
-              weights_.vector(name + (is_old ? ".beta" : ".bias"), width_of(x))});
+              bias ? weights_.vector(name + (is_old ? ".beta" : ".bias"), width_of(x))
+                   : filled(width_of(x), 0)});
 }
 
 ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::string& fallback) {
@@ -204,12 +229,16 @@ ValueId ModelBuilder::activation(ValueId x, const io::Json& name, const std::str
   const auto is = [&](std::string_view known) { return equal_ignoring_case(text, known); };
   if (is("silu") || is("swish")) return add(ops::Silu{}, {x});
   if (is("relu")) return add(ops::Relu{}, {x});
+  if (is("relu2")) {
+    const ValueId rectified = add(ops::Relu{}, {x});
+    return add(ops::Mul{}, {rectified, rectified});
+  }
   if (is("gelu")) return add(ops::Gelu{}, {x});
   if (is("gelu_new") || is("gelu_pytorch_tanh") || is("gelu_fast")) {
     return add(ops::Gelu{.tanh_approximation = true}, {x});
   }
   throw Unsupported(concat(name.describe(),
-                           ", but the supported activations are: silu, swish, relu, "
+                           ", but the supported activations are: silu, swish, relu, relu2, "
                            "gelu, gelu_new, gelu_pytorch_tanh, gelu_fast"));
 }
 
@@ -268,6 +297,14 @@ void ModelBuilder::head(ValueId x, const Embedding& table, float cap) {
       product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, &table);
   output("logits", cap == 0 ? logits : add(ops::SoftCap{.cap = cap}, {logits}));
   if (gives_hidden_state_) output("hidden_state", x);
+}
+
+void ModelBuilder::after_pooling(FunctionRef<ValueId(ModelBuilder&, ValueId)> layers) {
+  ModelBuilder& own = add_plan(kPooledPlan);
+  const ValueId vectors =
+      layers(own, own.input("vectors", {DType::f32, {Model::kBatchSequences, info_.output_size}}));
+  own.output("vectors", vectors);
+  info_.output_size = own.width_of(vectors);
 }
 
 }  // namespace anybit::llm

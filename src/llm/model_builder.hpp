@@ -74,10 +74,21 @@ class ModelBuilder {
   ValueId linear(ValueId x, const LinearLayer& layer);
   /// One projection of the experts that each row has `chosen`.
   ValueId experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer);
+  /// Each head of x[rows, heads, inputs] times a matrix of its own.
+  ValueId linear_by_head(ValueId x, const HeadMatrices& layer);
   /// `added` is added to the stored weights. With no name, they are all 1.
   ValueId rms_norm(ValueId x, const std::string& name, float eps, float added = 0);
-  ValueId layer_norm(ValueId x, const std::string& name, float eps);
+  ValueId layer_norm(ValueId x, const std::string& name, float eps, bool bias = true);
+  ValueId filled(std::int64_t size, double value);
   ValueId scaled(ValueId x, double factor);
+  /// x plus a vector.
+  ValueId shifted(ValueId x, ValueId bias) {
+    return add(ops::ScaleColumns{}, {x, filled(width_of(x), 1), bias});
+  }
+  /// `count` columns. Column i is column `source(i)` of x, or zero if x has no such column.
+  ValueId gathered(ValueId x, std::int64_t count, FunctionRef<std::int64_t(std::int64_t)> source);
+  /// The columns of x, and then those of y.
+  ValueId joined(ValueId x, ValueId y);
   /// The activation that the config names.
   ValueId activation(ValueId x, const io::Json& name, const std::string& fallback);
 
@@ -100,10 +111,12 @@ class ModelBuilder {
   /// The rows of x whose logits are wanted. After the last attention or recurrent op, no other row
   /// matters.
   ValueId wanted_rows(ValueId x);
-  bool has_only_wanted_rows() const { return only_wanted_rows_; }
   /// Ends the graph. `table` is the embedding of the tokens. A `cap` bounds the logits softly. For
   /// any task but generation, x itself is the result.
   void head(ValueId x, const Embedding& table, float cap = 0);
+  /// Then, for an embedder or a classifier: what is done to each text's pooled vector. `layers`
+  /// gets the builder of the plan `kPooledPlan`, and those vectors.
+  void after_pooling(FunctionRef<ValueId(ModelBuilder&, ValueId)> layers);
 
   std::int64_t width_of(ValueId x) const { return graph_.type(x).shape.columns(); }
   ModelInfo& info() { return info_; }
@@ -112,7 +125,6 @@ class ModelBuilder {
   std::list<std::pair<std::string, std::unique_ptr<ModelBuilder>>> others;
 
  private:
-  ValueId filled(std::int64_t size, double value);
   /// x · matrixᵀ + bias, and what the adapter does to `module`. It may be a table's head.
   ValueId product(ValueId x, Matrix matrix, ValueId bias, const std::string& module,
                   const Shape& shape, const Embedding* head_of = nullptr);

@@ -10,11 +10,23 @@ void Weights::allow_other_prefix(const std::string& prefix, const std::string& o
   if (io::has_layer(sources_.checkpoint, other + probe)) other_prefixes_[prefix] = other;
 }
 
+void Weights::allow_other_name(const std::string& part, const std::string& other) {
+  const auto has_it = [&](const std::string& name) {
+    return name.find(other) != std::string::npos;
+  };
+  if (std::ranges::any_of(sources_.checkpoint.names(), has_it)) other_names_[part] = other;
+}
+
 std::string Weights::stored_name(const std::string& name) const {
-  for (const auto& [prefix, other] : other_prefixes_) {
-    if (name.starts_with(prefix)) return other + name.substr(prefix.size());
+  std::string stored = name;
+  for (const auto& [part, other] : other_names_) {
+    if (const std::size_t at = stored.find(part); at != std::string::npos)
+      stored.replace(at, part.size(), other);
   }
-  return name;
+  for (const auto& [prefix, other] : other_prefixes_) {
+    if (stored.starts_with(prefix)) return other + stored.substr(prefix.size());
+  }
+  return stored;
 }
 
 bool Weights::is_stored(const std::string& module) const {
@@ -107,13 +119,23 @@ std::vector<std::optional<io::Lora>> Weights::loras(const std::string& module,
   return all;
 }
 
+std::optional<io::QuantizedLayer> Weights::stacked(const std::string& module, std::int64_t count,
+                                                   const Shape& shape) {
+  const io::GgufModel* gguf = checkpoint().gguf();
+  const std::string name = stored_name(module + ".weight");
+  if (gguf == nullptr || !checkpoint().has(name)) return std::nullopt;
+  checkpoint().expect_shape(*asked_for_->insert(name).first, {count, shape[0], shape[1]});
+  return gguf->tensors().at(name).rows(shape.with(0, count * shape[0]), std::identity());
+}
+
 std::pair<std::vector<io::ExpertStack>, Tensor> Weights::experts(io::ExpertLayer layer) {
   layer.name = stored_name(layer.name);
-  // MLX's names.
-  for (const std::string& other :
-       {layer.name.substr(0, layer.name.rfind('.')) + ".switch_mlp", layer.name + ".switch_glu"}) {
+  const std::string parent = layer.name.substr(0, layer.name.rfind('.'));
+  // MLX's names, and Granite's.
+  for (const std::string& other : {parent + ".switch_mlp", layer.name + ".switch_glu"}) {
     if (io::has_layer(sources_.checkpoint, other + ".down_proj")) layer.name = other;
   }
+  if (io::has_layer(sources_.checkpoint, parent + ".output_linear")) layer.name = parent;
   if (sources_.checkpoint.gguf() == nullptr) asked_for_->insert(layer.name);
   // In GGUF, a tensor such as a scale beside these would change the result.
   for (const std::string_view matrix :

@@ -59,6 +59,8 @@ class Weights {
   /// `probe` is. A model that was saved without its head lacks a prefix, for example.
   void allow_other_prefix(const std::string& prefix, const std::string& other,
                           const std::string& probe);
+  /// `part` of a name is stored as `other`, if any tensor's name has that.
+  void allow_other_name(const std::string& part, const std::string& other);
   /// The checkpoint may hold tensors under this module that are of no use.
   void ignore(const std::string& module) { asked_for_->insert(stored_name(module)); }
   /// And those of a multimodal checkpoint's other towers.
@@ -68,6 +70,10 @@ class Weights {
   const Sources& sources() const { return sources_; }
   const io::Checkpoint& checkpoint() const { return sources_.checkpoint; }
   bool has(const std::string& name) const { return checkpoint().has(stored_name(name)); }
+  /// The last dimension of a tensor; 0 if there is none.
+  std::int64_t columns_of(const std::string& name) const {
+    return has(name) ? checkpoint().entry(stored_name(name)).shape.columns() : 0;
+  }
   /// What the checkpoint calls it.
   std::string stored_name(const std::string& name) const;
   /// The rows of an embedding that the adapter brings, which may have more or fewer tokens.
@@ -99,6 +105,9 @@ class Weights {
   /// That of each adapter by request; an empty list if none changes the module.
   std::vector<std::optional<io::Lora>> loras(const std::string& module, const Shape& shape) const;
 
+  /// A tensor of GGUF with `count` matrices of this shape, if there is one.
+  std::optional<io::QuantizedLayer> stacked(const std::string& module, std::int64_t count,
+                                            const Shape& shape);
   /// The stacks of one projection, and its biases if it has any.
   std::pair<std::vector<io::ExpertStack>, Tensor> experts(io::ExpertLayer layer);
   /// For a survey, which reads no weights.
@@ -130,7 +139,7 @@ class Weights {
   Sources sources_;
   ir::Graph& graph_;
   const Registry& registry_;
-  std::map<std::string, std::string> other_prefixes_;
+  std::map<std::string, std::string> other_prefixes_, other_names_;
   bool only_text_ = false;
   /// Stored names, and those of the layers that are stored quantized.
   std::shared_ptr<std::set<std::string>> asked_for_ = std::make_shared<std::set<std::string>>();

@@ -27,6 +27,7 @@ OutputTypes PagedAttention::infer(const Types& in) const {
   const std::int64_t scale_bytes = KvBytes::extra_in(cache);
   if (scale && !std::isfinite(*scale)) reject("scale", concat(*scale), "finite");
   if (window < 0) reject("window", concat(window), "positive, or 0 for none");
+  if (!(cap >= 0 && std::isfinite(cap))) reject("cap", concat(cap), "positive, or 0 for none");
   const auto& [dtype, q] = in.q.floating().of_rank(2, 2).type();
   const Shape& keys = in.key_cache.of_rank(4, 4).shape();
   const KvLayout layout = KvLayout::of_keys(keys);
@@ -65,6 +66,9 @@ OutputTypes SelfAttention::infer(const Types& in) const {
   in.k.expect(in.q.type());
   in.v.expect(in.q.type());
   in.sequences.expect({DType::i32, {q[0]}});
+  if (window < 0 || window > INT32_MAX) reject("window", concat(window), "positive, or 0 for none");
+  if (in.by_distance.given())
+    in.by_distance.expect({DType::f32, {heads, in.by_distance.of_rank(2, 2).shape()[1] | 1}});
   return in.q.type();
 }
 

@@ -9,6 +9,15 @@ OutputTypes ChooseExperts::infer(const Types& in) const {
   in.factors.expect_if_given({DType::f32, {scores[1]}});
   if (slots < 1 || slots > scores[1])
     reject("slots", concat(slots), concat("from 1 to the ", scores[1], " experts"));
+  in.shares.expect_if_given(in.scores.type());
+  if (groups < 0 || groups > kMostGroups ||
+      (groups > 0 && (scores[1] % groups != 0 || scores[1] < 2 * groups))) {
+    reject("groups", concat(groups),
+           concat("at most ", kMostGroups, ", each with as many of the ", scores[1],
+                  " experts, and at least two"));
+  }
+  if (groups > 0 && (best_groups < 1 || best_groups > groups))
+    reject("best_groups", concat(best_groups), concat("from 1 to the ", groups, " groups"));
   const Shape chosen{scores[0], slots};
   return {TensorType{DType::i32, chosen}, TensorType{DType::f32, chosen}};
 }

@@ -49,6 +49,23 @@ OutputTypes DeltaRule::infer(const Types& in) const {
   return TensorType{DType::f32, {rows, heads * cells[3]}};
 }
 
+OutputTypes SelectiveScan::infer(const Types& in) const {
+  const Shape& cells = in.cells.of_dtype({DType::f32}).of_rank(4, 4).shape();
+  const std::int64_t heads = cells[1];
+  if (groups < 1 || groups > heads || heads % groups != 0)
+    reject("groups", concat(groups), concat("a divisor of the ", heads, " heads"));
+  const std::int64_t rows = in.xbc.of_rank(2, 2).shape()[0];
+  in.xbc.expect({DType::f32, {rows, heads * cells[3] + 2 * groups * cells[2]}});
+  in.steps.expect({DType::f32, {rows, heads}});
+  for (const Operand& by_head : {in.log_rates, in.bias, in.skips})
+    by_head.expect({DType::f32, {heads}});
+  expect_cell_numbers(in, rows);
+  return TensorType{DType::f32, {rows, heads * cells[3]}};
+}
+
+void SelectiveScan::check_values(std::span<const Tensor> in) {
+  check_cell_numbers<SelectiveScan>(in);
+}
 void CausalConv::check_values(std::span<const Tensor> in) { check_cell_numbers<CausalConv>(in); }
 void DeltaRule::check_values(std::span<const Tensor> in) { check_cell_numbers<DeltaRule>(in); }
 

@@ -1,6 +1,7 @@
 // Checkpoints as transformers saves them with bitsandbytes.
 #include "core/elements.hpp"
 #include "core/text.hpp"
+#include "io/gguf/architectures.hpp"
 #include "io/new_folder.hpp"
 #include "llm/quantization.hpp"
 #include "quantize/calibration.hpp"
@@ -114,9 +115,10 @@ void expect_dense_text_model(Source& source) {
                          : source.checkpoint().config()["text_config"]
                              ? "is multimodal, and a folder would keep only its text model"
                              : nullptr;
-  if (obstacle != nullptr)
-    throw Unsupported(concat(source.checkpoint().path().string(), " ", obstacle,
-                             "; write a GGUF file, or run it as it is"));
+  if (obstacle == nullptr) return;
+  const bool has_gguf = io::gguf_architecture_for(source.info().architecture) != nullptr;
+  throw Unsupported(concat(source.checkpoint().path().string(), " ", obstacle, "; ",
+                           has_gguf ? "write a GGUF file, or " : "", "run it as it is"));
 }
 
 bool is_tuned(const Source& source, const std::string& name) {

@@ -91,7 +91,8 @@ Shape shape_in_gguf(const Source& source, const std::string& name) {
 
 GgufLayout::GgufLayout(Source& source) : source_(source) {
   const io::GgufArchitecture* architecture = io::gguf_architecture_for(source.info().architecture);
-  if (architecture == nullptr) refuse(source, "llama.cpp has no ", source.info().architecture);
+  if (architecture == nullptr)
+    refuse(source, "anybit reads GGUF files of ", source.info().architecture, ", but writes none");
   const auto without_tower = [&](const std::string& name) {
     return name.starts_with(source.prefix()) ? "model." + name.substr(source.prefix().size())
                                              : name;

@@ -13,7 +13,7 @@ from checkpoints import ROOT, byte_tokenizer
 from conversations import SHAPES, TOOLS, assert_no_word_is_lost, conversation, prompt_of
 from serving import serve
 
-FOLDER = ROOT / "build/llama-cpp-templates"
+FOLDER = ROOT / "build/llama-cpp-source/models/templates"
 #: Of the architectures that anybit runs, and of the families whose syntax it knows beforehand.
 SUPPORTED = re.compile(
     "Qwen(?!3-ASR)|meta-llama|[Mm]istral|gemma-[24]-|gpt-oss|SmolLM3|Phi|deepseek|GLM|Hermes|Bielik"

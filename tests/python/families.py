@@ -69,8 +69,76 @@ QWEN3_5 = LLAMA | {
     "linear_value_head_dim": 14,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 1, 1]},
 }
+ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+GROUPED = ROUTED | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
+LFM2 = LLAMA | {
+    "model_type": "lfm2",
+    "num_hidden_layers": 4,
+    "layer_types": ["conv", "full_attention", "conv", "conv"],
+    "block_multiple_of": 8,
+}
+NEMOTRON_H = LLAMA | {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 6,
+    "layers_block_type": ["mamba", "mlp", "attention", "mlp", "mamba", "mlp"],
+    "head_dim": 24,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 10,
+    "n_groups": 2,
+    "ssm_state_size": 14,
+    "chunk_size": 16,
+}
+GRANITE_HYBRID = LLAMA | {
+    "model_type": "granitemoehybrid",
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 16,
+    "mamba_d_head": 8,
+    "mamba_d_state": 22,
+    "mamba_chunk_size": 16,
+    "num_local_experts": 5,
+    "intermediate_size": 24,
+    "shared_intermediate_size": 40,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
+DEEPSEEK = (LLAMA | GROUPED) | {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "num_nextn_predict_layers": 0,
+    "max_position_embeddings": 128,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+MINISTRAL3 = LLAMA | {
+    "model_type": "ministral3",
+    "head_dim": 20,
+    "max_position_embeddings": 128,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
+GEMMA4_UNIFIED = {k: v for k, v in GEMMA4.items() if "per_layer" not in k} | {
+    "model_type": "gemma4_unified_text",
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 0,
+}
+MUSE_GLIMMER = LLAMA | {
+    "model_type": "muse_glimmer_text",
+    "num_hidden_layers": 4,
+    "head_dim": 20,
+    "sliding_window": 13,
+    "final_logit_softcapping": 3.0,
+}
 
-#: Those that GGUF can hold.
+#: Those that anybit writes as GGUF.
 FAMILIES = {
     "llama-yarn": LLAMA | {"max_position_embeddings": 128, "rope_parameters": YARN},
     "smollm3": LLAMA | {"model_type": "smollm3", "num_hidden_layers": 5, "pad_token_id": 0},
@@ -103,7 +171,67 @@ FAMILIES = {
         "moe_intermediate_size": 24,
     },
 }
+#: Those that it only reads.
+OTHER_FAMILIES = {
+    "mixtral": LLAMA | {"model_type": "mixtral", "num_local_experts": 5},
+    "ministral3": MINISTRAL3,
+    "qwen3-next": FAMILIES["qwen3.5-moe"]
+    | {
+        "model_type": "qwen3_next",
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    },
+    "gemma2": LLAMA
+    | {
+        "model_type": "gemma2",
+        "head_dim": 20,
+        "query_pre_attn_scalar": 20,
+        "sliding_window": 13,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma4-unified": GEMMA4_UNIFIED,
+    "lfm2": LFM2,
+    "lfm2-moe": LFM2
+    | {"model_type": "lfm2_moe", "num_dense_layers": 1, "num_experts": 7}
+    | {"num_experts_per_tok": 3, "moe_intermediate_size": 40},
+    "lfm3": LLAMA
+    | {"model_type": "lfm3", "num_hidden_layers": 6, "head_dim": 20, "sliding_window": 13}
+    | {"pad_token_id": 0},
+    "nemotron-h": NEMOTRON_H,
+    "nemotron-h-moe": (NEMOTRON_H | ROUTED)
+    | {
+        "layers_block_type": ["mamba", "moe", "attention", "moe", "mamba", "moe"],
+        "moe_shared_expert_intermediate_size": 50,
+        "routed_scaling_factor": 1.7,
+    },
+    "granite-hybrid": GRANITE_HYBRID,
+    "deepseek-v3": DEEPSEEK,
+    "glm4-moe-lite": DEEPSEEK
+    | {"model_type": "glm4_moe_lite", "n_group": 1, "topk_group": 1, "rope_parameters": None},
+    "glm4-moe": (LLAMA | GROUPED)
+    | {
+        "model_type": "glm4_moe",
+        "head_dim": 24,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "num_nextn_predict_layers": 0,
+    },
+}
 VARIANTS = {
+    "qwen3-next-partly-dense": OTHER_FAMILIES["qwen3-next"]
+    | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "lfm2-biases": LFM2 | {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False},
+    "lfm3-plain": OTHER_FAMILIES["lfm3"]
+    | {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True},
+    "nemotron-h-latent": OTHER_FAMILIES["nemotron-h-moe"]
+    | GROUPED
+    | {"moe_latent_size": 24, "use_bias": True, "use_conv_bias": False},
+    "granite-hybrid-dense": GRANITE_HYBRID
+    | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
+    "deepseek-v3-plain": DEEPSEEK
+    | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+    | {"n_shared_experts": 2, "attention_bias": True},
+    "deepseek-v3-real-heads": DEEPSEEK | {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
     "qwen2-yarn": LLAMA
     | {
         "model_type": "qwen2",
@@ -125,7 +253,7 @@ VARIANTS = {
 }
 
 
-def save_multimodal(folder, text_settings, vocab_size=97, **options):
+def save_multimodal(folder, text_settings, vocab_size=97, outer=None, **options):
     """With a vision tower."""
     torch.manual_seed(0)
     tower = {
@@ -137,7 +265,7 @@ def save_multimodal(folder, text_settings, vocab_size=97, **options):
         "num_heads": 2,
     }
     config = AutoConfig.for_model(
-        text_settings["model_type"].removesuffix("_text"),
+        outer or text_settings["model_type"].removesuffix("_text"),
         text_config=text_settings | {"vocab_size": vocab_size, "eos_token_id": 9},
         vision_config=tower,
     )

@@ -32,6 +32,8 @@ def load_oracle(folder, quant="none", **settings):
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, device_map="cpu", **options
     )
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default one leaves the cap out.
     for parameter in model.parameters():
         # In a checkpoint that is already quantized, the others keep their stored dtype.
         if parameter.is_floating_point() and not isinstance(parameter, Params4bit):

@@ -30,7 +30,7 @@ def save_seeded(folder, settings, dtype=torch.float32, **options):
     for parameter in model.parameters():
         parameter.data += 0.15 * torch.randn_like(parameter)
     for name, buffer in model.named_buffers():
-        if name.endswith("layer_scalar"):
+        if name.endswith(("layer_scalar", "e_score_correction_bias", "expert_bias")):
             buffer += 0.15 * torch.randn_like(buffer)
     model.to(dtype).save_pretrained(folder, **options)
     return folder

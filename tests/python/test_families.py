@@ -14,6 +14,10 @@ from families import (
     FAMILIES,
     GEMMA3,
     GEMMA4,
+    GEMMA4_UNIFIED,
+    MINISTRAL3,
+    MUSE_GLIMMER,
+    OTHER_FAMILIES,
     PHI3_LONG,
     QWEN3_5,
     QWEN3_MOE,
@@ -22,10 +26,10 @@ from families import (
 )
 from gguf_files import write_gguf
 from oracle import load_oracle, oracle_logits, relative_error
-from seeded import TOKENS, logits, save_seeded
+from seeded import LLAMA, TOKENS, logits, save_seeded
 from stored import check_adapter
 
-ALL = FAMILIES | VARIANTS
+ALL = FAMILIES | OTHER_FAMILIES | VARIANTS
 VOCABULARY = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
 CUTS = [(0, 1), (1, 14), (14, 15), (15, 47), (47, 70)]
 
@@ -44,6 +48,14 @@ def test_matches_transformers_over_uneven_cuts(tmp_path, name):
         assert {place["backend"] for place in model.placements} == {backend}
 
 
+@pytest.mark.filterwarnings("error:.*has no place")
+@pytest.mark.parametrize("name", OTHER_FAMILIES)
+def test_tensors_may_have_the_names_of_transformers_modules(tmp_path, name):
+    published = save_seeded(tmp_path / "published", ALL[name])
+    renamed = save_seeded(tmp_path / "renamed", ALL[name], save_original_format=False)
+    assert np.array_equal(logits(renamed), logits(published))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_matches_transformers_from_gguf(tmp_path, name):
     base = save_seeded(tmp_path / "base", FAMILIES[name])
@@ -52,9 +64,9 @@ def test_matches_transformers_from_gguf(tmp_path, name):
     assert relative_error(in_pieces(model), oracle_logits(load_oracle(base), TOKENS)) < 1e-4
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILIES | OTHER_FAMILIES)
 def test_the_same_bits_alone_batched_cached_and_resumed(tmp_path, name):
-    base = save_seeded(tmp_path / "base", FAMILIES[name] | {"vocab_size": 300})
+    base = save_seeded(tmp_path / "base", ALL[name] | {"vocab_size": 300})
     byte_tokenizer().save(str(base / "tokenizer.json"))
     cold = anybit.load(base, cache=False)
     whole = cold.session().feed_all(TOKENS)
@@ -77,9 +89,11 @@ def test_the_same_bits_alone_batched_cached_and_resumed(tmp_path, name):
     assert all(answer.reused_prefix_len > 20 for answer in cached)
 
 
-@pytest.mark.parametrize("name", ["phi3", "smollm3", "gemma3", "gemma4", "qwen3.5"])
+@pytest.mark.parametrize(
+    "name", ["phi3", "smollm3", "gemma3", "gemma4", "qwen3.5", "gemma2", "lfm3", "nemotron-h"]
+)
 def test_nf4_is_that_of_bitsandbytes_and_can_be_stored(tmp_path, name):
-    base = save_seeded(tmp_path / "base", FAMILIES[name])
+    base = save_seeded(tmp_path / "base", ALL[name])
     assert (
         relative_error(logits(base, "nf4"), oracle_logits(load_oracle(base, "nf4"), TOKENS)) < 1e-4
     )
@@ -162,6 +176,25 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, settings, old_names
             anybit.load(tmp_path / "base").resume(tmp_path / "saved")
     with pytest.raises(anybit.Unsupported, match="is multimodal"):
         anybit.quantize(tmp_path / "base", tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("error:.*has no place")
+@pytest.mark.parametrize("old_names", [False, True])
+@pytest.mark.parametrize(
+    ("outer", "settings"),
+    [
+        ("mistral3", MINISTRAL3),
+        ("mistral3", LLAMA | {"model_type": "mistral"}),
+        (None, GEMMA4_UNIFIED),
+        (None, MUSE_GLIMMER),
+    ],
+)
+def test_other_multimodal_checkpoints(tmp_path, outer, settings, old_names):
+    oracle = save_multimodal(tmp_path, settings, outer=outer, save_original_format=old_names)
+    with torch.no_grad():
+        expected = oracle(input_ids=torch.tensor([TOKENS])).logits[0].numpy()
+    model = anybit.load(tmp_path, quant="none", precision="exact")
+    assert relative_error(in_pieces(model), expected) < 1e-4
 
 
 @pytest.mark.filterwarnings("error:.*has no place")

@@ -23,6 +23,7 @@ import anybit
 from anybit import hub
 from checkpoints import MINILM, PROSE, RERANKER, SMOLLM, byte_tokenizer, edit_json
 from command import anybit_command, anybit_json, assert_one_line_error
+from families import GEMMA3
 from gguf_files import TEXTS as ODD_TEXTS
 from gguf_files import byte_level_vocabulary, rewrite_gguf, write_file, write_gguf
 from seeded import LLAMA, save_seeded
@@ -38,6 +39,19 @@ ENCODER = {
     "num_attention_heads": 5,
     "max_position_embeddings": 303,
 }
+MODERN_BERT = ENCODER | {
+    "model_type": "modernbert",
+    "num_hidden_layers": 4,
+    "local_attention": 22,
+    **dict.fromkeys(["bos_token_id", "cls_token_id"], 0),
+    **dict.fromkeys(["eos_token_id", "sep_token_id"], 2),
+}
+NOMIC_BERT = ENCODER | {"model_type": "nomic_bert"}
+EMBEDDING_GEMMA = GEMMA3 | {"use_bidirectional_attention": True, "sliding_window": 22}
+GEMMAS_DENSE = [
+    {"in_features": a, "out_features": b, "bias": False, "activation_function": torch.nn.Identity()}
+    for a, b in [(64, 90), (90, 64)]
+]
 
 
 def cosines(ours, theirs):
@@ -69,9 +83,10 @@ def save_model(folder, settings, kind=AutoModel, limit=301):
     return folder
 
 
-def save_embedder(folder, settings, pooling, *, normalize=True, **options):
+def save_embedder(folder, settings, pooling, *, normalize=True, dense=(), **options):
     base = modules.Transformer(str(save_model(folder / "base", settings)))
     steps = [base, modules.Pooling(settings["hidden_size"], pooling, **options)]
+    steps += [modules.Dense(**given) for given in dense]
     steps += [modules.Normalize()] * normalize
     SentenceTransformer(modules=steps, prompts={"query": "Find this: "}).save(str(folder / "whole"))
     return folder / "whole"
@@ -92,6 +107,18 @@ def test_real_embedders_agree_and_a_vector_does_not_depend_on_its_batch(name):
         < 1e-5
     )
     assert (model.quant, anybit.load(name, quant="nf4").quant) == ("none", "nf4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["answerdotai/ModernBERT-base", "sentence-transformers/all-mpnet-base-v2"]
+)
+def test_larger_real_embedders_agree(name):
+    texts = [*TEXTS[:-1], PROSE.read_text()[:4000]]
+    theirs = SentenceTransformer(name).encode(texts)
+    assert cosines(anybit.load(name).embed(texts, truncate=True), theirs).min() > 0.9999
+    exact = anybit.load(name, precision="exact").embed(texts, truncate=True)
+    assert np.abs(exact - theirs).max() < 1e-4 * np.abs(theirs).max()
 
 
 def test_a_text_past_the_limit_is_refused():
@@ -123,6 +150,15 @@ def test_a_real_reranker_gives_the_same_ranking():
         (ENCODER | {"model_type": "bert"}, "max", {"normalize": False}),
         (ENCODER | {"model_type": "bert"}, "mean_sqrt_len_tokens", {"normalize": False}),
         (ENCODER | {"model_type": "bert"}, "weightedmean", {"include_prompt": False}),
+        (
+            ENCODER | {"model_type": "mpnet"},
+            "mean",
+            {"dense": [{"in_features": 60, "out_features": 33}]},
+        ),
+        (MODERN_BERT, "cls", {}),
+        (MODERN_BERT | {"norm_bias": True, "mlp_bias": True, "attention_bias": True}, "mean", {}),
+        (NOMIC_BERT, "mean", {}),
+        (EMBEDDING_GEMMA, "mean", {"dense": GEMMAS_DENSE}),
         (LLAMA | {"model_type": "qwen3", "head_dim": 24}, "lasttoken", {}),
         (LLAMA | {"model_type": "qwen3", "head_dim": 24}, "mean", {"normalize": False}),
     ],
@@ -140,9 +176,17 @@ def test_pooling_prompts_and_limits_are_those_of_the_files(tmp_path, settings, p
     )
 
 
-def test_xlm_roberta_reranks(tmp_path):
-    settings = ENCODER | {"model_type": "xlm-roberta", "type_vocab_size": 1, "num_labels": 1}
-    folder = save_model(tmp_path, settings, AutoModelForSequenceClassification)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ENCODER | {"model_type": "xlm-roberta", "type_vocab_size": 1},
+        ENCODER | {"model_type": "mpnet"},
+        MODERN_BERT,
+        MODERN_BERT | {"classifier_pooling": "mean", "classifier_bias": True},
+    ],
+)
+def test_encoders_rerank(tmp_path, settings):
+    folder = save_model(tmp_path, settings | {"num_labels": 1}, AutoModelForSequenceClassification)
     for query in (QUERY, PARAGRAPHS[0], PROSE.read_text()):
         theirs = CrossEncoder(str(folder)).predict([(query, text) for text in TEXTS[1:]])
         ours = anybit.load(folder, precision="exact").rerank(query, TEXTS[1:], truncate=True)

@@ -57,7 +57,7 @@ typedef struct {
   i64 heads, kv_heads, head_size;
   i64 table_width;
   i64 window;
-  float scale;
+  float scale, cap;
 } Heads;
 
 // Where the keys and values of one row's sequence are, for one kv head.
@@ -206,8 +206,12 @@ DEVICE void score_block(const Context* c, const Heads* size, i64 position, bool 
   float scale = size->scale;
   if (visible && c->keys.dtype == kI8) scale *= scale_in_byte(c->keys.data[key + length * PAGE]);
   UNROLLED
-  for (int h = 0; h < TEAMS; ++h)
-    desk->weights[local_id()][h] = visible ? scores[h] * scale : -INFINITY;
+  for (int h = 0; h < TEAMS; ++h) {
+    const float score = scores[h] * scale;
+    desk->weights[local_id()][h] = !visible         ? -INFINITY
+                                   : size->cap == 0 ? score
+                                                    : size->cap * tanh(score / size->cap);
+  }
 }
 
 // Now a thread is an element, since those of a value are adjacent. If a head has too few for all
@@ -376,8 +380,9 @@ KERNEL(merge_splits, (CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out), i64
 }
 
 // An encoder's attention. A group per query head, which meets its sequence a block at a time.
-KERNEL(self_attention, (TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(sequences), TENSOR(out), i64 rows,
-                        i64 heads, i64 head_size)) {
+KERNEL(self_attention, (TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(sequences), TENSOR(by_distance),
+                        TENSOR(out), i64 rows, i64 heads, i64 head_size, i64 window, i64 reach)) {
+  OPEN(by_distance);
   OPEN(q);
   OPEN(k);
   OPEN(v);
@@ -388,8 +393,8 @@ KERNEL(self_attention, (TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(sequences), TENS
   const i64 row = group_id() / heads;
   i64 first = row;
   i64 end = row;
-  while (first > 0 && sequence[first - 1] == sequence[row]) --first;
-  while (end < rows && sequence[end] == sequence[row]) ++end;
+  while (first > greatest(row - window + 1, 0) && sequence[first - 1] == sequence[row]) --first;
+  while (end < least(row + window, rows) && sequence[end] == sequence[row]) ++end;
 
   const i64 width = heads * head_size;
   const i64 left = group_id() % heads * head_size;
@@ -400,6 +405,9 @@ KERNEL(self_attention, (TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(sequences), TENS
     for (i64 i = left; local_id() < count && i < left + head_size; ++i)
       score = fma(load(q, row * width + i), load(k, (block + local_id()) * width + i), score);
     score /= sqrt((float)head_size);
+    const i64 distance = least(greatest(block + local_id() - row, -reach), reach);
+    if (by_distance.dtype != kAbsent)
+      score += load(by_distance, group_id() % heads * (2 * reach + 1) + reach + distance);
 
     Partial seen = nothing_seen();
     seen.largest = group_max(room, score);

@@ -48,10 +48,8 @@ DEVICE float length_of(LOCAL float* room, GLOBAL const float* vector, i64 size) 
   return sqrt(group_sum(room, squares) + 1e-6f);
 }
 
-DEVICE float decay_of(float speed, float log_rate) {
-  const float softplus = fmax(speed, 0.0f) + log1p(exp(-fabs(speed)));
-  return exp(-exp(log_rate) * softplus);
-}
+DEVICE float softplus(float x) { return fmax(x, 0.0f) + log1p(exp(-fabs(x))); }
+DEVICE float decay_of(float speed, float log_rate) { return exp(-exp(log_rate) * softplus(speed)); }
 
 // A group takes TEAM columns of one head's state, and its teams share the rows of that state.
 KERNEL(delta_rule, (TENSOR(qkv), TENSOR(a), TENSOR(b), TENSOR(log_rates), TENSOR(bias), CELLS,
@@ -97,5 +95,43 @@ KERNEL(delta_rule, (TENSOR(qkv), TENSOR(a), TENSOR(b), TENSOR(log_rates), TENSOR
     sum = sum_over_teams(room, sum) / (q_length * sqrt((float)key_size));
     if (team == 0 && column < value_size)
       store(out, (row * heads + head) * value_size + column, sum);
+  }
+}
+
+// Its work is shared out as the delta rule's is.
+KERNEL(selective_scan, (TENSOR(xbc), TENSOR(steps), TENSOR(log_rates), TENSOR(bias), TENSOR(skips),
+                        CELLS, TENSOR(out), i64 groups, i64 heads, i64 state_size, i64 head_size)) {
+  OPEN(xbc);
+  OPEN(steps);
+  OPEN(log_rates);
+  OPEN(bias);
+  OPEN(skips);
+  OPEN_CELLS;
+  OPEN(out);
+  SHARED(float, room, GROUP);
+  const int team = local_id() / TEAM;
+  const i64 head = group_id() % heads;
+  const i64 column = group_id() / heads * TEAM + local_id() % TEAM;
+  const i64 lines = column < head_size ? state_size : 0;
+  const i64 first = head * state_size * head_size + column;
+
+  for (i64 row = 0; row < rows; ++row) {
+    const Step step = step_of(cells, from, to, cell_size, row);
+    GLOBAL const float* line = AS(float, xbc) + row * (heads * head_size + 2 * groups * state_size);
+    GLOBAL const float* b = line + heads * head_size + head / (heads / groups) * state_size;
+    GLOBAL const float* c = b + groups * state_size;
+    const float speed = load(steps, row * heads + head) + load(bias, head);
+    const float decay = decay_of(speed, load(log_rates, head));
+    const float x = line[head * head_size + least(column, head_size - 1)];
+    const float change = x * softplus(speed);
+
+    float sum = 0;
+    for (i64 i = team; i < lines; i += TEAMS) {
+      const float state = fma(b[i], change, decay * state_before(step, first + i * head_size));
+      step.after[first + i * head_size] = state;
+      sum = fma(c[i], state, sum);
+    }
+    sum = fma(load(skips, head), x, sum_over_teams(room, sum));
+    if (team == 0 && column < head_size) store(out, (row * heads + head) * head_size + column, sum);
   }
 }

@@ -141,6 +141,8 @@ struct ModelInfo {
   Tokens suppressed_tokens;
   /// Covers all that `cache_key` and `adapters` do, but for the backends and their last bits.
   Digest identity;
+  /// A classifier reads the mean of a text's states, and not one token's. Not API.
+  bool classifies_mean = false;
 
   /// Of one page or one recurrent state, in all layers. Not API.
   std::size_t slot_bytes(StateKind kind) const {
@@ -200,6 +202,7 @@ class Model {
   const ModelInfo& info() const { return info_; }
   /// The one that reads text, or another that the architecture has. Throws InvalidArgument.
   const std::shared_ptr<const Plan>& plan(std::string_view name = "text") const;
+  bool has_plan(std::string_view name) const { return plans_.contains(name); }
 
  private:
   ModelInfo info_;

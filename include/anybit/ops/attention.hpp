@@ -54,8 +54,10 @@ struct PagedAttention {
   std::int64_t value_size = 0;
   /// Unless it is `exact`, a backend may round q and the softmax's weights to f16.
   Precision precision = Precision::exact;
-  ANYBIT_ATTRIBUTES(scale, window, value_size, precision);
-  static constexpr std::array<std::string_view, 2> additions{"value_size", "rotation"};
+  /// If positive, a score s becomes cap · tanh(s / cap).
+  float cap = 0;
+  ANYBIT_ATTRIBUTES(scale, window, value_size, precision, cap);
+  static constexpr std::array<std::string_view, 3> additions{"value_size", "rotation", "cap"};
 
   OutputTypes infer(const Types& in) const;
   static void check_values(std::span<const Tensor> in);
@@ -101,12 +103,18 @@ struct PagedAttention {
 
 /// An encoder's attention: each row of q sees all rows of its own sequence, and nothing is kept.
 /// q, k, v and the output are [t, heads · d], and sequences i32[t] ascends.
+///
+/// With by_distance f32[heads, 2 · reach + 1], the score of a key that comes n rows after its query
+/// has element reach + n added. Farther keys get the first or the last element.
 struct SelfAttention {
   static constexpr std::string_view name = "self_attention";
-  ANYBIT_INPUTS(q, k, v, sequences);
+  ANYBIT_INPUTS(q, k, v, sequences, by_distance);
   static constexpr std::array inspects{at.sequences};
   std::int64_t heads = 1;
-  ANYBIT_ATTRIBUTES(heads);
+  /// If positive, a query sees only the rows that are fewer than this many away, on either side.
+  std::int64_t window = 0;
+  ANYBIT_ATTRIBUTES(heads, window);
+  static constexpr std::array<std::string_view, 2> additions{"window", "by_distance"};
 
   OutputTypes infer(const Types& in) const;
   static void check_values(std::span<const Tensor> in);

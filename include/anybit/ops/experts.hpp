@@ -13,16 +13,24 @@ namespace anybit::ops {
 
 /// scores[t, all] → experts i32[t, slots] and their weights[t, slots], in f32. The best come first,
 /// and of equals the earlier; a NaN is better than any number. A weight is the softmax of its
-/// score, times factors[expert] if those are given.
+/// score, or else its element of shares[t, all]; times factors[expert] if those are given.
 struct ChooseExperts {
   static constexpr std::string_view name = "choose_experts";
-  ANYBIT_INPUTS(scores, factors);
+  ANYBIT_INPUTS(scores, factors, shares);
   ANYBIT_OUTPUTS(experts, weights);
-  static constexpr std::array by_rows{at.scores};
+  static constexpr std::array by_rows{at.scores, at.shares};
+  static constexpr std::int64_t kMostGroups = 64;
   std::int64_t slots = 1;
-  /// The softmax is over the chosen scores, and not over all.
+  /// The softmax is over the chosen scores, and not over all. Shares are divided by the sum of the
+  /// chosen ones and `eps`.
   bool renormalize = true;
-  ANYBIT_ATTRIBUTES(slots, renormalize);
+  float eps = 0;
+  /// If positive, the experts form so many groups of neighbours, which are ranked by the sum of
+  /// their two best scores. All but those of the `best_groups` then count as having -infinity.
+  std::int64_t groups = 0;
+  std::int64_t best_groups = 0;
+  ANYBIT_ATTRIBUTES(slots, renormalize, eps, groups, best_groups);
+  static constexpr std::array<std::string_view, 2> additions{"shares", "groups"};
   OutputTypes infer(const Types& in) const;
 
   static bool is_better(float score, float other) {

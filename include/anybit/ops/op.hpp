@@ -38,7 +38,7 @@ using Op = std::variant<
     ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul, FusedLinear, QuantizedEmbedding,
     GatherColumns, PagedAttention, AddLora, SoftCap, ClampedSwiglu, ChooseExperts, RoutedMatmul,
     MixExperts, Sigmoid, CausalConv, DeltaRule, SelfAttention, RmsNormBackward, Gate, GateBackward,
-    CrossEntropy, LoraBranch, LoraBranchBackward, QuantizeInt5, Shortlist>;
+    CrossEntropy, LoraBranch, LoraBranchBackward, QuantizeInt5, Shortlist, SelectiveScan>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

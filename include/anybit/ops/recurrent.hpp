@@ -53,5 +53,33 @@ struct DeltaRule {
   }
 };
 
+/// Mamba-2's layer (Dao and Gu, 2024). A state is cells[count, heads, state_size, head_size]. A row
+/// of xbc has the x of each head, then `groups` vectors B and as many C; head h has those of group
+/// h / (heads / groups). With steps[t, heads]:
+///
+///   Δ = softplus(step + bias[h])
+///   S = S · exp(-exp(log_rates[h]) · Δ) + B ⊗ x · Δ
+///   out = C · S + skips[h] · x               → [t, heads · head_size]
+struct SelectiveScan {
+  static constexpr std::string_view name = "selective_scan";
+  ANYBIT_INPUTS(xbc, steps, log_rates, bias, skips, cells, from, to);
+  static constexpr std::array by_rows{at.xbc, at.steps, at.from, at.to};
+  static constexpr std::array updates{at.cells};
+  static constexpr std::array inspects{at.from, at.to};
+  std::int64_t groups = 1;
+  ANYBIT_ATTRIBUTES(groups);
+  OutputTypes infer(const Types& in) const;
+  static void check_values(std::span<const Tensor> in);
+
+  /// Where a head's parts are in a row of xbc.
+  struct Columns {
+    std::int64_t x, b, c;
+  };
+  Columns columns_of(std::int64_t head, const Shape& cells) const {
+    const std::int64_t b = cells[1] * cells[3] + head / (cells[1] / groups) * cells[2];
+    return {head * cells[3], b, b + groups * cells[2]};
+  }
+};
+
 }  // namespace anybit::ops
 #pragma GCC visibility pop

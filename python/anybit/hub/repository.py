@@ -18,6 +18,7 @@ from anybit.hub import gguf_files, outline, transfer
 from anybit.system.files import read_optional_json
 from anybit.system.terminal import format_bytes, tell
 from anybit.text.chat_template import ADDITIONAL, find_templates
+from anybit.text.sentence_settings import DENSE_FILES, dense_files
 from anybit.text.sentence_settings import FILES as SENTENCE_FILES
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -255,6 +256,7 @@ class Repository:
         if not all(map(has, needed_files(folder, of_adapter=of_adapter))):
             return None
         self._top_up(folder, optional)
+        self._top_up(folder, dense_files(folder))
         return folder
 
     def _plan_gguf(self, commit: str, listed: set[str]) -> _Download:
@@ -325,7 +327,9 @@ class Repository:
     def _outline(self, plan: _Download, scratch: Path) -> Path | None:
         """None if the hub, which may be a mirror, sends only whole files."""
         small = (
-            [_CONFIG, *_SETTINGS, "generation_config.json", *SENTENCE_FILES] if plan.folder else []
+            [_CONFIG, *_SETTINGS, "generation_config.json", *SENTENCE_FILES, *DENSE_FILES]
+            if plan.folder
+            else []
         )
         for name in plan.listed.intersection(small) | {
             n for n in plan.weights if n.endswith(".json")
@@ -353,6 +357,7 @@ class Repository:
             others = ["generation_config.json", "LICENSE", "LICENSE.txt", *SENTENCE_FILES]
             names = [*_TEXT_FILES, *_OLDER_TEXT_FILES, *([] if plan.is_adapter else others)]
             self._settle(plan.folder, names, plan.listed)
+            self._settle(plan.folder, dense_files(plan.folder), plan.listed)
         paths = [self._fetch_weights(name, plan.commit) for name in plan.weights]
         config = ADAPTER_CONFIG if plan.is_adapter else _CONFIG
         # Only now does the cache's branch move, so an update that fails leaves the old version.

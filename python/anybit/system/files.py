@@ -38,7 +38,7 @@ class Snapshot:
         self._stamps = self._look()
 
     def _look(self) -> dict[Path, tuple[int, ...]]:
-        patterns = ("*.json", "*.jinja", "1_Pooling/*.json", "additional_chat_templates/*")
+        patterns = ("*.json", "*.jinja", "[1-4]_*/*", "additional_chat_templates/*")
         files = [file for place in self._places for p in patterns for file in place.glob(p)]
         return {file: found for file in (*self._places, *files) if (found := stamp(file))}
 

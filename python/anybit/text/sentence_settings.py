@@ -16,6 +16,11 @@ FILES = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
+#: The layers after the pooling, in their order. The runtime takes the folders that are there.
+DENSE_FOLDERS = ("2_Dense", "3_Dense", "4_Dense")
+DENSE_FILES = [
+    f"{at}/{name}" for at in DENSE_FOLDERS for name in ("config.json", "model.safetensors")
+]
 
 #: Older files have a flag for each way of pooling. The vectors are joined in this order.
 _FLAGS = {
@@ -27,7 +32,7 @@ _FLAGS = {
     "lasttoken": "lasttoken",
 }
 _IN_GGUF = {1: "mean", 2: "cls", 3: "lasttoken"}
-_MODULES = ("Transformer", "Pooling", "Normalize", "LogitScore")
+_MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "LogitScore")
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,29 @@ def _pooling(config: dict[str, Any], source: Path) -> str:
     return modes if isinstance(modes, str) else str(modes[0])
 
 
+def dense_files(folder: Path) -> list[str]:
+    """Those that its list of modules calls for."""
+    listed = read_text(folder / MODULES) if (folder / MODULES).exists() else ""
+    return [name for name in DENSE_FILES if f'"{name.partition("/")[0]}"' in listed]
+
+
+def _check_dense(folder: Path, listed: list[dict[str, Any]]) -> None:
+    """They must follow the pooling at once, each in the folder of its number."""
+    named = {
+        i: module["path"] for i, module in enumerate(listed) if module["type"].endswith(".Dense")
+    }
+    present = [name for name in DENSE_FOLDERS if (folder / name / "config.json").exists()]
+    if named != dict(enumerate(DENSE_FOLDERS[: len(named)], 2)):
+        raise Unsupported(
+            f"{folder / MODULES}: up to three Dense modules are supported, right after "
+            f"the Pooling, in {', '.join(DENSE_FOLDERS)}"
+        )
+    if [*named.values()] != present:
+        raise FormatError(
+            f"{folder} has the Dense modules {present}, but {MODULES} names {[*named.values()]}"
+        )
+
+
 def _of_folder(folder: Path, context_length: int) -> SentenceSettings:
     listed = json.loads(read_text(folder / MODULES)) if (folder / MODULES).exists() else []
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
@@ -61,8 +89,10 @@ def _of_folder(folder: Path, context_length: int) -> SentenceSettings:
         if name not in _MODULES or (name == "Pooling" and path != "1_Pooling"):
             raise Unsupported(
                 f"{folder / MODULES} has the module {name!r:.60} in {path!r:.60}, but the "
-                "supported ones are: Transformer, Pooling in 1_Pooling, Normalize, LogitScore"
+                "supported ones are: Transformer, Pooling in 1_Pooling, Dense, Normalize, "
+                "LogitScore"
             )
+    _check_dense(folder, listed)
     pooling, transformer, general = (read_optional_json(folder / name) for name in FILES[1:])
     if "Pooling" in modules and not pooling:
         raise FormatError(f"{folder} has no {FILES[1]}, which {MODULES} names")

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -73,17 +74,17 @@ struct Cache {
 };
 
 /// Head number `query`, counted through all rows, of d elements in q and `value_size` in the
-/// output: softmax(scale · q · keysᵀ) · values. `key(p, i)` is element i of key p, from 0 to
-/// `count`.
+/// output: softmax(scores) · values. `score(p, q · key)` gives that of key p, from 0 to `count`,
+/// and `key(p, i)` its element i.
 void attend_one(const Tensor& q, std::int64_t query, std::int64_t d, std::int64_t value_size,
-                double scale, std::int64_t count, const auto& key, const auto& value, double sink,
-                const Tensor& out) {
+                const auto& score, std::int64_t count, const auto& key, const auto& value,
+                double sink, const Tensor& out) {
   std::vector<double> weights;
   double largest = -HUGE_VAL;
   for (std::int64_t p = 0; p < count; ++p) {
     double dot = 0;
     for (std::int64_t i = 0; i < d; ++i) dot += load(q, query * d + i) * key(p, i);
-    largest = max_or_nan(largest, weights.emplace_back(dot * scale));
+    largest = max_or_nan(largest, weights.emplace_back(score(p, dot)));
   }
   double total = std::exp(sink - largest);
   for (double& weight : weights) total += weight = std::exp(weight - largest);
@@ -128,8 +129,11 @@ void attend(const ops::PagedAttention& op, In<ops::PagedAttention> in,
       return values.read(kv_head, rows.place_of(first + p), i);
     };
     const double sink = in.sinks.defined() ? load(in.sinks, query % size.heads) : -HUGE_VAL;
-    attend_one(q, query, d, size.value_size, op.scale_for(d), position + 1 - first, key, value,
-               sink, out);
+    const auto score = [&](std::int64_t /*p*/, double dot) {
+      dot *= op.scale_for(d);
+      return op.cap == 0 ? dot : op.cap * std::tanh(dot / op.cap);
+    };
+    attend_one(q, query, d, size.value_size, score, position + 1 - first, key, value, sink, out);
   }
 }
 
@@ -157,14 +161,24 @@ void run(const ops::SelfAttention& op, In<ops::SelfAttention> in, const Tensor& 
   for (std::int64_t first = 0, end = 0; first < in.sequences.size(); first = end) {
     end = ops::SelfAttention::end_of_sequence(in.sequences, first);
     for (std::int64_t at = first * width; at < end * width; at += d) {
-      const std::int64_t head = first * width + at % width;
+      const std::int64_t row = at / width;
+      const std::int64_t window = op.window > 0 ? op.window : end;
+      const std::int64_t from = std::max(first, row - window + 1);
+      const std::int64_t head = from * width + at % width;
+      const auto score = [&](std::int64_t p, double dot) {
+        if (!in.by_distance.defined()) return dot / std::sqrt(d);
+        const std::int64_t reach = in.by_distance.shape()[1] / 2;
+        const std::int64_t own = reach + std::clamp(from + p - row, -reach, reach);
+        return dot / std::sqrt(d) + load(in.by_distance.slice(at % width / d, 1), own);
+      };
       const auto key = [&](std::int64_t p, std::int64_t i) {
         return load(in.k, head + p * width + i);
       };
       const auto value = [&](std::int64_t p, std::int64_t i) {
         return load(in.v, head + p * width + i);
       };
-      attend_one(in.q, at / d, d, d, 1 / std::sqrt(d), end - first, key, value, -HUGE_VAL, out);
+      attend_one(in.q, at / d, d, d, score, std::min(end, row + window) - from, key, value,
+                 -HUGE_VAL, out);
     }
   }
 }

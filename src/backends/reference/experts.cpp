@@ -7,25 +7,55 @@
 
 namespace anybit::reference {
 
+namespace {
+
+/// The numbers of the scores, the best first.
+std::vector<std::size_t> ranking_of(std::span<const float> scores) {
+  const auto is_better = ops::ChooseExperts::is_better;
+  std::vector<std::size_t> ranking(scores.size());
+  std::iota(ranking.begin(), ranking.end(), 0);
+  std::ranges::sort(ranking, [&](std::size_t a, std::size_t b) {
+    return is_better(scores[a], scores[b]) || (!is_better(scores[b], scores[a]) && a < b);
+  });
+  return ranking;
+}
+
+void keep_best_groups(const ops::ChooseExperts& op, std::span<float> scores) {
+  const std::size_t size = scores.size() / static_cast<std::size_t>(op.groups);
+  std::vector<float> sums;
+  for (std::size_t first = 0; first < scores.size(); first += size) {
+    const std::vector<std::size_t> own = ranking_of(scores.subspan(first, size));
+    sums.push_back(scores[first + own[0]] + scores[first + own[1]]);
+  }
+  for (std::int64_t rank = 0; const std::size_t group : ranking_of(sums)) {
+    if (rank++ >= op.best_groups) std::ranges::fill(scores.subspan(group * size, size), -INFINITY);
+  }
+}
+
+}  // namespace
+
 void run(const ops::ChooseExperts& op, In<ops::ChooseExperts> in, Out<ops::ChooseExperts> out) {
   const std::int64_t all = in.scores.shape()[1];
   for (std::int64_t t = 0; t < in.scores.shape()[0]; ++t) {
-    const float* scores = in.scores.data<float>() + t * all;
-    std::vector<std::int64_t> ranking(static_cast<std::size_t>(all));
-    std::iota(ranking.begin(), ranking.end(), 0);
-    std::ranges::sort(ranking, [&](std::int64_t a, std::int64_t b) {
-      return op.is_better(scores[a], scores[b]) || (!op.is_better(scores[b], scores[a]) && a < b);
-    });
+    const float* given = in.scores.data<float>() + t * all;
+    std::vector<float> scores(given, given + all);
+    if (op.groups > 0) keep_best_groups(op, scores);
+    std::vector<std::size_t> ranking = ranking_of(scores);
     if (op.renormalize) ranking.resize(static_cast<std::size_t>(op.slots));
 
     const double best = scores[ranking.front()];
-    double total = 0;
-    for (const std::int64_t expert : ranking) total += std::exp(scores[expert] - best);
+    const auto share = [&](std::size_t expert) {
+      return in.shares.defined() ? in.shares.slice(t, 1).span<float>()[expert]
+                                 : std::exp(scores[expert] - best);
+    };
+    double total = in.shares.defined() ? op.eps : 0;
+    for (const std::size_t expert : ranking) total += share(expert);
+    if (in.shares.defined() && !op.renormalize) total = 1;
     for (std::int64_t slot = 0; slot < op.slots; ++slot) {
-      const std::int64_t expert = ranking[static_cast<std::size_t>(slot)];
-      const double factor = in.factors.defined() ? load(in.factors, expert) : 1;
+      const std::size_t expert = ranking[static_cast<std::size_t>(slot)];
+      const double factor = in.factors.defined() ? in.factors.span<float>()[expert] : 1;
       store(out.experts, t * op.slots + slot, static_cast<double>(expert));
-      store(out.weights, t * op.slots + slot, std::exp(scores[expert] - best) / total * factor);
+      store(out.weights, t * op.slots + slot, share(expert) / total * factor);
     }
   }
 }

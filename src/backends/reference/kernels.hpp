@@ -69,6 +69,7 @@ void run(const ops::FusedLinear& op, In<ops::FusedLinear> in, Out<ops::FusedLine
 
 void run(const ops::CausalConv& op, In<ops::CausalConv> in, const Tensor& out);
 void run(const ops::DeltaRule& op, In<ops::DeltaRule> in, const Tensor& out);
+void run(const ops::SelectiveScan& op, In<ops::SelectiveScan> in, const Tensor& out);
 
 void run(const ops::ChooseExperts& op, In<ops::ChooseExperts> in, Out<ops::ChooseExperts> out);
 void run(const ops::RoutedMatmul& op, In<ops::RoutedMatmul> in, const Tensor& out);

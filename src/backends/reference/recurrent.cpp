@@ -16,6 +16,8 @@ Tensor open_cell(const auto& in, std::int64_t t) {
   return cell;
 }
 
+double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::fabs(x))); }
+
 }  // namespace
 
 void run(const ops::CausalConv& /*op*/, In<ops::CausalConv> in, const Tensor& out) {
@@ -52,8 +54,7 @@ void run(const ops::DeltaRule& op, In<ops::DeltaRule> in, const Tensor& out) {
       const double q_length = length(q);
       const double k_length = length(k);
       const double a = load(in.a, t * heads + h) + load(in.bias, h);
-      const double softplus = std::max(a, 0.0) + std::log1p(std::exp(-std::fabs(a)));
-      const double decay = std::exp(-std::exp(load(in.log_rates, h)) * softplus);
+      const double decay = std::exp(-std::exp(load(in.log_rates, h)) * softplus(a));
       const double beta = 1 / (1 + std::exp(-load(in.b, t * heads + h)));
       for (std::int64_t j = 0; j < value_size; ++j) {
         const auto place = [&](std::int64_t i) { return (h * key_size + i) * value_size + j; };
@@ -68,6 +69,31 @@ void run(const ops::DeltaRule& op, In<ops::DeltaRule> in, const Tensor& out) {
           sum += load(row, q + i) / q_length * load(cell, place(i));
         }
         store(out, (t * heads + h) * value_size + j, sum / std::sqrt(key_size));
+      }
+    }
+  }
+}
+
+void run(const ops::SelectiveScan& op, In<ops::SelectiveScan> in, const Tensor& out) {
+  const std::int64_t heads = in.cells.shape()[1];
+  const std::int64_t state_size = in.cells.shape()[2];
+  const std::int64_t head_size = in.cells.shape()[3];
+  for (std::int64_t t = 0; t < in.xbc.shape()[0]; ++t) {
+    const Tensor cell = open_cell(in, t);
+    const Tensor row = in.xbc.slice(t, 1);
+    for (std::int64_t h = 0; h < heads; ++h) {
+      const auto [x, b, c] = op.columns_of(h, in.cells.shape());
+      const double step = softplus(load(in.steps, t * heads + h) + load(in.bias, h));
+      const double decay = std::exp(-std::exp(load(in.log_rates, h)) * step);
+      for (std::int64_t j = 0; j < head_size; ++j) {
+        double sum = load(in.skips, h) * load(row, x + j);
+        for (std::int64_t i = 0; i < state_size; ++i) {
+          const std::int64_t place = (h * state_size + i) * head_size + j;
+          store(cell, place,
+                decay * load(cell, place) + load(row, b + i) * load(row, x + j) * step);
+          sum += load(row, c + i) * load(cell, place);
+        }
+        store(out, (t * heads + h) * head_size + j, sum);
       }
     }
   }

@@ -31,7 +31,8 @@ struct GgufArchitecture {
   std::string name_in_gguf(std::string_view tensor) const;
 };
 
-/// For a `model_type` of transformers, also that of a multimodal model. Null if there is none.
+/// For a `model_type` of transformers, also that of a multimodal model. Null if files of it are not
+/// written.
 const GgufArchitecture* gguf_architecture_for(const std::string& model_type);
 
 /// Throws Unsupported.

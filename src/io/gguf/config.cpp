@@ -16,7 +16,7 @@ std::string JsonMembers::text() const {
 GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, GgufPlaces& tensors)
     : architecture_(architecture), metadata_(file.metadata()), tensors_(tensors) {
   const std::int64_t heads = size("attention.head_count");
-  expect("attention.value_length", head_size());
+  if (architecture != "deepseek2") expect("attention.value_length", head_size());
 
   const auto table = std::ranges::find(tensors_, "token_embd.weight",
                                        [](const auto& named) { return named.second.name; });
@@ -32,7 +32,8 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Gguf
     end_tokens.push_back(id.integer(INT32_MIN, INT32_MAX));
   const bool gpt2 = architecture == "gpt2";
   const bool bert = architecture == "bert";
-  set("is_causal", key("attention.causal").boolean(!bert));
+  const bool is_encoder = architecture.ends_with("bert") || architecture == "gemma-embedding";
+  set("is_causal", key("attention.causal").boolean(!is_encoder));
   // The last kind is a reranker's, which pools with its classifier.
   if (const std::int64_t pooling = key("pooling_type").integer(-1, UINT32_MAX, 0); pooling > 0) {
     if (pooling > (has_tensor("classifier.weight") || has_tensor("score.weight") ? 4 : 3))
@@ -49,9 +50,7 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Gguf
   // A mixture need not have any dense layers.
   if (has_dense_layers() || !key("expert_count"))
     set(gpt2 ? "n_inner" : "intermediate_size", size("feed_forward_length"));
-  set(gpt2 ? "layer_norm_epsilon" : "rms_norm_eps",
-      key(gpt2 || bert ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon")
-          .number(architecture == "gemma3" ? std::optional(1e-6) : std::nullopt));
+  set(gpt2 ? "layer_norm_epsilon" : "rms_norm_eps", norm_eps());
   set("attention_bias", has_tensor("model.layers.0.self_attn.o_proj.bias"));
   set("mlp_bias", has_tensor("model.layers.0.mlp.up_proj.bias"));
   set("tie_word_embeddings", !has_tensor("lm_head.weight"));
@@ -78,10 +77,27 @@ std::int64_t GgufConfig::head_size() const {
   return size("attention.key_length", size("embedding_length") / size("attention.head_count"));
 }
 
+double GgufConfig::norm_eps() const {
+  const Json of_rms = key("attention.layer_norm_rms_epsilon");
+  const Json of_layer_norm = key("attention.layer_norm_epsilon");
+  // For these, the converter takes the key's name from the config's, whatever the norm is.
+  const bool centres = architecture_ == "gpt2" || architecture_.ends_with("bert") ||
+                       architecture_.starts_with("nemotron");
+  return (centres && (of_layer_norm || !of_rms) ? of_layer_norm : of_rms)
+      .number(architecture_ == "gemma3" ? std::optional(1e-6) : std::nullopt);
+}
+
+bool GgufConfig::has_tensor_ending(std::string_view end) const {
+  return std::ranges::any_of(tensors_,
+                             [&](const auto& named) { return named.first.ends_with(end); });
+}
+
 void GgufConfig::expect(std::string_view name, std::int64_t usual) const {
   for (const Json& value : key(name).items()) {
-    // Ollama gives a hybrid's recurrent layers no heads.
-    if (value.number() == 0 && name.starts_with("attention.head_count")) continue;
+    // A hybrid's layer may have no heads, or no feed-forward.
+    if (value.number() == 0 &&
+        (name.starts_with("attention.head_count") || name == "feed_forward_length"))
+      continue;
     if (value.number() != static_cast<double>(usual))
       throw Unsupported(concat(value.describe(), ", but only ", usual, " is supported"));
   }
@@ -126,7 +142,9 @@ void GgufConfig::read_rope() {
              size("rope.scaling.original_context_length", size("context_length")));
   }
   rope.set("rope_type", io::quoted(type));
-  const bool partial = architecture_ == "phi3" || architecture_.starts_with("qwen35");
+  if (architecture_ == "deepseek2" || architecture_.starts_with("nemotron")) return;
+  const bool partial = architecture_ == "phi3" || architecture_ == "glm4moe" ||
+                       architecture_ == "qwen3next" || architecture_.starts_with("qwen35");
   if (partial) rope.set("partial_rotary_factor", 1);
   // Half an element more, so that rounding down gives the count again.
   if (const std::int64_t turned = size("rope.dimension_count", head_size());
@@ -155,10 +173,40 @@ void GgufConfig::read_experts(std::optional<std::int64_t> width) {
   set("num_experts", size("expert_count"));
   set("num_experts_per_tok", size("expert_used_count"));
   expect("expert_used_count", size("expert_used_count"));
-  if (key("expert_group_count").number(0) != 0) expect("expert_group_count", 1);
+  if (!has_groups_ && key("expert_group_count").number(0) != 0) expect("expert_group_count", 1);
   if (!width && !key("expert_feed_forward_length") && has_dense_layers())
     width = size("feed_forward_length") / size("expert_used_count");
   set("moe_intermediate_size", size("expert_feed_forward_length", width));
+}
+
+void GgufConfig::read_sigmoid_experts() {
+  constexpr std::int64_t kSigmoid = 2;
+  expect("expert_gating_func", kSigmoid);
+  has_groups_ = true;
+  read_experts();
+  set("n_routed_experts", size("expert_count"))
+      .set("norm_topk_prob", key("expert_weights_norm").boolean(false));
+  const double scale = key("expert_weights_scale").number(0);
+  set("routed_scaling_factor", scale == 0 ? 1 : scale);
+  const std::int64_t groups =
+      std::max<std::int64_t>(key("expert_group_count").integer(0, 1 << 24, 1), 1);
+  set("n_group", groups)
+      .set("topk_group", groups == 1 ? 1 : size("expert_group_used_count", groups));
+}
+
+void GgufConfig::read_rope_of_windows() {
+  JsonMembers sliding;
+  sliding.set("rope_theta",
+              key("rope.freq_base_swa").number(key("rope.local.freq_base").number(10000)));
+  JsonMembers both;
+  both.set("full_attention", rope.text()).set("sliding_attention", sliding.text());
+  set("rope_parameters", both.text());
+}
+
+void GgufConfig::expect_one_rope() const {
+  if (const Json base = key("rope.freq_base_swa");
+      base && base.number() != key("rope.freq_base").number(10000))
+    throw Unsupported(concat(base.describe(), ", but only rope.freq_base is supported"));
 }
 
 std::vector<bool> GgufConfig::read_sliding_layers(std::int64_t period) {

@@ -38,6 +38,10 @@ class GgufConfig : public JsonMembers {
   /// Of a list by layer, the first that is not 0.
   std::int64_t size(std::string_view name, std::optional<std::int64_t> fallback = {}) const;
   bool has_tensor(const std::string& name) const { return tensors_.contains(name); }
+  bool has_tensor_ending(std::string_view end) const;
+  bool layer_has(std::int64_t layer, std::string_view tensor) const {
+    return has_tensor(concat("model.layers.", layer, ".", tensor));
+  }
   std::int64_t rows_of(const std::string& tensor, std::int64_t fallback) const {
     return has_tensor(tensor) ? tensors_.at(tensor).shape.rows() : fallback;
   }
@@ -48,6 +52,7 @@ class GgufConfig : public JsonMembers {
   }
   GgufPlaces& tensors() { return tensors_; }
   std::int64_t head_size() const;
+  double norm_eps() const;
   bool has_dense_layers() const {
     const Json width = key("feed_forward_length");
     return width && width.text() != "0";
@@ -60,6 +65,12 @@ class GgufConfig : public JsonMembers {
   void split(const char* whole, const char* upper, const char* lower, std::int64_t rows);
   /// Sets the experts' counts and size, under Qwen's names.
   void read_experts(std::optional<std::int64_t> width = {});
+  /// The same with DeepSeek's routing.
+  void read_sigmoid_experts();
+  /// For a model whose layers with a window have a rope of their own. `rope` must be complete.
+  void read_rope_of_windows();
+  /// Throws Unsupported if they have one in this file.
+  void expect_one_rope() const;
   /// Sets `layer_types`, and gives whether each layer slides. Unless the file says otherwise, every
   /// `period`-th does not.
   std::vector<bool> read_sliding_layers(std::int64_t period);
@@ -80,6 +91,7 @@ class GgufConfig : public JsonMembers {
   const Json& metadata_;
   GgufPlaces& tensors_;
   bool has_experts_ = false;
+  bool has_groups_ = false;
 };
 
 }  // namespace anybit::io

@@ -30,6 +30,29 @@ const Architecture& find_architecture(const io::Json& config) {
                            join(supported_architectures()), kAdvice));
 }
 
+/// sentence-transformers' modules `Dense`, which take the pooled vector.
+void add_dense_modules(ModelBuilder& b) {
+  const std::vector<io::Json>& modules = b.weights().checkpoint().dense_modules();
+  if (modules.empty()) return;
+  b.after_pooling([&](ModelBuilder& own, ValueId x) {
+    for (std::size_t i = 0; i < modules.size(); ++i) {
+      const Config config(modules[i]);
+      config.refuse_if_set("use_residual");
+      x = own.linear(x, {.name = io::Checkpoint::dense_folder(i) + ".linear",
+                         .outputs = config.size("out_features"),
+                         .bias = config["bias"].boolean(true),
+                         .stays_as_stored = true});
+      const std::string name = config["activation_function"].string("Tanh");
+      const std::string function = name.substr(name.rfind('.') + 1);
+      if (function != "Tanh" && function != "Identity")
+        throw Unsupported(concat(config["activation_function"].describe(),
+                                 ", but only Tanh and Identity are supported"));
+      if (function == "Tanh") x = own.add(ops::SoftCap{.cap = 1}, {x});
+    }
+    return x;
+  });
+}
+
 }  // namespace
 
 std::vector<std::string> supported_architectures() {
@@ -55,19 +78,18 @@ void build_architecture(ModelBuilder& b) {
   } else if (pooled) {
     b.set_task(Task::embedding);
   }
-  const bool is_encoder =
-      architecture.build == build_bert || architecture.build == build_xlm_roberta;
-  if (config["is_causal"].boolean(!is_encoder) == is_encoder)
-    throw Unsupported(concat(config["is_causal"].describe(), ", which is not supported"));
-  for (const char* key :
-       {"add_cross_attention", "attn_logit_softcapping", "attention_chunk_size", "pruned_heads"})
+  for (const char* key : {"add_cross_attention", "attention_chunk_size", "pruned_heads"})
     config.refuse_if_set(key);
-  if (!architecture.model_type.starts_with("gemma")) {
-    config.refuse_if_set("use_bidirectional_attention");
+  const std::string_view type = architecture.model_type;
+  if (type != "gemma2") config.refuse_if_set("attn_logit_softcapping");
+  if (!type.starts_with("gemma")) config.refuse_if_set("use_bidirectional_attention");
+  if (!type.starts_with("gemma") && !type.starts_with("muse"))
     config.refuse_if_set("final_logit_softcapping");
-  }
-  b.info().architecture = architecture.model_type;
+  b.info().architecture = type;
   architecture.build(b);
+  if (b.info().task == Task::embedding) add_dense_modules(b);
+  if (config["is_causal"].boolean(!b.info().is_encoder) == b.info().is_encoder)
+    throw Unsupported(concat(config["is_causal"].describe(), ", which is not supported"));
 }
 
 }  // namespace anybit::llm

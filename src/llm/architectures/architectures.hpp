@@ -10,19 +10,37 @@ namespace anybit::llm {
 
 void build_llama(ModelBuilder& b);
 void build_mistral(ModelBuilder& b);
+void build_mixtral(ModelBuilder& b);
+void build_ministral3(ModelBuilder& b);
+void build_mistral3(ModelBuilder& b);
 void build_qwen2(ModelBuilder& b);
 void build_qwen3(ModelBuilder& b);
 void build_qwen3_moe(ModelBuilder& b);
 void build_qwen3_5(ModelBuilder& b);
 void build_qwen3_5_moe(ModelBuilder& b);
+void build_qwen3_next(ModelBuilder& b);
+void build_gemma2(ModelBuilder& b);
 void build_gemma3(ModelBuilder& b);
 void build_gemma4(ModelBuilder& b);
+void build_gemma4_unified(ModelBuilder& b);
+void build_muse_glimmer(ModelBuilder& b);
+void build_lfm2(ModelBuilder& b);
+void build_lfm2_moe(ModelBuilder& b);
+void build_lfm3(ModelBuilder& b);
+void build_nemotron_h(ModelBuilder& b);
+void build_granite_hybrid(ModelBuilder& b);
+void build_deepseek_v3(ModelBuilder& b);
+void build_glm4_moe(ModelBuilder& b);
+void build_glm4_moe_lite(ModelBuilder& b);
 void build_gpt_oss(ModelBuilder& b);
 void build_phi3(ModelBuilder& b);
 void build_smollm3(ModelBuilder& b);
 void build_gpt2(ModelBuilder& b);
 void build_bert(ModelBuilder& b);
 void build_xlm_roberta(ModelBuilder& b);
+void build_mpnet(ModelBuilder& b);
+void build_modern_bert(ModelBuilder& b);
+void build_nomic_bert(ModelBuilder& b);
 
 struct Architecture {
   /// `model_type` and `architectures` in config.json.
@@ -52,6 +70,24 @@ inline constexpr std::array kArchitectures{
     Architecture{"gpt_oss", "GptOssForCausalLM", build_gpt_oss},
     Architecture{"phi3", "Phi3ForCausalLM", build_phi3},
     Architecture{"smollm3", "SmolLM3ForCausalLM", build_smollm3},
+    Architecture{"mixtral", "MixtralForCausalLM", build_mixtral},
+    Architecture{"ministral3", "Ministral3ForCausalLM", build_ministral3},
+    Architecture{"mistral3", "Mistral3ForConditionalGeneration", build_mistral3, true},
+    Architecture{"qwen3_next", "Qwen3NextForCausalLM", build_qwen3_next},
+    Architecture{"gemma2", "Gemma2ForCausalLM", build_gemma2},
+    Architecture{"gemma4_unified_text", "Gemma4UnifiedForCausalLM", build_gemma4_unified},
+    Architecture{"gemma4_unified", "Gemma4UnifiedForConditionalGeneration", build_gemma4_unified,
+                 true},
+    Architecture{"muse_glimmer", "MuseGlimmerForConditionalGeneration", build_muse_glimmer, true},
+    Architecture{"muse_glimmer_text", "MuseGlimmerTextModel", build_muse_glimmer},
+    Architecture{"lfm2", "Lfm2ForCausalLM", build_lfm2},
+    Architecture{"lfm2_moe", "Lfm2MoeForCausalLM", build_lfm2_moe},
+    Architecture{"lfm3", "Lfm3ForCausalLM", build_lfm3},
+    Architecture{"nemotron_h", "NemotronHForCausalLM", build_nemotron_h},
+    Architecture{"granitemoehybrid", "GraniteMoeHybridForCausalLM", build_granite_hybrid},
+    Architecture{"deepseek_v3", "DeepseekV3ForCausalLM", build_deepseek_v3},
+    Architecture{"glm4_moe", "Glm4MoeForCausalLM", build_glm4_moe},
+    Architecture{"glm4_moe_lite", "Glm4MoeLiteForCausalLM", build_glm4_moe_lite},
     Architecture{"qwen3", "Qwen3Model", build_qwen3, false, Task::embedding},
     Architecture{"qwen3", "Qwen3ForSequenceClassification", build_qwen3, false,
                  Task::classification},
@@ -62,6 +98,16 @@ inline constexpr std::array kArchitectures{
     Architecture{"xlm-roberta", "XLMRobertaForMaskedLM", build_xlm_roberta, false, Task::embedding},
     Architecture{"xlm-roberta", "XLMRobertaForSequenceClassification", build_xlm_roberta, false,
                  Task::classification},
+    Architecture{"gemma3_text", "Gemma3TextModel", build_gemma3, false, Task::embedding},
+    Architecture{"mpnet", "MPNetModel", build_mpnet, false, Task::embedding},
+    Architecture{"mpnet", "MPNetForMaskedLM", build_mpnet, false, Task::embedding},
+    Architecture{"mpnet", "MPNetForSequenceClassification", build_mpnet, false,
+                 Task::classification},
+    Architecture{"modernbert", "ModernBertModel", build_modern_bert, false, Task::embedding},
+    Architecture{"modernbert", "ModernBertForMaskedLM", build_modern_bert, false, Task::embedding},
+    Architecture{"modernbert", "ModernBertForSequenceClassification", build_modern_bert, false,
+                 Task::classification},
+    Architecture{"nomic_bert", "NomicBertModel", build_nomic_bert, false, Task::embedding},
 };
 
 /// Builds the one that the config names. Throws Unsupported.

@@ -8,16 +8,37 @@
 namespace anybit::llm {
 namespace {
 
+constexpr Names kGemmaNames{.after_mixer = "post_attention_layernorm",
+                            .before_feed_forward = "pre_feedforward_layernorm",
+                            .after_feed_forward = "post_feedforward_layernorm",
+                            .activation_key = "hidden_activation"};
+
 void set_gemma_defaults(Config& config, std::string_view own) {
-  config.set_defaults(concat("{", own, R"(, "hidden_size": 2304, "intermediate_size": 9216,
+  config.set_defaults(concat(R"({"hidden_size": 2304, "intermediate_size": 9216,
       "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
-      "max_position_embeddings": 131072, "hidden_activation": "gelu_pytorch_tanh",
-      "tie_word_embeddings": true, "rope_theta": 1e6})"));
+      "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, )",
+                             own, "}"));
 }
 
-void finish_gemma(Decoder& d, ValueId x) {
-  const io::Json cap = d.config["final_logit_softcapping"];
-  d.b.head(d.norm(x, d.b.prefix() + "norm"), d.tokens, cap ? positive(cap) : 0);
+float cap_in(const Config& config, const char* key) {
+  return config[key] ? positive(config[key]) : 0;
+}
+
+/// Gemma 2 and 3. Every `period`-th layer sees all.
+void build_older_gemma(Decoder& d, AttentionStyle full, Rotation for_windows, std::int64_t period) {
+  const Config& config = d.config;
+  d.norm_offset = config["norms_include_one"].boolean(false) ? 0 : 1;  // GGUF has added it.
+  full.qkv_bias = full.output_bias = config["attention_bias"].boolean(false);
+  full.scale = 1 / std::sqrt(positive(config["query_pre_attn_scalar"], 256));
+  AttentionStyle sliding = full;
+  sliding.rotation = for_windows;
+  sliding.window = config.size("sliding_window", 0);
+  if (d.b.info().is_encoder) sliding.window = sliding.window / 2 + 1;  // Half on either side.
+  const auto mixer = [&](ValueId h, std::int64_t i) {
+    return d.attention(h, i, d.slides(i, (i + 1) % period != 0) ? sliding : full);
+  };
+  d.finish(d.stack(d.b.token_rows(d.tokens, std::sqrt(d.width)), mixer), 1,
+           cap_in(config, "final_logit_softcapping"));
 }
 
 /// The sizes that differ between Gemma 4's layers.
@@ -66,8 +87,7 @@ ValueId gemma4_experts(Decoder& d, ValueId x, const std::string& layer) {
   const ValueId scale =
       b.scaled(b.weights().vector(layer + "router.scale", d.width), 1 / std::sqrt(d.width));
   const ValueId scores =
-      b.linear(b.add(ops::RmsNorm{d.eps}, {x, scale}),
-               {.name = layer + "router.proj", .outputs = count, .stays_as_stored = true});
+      d.router(b.add(ops::RmsNorm{d.eps}, {x, scale}), layer + "router.proj", count);
   const ExpertStyle style{count,
                           d.config.size("moe_intermediate_size"),
                           {d.config.size("top_k_experts")},
@@ -80,54 +100,19 @@ ValueId gemma4_experts(Decoder& d, ValueId x, const std::string& layer) {
 /// x times a tensor of one number.
 ValueId times_stored(Decoder& d, ValueId x, const std::string& name) {
   const ValueId repeated =
-      d.b.add(ops::GatherColumns{},
-              {d.b.weights().vector(name, 1), d.b.constant(Tensor::zeros(DType::i32, {d.width}))});
+      d.b.gathered(d.b.weights().vector(name, 1), d.width, [](std::int64_t) { return 0; });
   return d.b.add(ops::ScaleColumns{}, {x, repeated});
 }
 
-}  // namespace
-
-void build_gemma3(ModelBuilder& b) {
+void build_any_gemma4(ModelBuilder& b, std::string_view defaults) {
   Config& config = b.config();
-  set_gemma_defaults(config,
-                     R"("vocab_size": 262208, "num_hidden_layers": 26, "sliding_window": 4096)");
-  config.refuse_if_set("use_bidirectional_attention");
-  Decoder d(b, RopeSettings(config, false));
-  d.activation_key = "hidden_activation";
-  d.norm_offset = config["norms_include_one"].boolean(false) ? 0 : 1;  // GGUF has added it.
-  AttentionStyle full = d.usual_attention();
-  full.qk_norm = true;
-  full.qkv_bias = full.output_bias = config["attention_bias"].boolean(false);
-  full.scale = 1 / std::sqrt(positive(config["query_pre_attn_scalar"], 256));
-  AttentionStyle sliding = full;
-  sliding.rotation = d.rotation(RopeSettings(config, true), full.head_size);
-  sliding.window = config.size("sliding_window", 0);
-
-  ValueId x = b.token_rows(d.tokens, std::sqrt(d.width));
-  for (std::int64_t i = 0; i < d.layers; ++i) {
-    const std::string layer = d.name_of(i);
-    const bool slides = d.slides(i, (i + 1) % config.size("sliding_window_pattern", 6) != 0);
-    Decoder::KeysAndValues kv;
-    ValueId h = d.attention(d.norm(x, layer + "input_layernorm"), i, slides ? sliding : full, kv);
-    x = d.sum(d.remaining_rows(x), d.norm(h, layer + "post_attention_layernorm"));
-
-    h = d.mlp(d.norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp",
-              config.size("intermediate_size"));
-    x = d.sum(x, d.norm(h, layer + "post_feedforward_layernorm"));
-  }
-  finish_gemma(d, x);
-}
-
-void build_gemma4(ModelBuilder& b) {
-  Config& config = b.config();
-  set_gemma_defaults(config,
-                     R"("vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512,
-      "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144,
-      "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}})");
+  set_gemma_defaults(
+      config,
+      concat(defaults, R"(, "vocab_size": 262144, "num_hidden_layers": 30, "rope_theta": 1e6,
+      "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}})"));
   if (config["use_bidirectional_attention"].is_set())
     config["use_bidirectional_attention"].refuse_unless_one_of({"vision"});
-  Decoder d(b, RopeSettings(config, false));
-  d.activation_key = "hidden_activation";
+  Decoder d(b, RopeSettings(config, false), kGemmaNames);
   const std::int64_t first_sharer =
       d.layers - config["num_kv_shared_layers"].integer(0, d.layers, 0);
   const std::int64_t own_size = config.size_or_zero("hidden_size_per_layer_input");
@@ -158,7 +143,7 @@ void build_gemma4(ModelBuilder& b) {
         .v_norm = true,
         .values_from_keys = !slides && config["attention_k_eq_v"].boolean(false)};
     ValueId h = d.attention(d.norm(x, layer + "input_layernorm"), i, style, kv);
-    x = d.sum(d.remaining_rows(x), d.norm(h, layer + "post_attention_layernorm"));
+    x = d.sum(d.narrowed_if_last(x, i), d.norm(h, layer + "post_attention_layernorm"));
 
     const bool wide = i >= first_sharer && config["use_double_wide_mlp"].boolean(false);
     h = d.mlp(d.norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp",
@@ -170,15 +155,83 @@ void build_gemma4(ModelBuilder& b) {
     x = d.sum(x, d.norm(h, layer + "post_feedforward_layernorm"));
 
     if (own_embeddings) {
-      const ValueId own = d.remaining_rows(
-          b.add(ops::Slice{.first = i * own_size, .count = own_size}, {own_embeddings}));
+      const ValueId own = d.narrowed_if_last(d.slice(own_embeddings, i * own_size, own_size), i);
       h = d.gated(b.linear(x, {layer + "per_layer_input_gate", own_size}), own);
       h = b.linear(h, {layer + "per_layer_projection", d.width});
       x = d.sum(x, d.norm(h, layer + "post_per_layer_input_norm"));
     }
     x = times_stored(d, x, layer + "layer_scalar");
   }
-  finish_gemma(d, x);
+  d.finish(x, 1, cap_in(config, "final_logit_softcapping"));
+}
+
+}  // namespace
+
+void build_gemma2(ModelBuilder& b) {
+  Config& config = b.config();
+  set_gemma_defaults(config,
+                     R"("vocab_size": 256000, "num_hidden_layers": 26, "sliding_window": 4096,
+      "max_position_embeddings": 8192, "attn_logit_softcapping": 50, "final_logit_softcapping": 30)");
+  config.refuse_if_set("use_bidirectional_attention");
+  Decoder d(b, kGemmaNames);
+  AttentionStyle full = d.usual_attention();
+  full.cap = cap_in(config, "attn_logit_softcapping");
+  build_older_gemma(d, full, full.rotation, 2);
+}
+
+/// And EmbeddingGemma, which is an encoder.
+void build_gemma3(ModelBuilder& b) {
+  Config& config = b.config();
+  set_gemma_defaults(config,
+                     R"("vocab_size": 262208, "num_hidden_layers": 26, "sliding_window": 4096,
+      "max_position_embeddings": 131072, "rope_theta": 1e6)");
+  if (b.info().task == Task::generation) config.refuse_if_set("use_bidirectional_attention");
+  b.info().is_encoder = config["use_bidirectional_attention"].boolean(false);
+  Decoder d(b, RopeSettings(config, false), kGemmaNames);
+  AttentionStyle full = d.usual_attention();
+  full.qk_norm = true;
+  build_older_gemma(d, full, d.rotation(RopeSettings(config, true), full.head_size),
+                    config.size("sliding_window_pattern", 6));
+}
+
+void build_gemma4(ModelBuilder& b) {
+  build_any_gemma4(b, R"("max_position_embeddings": 131072, "sliding_window": 512,
+      "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144)");
+}
+
+void build_gemma4_unified(ModelBuilder& b) {
+  build_any_gemma4(b, R"("max_position_embeddings": 262144, "sliding_window": 1024)");
+}
+
+/// Its layers are Gemma 2's. Those that see all have no rope, and attention has gates.
+void build_muse_glimmer(ModelBuilder& b) {
+  Config& config = b.config();
+  config.set_defaults(
+      R"({"max_position_embeddings": 131072, "num_key_value_heads": 2, "head_dim": 128,
+      "rms_norm_eps": 1e-5, "sliding_window": 2048, "final_logit_softcapping": 20})");
+  Decoder d(b, kGemmaNames);
+  // GGUF has added 1 to the norms, and has put the queries' factor into weights for theirs.
+  const bool is_from_gguf = config["norms_include_one"].boolean(false);
+  d.norm_offset = is_from_gguf ? 0 : 1;
+  if (!is_from_gguf) d.names.q_norm = d.names.k_norm = "";
+  d.eps_after = positive(config["post_norm_eps"], 1e-8);
+  AttentionStyle usual = d.usual_attention();
+  usual.scale =
+      (is_from_gguf ? 1 : positive(config["qk_scale_factor"], 3.87)) / std::sqrt(usual.head_size);
+  usual.qkv_bias = usual.output_bias = config["attention_bias"].boolean(false);
+  usual.qk_norm = true;
+  usual.gate = "gate_proj";
+  const auto mixer = [&](ValueId h, std::int64_t layer) {
+    const bool is_local = (d.layers - 1 - layer) % 4 != 0;
+    AttentionStyle style = usual;
+    style.window = d.window_of(layer, is_local);
+    if (d.item_of("layer_rope_theta", layer).number(is_local ? 1 : 0) == 0) style.rotation = {};
+    return d.attention(h, layer, style);
+  };
+  const ValueId x = d.stack(d.norm(b.token_rows(d.tokens), ""), mixer);
+  d.norm_offset = 0;
+  d.finish(x, positive(config["output_multiplier"], 0.19611613513818404),
+           cap_in(config, "final_logit_softcapping"));
 }
 
 }  // namespace anybit::llm

@@ -27,9 +27,7 @@ void build_gpt_oss(ModelBuilder& b) {
                                     .limit = positive(config["swiglu_limit"], 7)}};
   d.build_like_llama(attention, [&](ValueId h, std::int64_t layer) {
     const std::string name = d.name_of(layer) + "mlp.";
-    const ValueId scores = b.linear(
-        h,
-        {.name = name + "router", .outputs = experts.count, .bias = true, .stays_as_stored = true});
+    const ValueId scores = d.router(h, name + "router", experts.count, /*bias=*/true);
     return d.experts(h, scores, name + "experts", experts);
   });
 }

@@ -18,20 +18,6 @@ void build_llama(ModelBuilder& b) {
   });
 }
 
-void build_mistral(ModelBuilder& b) {
-  Config& config = b.config();
-  config.set_defaults(
-      R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})");
-  config.refuse_if_set("attention_bias");
-  config.refuse_if_set("mlp_bias");
-  Decoder d(b);
-  AttentionStyle style = d.usual_attention();
-  d.build_like_llama([&](std::int64_t layer) {
-    style.window = d.window_of(layer, true);
-    return style;
-  });
-}
-
 /// Every few layers, one has no rope.
 void build_smollm3(ModelBuilder& b) {
   Config& config = b.config();
@@ -40,14 +26,11 @@ void build_smollm3(ModelBuilder& b) {
   Decoder d(b);
   AttentionStyle usual = d.usual_attention();
   usual.qkv_bias = usual.output_bias = config["attention_bias"].boolean(false);
-  // In spite of its name, it has a 1 for each layer that has rope.
-  const std::vector<io::Json> listed = config["no_rope_layers"].items();
-  if (!listed.empty() && std::ssize(listed) < d.layers)
-    config["no_rope_layers"].reject("a list with an item for each layer");
   d.build_like_llama([&](std::int64_t layer) {
-    const bool rotates = listed.empty()
-                             ? (layer + 1) % config.size("no_rope_layer_interval", 4) != 0
-                             : listed[static_cast<std::size_t>(layer)].integer(0, 1) == 1;
+    // In spite of its name, it has a 1 for each layer that has rope.
+    const bool rotates = config["no_rope_layers"].is_set()
+                             ? d.item_of("no_rope_layers", layer).integer(0, 1) == 1
+                             : (layer + 1) % config.size("no_rope_layer_interval", 4) != 0;
     AttentionStyle style = usual;
     if (!rotates) style.rotation = {};
     style.window = d.window_of(layer, !rotates && config["use_sliding_window"].boolean(false));

@@ -12,18 +12,13 @@ void build_phi3(ModelBuilder& b) {
   RopeSettings rope(config);
   rope.may_be_partial = true;
   if (rope.type == "su" || rope.type == "yarn") rope.type = "longrope";  // Its first two names.
-  Decoder d(b, rope);
+  Decoder d(b, rope, {.qkv = "qkv_proj"});
   AttentionStyle style = d.usual_attention();
-  style.fused = true;
   style.window = config.size("sliding_window", 0);
-
-  const std::int64_t inner = config.size("intermediate_size");
   const auto feed_forward = [&](ValueId h, std::int64_t layer) {
     const std::string name = d.name_of(layer) + "mlp.";
-    const ValueId both = b.linear(h, {name + "gate_up_proj", 2 * inner});
-    const ValueId gate = b.add(ops::Slice{.first = 0, .count = inner}, {both});
-    const ValueId up = b.add(ops::Slice{.first = inner, .count = inner}, {both});
-    return b.linear(d.gated(gate, up), {name + "down_proj", d.width});
+    return d.fused_mlp(h, name + "gate_up_proj", name + "down_proj",
+                       config.size("intermediate_size"));
   };
   d.build_like_llama([&](std::int64_t /*layer*/) { return style; }, feed_forward);
 }

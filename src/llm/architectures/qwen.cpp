@@ -1,5 +1,5 @@
+#include "llm/architectures/qwen.hpp"
 #include "llm/architectures/architectures.hpp"
-#include "llm/architectures/decoder.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -30,6 +30,12 @@ void build_dense_qwen(ModelBuilder& b, int generation) {
 
 }  // namespace
 
+bool is_dense_in_qwen(const Config& config, std::int64_t layer) {
+  const auto is_this = [&](const io::Json& listed) { return listed.integer(0, 4096) == layer; };
+  return (layer + 1) % config.size("decoder_sparse_step", 1) != 0 ||
+         std::ranges::any_of(config["mlp_only_layers"].items(), is_this);
+}
+
 void build_qwen2(ModelBuilder& b) { build_dense_qwen(b, 2); }
 void build_qwen3(ModelBuilder& b) { build_dense_qwen(b, 3); }
 
@@ -47,13 +53,8 @@ void build_qwen3_moe(ModelBuilder& b) {
 
   const auto feed_forward = [&](ValueId h, std::int64_t layer) {
     const std::string name = d.name_of(layer) + "mlp";
-    const auto is_this = [&](const io::Json& listed) { return listed.integer(0, 4096) == layer; };
-    if ((layer + 1) % config.size("decoder_sparse_step", 1) != 0 ||
-        std::ranges::any_of(config["mlp_only_layers"].items(), is_this))
-      return d.mlp(h, name, config.size("intermediate_size"));
-    const ValueId scores =
-        b.linear(h, {.name = name + ".gate", .outputs = experts.count, .stays_as_stored = true});
-    return d.experts(h, scores, name + ".experts", experts);
+    if (is_dense_in_qwen(config, layer)) return d.mlp(h, name, config.size("intermediate_size"));
+    return d.experts(h, d.router(h, name + ".gate", experts.count), name + ".experts", experts);
   };
   d.build_like_llama([&](std::int64_t /*layer*/) { return style; }, feed_forward);
 }

@@ -82,7 +82,9 @@ Case paged_case(Cases& cases, DType dtype, DType cache_dtype, AttentionShape s) 
   }
   s.tokens = std::ssize(positions);
   const auto rows = [&](std::int64_t width) { return cases.normal(dtype, {s.tokens, width}); };
-  const std::optional<float> scale = cases.coin() ? std::nullopt : std::optional(0.1F);
+  // The tolerance is for scores of about 1.
+  const std::optional<float> scale =
+      cases.coin() || s.head_size > 512 ? std::nullopt : std::optional(0.1F);
   Case result{
       ops::PagedAttention{scale, s.window, s.value_size},
       {rows(s.heads * s.head_size), rows(s.kv_heads * s.head_size),
@@ -129,6 +131,12 @@ void add_self_attention_cases(Cases& cases) {
       // A NaN must stay in its own sequence.
       if (lengths.size() > 2) store(test.inputs[ops::SelfAttention::at.v], 0, NAN);
       cases.add(test);
+      Case by_distance = test;
+      by_distance.op = ops::SelfAttention{heads, cases.pick(std::array{0, 1, 4, 40})};
+      if (cases.coin())
+        by_distance.inputs.push_back(
+            cases.normal(DType::f32, {heads, cases.pick(std::array{1, 19})}));
+      cases.add(by_distance);
     }
   }
 }
@@ -138,7 +146,7 @@ void add_self_attention_cases(Cases& cases) {
 void add_attention_cases(Cases& cases) {
   add_rope_cases(cases);
   add_self_attention_cases(cases);
-  constexpr std::array<AttentionShape, 19> kShapes{{{0, 0, 2, 1, 8, 0},
+  constexpr std::array<AttentionShape, 21> kShapes{{{0, 0, 2, 1, 8, 0},
                                                     {0, 1, 1, 1, 1, 0},
                                                     {0, 7, 2, 2, 5, 0},
                                                     {31, 2, 4, 2, 16, 0},
@@ -156,7 +164,9 @@ void add_attention_cases(Cases& cases) {
                                                     {4220, 2, 1, 1, 2, 0},
                                                     {3, 37, 6, 2, 48, 0, 32},
                                                     {600, 2, 4, 1, 9, 300, 5},
-                                                    {30, 5, 3, 1, 24, 0, 16, false}}};
+                                                    {30, 5, 3, 1, 24, 0, 16, false},
+                                                    {270, 2, 20, 1, 576, 0, 512, false},
+                                                    {70, 9, 7, 1, 29, 40, 21, false}}};
   for (const DType cache_dtype : {DType::f32, DType::f16, DType::bf16, DType::i8}) {
     for (const AttentionShape& shape : kShapes)
       cases.add(paged_case(cases, cases.pick(kFloatTypes), cache_dtype, shape));
@@ -164,6 +174,9 @@ void add_attention_cases(Cases& cases) {
     const Case poisoned = paged_case(cases, DType::f32, cache_dtype, {2, 4, 2, 1, 32, 0});
     store(poisoned.inputs[ops::PagedAttention::at.v], 4 * 32 - 1, NAN);
     cases.add(poisoned);
+    Case capped = paged_case(cases, DType::f32, cache_dtype, {250, 13, 3, 1, 32, 100});
+    std::get<ops::PagedAttention>(capped.op).cap = 0.7F;
+    cases.add(capped);
   }
 }
 

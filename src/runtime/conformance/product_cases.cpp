@@ -251,6 +251,11 @@ void add_choosing_and_mixing(Cases& cases) {
         cases.add({ops::ChooseExperts{slots, renormalize},
                    {scores, cases.coin() ? cases.normal(DType::f32, {all}) : Tensor()},
                    within(64 * kEpsilon)});
+        const std::int64_t groups = all == 256 ? cases.pick(std::array{2, 8, 64}) : 0;
+        const Tensor shares = cases.uniform(DType::f32, {rows, all}, 1, 9);
+        cases.add({ops::ChooseExperts{slots, renormalize, 0.5F, groups, groups / 2},
+                   {scores, Tensor(), groups == 0 || cases.coin() ? shares : Tensor()},
+                   within(64 * kEpsilon)});
       }
       cases.add({ops::MixExperts{},
                  {cases.normal(DType::f32, {rows, slots, all}),

@@ -45,6 +45,11 @@ void add_recurrent_cases(Cases& cases) {
                   {qkv, floats({rows, heads}, 3), floats({rows, heads}, 3), floats({heads}),
                    floats({heads}), floats({kCells, heads, key_size, value_size})},
                   within(0, 64 * kEpsilon)}));
+      cases.add(with_cell_numbers(cases, {ops::SelectiveScan{key_heads},
+                                          {floats(qkv.shape(), 0.3), floats({rows, heads}),
+                                           floats({heads}), floats({heads}), floats({heads}),
+                                           floats({kCells, heads, key_size, value_size}, 0.3)},
+                                          within(0, 64 * kEpsilon)}));
     }
   }
 }

@@ -103,7 +103,8 @@ class SelfAttentionKernel final : public Kernel {
   }
 
   SelfAttentionKernel(const Op& op, const Shape& q)
-      : layout_{op.heads, q[1] / op.heads},
+      : window_(op.window),
+        layout_{op.heads, q[1] / op.heads},
         pages_(static_cast<std::size_t>(ops::KvLayout::pages_for(q[0]) + kSlackPages)) {
     std::iota(pages_.begin(), pages_.end(), 0);
   }
@@ -116,8 +117,17 @@ class SelfAttentionKernel final : public Kernel {
     const Tensor values = Tensor::borrow(static_cast<void*>(args.scratch + keys.bytes()),
                                          {DType::f32, layout_.values(std::ssize(pages_))});
     const Tensor no_sinks;
-    const Operands operands{{}, in.q, in.k, in.v, keys, values, no_sinks, args.outputs[0],
-                            {}, false};
+    const Operands operands{{.window = window_},
+                            in.q,
+                            in.k,
+                            in.v,
+                            keys,
+                            values,
+                            no_sinks,
+                            args.outputs[0],
+                            {},
+                            false,
+                            in.by_distance.defined() ? &in.by_distance : nullptr};
     // Goes through as many sequences from `first` on as there are pages for, and gives their end.
     const auto go_through = [&](std::int64_t first, FunctionRef<void(const Rows&)> visit) {
       for (std::int64_t page = 0; first < in.sequences.size();) {
@@ -140,6 +150,7 @@ class SelfAttentionKernel final : public Kernel {
   static constexpr std::int64_t kSlackPages = 32;
   TensorType keys_type() const { return {DType::f32, layout_.keys(std::ssize(pages_))}; }
 
+  std::int64_t window_;
   ops::KvLayout layout_;
   std::vector<std::int32_t> pages_;
 };

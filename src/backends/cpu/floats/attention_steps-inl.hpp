@@ -10,8 +10,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "anybit/ops/kv_layout.hpp"
 #include "backends/cpu/simd/intrinsics-inl.hpp"
 #include "backends/cpu/simd/math-inl.hpp"
+#include "backends/cpu/simd/transpose-inl.hpp"
 #include "core/portable_math.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -116,6 +118,49 @@ struct Range {
   std::int64_t size() const { return end - begin; }
   bool empty() const { return begin >= end; }
 };
+
+/// The part of each word that holds its element number `index`.
+template <class T>
+HWY_INLINE Floats element_in_words(Floats words, int index) {
+  constexpr int kBits = 8 * sizeof(T);
+  const Ints on_top = hn::ShiftLeftSame(bits_of(words), 32 - kBits * (index + 1));
+  if constexpr (std::is_same_v<T, std::int8_t>) {
+    return hn::ConvertTo(df, hn::ShiftRight<24>(on_top));
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    return from_f16(
+        hn::TruncateTo(Narrow<std::uint16_t>(), hn::ShiftRight<16>(hn::BitCast(du32, on_top))));
+  } else {
+    return hn::BitCast(df, hn::ShiftLeft<32 - kBits>(hn::ShiftRight<32 - kBits>(on_top)));
+  }
+}
+
+/// A row of floats for each of these positions in a page of keys, with their first `size` elements.
+/// It may write the rows of their neighbours too.
+template <class T>
+HWY_NOINLINE void transpose_page(const T* keys, std::int64_t size, Range positions,
+                                 const Strips<float>& out) {
+  constexpr int kInWord = 4 / sizeof(T);
+  constexpr std::int64_t kTogether = std::int64_t{4} * kInWord;
+  for (std::int64_t first = positions.begin & -kTogether; first < positions.end;
+       first += kTogether) {
+    const T* from = keys + first;
+    float* to = out.data + first * out.stride;
+    const std::int64_t stride = out.stride;
+    std::int64_t i = 0;
+    for (; i + kLanes <= size; i += kLanes) {
+      const auto store = [&](int word, Floats words) HWY_ATTR {
+        for (int j = 0; j < kInWord; ++j)
+          hn::Store(element_in_words<T>(words, j), df, to + (word * kInWord + j) * stride + i);
+      };
+      transpose_words<4>(reinterpret_cast<const std::uint8_t*>(from + i * ops::kPageTokens),
+                         ops::kPageTokens * sizeof(T), store);
+    }
+    for (; i < size; ++i) {
+      for (std::int64_t p = 0; p < kTogether; ++p)
+        to[p * stride + i] = static_cast<float>(from[i * ops::kPageTokens + p]);
+    }
+  }
+}
 
 /// Turns the visible scores of a stretch into weights, and writes the partial's two extras.
 HWY_NOINLINE inline void weigh(float* scores, Range visible, float* extras) {

@@ -25,7 +25,7 @@ namespace anybit::cpu::HWY_NAMESPACE {
 inline constexpr std::int64_t kStretch = 256;
 inline constexpr std::int64_t kBlockRows = std::int64_t{4} * kQueryRows;
 /// Bounds the buffers on the stack. Larger heads fall back to the next backend.
-inline constexpr std::int64_t kMaxHeadSize = 512;
+inline constexpr std::int64_t kMaxHeadSize = 576;
 /// The scratch memory has room for so many tokens' partials of so many stretches.
 inline constexpr std::int64_t kFewTokens = 16;
 inline constexpr std::int64_t kWave = 32;
@@ -38,8 +38,10 @@ struct Operands {
   ops::PagedAttention op;
   const Tensor &q, &k, &v, &key_cache, &value_cache, &sinks, &out;
   std::span<float> scratch;
-  /// Otherwise a query sees all rows of its sequence.
+  /// Otherwise a query sees as far ahead in its sequence as it sees back.
   bool causal = true;
+  /// As in `SelfAttention`, or null.
+  const Tensor* by_distance = nullptr;
 };
 
 /// The rows of one sequence, on a cache of T. The queries of a kv head are numbered token by token.
@@ -66,17 +68,19 @@ class Call {
   void attend_block(std::int64_t index) const {
     float queries[kBlockRows * kMaxHeadSize];
     float totals[kBlockRows * (kMaxHeadSize + kPartialExtra)];
-    float partials[kQueryRows * (kMaxHeadSize + kPartialExtra)];
+    float partials[kBlockRows * (kMaxHeadSize + kPartialExtra)];
     const Block rows = block(index);
     load_queries(rows, queries);
     for (std::int64_t r = 0; r < rows.rows; ++r)
       clear_partial(totals + r * partial_size(), value_size_);
     for (std::int64_t base = in_.op.first_visible(position(rows.first)) & -kStretch;
          base < end_of_sight(rows.first + rows.rows - 1); base += kStretch) {
-      for (std::int64_t r = 0; r < rows.rows; ++r) {
-        if (r % kQueryRows == 0) attend(tile_of(rows, r), queries + r * d_, base, partials);
-        merge_partial(partials + r % kQueryRows * partial_size(), value_size_,
-                      totals + r * partial_size());
+      for (std::int64_t first = 0; first < rows.rows; first += tile_rows()) {
+        const Block tile = tile_of(rows, first);
+        attend(tile, queries + first * d_, base, partials);
+        for (std::int64_t r = 0; r < tile.rows; ++r)
+          merge_partial(partials + r * partial_size(), value_size_,
+                        totals + (first + r) * partial_size());
       }
     }
     for (std::int64_t r = 0; r < rows.rows; ++r)
@@ -106,7 +110,9 @@ class Call {
   }
   std::int64_t position(std::int64_t query) const { return rows_.start + query / sharing_; }
   std::int64_t end_of_sight(std::int64_t query) const {
-    return in_.causal ? position(query) + 1 : size_.tokens;
+    if (in_.causal) return position(query) + 1;
+    return in_.op.window > 0 ? std::min(position(query) + in_.op.window, size_.tokens)
+                             : size_.tokens;
   }
   /// A query's number among all heads of all rows.
   std::int64_t head_index(std::int64_t kv_head, std::int64_t query) const {
@@ -194,14 +200,33 @@ class Call {
          i < ceil_div(range.end, kPageTokens) * kPageTokens; i += kStep) {
       const std::int64_t second = kStrips > 1 && i + kStrip < range.end ? kStrip : 0;
       const T* keys = key_at(tile.kv_head, base + i);
-      strips_product<T>(tile.rows)(
-          {queries, d_}, {keys, kPageTokens, key_at(tile.kv_head, base + i + second) - keys}, d_,
-          distance(keys_, values_), false, {scores + i, kStretch, second});
+      for (std::int64_t r = 0; r < tile.rows; r += kQueryRows) {
+        strips_product<T>(std::min<std::int64_t>(kQueryRows, tile.rows - r))(
+            {queries + r * d_, d_},
+            {keys, kPageTokens, key_at(tile.kv_head, base + i + second) - keys}, d_,
+            distance(keys_, values_), false, {scores + r * kStretch + i, kStretch, second});
+      }
     }
     if constexpr (kInBytes) {
       apply_scales(range, 1, tile.rows, scores,
                    [&](std::int64_t i) { return key_at(tile.kv_head, base + i, d_); });
     }
+  }
+
+  /// The cap on a query's visible scores, and what their distances add.
+  HWY_NOINLINE void adjust(std::int64_t kv_head, std::int64_t query, std::int64_t base,
+                           Range visible, float* scores) const {
+    if (const float cap = in_.op.cap; cap != 0)
+      map_range(
+          visible.begin, visible.end, scores,
+          [&](Floats s) HWY_ATTR { return soft_capped(s, cap); }, scores);
+    if (in_.by_distance == nullptr) return;
+    const std::int64_t reach = in_.by_distance->shape()[1] / 2;
+    const float* middle =
+        in_.by_distance->template data<float>() + kv_head * (2 * reach + 1) + reach;
+    const std::int64_t own = position(query) - base;
+    for (std::int64_t i = visible.begin; i < visible.end; ++i)
+      scores[i] += middle[std::clamp(i - own, -reach, reach)];
   }
 
   void load_queries(const Block& block, float* queries) const {
@@ -231,16 +256,19 @@ class Call {
   /// those that a cache of values would give.
   HWY_NOINLINE void add_keys(std::int64_t kv_head, std::int64_t base, Range range,
                              const float* weights, std::int64_t rows, float* partials) const {
-    T values[kPageTokens * kMaxHeadSize];
+    constexpr std::int64_t kStride = kMaxHeadSize + kLanes;
+    HWY_ALIGN float values[kPageTokens * kStride];
     for (std::int64_t i = range.begin; i < range.end;) {
-      const std::int64_t next = std::min(range.end, (i / kPageTokens + 1) * kPageTokens);
-      const T* keys = key_at(kv_head, base + i);
-      for (std::int64_t element = 0; element < value_size_; ++element) {
-        for (std::int64_t p = 0; p < next - i; ++p)
-          values[p * value_size_ + element] = keys[element * kPageTokens + p];
+      const std::int64_t page = i & -kPageTokens;
+      const std::int64_t next = std::min(range.end, page + kPageTokens);
+      transpose_page(key_at(kv_head, base + page), value_size_, {i - page, next - page},
+                     {values, kStride});
+      for (std::int64_t r = 0; r < rows; r += kQueryRows) {
+        multiply_add<float>(std::min<std::int64_t>(kQueryRows, rows - r),
+                            {weights + r * kStretch + i, kStretch},
+                            {values + (i - page) * kStride, kStride}, value_size_, next - i, 0,
+                            {partials + r * partial_size(), partial_size()});
       }
-      multiply_add<T>(rows, {weights + i, kStretch}, {values, value_size_}, value_size_, next - i,
-                      0, {partials, partial_size()});
       i = next;
     }
   }
@@ -258,9 +286,10 @@ class Call {
     }
   }
 
-  /// The partials of up to kQueryRows queries for the stretch that begins at `base`.
+  /// The partials of a tile of queries for the stretch that begins at `base`.
   void attend(const Block& tile, const float* queries, std::int64_t base, float* partials) const {
-    Range visible[kQueryRows] = {};
+    Range visible[kBlockRows];
+    if (tile.rows < 1) __builtin_unreachable();
     for (std::int64_t r = 0; r < tile.rows; ++r) {
       const std::int64_t query = tile.first + r;
       visible[r] = {std::max<std::int64_t>(in_.op.first_visible(position(query)) - base, 0),
@@ -270,12 +299,14 @@ class Call {
     const Range any{visible[0].begin, visible[tile.rows - 1].end};
     const Range all{visible[tile.rows - 1].begin, visible[0].end};
 
-    HWY_ALIGN float scores[kQueryRows * kStretch];
+    HWY_ALIGN float scores[kBlockRows * kStretch];
     if (any.empty()) return;
     score(tile, queries, base, any, scores);
     for (std::int64_t r = 0; r < tile.rows; ++r) {
-      if (!visible[r].empty())
-        weigh(scores + r * kStretch, visible[r], partials + r * partial_size() + value_size_);
+      if (visible[r].empty()) continue;
+      if (in_.op.cap != 0 || in_.by_distance != nullptr)
+        adjust(tile.kv_head, tile.first + r, base, visible[r], scores + r * kStretch);
+      weigh(scores + r * kStretch, visible[r], partials + r * partial_size() + value_size_);
     }
     if constexpr (kInBytes) {
       const bool are_keys = values_ == keys_;
@@ -298,8 +329,10 @@ class Call {
     for (std::int64_t r = 0; r < tile.rows; ++r) alone(r, {all.end, visible[r].end});
   }
 
-  static Block tile_of(const Block& block, std::int64_t row) {
-    return {block.kv_head, block.first + row, std::min<std::int64_t>(kQueryRows, block.rows - row)};
+  /// Where keys serve as values, a whole block shares the work of transposing them.
+  std::int64_t tile_rows() const { return values_ == keys_ ? kBlockRows : kQueryRows; }
+  Block tile_of(const Block& block, std::int64_t row) const {
+    return {block.kv_head, block.first + row, std::min(tile_rows(), block.rows - row)};
   }
 
   std::int64_t grain() const {
@@ -341,7 +374,7 @@ class Call {
           const Block rows = block(task / part.size());
           const std::int64_t set = task % part.size();
           load_queries(rows, queries);
-          for (std::int64_t r = 0; r < rows.rows; r += kQueryRows) {
+          for (std::int64_t r = 0; r < rows.rows; r += tile_rows()) {
             attend(tile_of(rows, r), queries + r * d_, (part.begin + set) * kStretch,
                    partials_of(1 + set, rows) + r * partial_size());
           }

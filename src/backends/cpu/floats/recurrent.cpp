@@ -54,34 +54,38 @@ void causal_conv(const ops::CausalConv& /*op*/, In<ops::CausalConv> in, const Te
   parallel_for(width, rows < 8 ? kGrain : 512, filter);
 }
 
-/// One row for one head.
-struct DeltaStep {
+/// One row for one head, in the words of the delta rule. A selective scan is the same with B for
+/// the key, C for the query and x for the value, but does not correct what the key recalls.
+struct Step {
   std::int64_t key_size, value_size;
   const float *q, *k, *v;
   /// What q and k are multiplied by.
   float q_factor, k_factor;
   float decay, beta;
+  /// For a selective scan: how much of the value goes straight to the output.
+  float skip;
   const float* old;
   float* next;
   float* out;
 
   /// For kCount vectors of the state's columns: one pass reads what the key recalls, and a second
   /// corrects that and reads what the query does.
-  template <int kCount, class Part>
+  template <bool kCorrects, int kCount, class Part>
   HWY_INLINE void run(std::int64_t first, Part part) const {
     Floats sums[kCount];
     for (Floats& sum : sums) sum = hn::Zero(df);
-    for (std::int64_t i = 0; i < key_size; ++i) {
+    for (std::int64_t i = 0; kCorrects && i < key_size; ++i) {
       const float* line = old + i * value_size + first;
       for (int j = 0; j < kCount; ++j)
         sums[j] = hn::MulAdd(part.load(line + j * kLanes), splat(k[i]), sums[j]);
     }
     Floats changes[kCount];
     for (int j = 0; j < kCount; ++j) {
+      const Floats value = part.load(v + first + j * kLanes);
       const Floats missing =
-          hn::NegMulAdd(sums[j], splat(decay * k_factor), part.load(v + first + j * kLanes));
+          kCorrects ? hn::NegMulAdd(sums[j], splat(decay * k_factor), value) : value;
       changes[j] = hn::Mul(missing, splat(beta * k_factor));
-      sums[j] = hn::Zero(df);
+      sums[j] = kCorrects ? hn::Zero(df) : hn::Mul(value, splat(skip));
     }
     const Floats kept = splat(decay);
     for (std::int64_t i = 0; i < key_size; ++i) {
@@ -100,13 +104,14 @@ struct DeltaStep {
   }
 };
 
-HWY_NOINLINE void run_step(const DeltaStep step) {
+template <bool kCorrects>
+HWY_NOINLINE void run_step(const Step step) {
   constexpr int kTogether = 4;
   std::int64_t first = 0;
   for (; first + kTogether * kLanes <= step.value_size; first += kTogether * kLanes)
-    step.run<kTogether>(first, FullVector());
+    step.run<kCorrects, kTogether>(first, FullVector());
   for_each_vector(first, step.value_size,
-                  [&](std::int64_t i, auto part) HWY_ATTR { step.run<1>(i, part); });
+                  [&](std::int64_t i, auto part) HWY_ATTR { step.run<kCorrects, 1>(i, part); });
 }
 
 double inverse_length(const float* x, std::int64_t size) {
@@ -117,41 +122,61 @@ double inverse_length(const float* x, std::int64_t size) {
   return 1 / std::sqrt(sum_over(0, size, square) + ops::DeltaRule::kEps);
 }
 
-void run_head(const ops::DeltaRule& op, In<ops::DeltaRule> in, const Tensor& out, std::int64_t h) {
+/// Takes each head through all rows. `complete(step, t, h, softplus)` sets what is the op's own.
+template <bool kCorrects, class Inputs, class Complete>
+void run_heads(const Inputs& in, const Tensor& speeds, const Tensor& out,
+               const Complete& complete) {
   const Shape& shape = in.cells.shape();
+  const std::int64_t rows = speeds.shape()[0];
   const std::int64_t head_floats = shape[2] * shape[3];
-  const auto [q, k, v] = op.columns_of(h, shape);
-  const double rate = portable::exp(double{in.log_rates.data<float>()[h]});
-  for (std::int64_t t = 0; t < in.qkv.shape()[0]; ++t) {
-    const Cells cell(in.cells, in.from, in.to, t);
-    float* next = cell.next + h * head_floats;
-    if (cell.old == nullptr) std::fill_n(next, head_floats, 0.0F);
-    const float* row = in.qkv.data<float>() + t * in.qkv.shape()[1];
-    const std::int64_t own = t * shape[1] + h;
-    const double a = double{in.a.data<float>()[own]} + in.bias.data<float>()[h];
-    const double softplus = std::max(a, 0.0) + portable::log(1 + portable::exp(-std::fabs(a)));
-    run_step(
-        {.key_size = shape[2],
-         .value_size = shape[3],
-         .q = row + q,
-         .k = row + k,
-         .v = row + v,
-         .q_factor = static_cast<float>(inverse_length(row + q, shape[2]) / std::sqrt(shape[2])),
-         .k_factor = static_cast<float>(inverse_length(row + k, shape[2])),
-         .decay = static_cast<float>(portable::exp(-rate * softplus)),
-         .beta = 1 / (1 + portable::exp(-in.b.data<float>()[own])),
-         .old = cell.old == nullptr ? next : cell.old + h * head_floats,
-         .next = next,
-         .out = out.data<float>() + own * shape[3]});
-  }
+  const auto run_head = [&](std::int64_t h) {
+    const double rate = portable::exp(double{in.log_rates.template data<float>()[h]});
+    for (std::int64_t t = 0; t < rows; ++t) {
+      const Cells cell(in.cells, in.from, in.to, t);
+      float* next = cell.next + h * head_floats;
+      if (cell.old == nullptr) std::fill_n(next, head_floats, 0.0F);
+      const std::int64_t own = t * shape[1] + h;
+      const double a = double{speeds.data<float>()[own]} + in.bias.template data<float>()[h];
+      const double softplus = std::max(a, 0.0) + portable::log(1 + portable::exp(-std::fabs(a)));
+      Step step{.key_size = shape[2],
+                .value_size = shape[3],
+                .q_factor = 1,
+                .k_factor = 1,
+                .decay = static_cast<float>(portable::exp(-rate * softplus)),
+                .old = cell.old == nullptr ? next : cell.old + h * head_floats,
+                .next = next,
+                .out = out.data<float>() + own * shape[3]};
+      complete(step, t, h, softplus);
+      run_step<kCorrects>(step);
+    }
+  };
+  parallel_for(shape[1], grain_for(rows * head_floats), [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t head = begin; head < end; ++head) run_head(head);
+  });
 }
 
 void delta_rule(const ops::DeltaRule& op, In<ops::DeltaRule> in, const Tensor& out) {
-  const Shape& shape = in.cells.shape();
-  parallel_for(shape[1], grain_for(in.qkv.shape()[0] * shape[2] * shape[3]),
-               [&](std::int64_t begin, std::int64_t end) {
-                 for (std::int64_t head = begin; head < end; ++head) run_head(op, in, out, head);
-               });
+  run_heads<true>(
+      in, in.a, out, [&](Step& step, std::int64_t t, std::int64_t h, double /*softplus*/) {
+        const float* row = in.qkv.data<float>() + t * in.qkv.shape()[1];
+        const auto [q, k, v] = op.columns_of(h, in.cells.shape());
+        step.q = row + q, step.k = row + k, step.v = row + v;
+        step.q_factor =
+            static_cast<float>(inverse_length(step.q, step.key_size) / std::sqrt(step.key_size));
+        step.k_factor = static_cast<float>(inverse_length(step.k, step.key_size));
+        step.beta = 1 / (1 + portable::exp(-in.b.data<float>()[t * in.b.shape()[1] + h]));
+      });
+}
+
+void selective_scan(const ops::SelectiveScan& op, In<ops::SelectiveScan> in, const Tensor& out) {
+  run_heads<false>(in, in.steps, out,
+                   [&](Step& step, std::int64_t t, std::int64_t h, double softplus) {
+                     const float* row = in.xbc.data<float>() + t * in.xbc.shape()[1];
+                     const auto [x, b, c] = op.columns_of(h, in.cells.shape());
+                     step.q = row + c, step.k = row + b, step.v = row + x;
+                     step.beta = static_cast<float>(softplus);
+                     step.skip = in.skips.data<float>()[h];
+                   });
 }
 
 }  // namespace
@@ -159,6 +184,7 @@ void delta_rule(const ops::DeltaRule& op, In<ops::DeltaRule> in, const Tensor& o
 void add_recurrent(KernelTable& table) {
   table.add(causal_conv);
   table.add(delta_rule);
+  table.add(selective_scan);
 }
 
 }  // namespace anybit::cpu::HWY_NAMESPACE

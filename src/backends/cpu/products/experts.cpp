@@ -23,31 +23,60 @@ namespace anybit::cpu::HWY_NAMESPACE {
 namespace {
 
 /// An insertion sort that keeps only the best. Nearly every score loses to the last of them.
-void find_best(std::span<const float> scores, std::span<std::int32_t> best) {
-  for (std::size_t expert = 0; expert < scores.size(); ++expert) {
-    std::size_t place = std::min(expert, best.size());
-    for (;
-         place > 0 && ops::ChooseExperts::is_better(scores[expert], scores.data()[best[place - 1]]);
+template <class Score>
+void find_best(std::int32_t count, const Score& score, std::span<std::int32_t> best) {
+  for (std::int32_t expert = 0; expert < count; ++expert) {
+    std::size_t place = std::min(static_cast<std::size_t>(expert), best.size());
+    for (; place > 0 && ops::ChooseExperts::is_better(score(expert), score(best[place - 1]));
          --place) {
       if (place < best.size()) best[place] = best[place - 1];
     }
-    if (place < best.size()) best[place] = static_cast<std::int32_t>(expert);
+    if (place < best.size()) best[place] = expert;
   }
 }
 
-void choose_for_row(const ops::ChooseExperts& op, std::span<const float> scores,
-                    const float* factors, std::span<std::int32_t> experts, float* weights) {
-  find_best(scores, experts);
-  const float best = scores.data()[experts.front()];
-  float total = 0;
+/// A bit for each group that is among the best. Each has `size` scores.
+std::uint64_t best_groups(const ops::ChooseExperts& op, const float* scores, std::int32_t size) {
+  float sums[ops::ChooseExperts::kMostGroups];
+  for (std::int64_t group = 0; group < op.groups; ++group, scores += size) {
+    std::array<std::int32_t, 2> two{};
+    find_best(size, [&](std::int32_t i) { return scores[i]; }, two);
+    sums[group] = scores[two[0]] + scores[two[1]];
+  }
+  std::array<std::int32_t, ops::ChooseExperts::kMostGroups> room{};
+  const std::span best = std::span(room).first(static_cast<std::size_t>(op.best_groups));
+  find_best(static_cast<std::int32_t>(op.groups), [&](std::int32_t i) { return sums[i]; }, best);
+  std::uint64_t bits = 0;
+  for (const std::int32_t group : best) bits |= std::uint64_t{1} << group;
+  return bits;
+}
+
+void choose_for_row(const ops::ChooseExperts& op, In<ops::ChooseExperts> in, std::int64_t row,
+                    std::span<std::int32_t> experts, float* weights) {
+  const auto all = static_cast<std::int32_t>(in.scores.shape()[1]);
+  const float* scores = in.scores.data<float>() + row * all;
+  const auto size = static_cast<std::int32_t>(op.groups > 0 ? all / op.groups : 0);
+  const std::uint64_t groups = size > 0 ? best_groups(op, scores, size) : 0;
+  const auto score = [&](std::int32_t expert) {
+    return size == 0 || (groups >> expert / size & 1) != 0 ? scores[expert] : -INFINITY;
+  };
+  find_best(all, score, experts);
+
+  const bool has_shares = in.shares.defined();
+  const auto share = [&, best = score(experts.front())](std::int32_t expert) {
+    return has_shares ? in.shares.data<float>()[row * all + expert]
+                      : portable::exp(score(expert) - best);
+  };
+  float total = has_shares ? op.eps : 0;
   for (std::size_t slot = 0; slot < experts.size(); ++slot)
-    total += weights[slot] = portable::exp(scores.data()[experts[slot]] - best);
+    total += weights[slot] = share(experts[slot]);
   if (!op.renormalize) {
-    total = 0;
-    for (const float score : scores) total += portable::exp(score - best);
+    total = has_shares ? 1 : 0;
+    for (std::int32_t expert = 0; !has_shares && expert < all; ++expert) total += share(expert);
   }
   for (std::size_t slot = 0; slot < experts.size(); ++slot)
-    weights[slot] = weights[slot] / total * (factors != nullptr ? factors[experts[slot]] : 1);
+    weights[slot] = weights[slot] / total *
+                    (in.factors.defined() ? in.factors.data<float>()[experts[slot]] : 1);
 }
 
 void choose_experts(const ops::ChooseExperts& op, In<ops::ChooseExperts> in,
@@ -55,9 +84,7 @@ void choose_experts(const ops::ChooseExperts& op, In<ops::ChooseExperts> in,
   const Shape& shape = in.scores.shape();
   parallel_for(shape[0], grain_for(4 * shape[1]), [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t t = begin; t < end; ++t) {
-      choose_for_row(op, in.scores.slice(t, 1).span<float>(),
-                     in.factors.defined() ? in.factors.data<float>() : nullptr,
-                     out.experts.slice(t, 1).span<std::int32_t>(),
+      choose_for_row(op, in, t, out.experts.slice(t, 1).span<std::int32_t>(),
                      out.weights.data<float>() + t * op.slots);
     }
   });

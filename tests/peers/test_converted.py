@@ -1,0 +1,84 @@
+"""Seeded models that went through llama.cpp's own converter, against transformers."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+
+import anybit
+from checkpoints import byte_tokenizer
+from command import run
+from families import GEMMA4_UNIFIED, GRANITE_HYBRID, MUSE_GLIMMER, OTHER_FAMILIES, save_multimodal
+from oracle import load_oracle, oracle_logits, relative_error
+from seeded import TOKENS, save_seeded
+from test_families import in_pieces
+from test_search import EMBEDDING_GEMMA, GEMMAS_DENSE, MODERN_BERT, NOMIC_BERT, save_embedder
+
+pytestmark = pytest.mark.filterwarnings("error:.*has no place")
+#: The converter takes Nemotron's heads to be of 64.
+MODELS = OTHER_FAMILIES | {
+    name: OTHER_FAMILIES[name] | {"mamba_num_heads": 8, "mamba_head_dim": 16}
+    for name in ("nemotron-h", "nemotron-h-moe")
+}
+del MODELS["gemma4-unified"]
+#: The converter knows these by the keys and words of their published configs.
+AS_PUBLISHED = {
+    "granitemoehybrid": {"layer_types": GRANITE_HYBRID["layer_types"]},
+    "nomic_bert": {
+        "n_positions": 8192,
+        "activation_function": "swiglu",
+        "rotary_emb_base": 1000,
+        "rotary_emb_fraction": 1.0,
+        "rotary_emb_scale_base": None,
+        **dict.fromkeys(["causal", "prenorm", "rotary_emb_interleaved"], False),
+        **dict.fromkeys(["qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"], False),
+    },
+}
+
+
+def convert(folder, *options):
+    path = folder.parent / "model.gguf"
+    config = folder / "config.json"
+    settings = json.loads(config.read_text())
+    settings |= AS_PUBLISHED.get(settings["model_type"], {})
+    if "mlp" in settings.get("layers_block_type", []):
+        # With the defaults that transformers adds, the converter takes Nemotron for a mixture.
+        del settings["num_experts_per_tok"], settings["n_routed_experts"], settings["model_type"]
+        settings["hybrid_override_pattern"] = "M-*-M-"
+    config.write_text(json.dumps(settings))
+    script = Path(__file__).with_name("convert.py")
+    run(sys.executable, script, folder, "--outtype", "f32", "--outfile", path, *options)
+    return anybit.load(path, precision="exact")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_decoders(tmp_path, name):
+    base = save_seeded(tmp_path / "base", MODELS[name])
+    wanted = oracle_logits(load_oracle(base), TOKENS)
+    model = convert(base, *["--no-mtp"] * (name == "qwen3-next"))
+    assert relative_error(in_pieces(model), wanted) < 1e-4
+
+
+@pytest.mark.parametrize("settings", [MUSE_GLIMMER, GEMMA4_UNIFIED])
+def test_multimodal_checkpoints(tmp_path, settings):
+    with torch.no_grad():
+        wanted = save_multimodal(tmp_path / "base", settings)(input_ids=torch.tensor([TOKENS]))
+    byte_tokenizer().save(str(tmp_path / "base/tokenizer.json"))
+    assert relative_error(in_pieces(convert(tmp_path / "base")), wanted.logits[0].numpy()) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("settings", "dense"), [(MODERN_BERT, ()), (NOMIC_BERT, ()), (EMBEDDING_GEMMA, GEMMAS_DENSE)]
+)
+def test_embedders(tmp_path, settings, dense):
+    folder = save_embedder(tmp_path, settings, "mean", dense=dense)
+    tokens = torch.tensor([TOKENS])
+    with torch.no_grad():
+        features = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        wanted = SentenceTransformer(str(folder))(features)["sentence_embedding"].numpy()
+    model = convert(folder, *["--sentence-transformers-dense-modules"] * bool(dense))
+    assert np.abs(model.embed([TOKENS], normalize=True) - wanted).max() < 1e-4
