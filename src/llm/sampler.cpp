@@ -38,6 +38,9 @@ const auto& item_at(const Items& items, double& rest) {
   return *last;
 }
 
+/// Not std::uniform_real_distribution, whose results differ between standard libraries.
+double draw_next(std::mt19937_64& random) { return static_cast<double>(random() >> 11) * 0x1p-53; }
+
 /// The first of the largest logits, or a NaN.
 std::size_t likeliest(std::span<const float> logits) {
   constexpr std::size_t kRun = 64;
@@ -154,17 +157,21 @@ std::int32_t Sampler::draw_from(std::span<Candidate> kept, double draw) const {
   return item_at(kept, draw *= total_weight(kept)).token;
 }
 
-// Not std::uniform_real_distribution, whose results differ between standard libraries.
-double Sampler::draw_next() { return static_cast<double>(random_() >> 11) * 0x1p-53; }
+std::int32_t Sampler::foresee(std::span<const float> logits, const SamplingContext& context,
+                              std::size_t ahead) {
+  std::mt19937_64 later = random_;
+  later.discard(ahead);
+  return choose(logits, context, draw_next(later));
+}
 
 std::int32_t Sampler::sample(std::span<const float> logits, const SamplingContext& context) {
-  return choose(logits, context, draw_next());
+  return choose(logits, context, draw_next(random_));
 }
 
 std::int32_t Sampler::sample(const Shortlist& shortlist,
                              FunctionRef<std::span<const float>()> logits,
                              const SamplingContext& context) {
-  const double draw = draw_next();
+  const double draw = draw_next(random_);
   const std::optional<std::int32_t> token = choose(shortlist, context, draw);
   return token ? *token : choose(logits(), context, draw);
 }

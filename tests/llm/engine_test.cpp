@@ -154,10 +154,14 @@ TEST_F(Engines, SharePrefixPagesButNotBetweenAdapters) {
 
 TEST_F(Engines, DraftForEveryStream) {
   const auto model = tiny.load();
-  Engine engine(model, {.speculation = {false, model, false}});  // It is always right.
+  Engine engine(model, {.speculation = {false, model, false}});  // It is right at any temperature.
   for (std::size_t seed = 1; seed <= 3; ++seed)
-    engine.submit(
-        {.prompt = TinyModel::prompt(90 * seed), .max_tokens = 41, .end_tokens = Tokens{}});
+    engine.submit({.prompt = TinyModel::prompt(90 * seed),
+                   .max_tokens = 41,
+                   .sampling = {.temperature = static_cast<float>(seed - 1),
+                                .seed = seed,
+                                .presence_penalty = 1},
+                   .end_tokens = Tokens{}});
   for (const auto& [id, answer] : drain(engine)) {
     EXPECT_GE(answer.stats.guessed_right, 27) << id;
     EXPECT_EQ(answer.stats.guessed_right, answer.stats.guessed) << id;

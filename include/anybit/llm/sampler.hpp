@@ -62,6 +62,10 @@ class Sampler {
   /// shortlist leaves any doubt about it. Not API.
   std::int32_t sample(const Shortlist& shortlist, FunctionRef<std::span<const float>()> logits,
                       const SamplingContext& context = {});
+  /// What `sample` would give for these logits after `ahead` more tokens, with that token's random
+  /// number. No later token is changed by it. Not API.
+  std::int32_t foresee(std::span<const float> logits, const SamplingContext& context,
+                       std::size_t ahead);
 
  private:
   struct Candidate {
@@ -79,7 +83,6 @@ class Sampler {
   };
 
   /// `draw` is the token's random number, from 0 to 1.
-  double draw_next();
   std::int32_t choose(std::span<const float> logits, const SamplingContext& context, double draw);
   std::optional<std::int32_t> choose(const Shortlist& list, const SamplingContext& context,
                                      double draw);

@@ -13,8 +13,24 @@ struct Stream {
   RequestId id;
   Sequence* sequence;
   const SequenceState* state;
-  /// How many draft tokens it is to get.
-  std::size_t wanted = 0;
+  /// How many more draft tokens it can take.
+  std::size_t room = 0;
+  /// A draft token counts only if it and all before it are right. These are the least chances of
+  /// that for which it pays to check one, and to make one and check it.
+  double to_check = 0, to_make = 0;
+  /// That chance for its last draft token, and the tokens that the step is expected to give it.
+  double reached = 1, expected = 1;
+
+  /// Each `chance` is that of one more token, if those before it are right.
+  bool wants(double chance) const { return room > 0 && chance > 0 && reached * chance >= to_make; }
+  /// Gives whether it has taken the token.
+  bool offer(std::int32_t token, double chance) {
+    if (reached * chance < to_check) return false;
+    sequence->add_draft(token);
+    --room;
+    expected += reached *= chance;
+    return true;
+  }
 };
 
 class Drafter {
@@ -23,19 +39,19 @@ class Drafter {
 
   /// Before a step: sees the tokens that the stream has gained, and learns how often it is right.
   virtual void follow(const Stream& stream) = 0;
-  /// That the stream's draft token number `index` is right, if those before it are; 0 if it has
-  /// none.
-  virtual double chance(RequestId id, std::size_t index) const = 0;
+  /// That the stream's first draft token will be right; 0 if it has none.
+  virtual double chance(RequestId id) const = 0;
   /// The time that one more token for every stream takes.
   virtual double seconds() const { return 0; }
-  /// Adds up to `wanted` draft tokens to each stream's sequence.
-  virtual void propose(std::span<const Stream> streams) = 0;
+  /// Offers draft tokens to streams that want one, for as long as they want more.
+  virtual void propose(std::span<Stream> streams) = 0;
   virtual void forget(RequestId id) = 0;
 };
 
 /// It expects a text to go on as it did the last time that it ended like this.
 std::unique_ptr<Drafter> make_ngram_drafter();
-/// It proposes the likeliest tokens of `draft`, a smaller model with the same vocabulary.
+/// It samples from `draft`, a smaller model with the same vocabulary, with each stream's own
+/// options and random numbers.
 std::unique_ptr<Drafter> make_model_drafter(std::shared_ptr<const Model> draft,
                                             std::int64_t vocab_size);
 

@@ -85,15 +85,14 @@ class NGramDrafter final : public Drafter {
   void follow(const Stream& stream) override {
     texts_[stream.id].follow(stream.sequence->tokens());
   }
-  double chance(RequestId id, std::size_t index) const override {
-    return texts_.at(id).chance(index);
-  }
+  double chance(RequestId id) const override { return texts_.at(id).chance(0); }
   void forget(RequestId id) override { texts_.erase(id); }
 
-  void propose(std::span<const Stream> streams) override {
-    for (const auto& [id, sequence, state, wanted] : streams) {
-      for (std::size_t i = 0; i < wanted; ++i)
-        sequence->add_draft(sequence->tokens()[texts_.at(id).source() + i]);
+  void propose(std::span<Stream> streams) override {
+    for (Stream& stream : streams) {
+      const NGrams& own = texts_.at(stream.id);
+      for (std::size_t i = 0; stream.wants(own.chance(i)); ++i)
+        stream.offer(stream.sequence->tokens()[own.source() + i], own.chance(i));
     }
   }
 

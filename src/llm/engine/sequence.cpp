@@ -56,6 +56,16 @@ std::size_t Sequence::room_for_drafts() const {
   return has_answer() ? std::min(max_tokens_ - answer_length() - 1, context_ - length_) : 0;
 }
 
+std::optional<std::int32_t> Sequence::foresee(std::span<const float> logits) {
+  try {
+    return sampler_.foresee(logits,
+                            {tokens().first(prompt_length_), tokens().subspan(prompt_length_)},
+                            tokens_.size() - length_);
+  } catch (const Error&) {  // A drafter's logits are no reason for a request to fail.
+    return std::nullopt;
+  }
+}
+
 void Sequence::score_prompt(const Tensor& rows) {
   const std::size_t before = news_.prompt.size();
   news_.prompt.resize(before + static_cast<std::size_t>(rows.shape()[0]));

@@ -40,6 +40,8 @@ class Sequence {
 
   /// How many draft tokens could become a part of the answer.
   std::size_t room_for_drafts() const;
+  /// The token that would follow the draft tokens, if these were its logits. Nothing if none would.
+  std::optional<std::int32_t> foresee(std::span<const float> logits);
   void add_draft(std::int32_t token) { tokens_.push_back(token); }
   void drop_drafts() { tokens_.resize(length_); }
 

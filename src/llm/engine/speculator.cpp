@@ -14,40 +14,48 @@ Speculator::Speculator(const SpeculationOptions& options, const Model& model)
     drafters_.push_back(make_model_drafter(options.draft, model.info().vocab_size));
 }
 
-std::size_t Speculator::worth(double cost, std::size_t most,
-                              FunctionRef<double(std::size_t)> chance) const {
-  if (!back_off_) return std::min<std::size_t>(most, 3);
-  double reached = 1;
-  double tokens = 1;
-  for (std::size_t count = 0; count < most; ++count) {
-    reached *= chance(count);
-    if (reached / cost < tokens / (1 + cost * static_cast<double>(count))) return count;
-    tokens += reached;
-  }
-  return most;
-}
-
 void Speculator::draft(std::span<const Stream> streams) {
   if (streams.empty() || drafters_.empty()) return;
-  const Costs& costs = costs_[std::min(streams.size(), kMostStreams) - 1];
+  Costs& costs = costs_[std::min(streams.size(), kMostStreams) - 1];
   if (back_off_ && (streams.size() > kMostStreams || costs.seconds == 0)) return;
-  const std::size_t share = std::max<std::size_t>(kMostDrafts / streams.size(), 1);
+  const std::size_t share =
+      std::clamp<std::size_t>(kMostDrafts / streams.size(), 1, back_off_ ? kMostDrafts : 3);
+  const auto count = static_cast<double>(streams.size());
+  const double speedup = back_off_ ? std::max(costs.tokens / costs.passes, 1.0) : 0;
+  const auto passes_of = [&](const Drafter& drafter) {
+    return costs.seconds > 0 ? drafter.seconds() / costs.seconds : 0;
+  };
+  // A step gives a token to each stream, and a draft token is for one.
+  const double to_check = costs.per_draft * count;
 
   std::map<Drafter*, std::vector<Stream>> chosen;
   for (Stream stream : streams) {
     stream.sequence->drop_drafts();
     for (const auto& drafter : drafters_) drafter->follow(stream);
-    Drafter& best = **std::ranges::max_element(
-        drafters_, {}, [&](const auto& drafter) { return drafter->chance(stream.id, 0); });
-    if (best.chance(stream.id, 0) == 0) continue;
-    // A step gives a token to each stream, and a draft token is for one.
-    const double cost = costs.per_draft * static_cast<double>(streams.size()) +
-                        (costs.seconds > 0 ? best.seconds() / costs.seconds : 0);
-    stream.wanted = worth(cost, std::min(stream.sequence->room_for_drafts(), share),
-                          [&](std::size_t index) { return best.chance(stream.id, index); });
-    if (stream.wanted > 0) chosen[&best].push_back(stream);
+    Drafter& best = **std::ranges::max_element(drafters_, {}, [&](const auto& drafter) {
+      return drafter->chance(stream.id) - speedup * passes_of(*drafter);
+    });
+    stream.room = std::min(stream.sequence->room_for_drafts(), share);
+    stream.to_check = speedup * to_check;
+    stream.to_make = speedup * (to_check + passes_of(best));
+    if (stream.wants(best.chance(stream.id))) chosen[&best].push_back(stream);
   }
-  for (const auto& [drafter, own] : chosen) drafter->propose(own);
+
+  double gained = 0;
+  double passes = 1;
+  for (auto& [drafter, own] : chosen) {
+    drafter->propose(own);
+    std::size_t longest = 0;
+    for (const Stream& stream : own) {
+      const std::size_t drafts = stream.sequence->tokens().size() - stream.sequence->length();
+      longest = std::max(longest, drafts);
+      gained += stream.expected - 1;
+      passes += costs.per_draft * static_cast<double>(drafts);
+    }
+    passes += passes_of(*drafter) * static_cast<double>(longest);
+  }
+  blend(costs.tokens, 1 + gained / count, 0.1);
+  blend(costs.passes, passes, 0.1);
 }
 
 void Speculator::learn(std::size_t streams, std::size_t drafts, double seconds) {

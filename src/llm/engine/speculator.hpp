@@ -1,7 +1,7 @@
 // Decides which drafter drafts for each stream, and how many tokens.
 //
 // A draft token is one more row in the batch. It is worth that if the tokens that it is expected to
-// add, over the time that it adds, beat the rate without it. Both times are measured as it goes.
+// add, over the time that it adds, beat the rate of the last steps. All is measured as it goes.
 #pragma once
 
 #include "llm/engine/drafter.hpp"
@@ -30,10 +30,9 @@ class Speculator {
     double seconds = 0;
     /// What a draft token adds, as a share of that.
     double per_draft = 0.3;
+    /// Running means of a step's tokens for each stream, and of its time in plain passes.
+    double tokens = 1, passes = 1;
   };
-
-  /// How many draft tokens pay, if each costs this share of a token's time and has this chance.
-  std::size_t worth(double cost, std::size_t most, FunctionRef<double(std::size_t)> chance) const;
 
   bool back_off_;
   std::vector<std::unique_ptr<Drafter>> drafters_;
