@@ -16,7 +16,8 @@ bool suits_tensor_cores(Node n, const gpu::Heads& size) {
   const bool is_aligned = (keys.offset | n.in("value_cache").offset) % 16 == 0;
   return n.text("precision") != "exact" && n.in("q").dtype == ANYBIT_PLUGIN_F32 &&
          (keys.dtype == ANYBIT_PLUGIN_I8 || (keys.dtype == ANYBIT_PLUGIN_F16 && is_aligned)) &&
-         size.cap == 0 && size.head_size % 16 == 0 && size.heads / size.kv_heads <= kBlockQueries;
+         size.cap == 0 && n.in("chosen").dtype == ANYBIT_PLUGIN_ABSENT &&
+         size.head_size % 16 == 0 && size.heads / size.kv_heads <= kBlockQueries;
 }
 
 void attend(gpu::Driver& driver, Node n) {

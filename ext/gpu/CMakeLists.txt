@@ -21,7 +21,7 @@ file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/ext/gpu/formats.cl CONTENT "${enums}
 # `add_program(target files...)` is the command that builds kernels into a target.
 function(anybit_add_gpu_plugin name add_program)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
-  set(kernels elements elementwise scatter normalization attention blockwise weights products
+  set(kernels elements elementwise scatter normalization attention indexer blockwise weights products
       experts recurrent optimizer shortlist)
   list(TRANSFORM kernels REPLACE "(.+)" "${here}/kernels/\\1.cl")
   anybit_set_options(anybit_${name}_driver)

@@ -42,6 +42,25 @@ void self_attention(Driver& gpu, Node n) {
              by_distance.dtype == ANYBIT_PLUGIN_ABSENT ? 0 : columns(by_distance) / 2);
 }
 
+/// So many rows have their scores in the scratch memory at a time.
+constexpr std::int64_t kIndexedRows = 128;
+
+std::int64_t most_runs(Node n) { return columns(n.out()) * 32 / n.integer("run"); }
+
+void choose_keys(Driver& gpu, Node n) {
+  const auto places =
+      std::tie(n.in("cache"), n.in("positions"), n.in("sequences"), n.in("page_table"));
+  const std::int64_t d = columns(n.in("k"));
+  gpu.launch("store_keys", rows(n.out()), n.in("k"), places, columns(n.out()), d);
+  for (std::int64_t first = 0; first < rows(n.out()); first += kIndexedRows) {
+    const std::int64_t count = std::min(kIndexedRows, rows(n.out()) - first);
+    gpu.launch("score_runs", count * kSplits, n.in("q"), places, columns(n.out()), d, n.scratch(),
+               first, columns(n.in("q")), n.integer("run"));
+    gpu.launch("choose_runs", count, n.scratch(), n.in("positions"), n.out(), columns(n.out()),
+               first, n.integer("run"), n.integer("most"));
+  }
+}
+
 }  // namespace
 
 Heads heads_of(Node n) {
@@ -79,8 +98,8 @@ void paged_attention(Driver& gpu, Node n) {
   const std::int64_t crews = size.kv_heads * ceil_div(size.heads / size.kv_heads, kTeams);
   const std::int64_t splits = tokens <= kMostSplitRows ? kSplits : 1;
   gpu.launch(kByDtype.at(static_cast<std::size_t>(n.in("key_cache").dtype)),
-             tokens * crews * splits, n.in("q"), n.in("rotation"), context, n.scratch(), sinks,
-             n.out(), splits);
+             tokens * crews * splits, n.in("q"), n.in("rotation"), n.in("chosen"), context,
+             n.scratch(), sinks, n.out(), splits);
   const std::int64_t queries = tokens * size.heads;
   if (splits > 1)
     gpu.launch("merge_splits", groups_for(queries * kTeam), context, n.scratch(), sinks, n.out(),
@@ -93,6 +112,9 @@ void add_attention_ops(Launchers& table) {
                 {"paged_attention", {paged_attention, objection_to_attention, [](Node n) {
                                        return bytes_of_partials(n, kMostSplitRows);
                                      }}}});
+  table["choose_keys"] = {
+      choose_keys, nullptr,
+      [](Node n) { return std::min(rows(n.out()), kIndexedRows) * most_runs(n) * kFloatBytes; }};
   table["self_attention"] = {self_attention, [](Features /*features*/, Node n) {
                                return encoder_head_size(n) > kLargestHead ? kLargeHeads : nullptr;
                              }};

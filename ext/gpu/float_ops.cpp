@@ -100,6 +100,7 @@ void add_float_ops(Launchers& table) {
                 {"silu", {map<Function::silu>}},
                 {"gelu", {map<Function::gelu>}},
                 {"sigmoid", {map<Function::sigmoid>}},
+                {"signed_root", {map<Function::signed_root>}},
                 {"soft_cap", {map<Function::soft_cap>}},
                 {"clamped_swiglu", {map<Function::clamped_swiglu>}},
                 {"add", {map<Function::add>}},

@@ -42,6 +42,7 @@ enum class Function : std::uint8_t {
   gelu,
   gelu_tanh,
   sigmoid,
+  signed_root,
   soft_cap,
   add,
   mul,

@@ -28,6 +28,9 @@ constexpr const char* kCommonKeys = R"("vocab_size": 101, "hidden_size": 88,
     "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 20,
     "linear_value_head_dim": 18, "full_attention_interval": 2)";
 
+constexpr const char* kQwen4Keys =
+    R"({"hc_count": 3, "hc_lowrank": 9, "indexer_head_dim": 26, "indexer_budget": 24})";
+
 /// For each `model_type`, what it changes in those.
 constexpr auto kSeededModels = std::to_array<Named>({
     {"llama", R"({"rope_parameters": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1,
@@ -77,6 +80,9 @@ constexpr auto kSeededModels = std::to_array<Named>({
     {"glm4_moe", R"({"head_dim": 24, "n_routed_experts": 5})"},
     {"glm4_moe_lite",
      R"({"n_routed_experts": 5, "q_lora_rank": 40, "qk_nope_head_dim": 20, "v_head_dim": 12})"},
+    {"qwen4_text", kQwen4Keys},
+    {"qwen4_moe_text", kQwen4Keys},
+    {"qwen4_exp_text", kQwen4Keys},
 });
 
 /// By family, GGUF's types that reach each of its kernels.

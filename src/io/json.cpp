@@ -228,13 +228,14 @@ double Json::number(std::optional<double> fallback) const {
 std::int64_t Json::integer(std::int64_t least, std::int64_t most,
                            std::optional<std::int64_t> fallback) const {
   if (value_ == nullptr && fallback) return *fallback;
-  // Through double, so that 4096.0 will do. Sizes that matter are far below 2^53.
+  // Through double, so that 4096.0 will do. An integer keeps all its bits.
   const double value = value_ != nullptr && value_->is_number() ? value_->get<double>() : NAN;
-  if (value != std::floor(value) || value < static_cast<double>(least) ||
-      value > static_cast<double>(most)) {
+  const bool is_whole = value == std::floor(value) && std::fabs(value) < 0x1p63;
+  const std::int64_t whole = is_whole ? value_->get<std::int64_t>() : 0;
+  if (!is_whole || whole < least || whole > most) {
     reject(concat("a whole number from ", least, " to ", most));
   }
-  return static_cast<std::int64_t>(value);
+  return whole;
 }
 
 std::string Json::describe() const {

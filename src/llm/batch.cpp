@@ -109,6 +109,10 @@ void BatchRunner::add(const Piece& piece, Counts& counts) {
   fill(Input::is_embedded, row, count,
        [&](std::size_t i) { return i * embeddings.size() < piece.embeddings.size() * count; });
 
+  if (pool_.info.look_up && count > 0)
+    pool_.info.look_up(TokenSpan(piece.state->tokens()).first(start), piece.tokens,
+                       rows<float>(Input::looked_up, row, count));
+
   const std::size_t first_wanted = row + count - piece.after_wanted - piece.wanted;
   fill(Input::wanted_rows, wanted, piece.wanted, [&](std::size_t i) { return first_wanted + i; });
   fill(Input::wanted_adapters, wanted, piece.wanted, adapter);

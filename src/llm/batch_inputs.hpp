@@ -13,7 +13,7 @@ namespace anybit::llm {
 /// The plan that takes the pooled vectors of texts, if the model has one.
 inline constexpr const char* kPooledPlan = "pooled";
 
-/// All are i32, but for `embeddings`.
+/// All are i32, but for `embeddings` and `looked_up`.
 enum class Input : std::uint8_t {
   tokens,
   /// What a token is rotated by, or which row of a table of positions it gets.
@@ -33,6 +33,8 @@ enum class Input : std::uint8_t {
   /// for the others.
   is_embedded,
   embeddings,
+  /// What `ModelInfo::look_up` gives.
+  looked_up,
   /// The numbers of the rows whose results are wanted, and their adapters.
   wanted_rows,
   wanted_adapters,
@@ -59,6 +61,7 @@ inline constexpr std::array kInputs{InputRow{"tokens"},
                                     InputRow{"to_cells"},
                                     InputRow{"is_embedded"},
                                     InputRow{"embeddings"},
+                                    InputRow{"looked_up"},
                                     InputRow{"wanted_rows", RowPer::wanted_token},
                                     InputRow{"wanted_adapters", RowPer::wanted_token},
                                     InputRow{"page_table", RowPer::sequence},

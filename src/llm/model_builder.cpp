@@ -265,13 +265,30 @@ ModelBuilder::KeysAndValues ModelBuilder::cached(ValueId k, ValueId v, std::int6
 
 // A layer that shares keys and values writes them again, which changes nothing and costs little.
 ValueId ModelBuilder::attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv,
-                                ValueId sinks) {
+                                ValueId sinks, ValueId chosen) {
   expect_of_graph(kv.window == 0 || (op.window != 0 && op.window <= kv.window),
                   "must not attend beyond the window that it gave to cached");
   if (kv.value_size != 0) op.value_size = kv.value_size;
   op.precision = info_.precision;
-  return add(op, {q, kv.k, kv.v, kv.key_cache, kv.value_cache, input(Input::places),
-                  input(Input::sequences), kv.page_table, sinks});
+  return add(op, {q,
+                  kv.k,
+                  kv.v,
+                  kv.key_cache,
+                  kv.value_cache,
+                  input(Input::places),
+                  input(Input::sequences),
+                  kv.page_table,
+                  sinks,
+                  {},
+                  chosen});
+}
+
+ValueId ModelBuilder::choose_keys(const ops::ChooseKeys& op, ValueId q, ValueId k) {
+  const DType dtype = info_.precision == Precision::exact ? DType::f32 : DType::f16;
+  const ValueId cache =
+      state(StateKind::pages, {dtype, {1, 1, ops::kPageTokens, width_of(k)}}, width_of(k));
+  return add(
+      op, {q, k, cache, input(Input::places), input(Input::sequences), input(Input::page_table)});
 }
 
 ValueId ModelBuilder::recurrent(const ops::Op& op, std::vector<ValueId> inputs,

@@ -104,7 +104,10 @@ class ModelBuilder {
   /// or left out.
   KeysAndValues cached(ValueId k, ValueId v, std::int64_t head_size, std::int64_t window = 0);
   /// Layers may share `kv`.
-  ValueId attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv, ValueId sinks = {});
+  ValueId attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv, ValueId sinks = {},
+                    ValueId chosen = {});
+  /// The op with a cache of its own.
+  ValueId choose_keys(const ops::ChooseKeys& op, ValueId q, ValueId k);
   /// An op of ops/recurrent.hpp. Its cells and their numbers follow `inputs`. The shape of one
   /// cell has a leading 1.
   ValueId recurrent(const ops::Op& op, std::vector<ValueId> inputs, const Shape& one_cell);

@@ -5,6 +5,35 @@
 #include "core/text.hpp"
 
 namespace anybit::ops {
+namespace {
+
+/// An op's positions, sequences and page_table, for caches with so many pages.
+template <class Op>
+void check_places(std::span<const Tensor> in, std::int64_t pages) {
+  const auto refuse = [](const char* input, std::int64_t value, const auto&... rule) {
+    throw InvalidArgument(concat(Op::name, ": ", input, " holds ", value, ", but ", rule...));
+  };
+  const Shape& table = in[Op::at.page_table].shape();
+  const auto sequences = in[Op::at.sequences].template span<std::int32_t>();
+  const auto positions = in[Op::at.positions].template span<std::int32_t>();
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    if (sequences[i] < (i == 0 ? 0 : sequences[i - 1]) || sequences[i] >= table[0])
+      refuse("sequences", sequences[i], "must ascend within the table's ", table[0], " rows");
+    if (positions[i] < 0 || positions[i] >= table[1] * kPageTokens)
+      refuse("positions", positions[i], "a sequence has ", table[1], " pages");
+    if (i > 0 && sequences[i] == sequences[i - 1] && positions[i] - 1 != positions[i - 1])
+      refuse("positions", positions[i], "those of a sequence must be consecutive");
+    if (i + 1 < sequences.size() && sequences[i + 1] == sequences[i]) continue;
+    const auto own = in[Op::at.page_table].slice(sequences[i], 1).template span<std::int32_t>();
+    for (const std::int32_t page :
+         own.first(static_cast<std::size_t>(KvLayout::pages_for(positions[i] + 1)))) {
+      if (page < 0 || page >= pages)
+        refuse("page_table", page, "the caches have ", pages, " pages");
+    }
+  }
+}
+
+}  // namespace
 
 OutputTypes RopeTable::infer(const Types& in) {
   const Shape& positions = in.positions.of_dtype({DType::i32}).of_rank(1, 1).shape();
@@ -53,6 +82,7 @@ OutputTypes PagedAttention::infer(const Types& in) const {
   in.sequences.expect(in.positions.type());
   in.page_table.of_dtype({DType::i32}).of_rank(2, 2);
   in.sinks.expect_if_given({DType::f32, {size.heads}});
+  in.chosen.expect_if_given({DType::i32, {q[0], in.page_table.shape()[1]}});
   in.rotation.expect_if_given({DType::f32, {q[0], 2, size.head_size / 2}});
   if (in.rotation.given() && (dtype != DType::f32 || size.head_size % 2 != 0))
     in.q.reject("f32, in heads of an even size, to go with a rotation");
@@ -94,27 +124,26 @@ void PagedAttention::for_each_sequence(const Inputs<const Tensor&>& in,
 }
 
 void PagedAttention::check_values(std::span<const Tensor> in) {
-  const auto refuse = [](const char* input, std::int64_t value, const auto&... rule) {
-    throw InvalidArgument(concat(name, ": ", input, " holds ", value, ", but ", rule...));
-  };
-  const Shape& table = in[at.page_table].shape();
-  const auto sequences = in[at.sequences].span<std::int32_t>();
-  const auto positions = in[at.positions].span<std::int32_t>();
-  for (std::size_t i = 0; i < sequences.size(); ++i) {
-    if (sequences[i] < (i == 0 ? 0 : sequences[i - 1]) || sequences[i] >= table[0])
-      refuse("sequences", sequences[i], "must ascend within the table's ", table[0], " rows");
-    if (positions[i] < 0 || positions[i] >= table[1] * kPageTokens)
-      refuse("positions", positions[i], "a sequence has ", table[1], " pages");
-    if (i > 0 && sequences[i] == sequences[i - 1] && positions[i] - 1 != positions[i - 1])
-      refuse("positions", positions[i], "those of a sequence must be consecutive");
-  }
-  const std::int64_t pages = in[at.key_cache].shape()[0];
-  for_each_sequence(named_inputs<PagedAttention>(in), [&](const Rows& rows) {
-    for (std::int64_t p = 0; p < KvLayout::pages_for(rows.start + rows.count); ++p) {
-      if (rows.pages[p] < 0 || rows.pages[p] >= pages)
-        refuse("page_table", rows.pages[p], "the caches have ", pages, " pages");
-    }
-  });
+  check_places<PagedAttention>(in, in[at.key_cache].shape()[0]);
+}
+
+OutputTypes ChooseKeys::infer(const Types& in) const {
+  if (run < 1 || kPageTokens % run != 0)
+    reject("run", concat(run), concat("a divisor of ", kPageTokens));
+  if (most < 1 || most > INT32_MAX) reject("most", concat(most), "positive");
+  const Shape& q = in.q.of_dtype({DType::f32}).of_rank(2, 2).shape();
+  const auto& [dtype, cache] = in.cache.floating().of_rank(4, 4).type();
+  in.cache.expect({dtype, {cache[0], 1, kPageTokens, cache[3]}});
+  if (cache[3] == 0 || q[1] % cache[3] != 0) in.q.reject("a whole number of keys wide");
+  in.k.expect({DType::f32, {q[0], cache[3]}});
+  in.positions.expect({DType::i32, {q[0]}});
+  in.sequences.expect(in.positions.type());
+  return TensorType{DType::i32,
+                    {q[0], in.page_table.of_dtype({DType::i32}).of_rank(2, 2).shape()[1]}};
+}
+
+void ChooseKeys::check_values(std::span<const Tensor> in) {
+  check_places<ChooseKeys>(in, in[at.cache].shape()[0]);
 }
 
 float PagedAttention::scale_for(std::int64_t head_size) const {

@@ -24,7 +24,7 @@ MODELS = OTHER_FAMILIES | {
     name: OTHER_FAMILIES[name] | {"mamba_num_heads": 8, "mamba_head_dim": 16}
     for name in ("nemotron-h", "nemotron-h-moe")
 }
-del MODELS["gemma4-unified"]
+del MODELS["gemma4-unified"], MODELS["qwen4"]
 #: The converter knows these by the keys and words of their published configs.
 AS_PUBLISHED = {
     "granitemoehybrid": {"layer_types": GRANITE_HYBRID["layer_types"]},
@@ -49,7 +49,9 @@ def convert(folder, *options):
         # With the defaults that transformers adds, the converter takes Nemotron for a mixture.
         del settings["num_experts_per_tok"], settings["n_routed_experts"], settings["model_type"]
         settings["hybrid_override_pattern"] = "M-*-M-"
-    config.write_text(json.dumps(settings))
+    if "indexer_budget" in settings:  # Or transformers renames the type that the converter wants.
+        del settings["model_type"]
+    config.write_text(json.dumps(settings).replace("indexed_attention", "full_attention"))
     script = Path(__file__).with_name("convert.py")
     run(sys.executable, script, folder, "--outtype", "f32", "--outfile", path, *options)
     return anybit.load(path, precision="exact")
@@ -59,7 +61,7 @@ def convert(folder, *options):
 def test_decoders(tmp_path, name):
     base = save_seeded(tmp_path / "base", MODELS[name])
     wanted = oracle_logits(load_oracle(base), TOKENS)
-    model = convert(base, *["--no-mtp"] * (name == "qwen3-next"))
+    model = convert(base, *["--no-mtp"] * name.startswith("qwen"))
     assert relative_error(in_pieces(model), wanted) < 1e-4
 
 

@@ -137,6 +137,33 @@ MUSE_GLIMMER = LLAMA | {
     "sliding_window": 13,
     "final_logit_softcapping": 3.0,
 }
+#: With many heads, the indexer's scores are seldom equal, and so its choice is seldom open.
+QWEN4 = QWEN3_5 | {
+    "model_type": "qwen4_text",
+    "full_attention_interval": 2,
+    "rope_parameters": QWEN3_5["rope_parameters"] | {"partial_rotary_factor": 0.25},
+    "hc_count": 3,
+    "hc_lowrank": 10,
+    "indexer_n_heads": 12,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 10,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+}
+QWEN4_MOE = QWEN4 | {
+    "model_type": "qwen4_exp_text",
+    "output_gate_type": "sigmoid",
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 50,
+    "ple_layer_ids": [3],
+    "ple_embed_dim": 36,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 4,
+    "eos_token_id": 4,
+}
 
 #: Those that anybit writes as GGUF.
 FAMILIES = {
@@ -180,6 +207,8 @@ OTHER_FAMILIES = {
         "model_type": "qwen3_next",
         "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
     },
+    "qwen4": QWEN4,
+    "qwen4-exp": QWEN4_MOE,
     "gemma2": LLAMA
     | {
         "model_type": "gemma2",
@@ -218,6 +247,9 @@ OTHER_FAMILIES = {
     },
 }
 VARIANTS = {
+    "qwen4-moe": QWEN4_MOE
+    | {"model_type": "qwen4_moe_text", "ple_layer_ids": [1, 5], "ngram_size": 4}
+    | {"indexer_compress_ratio": 1, "norm_topk_prob": False},
     "qwen3-next-partly-dense": OTHER_FAMILIES["qwen3-next"]
     | {"mlp_only_layers": [1], "norm_topk_prob": False},
     "lfm2-biases": LFM2 | {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False},

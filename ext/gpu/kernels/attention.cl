@@ -67,6 +67,7 @@ typedef struct {
   GLOBAL const i32* pages;
   i64 kv_head, kv_heads;
   int line;  // The elements of a key or a value, with the scale that follows one in bytes.
+  GLOBAL const u32* chosen;  // The row's words, or null.
 } Context;
 
 typedef struct {
@@ -94,7 +95,8 @@ DEVICE Context context_of(const Cache* c, i64 row, i64 kv_head) {
                            AS(i32, c->table) + AS(i32, c->sequences)[row] * c->size.table_width,
                            kv_head,
                            c->size.kv_heads,
-                           (int)c->size.head_size + (c->keys.dtype == kI8)};
+                           (int)c->size.head_size + (c->keys.dtype == kI8),
+                           (GLOBAL u32*)0};
   return context;
 }
 
@@ -224,7 +226,8 @@ DEVICE void weigh_values(const Context* c, int head_size, i64 block, int first, 
     float sums[TEAMS] = {0};
     for (int page = turn * PAGE; page < end; page += turns * PAGE) {
       const int from = first > page ? first : page;
-      const int to = end < page + PAGE ? end : page + PAGE;
+      const bool is_skipped = c->chosen && c->chosen[(block + page) / PAGE] == 0;
+      const int to = is_skipped ? from : end < page + PAGE ? end : page + PAGE;
       const i64 values = from < to ? page_of(c, block + page) : 0;
       _Pragma("unroll 16") for (int p = from; p < to; ++p) {
         const i64 value = values + (p - page) * c->line;
@@ -247,7 +250,10 @@ DEVICE Partial attend_block(const Context* c, const Heads* size, i64 block, LOCA
   const int first = (int)greatest(first_visible(c, size->window) - block, 0);
   const int end = (int)least(c->position + 1 - block, GROUP);
   group_barrier();
-  score_block(c, size, block + local_id(), local_id() >= first && local_id() < end, desk);
+  const i64 position = block + local_id();
+  const bool visible = local_id() >= first && local_id() < end &&
+                       (!c->chosen || (c->chosen[position / PAGE] >> position % PAGE & 1) != 0);
+  score_block(c, size, position, visible, desk);
   group_barrier();
 
   Partial seen = nothing_seen();
@@ -331,8 +337,8 @@ DEVICE void attend(Tensor q, Tensor rotation, const Context* c, const Heads* siz
 // The groups go by row, kv head, *crew* of TEAMS query heads, and split. `splits` is 1 or SPLITS.
 // The cache's dtype is a constant, so that loads can overlap.
 #define ATTEND_KERNEL(name, cache_dtype)                                                           \
-  KERNEL(name, (TENSOR(q), TENSOR(rotation), CONTEXT, TENSOR(partials), TENSOR(sinks),             \
-                TENSOR(out), i64 splits)) {                                                        \
+  KERNEL(name, (TENSOR(q), TENSOR(rotation), TENSOR(chosen), CONTEXT, TENSOR(partials),            \
+                TENSOR(sinks), TENSOR(out), i64 splits)) {                                         \
     OPEN(q);                                                                                       \
     OPEN(rotation);                                                                                \
     OPEN(partials);                                                                                \
@@ -345,6 +351,9 @@ DEVICE void attend(Tensor q, Tensor rotation, const Context* c, const Heads* siz
     const u32 crew = (u32)group_id() / (u32)splits;                                                \
     const u32 member = crew % crews * TEAMS + local_id() / TEAM;                                   \
     OPEN_CONTEXT(c, crew / crews / (u32)size.kv_heads, crew / crews % (u32)size.kv_heads);         \
+    OPEN(chosen);                                                                                  \
+    if (chosen.dtype != kAbsent)                                                                   \
+      c.chosen = AS(u32, chosen) + crew / crews / (u32)size.kv_heads * size.table_width;           \
     c.keys.dtype = c.values.dtype = cache_dtype;                                                   \
     attend(q, rotation, &c, &size, member < sharers ? (i64)(crew / crews) * sharers + member : -1, \
            splits == 1 ? -1 : (int)(group_id() % SPLITS), partials, &results, desk);               \

@@ -45,7 +45,19 @@ KERNEL(cast_elements, (TENSOR(x), TENSOR(out), i64 size)) {
 }
 
 // As `Function` on the host.
-enum { kUnchanged, kRelu, kSilu, kGelu, kGeluTanh, kSigmoid, kSoftCap, kAdd, kMul, kClampedSwiglu };
+enum {
+  kUnchanged,
+  kRelu,
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kSigmoid,
+  kSignedRoot,
+  kSoftCap,
+  kAdd,
+  kMul,
+  kClampedSwiglu
+};
 
 DEVICE float sigmoid(float x) { return 1 / (1 + exp(-x)); }
 DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }  // NaN stays.
@@ -62,6 +74,7 @@ DEVICE float activate(i64 function, float x) {
 DEVICE float apply(i64 function, float x, float y, float limit, float alpha) {
   if (function <= kGeluTanh) return activate(function, x);
   if (function == kSigmoid) return sigmoid(x);
+  if (function == kSignedRoot) return x < 0 ? -sqrt(-x) : sqrt(x);
   if (function == kSoftCap) return limit * tanh(x / limit);
   if (function != kClampedSwiglu) return function == kAdd ? x + y : x * y;
   const float gate = at_most(x, limit);

@@ -143,6 +143,11 @@ struct ModelInfo {
   Digest identity;
   /// A classifier reads the mean of a text's states, and not one token's. Not API.
   bool classifies_mean = false;
+  /// For a table that stays on the host: writes a row for each of `tokens`, which follow those
+  /// `before`. Not API.
+  std::function<void(std::span<const std::int32_t> before, std::span<const std::int32_t> tokens,
+                     std::span<float> rows)>
+      look_up;
 
   /// Of one page or one recurrent state, in all layers. Not API.
   std::size_t slot_bytes(StateKind kind) const {

@@ -39,10 +39,15 @@ struct Rope {
 ///
 /// With `rotation`, a table as `rope` takes it, q and k go through `rope` first, and must be f32.
 /// The planner joins those nodes for a backend that takes the result.
+///
+/// With `chosen` i32[t, pages], a row sees place i of its page p only if its word p has bit i. Each
+/// must see some place. One that it skips so must hold no NaN or infinity.
 struct PagedAttention {
   static constexpr std::string_view name = "paged_attention";
-  ANYBIT_INPUTS(q, k, v, key_cache, value_cache, positions, sequences, page_table, sinks, rotation);
-  static constexpr std::array by_rows{at.q, at.k, at.v, at.positions, at.sequences, at.rotation};
+  ANYBIT_INPUTS(q, k, v, key_cache, value_cache, positions, sequences, page_table, sinks, rotation,
+                chosen);
+  static constexpr std::array by_rows{at.q,         at.k,        at.v,     at.positions,
+                                      at.sequences, at.rotation, at.chosen};
   static constexpr std::array updates{at.key_cache, at.value_cache};
   static constexpr std::array inspects{at.positions, at.sequences, at.page_table};
   /// Multiplies the scores; 1 / sqrt(d) if not set.
@@ -57,7 +62,8 @@ struct PagedAttention {
   /// If positive, a score s becomes cap · tanh(s / cap).
   float cap = 0;
   ANYBIT_ATTRIBUTES(scale, window, value_size, precision, cap);
-  static constexpr std::array<std::string_view, 3> additions{"value_size", "rotation", "cap"};
+  static constexpr std::array<std::string_view, 4> additions{"value_size", "rotation", "cap",
+                                                             "chosen"};
 
   OutputTypes infer(const Types& in) const;
   static void check_values(std::span<const Tensor> in);
@@ -99,6 +105,36 @@ struct PagedAttention {
   /// Goes through the sequences of a valid node, whose inputs that it inspects are on the host.
   static void for_each_sequence(const Inputs<const Tensor&>& in,
                                 FunctionRef<void(const Rows&)> visit);
+};
+
+/// The *indexer* of sparse attention: gives `chosen` for `paged_attention`, whose positions,
+/// sequences and page_table it has. It writes k[t, d] to cache[pages, 1, kPageTokens, d], of any
+/// float dtype. Places form *runs*, and the key of a run's last place stands for it:
+///
+///   score = Σ max(q · key, 0), over the heads of q[t, heads · d]
+///
+/// A row gets the `most` whole runs with the best scores, and the places after its last whole run.
+/// Of equals the earlier is better, and a NaN counts as infinity. q and k are f32.
+struct ChooseKeys {
+  static constexpr std::string_view name = "choose_keys";
+  ANYBIT_INPUTS(q, k, cache, positions, sequences, page_table);
+  static constexpr std::array by_rows{at.q, at.k, at.positions, at.sequences};
+  static constexpr std::array updates{at.cache};
+  static constexpr std::array inspects{at.positions, at.sequences, at.page_table};
+  /// The places in a run, a divisor of kPageTokens.
+  std::int64_t run = 1;
+  std::int64_t most = 1;
+  ANYBIT_ATTRIBUTES(run, most);
+
+  OutputTypes infer(const Types& in) const;
+  static void check_values(std::span<const Tensor> in);
+  /// Where the key of a row's sequence at `position` begins in the cache.
+  static std::int64_t key_index(const Inputs<const Tensor&>& in, std::int64_t row,
+                                std::int64_t position) {
+    const std::int64_t first = in.sequences.data<std::int32_t>()[row] * in.page_table.shape()[1];
+    const std::int64_t page = in.page_table.data<std::int32_t>()[first + position / kPageTokens];
+    return (page * kPageTokens + position % kPageTokens) * in.k.shape()[1];
+  }
 };
 
 /// An encoder's attention: each row of q sees all rows of its own sequence, and nothing is kept.

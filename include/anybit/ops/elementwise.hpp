@@ -57,6 +57,11 @@ struct Sigmoid : Unary {
   static constexpr std::string_view name = "sigmoid";
 };
 
+/// The square root of |x|, with the sign of x.
+struct SignedRoot : Unary {
+  static constexpr std::string_view name = "signed_root";
+};
+
 /// x Φ(x), or its tanh approximation, which GPT-2 was trained with.
 struct Gelu : Unary {
   static constexpr std::string_view name = "gelu";

@@ -30,15 +30,17 @@ struct NextToken {
   static OutputTypes infer(const Types& in);
 };
 
-using Op = std::variant<
-    Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm, Matmul, Transpose,
-    Reshape, Slice, Embedding, RopeTable, Rope, Quantize4Bit, Dequantize4Bit, QuantizeBlockwise,
-    DequantizeBlockwise, Int8VectorwiseQuant, Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul,
-    Int8MmDequant, Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, OptimizerStep,
-    ScatterReduce, NextToken, ScaleColumns, QuantizedMatmul, FusedLinear, QuantizedEmbedding,
-    GatherColumns, PagedAttention, AddLora, SoftCap, ClampedSwiglu, ChooseExperts, RoutedMatmul,
-    MixExperts, Sigmoid, CausalConv, DeltaRule, SelfAttention, RmsNormBackward, Gate, GateBackward,
-    CrossEntropy, LoraBranch, LoraBranchBackward, QuantizeInt5, Shortlist, SelectiveScan>;
+using Op =
+    std::variant<Identity, Cast, Relu, Silu, Gelu, Add, Mul, Softmax, RmsNorm, LayerNorm, Matmul,
+                 Transpose, Reshape, Slice, Embedding, RopeTable, Rope, Quantize4Bit,
+                 Dequantize4Bit, QuantizeBlockwise, DequantizeBlockwise, Int8VectorwiseQuant,
+                 Int8DoubleQuant, Int8VectorwiseDequant, Int8Matmul, Int8MmDequant,
+                 Int8ScaledMatmul, Int8MixedMatmul, QuantizeBlockInt8, OptimizerStep, ScatterReduce,
+                 NextToken, ScaleColumns, QuantizedMatmul, FusedLinear, QuantizedEmbedding,
+                 GatherColumns, PagedAttention, AddLora, SoftCap, ClampedSwiglu, ChooseExperts,
+                 RoutedMatmul, MixExperts, Sigmoid, CausalConv, DeltaRule, SelfAttention,
+                 RmsNormBackward, Gate, GateBackward, CrossEntropy, LoraBranch, LoraBranchBackward,
+                 QuantizeInt5, Shortlist, SelectiveScan, ChooseKeys, SignedRoot>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

@@ -16,8 +16,8 @@ class CpuBackend final : public Backend {
     add_shortlist(kernels_);
     for (const auto add :
          {add_elementwise, add_normalization, add_products, add_experts, add_int8_products,
-          add_attention, add_recurrent, add_four_bit, add_blockwise, add_int8, add_optimizer,
-          add_training, add_thin_products}) {
+          add_attention, add_indexer, add_recurrent, add_four_bit, add_blockwise, add_int8,
+          add_optimizer, add_training, add_thin_products}) {
       add(kernels_, set.target);
     }
     add_lora(kernels_);

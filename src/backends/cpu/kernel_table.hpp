@@ -97,6 +97,7 @@ void add_products(KernelTable& table, Target target);
 void add_experts(KernelTable& table, Target target);
 void add_int8_products(KernelTable& table, Target target);
 void add_attention(KernelTable& table, Target target);
+void add_indexer(KernelTable& table, Target target);
 void add_recurrent(KernelTable& table, Target target);
 void add_four_bit(KernelTable& table, Target target);
 void add_blockwise(KernelTable& table, Target target);

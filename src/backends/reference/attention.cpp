@@ -129,7 +129,12 @@ void attend(const ops::PagedAttention& op, In<ops::PagedAttention> in,
       return values.read(kv_head, rows.place_of(first + p), i);
     };
     const double sink = in.sinks.defined() ? load(in.sinks, query % size.heads) : -HUGE_VAL;
-    const auto score = [&](std::int64_t /*p*/, double dot) {
+    const auto score = [&](std::int64_t p, double dot) {
+      if (in.chosen.defined()) {
+        const auto* words = in.chosen.slice(query / size.heads, 1).data<std::int32_t>();
+        if ((words[(first + p) / ops::kPageTokens] >> (first + p) % ops::kPageTokens & 1) == 0)
+          return -HUGE_VAL;
+      }
       dot *= op.scale_for(d);
       return op.cap == 0 ? dot : op.cap * std::tanh(dot / op.cap);
     };
@@ -148,11 +153,45 @@ void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor
     };
     return run(op,
                {turned(in.q), turned(in.k), in.v, in.key_cache, in.value_cache, in.positions,
-                in.sequences, in.page_table, in.sinks, Tensor()},
+                in.sequences, in.page_table, in.sinks, Tensor(), in.chosen},
                out);
   }
   ops::PagedAttention::for_each_sequence(
       in, [&](const ops::PagedAttention::Rows& rows) { attend(op, in, rows, out); });
+}
+
+void run(const ops::ChooseKeys& op, In<ops::ChooseKeys> in, const Tensor& out) {
+  const std::int64_t d = in.k.shape()[1];
+  for (std::int64_t row = 0; row < in.positions.size(); ++row) {
+    const std::int64_t position = in.positions.data<std::int32_t>()[row];
+    for (std::int64_t i = 0; i < d; ++i)
+      store(in.cache, ops::ChooseKeys::key_index(in, row, position) + i, load(in.k, row * d + i));
+
+    // Each whole run, as minus its score and its first place.
+    std::vector<std::pair<double, std::int64_t>> runs;
+    std::int64_t place = 0;
+    for (; place + op.run <= position + 1; place += op.run) {
+      const std::int64_t key = ops::ChooseKeys::key_index(in, row, place + op.run - 1);
+      double score = 0;
+      for (std::int64_t head = row * in.q.shape()[1]; head < (row + 1) * in.q.shape()[1];
+           head += d) {
+        double dot = 0;
+        for (std::int64_t i = 0; i < d; ++i) dot += load(in.q, head + i) * load(in.cache, key + i);
+        score += std::isnan(dot) ? HUGE_VAL : std::max(dot, 0.0);
+      }
+      runs.emplace_back(-score, place);
+    }
+    std::ranges::sort(runs);
+    runs.resize(std::min(runs.size(), static_cast<std::size_t>(op.most)));
+    runs.emplace_back(0, place);
+
+    const std::span<std::int32_t> words = out.slice(row, 1).span<std::int32_t>();
+    std::ranges::fill(words, 0);
+    for (const auto& [score, first] : runs) {
+      for (place = first; place < std::min(first + op.run, position + 1); ++place)
+        words[static_cast<std::size_t>(place / ops::kPageTokens)] |= 1 << place % ops::kPageTokens;
+    }
+  }
 }
 
 void run(const ops::SelfAttention& op, In<ops::SelfAttention> in, const Tensor& out) {

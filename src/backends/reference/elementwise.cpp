@@ -55,6 +55,10 @@ void run(const ops::Sigmoid& /*op*/, In<ops::Sigmoid> in, const Tensor& out) {
   map(in.x, out, [](double x) { return 1 / (1 + std::exp(-x)); });
 }
 
+void run(const ops::SignedRoot& /*op*/, In<ops::SignedRoot> in, const Tensor& out) {
+  map(in.x, out, [](double x) { return std::copysign(std::sqrt(std::fabs(x)), x); });
+}
+
 void run(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out) {
   map(in.x, out, [&](double x) { return op.cap * std::tanh(x / op.cap); });
 }

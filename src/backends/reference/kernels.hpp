@@ -20,6 +20,7 @@ void run(const ops::Gelu& op, In<ops::Gelu> in, const Tensor& out);
 void run(const ops::Add& op, In<ops::Add> in, const Tensor& out);
 void run(const ops::Mul& op, In<ops::Mul> in, const Tensor& out);
 void run(const ops::Sigmoid& op, In<ops::Sigmoid> in, const Tensor& out);
+void run(const ops::SignedRoot& op, In<ops::SignedRoot> in, const Tensor& out);
 void run(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out);
 void run(const ops::ClampedSwiglu& op, In<ops::ClampedSwiglu> in, const Tensor& out);
 
@@ -40,6 +41,7 @@ void run(const ops::Embedding& op, In<ops::Embedding> in, const Tensor& out);
 void run(const ops::RopeTable& op, In<ops::RopeTable> in, const Tensor& out);
 void run(const ops::Rope& op, In<ops::Rope> in, const Tensor& out);
 void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor& out);
+void run(const ops::ChooseKeys& op, In<ops::ChooseKeys> in, const Tensor& out);
 void run(const ops::SelfAttention& op, In<ops::SelfAttention> in, const Tensor& out);
 
 void run(const ops::Quantize4Bit& op, In<ops::Quantize4Bit> in, Out<ops::Quantize4Bit> out);

@@ -34,6 +34,7 @@ constexpr auto kOnlyRead = std::to_array<GgufArchitecture>({
     {"gemma-embedding", "gemma3_text", kGemmaNames, configure_embedding_gemma},
     {"muse-glimmer", "muse_glimmer_text", kGemmaNames, configure_muse_glimmer, undo_interleaving},
     {"qwen3next", "qwen3_next", kQwen35Names, configure_qwen35_moe, nullptr, 2},
+    {"qwen4exp", "qwen4_exp_text", kQwen35Names, configure_qwen4, undo_order_of_value_heads, 2},
     {"lfm2", "lfm2", kLfm2Names, configure_lfm2},
     {"lfm2moe", "lfm2_moe", kLfm2Names, configure_lfm2_moe},
     {"lfm3", "lfm3", kLfm3Names, configure_lfm3},

@@ -144,7 +144,8 @@ void GgufConfig::read_rope() {
   rope.set("rope_type", io::quoted(type));
   if (architecture_ == "deepseek2" || architecture_.starts_with("nemotron")) return;
   const bool partial = architecture_ == "phi3" || architecture_ == "glm4moe" ||
-                       architecture_ == "qwen3next" || architecture_.starts_with("qwen35");
+                       architecture_ == "qwen3next" || architecture_ == "qwen4exp" ||
+                       architecture_.starts_with("qwen35");
   if (partial) rope.set("partial_rotary_factor", 1);
   // Half an element more, so that rounding down gives the count again.
   if (const std::int64_t turned = size("rope.dimension_count", head_size());

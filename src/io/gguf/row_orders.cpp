@@ -36,7 +36,7 @@ void undo_order_of_value_heads(const Json& config, GgufPlaces& tensors) {
   };
   const std::int64_t first_value = 2 * key_heads * size_in(config, "linear_key_head_dim");
   reorder("in_proj_qkv.weight", first_value, value_size);
-  reorder("conv1d.weight", first_value, value_size);
+  reorder("linear_attn.conv1d.weight", first_value, value_size);
   reorder("in_proj_z.weight", 0, value_size);
   for (const char* end : {"in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias"})
     reorder(end, 0, 1);

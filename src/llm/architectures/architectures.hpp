@@ -18,6 +18,8 @@ void build_qwen3(ModelBuilder& b);
 void build_qwen3_moe(ModelBuilder& b);
 void build_qwen3_5(ModelBuilder& b);
 void build_qwen3_5_moe(ModelBuilder& b);
+void build_qwen4(ModelBuilder& b);
+void build_qwen4_moe(ModelBuilder& b);
 void build_qwen3_next(ModelBuilder& b);
 void build_gemma2(ModelBuilder& b);
 void build_gemma3(ModelBuilder& b);
@@ -74,6 +76,12 @@ inline constexpr std::array kArchitectures{
     Architecture{"ministral3", "Ministral3ForCausalLM", build_ministral3},
     Architecture{"mistral3", "Mistral3ForConditionalGeneration", build_mistral3, true},
     Architecture{"qwen3_next", "Qwen3NextForCausalLM", build_qwen3_next},
+    Architecture{"qwen4_text", "Qwen4ForCausalLM", build_qwen4},
+    Architecture{"qwen4", "Qwen4ForConditionalGeneration", build_qwen4, true},
+    Architecture{"qwen4_moe_text", "Qwen4MoeForCausalLM", build_qwen4_moe},
+    Architecture{"qwen4_moe", "Qwen4MoeForConditionalGeneration", build_qwen4_moe, true},
+    Architecture{"qwen4_exp_text", "Qwen4ExpForCausalLM", build_qwen4_moe},
+    Architecture{"qwen4_exp", "Qwen4ExpForConditionalGeneration", build_qwen4_moe, true},
     Architecture{"gemma2", "Gemma2ForCausalLM", build_gemma2},
     Architecture{"gemma4_unified_text", "Gemma4UnifiedForCausalLM", build_gemma4_unified},
     Architecture{"gemma4_unified", "Gemma4UnifiedForConditionalGeneration", build_gemma4_unified,

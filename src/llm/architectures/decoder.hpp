@@ -70,6 +70,8 @@ struct AttentionStyle {
   float cap = 0;
   /// [rows, 1], which multiplies each row's queries.
   ValueId query_factors = {};
+  /// As in `PagedAttention`.
+  ValueId chosen = {};
 };
 
 struct ExpertStyle {
@@ -119,7 +121,11 @@ class Decoder {
   /// The config's `sliding_window` if the layer slides, or else 0.
   std::int64_t window_of(std::int64_t layer, bool usually) const;
 
-  Rotation rotation(const RopeSettings& settings, std::int64_t head_size);
+  /// With `for_size`, it is for heads of that size, and turns as many elements as it does of the
+  /// others.
+  Rotation rotation(const RopeSettings& settings, std::int64_t head_size,
+                    std::int64_t for_size = 0);
+  ValueId rotated(ValueId x, Rotation rotation, std::int64_t head_size);
   /// The config's heads and its rope.
   AttentionStyle usual_attention();
 
@@ -142,8 +148,9 @@ class Decoder {
     KeysAndValues own;
     return attention(h, layer, style, own);
   }
-  /// The module `name`, a `CausalConv`.
-  ValueId convolution(ValueId x, const std::string& name, std::int64_t taps, bool bias = false);
+  /// The module `name`, a `CausalConv` whose taps are `step` rows apart.
+  ValueId convolution(ValueId x, const std::string& name, std::int64_t taps, bool bias = false,
+                      std::int64_t step = 1);
   /// After the last mixer, only the rows matter whose logits are wanted.
   ValueId narrowed_if_last(ValueId h, std::int64_t layer) {
     return layer == last_mixer ? b.wanted_rows(h) : h;
@@ -175,7 +182,6 @@ class Decoder {
                         const Block& feed_forward = {});
 
  private:
-  ValueId rotated(ValueId x, const AttentionStyle& style);
   ValueId attend_both_ways(ValueId q, ValueId k, ValueId v, const AttentionStyle& style);
 
   RopeSettings rope_;

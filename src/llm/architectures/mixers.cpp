@@ -3,13 +3,14 @@
 
 namespace anybit::llm {
 
-Rotation Decoder::rotation(const RopeSettings& settings, std::int64_t head_size) {
+Rotation Decoder::rotation(const RopeSettings& settings, std::int64_t head_size,
+                           std::int64_t for_size) {
   if (head_size == 0 || head_size % 2 != 0)
     config["num_attention_heads"].reject("such that the head size is even");
   auto [frequencies, gain] = read_rope(settings, head_size);
   std::vector<float> gains(frequencies.size(), gain);
   const std::int64_t turned = 2 * std::ssize(frequencies);
-  frequencies.resize(static_cast<std::size_t>(head_size / 2), 0);
+  frequencies.resize(static_cast<std::size_t>((for_size != 0 ? for_size : head_size) / 2), 0);
   gains.resize(frequencies.size(), 1);
   const ValueId table =
       b.add(ops::RopeTable{}, {b.input(Input::positions), b.constant(Tensor::from(frequencies))});
@@ -24,10 +25,10 @@ AttentionStyle Decoder::usual_attention() {
 
 // `rope` turns element i of a head with element i + head_size / 2. So for a rope that turns fewer,
 // the others are moved between its two halves, and get no angle. Queries and keys move alike.
-ValueId Decoder::rotated(ValueId x, const AttentionStyle& style) {
-  if (!style.rotation.table) return x;
-  const std::int64_t size = style.head_size;
-  if (const std::int64_t turned = style.rotation.turned; turned < size) {
+ValueId Decoder::rotated(ValueId x, Rotation rotation, std::int64_t head_size) {
+  if (!rotation.table) return x;
+  const std::int64_t size = head_size;
+  if (const std::int64_t turned = rotation.turned; turned < size) {
     x = b.gathered(x, b.width_of(x), [&](std::int64_t column) {
       const std::int64_t half = column % size / (size / 2);
       const std::int64_t pair = column % (size / 2);
@@ -37,7 +38,7 @@ ValueId Decoder::rotated(ValueId x, const AttentionStyle& style) {
       return column - column % size + within;
     });
   }
-  return b.add(ops::Rope{}, {x, style.rotation.table});
+  return b.add(ops::Rope{}, {x, rotation.table});
 }
 
 ValueId Decoder::attend_both_ways(ValueId q, ValueId k, ValueId v, const AttentionStyle& style) {
@@ -80,21 +81,22 @@ ValueId Decoder::attention(ValueId h, std::int64_t layer, const AttentionStyle& 
     return b.add(ops::Reshape{{q_width}}, {slice(both, first, style.head_size)});
   };
   ValueId q = normalized(style.output_gate ? of_each_head(0) : queries, names.q_norm);
-  q = rotated(style.query_factors ? scaled_rows(q, style.query_factors) : q, style);
+  q = rotated(style.query_factors ? scaled_rows(q, style.query_factors) : q, style.rotation,
+              style.head_size);
   if (kv.k) {
     for (const char* unused : {"k_proj", "v_proj", "k_norm"}) b.weights().ignore(name + unused);
   } else {
     const ValueId k = project("k", q_width, kv_width);
     kv.v = style.values_from_keys ? k : project("v", q_width + kv_width, kv_width);
     if (style.v_norm) kv.v = norm_in_pieces(kv.v, style.head_size, "");
-    kv.k = rotated(normalized(k, names.k_norm), style);
+    kv.k = rotated(normalized(k, names.k_norm), style.rotation, style.head_size);
     if (!b.info().is_encoder) kv = b.cached(kv.k, kv.v, style.head_size, style.window);
   }
   const ValueId sinks = style.sinks ? b.weights().vector(name + "sinks", heads) : ValueId{};
   ValueId seen = b.info().is_encoder
                      ? attend_both_ways(q, kv.k, kv.v, style)
                      : b.attention({.scale = style.scale, .window = style.window, .cap = style.cap},
-                                   q, kv, sinks);
+                                   q, kv, sinks, style.chosen);
 
   ValueId gates = style.output_gate ? of_each_head(style.head_size) : ValueId{};
   if (style.gate != nullptr)
@@ -107,14 +109,19 @@ ValueId Decoder::attention(ValueId h, std::int64_t layer, const AttentionStyle& 
   return b.linear(narrowed_if_last(seen, layer), {name + names.output, width, style.output_bias});
 }
 
-ValueId Decoder::convolution(ValueId x, const std::string& name, std::int64_t taps, bool bias) {
+ValueId Decoder::convolution(ValueId x, const std::string& name, std::int64_t taps, bool bias,
+                             std::int64_t step) {
   const std::int64_t all = b.width_of(x);
   // MLX turns the filters.
   const bool turned = b.weights().columns_of(name + ".weight") == 1;
   ValueId filters =
       b.weights().floats(name + ".weight", turned ? Shape{all, taps, 1} : Shape{all, 1, taps});
-  filters = b.add(ops::Transpose{}, {b.add(ops::Reshape{{taps}}, {filters})});
-  x = b.recurrent(ops::CausalConv{}, {x, filters}, {1, taps - 1, all});
+  filters = b.add(ops::Reshape{{taps}}, {filters});
+  const std::int64_t reach = (taps - 1) * step;
+  if (step > 1)
+    filters = b.gathered(filters, reach + 1,
+                         [&](std::int64_t i) { return i % step == 0 ? i / step : -1; });
+  x = b.recurrent(ops::CausalConv{}, {x, b.add(ops::Transpose{}, {filters})}, {1, reach, all});
   return bias ? b.shifted(x, b.weights().vector(name + ".bias", all)) : x;
 }
 

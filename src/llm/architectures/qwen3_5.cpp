@@ -8,13 +8,6 @@
 namespace anybit::llm {
 namespace {
 
-bool is_recurrent(const Decoder& d, std::int64_t layer) {
-  const io::Json type = d.item_of("layer_types", layer);
-  if (!type) return (layer + 1) % d.config.size("full_attention_interval", 4) != 0;
-  type.refuse_unless_one_of({"linear_attention", "full_attention"});
-  return equal_ignoring_case(type.string(), "linear_attention");
-}
-
 /// Qwen3-Next joins projections into one module, whose outputs go key head by key head. This gives
 /// them apart, each of the `wanted` being the sizes of its parts for one key head.
 std::array<ValueId, 2> split_by_key_heads(Decoder& d, ValueId h, const std::string& name,
@@ -35,6 +28,15 @@ std::array<ValueId, 2> split_by_key_heads(Decoder& d, ValueId h, const std::stri
         d.b.add(ops::GatherColumns{}, {all, d.b.constant(Tensor::from(columns))});
   }
   return results;
+}
+
+}  // namespace
+
+bool is_delta_net(const Decoder& d, std::int64_t layer) {
+  const io::Json type = d.item_of("layer_types", layer);
+  if (!type) return (layer + 1) % d.config.size("full_attention_interval", 4) != 0;
+  type.refuse_unless_one_of({"linear_attention", "full_attention", "indexed_attention"});
+  return equal_ignoring_case(type.string(), "linear_attention");
 }
 
 ValueId gated_delta_net(Decoder& d, ValueId h, std::int64_t layer, bool is_next) {
@@ -76,12 +78,15 @@ ValueId gated_delta_net(Decoder& d, ValueId h, std::int64_t layer, bool is_next)
 
   // This one norm's weights are stored as they are used.
   h = b.rms_norm(b.add(ops::Reshape{{heads, value_size}}, {h}), name + "norm", d.eps);
-  h = b.add(ops::Mul{},
-            {b.add(ops::Silu{}, {gate}), b.add(ops::Reshape{{heads * value_size}}, {h})});
+  const io::Json kind = d.config["output_gate_type"];
+  if (kind) kind.refuse_unless_one_of({"silu", "swish", "sigmoid"});
+  const bool by_sigmoid =
+      b.info().architecture.starts_with("qwen4") && equal_ignoring_case(kind.string(""), "sigmoid");
+  gate = by_sigmoid ? b.add(ops::Sigmoid{}, {gate}) : b.add(ops::Silu{}, {gate});
+  h = d.product(gate, b.add(ops::Reshape{{heads * value_size}}, {h}));
   return b.linear(d.narrowed_if_last(h, layer), {name + "out_proj", d.width});
 }
 
-/// The chosen experts, and one that every token goes through, as far as its gate says.
 ValueId experts_and_shared_one(Decoder& d, ValueId h, const std::string& name, bool renormalize) {
   const ExpertStyle style{d.config.size("num_experts"),
                           d.config.size("moe_intermediate_size", 512),
@@ -94,6 +99,20 @@ ValueId experts_and_shared_one(Decoder& d, ValueId h, const std::string& name, b
   return d.sum(routed, d.scaled_rows(shared, share));
 }
 
+AttentionStyle gated_attention(Decoder& d) {
+  // MLX adds 1 to the norms' weights as GGUF does, and turns the filters.
+  const bool is_from_mlx =
+      d.b.weights().columns_of(d.name_of(0) + "linear_attn.conv1d.weight") == 1;
+  d.norm_offset = d.config["norms_include_one"].boolean(false) || is_from_mlx ? 0 : 1;
+  d.b.weights().ignore("mtp");  // A layer that guesses the token after the next.
+  AttentionStyle style = d.usual_attention();
+  style.qk_norm = style.output_gate = true;
+  style.qkv_bias = style.output_bias = d.config["attention_bias"].boolean(false);
+  return style;
+}
+
+namespace {
+
 enum class Kind : std::uint8_t { dense, mixture, next };
 
 void build_hybrid(ModelBuilder& b, Kind kind, std::string_view defaults) {
@@ -104,17 +123,11 @@ void build_hybrid(ModelBuilder& b, Kind kind, std::string_view defaults) {
   RopeSettings rope(config);  // Its `mrope_section` is for images: a text has one position.
   rope.may_be_partial = true;
   Decoder d(b, rope);
-  // MLX adds 1 to the norms' weights as GGUF does, and turns the filters.
-  const bool is_from_mlx = b.weights().columns_of(d.name_of(0) + "linear_attn.conv1d.weight") == 1;
-  d.norm_offset = config["norms_include_one"].boolean(false) || is_from_mlx ? 0 : 1;
-  b.weights().ignore("mtp");  // A layer that guesses the token after the next.
-  AttentionStyle style = d.usual_attention();
-  style.qk_norm = style.output_gate = true;
-  style.qkv_bias = style.output_bias = config["attention_bias"].boolean(false);
+  const AttentionStyle style = gated_attention(d);
 
   const bool is_next = kind == Kind::next;
   const auto mixer = [&](ValueId h, std::int64_t layer) {
-    return is_recurrent(d, layer) ? gated_delta_net(d, h, layer, is_next)
+    return is_delta_net(d, layer) ? gated_delta_net(d, h, layer, is_next)
                                   : d.attention(h, layer, style);
   };
   const auto feed_forward = [&](ValueId h, std::int64_t layer) {

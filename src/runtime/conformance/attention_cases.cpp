@@ -97,6 +97,29 @@ Case paged_case(Cases& cases, DType dtype, DType cache_dtype, AttentionShape s) 
   return result;
 }
 
+/// The indexer for the rows of a case of attention, and that case with the indexer's result. Small
+/// whole numbers make every score exact, and many equal.
+void add_sparse_cases(Cases& cases, Case attention) {
+  constexpr auto kAt = ops::PagedAttention::at;
+  std::vector<Tensor>& in = attention.inputs;
+  const std::int64_t rows = in[kAt.q].shape()[0];
+  const std::int64_t d = cases.pick(std::array{1, 19, 32});
+  const Tensor cache = cases.uniform(cases.pick(kFloatTypes),
+                                     {in[kAt.key_cache].shape()[0], 1, ops::kPageTokens, d}, -3, 3);
+  store(cache, cache.size() - 1, NAN);
+  const Case indexer{
+      ops::ChooseKeys{cases.pick(std::array{1, 4, 32}), cases.pick(std::array{1, 3, 17})},
+      {cases.uniform(DType::f32, {rows, cases.pick(std::array{1, 3}) * d}, -3, 3),
+       cases.uniform(DType::f32, {rows, d}, -3, 3), cache, in[kAt.positions], in[kAt.sequences],
+       in[kAt.page_table]}};
+  cases.add(indexer);
+  std::vector<Tensor> own = indexer.inputs;
+  own[ops::ChooseKeys::at.cache] = cases.normal(DType::f32, cache.shape());
+  in.resize(ops::PagedAttention::inputs.size());
+  in[kAt.chosen] = cases.compute(indexer.op, own)[0];
+  cases.add(attention);
+}
+
 void add_rope_cases(Cases& cases) {
   for (const std::int64_t tokens : {0, 1, 5, 130}) {
     for (const std::int64_t half : {1, 5, 32}) {
@@ -177,6 +200,9 @@ void add_attention_cases(Cases& cases) {
     Case capped = paged_case(cases, DType::f32, cache_dtype, {250, 13, 3, 1, 32, 100});
     std::get<ops::PagedAttention>(capped.op).cap = 0.7F;
     cases.add(capped);
+    for (const AttentionShape& shape :
+         {AttentionShape{0, 37, 2, 1, 8, 0}, {700, 2, 8, 2, 16, 0}, {250, 131, 3, 1, 5, 0}})
+      add_sparse_cases(cases, paged_case(cases, DType::f32, cache_dtype, shape));
   }
 }
 

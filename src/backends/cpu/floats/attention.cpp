@@ -73,8 +73,9 @@ class AttentionKernel final : public Kernel {
   void run(const KernelArgs& args) const override {
     const auto in = ops::named_inputs<Op>(args.inputs);
     const std::span scratch(reinterpret_cast<float*>(args.scratch), scratch_floats_);
-    const Operands operands{
+    Operands operands{
         op_, in.q, in.k, in.v, in.key_cache, in.value_cache, in.sinks, args.outputs[0], scratch};
+    if (in.chosen.defined()) operands.chosen = &in.chosen;
     const auto each_sequence = [&](FunctionRef<void(const Rows&)> visit) {
       Op::for_each_sequence(in, visit);
     };

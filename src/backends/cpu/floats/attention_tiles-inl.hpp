@@ -12,6 +12,7 @@
 #endif
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "anybit/core/atomics.hpp"
@@ -42,6 +43,8 @@ struct Operands {
   bool causal = true;
   /// As in `SelfAttention`, or null.
   const Tensor* by_distance = nullptr;
+  /// As in `PagedAttention`, or null.
+  const Tensor* chosen = nullptr;
 };
 
 /// The rows of one sequence, on a cache of T. The queries of a kv head are numbered token by token.
@@ -191,12 +194,53 @@ class Call {
     }
   }
 
+  /// A query's words of `chosen`, from the stretch's first page on.
+  const std::int32_t* chosen_by(std::int64_t query, std::int64_t base) const {
+    const std::int64_t row = rows_.first + query / sharing_;
+    return in_.chosen->template data<std::int32_t>() + row * in_.chosen->shape()[1] +
+           base / kPageTokens;
+  }
+
+  /// A bit for each page of the stretch, of which a query has chosen a place.
+  unsigned pages_chosen(const Block& tile, std::int64_t base, const Range* visible) const {
+    unsigned pages = 0;
+    for (std::int64_t r = 0; r < tile.rows; ++r) {
+      for (std::int64_t page = 0; page * kPageTokens < visible[r].end; ++page)
+        pages |= chosen_by(tile.first + r, base)[page] != 0 ? 1U << page : 0;
+    }
+    return pages;
+  }
+
+  /// Makes the scores that are not chosen minus infinity. If none is, it makes them weights of 0,
+  /// and gives false.
+  HWY_NOINLINE static bool keep_chosen(const std::int32_t* words, Range visible, float* scores) {
+    bool has_any = false;
+    for (std::int64_t i = visible.begin; i < visible.end; ++i) {
+      const bool is_chosen = (words[i / kPageTokens] >> i % kPageTokens & 1) != 0;
+      scores[i] = is_chosen ? scores[i] : -HUGE_VALF;
+      has_any |= is_chosen;
+    }
+    if (!has_any) std::fill(scores + visible.begin, scores + visible.end, 0.0F);
+    return has_any;
+  }
+
+  /// Each longest part of `range` that lies in `pages`.
+  static void for_each_part(Range range, unsigned pages, const auto& visit) {
+    for (std::int64_t i = range.begin; i < range.end;) {
+      const unsigned ahead = pages >> i / kPageTokens;
+      const std::int64_t count = (ahead & 1) != 0 ? std::countr_one(ahead) : 1;
+      const std::int64_t next = std::min(range.end, (i / kPageTokens + count) * kPageTokens);
+      if ((ahead & 1) != 0) visit(Range{i, next});
+      i = next;
+    }
+  }
+
   /// The scores of whole pages, or pairs of pages if a page is one strip, that cover `range`.
   void score(const Block& tile, const float* queries, std::int64_t base, Range range,
              float* scores) const {
     constexpr std::int64_t kStep = kStrips * kStrip;
     static_assert(kStrips == 1 || kStrip == kPageTokens);
-    for (std::int64_t i = range.begin & -std::max(kStep, kPageTokens);
+    for (std::int64_t i = range.begin & -kPageTokens;
          i < ceil_div(range.end, kPageTokens) * kPageTokens; i += kStep) {
       const std::int64_t second = kStrips > 1 && i + kStrip < range.end ? kStrip : 0;
       const T* keys = key_at(tile.kv_head, base + i);
@@ -301,11 +345,17 @@ class Call {
 
     HWY_ALIGN float scores[kBlockRows * kStretch];
     if (any.empty()) return;
-    score(tile, queries, base, any, scores);
+    // A page that no query has chosen would add only zeros.
+    const unsigned pages = in_.chosen != nullptr ? pages_chosen(tile, base, visible) : ~0U;
+    if (pages == 0) return;
+    for_each_part(any, pages, [&](Range part) { score(tile, queries, base, part, scores); });
     for (std::int64_t r = 0; r < tile.rows; ++r) {
       if (visible[r].empty()) continue;
       if (in_.op.cap != 0 || in_.by_distance != nullptr)
         adjust(tile.kv_head, tile.first + r, base, visible[r], scores + r * kStretch);
+      if (in_.chosen != nullptr &&
+          !keep_chosen(chosen_by(tile.first + r, base), visible[r], scores + r * kStretch))
+        continue;
       weigh(scores + r * kStretch, visible[r], partials + r * partial_size() + value_size_);
     }
     if constexpr (kInBytes) {
@@ -318,14 +368,17 @@ class Call {
     }
     // What all rows see is done together, and the rest row by row, in order of position. A value
     // that a row must not see is never multiplied, not even by zero: it might be a NaN.
-    const auto alone = [&](std::int64_t r, Range range) {
-      add_values(tile.kv_head, base, range, scores + r * kStretch, 1,
-                 partials + r * partial_size());
+    const auto add = [&](std::int64_t r, std::int64_t rows, Range range) {
+      for_each_part(range, pages, [&](Range part) {
+        add_values(tile.kv_head, base, part, scores + r * kStretch, rows,
+                   partials + r * partial_size());
+      });
     };
+    const auto alone = [&](std::int64_t r, Range range) { add(r, 1, range); };
     for (std::int64_t r = 0; r < tile.rows; ++r)
       alone(r, all.empty() ? visible[r] : Range{visible[r].begin, all.begin});
     if (all.empty()) return;
-    add_values(tile.kv_head, base, all, scores, tile.rows, partials);
+    add(0, tile.rows, all);
     for (std::int64_t r = 0; r < tile.rows; ++r) alone(r, {all.end, visible[r].end});
   }
 

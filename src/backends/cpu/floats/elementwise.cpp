@@ -45,6 +45,10 @@ void logistic(const ops::Sigmoid& /*op*/, In<ops::Sigmoid> in, const Tensor& out
   map(out, [](Floats x) HWY_ATTR { return sigmoid(x); }, in.x);
 }
 
+void signed_root(const ops::SignedRoot& /*op*/, In<ops::SignedRoot> in, const Tensor& out) {
+  map(out, [](Floats x) HWY_ATTR { return hn::CopySign(hn::Sqrt(hn::Abs(x)), x); }, in.x);
+}
+
 void soft_cap(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out) {
   map(out, [&](Floats x) HWY_ATTR { return soft_capped(x, op.cap); }, in.x);
 }
@@ -152,6 +156,7 @@ void add_elementwise(KernelTable& table) {
   table.add(silu);
   table.add(gelu);
   table.add(logistic);
+  table.add(signed_root);
   table.add(soft_cap);
   table.add(clamped_swiglu);
   table.add(add);

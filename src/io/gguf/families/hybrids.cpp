@@ -99,6 +99,39 @@ void configure_qwen35_moe(GgufConfig& c) {
                   [](GgufPlace& place) { place.shape = {1, place.shape.size()}; });
 }
 
+void configure_qwen4(GgufConfig& c) {
+  configure_qwen35_moe(c);
+  const std::int64_t streams = c.size("hyper_connection.count");
+  c.set("hc_count", streams).set("hc_lowrank", c.size("hyper_connection.low_rank"));
+  c.set("output_gate_type", R"("sigmoid")")
+      .set("indexer_compress_ratio", c.size("attention.compress_ratios"));
+  c.set("indexer_n_heads", c.size("attention.indexer.head_count"))
+      .set("indexer_budget", c.size("attention.indexer.top_k"));
+  c.set("indexer_head_dim", c.size("attention.indexer.key_length"));
+  c.split("hc_attn_down_inject.weight", "attn_hyper_connection.input_mix_weight_down.weight",
+          "attn_hyper_connection.block_inject_weight.weight", streams);
+  c.split("hc_ffn_down_inject.weight", "mlp_hyper_connection.input_mix_weight_down.weight",
+          "mlp_hyper_connection.block_inject_weight.weight", streams);
+
+  const std::vector<Json> layers = c.key("ple.layers").items();
+  if (layers.empty()) return;
+  if (layers.size() > 1) c.key("ple.layers").reject("one layer");
+  const std::int64_t layer = layers[0].integer(0, c.layers() - 1);
+  if (auto table = c.tensors().extract("per_layer_token_embd.weight"))
+    c.tensors()[concat("model.layers.", layer, ".ple.ple_embedding.ngram_embedding.weight")] =
+        table.mapped();
+  const std::int64_t heads = (c.size("ple.ngram_size") - 1) * c.size("ple.heads_per_ngram");
+  c.set("ple_layer_ids", "[", layer + 1, "]")
+      .set("ple_embed_dim", heads * c.size("embedding_length_per_layer_input"));
+  c.set("ngram_size", c.size("ple.ngram_size"))
+      .set("heads_per_ngram", c.size("ple.heads_per_ngram"));
+  c.set("ple_conv_kernel_size", c.size("ple.conv_kernel"))
+      .copy("ngram_end_token", c.key("ple.eos_token_id"));
+  c.copy("layer_multipliers", c.key("ple.layer_multipliers"))
+      .copy("ngram_heads_offsets", c.key("ple.head_offsets"));
+  c.copy("ngram_heads_vocab_sizes", c.key("ple.head_vocab_sizes"));
+}
+
 void configure_lfm2(GgufConfig& c) {
   read_lfm(c, c.read_sliding_layers(0));
   c.set("block_auto_adjust_ff_dim", false);

@@ -21,6 +21,7 @@ void configure_deepseek(GgufConfig& c);
 void configure_glm4_moe(GgufConfig& c);
 void configure_qwen35(GgufConfig& c);
 void configure_qwen35_moe(GgufConfig& c);
+void configure_qwen4(GgufConfig& c);
 void configure_lfm2(GgufConfig& c);
 void configure_lfm2_moe(GgufConfig& c);
 void configure_lfm3(GgufConfig& c);
