@@ -1,6 +1,9 @@
 """Hybrids and mixtures of experts: GGUF files of real layer shapes, with random weights."""
 
+import shlex
+import subprocess
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -24,8 +27,8 @@ def _write(path: Path, architecture: str, layout: Layout, donor: Path) -> None:
     writer.add_vocab_size(tensors["token_embd.weight"][0])
     writer.add_tokenizer_model("none")
     for key, value in keys.items():
-        add = writer.add_array if isinstance(value, list) else writer.add_uint32
-        add(f"{architecture}.{key}", value)
+        adders = {list: writer.add_array, float: writer.add_float32, int: writer.add_uint32}
+        adders[type(value)](f"{architecture}.{key}", value)
     random = np.random.default_rng(0)
     for name, shape in tensors.items():
         if len(shape) == 1 or 1 in shape:
@@ -55,6 +58,18 @@ def _write(path: Path, architecture: str, layout: Layout, donor: Path) -> None:
     writer.close()
 
 
+def _with_peers_for(path: Path, settings: Settings) -> Settings:
+    """Without those that lack its architecture."""
+
+    def knows(command: str) -> bool:
+        options = ["-m", str(path), "-v", "-p", "1", "-n", "0", "-r", "1"]
+        ran = subprocess.run([*shlex.split(command), *options], capture_output=True, check=False)
+        return b"unknown model architecture" not in ran.stdout + ran.stderr
+
+    peers = {name: command for name, command in settings.llama_benches.items() if knows(command)}
+    return replace(settings, llama_benches=peers)
+
+
 def comparisons(settings: Settings) -> Iterator[Comparison]:
     donors = models.seeded_files(shapes.LLAMA_1B, [*settings.types] or ["Q4_0", "Q4_K_M"])
     for name, (architecture, layout, target) in FAMILIES.items():
@@ -63,6 +78,7 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
             if not path.exists():
                 _write(path.with_suffix(".tmp"), architecture, layout(), donor)
                 path.with_suffix(".tmp").rename(path)
-            yield from models.beside_peers(settings, path, (256, 32), target, path.stem)
+            own = _with_peers_for(path, settings)
+            yield from models.beside_peers(own, path, (256, 32), target, path.stem)
             if architecture == "qwen3moe" and not settings.short:
-                yield from models.beside_peers(settings, path, (2048, 0), 2.2, path.stem)
+                yield from models.beside_peers(own, path, (2048, 0), 2.2, path.stem)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-Keys = dict[str, int | list[int]]
+Keys = dict[str, float | list[int]]
 Tensors = dict[str, tuple[int, ...]]
 Layout = tuple[Keys, Tensors]
 
@@ -139,6 +139,7 @@ def _glm() -> Layout:
         "leading_dense_block_count": 1,
         "expert_shared_count": 1,
         "expert_gating_func": 2,
+        "expert_weights_scale": 1.8,
     }
     attention = _norms(width, "attn", "ffn") | _norms(768, "attn_q_a") | _norms(512, "attn_kv_a")
     attention |= {

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import adapter
 import anybit
+import drafting
 import embeddings
 import families
 import formats
@@ -32,6 +33,7 @@ SUITES = {
     "threads": models.thread_comparisons,
     "rows": models.row_comparisons,
     "serving": serving.comparisons,
+    "drafting": drafting.comparisons,
     "families": families.comparisons,
     "embeddings": embeddings.comparisons,
     "own": models.own_comparisons,

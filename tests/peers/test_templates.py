@@ -17,11 +17,11 @@ FOLDER = ROOT / "build/llama-cpp-source/models/templates"
 #: Of the architectures that anybit runs, and of the families whose syntax it knows beforehand.
 SUPPORTED = re.compile(
     "Qwen(?!3-ASR)|meta-llama|[Mm]istral|gemma-[24]-|gpt-oss|SmolLM3|Phi|deepseek|GLM|Hermes|Bielik"
-    "|MiMo|Reka|Apriel|functionary|firefunction|MiniCPM|llm-jp"
+    "|MiMo|Reka|Apriel|functionary|firefunction|MiniCPM|llm-jp|LFM|Nemotron|granite-4|muse-glimmer"
 )
 NAMES = sorted(file.stem for file in FOLDER.glob("*.jinja") if SUPPORTED.search(file.stem))
 #: These write no calls, or only in a syntax that anybit does not read. It teaches them Hermes'.
-TAUGHT = re.compile("SmolLM3|gemma-2|Phi-3.5|functionary-medium-v3.2|MiniCPM")
+TAUGHT = re.compile("SmolLM3|gemma-2|Phi-3.5|functionary-medium-v3.2|MiniCPM|LFM2")
 TEXT = {"type": "string"}
 ARGUMENTS = {
     "code": 'if a < b:\n    print("é😀 \\n", {1: [2]})',
@@ -102,9 +102,10 @@ def test_800_calls(tokenizer):
 
 #: A template of each family, with the kind of state that its models have.
 FAMILIES = {
-    **dict.fromkeys(["Qwen3.5-4B"], "hybrid"),
+    **dict.fromkeys(["Qwen3.5-4B", "LFM3", "ibm-granite-granite-4.0"], "hybrid"),
+    **dict.fromkeys(["NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"], "hybrid"),
     **dict.fromkeys(["google-gemma-4-31B-it", "google-gemma-2-2b-it"], "windowed"),
-    **dict.fromkeys(["openai-gpt-oss-120b"], "windowed"),
+    **dict.fromkeys(["openai-gpt-oss-120b", "muse-glimmer"], "windowed"),
     **dict.fromkeys(["Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "Qwen3-Coder"], "llama"),
     **dict.fromkeys(["meta-llama-Llama-3.1-8B-Instruct", "HuggingFaceTB-SmolLM3-3B"], "llama"),
     **dict.fromkeys([name for name in NAMES if "istral" in name], "llama"),

@@ -5,7 +5,7 @@ import json
 
 from anybit.text.dialect.parts import settled
 from anybit.text.dialect.reader import Reader
-from anybit.text.dialect.reasoning import TAGS
+from anybit.text.dialect.reasoning import HARMONY, TAGS, TO_SELF
 from anybit.text.dialect.tools import Tool, Tools
 
 CITY = {
@@ -34,6 +34,12 @@ TWO_CALLS = {
         '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"CITY"}',
         "<|end|><|start|>assistant",
     ),
+    "Muse Glimmer": _two(
+        ' to=weather<|message|><atem:function_calls>\n<atem:invoke name="weather">\n'
+        '<atem:parameter name="city">CITY</atem:parameter>\n</atem:invoke>\n</atem:function_calls>',
+        "<|eom|><|start|>assistant",
+    ),
+    "Nemotron Nano 2": _two(_OBJECT, ", ", "<TOOLCALL>[", "]</TOOLCALL>"),
     "Gemma 4": _two('<|tool_call>call:weather{city:<|"|>CITY<|"|>}<tool_call|>'),
     "Qwen3-Coder and Qwen3.5": _two(
         "<tool_call>\n<function=weather>\n<parameter=city>\nCITY\n</parameter>\n</function>\n"
@@ -63,6 +69,10 @@ TWO_CALLS = {
     "Functionary 3.1": _two('<function=weather>{"city": "CITY"}</function>'),
     "Llama 3": _two(_OBJECT.replace("arguments", "parameters"), "; "),
 }
+
+
+def thinking_of(family):
+    return {"gpt-oss": HARMONY, "Muse Glimmer": TO_SELF}.get(family, TAGS)
 
 
 def read(pieces, syntax, tools=WEATHER, thinking=TAGS, **state):

@@ -10,8 +10,7 @@ import pydantic
 import pytest
 
 import anybit
-from answers import TWO_CALLS, WEATHER, read
-from anybit.text.dialect import reasoning
+from answers import TWO_CALLS, WEATHER, read, thinking_of
 from anybit.text.dialect.grammar import compile_calls
 from anybit.text.dialect.syntaxes import SYNTAXES, markers_of
 from anybit.text.dialect.tools import Tool, Tools
@@ -49,7 +48,7 @@ VALID = {
 class Grammar:
     def __init__(self, family, tools, *, special=True):
         self.syntax, self.tools = SYNTAXES[family], tools
-        self.thinking = reasoning.HARMONY if family == "gpt-oss" else reasoning.TAGS
+        self.thinking = thinking_of(family)
         self.tokenizer = byte_tokenizer()
         markers = [one for one in markers_of(self.syntax) if special and "DSML" not in one]
         self.tokenizer.add_special_tokens(["<end>", *markers])

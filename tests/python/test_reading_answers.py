@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from answers import OSLO, TWO_CALLS, WEATHER, read, read_at_every_cut
+from answers import OSLO, TWO_CALLS, WEATHER, read, read_at_every_cut, thinking_of
 from anybit.text.dialect import reasoning
 from anybit.text.dialect.reader import Reader
 from anybit.text.dialect.syntaxes import HERMES, SYNTAXES
@@ -15,10 +15,6 @@ from anybit.text.dialect.tools import Tool, Tools
 XML, MISTRAL = SYNTAXES["Qwen3-Coder and Qwen3.5"], SYNTAXES["Mistral"]
 IN_OSLO, IN_ROME = ("weather", {"city": "Oslo"}), ("weather", {"city": "Rome"})
 ONE = f'<tool_call>{{"name": "weather", "arguments": {OSLO}}}</tool_call>'
-
-
-def thinking_of(family):
-    return reasoning.HARMONY if family == "gpt-oss" else reasoning.TAGS
 
 
 @pytest.mark.parametrize("family", SYNTAXES)
@@ -42,7 +38,8 @@ def test_a_long_argument_comes_while_it_is_written(family):
     tools = Tools([Tool("weather", "", {"properties": {"city": {"type": ["string", "null"]}}})])
     begun = TWO_CALLS[family].partition("Oslo")[0] + "a long text " * 9
     parts = Reader(thinking_of(family), SYNTAXES[family], tools).add(begun)
-    assert [(part.name, part.text.count("long")) for part in parts] == [("weather", 9)]
+    found = [(part.name, part.text.count("long")) for part in parts if part.kind != "markup"]
+    assert found == [("weather", 9)]
 
 
 @pytest.mark.parametrize(
@@ -114,6 +111,12 @@ def test_reasoning_between_special_tokens():
     text = f"{before} to=functions.weather<|channel|>commentary json<|message|>{OSLO}"
     found = read_at_every_cut(text, SYNTAXES["gpt-oss"], thinking=reasoning.HARMONY)
     assert found == [("text", "Wait."), IN_OSLO]
+
+
+def test_an_address_counts_only_where_a_message_begins():
+    text = " to=self<|message|>Send to=me.<|eom|><|start|>assistant to=user<|message|>Set to=self."
+    found = read_at_every_cut(text, None, thinking=reasoning.TO_SELF)
+    assert found == [("reasoning", "Send to=me."), ("text", "Set to=self.")]
 
 
 TEXT, LIST = {"type": "string"}, {"type": "array"}

@@ -75,8 +75,12 @@ class Reader:
         follows_markup = self.is_reasoning
         if not thinking.is_special and (yield from scanner.literal(thinking.opening)):
             self.is_reasoning = follows_markup = True
-        has_answered = False
+        has_answered, marker = False, "" if self.is_reasoning else thinking.between
         while True:
+            may_be_addressed = thinking.is_addressed and marker == thinking.between
+            if may_be_addressed and (yield from scanner.literal(thinking.start)):
+                yield from self._header()
+                follows_markup = True
             if follows_markup:
                 yield from scanner.blanks()
                 self._give("markup", "")
@@ -88,7 +92,8 @@ class Reader:
             if is_open and self._has_preamble and (yield from self._begins_prose()):
                 self.is_reasoning = self.had_preamble = True
             markers = [thinking.end] * self.is_reasoning
-            markers += [thinking.start, thinking.end, thinking.between] * thinking.is_special
+            markers += [thinking.start] * (thinking.is_special and not thinking.is_addressed)
+            markers += [thinking.end, thinking.between] * thinking.is_special
             markers += (f.opening for f in self._forms if not f.opening.startswith(thinking.start))
             given = self._given
             marker = yield from scanner.until([*filter(None, markers)], self._give_words, trim=True)
@@ -122,14 +127,19 @@ class Reader:
         scanner.at += len(marker)
         self.is_reasoning = False
         if marker == thinking.start and thinking.header_end:
-            header = scanner.at
-            yield from scanner.until([thinking.header_end], len)
-            self.is_reasoning = self.text.startswith(thinking.title.partition("<")[0], header)
-            yield from scanner.literal(thinking.header_end)
+            yield from self._header()
         elif marker == thinking.start:
             yield from scanner.literal(thinking.title)
             self.is_reasoning = True
         return True
+
+    def _header(self) -> Step[None]:
+        """The rest of a message's, which says whether that is reasoning."""
+        scanner, thinking, start = self._scanner, self._thinking, self._scanner.at
+        yield from scanner.until([thinking.header_end], len)
+        yield from scanner.literal(thinking.header_end)
+        title = thinking.title if thinking.is_addressed else thinking.title.partition("<")[0]
+        self.is_reasoning = self.text.startswith(title, start)
 
     def _last_calls(self, forms: list[Syntax]) -> Step[bool]:
         """Within the reasoning, calls count only if they end the text. Else they were drafts."""

@@ -1,7 +1,7 @@
 """How each family of models sets its reasoning apart from its answer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,11 @@ class Thinking:
     def opening(self) -> str:
         return self.start + self.title
 
+    @property
+    def is_addressed(self) -> bool:
+        """Whether `start` is ordinary text, which counts only at the beginning of a message."""
+        return self.start.startswith(" ")
+
 
 TAGS = Thinking("<think>", "", "</think>", is_special=False, before_end="\n")
 GEMMA = Thinking("<|channel>", "thought", "<channel|>")
@@ -37,11 +42,17 @@ HARMONY = Thinking(
     header_end="<|message|>",
     answer="<|channel|>final<|message|>",
 )
+#: Muse Glimmer's.
+TO_SELF = replace(
+    HARMONY, start=" to=", title="self<|message|>", end="<|eom|>", answer=" to=user<|message|>"
+)
 
 
 def find_thinking(is_token: Callable[[str], bool]) -> Thinking:
-    return next((one for one in (HARMONY, GEMMA, MISTRAL) if is_token(one.start)), TAGS)
+    usual = TO_SELF if is_token(TO_SELF.end) and is_token(TO_SELF.header_end) else TAGS
+    return next((one for one in (HARMONY, GEMMA, MISTRAL) if is_token(one.start)), usual)
 
 
 def may_reason(template: str) -> bool:
-    return any(one.start in template for one in (HARMONY, GEMMA, MISTRAL, TAGS))
+    signs = (TO_SELF.opening, *(one.start for one in (HARMONY, GEMMA, MISTRAL, TAGS)))
+    return any(sign in template for sign in signs)

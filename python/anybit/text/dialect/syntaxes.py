@@ -174,6 +174,14 @@ SYNTAXES = {
     ),
     "FireFunction": _FUNCTOOLS,
     "Apriel": _in_json("<tool_calls>", "<tool_calls>[", "]</tool_calls>"),
+    "Nemotron Nano 2": _in_json("<TOOLCALL>", "<TOOLCALL>[", "]</TOOLCALL>"),
+    "Muse Glimmer": Syntax(
+        "<atem:function_calls>",
+        '( to=$NAME<|message|>)<atem:function_calls>\n<atem:invoke name="$NAME">\n$ARGUMENTS'
+        "</atem:invoke>\n</atem:function_calls>",
+        between="<|eom|><|start|>assistant",
+        argument='<atem:parameter name="$KEY">$VALUE</atem:parameter>\n',
+    ),
     "Functionary 3.1": Syntax("<function=", "<function=$NAME>$ARGUMENTS</function>"),
     "Llama 3": replace(
         _BARE, call=_OBJECT.replace("arguments", "parameters"), sign='"parameters": ', also=(_BARE,)
