@@ -94,7 +94,12 @@ void BatchRunner::add(const Piece& piece, Counts& counts) {
   const auto first_position = static_cast<std::size_t>(pool_.info.first_position);
   fill(Input::tokens, row, count, [&](std::size_t i) { return piece.tokens[i]; });
   fill(Input::places, row, count, [&](std::size_t i) { return start + i; });
-  fill(Input::positions, row, count, [&](std::size_t i) { return first_position + start + i; });
+  // RoBERTa's positions begin after its token for padding, which is its own position wherever it
+  // stands.
+  std::size_t position = first_position + start;
+  fill(Input::positions, row, count, [&](std::size_t i) {
+    return std::cmp_equal(piece.tokens[i] + 1, first_position) ? first_position - 1 : position++;
+  });
   fill(Input::positions, row, piece.positions.size(),
        [&](std::size_t i) { return piece.positions[i]; });
   fill(Input::sequences, row, count, [own = sequence](std::size_t /*i*/) { return own; });

@@ -29,6 +29,17 @@ ir::ValueId add_lora(ir::Graph& graph, ir::ValueId y, ir::ValueId narrow, const 
   return graph.add(ops::Add{}, {y, add_linear(graph, narrow, b, bias)});
 }
 
+ir::ValueId with_lora_merged(ir::Graph& graph, ir::ValueId weight, const io::Lora& lora,
+                             const std::string& module) {
+  if (lora.magnitude.defined() || lora.bias.defined())
+    throw Unsupported("the adapter has a DoRA or a bias for " + module +
+                      ", which takes only plain LoRA");
+  const ir::ValueId a = graph.add(ops::Cast{DType::f32}, {graph.constant(lora.a)});
+  const ir::ValueId change =
+      graph.add(ops::Matmul{}, {graph.constant(scaled(lora.b, lora.scale)), a});
+  return graph.add(ops::Add{}, {graph.add(ops::Cast{DType::f32}, {weight}), change});
+}
+
 Tensor dora_factors(const Registry& registry, const Tensor& weight, const io::Lora& lora) {
   const Tensor change =
       registry.run(ops::Matmul{}, std::array{scaled(lora.b, lora.scale), scaled(lora.a, 1)})[0];

@@ -12,6 +12,11 @@ ir::ValueId add_linear(ir::Graph& graph, ir::ValueId x, ir::ValueId weight, ir::
 /// y + scale · (b · narrow + bias), where `narrow` is a · x.
 ir::ValueId add_lora(ir::Graph& graph, ir::ValueId y, ir::ValueId narrow, const io::Lora& lora);
 
+/// weight + scale · b · a, in f32. Throws Unsupported, with the module's name, for a DoRA or a
+/// bias.
+ir::ValueId with_lora_merged(ir::Graph& graph, ir::ValueId weight, const io::Lora& lora,
+                             const std::string& module);
+
 /// What DoRA multiplies each output by: its magnitude over the length of its row of
 /// weight + scale · b · a. `weight` is f32[outputs, inputs].
 Tensor dora_factors(const Registry& registry, const Tensor& weight, const io::Lora& lora);

@@ -2,6 +2,7 @@
 
 #include "anybit/backends/platform.hpp"
 #include "core/text.hpp"
+#include "llm/lora.hpp"
 #include "llm/quantization.hpp"
 
 namespace anybit::llm {
@@ -205,15 +206,18 @@ Matrix Matrices::of_heads(const HeadMatrices& layer) {
     return of_stack({0, layer.heads, *ready}, layer.stacked_name);
 
   const Shape whole{layer.heads * rows, inputs};
-  std::optional<Matrix> stored = as_stored(layer.name, whole);
-  ValueId floats;
-  if (stored) {
-    stored->product.precision = Precision::exact;
+  std::optional<Matrix> rounded = as_stored(layer.name, whole);
+  ValueId floats = rounded ? ValueId{} : plain_weights(layer.name, whole, Role::linear);
+  // Adapters are trained on bitsandbytes' weights, whose blocks go through the whole layer.
+  if (!rounded && (quantization_ == Quantization::nf4 || quantization_ == Quantization::fp4))
+    rounded = quantize(floats, whole);
+  if (rounded) {
+    rounded->product.precision = Precision::exact;
     floats = decoded_rows(
-        *stored, graph_.constant(indices({whole[0]}, [](std::int64_t row) { return row; })));
-  } else {
-    floats = plain_weights(layer.name, whole, Role::plain);
+        *rounded, graph_.constant(indices({whole[0]}, [](std::int64_t row) { return row; })));
   }
+  const std::optional<io::Lora> lora = weights_.lora(layer.name, whole);
+  if (lora) floats = with_lora_merged(graph_, floats, *lora, layer.name);
   const auto row_of = [&](std::int64_t i) {
     const auto [head, row] = layer.transposed ? std::pair(i % layer.heads, i / layer.heads)
                                               : std::pair(i / layer.count, i % layer.count);
@@ -224,8 +228,10 @@ Matrix Matrices::of_heads(const HeadMatrices& layer) {
                       {floats, graph_.constant(indices(picked, row_of))});
   if (layer.transposed)
     floats = graph_.add(ops::Transpose{}, {graph_.add(ops::Reshape{{shape[0]}}, {floats})});
-  return quantization_ == Quantization::none ? plain_matrix(floats, shape)
-                                             : quantize(floats, shape);
+  if (!rounded && !lora && quantization_ != Quantization::none) return quantize(floats, shape);
+  if (rounded && info_.precision != Precision::exact)
+    floats = graph_.add(ops::Cast{DType::f16}, {floats});
+  return plain_matrix(floats, shape);
 }
 
 ValueId Matrices::multiply_experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer) {

@@ -6,11 +6,13 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 import anybit
 from checkpoints import byte_tokenizer, edit_json
 from families import (
+    DEEPSEEK,
     FAMILIES,
     GEMMA3,
     GEMMA4,
@@ -21,12 +23,13 @@ from families import (
     PHI3_LONG,
     QWEN3_5,
     QWEN3_MOE,
+    QWEN4_MOE,
     VARIANTS,
     save_multimodal,
 )
 from gguf_files import write_gguf
 from oracle import load_oracle, oracle_logits, relative_error
-from seeded import LLAMA, TOKENS, logits, save_seeded
+from seeded import LLAMA, TOKENS, logits, save_seeded, train
 from stored import check_adapter
 
 ALL = FAMILIES | OTHER_FAMILIES | VARIANTS
@@ -90,7 +93,8 @@ def test_the_same_bits_alone_batched_cached_and_resumed(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["phi3", "smollm3", "gemma3", "gemma4", "qwen3.5", "gemma2", "lfm3", "nemotron-h"]
+    "name",
+    ["phi3", "smollm3", "gemma3", "gemma4", "qwen3.5", "gemma2", "lfm3", "nemotron-h", "qwen4"],
 )
 def test_nf4_is_that_of_bitsandbytes_and_can_be_stored(tmp_path, name):
     base = save_seeded(tmp_path / "base", ALL[name])
@@ -106,6 +110,18 @@ def test_adapters_run(tmp_path, name):
     base = save_seeded(tmp_path / "base", FAMILIES[name])
     path = write_gguf(base, tmp_path / "model.gguf", vocabulary=VOCABULARY)
     check_adapter(path, base, tmp_path / "adapter", target_modules="all-linear")
+
+
+@pytest.mark.filterwarnings("ignore:target_parameters")
+@pytest.mark.parametrize("quant", ["none", "nf4"])
+def test_latent_attention_takes_an_adapter_on_every_layer(tmp_path, quant):
+    base = save_seeded(tmp_path / "base", DEEPSEEK | {"first_k_dense_replace": 3})
+    adapter = train(base, tmp_path / "adapter", quant, target_modules="all-linear")
+    expected = oracle_logits(PeftModel.from_pretrained(load_oracle(base, quant), adapter), TOKENS)
+    assert relative_error(logits(base, quant, adapter=adapter), expected) < 1e-4
+    if quant == "nf4":
+        anybit.quantize(base, tmp_path / "stored")
+        assert np.array_equal(logits(tmp_path / "stored"), logits(base, "nf4"))
 
 
 @pytest.mark.parametrize("container", ["safetensors", "gguf"])
@@ -135,6 +151,21 @@ def rewrite_config(folder, change):
     config = json.loads((folder / "config.json").read_text())
     change(config)
     (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_the_table_of_ngrams_may_have_fewer_bits(tmp_path, dtype):
+    path = save_seeded(tmp_path, QWEN4_MOE) / "model.safetensors"
+    tensors, scale = load_file(path), 0.5 if dtype == torch.float8_e4m3fn else 1
+    shards = {name: (x / scale).to(dtype) for name, x in tensors.items() if ".shard_" in name}
+    assert len(shards) == 4
+    save_file(tensors | {name: x.float() * scale for name, x in shards.items()}, path)
+    wanted = logits(tmp_path)
+    if scale != 1:
+        shards[min(shards).replace("shard_0.weight", "weight_scale")] = torch.tensor(scale)
+    path.unlink()
+    save_file(tensors | shards, path)
+    assert np.array_equal(logits(tmp_path), wanted)
 
 
 def test_gemma3_config_of_transformers_4(tmp_path):

@@ -11,7 +11,8 @@ constexpr Names kLfm3Names{.last_norm = "embedding_norm",
                            .gate = "w1",
                            .up = "w3",
                            .down = "w2",
-                           .eps_key = "norm_eps"};
+                           .eps_key = "norm_eps",
+                           .activation_key = ""};
 
 void set_lfm_defaults(Config& config, std::string_view own) {
   config.set_defaults(

@@ -163,7 +163,8 @@ void build_granite_hybrid(ModelBuilder& b) {
     config["mamba_n_groups"].reject(concat("a divisor of the ", heads, " heads"));
 
   const auto mixer = [&](ValueId h, std::int64_t layer) {
-    const io::Json type = d.item_of("layer_types", layer);
+    const io::Json type =
+        d.item_of(config["layer_types"] ? "layer_types" : "layers_block_type", layer);
     if (type)
       type.refuse_unless_one_of({"mamba", "linear_attention", "attention", "full_attention"});
     const bool attends = type && (equal_ignoring_case(type.string(), "attention") ||

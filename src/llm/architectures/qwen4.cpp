@@ -33,9 +33,9 @@ class Indexer {
     // GGUF has the two parts apart.
     const ValueId both = d_.b.weights().has(name + "k_proj.weight")
                              ? ValueId{}
-                             : d_.router(h, name + "index_qk_proj", width + size_);
-    ValueId q = both ? d_.slice(both, 0, width) : d_.router(h, name + "q_proj", width);
-    ValueId k = both ? d_.slice(both, width, size_) : d_.router(h, name + "k_proj", size_);
+                             : d_.b.linear(h, {name + "index_qk_proj", width + size_});
+    ValueId q = both ? d_.slice(both, 0, width) : d_.b.linear(h, {name + "q_proj", width});
+    ValueId k = both ? d_.slice(both, width, size_) : d_.b.linear(h, {name + "k_proj", size_});
     q = d_.rotated(d_.norm_in_pieces(q, size_, name + "q_layernorm"), own_, size_);
     const float share = 1 / static_cast<float>(op_.run);
     k = d_.rotated(d_.norm(over_run(k, share, share), name + "k_layernorm"), at_start_, size_);
@@ -99,7 +99,7 @@ struct Streams {
                   bool narrows) const {
     const std::string name = concat(d.name_of(layer), module, ".");
     const ValueId normalized = norm(x, name + "hc_norm");
-    const ValueId scores = d.router(normalized, name + "block_inject_weight", count);
+    const ValueId scores = d.b.linear(normalized, {name + "block_inject_weight", count});
     const ValueId factors = d.b.scaled(d.b.add(ops::Sigmoid{}, {d.b.scaled(scores, share)}), 2);
     const ValueId h = block(mix(normalized, name), layer);
     if (!narrows) return d.sum(x, spread(h, factors));
