@@ -25,6 +25,7 @@ void expect_all_pairs_to_turn(const GgufConfig& c) {
 void set_layer_types(GgufConfig& c, const std::string& key,
                      FunctionRef<const char*(std::int64_t)> type_of) {
   std::vector<std::string> types;
+  types.reserve(static_cast<std::size_t>(c.layers()));
   for (std::int64_t i = 0; i < c.layers(); ++i) types.push_back(concat('"', type_of(i), '"'));
   c.set(key, "[", join(types), "]");
 }
