@@ -1,6 +1,6 @@
 #include "llm/ngram_table.hpp"
 
-#include "anybit/backends/builtin.hpp"
+#include "anybit/backends/platform.hpp"
 #include "core/elements.hpp"
 #include "core/text.hpp"
 #include "io/table_rows.hpp"

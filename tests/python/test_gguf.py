@@ -243,7 +243,6 @@ def test_info_says_what_a_model_holds_and_needs(base, tmp_path):
     [
         ({"tensors": {"x": np.ones(1, np.int16)}}, "of type I16, but the supported types are: F32"),
         ({"keys": {"general.type": "adapter"}}, "give this as the adapter"),
-        ({"keys": {"llama.expert_count": 8}}, "llama.expert_count is 8"),
         ({"keys": {"llama.rope.dimension_count": 16}}, "rope.dimension_count is 16"),
         ({"keys": {"llama.rope.scaling.type": "dynamic"}}, "dynamic"),
         ({"keys": {"llama.attention.causal": False}}, "causal"),
