@@ -304,7 +304,7 @@ typedef struct anybit_engine_options {
   size_t memory;
   int64_t prompt_piece;
   const char* cache_folder; /* Of a prefix cache on disk; none by default. */
-  bool no_ngrams;
+  bool no_ngrams;           /* Neither n-grams nor the model's drafting head guess. */
   const anybit_model* draft;
 } anybit_engine_options;
 

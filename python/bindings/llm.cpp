@@ -27,14 +27,18 @@ llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
                                 const std::optional<std::filesystem::path>& adapter,
                                 bool double_quant, nb::handle kv_bits,
                                 const std::map<std::string, std::filesystem::path>& adapters,
-                                bool long_context, nb::handle batch_tokens) {
+                                bool long_context, nb::handle batch_tokens,
+                                const std::optional<std::filesystem::path>& draft_head,
+                                bool own_draft_head) {
   llm::ModelOptions options{
       .adapter = adapter.value_or(""),
       .double_quant = double_quant,
       .note = warn,
       .kv_bits = kv_bits.is_none() ? 0 : expect<int>(kv_bits, "kv_bits", "8 or None"),
       .adapters = adapters,
-      .long_context = long_context};
+      .long_context = long_context,
+      .draft_head = draft_head.value_or(""),
+      .own_draft_head = own_draft_head};
   if (!batch_tokens.is_none())
     options.batch_tokens = expect<std::int64_t>(batch_tokens, "batch_tokens", "a whole number");
   if (!quant.is_none())
@@ -63,6 +67,7 @@ nb::dict describe_model(const std::filesystem::path& path, const llm::ModelOptio
   result["architecture"] = info.architecture;
   result["task"] = to_string(info.task);
   result["layers"] = info.layers;
+  result["draft_head"] = info.draft_head;
   result["has_experts"] = info.has_experts;
   result["vocab_size"] = info.vocab_size;
   result["context_length"] = info.context_length;
@@ -133,6 +138,7 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("cache_key", [](Self self) { return self.info().cache_key.digest.hex(); })
       .def_prop_ro("already_quantized", [](Self self) { return self.info().already_quantized; })
       .def_prop_ro("weights_per_token", [](Self self) { return self.info().weights_per_token; })
+      .def_prop_ro("draft_head", [](Self self) { return self.info().draft_head; })
       .def_prop_ro("task", [](Self self) { return to_string(self.info().task); })
       .def_prop_ro("output_size", [](Self self) { return self.info().output_size; })
       .def("embed", embed, "texts"_a, "seconds"_a, "pooling"_a, "normalize"_a, "skip"_a,
@@ -147,7 +153,8 @@ void bind_model(nb::module_& module) {
   nb::class_<llm::ModelOptions>(module, "ModelOptions", "How a model is to be loaded.")
       .def(nb::new_(&model_options), "quant"_a.none(), "precision"_a.none(), "adapter"_a.none(),
            "double_quant"_a, "kv_bits"_a.none(), "adapters"_a = nb::dict(),
-           "long_context"_a = false, "batch_tokens"_a = nb::none());
+           "long_context"_a = false, "batch_tokens"_a = nb::none(), "draft_head"_a = nb::none(),
+           "own_draft_head"_a = true);
   module.def("load_model", load_model, "folder"_a, "options"_a, "backend"_a.none(),
              "progress"_a.none());
   module.def("describe_model", describe_model, "path"_a, "options"_a);
@@ -155,6 +162,7 @@ void bind_model(nb::module_& module) {
   module.def("has_whole_gguf_header", llm::has_whole_gguf_header, "file"_a);
   module.def("ranges_that_are_checked", llm::ranges_that_are_checked, "file"_a, "is_gguf"_a);
   module.def("check_config", llm::check_config, "folder"_a);
+  module.def("is_draft_head", llm::is_draft_head, "path"_a);
   module.def("check_adapter_config", llm::check_adapter_config, "folder"_a);
   module.def("supported_architectures", llm::supported_architectures);
 }

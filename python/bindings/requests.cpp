@@ -105,7 +105,7 @@ void bind_update(nb::module_& module) {
 }
 
 llm::SpeculationOptions speculation_with(bool ngrams, const ModelHandle* draft) {
-  return {ngrams, draft != nullptr ? draft->model : nullptr};
+  return {.ngrams = ngrams, .draft = draft != nullptr ? draft->model : nullptr, .head = ngrams};
 }
 
 struct GenerationHandle {
@@ -146,12 +146,23 @@ llm::Update next_update(GenerationHandle& self) {
 
 void start_engine(llm::Engine* self, const ModelHandle& model, nb::handle parallel,
                   nb::handle memory, const std::shared_ptr<PrefixCache>& cache, bool ngrams,
-                  const ModelHandle* draft) {
+                  const ModelHandle* draft, nb::handle watch) {
+  llm::SpeculationOptions speculation = speculation_with(ngrams, draft);
+  // For measuring drafters: only a model drafts, and in every step.
+  if (!watch.is_none()) {
+    speculation.ngrams = speculation.back_off = false;
+    speculation.watch = [watch](std::span<const std::int32_t> text, std::size_t drafts,
+                                std::span<const float> logits) {
+      const nb::gil_scoped_acquire held;
+      watch(Tokens(text.begin(), text.end()), drafts,
+            nb::bytes(logits.data(), logits.size_bytes()));
+    };
+  }
   new (self) llm::Engine(model.model,
                          {.parallel = expect<std::int64_t>(parallel, "parallel", "a whole number"),
                           .memory = expect_count(memory, "memory"),
                           .cache = cache,
-                          .speculation = speculation_with(ngrams, draft)});
+                          .speculation = speculation});
 }
 
 nb::dict engine_stats(const llm::Engine& engine) {
@@ -181,7 +192,8 @@ void bind_requests(nb::module_& module) {
       .def_prop_ro("stats", [](const GenerationHandle& self) { return self.generation.stats(); });
   nb::class_<llm::Engine>(module, "Engine")
       .def("__init__", start_engine, "model"_a, "parallel"_a.none(), "memory"_a.none(),
-           "cache"_a.none(), "ngrams"_a, "draft"_a.none())
+           "cache"_a.none(), "ngrams"_a, "draft"_a.none(), "watch"_a = nb::none(),
+           nb::keep_alive<1, 8>())
       .def("submit", [](llm::Engine& self, const llm::Request& one) { return self.submit(one); })
       .def("cancel", &llm::Engine::cancel)
       .def("step", &llm::Engine::step, ReleaseGil())

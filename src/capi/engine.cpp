@@ -57,7 +57,9 @@ int anybit_engine_new(anybit_engine** res, const anybit_model* model,
                       const anybit_engine_options* options) {
   return give(res, [&] {
     const anybit_engine_options given = options != nullptr ? *options : anybit_engine_options{};
-    llm::EngineOptions chosen{.memory = given.memory, .speculation = {!given.no_ngrams}};
+    llm::EngineOptions chosen{
+        .memory = given.memory,
+        .speculation = {.ngrams = !given.no_ngrams, .head = !given.no_ngrams}};
     if (given.parallel != 0) chosen.parallel = given.parallel;
     if (given.prompt_piece != 0) chosen.prompt_piece = given.prompt_piece;
     if (given.draft != nullptr) chosen.speculation.draft = given.draft->model;

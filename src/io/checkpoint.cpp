@@ -71,6 +71,15 @@ void Checkpoint::open_tensors() {
     quantization_ = Json::read(*file);
 }
 
+Checkpoint Checkpoint::with_mtp_layers() const {
+  Checkpoint other = *this;
+  if (!gguf_) return other;
+  other.gguf_ = std::make_shared<const GgufModel>(gguf_->mtp_layers());
+  other.places_.clear();
+  other.open_tensors();
+  return other;
+}
+
 void Checkpoint::read_configs() {
   if (!is_listed(path_ / "config.json")) weights_file();  // That says what the folder holds.
   config_ = Json::read(path_ / "config.json");

@@ -25,6 +25,9 @@ class Checkpoint {
   /// Makes one that is `config_only` whole. It throws as the constructor does.
   void open_tensors();
 
+  /// Where its MTP layers are, if it has any. A GGUF file's are no tensors of its model.
+  Checkpoint with_mtp_layers() const;
+
   const std::filesystem::path& path() const { return path_; }
   /// Null for a folder.
   const GgufModel* gguf() const { return gguf_.get(); }

@@ -51,11 +51,14 @@ const Model& expect_generator(const std::shared_ptr<const Model>& model) {
 BatchRunner::BatchRunner(const Model& model, StatePool& pool, std::int64_t most_pieces)
     : plan_(*model.plan()),
       pool_(pool),
+      borrowed_(model.info().borrowed_state),
       executor_(model.plan()),
       inputs_(plan_.graph().inputs().size()),
       outputs_(plan_.graph().outputs().size()) {
   const ir::Graph& graph = plan_.graph();
-  if (plan_.is_replayed() && model.info().task == Task::generation) {
+  if (graph.output_names().back() == kFeatures)
+    features_ = Tensor::empty(graph.type(graph.outputs().back()));
+  if (plan_.is_replayed() && borrowed_.empty() && model.info().task == Task::generation) {
     padding_.emplace(pool);
     most_pieces =
         std::min(static_cast<std::int64_t>(padded(static_cast<std::size_t>(most_pieces) + 1)),
@@ -85,7 +88,7 @@ std::span<T> BatchRunner::rows(Input input, std::size_t first, std::size_t count
 void BatchRunner::add(const Piece& piece, Counts& counts) {
   auto& [row, wanted, sequence] = counts;
   const std::size_t count = piece.tokens.size();
-  const std::size_t start = piece.state->computed();
+  const std::size_t start = piece.state->computed() - (borrowed_.empty() ? 0 : 1);
   const auto fill = [&](Input input, std::size_t first, std::size_t size, const auto& value_at) {
     for (std::size_t i = 0; std::int32_t& value : rows(input, first, size))
       value = static_cast<std::int32_t>(value_at(i++));
@@ -114,6 +117,7 @@ void BatchRunner::add(const Piece& piece, Counts& counts) {
   fill(Input::is_embedded, row, count,
        [&](std::size_t i) { return i * embeddings.size() < piece.embeddings.size() * count; });
 
+  std::ranges::copy(piece.features, rows<float>(Input::features, row, count).begin());
   if (pool_.info.look_up && count > 0)
     pool_.info.look_up(TokenSpan(piece.state->tokens()).first(start), piece.tokens,
                        rows<float>(Input::looked_up, row, count));
@@ -121,9 +125,11 @@ void BatchRunner::add(const Piece& piece, Counts& counts) {
   const std::size_t first_wanted = row + count - piece.after_wanted - piece.wanted;
   fill(Input::wanted_rows, wanted, piece.wanted, [&](std::size_t i) { return first_wanted + i; });
   fill(Input::wanted_adapters, wanted, piece.wanted, adapter);
-  piece.state->begin(count, piece.drafts,
-                     {rows(Input::page_table, sequence), rows(Input::window_table, sequence),
-                      rows(Input::from_cells, row, count), rows(Input::to_cells, row, count)});
+  const SequenceState::Places places{
+      rows(Input::page_table, sequence), rows(Input::window_table, sequence),
+      rows(Input::from_cells, row, count), rows(Input::to_cells, row, count)};
+  if (borrowed_.empty()) piece.state->begin(count, piece.drafts, places);
+  piece.state->list_pages(start + count, places);
   row += count;
   wanted += piece.wanted;
   ++sequence;
@@ -156,6 +162,8 @@ void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> res
   try {
     Counts counts{};
     for (const Piece& piece : pieces) add(piece, counts);
+    const std::size_t& all_rows = counts[static_cast<std::size_t>(RowPer::token)];
+    rows_ = static_cast<std::int64_t>(all_rows);
     wanted_ = static_cast<std::int64_t>(counts[static_cast<std::size_t>(RowPer::wanted_token)]);
     if (padding_) pad(counts, *padding_);
     for (std::size_t i = 0; i < buffers_.size(); ++i) {
@@ -164,9 +172,11 @@ void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> res
       if (tensor.defined()) inputs_[place] = tensor.slice(0, static_cast<std::int64_t>(count));
     }
     for (const SlotPool* kind : {&pool_.pages, &pool_.windows, &pool_.recurrent})
-      kind->bind(inputs_);
+      kind->bind(inputs_, borrowed_);
     // Of an output on a device, only the wanted rows come back.
-    outputs_.resize(results.size());
+    outputs_.resize(results.size() + (features_.defined() ? 1 : 0));
+    if (features_.defined() && plan_.output_device(results.size()) == nullptr)
+      outputs_.back() = features_.slice(0, static_cast<std::int64_t>(all_rows)).unowned();
     for (std::size_t i = 0; i < results.size(); ++i)
       outputs_[i] = plan_.output_device(i) != nullptr ? Tensor() : results[i].unowned();
     executor_.run(inputs_, outputs_);
@@ -174,13 +184,22 @@ void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> res
       if (!outputs_[i].defined() && results[i].defined()) copy(device_result(i), results[i]);
     }
     release_padding();
+    if (!borrowed_.empty()) return;
     if (pool_.info.check_files) pool_.info.check_files();
     for (const Piece& piece : pieces) piece.state->commit(piece.tokens);
   } catch (...) {
+    if (!borrowed_.empty()) throw;
     release_padding();
     for (const Piece& piece : pieces) piece.state->rewind(SIZE_MAX);
     throw;
   }
+}
+
+Tensor BatchRunner::features() const {
+  Tensor rows = features_.slice(0, rows_);
+  if (!outputs_.back().defined())
+    copy(executor_.device_output(outputs_.size() - 1).slice(0, rows_), rows);
+  return rows;
 }
 
 void BatchRunner::feed(SequenceState& state, TokenSpan tokens, const Tensor& results,

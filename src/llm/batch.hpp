@@ -21,6 +21,8 @@ struct Piece {
   TokenSpan positions = {};
   /// For a graph that takes embeddings: the rows that stand for the first few tokens.
   std::span<const float> embeddings = {};
+  /// For a drafting head: a row for each token.
+  std::span<const float> features = {};
 };
 
 /// Throws InvalidArgument unless the model can read these tokens after so many others, within a
@@ -33,12 +35,14 @@ const Model& expect_generator(const std::shared_ptr<const Model>& model);
 /// The working memory for batches. Running one allocates nothing, unless a state has to grow.
 class BatchRunner {
  public:
-  /// The pieces' states are in `pool`.
+  /// The pieces' states are in `pool`. If the model borrows its state, that is the lender's pool,
+  /// and a piece is one token, which takes the last computed place again and leaves the state as it
+  /// is.
   BatchRunner(const Model& model, StatePool& pool, std::int64_t most_pieces);
 
-  /// There is a result for each output of the graph, with a row for each wanted token, in the order
-  /// of the pieces. If it throws, the states have not gone on. A result whose output has a device
-  /// may be undefined, and is then left there.
+  /// There is a result for each output of the graph but `kFeatures`, with a row for each wanted
+  /// token, in the order of the pieces. If it throws, the states have not gone on. A result whose
+  /// output has a device may be undefined, and is then left there.
   void run(std::span<const Piece> pieces, std::span<const Tensor> results);
   void run(std::span<const Piece> pieces, const Tensor& results) { run(pieces, {&results, 1}); }
   /// Appends any number of tokens to one sequence, after it has computed all that it has. The last
@@ -50,6 +54,8 @@ class BatchRunner {
   Tensor device_result(std::size_t index) const {
     return executor_.device_output(index).slice(0, wanted_);
   }
+  /// The output `kFeatures` of the last run, on the host, with a row for each token.
+  Tensor features() const;
   StatePool& pool() { return pool_; }
 
  private:
@@ -64,6 +70,7 @@ class BatchRunner {
 
   const Plan& plan_;
   StatePool& pool_;
+  const std::map<std::size_t, std::size_t>& borrowed_;
   Executor executor_;
   struct Buffer {
     Tensor tensor;
@@ -75,7 +82,9 @@ class BatchRunner {
   std::vector<Tensor> inputs_, outputs_;
   /// What the buffers hold.
   Counts most_{SIZE_MAX, SIZE_MAX, SIZE_MAX};
-  std::int64_t wanted_ = 0;
+  std::int64_t rows_ = 0, wanted_ = 0;
+  /// Undefined if the graph has no such output.
+  Tensor features_;
   /// For a plan that is replayed, the sequence of the rows that pad a batch. Between runs it is
   /// empty.
   std::optional<SequenceState> padding_;

@@ -13,7 +13,21 @@ namespace anybit::llm {
 /// The plan that takes the pooled vectors of texts, if the model has one.
 inline constexpr const char* kPooledPlan = "pooled";
 
-/// All are i32, but for `embeddings` and `looked_up`.
+/// The output, after the logits, of a model that has a drafting head: what that reads of each
+/// token.
+inline constexpr const char* kFeatures = "features";
+/// A head's plans besides its layers. Each maps rows to rows, and is the model's if it has the
+/// model's weights. Only the first and the last are always there.
+///
+///   token ──► kEmbeddingPlan ──┐            ┌─► kLikelyPlan ──► logits of the first tokens
+///                              ├─► layers ──┼─► kLogitsPlan ──► logits of all
+///   features ──► kFusionPlan ──┘            └─► features, for the next draft token
+inline constexpr const char* kEmbeddingPlan = "embedding";
+inline constexpr const char* kFusionPlan = "fusion";
+inline constexpr const char* kLikelyPlan = "likely logits";
+inline constexpr const char* kLogitsPlan = "logits";
+
+/// All are i32, but for `embeddings`, `features` and `looked_up`.
 enum class Input : std::uint8_t {
   tokens,
   /// What a token is rotated by, or which row of a table of positions it gets.
@@ -33,6 +47,8 @@ enum class Input : std::uint8_t {
   /// for the others.
   is_embedded,
   embeddings,
+  /// For a drafting head: those of the token before.
+  features,
   /// What `ModelInfo::look_up` gives.
   looked_up,
   /// The numbers of the rows whose results are wanted, and their adapters.
@@ -61,6 +77,7 @@ inline constexpr std::array kInputs{InputRow{"tokens"},
                                     InputRow{"to_cells"},
                                     InputRow{"is_embedded"},
                                     InputRow{"embeddings"},
+                                    InputRow{"features"},
                                     InputRow{"looked_up"},
                                     InputRow{"wanted_rows", RowPer::wanted_token},
                                     InputRow{"wanted_adapters", RowPer::wanted_token},

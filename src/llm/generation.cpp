@@ -17,7 +17,7 @@ struct Generation::State {
                  .memory = SIZE_MAX,
                  .cache = options.cache,
                  .speculation = options.speculation},
-                options.speculation.ngrams || options.speculation.draft
+                options.speculation.ngrams || options.speculation.draft || options.speculation.head
                     ? 1 + Speculator::kMostDrafts
                     : 1) {}
 

@@ -44,10 +44,14 @@ void check_logit_bias(const SamplingOptions& options, std::int64_t vocab_size) {
   }
 }
 
+bool has_penalties(const SamplingOptions& options) {
+  return options.repetition_penalty != 1 || options.presence_penalty != 0 ||
+         options.frequency_penalty != 0;
+}
+
 std::span<const float> adjust_logits(std::span<const float> logits, const SamplingOptions& options,
                                      const SamplingContext& context, std::vector<float>& buffer) {
-  const bool penalizes = options.repetition_penalty != 1 || options.presence_penalty != 0 ||
-                         options.frequency_penalty != 0;
+  const bool penalizes = has_penalties(options);
   if (!penalizes && options.logit_bias.empty() && context.allowed.empty()) return logits;
   check_logit_bias(options, std::ssize(logits));
   buffer.assign(logits.begin(), logits.end());

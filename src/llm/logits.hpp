@@ -25,6 +25,8 @@ void for_each_weight(std::span<const float> logits, float largest, float tempera
   }
 }
 
+bool has_penalties(const SamplingOptions& options);
+
 /// The logits with the bias, the penalties and the mask. They are in `buffer` if any of those
 /// applies.
 std::span<const float> adjust_logits(std::span<const float> logits, const SamplingOptions& options,

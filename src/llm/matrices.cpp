@@ -149,6 +149,24 @@ Matrix Matrices::of_table(const Embedding& table, const std::string& module) {
   return plain_matrix(trained ? weights_.with_rows(weight, *trained) : weight, table.shape);
 }
 
+// Every stored tensor goes row by row, or is for all rows.
+Matrix Matrices::first_rows(Matrix matrix, std::int64_t count) {
+  ops::QuantizedMatmul& product = matrix.product;
+  product.shape = product.shape.with(0, count);
+  const std::vector<ValueId> whole = matrix.tensors;
+  const DType floats = graph_.type(whole.size() > 1 && whole[1] ? whole[1] : whole[0]).dtype;
+  const auto types = in_order(ops::storage_types(product.format, product.shape, floats));
+  for (std::size_t i = 0; i < whole.size(); ++i) {
+    const std::optional<TensorType>& type = types.at(i);
+    if (!type) continue;
+    const ir::Graph::ValueInfo stored = graph_.info(whole[i]);
+    matrix.tensors[i] = graph_.constant(*type, [stored, own = *type] {
+      return (stored.make ? stored.make() : stored.constant).part(0, own);
+    });
+  }
+  return matrix;
+}
+
 Matrix Matrices::narrowed(const Matrix& head, const Embedding& table) {
   if (info_.precision == Precision::exact || info_.quantization == to_string(Quantization::none) ||
       all_as_stored_ || !head.is_plain)

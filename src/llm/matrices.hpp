@@ -63,6 +63,8 @@ class Matrices {
                          std::int64_t count, ValueId bias = {});
   /// The matrix of `module`, which is the table's name or kHead, as it was trained.
   Matrix of_table(const Embedding& table, const std::string& module);
+  /// Of a table. That itself is then of no more use.
+  Matrix first_rows(Matrix matrix, std::int64_t count);
   /// The output head as it is run.
   Matrix narrowed(const Matrix& head, const Embedding& table);
 

@@ -9,6 +9,7 @@
 #include "core/mapped_file.hpp"
 #include "core/text.hpp"
 #include "llm/architectures/architectures.hpp"
+#include "llm/architectures/heads.hpp"
 #include "llm/lora.hpp"
 #include "llm/quantization.hpp"
 
@@ -92,9 +93,24 @@ ModelOptions settled(io::Checkpoint& checkpoint, ModelOptions options, Build bui
   if (!options.adapters.empty() && !options.adapter.empty())
     throw InvalidArgument("a model has either one adapter of its own, or adapters by name");
   if (options.adapters.contains("")) throw InvalidArgument("an adapter's name is empty");
+  if (is_whole_head(checkpoint.config()))
+    throw InvalidArgument(
+        concat(checkpoint.path().string(),
+               " is a drafting head; name the model that it is for, and give this as its draft"));
   options.quantization = choose_quantization(options, survey_config(checkpoint, build));
   checkpoint.open_tensors();
   return options;
+}
+
+/// The checkpoint that has the model's drafting head, if any has.
+std::optional<io::Checkpoint> find_head(const io::Checkpoint& model, const ModelOptions& options) {
+  if (!options.draft_head.empty()) {
+    const io::Checkpoint named(options.draft_head);
+    return is_whole_head(named.config()) ? named : named.with_mtp_layers();
+  }
+  if (!options.own_draft_head) return std::nullopt;
+  io::Checkpoint own = model.with_mtp_layers();
+  return has_mtp_layer(own) ? std::optional(std::move(own)) : std::nullopt;
 }
 
 /// A model as a graph. That only points into the mapped files, so every shape is checked before any
@@ -105,6 +121,8 @@ struct Unplanned {
   std::optional<io::Adapter> adapter;
   std::vector<io::Adapter> by_request;
   ModelBuilder builder;
+  std::optional<io::Checkpoint> head_checkpoint;
+  std::optional<ModelBuilder> head;
 
   Unplanned(const std::filesystem::path& path, const ModelOptions& asked, const Registry& registry,
             Build build)
@@ -115,19 +133,45 @@ struct Unplanned {
                     : std::optional(io::Adapter(options.adapter, checkpoint.config()))),
         by_request(open_all(options.adapters, checkpoint.config())),
         builder({checkpoint, adapter ? &*adapter : nullptr, nullptr, by_request}, registry,
-                options) {
+                options),
+        head_checkpoint(find_head(checkpoint, options)) {
+    if (head_checkpoint) builder.keep_all_rows();
     build(builder);
     if (adapter)
       adapter->check_all_used("the adapter is for another model, or is more than plain LoRA");
     for (const io::Adapter& each : by_request) each.check_all_used(kOnlyLinearLayers);
     builder.weights().note_unused(options.note);
     ModelInfo& info = builder.info();
-    for (const auto& [name, other] : builder.others)
-      info.weight_bytes += other->info().weight_bytes;
+    if (head_checkpoint) add_head(*head_checkpoint, registry);
+    info.weight_bytes = bytes_of_all_plans(builder) + (head ? bytes_of_all_plans(*head) : 0);
     info.end_tokens = read_tokens(checkpoint, "eos_token_id");
     info.suppressed_tokens = read_tokens(checkpoint, "suppress_tokens");
     std::erase_if(info.suppressed_tokens,
                   [&](std::int32_t token) { return token < 0 || token >= info.vocab_size; });
+  }
+
+  /// A head that nobody has asked for is no reason to refuse its model.
+  void add_head(const io::Checkpoint& source, const Registry& registry) {
+    ModelOptions own = options;
+    own.precision =
+        builder.info().precision == Precision::exact ? Precision::exact : Precision::fastest;
+    ModelBuilder& built = head.emplace(Weights::Sources{source}, registry, own);
+    built.target = &builder;
+    try {
+      build_head(built);
+      builder.info().draft_head = built.info().draft_head;
+    } catch (const Error& error) {
+      if (!options.draft_head.empty()) throw;
+      if (options.note && builder.info().task == Task::generation)
+        options.note(concat("its MTP layer is not used: ", error.what()));
+      head.reset();
+    }
+  }
+
+  static std::size_t bytes_of_all_plans(ModelBuilder& built) {
+    std::size_t bytes = built.info().weight_bytes;
+    for (const auto& [name, other] : built.others) bytes += other->info().weight_bytes;
+    return bytes;
   }
 
   static std::vector<io::Adapter> open_all(const decltype(ModelOptions::adapters)& folders,
@@ -192,6 +236,15 @@ void check_config(const std::filesystem::path& folder) {
 
 void check_adapter_config(const std::filesystem::path& folder) { io::read_adapter_config(folder); }
 
+bool is_draft_head(const std::filesystem::path& path) {
+  const io::Checkpoint checkpoint(path, io::Checkpoint::Parts::config_only);
+  if (is_whole_head(checkpoint.config())) return true;
+  // The file of an MTP layer has the model's two ends too, and none of its layers.
+  const auto is_of_layer = [](const auto& named) { return named.second.name.starts_with("blk."); };
+  return checkpoint.gguf() != nullptr &&
+         std::ranges::none_of(checkpoint.gguf()->tensors(), is_of_layer);
+}
+
 ModelInfo describe_model(const std::filesystem::path& path, const ModelOptions& options) {
   return Unplanned(path, options, host_registry(), build_architecture).builder.info();
 }
@@ -211,38 +264,53 @@ std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path&
                                        const ModelOptions& options) {
   const Registry& registry = options.registry != nullptr ? *options.registry : default_registry();
   Unplanned model(folder, options, registry, build);
-  auto& [checkpoint, unused, adapter, by_request, builder] = model;
+  auto& [checkpoint, unused, adapter, by_request, builder, head_checkpoint, head] = model;
   ModelInfo& info = builder.info();
   const Digest base = digest_of_weights(checkpoint);
   std::size_t overflow = 0;
-  const auto plan_of = [&](ModelBuilder& built) {
-    built.weights().set_fingerprints(base);
-    ir::Graph graph = built.take_graph();
-    page_out_experts(graph, info.weight_bytes, registry.first().device(), options.note);
-    auto plan =
-        std::make_shared<const Plan>(std::move(graph), registry, options.progress,
-                                     Plan::Overflow::to_host, usual_state_bytes(built.info()));
-    overflow += plan->overflow_bytes();
-    return plan;
+  const auto plans_of = [&](ModelBuilder& first, const std::optional<Digest>& weights) {
+    const auto plan_of = [&](ModelBuilder& built) {
+      if (weights) built.weights().set_fingerprints(*weights);
+      ir::Graph graph = built.take_graph();
+      page_out_experts(graph, info.weight_bytes, registry.first().device(), options.note);
+      auto plan = std::make_shared<const Plan>(
+          std::move(graph), registry, &built == &builder ? options.progress : Progress(),
+          Plan::Overflow::to_host, usual_state_bytes(built.info()));
+      overflow += plan->overflow_bytes();
+      return plan;
+    };
+    Model::Plans plans{{"text", plan_of(first)}};
+    for (const auto& [name, other] : first.others) plans[name] = plan_of(*other);
+    return plans;
   };
-  const std::shared_ptr<const Plan> text = plan_of(builder);
-  Model::Plans plans{{"text", text}};
-  for (const auto& [name, other] : builder.others) plans[name] = plan_of(*other);
+  Model::Plans plans = plans_of(builder, base);
+  // That digest need not cover a head's tensors.
+  Model::Plans head_plans = head ? plans_of(*head, std::nullopt) : Model::Plans();
   if (overflow != 0 && options.note) {
     options.note(concat("the model does not fit the device, so ", overflow / 1'000'000 + 1,
                         " MB of its weights run on the CPU"));
   }
   info.weights = adapter ? base.then(adapter->digest()) : base;
-  set_keys(info, *text, checkpoint, options, by_request);
+  set_keys(info, *plans.at("text"), checkpoint, options, by_request);
   // If a file has changed, the plan must go: the weight store would give its weights to a copy of
   // the old file. From then on, only the files that the plan keeps mapped matter.
   std::vector<std::weak_ptr<const MappedFile>> files = checkpoint.files();
   if (adapter) files.push_back(adapter->file());
   for (const io::Adapter& each : by_request) files.push_back(each.file());
+  std::shared_ptr<const Model> drafting;
+  if (head && head_checkpoint) {
+    ModelInfo& own = head->info();
+    const Digest named = options.draft_head.empty() ? base : head_checkpoint->digest();
+    own.cache_key = {named.then(Digest::of(head_plans.at("text")->arithmetic())),
+                     own.state_bytes_per_token(), info.cache_key.label + ", its drafting head"};
+    // Even a head's wrong weights change no answer, but a file that has shrunk would crash it.
+    std::ranges::copy(head_checkpoint->files(), std::back_inserter(files));
+    drafting = std::make_shared<const Model>(std::move(own), std::move(head_plans));
+  }
   info.check_files = [files] { check_unchanged(files); };
   info.check_files();
   clear_cache();  // Nothing after loading asks for buffers of these sizes.
-  return std::make_shared<const Model>(std::move(info), std::move(plans));
+  return std::make_shared<const Model>(std::move(info), std::move(plans), std::move(drafting));
 }
 
 }  // namespace anybit::llm

@@ -44,17 +44,21 @@ ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& regi
   state_dtype_ = options.kv_bits == 8 ? DType::i8 : floats;
 }
 
-void ModelBuilder::take_text_model() {
-  const io::Json text = whole_config_["text_config"];
+void ModelBuilder::take_config(const char* key) {
+  const io::Json text = whole_config_[key];
   if (!text.is_object()) text.reject("the config of the text model");
   config_ = Config(text);
+}
+
+void ModelBuilder::take_text_model() {
+  take_config("text_config");
   prefix_ = "model.language_model.";
   weights_.ignore_all_but_text();
 }
 
 ModelBuilder& ModelBuilder::add_plan(const std::string& name) {
   auto other = std::make_unique<ModelBuilder>(weights_.sources(), registry_, options_);
-  other->weights_.count_as_used_by(weights_);
+  other->weights_.follow(weights_);
   return *others.emplace_back(name, std::move(other)).second;
 }
 
@@ -86,6 +90,12 @@ ValueId ModelBuilder::input(Input which) {
   return value;
 }
 
+ValueId ModelBuilder::input(Input which, std::int64_t width) {
+  const auto index = static_cast<std::size_t>(which);
+  return inputs_.at(index) =
+             input(std::string(kInputs.at(index).name), {DType::f32, {info_.batch_tokens, width}});
+}
+
 ValueId ModelBuilder::state(StateKind kind, const TensorType& slot, std::int64_t run) {
   expect_of_graph(!only_wanted_rows_,
                   "must call wanted_rows after the last layer that keeps a state");
@@ -113,14 +123,14 @@ ValueId ModelBuilder::embedding(const Embedding& table, ValueId ids) {
 }
 
 ValueId ModelBuilder::token_rows(const Embedding& table, double factor) {
-  ValueId x = embedding(table, input(Input::tokens));
+  ValueId x = target != nullptr ? input(Input::embeddings, table.shape[1])
+                                : embedding(table, input(Input::tokens));
   if (factor != 1) x = scaled(x, factor);
   if (!takes_embeddings_) return x;
   const Tensor ones_and_zeros = Tensor::zeros(DType::f32, {2, width_of(x)});
   std::ranges::fill(ones_and_zeros.slice(0, 1).span<float>(), 1.0F);
   const ValueId kept = add(ops::Embedding{}, {constant(ones_and_zeros), input(Input::is_embedded)});
-  const std::string name(kInputs[static_cast<std::size_t>(Input::embeddings)].name);
-  const ValueId given = input(name, TensorType(graph_.type(x)));
+  const ValueId given = input(Input::embeddings, width_of(x));
   return add(ops::Add{}, {add(ops::Mul{}, {x, kept}), given});
 }
 
@@ -263,6 +273,21 @@ ModelBuilder::KeysAndValues ModelBuilder::cached(ValueId k, ValueId v, std::int6
   return kv;
 }
 
+ModelBuilder::KeysAndValues ModelBuilder::borrowed(const KeysAndValues& theirs) {
+  const ir::Graph& lender = target->graph_;
+  const auto own_input = [&](ValueId cache) {
+    const auto place = std::ranges::find(lender.inputs(), cache) - lender.inputs().begin();
+    info_.borrowed_state[static_cast<std::size_t>(place)] = graph_.inputs().size();
+    return input("pages", lender.type(cache));
+  };
+  KeysAndValues own = theirs;
+  own.key_cache = own_input(theirs.key_cache);
+  own.value_cache = own_input(theirs.value_cache);
+  own.page_table =
+      input(find_input(lender.info(theirs.page_table).name).value_or(Input::page_table));
+  return own;
+}
+
 // A layer that shares keys and values writes them again, which changes nothing and costs little.
 ValueId ModelBuilder::attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv,
                                 ValueId sinks, ValueId chosen) {
@@ -299,6 +324,10 @@ ValueId ModelBuilder::recurrent(const ops::Op& op, std::vector<ValueId> inputs,
 }
 
 ValueId ModelBuilder::wanted_rows(ValueId x) {
+  return keeps_all_rows_ && info_.task == Task::generation ? x : only_wanted(x);
+}
+
+ValueId ModelBuilder::only_wanted(ValueId x) {
   only_wanted_rows_ = true;
   return add(ops::Embedding{}, {x, input(Input::wanted_rows)});
 }
@@ -309,11 +338,22 @@ void ModelBuilder::head(ValueId x, const Embedding& table, float cap) {
     info_.output_size = width_of(x);
     return output("states", x);
   }
+  exposed.table = table;
+  if (!exposed.last) exposed.last = x;
+  if (keeps_all_rows_) x = only_wanted(x);
   expect_of_graph(only_wanted_rows_, "must call wanted_rows before head");
   const ValueId logits =
       product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, &table);
   output("logits", cap == 0 ? logits : add(ops::SoftCap{.cap = cap}, {logits}));
-  if (gives_hidden_state_) output("hidden_state", x);
+}
+
+ValueId ModelBuilder::draft_logits(ValueId x, const Embedding& table, std::int64_t tokens) {
+  const Matrix whole = matrices_.of_table(table, kHead);
+  return matrices_.multiply(
+      x,
+      matrices_.narrowed(tokens < table.shape[0] ? matrices_.first_rows(whole, tokens) : whole,
+                         table),
+      {});
 }
 
 void ModelBuilder::after_pooling(FunctionRef<ValueId(ModelBuilder&, ValueId)> layers) {

@@ -24,12 +24,15 @@ class ModelBuilder {
   /// That of the text model, once `take_text_model` is called.
   Config& config() { return config_; }
   const io::Json& whole_config() const { return whole_config_; }
+  /// One that is nested in the checkpoint's.
+  void take_config(const char* key);
   /// Of a multimodal checkpoint. Its other towers are left alone.
   void take_text_model();
   /// What the names of a decoder's modules begin with.
   const std::string& prefix() const { return prefix_; }
   bool wants_long_context() const { return options_.long_context; }
   Weights& weights() { return weights_; }
+  const io::Checkpoint& checkpoint() const { return weights_.checkpoint(); }
   /// The config's, unless the adapter brings this embedding with more or fewer tokens.
   std::int64_t vocab_size(const std::string& table) const {
     return weights_.replaced_vocab_size(table).value_or(config_.size("vocab_size"));
@@ -40,16 +43,18 @@ class ModelBuilder {
   /// that are longer.
   void set_context_length(std::int64_t tokens, std::int64_t planned = 0);
 
-  /// These two come before anything is built too. With the first, a batch may bring rows in place
-  /// of its tokens' embeddings. The second adds an output after the logits: what the head reads.
+  /// Before anything is built: a batch may bring rows in place of its tokens' embeddings.
   void take_embeddings() { takes_embeddings_ = true; }
-  void give_hidden_state() { gives_hidden_state_ = true; }
+  /// Before anything is built: `wanted_rows` keeps all rows, since a drafting head reads them.
+  void keep_all_rows() { keeps_all_rows_ = true; }
   /// A builder for another plan of this model, such as a tower's, on the same weights. Its graph
   /// has the inputs and outputs that it is given by name.
   ModelBuilder& add_plan(const std::string& name);
 
   /// What a batch says. The graph gets each input that is asked for, and no other.
   ValueId input(Input which);
+  /// One of those that are rows of floats.
+  ValueId input(Input which, std::int64_t width);
   ValueId input(std::string name, const TensorType& largest) {
     return graph_.input(std::move(name), largest);
   }
@@ -69,7 +74,8 @@ class ModelBuilder {
   /// A plain table is read straight from the mapped file, so only the rows that are used take up
   /// memory.
   ValueId embedding(const Embedding& table, ValueId ids);
-  /// The embeddings of the batch's tokens, times `factor`; or the rows that the batch brings.
+  /// The embeddings of the batch's tokens, times `factor`; or the rows that the batch brings, as it
+  /// always does for a drafting head.
   ValueId token_rows(const Embedding& table, double factor = 1);
   ValueId linear(ValueId x, const LinearLayer& layer);
   /// One projection of the experts that each row has `chosen`.
@@ -103,6 +109,8 @@ class ModelBuilder {
   /// With a `window`, older positions may be forgotten. The values may be narrower than the keys,
   /// or left out.
   KeysAndValues cached(ValueId k, ValueId v, std::int64_t head_size, std::int64_t window = 0);
+  /// For a drafting head: the cache of its model's `theirs`, with k and v still to be set.
+  KeysAndValues borrowed(const KeysAndValues& theirs);
   /// Layers may share `kv`.
   ValueId attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv, ValueId sinks = {},
                     ValueId chosen = {});
@@ -117,6 +125,8 @@ class ModelBuilder {
   /// Ends the graph. `table` is the embedding of the tokens. A `cap` bounds the logits softly. For
   /// any task but generation, x itself is the result.
   void head(ValueId x, const Embedding& table, float cap = 0);
+  /// x times the output head, or its first rows, as it is without an adapter's LoRA.
+  ValueId draft_logits(ValueId x, const Embedding& table, std::int64_t tokens);
   /// Then, for an embedder or a classifier: what is done to each text's pooled vector. `layers`
   /// gets the builder of the plan `kPooledPlan`, and those vectors.
   void after_pooling(FunctionRef<ValueId(ModelBuilder&, ValueId)> layers);
@@ -124,10 +134,25 @@ class ModelBuilder {
   std::int64_t width_of(ValueId x) const { return graph_.type(x).shape.columns(); }
   ModelInfo& info() { return info_; }
   ir::Graph take_graph() { return std::move(graph_); }
+  /// What a drafting head may read of a model that has been built.
+  struct Exposed {
+    /// The residual stream before each layer, as far as the architecture tells it.
+    std::vector<ValueId> layer_inputs;
+    /// After the layers. Unless the architecture sets it, it is what the output head reads.
+    ValueId last;
+    Embedding table;
+    /// Gemma 4's last keys and values of each kind: by whether a layer slides, and its head size.
+    std::map<std::pair<bool, std::int64_t>, KeysAndValues> shared;
+  };
+  Exposed exposed;
+  /// If this builds a drafting head: its model, and which of that one's values its features are.
+  ModelBuilder* target = nullptr;
+  std::vector<ValueId> features_in_target;
   /// Those of `add_plan`.
   std::list<std::pair<std::string, std::unique_ptr<ModelBuilder>>> others;
 
  private:
+  ValueId only_wanted(ValueId x);
   /// x · matrixᵀ + bias, and what the adapter does to `module`. It may be a table's head.
   ValueId product(ValueId x, Matrix matrix, ValueId bias, const std::string& module,
                   const Shape& shape, const Embedding* head_of = nullptr);
@@ -148,7 +173,7 @@ class ModelBuilder {
   DType state_dtype_;
   bool only_wanted_rows_ = false;
   bool takes_embeddings_ = false;
-  bool gives_hidden_state_ = false;
+  bool keeps_all_rows_ = false;
 };
 
 }  // namespace anybit::llm

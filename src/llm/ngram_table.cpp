@@ -103,8 +103,7 @@ ValueId look_up_ngrams(ModelBuilder& b, std::span<const std::string> modules, st
       to += width;
     }
   };
-  return b.input(std::string(kInputs[static_cast<std::size_t>(Input::looked_up)].name),
-                 {DType::f32, {b.info().batch_tokens, all}});
+  return b.input(Input::looked_up, all);
 }
 
 }  // namespace anybit::llm

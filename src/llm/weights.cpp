@@ -7,7 +7,7 @@ namespace anybit::llm {
 
 void Weights::allow_other_prefix(const std::string& prefix, const std::string& other,
                                  const std::string& probe) {
-  if (io::has_layer(sources_.checkpoint, other + probe)) other_prefixes_[prefix] = other;
+  if (io::has_layer(sources_.checkpoint, other + probe)) use_other_prefix(prefix, other);
 }
 
 void Weights::allow_other_name(const std::string& part, const std::string& other) {

@@ -59,14 +59,21 @@ class Weights {
   /// `probe` is. A model that was saved without its head lacks a prefix, for example.
   void allow_other_prefix(const std::string& prefix, const std::string& other,
                           const std::string& probe);
+  void use_other_prefix(const std::string& prefix, const std::string& other) {
+    other_prefixes_[prefix] = other;
+  }
   /// `part` of a name is stored as `other`, if any tensor's name has that.
   void allow_other_name(const std::string& part, const std::string& other);
   /// The checkpoint may hold tensors under this module that are of no use.
   void ignore(const std::string& module) { asked_for_->insert(stored_name(module)); }
   /// And those of a multimodal checkpoint's other towers.
   void ignore_all_but_text() { only_text_ = true; }
-  /// What this one asks for is no longer left over for `other`, which is of the same checkpoint.
-  void count_as_used_by(const Weights& other) { asked_for_ = other.asked_for_; }
+  /// It spells names as `other` does, which is of the same checkpoint, and what it asks for is no
+  /// longer left over for that.
+  void follow(const Weights& other) {
+    other_prefixes_ = other.other_prefixes_;
+    asked_for_ = other.asked_for_;
+  }
   const Sources& sources() const { return sources_; }
   const io::Checkpoint& checkpoint() const { return sources_.checkpoint; }
   bool has(const std::string& name) const { return checkpoint().has(stored_name(name)); }
@@ -139,7 +146,9 @@ class Weights {
   Sources sources_;
   ir::Graph& graph_;
   const Registry& registry_;
-  std::map<std::string, std::string> other_prefixes_, other_names_;
+  /// The longer of two that match comes first.
+  std::map<std::string, std::string, std::greater<>> other_prefixes_;
+  std::map<std::string, std::string> other_names_;
   bool only_text_ = false;
   /// Stored names, and those of the layers that are stored quantized.
   std::shared_ptr<std::set<std::string>> asked_for_ = std::make_shared<std::set<std::string>>();

@@ -175,7 +175,8 @@ void Calibration::tune(const std::string& plan, Visit visit, const Progress& pro
 
 llm::Divergence Calibration::compare() {
   clear_cache();
-  llm::Session session(llm::Model::load(out_, {.registry = &host_registry()}));
+  llm::Session session(
+      llm::Model::load(out_, {.registry = &host_registry(), .own_draft_head = false}));
   const Stage last = cut_into_stages(source_, Cut::before_products).back();
   StageRunner head(source_, last, last.handed_on);
   llm::Divergence divergence;

@@ -39,20 +39,17 @@ TEST_F(Graphs, HaveOnlyTheInputsThatTheyRead) {
                                  "tokens", "wanted_rows"));
 }
 
-TEST_F(Graphs, TakeRowsAsEmbeddingsAndGiveTheHiddenState) {
+TEST_F(Graphs, TakeRowsAsEmbeddings) {
   const auto build = [](ModelBuilder& b) {
     b.take_embeddings();
-    b.give_hidden_state();
     build_architecture(b);
   };
   const auto model = load_with(build, tiny.path(), exact);
-  EXPECT_THAT(model->plan()->graph().output_names(), ElementsAre("logits", "hidden_state"));
   const Tensor rows = embedding(table, ints(prompt).slice(0, 25));
   Tokens placeholders = prompt;
   std::fill_n(placeholders.begin(), 25, 0);
   const auto results = run(model, {.tokens = placeholders, .embeddings = rows.span<float>()});
   EXPECT_TRUE(same_bits(results[0], Session(tiny.load(exact)).feed_all(prompt)));
-  EXPECT_TRUE(same_bits(results[0], linear(results[1], table)));
   EXPECT_THAT([&] { run(tiny.load(), {.tokens = prompt, .embeddings = rows.span<float>()}); },
               fails_with<InvalidArgument>("more embeddings"));
 }

@@ -10,11 +10,19 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 import anybit
+import heads
 from checkpoints import byte_tokenizer
 from command import run
-from families import GEMMA4_UNIFIED, GRANITE_HYBRID, MUSE_GLIMMER, OTHER_FAMILIES, save_multimodal
+from families import (
+    GEMMA4,
+    GEMMA4_UNIFIED,
+    GRANITE_HYBRID,
+    MUSE_GLIMMER,
+    OTHER_FAMILIES,
+    save_multimodal,
+)
 from oracle import load_oracle, oracle_logits, relative_error
-from seeded import TOKENS, save_seeded
+from seeded import LLAMA, TOKENS, save_seeded
 from test_families import in_pieces
 from test_search import EMBEDDING_GEMMA, GEMMAS_DENSE, MODERN_BERT, NOMIC_BERT, save_embedder
 
@@ -40,21 +48,26 @@ AS_PUBLISHED = {
 }
 
 
-def convert(folder, *options):
-    path = folder.parent / "model.gguf"
+def convert_to(path, folder, *options):
     config = folder / "config.json"
     settings = json.loads(config.read_text())
-    settings |= AS_PUBLISHED.get(settings["model_type"], {})
+    settings |= AS_PUBLISHED.get(settings.get("model_type"), {})
     if "mlp" in settings.get("layers_block_type", []):
         # With the defaults that transformers adds, the converter takes Nemotron for a mixture.
         del settings["num_experts_per_tok"], settings["n_routed_experts"], settings["model_type"]
         settings["hybrid_override_pattern"] = "M-*-M-"
     if "indexer_budget" in settings:  # Or transformers renames the type that the converter wants.
-        del settings["model_type"]
+        settings.pop("model_type", None)
     config.write_text(json.dumps(settings).replace("indexed_attention", "full_attention"))
     script = Path(__file__).with_name("convert.py")
     run(sys.executable, script, folder, "--outtype", "f32", "--outfile", path, *options)
-    return anybit.load(path, precision="exact")
+    return path
+
+
+def convert(folder, *options):
+    return anybit.load(
+        convert_to(folder.parent / "model.gguf", folder, *options), precision="exact"
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -84,3 +97,34 @@ def test_embedders(tmp_path, settings, dense):
         wanted = SentenceTransformer(str(folder))(features)["sentence_embedding"].numpy()
     model = convert(folder, *["--sentence-transformers-dense-modules"] * bool(dense))
     assert np.abs(model.embed([TOKENS], normalize=True) - wanted).max() < 1e-4
+
+
+# The converter leaves DeepSeek-V3's layer out, and knows no dense Qwen4.
+@pytest.mark.parametrize("name", sorted(heads.WITH_MTP.keys() - {"deepseek-v3", "qwen4"}))
+def test_mtp_layers_in_the_file_and_beside_it(tmp_path, name):
+    base = heads.save_with_mtp(tmp_path / "base", heads.WITH_MTP[name])
+    oracle = heads.mtp_oracle(base)
+    heads.check_head(convert(base), oracle)
+    path = convert_to(tmp_path / "other-F32.gguf", base, "--no-mtp")
+    assert anybit.load(path).draft_head is None
+    convert_to(tmp_path / "mtp-other-F32.gguf", base, "--mtp")
+    heads.check_head(anybit.load(path, precision="exact"), oracle)
+
+
+def test_an_assistant(tmp_path):
+    base, head = heads.save_base(tmp_path / "base", GEMMA4), heads.save_assistant(tmp_path / "head")
+    oracle = heads.assistant_oracle(base, head)
+    byte_tokenizer().save(str(head / "tokenizer.json"))
+    convert_to(tmp_path / "mtp-model.gguf", head)
+    heads.check_head(convert(base), oracle)
+
+
+def test_eagle3(tmp_path):
+    base = heads.save_base(tmp_path / "base", LLAMA | {"num_hidden_layers": 7})
+    head = heads.Eagle3({"draft_vocab_size": 80, "norm_before_fc": True})
+    file = convert_to(
+        tmp_path / "eagle.gguf", head.save(tmp_path / "head"), "--target-model-dir", base
+    )
+    heads.check_head(
+        anybit.load(base, draft_head=file, quant="none", precision="exact"), head.oracle(base)
+    )

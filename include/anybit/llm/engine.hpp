@@ -23,7 +23,7 @@ struct EngineOptions {
   std::int64_t prompt_piece = 64;
   /// Where prompts are also looked up, and finished texts are stored.
   std::shared_ptr<PrefixCache> cache = {};
-  SpeculationOptions speculation = {.ngrams = true};
+  SpeculationOptions speculation = {.ngrams = true, .head = true};
 };
 
 using RequestId = std::uint64_t;

@@ -67,6 +67,12 @@ struct ModelOptions {
   /// memory, and suit a GPU. It changes no result. With 0 it is `Model::kBatchTokens`, and on a GPU
   /// with 4 GB free `Model::kGpuBatchTokens`.
   std::int64_t batch_tokens = 0;
+  /// A *drafting head* guesses the next tokens from the model's hidden states; see
+  /// `SpeculationOptions`. This is the folder or GGUF file of one that was made for this model: its
+  /// multi-token prediction (MTP) layer, a Gemma 4 assistant, or an EAGLE-3 head.
+  std::filesystem::path draft_head = {};
+  /// Without that, the checkpoint's own MTP layer is loaded, if it has one.
+  bool own_draft_head = true;
 };
 
 /// What a layer keeps of a sequence. Not API.
@@ -148,6 +154,13 @@ struct ModelInfo {
   std::function<void(std::span<const std::int32_t> before, std::span<const std::int32_t> tokens,
                      std::span<float> rows)>
       look_up;
+  /// The kind of its drafting head: "mtp", "assistant" or "eagle3". Empty if it has none.
+  std::string draft_head;
+  /// Of a head that keeps no state: for inputs of its model's graph, its own that take the same
+  /// tensors. Not API.
+  std::map<std::size_t, std::size_t> borrowed_state;
+  /// Of a head with a vocabulary of its own: the model's token for each. Not API.
+  Tokens draft_tokens;
 
   /// Of one page or one recurrent state, in all layers. Not API.
   std::size_t slot_bytes(StateKind kind) const {
@@ -184,6 +197,9 @@ std::vector<std::pair<std::size_t, std::size_t>> ranges_that_are_checked(
 /// They need no other file, so a model can be refused before its weights are downloaded.
 void check_config(const std::filesystem::path& folder);
 void check_adapter_config(const std::filesystem::path& folder);
+/// Whether a folder or a GGUF file is for `ModelOptions::draft_head`, and no model by itself. A
+/// folder needs only its config.json.
+bool is_draft_head(const std::filesystem::path& path);
 
 /// The weights and the planned graphs of a language model. Immutable: any number of sessions, on
 /// any threads, can share one.
@@ -202,16 +218,20 @@ class Model {
 
   /// Not API.
   using Plans = std::map<std::string, std::shared_ptr<const Plan>, std::less<>>;
-  Model(ModelInfo info, Plans plans) : info_(std::move(info)), plans_(std::move(plans)) {}
+  Model(ModelInfo info, Plans plans, std::shared_ptr<const Model> head = {})
+      : info_(std::move(info)), plans_(std::move(plans)), head_(std::move(head)) {}
 
   const ModelInfo& info() const { return info_; }
   /// The one that reads text, or another that the architecture has. Throws InvalidArgument.
   const std::shared_ptr<const Plan>& plan(std::string_view name = "text") const;
   bool has_plan(std::string_view name) const { return plans_.contains(name); }
+  /// Its drafting head, or null. Not API.
+  const Model* head() const { return head_.get(); }
 
  private:
   ModelInfo info_;
   Plans plans_;
+  std::shared_ptr<const Model> head_;
 };
 
 }  // namespace anybit::llm

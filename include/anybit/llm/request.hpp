@@ -76,6 +76,13 @@ struct SpeculationOptions {
   std::shared_ptr<const Model> draft = {};
   /// Guesses only while the measured gain outweighs the measured cost.
   bool back_off = true;
+  /// Lets the model's drafting head guess, if it was loaded with one.
+  bool head = false;
+  /// Sees the logits that a draft model or a head gives for the token after `text`, whose last
+  /// `drafts` tokens are guesses. They may cover only the first tokens. Not API.
+  std::function<void(std::span<const std::int32_t> text, std::size_t drafts,
+                     std::span<const float> logits)>
+      watch = {};
 };
 
 enum class StopReason : std::uint8_t {

@@ -2,10 +2,11 @@
 
 import argparse
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, get_args
 
 import anybit
-from anybit import _core
+from anybit import _core, hub
 from anybit.cli.output import note
 
 
@@ -115,17 +116,36 @@ def set_threads(args: argparse.Namespace) -> None:
 
 def add_speculation_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("speculation, which changes only the speed")
-    group.add_argument("--draft", metavar="MODEL", help="a smaller model that guesses tokens")
     group.add_argument(
-        "--no-speculation", action="store_true", help="do not guess that text repeats"
+        "--draft",
+        metavar="MODEL",
+        help="what guesses tokens: a smaller model, an EAGLE-3 head, a Gemma 4 assistant or an "
+        "MTP layer (default: the model's own head, if it has one)",
+    )
+    group.add_argument(
+        "--no-speculation",
+        action="store_true",
+        help="do not guess that text repeats, and leave the model's drafting head out",
     )
 
 
+def _draft_head(args: argparse.Namespace) -> Path | bool:
+    """As `anybit.load` takes it. A command that generates nothing needs none."""
+    if getattr(args, "draft", None) is not None:
+        path = hub.resolve(args.draft, progress=True)
+        if _core.is_draft_head(path):
+            if args.no_speculation:
+                raise anybit.InvalidArgument(f"--no-speculation would leave {args.draft} unused")
+            return path
+    return not getattr(args, "no_speculation", True)
+
+
 def speculation_options(args: argparse.Namespace) -> dict[str, Any]:
-    """It loads the draft model."""
+    """It loads the draft model. A head is loaded with its model."""
     draft = None
-    if args.draft is not None:
-        draft = anybit.load(args.draft, backend=args.backend, cache=False, progress=True)
+    if args.draft is not None and isinstance(_draft_head(args), bool):
+        options: dict[str, Any] = {"backend": args.backend, "draft_head": False, "cache": False}
+        draft = anybit.load(args.draft, progress=True, **options)
     return {"speculate": not args.no_speculation, "draft": draft}
 
 
@@ -146,6 +166,7 @@ def load_model(
         **load_settings(args),
         adapter=args.adapter,
         adapters=adapters,
+        draft_head=_draft_head(args),
         cache=cache or False,
         progress=True,
         **source_options(args),

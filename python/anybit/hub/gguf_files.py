@@ -15,6 +15,7 @@ _NAME = re.compile(r"(.*?)(?:-\d{5}-of-(\d{5}))?\.gguf", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|^(?!.*(q\d|f16|f32)).*imatrix", re.IGNORECASE)
 #: A head that drafts tokens for a model beside it. Some whole models have such a word too.
 _DRAFTER = re.compile(r"(^|[-._/])(mtp|dflash|dspark|eagle3)($|[-._/])", re.IGNORECASE)
+_MTP = re.compile(r"^mtp[-._]|[-._]mtp(?![^-._])", re.IGNORECASE)
 #: The word of a name that says how it is quantized.
 _TYPE = re.compile(
     r"(?<![^-._])(UD-)?([IT]?Q\d(_[A-Z0-9]+)*|(?P<floats>B?F16|FP?32|FP16)|(MX|NV)FP4(_MOE)?|F8_E4M3)"
@@ -71,13 +72,41 @@ def by_tag(sizes: Mapping[str, int]) -> dict[str, list[str]]:
     return {unique.get(name, name): files for name, files in models.items()}
 
 
+def _bare(name: str) -> str:
+    """What the files of one model have in common, whatever their types."""
+    return re.sub(r"\W|_", "", _TYPE.sub("", Path(name).name)).lower()
+
+
+def head_for(file: str, sizes: Mapping[str, int]) -> str | None:
+    """The file with the MTP layer of this model: one of the same type, or else the smallest."""
+    found = _NAME.fullmatch(file)
+    if not found or _DRAFTER.search(Path(file).name):
+        return None
+    heads = [
+        files[0]
+        for name, files in _models(sizes).items()
+        if _MTP.search(Path(name).name)
+        and len(files) == 1
+        and _bare(_MTP.sub("", Path(name).name)) == _bare(found[1])
+    ]
+    kind = type_in(file)
+    return min(heads, key=lambda name: (type_in(name) != kind, sizes[name]), default=None)
+
+
+def head_beside(file: Path) -> Path | None:
+    """The same on this machine. A model in parts may be in a subfolder of its repository."""
+    folders = [file.parent, *[file.parent.parent] * bool(type_in(file.parent.name))]
+    found = (folder / name for folder in folders if (name := head_for(file.name, sizes_in(folder))))
+    return next(found, None) if file.is_file() else None
+
+
 def _best_that_fits(sizes: Mapping[str, int]) -> str | None:
     """If they are all one model: the largest that leaves room, or else the smallest.
 
     Floats are twice as slow as 8 bits, and no better.
     """
     types = {name: found for name in sizes if (found := _TYPE.search(Path(name).name))}
-    models = {re.sub(r"\W|_", "", _TYPE.sub("", Path(name).name)).lower() for name in types}
+    models = set(map(_bare, types))
     # Not even llama.cpp reads Q4_0_4_4 and its like any more.
     usable = [name for name, word in types.items() if not re.search(r"_\d_\d_\d$", word[0])]
     usable = [name for name in usable if not types[name]["floats"]] or usable

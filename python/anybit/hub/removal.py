@@ -10,6 +10,7 @@ from pathlib import Path
 
 from anybit._core import InvalidArgument
 from anybit.hub.catalog import Listed, in_folder
+from anybit.hub.gguf_files import head_beside
 from anybit.hub.repository import cache_folder
 
 
@@ -43,7 +44,9 @@ def _remove(model: Listed, snapshot: Path) -> int:
                 f"{model.name} is also another revision's; remove the GGUF files beside it first"
             )
     own = snapshot.with_name(secrets.token_hex(20))
-    for file in model.files:
+    others = (one for one in in_folder(model.name, snapshot, "hub") if one.path != model.path)
+    heads = {head_beside(model.path)} - {head_beside(one.path) for one in others}
+    for file in (*model.files, *filter(None, heads)):
         os.renames(file, own / file.relative_to(snapshot))  # It removes the folders left empty.
     for ref in refs if not snapshot.exists() else ():
         ref.unlink()

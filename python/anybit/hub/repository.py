@@ -119,6 +119,8 @@ class _Download:
     #: Where the cache has its config, unless it is GGUF.
     folder: Path | None = None
     is_adapter: bool = False
+    #: The GGUF file of its drafting head.
+    head: str | None = None
 
 
 @dataclass(frozen=True)
@@ -268,7 +270,8 @@ class Repository:
             and (why := gguf_files.explain_choice(sizes, files[0]))
         ):
             tell(why)
-        return _Download(commit, listed, files, is_adapter=self.only_adapter)
+        head = gguf_files.head_for(files[0], sizes)
+        return _Download(commit, listed, files, is_adapter=self.only_adapter, head=head)
 
     def _plan(self) -> _Download:
         """It fetches the config, and refuses what that says would not load."""
@@ -285,13 +288,15 @@ class Repository:
         for name in sorted(listed.intersection(_SETTINGS)):
             self._fetch(name, commit)
         with self.named_in_errors(folder):
-            (_core.check_adapter_config if adapter else _core.check_config)(folder)
+            is_head = not adapter and _core.is_draft_head(folder)
+            if not is_head:
+                (_core.check_adapter_config if adapter else _core.check_config)(folder)
         first = _ADAPTER_WEIGHTS if adapter else _weight_files(folder, listed)[0]
         if first not in listed:
             raise Unsupported(f"{self.name} {_explain_listing(listed)}")
         if adapter:
             return _Download(commit, listed, [first], folder, is_adapter=True)
-        if "tokenizer.json" not in listed:
+        if "tokenizer.json" not in listed and not is_head:
             raise Unsupported(f"{self.name} {_explain_missing_tokenizer(self.name, listed)}")
         if first.endswith(".json"):
             self._fetch(first, commit)
@@ -359,6 +364,8 @@ class Repository:
             self._settle(plan.folder, names, plan.listed)
             self._settle(plan.folder, dense_files(plan.folder), plan.listed)
         paths = [self._fetch_weights(name, plan.commit) for name in plan.weights]
+        if plan.head:
+            self._fetch_weights(plan.head, plan.commit)
         config = ADAPTER_CONFIG if plan.is_adapter else _CONFIG
         # Only now does the cache's branch move, so an update that fails leaves the old version.
         self._fetch(config if plan.folder else plan.weights[0], self.revision)
@@ -376,7 +383,8 @@ class Repository:
         with tempfile.TemporaryDirectory() as scratch:
             folder = outline_in or Path(scratch)
             with self.named_in_errors(folder):
-                if path := None if plan.is_adapter else self._outline(plan, folder):
+                path = None if plan.is_adapter else self._outline(plan, folder)
+                if path and (outline_in or not _core.is_draft_head(path)):
                     report = outline.check(path, quant)
                     if outline_in:
                         return path

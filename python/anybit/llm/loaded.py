@@ -45,6 +45,8 @@ class LoadedModel:
         self.quant = core.quant
         self.already_quantized = core.already_quantized
         self.precision = core.precision
+        #: The kind of its drafting head, if it has one: `mtp`, `assistant` or `eagle3`.
+        self.draft_head = core.draft_head or None
         self.vocab_size = core.vocab_size
         self.context_length = core.context_length
         #: The weights of the linear layers that every token of a prompt goes through.

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from anybit import _core, hub
 from anybit._core import InvalidArgument, PrefixCache, Session
 from anybit.choices import Precision, Quant
+from anybit.hub import gguf_files
 from anybit.llm.engine import Engine, EngineGeneration
 from anybit.llm.generation import Generation, SessionGeneration
 from anybit.llm.loaded import LoadedModel
@@ -92,9 +94,9 @@ class Model(LoadedModel):
                 becomes a user's message if the model has a chat template.
             session: Generate in this session and with its adapter. What it holds is reused.
             progress: Show a bar on a terminal while a long prompt is computed.
-            speculate: Guess that text repeats, and check several tokens in one pass. It changes
-                only the speed. By default it is on unless there is a `session`, which it would
-                move ahead of the text that has been read.
+            speculate: Guess that text repeats, or let the model's drafting head guess, and check
+                several tokens in one pass. It changes only the speed. By default it is on unless
+                there is a `session`, which it would move ahead of the text that has been read.
             draft: A smaller model with the same tokenizer, which guesses too.
             cancel: Once this is set, the generation ends, also while the prompt is computed.
         """
@@ -317,6 +319,7 @@ def load(
     backend: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+    draft_head: str | os.PathLike[str] | bool = True,
     revision: str | None = None,
     subfolder: str | None = None,
     update: bool = False,
@@ -344,6 +347,9 @@ def load(
         backend: The backend to start from; those ranked below it are its fallback.
         adapter: A LoRA adapter: PEFT's folder, a GGUF file or a hub id. It runs unmerged.
         adapters: Several, by name, of which each request may choose one.
+        draft_head: A head that was trained to guess this model's next tokens: an EAGLE-3 head, a
+            Gemma 4 assistant or an MTP layer, named as `model` is. True takes the model's own, if
+            it has one in its checkpoint or in a GGUF file beside it. It changes only the speed.
         revision: A branch, tag or commit of `model` on the hub.
         subfolder: Where in `model` its files are.
         update: Ask the hub for a newer version than the one that was downloaded.
@@ -372,12 +378,26 @@ def load(
         progress=progress,
         quant=quant,
     )
+    is_named = not isinstance(draft_head, bool)
+    if isinstance(draft_head, bool):
+        head = gguf_files.head_beside(folder) if draft_head else None
+    else:
+        head = hub.resolve(draft_head, update=update, progress=progress)
     files = Snapshot(folder, *filter(None, [lora]), *named.values())
     quant = quant_for(folder, quant)
     prefixes = PrefixCache() if cache is True else cache or None
-    options = _core.ModelOptions(
-        quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context), batch_tokens
-    )
-    with progress_bar("loading", enabled=progress) as report:
-        core = _core.load_model(folder, options, backend, report)
+    settings = quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context)
+
+    def load_with(head: Path | None) -> _core.Model:
+        options = _core.ModelOptions(*settings, batch_tokens, head, draft_head is True)
+        with progress_bar("loading", enabled=progress) as report:
+            return _core.load_model(folder, options, backend, report)
+
+    try:
+        core = load_with(head)
+    except _core.Error as error:
+        if is_named or not head:
+            raise
+        core = load_with(None)  # A head that nobody has asked for is no reason to refuse a model.
+        warnings.warn(f"the drafting head {head.name} is not used: {error}", stacklevel=2)
     return Model(core, folder, files, prefixes, lora, named, own.preset if own else None)

@@ -46,6 +46,8 @@ constexpr auto kOnlyRead = std::to_array<GgufArchitecture>({
     {"glm4moe", "glm4_moe", kDeepSeekNames, configure_glm4_moe},
     {"modern-bert", "modernbert", kModernBertNames, configure_modern_bert, nullptr, 0},
     {"nomic-bert", "nomic_bert", kNomicNames, configure_nomic_bert, nullptr, 0},
+    {"gemma4-assistant", "gemma4_assistant", kGemmaNames, configure_gemma4_assistant},
+    {"eagle3", "llama", kEagle3Names, configure_eagle3, undo_interleaving},
 });
 
 }  // namespace

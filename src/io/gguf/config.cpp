@@ -20,7 +20,7 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Gguf
 
   const auto table = std::ranges::find(tensors_, "token_embd.weight",
                                        [](const auto& named) { return named.second.name; });
-  if (table == tensors_.end())
+  if (table == tensors_.end() && architecture != "eagle3")
     throw FormatError(concat(file.source(), ": tensor token_embd.weight is missing"));
   std::vector<std::int64_t> end_tokens;
   for (const char* token : {"eos", "eot", "eom"}) {
@@ -40,7 +40,7 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Gguf
       throw Unsupported(concat(key("pooling_type").describe(), ", which is not supported"));
     set("pooling_type", pooling);
   }
-  set("vocab_size", table->second.shape.rows());
+  set("vocab_size", table != tensors_.end() ? table->second.shape.rows() : size("vocab_size"));
   set("max_position_embeddings", size("context_length"));
   set("num_hidden_layers", layers());
   set("hidden_size", size("embedding_length"));
@@ -60,11 +60,6 @@ GgufConfig::GgufConfig(std::string_view architecture, const GgufFile& file, Gguf
     throw Unsupported(concat(file.source(), ": the list ", kSuppressed, " is too long"));
   copy("suppress_tokens", metadata_[kSuppressed]);
   if (!gpt2 && !bert) read_rope();
-  for (std::int64_t i = layers(); i < size("block_count"); ++i) {
-    const std::string unused = concat("blk.", i, ".");
-    std::erase_if(tensors_,
-                  [&](const auto& named) { return named.second.name.starts_with(unused); });
-  }
 }
 
 std::int64_t GgufConfig::size(std::string_view name, std::optional<std::int64_t> fallback) const {
@@ -157,7 +152,7 @@ void GgufConfig::read_rope() {
 }
 
 void GgufConfig::split(const char* whole, const char* upper, const char* lower, std::int64_t rows) {
-  for (std::int64_t i = 0; i < layers(); ++i) {
+  for (std::int64_t i = 0; i < size("block_count"); ++i) {
     const std::string layer = concat("model.layers.", i, ".");
     const auto found = tensors_.find(layer + whole);
     if (found == tensors_.end() || found->second.shape.rank() != 2 ||

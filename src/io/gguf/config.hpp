@@ -45,9 +45,10 @@ class GgufConfig : public JsonMembers {
   std::int64_t rows_of(const std::string& tensor, std::int64_t fallback) const {
     return has_tensor(tensor) ? tensors_.at(tensor).shape.rows() : fallback;
   }
-  /// But for those that guess further tokens.
+  /// But for the MTP layers. An assistant counts all of its own as such.
   std::int64_t layers() const {
     const std::int64_t blocks = key("block_count").integer(1, 4096);
+    if (architecture_ == "gemma4-assistant") return blocks;
     return blocks - key("nextn_predict_layers").integer(0, blocks - 1, 0);
   }
   GgufPlaces& tensors() { return tensors_; }

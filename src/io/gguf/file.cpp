@@ -70,7 +70,10 @@ class GgufHeader {
         fail(concat("a dimension of ", *dim, " is out of range"));
       size *= *dim;
     }
-    const GgufType& type = type_of(number<std::uint32_t>());
+    const auto id = number<std::uint32_t>();
+    // An EAGLE-3 head's list of tokens is the one tensor that holds no weights.
+    static constexpr GgufType kTokens{27, "I64", 1, 8, {}, DType::i64};
+    const GgufType& type = name == "d2t" && id == kTokens.id ? kTokens : type_of(id);
     const Shape shape(dims);
     if (shape.columns() % type.weights != 0)
       fail(concat("its rows of ", shape.columns(), " are no whole blocks of ", type.name));

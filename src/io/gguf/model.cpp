@@ -1,6 +1,7 @@
 #include "io/gguf/model.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/text.hpp"
 #include "io/gguf/architectures.hpp"
@@ -79,6 +80,20 @@ GgufModel::GgufModel(const std::filesystem::path& path) {
   for (const auto& [name, place] : stored) add(tensors_, architecture.renamed(name), place);
   config_ = Json::parse(bytes_of(write_config(architecture, *first_, tensors_)), first_->source());
   if (architecture.reorder != nullptr) architecture.reorder(config_, tensors_);
+  const std::int64_t blocks = metadata[concat(architecture.name, ".block_count")].integer(1, 4096);
+  for (std::int64_t i = config_["num_hidden_layers"].integer(1, blocks); i < blocks; ++i) {
+    const std::string layer = concat("blk.", i, ".");
+    for (auto next = tensors_.begin(); next != tensors_.end();) {
+      if (const auto own = next++; own->second.name.starts_with(layer))
+        mtp_tensors_.insert(tensors_.extract(own));
+    }
+  }
+}
+
+GgufModel GgufModel::mtp_layers() const {
+  GgufModel other = *this;
+  other.tensors_ = std::exchange(other.mtp_tensors_, {});
+  return other;
 }
 
 }  // namespace anybit::io

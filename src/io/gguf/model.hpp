@@ -11,13 +11,16 @@ class GgufModel {
   /// `path` is the file, or any one of its parts.
   explicit GgufModel(const std::filesystem::path& path);
 
+  /// The same with only the tensors of its MTP layers, which it lacks itself.
+  GgufModel mtp_layers() const;
+
   /// By transformers' names.
   const GgufPlaces& tensors() const { return tensors_; }
   const Json& config() const { return config_; }
 
  private:
   std::shared_ptr<const GgufFile> first_;
-  GgufPlaces tensors_;
+  GgufPlaces tensors_, mtp_tensors_;
   Json config_;
 };
 

@@ -64,6 +64,13 @@ std::vector<std::string> supported_architectures() {
   return names;
 }
 
+bool builds_mtp_layer(const io::Json& config) {
+  constexpr std::array kThose{build_qwen3_next, build_qwen3_5,      build_qwen3_5_moe,
+                              build_qwen4,      build_qwen4_moe,    build_deepseek_v3,
+                              build_glm4_moe,   build_glm4_moe_lite};
+  return std::ranges::count(kThose, find_architecture(config).build) != 0;
+}
+
 void build_architecture(ModelBuilder& b) {
   const Architecture& architecture = find_architecture(b.whole_config());
   if (architecture.multimodal) b.take_text_model();

@@ -121,6 +121,9 @@ inline constexpr std::array kArchitectures{
 /// Builds the one that the config names. Throws Unsupported.
 void build_architecture(ModelBuilder& b);
 
+/// Whether its function can also build an MTP layer. Throws Unsupported.
+bool builds_mtp_layer(const io::Json& config);
+
 /// `Model::load` with an architecture that need not be in the table.
 using Build = FunctionRef<void(ModelBuilder&)>;
 std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path& folder,

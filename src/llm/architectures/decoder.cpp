@@ -1,5 +1,7 @@
 #include "llm/architectures/decoder.hpp"
 
+#include "llm/architectures/heads.hpp"
+
 namespace anybit::llm {
 namespace {
 
@@ -41,7 +43,7 @@ std::string Decoder::name_of(std::int64_t layer) const {
 }
 
 io::Json Decoder::item_of(const char* list, std::int64_t layer) const {
-  if (!config[list]) return {};
+  if (!config[list] || is_mtp) return {};
   const std::vector<io::Json> items = config[list].items();
   if (layer >= std::ssize(items)) config[list].reject("a list with an item for each layer");
   return items[static_cast<std::size_t>(layer)];
@@ -134,6 +136,7 @@ ValueId Decoder::experts_by_sigmoid(ValueId h, ValueId scores, ValueId bias,
 ValueId Decoder::layer(ValueId x, std::int64_t number, const Block& mixer,
                        const Block& feed_forward) {
   const std::string name = name_of(number);
+  b.exposed.layer_inputs.push_back(x);
   const auto run = [&](const Block& block, const char* before, const char* after) {
     ValueId h = block(norm(x, name + before), number);
     if (after != nullptr) h = b.rms_norm(h, name + after, eps_after, norm_offset);
@@ -150,11 +153,22 @@ ValueId Decoder::layer(ValueId x, std::int64_t number, const Block& mixer,
 }
 
 ValueId Decoder::stack(ValueId x, const Block& mixer, const Block& feed_forward) {
+  if (is_mtp) {
+    const std::string name = name_of(layers);
+    const ValueId features = mtp_features(*this, width);
+    const ValueId token = norm(x, name + "enorm");
+    x = b.linear(b.joined(token, norm(features, name + "hnorm")), {name + "eh_proj", width});
+    return layer(x, layers, mixer, feed_forward);
+  }
   for (std::int64_t i = 0; i < layers; ++i) x = layer(x, i, mixer, feed_forward);
   return x;
 }
 
 void Decoder::finish(ValueId x, double factor, float cap) {
+  if (is_mtp) {
+    x = norm(x, name_of(layers) + "shared_head.norm");
+    return finish_head(b, x, x);
+  }
   if (!b.info().is_encoder &&
       b.info().slot_bytes(StateKind::pages) + b.info().slot_bytes(StateKind::window) == 0)
     throw Unsupported(

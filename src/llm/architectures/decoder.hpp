@@ -103,8 +103,10 @@ class Decoder {
   const std::int64_t width, layers, heads;
   const float eps;
   const Embedding tokens;
+  /// It builds only the MTP layer, whose number is `layers`.
+  const bool is_mtp = b.info().draft_head == "mtp";
   /// The last layer that has a mixer.
-  std::int64_t last_mixer = layers - 1;
+  std::int64_t last_mixer = is_mtp ? layers : layers - 1;
   /// What is added to the stored weights of every norm.
   float norm_offset = 0;
   /// Of the norms that come after a block.
@@ -114,7 +116,7 @@ class Decoder {
 
   /// What the names of a layer's modules begin with.
   std::string name_of(std::int64_t layer) const;
-  /// Its item of a list in the config; absent if the list is.
+  /// Its item of a list in the config; absent if the list is, and for the MTP layer.
   io::Json item_of(const char* list, std::int64_t layer) const;
   /// Whether the layer has a window: as `layer_types` says, and without that as `usually`.
   bool slides(std::int64_t layer, bool usually) const;

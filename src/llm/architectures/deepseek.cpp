@@ -85,7 +85,7 @@ class LatentAttention {
 /// The first layers are dense. The others have routed experts, and shared ones.
 void build_mixture(Decoder& d, const Decoder::Block& mixer) {
   const Config& config = d.config;
-  // Those that guess further tokens.
+  // The MTP layers are a drafting head's.
   for (std::int64_t i = 0; i < config["num_nextn_predict_layers"].integer(0, 16, 1); ++i)
     d.b.weights().ignore(concat(d.b.prefix(), "layers.", d.layers + i));
   const auto feed_forward = [&](ValueId h, std::int64_t layer) {

@@ -3,7 +3,7 @@
 #include <numbers>
 
 #include "llm/architectures/architectures.hpp"
-#include "llm/architectures/decoder.hpp"
+#include "llm/architectures/heads.hpp"
 
 namespace anybit::llm {
 namespace {
@@ -104,6 +104,64 @@ ValueId times_stored(Decoder& d, ValueId x, const std::string& name) {
   return d.b.add(ops::ScaleColumns{}, {x, repeated});
 }
 
+/// Gemma 4's drafting head has no keys and values, but reads the last ones of its model. Attention
+/// writes a row's own, so the features bring those of the model's last token, to be written again:
+///
+///   [ hidden state | keys, values of the layers that see all | keys, values of those that slide ]
+class Assistant {
+ public:
+  explicit Assistant(Decoder& d)
+      : d_(d), model_(*d.b.target), width_(model_.width_of(model_.exposed.last)) {
+    ModelBuilder& b = d.b;
+    if (model_.exposed.shared.empty()) refuse_model(b, "it is for a Gemma 4");
+    expect_alike(b, "hidden size", Config(b.whole_config()).size("backbone_hidden_size", 1536),
+                 width_);
+    expect_alike(b, "vocabulary", d.tokens.shape[0], model_.info().vocab_size);
+    b.set_context_length(model_.info().context_length, model_.info().planned_positions);
+    b.weights().ignore("masked_embedding");  // A shortcut to the likeliest of its logits.
+    std::vector<ValueId> read{model_.exposed.last};
+    for (const auto& [kind, kv] : model_.exposed.shared) read.insert(read.end(), {kv.k, kv.v});
+    features_ = b.input(Input::features, read_from_target(b, read));
+  }
+
+  ValueId first_input() const {
+    const ValueId token = d_.b.token_rows(model_.exposed.table, std::sqrt(width_));
+    return d_.b.linear(d_.b.joined(token, d_.slice(features_, 0, width_)),
+                       {"pre_projection", d_.width});
+  }
+
+  Decoder::KeysAndValues keys_and_values(std::pair<bool, std::int64_t> wanted) const {
+    for (std::int64_t first = width_; const auto& [kind, theirs] : model_.exposed.shared) {
+      const std::int64_t size = model_.width_of(theirs.k);
+      if (first += 2 * size; kind != wanted) continue;
+      Decoder::KeysAndValues own = d_.b.borrowed(theirs);
+      own.k = d_.slice(features_, first - 2 * size, size);
+      own.v = d_.slice(features_, first - size, size);
+      return own;
+    }
+    refuse_model(d_.b, concat("it reads the keys of heads of ", wanted.second));
+  }
+
+  /// Its query stands one place after the last key.
+  std::int64_t window() const {
+    return std::max<std::int64_t>(model_.config().size("sliding_window") - 1, 1);
+  }
+
+  void finish(ValueId x) const {
+    ModelBuilder& b = d_.b;
+    x = d_.norm(x, "model.norm");
+    const ValueId own = b.linear(x, {"post_projection", width_});
+    const ValueId kept = d_.slice(b.wanted_rows(features_), width_, b.width_of(features_) - width_);
+    finish_head(b, x, b.joined(own, kept), &d_.tokens);
+  }
+
+ private:
+  Decoder& d_;
+  ModelBuilder& model_;
+  std::int64_t width_;
+  ValueId features_;
+};
+
 void build_any_gemma4(ModelBuilder& b, std::string_view defaults) {
   Config& config = b.config();
   set_gemma_defaults(
@@ -113,29 +171,35 @@ void build_any_gemma4(ModelBuilder& b, std::string_view defaults) {
   if (config["use_bidirectional_attention"].is_set())
     config["use_bidirectional_attention"].refuse_unless_one_of({"vision"});
   Decoder d(b, RopeSettings(config, false), kGemmaNames);
+  const auto assistant = b.target != nullptr ? std::make_unique<Assistant>(d) : nullptr;
   const std::int64_t first_sharer =
-      d.layers - config["num_kv_shared_layers"].integer(0, d.layers, 0);
+      assistant ? 0 : d.layers - config["num_kv_shared_layers"].integer(0, d.layers, 0);
   const std::int64_t own_size = config.size_or_zero("hidden_size_per_layer_input");
   const bool bias = config["attention_bias"].boolean(false);
   // By whether a layer slides, and its head size. The last layers read the latest of their kind.
-  std::map<std::pair<bool, std::int64_t>, std::pair<Rotation, Decoder::KeysAndValues>> kinds;
+  std::map<std::pair<bool, std::int64_t>, Rotation> rotations;
+  const std::int64_t window = assistant ? assistant->window() : config.size("sliding_window", 0);
 
-  ValueId x = b.token_rows(d.tokens, std::sqrt(d.width));
+  ValueId x = assistant ? assistant->first_input() : b.token_rows(d.tokens, std::sqrt(d.width));
   const ValueId own_embeddings = own_size != 0 ? embed_for_each_layer(d, x, own_size) : ValueId{};
   for (std::int64_t i = 0; i < d.layers; ++i) {
     const std::string layer = d.name_of(i);
     const bool slides = d.slides(i, (i + 1) % 6 != 0) && i != d.layers - 1;
     const LayerSizes size(d, i, slides);
-    auto& [rotation, kv] = kinds[{slides, size.head_size}];
+    const std::pair kind(slides, size.head_size);
+    Rotation& rotation = rotations[kind];
+    Decoder::KeysAndValues& kv = b.exposed.shared[kind];
+    b.exposed.layer_inputs.push_back(x);
     if (!rotation.table) rotation = d.rotation(RopeSettings(config, slides), size.head_size);
     if (i < first_sharer) kv = {};
+    if (assistant && !kv.k) kv = assistant->keys_and_values(kind);
     if (i >= first_sharer && !kv.k)
       config["num_kv_shared_layers"].reject("less than the layers of each type");
     const AttentionStyle style{
         .kv_heads = size.kv_heads,
         .head_size = size.head_size,
         .rotation = rotation,
-        .window = slides ? config.size("sliding_window") : 0,
+        .window = slides ? window : 0,
         .scale = 1,
         .qkv_bias = bias,
         .output_bias = bias,
@@ -162,6 +226,7 @@ void build_any_gemma4(ModelBuilder& b, std::string_view defaults) {
     }
     x = times_stored(d, x, layer + "layer_scalar");
   }
+  if (assistant) return assistant->finish(x);
   d.finish(x, 1, cap_in(config, "final_logit_softcapping"));
 }
 
@@ -202,6 +267,8 @@ void build_gemma4(ModelBuilder& b) {
 void build_gemma4_unified(ModelBuilder& b) {
   build_any_gemma4(b, R"("max_position_embeddings": 262144, "sliding_window": 1024)");
 }
+
+void build_gemma4_assistant(ModelBuilder& b) { build_gemma4_unified(b); }
 
 /// Its layers are Gemma 2's. Those that see all have no rope, and attention has gates.
 void build_muse_glimmer(ModelBuilder& b) {

@@ -34,7 +34,7 @@ std::array<ValueId, 2> split_by_key_heads(Decoder& d, ValueId h, const std::stri
 
 bool is_delta_net(const Decoder& d, std::int64_t layer) {
   const io::Json type = d.item_of("layer_types", layer);
-  if (!type) return (layer + 1) % d.config.size("full_attention_interval", 4) != 0;
+  if (!type) return !d.is_mtp && (layer + 1) % d.config.size("full_attention_interval", 4) != 0;
   type.refuse_unless_one_of({"linear_attention", "full_attention", "indexed_attention"});
   return equal_ignoring_case(type.string(), "linear_attention");
 }
@@ -104,7 +104,7 @@ AttentionStyle gated_attention(Decoder& d) {
   const bool is_from_mlx =
       d.b.weights().columns_of(d.name_of(0) + "linear_attn.conv1d.weight") == 1;
   d.norm_offset = d.config["norms_include_one"].boolean(false) || is_from_mlx ? 0 : 1;
-  d.b.weights().ignore("mtp");  // A layer that guesses the token after the next.
+  for (const char* head : {"mtp", "model.mtp"}) d.b.weights().ignore(head);
   AttentionStyle style = d.usual_attention();
   style.qk_norm = style.output_gate = true;
   style.qkv_bias = style.output_bias = d.config["attention_bias"].boolean(false);
@@ -132,7 +132,7 @@ void build_hybrid(ModelBuilder& b, Kind kind, std::string_view defaults) {
   };
   const auto feed_forward = [&](ValueId h, std::int64_t layer) {
     const std::string name = d.name_of(layer) + "mlp";
-    if (kind == Kind::dense || (is_next && is_dense_in_qwen(config, layer)))
+    if (kind == Kind::dense || (is_next && !d.is_mtp && is_dense_in_qwen(config, layer)))
       return d.mlp(h, name, config.size("intermediate_size"));
     return experts_and_shared_one(d, h, name, !is_next || config["norm_topk_prob"].boolean(true));
   };

@@ -1,5 +1,6 @@
 // Qwen3.5's layers, with sparse attention, several residual streams, and a table of n-grams.
 #include "llm/architectures/architectures.hpp"
+#include "llm/architectures/heads.hpp"
 #include "llm/architectures/qwen.hpp"
 #include "llm/ngram_table.hpp"
 
@@ -106,6 +107,20 @@ struct Streams {
     return d.sum(d.narrowed_if_last(x, layer), spread(h, d.narrowed_if_last(factors, layer)));
   }
 
+  /// What the MTP layer begins with. GGUF has its two matrices side by side.
+  ValueId from_features(ValueId embedding) const {
+    ModelBuilder& b = d.b;
+    const std::string name = d.name_of(d.layers);
+    const ValueId features = apart(norm(mtp_features(d, all), name + "hnorm"));
+    embedding = d.norm(embedding, name + "enorm");
+    const auto flat = [&](ValueId x) { return b.add(ops::Reshape{{all}}, {x}); };
+    if (b.checkpoint().gguf() != nullptr)
+      return flat(
+          b.linear(b.joined(apart(repeated(embedding)), features), {name + "eh_proj", d.width}));
+    const ValueId each = repeated(b.linear(embedding, {name + "fc_embedding", d.width}));
+    return d.sum(each, flat(b.linear(features, {name + "fc_hidden", d.width})));
+  }
+
   /// Each stream takes as much of the n-grams' embedding as it agrees with that.
   ValueId with_ngrams(ValueId x, ValueId embedding, const std::string& name) const {
     ModelBuilder& b = d.b;
@@ -141,7 +156,7 @@ void build_any_qwen4(ModelBuilder& b, bool has_experts) {
   const Streams streams{d};
 
   std::vector<std::string> with_ngrams;
-  for (std::int64_t i = 0; i < d.layers; ++i) {
+  for (std::int64_t i = 0; i < d.layers && !d.is_mtp; ++i) {
     const auto is_this = [&](const io::Json& id) { return id.integer(1, d.layers) == i + 1; };
     if (std::ranges::any_of(config["ple_layer_ids"].items(), is_this))
       with_ngrams.push_back(d.name_of(i) + "ple.");
@@ -160,8 +175,9 @@ void build_any_qwen4(ModelBuilder& b, bool has_experts) {
     return has_experts ? experts_and_shared_one(d, h, name, config["norm_topk_prob"].boolean(true))
                        : d.mlp(h, name, config.size("intermediate_size"));
   };
-  ValueId x = streams.repeated(b.token_rows(d.tokens));
-  for (std::int64_t i = 0; i < d.layers; ++i) {
+  ValueId x = b.token_rows(d.tokens);
+  x = d.is_mtp ? streams.from_features(x) : streams.repeated(x);
+  for (std::int64_t i = d.is_mtp ? d.layers : 0; i <= d.last_mixer; ++i) {
     if (const auto own = std::ranges::find(with_ngrams, d.name_of(i) + "ple.");
         own != with_ngrams.end())
       x = streams.with_ngrams(
@@ -169,8 +185,12 @@ void build_any_qwen4(ModelBuilder& b, bool has_experts) {
     x = streams.through(x, i, "attn_hyper_connection", mixer, true);
     x = streams.through(x, i, "mlp_hyper_connection", feed_forward, false);
   }
-  const std::string last = b.prefix() + "hyper_connection_mixer.";
-  b.head(streams.mix(streams.norm(x, last + "hc_norm"), last), d.tokens);
+  const std::string last =
+      (d.is_mtp ? d.name_of(d.layers) : b.prefix()) + "hyper_connection_mixer.";
+  const ValueId mixed = streams.mix(streams.norm(x, last + "hc_norm"), last);
+  if (d.is_mtp) return finish_head(b, mixed, x);
+  b.exposed.last = x;
+  b.head(mixed, d.tokens);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ Batcher::Batcher(const Model& model, BatchRunner& runner, EngineOptions options,
       pool_(runner.pool()),
       options_(std::move(options)),
       logits_(model, static_cast<std::int64_t>(logit_rows)),
-      speculator_(options_.speculation, model) {}
+      speculator_(options_, model, pool_) {}
 
 EngineStats Batcher::stats() const {
   EngineStats stats{running_.size(), waiting_.size(), 0, 0, options_.memory, steps_, preempted_};
@@ -63,19 +63,19 @@ void Batcher::end(RequestId id, StopReason reason, std::exception_ptr error) {
       reason = StopReason::error;
       error = std::current_exception();
     }
-    release(id, job);
+    release(job);
   }
+  speculator_.forget(id);
   job.sequence.stats().stop_reason = reason;
   auto [prompt, tokens] = job.sequence.take_news();
   updates_.push_back(
       {id, std::move(prompt), std::move(tokens), job.sequence.stats(), std::move(error)});
 }
 
-void Batcher::release(RequestId id, Job& job) {
+void Batcher::release(Job& job) {
   job.state->share(/*ended=*/true);
   job.state->rewind(0);
   job.sequence.drop_waiting_logits();
-  speculator_.forget(id);
 }
 
 /// Gives the job pages up to `end`, if that leaves `headroom` bytes of the budget. Its own windows
@@ -104,7 +104,8 @@ void Batcher::make_room_to_generate() {
     }
     if (running_.size() == 1) return end(id, StopReason::error, no_room());
     Jobs::node_type youngest = running_.extract(std::prev(running_.end()));
-    release(youngest.key(), youngest.mapped());
+    release(youngest.mapped());
+    speculator_.forget(youngest.key());
     waiting_.insert(std::move(youngest));
     ++preempted_;
     next = running_.find(id);
@@ -229,31 +230,42 @@ void Batcher::run(std::span<const Part> parts) {
   }
   ++steps_;
   const Stopwatch watch;
+  Tensor features;
   try {
     logits_.compute(runner_, pieces, static_cast<std::int64_t>(wanted));
+    if (speculator_.reads_features()) features = runner_.features();
   } catch (...) {
     for (const Part& part : parts) fail(part.id);
     return;
   }
   if (rows == parts.size() + drafts) speculator_.learn(parts.size(), drafts, watch.seconds());
 
-  std::int64_t first = 0;
-  for (const Part& part : parts) {
-    const auto count = static_cast<std::int64_t>(part.piece.wanted);
+  for (std::int64_t first = 0, row = 0; const auto& [id, piece] : parts) {
+    const auto count = static_cast<std::int64_t>(piece.wanted);
     try {
-      take(part.id, first, count);
+      take(id, first, count,
+           features.defined() ? features.slice(row, std::ssize(piece.tokens)) : features);
     } catch (...) {  // A filter may throw anything.
-      fail(part.id);
+      fail(id);
     }
     first += count;
+    row += std::ssize(piece.tokens);
   }
 }
 
-void Batcher::take(RequestId id, std::int64_t first_row, std::int64_t rows) {
+void Batcher::take(RequestId id, std::int64_t first_row, std::int64_t rows,
+                   const Tensor& features) {
   Job& job = running_.at(id);
   const bool had_answer = job.sequence.has_answer();
-  const std::size_t right = job.sequence.take(logits_, first_row, rows, job.state->computed());
-  if (right < job.state->computed()) job.state->rewind(right);
+  const std::size_t end = job.state->computed();
+  const std::size_t right = job.sequence.take(logits_, first_row, rows, end);
+  if (right < end) job.state->rewind(right);
+  // A recurrent state may have gone further back, and then those features come again.
+  if (features.defined() && job.state->computed() == right) {
+    const std::size_t first = end - static_cast<std::size_t>(features.shape()[0]);
+    speculator_.read({id, &job.sequence, job.state.get()}, first,
+                     features.slice(0, static_cast<std::int64_t>(right - first)));
+  }
   job.state->share();
   report(id, had_answer);
 }

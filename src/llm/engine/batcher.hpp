@@ -53,10 +53,11 @@ class Batcher {
   void admit();
   bool follows_another(const Job& job);
   bool place(Job& job);
-  void release(RequestId id, Job& job);
+  static void release(Job& job);
   std::vector<Part> choose_parts();
   void run(std::span<const Part> parts);
-  void take(RequestId id, std::int64_t first_row, std::int64_t rows);
+  /// `features` are undefined, or have a row for each of the job's tokens in the step.
+  void take(RequestId id, std::int64_t first_row, std::int64_t rows, const Tensor& features);
   void report(RequestId id, bool had_answer);
   /// In a `catch` block.
   void fail(RequestId id);

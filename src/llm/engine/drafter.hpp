@@ -12,7 +12,7 @@ namespace anybit::llm {
 struct Stream {
   RequestId id;
   Sequence* sequence;
-  const SequenceState* state;
+  SequenceState* state;
   /// How many more draft tokens it can take.
   std::size_t room = 0;
   /// A draft token counts only if it and all before it are right. These are the least chances of
@@ -37,6 +37,9 @@ class Drafter {
  public:
   virtual ~Drafter() = default;
 
+  /// After a step of a model that has a drafting head: sees the features of the stream's tokens
+  /// from `first` on, also those of its prompt.
+  virtual void read(const Stream& /*stream*/, std::size_t /*first*/, const Tensor& /*features*/) {}
   /// Before a step: sees the tokens that the stream has gained, and learns how often it is right.
   virtual void follow(const Stream& stream) = 0;
   /// That the stream's first draft token will be right; 0 if it has none.
@@ -50,10 +53,12 @@ class Drafter {
 
 /// It expects a text to go on as it did the last time that it ended like this.
 std::unique_ptr<Drafter> make_ngram_drafter();
-/// It samples from `draft`, a smaller model with the same vocabulary, with each stream's own
-/// options and random numbers.
-std::unique_ptr<Drafter> make_model_drafter(std::shared_ptr<const Model> draft,
+/// It samples from `options.draft`, a smaller model with the same vocabulary.
+std::unique_ptr<Drafter> make_model_drafter(const SpeculationOptions& options,
                                             std::int64_t vocab_size);
+/// It samples from the model's drafting head. The streams' states are in `pool`.
+std::unique_ptr<Drafter> make_head_drafter(const EngineOptions& options, const Model& model,
+                                           StatePool& pool);
 
 /// A running mean, which begins at its first sample.
 inline void blend(double& mean, double sample, double weight) {

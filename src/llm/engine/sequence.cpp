@@ -36,6 +36,8 @@ Sequence::Sequence(Request request, const ModelInfo& info, std::int64_t context)
       max_tokens_(static_cast<std::size_t>(request.max_tokens)),
       vocab_size_(info.vocab_size),
       sampler_(without_suppressed(request.sampling, info)),
+      names_tokens_(has_penalties(request.sampling) || !request.sampling.logit_bias.empty() ||
+                    !info.suppressed_tokens.empty()),
       end_tokens_(request.end_tokens.value_or(info.end_tokens)),
       filter_(std::move(request.filter)),
       filter_poll_(std::move(request.filter_poll)),
@@ -57,6 +59,12 @@ std::size_t Sequence::room_for_drafts() const {
 }
 
 std::optional<std::int32_t> Sequence::foresee(std::span<const float> logits) {
+  std::vector<float> all;
+  if (names_tokens_ && std::ssize(logits) < vocab_size_) {
+    all.assign(static_cast<std::size_t>(vocab_size_), -INFINITY);
+    std::ranges::copy(logits, all.begin());
+    logits = all;
+  }
   try {
     return sampler_.foresee(logits,
                             {tokens().first(prompt_length_), tokens().subspan(prompt_length_)},

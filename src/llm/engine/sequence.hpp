@@ -40,7 +40,8 @@ class Sequence {
 
   /// How many draft tokens could become a part of the answer.
   std::size_t room_for_drafts() const;
-  /// The token that would follow the draft tokens, if these were its logits. Nothing if none would.
+  /// The token that would follow the draft tokens, if these were its logits, or those of the first
+  /// tokens. Nothing if none would.
   std::optional<std::int32_t> foresee(std::span<const float> logits);
   void add_draft(std::int32_t token) { tokens_.push_back(token); }
   void drop_drafts() { tokens_.resize(length_); }
@@ -85,6 +86,8 @@ class Sequence {
   std::size_t max_tokens_;
   std::int64_t vocab_size_;
   Sampler sampler_;
+  /// The sampler changes the logits of certain tokens.
+  bool names_tokens_;
   Tokens end_tokens_;
   TokenFilter filter_;
   FilterPoll filter_poll_;

@@ -4,14 +4,16 @@
 
 namespace anybit::llm {
 
-Speculator::Speculator(const SpeculationOptions& options, const Model& model)
-    : back_off_(options.back_off) {
+Speculator::Speculator(const EngineOptions& engine, const Model& model, StatePool& pool)
+    : back_off_(engine.speculation.back_off) {
+  const SpeculationOptions& options = engine.speculation;
   for (const Plan::Step& step : model.plan()->steps()) {
     if (step.backend->capabilities().batch_dependent) return;
   }
   if (options.ngrams) drafters_.push_back(make_ngram_drafter());
-  if (options.draft)
-    drafters_.push_back(make_model_drafter(options.draft, model.info().vocab_size));
+  if (options.draft) drafters_.push_back(make_model_drafter(options, model.info().vocab_size));
+  if (options.head && model.head() != nullptr)
+    head_ = drafters_.emplace_back(make_head_drafter(engine, model, pool)).get();
 }
 
 void Speculator::draft(std::span<const Stream> streams) {

@@ -12,8 +12,14 @@ class Speculator {
  public:
   static constexpr std::size_t kMostDrafts = 15;
 
-  Speculator(const SpeculationOptions& options, const Model& model);
+  /// The streams' states are in `pool`.
+  Speculator(const EngineOptions& options, const Model& model, StatePool& pool);
 
+  /// Whether `read` has to follow each step. It is as in `Drafter`.
+  bool reads_features() const { return head_ != nullptr; }
+  void read(const Stream& stream, std::size_t first, const Tensor& features) {
+    head_->read(stream, first, features);
+  }
   /// Adds draft tokens to the sequences of all streams of a step.
   void draft(std::span<const Stream> streams);
   /// After a pass through the model with so many streams and draft tokens, and nothing else.
@@ -36,6 +42,7 @@ class Speculator {
 
   bool back_off_;
   std::vector<std::unique_ptr<Drafter>> drafters_;
+  Drafter* head_ = nullptr;
   std::array<Costs, kMostStreams> costs_;
 };
 

@@ -40,6 +40,7 @@ SequenceState::SequenceState(StatePool& pool, const std::string& adapter,
 
 SequenceState::SequenceState(StatePool& pool, const SequenceState& followed) : SequenceState(pool) {
   key_.digest = key_.digest.then(followed.key_.digest);
+  key_.step = followed.key_.step;
 }
 
 std::size_t SequenceState::reach(std::size_t length) const {
@@ -113,11 +114,13 @@ void SequenceState::reserve(std::size_t end) {
 }
 
 void SequenceState::begin(std::size_t count, std::size_t drafts, const Places& places) {
-  const std::size_t end = computed_ + count;
-  reserve(end);
+  reserve(computed_ + count);
+  if (pool_.recurrent.is_used()) recurrent_.begin(landmarks_, drafts, places.from, places.to);
+}
+
+void SequenceState::list_pages(std::size_t end, const Places& places) const {
   pages_.list(places.pages, end);
   if (pool_.windows.is_used()) window_.list(places.window_pages, end);
-  if (pool_.recurrent.is_used()) recurrent_.begin(landmarks_, drafts, places.from, places.to);
 }
 
 void SequenceState::commit(TokenSpan tokens) {

@@ -26,7 +26,7 @@ class SequenceState {
   /// the pool yet, so any thread may make one. Throws InvalidArgument.
   explicit SequenceState(StatePool& pool, const std::string& adapter = {},
                          const std::optional<std::string>& scope = {});
-  /// For a draft model, which shares only what `followed`, of another model, may share.
+  /// For a drafter, which shares only what `followed`, of another model, may share.
   SequenceState(StatePool& pool, const SequenceState& followed);
 
   const Tokens& tokens() const { return tokens_; }
@@ -68,8 +68,11 @@ class SequenceState {
     std::span<std::int32_t> from, to;
   };
   /// Before a pass over the `count` tokens after `computed()`, of which the last `drafts` may be
-  /// taken back. Either `commit` follows, with those tokens, or `rewind`.
+  /// taken back. It fills in `from` and `to`. Either `commit` follows, with those tokens, or
+  /// `rewind`.
   void begin(std::size_t count, std::size_t drafts, const Places& places);
+  /// Fills in the page tables, for the positions up to `end`.
+  void list_pages(std::size_t end, const Places& places) const;
   void commit(TokenSpan tokens);
 
   /// Comes to hold the longest beginning of `text` that it has, or that it finds in the pool or in

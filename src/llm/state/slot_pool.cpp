@@ -116,9 +116,13 @@ void SlotPool::write(const Slot& slot, std::span<const std::byte> from) {
 
 // Views that own nothing, or the old tensors would stay alive while they grow. After a growth that
 // failed, some tensors are larger than the pool.
-void SlotPool::bind(std::span<Tensor> inputs) const {
-  for (const auto& [declared, tensor] : tensors_)
-    inputs[declared.input] = tensor.slice(0, static_cast<std::int64_t>(size())).unowned();
+void SlotPool::bind(std::span<Tensor> inputs,
+                    const std::map<std::size_t, std::size_t>& borrowed) const {
+  for (const auto& [declared, tensor] : tensors_) {
+    if (!borrowed.empty() && !borrowed.contains(declared.input)) continue;
+    inputs[borrowed.empty() ? declared.input : borrowed.at(declared.input)] =
+        tensor.slice(0, static_cast<std::int64_t>(size())).unowned();
+  }
 }
 
 }  // namespace anybit::llm

@@ -96,8 +96,9 @@ class SlotPool {
     Tensor tensor;
   };
   std::span<const Part> parts() const { return tensors_; }
-  /// Puts the tensors among a plan's inputs.
-  void bind(std::span<Tensor> inputs) const;
+  /// Puts the tensors among the inputs of the model's plan, or of one that has `borrowed` some, as
+  /// in `ModelInfo`.
+  void bind(std::span<Tensor> inputs, const std::map<std::size_t, std::size_t>& borrowed) const;
 
  private:
   std::size_t size() const { return free_.size() + idle_.size() + held_.size(); }

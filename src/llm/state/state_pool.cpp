@@ -33,6 +33,7 @@ StatePool::StatePool(const Model& model, std::int64_t sequences,
                      const std::optional<Sharing>& sharing)
     : info(model.info()),
       shares(sharing.has_value()),
+      idle_bytes(sharing ? sharing->idle_bytes : 0),
       pages(model, StateKind::pages, growth_of(info, StateKind::pages, sharing)),
       windows(model, StateKind::window, growth_of(info, StateKind::window, sharing)),
       recurrent(model, StateKind::recurrent, growth_of(info, StateKind::recurrent, sharing)),

@@ -32,6 +32,8 @@ class StatePool {
 
   const ModelInfo& info;
   const bool shares;
+  /// As in `Sharing`.
+  const std::size_t idle_bytes;
   SlotPool pages, windows, recurrent;
 
  private:

@@ -94,6 +94,7 @@ def _describe_model(args: argparse.Namespace) -> None:
     rows = [
         ["model", report["path"] or report["file"] or args.model],
         ["architecture", f"{report['architecture']}, {report['layers']} layers"],
+        *([["drafting head", report["draft_head"]]] if report["draft_head"] else []),
         ["vocabulary", f"{report['vocab_size']:,} tokens"],
         ["context", f"{report['context_length']:,} tokens"],
         ["holds", ", ".join(f"{name} ({format_bytes(size)})" for name, size in formats)],

@@ -131,6 +131,18 @@ void configure_gemma4(GgufConfig& c) {
   c.set("enable_moe_block", true).set("top_k_experts", c.size("expert_used_count"));
 }
 
+void configure_gemma4_assistant(GgufConfig& c) {
+  configure_gemma4(c);
+  c.set("backbone_hidden_size", c.size("embedding_length_out"));
+}
+
+void configure_eagle3(GgufConfig& c) {
+  c.set("draft_vocab_size", c.rows_of("lm_head.weight", c.size("vocab_size")));
+  c.copy("eagle_aux_hidden_state_layer_ids", c.key("target_layers"));
+  for (const char* key : {"target_hidden_size", "norm_before_residual", "norm_before_fc"})
+    c.copy(key, c.key(key));
+}
+
 void configure_gemma2(GgufConfig& c) {
   c.set("sliding_window", c.size("attention.sliding_window", 4096));
   if (c.key("attention.sliding_window")) c.read_sliding_layers(2);
@@ -181,7 +193,7 @@ void configure_deepseek(GgufConfig& c) {
   c.set("qk_rope_head_dim", turned).set("kv_lora_rank", c.size("attention.kv_lora_rank"));
   c.set("qk_nope_head_dim", c.size("attention.key_length_mla", c.head_size()) - turned);
   c.set("v_head_dim", c.size("attention.value_length_mla", c.size("attention.value_length")));
-  const bool has_rank = c.has_tensor("model.layers.0.self_attn.q_a_proj.weight");
+  const bool has_rank = c.has_tensor_ending("q_a_proj.weight");
   c.set("q_lora_rank", has_rank ? concat(c.size("attention.q_lora_rank")) : "null");
   // The converter has multiplied it by 0.1, in float32.
   const double weight =
@@ -192,8 +204,8 @@ void configure_deepseek(GgufConfig& c) {
 void configure_glm4_moe(GgufConfig& c) {
   c.key("rope.dimension_sections").refuse_if_set();
   read_shared_and_routed_experts(c);
-  c.set("attention_bias", c.has_tensor("model.layers.0.self_attn.q_proj.bias"));
-  c.set("use_qk_norm", c.has_tensor("model.layers.0.self_attn.q_norm.weight"));
+  c.set("attention_bias", c.has_tensor_ending("q_proj.bias"));
+  c.set("use_qk_norm", c.has_tensor_ending("q_norm.weight"));
 }
 
 }  // namespace anybit::io

@@ -25,7 +25,15 @@ inline constexpr auto kLlamaNames =
                             {"ffn_gate_exps", "mlp.experts.gate_proj"},
                             {"ffn_up_exps", "mlp.experts.up_proj"},
                             {"ffn_gate_up_exps", "mlp.experts.gate_up_proj"},
-                            {"ffn_down_exps", "mlp.experts.down_proj"}});
+                            {"ffn_down_exps", "mlp.experts.down_proj"},
+                            // An MTP layer's.
+                            {"nextn.enorm.weight", "enorm.weight"},
+                            {"nextn.hnorm.weight", "hnorm.weight"},
+                            {"nextn.eh_proj.weight", "eh_proj.weight"},
+                            {"nextn.shared_head_norm.weight", "shared_head.norm.weight"}});
+
+inline constexpr auto kEagle3Names = std::to_array<Renamed>(
+    {{"attn_norm_2", "hidden_norm"}, {"enc.output_norm.weight", "input_norm.weight"}});
 
 inline constexpr auto kGpt2Names = std::to_array<Renamed>({{"token_embd", "transformer.wte"},
                                                            {"position_embd", "transformer.wpe"},
@@ -60,6 +68,8 @@ inline constexpr auto kGemmaNames =
                             {"per_layer_model_proj", "model.per_layer_model_projection"},
                             {"per_layer_proj_norm", "model.per_layer_projection_norm"},
                             {"attn_gate", "self_attn.gate_proj"},
+                            {"nextn.pre_projection.weight", "pre_projection.weight"},
+                            {"nextn.post_projection.weight", "post_projection.weight"},
                             {"dense_2", "2_Dense.linear"},
                             {"dense_3", "3_Dense.linear"},
                             {"inp_gate", "per_layer_input_gate"},
@@ -99,6 +109,9 @@ inline constexpr auto kQwen35Names = std::to_array<Renamed>(
      {"output_hc_norm", "model.hyper_connection_mixer.hc_norm"},
      {"output_hc_down", "model.hyper_connection_mixer.input_mix_weight_down"},
      {"output_hc_up", "model.hyper_connection_mixer.input_mix_weight_up"},
+     {"nextn.hc_head_norm.weight", "hyper_connection_mixer.hc_norm.weight"},
+     {"nextn.hc_head_down.weight", "hyper_connection_mixer.input_mix_weight_down.weight"},
+     {"nextn.hc_head_up.weight", "hyper_connection_mixer.input_mix_weight_up.weight"},
      {"hc_attn_norm", "attn_hyper_connection.hc_norm"},
      {"hc_attn_down", "attn_hyper_connection.input_mix_weight_down"},
      {"hc_attn_up", "attn_hyper_connection.input_mix_weight_up"},

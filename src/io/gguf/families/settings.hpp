@@ -13,6 +13,8 @@ void configure_qwen3_moe(GgufConfig& c);
 void configure_gpt_oss(GgufConfig& c);
 void configure_gemma3(GgufConfig& c);
 void configure_gemma4(GgufConfig& c);
+void configure_gemma4_assistant(GgufConfig& c);
+void configure_eagle3(GgufConfig& c);
 void configure_gemma2(GgufConfig& c);
 void configure_embedding_gemma(GgufConfig& c);
 void configure_muse_glimmer(GgufConfig& c);

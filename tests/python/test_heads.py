@@ -1,0 +1,180 @@
+"""Drafting heads. Their mistakes never show in an answer, so their logits are held directly."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import anybit
+from command import anybit_command, anybit_json, assert_one_line_error
+from families import FAMILIES, GEMMA4, GEMMA4_UNIFIED, QWEN3_5
+from heads import (
+    PROMPTS,
+    WITH_MTP,
+    Eagle3,
+    Watched,
+    answers,
+    assistant_oracle,
+    check_head,
+    mtp_oracle,
+    save_assistant,
+    save_base,
+    save_with_mtp,
+    worst_error,
+)
+from seeded import LLAMA, TOKENS
+
+pytestmark = pytest.mark.filterwarnings("error:.*(has no place|is not used)")
+EXACT = {"quant": "none", "precision": "exact"}
+DEEP_LLAMA = LLAMA | {"num_hidden_layers": 7}
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return save_with_mtp(tmp_path_factory.mktemp("qwen"), QWEN3_5)
+
+
+@pytest.mark.parametrize("name", WITH_MTP)
+def test_an_mtp_layer_is_used_by_default(tmp_path, name):
+    model = anybit.load(save_with_mtp(tmp_path, WITH_MTP[name]), **EXACT)
+    assert model.draft_head == "mtp"
+    seen = check_head(model, mtp_oracle(tmp_path))
+    assert {len(logits) for _, _, logits in seen} == {25, 97}  # The likely tokens, or all.
+
+
+@pytest.mark.parametrize("settings", [GEMMA4, FAMILIES["gemma4-moe"], GEMMA4_UNIFIED])
+def test_an_assistant(tmp_path, settings):
+    base, head = save_base(tmp_path / "base", settings), save_assistant(tmp_path / "head", settings)
+    model = anybit.load(base, draft_head=head, **EXACT)
+    assert model.draft_head == "assistant"
+    check_head(model, assistant_oracle(base, head))
+
+
+@pytest.mark.parametrize(
+    ("target", "settings"),
+    [
+        (DEEP_LLAMA, {"draft_vocab_size": 80}),
+        (
+            FAMILIES["gpt-oss"] | {"num_hidden_layers": 4},
+            {"draft_vocab_size": 97, "norm_before_fc": True, "own_embedding": True},
+        ),
+        (
+            QWEN3_5,
+            {
+                "draft_vocab_size": 90,
+                "norm_before_residual": True,
+                "eagle_aux_hidden_state_layer_ids": [1, 2, 4],
+            },
+        ),
+    ],
+)
+def test_eagle3(tmp_path, target, settings):
+    base, head = save_base(tmp_path / "base", target), Eagle3(settings)
+    folder = head.save(tmp_path / "head", as_speculators="norm_before_residual" in settings)
+    model = anybit.load(base, draft_head=folder, **EXACT)
+    assert model.draft_head == "eagle3"
+    check_head(model, head.oracle(base))
+
+
+@pytest.mark.parametrize("quant", ["int8", "nf4"])
+@pytest.mark.parametrize("kv_bits", [None, 8])
+def test_a_head_changes_no_bit_of_a_quantized_model(tmp_path, qwen, quant, kv_bits):
+    gemma = save_base(tmp_path / "base", GEMMA4)
+    for base, head in ((qwen, True), (gemma, save_assistant(tmp_path / "head"))):
+        model, bare = (
+            anybit.load(base, quant=quant, kv_bits=kv_bits, draft_head=one) for one in (head, False)
+        )
+        assert bare.draft_head is None
+        assert np.array_equal(model.session().feed_all(TOKENS), bare.session().feed_all(TOKENS))
+        drafted = answers(Watched(model), PROMPTS, count=80)
+        plain = answers(anybit.Engine(bare, speculate=False), PROMPTS, count=80)
+        assert [one.logprobs for one in drafted] == [one.logprobs for one in plain]
+        assert all(one.guessed_right > 0 for one in drafted)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm4-moe", "qwen4"])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_head_finds_the_prefix_that_its_model_finds(tmp_path, name, restarts):
+    base = save_with_mtp(tmp_path / "base", WITH_MTP[name] | {"max_position_embeddings": 400})
+    cache = anybit.PrefixCache(tmp_path / "cache") if restarts else False
+    model = anybit.load(base, cache=cache, batch_tokens=128, **EXACT)
+    engine, prompt = Watched(model), TOKENS * 2 + TOKENS[:9]
+    (first,) = answers(engine, [prompt])
+    engine = Watched(model) if restarts else engine
+    (second,) = answers(
+        engine, [prompt + [one.token for one in first.logprobs] + TOKENS[:5]], count=6
+    )
+    assert second.reused_prefix_len >= 128
+    assert worst_error(engine.seen[-6:], mtp_oracle(base)) < 1e-4
+
+
+def test_a_head_begins_after_a_prefix_that_it_has_not_seen(tmp_path):
+    base = save_with_mtp(tmp_path, WITH_MTP["glm4-moe"])
+    model = anybit.load(base, **EXACT)
+    model.generate(TOKENS[:50], max_tokens=1, speculate=False).finish()
+    engine, oracle = Watched(model), mtp_oracle(base)
+    (answer,) = answers(engine, [TOKENS])
+    assert answer.reused_prefix_len == 50
+    assert worst_error(engine.seen, lambda *arguments: oracle(*arguments, first=50)) < 1e-4
+
+
+def test_preempted_requests_draft_again(tmp_path):
+    base = save_with_mtp(tmp_path, WITH_MTP["glm4-moe"])
+    model = anybit.load(base, cache=False, **EXACT)
+    engine = Watched(model, memory=5 * 32 * 768)
+    prompts = [TOKENS[:20], TOKENS[20:40]]
+    drafted = answers(engine, prompts, count=90)
+    assert engine.stats["set_aside"] > 0
+    plain = answers(anybit.Engine(model, speculate=False), prompts, count=90)
+    assert [one.logprobs for one in drafted] == [one.logprobs for one in plain]
+    assert worst_error(engine.seen[-8:], mtp_oracle(base)) < 1e-4
+
+
+def test_a_session_moves_between_a_model_with_its_head_and_without(tmp_path, qwen):
+    model, bare = (anybit.load(qwen, draft_head=one) for one in (True, False))
+    session = bare.session()
+    session.feed(TOKENS[:40])
+    session.save(tmp_path / "saved")
+    assert np.array_equal(
+        model.resume(tmp_path / "saved").feed(TOKENS[40:]), session.feed(TOKENS[40:])
+    )
+
+
+def test_a_damaged_mtp_layer_is_left_out(tmp_path):
+    file = save_with_mtp(tmp_path, QWEN3_5) / "model.safetensors"
+    save_file(load_file(file) | {"mtp.fc.weight": torch.zeros(3, 3)}, file)
+    with pytest.warns(match=r"MTP layer is not used.*mtp\.fc\.weight has shape"):
+        model = anybit.load(tmp_path)
+    assert model.draft_head is None
+    assert len(answers(anybit.Engine(model), PROMPTS)[0].logprobs) == 12
+
+
+def test_the_wrong_head_is_refused(tmp_path, qwen):
+    gemma, assistant = save_base(tmp_path / "gemma", GEMMA4), save_assistant(tmp_path / "assistant")
+    narrow = save_base(tmp_path / "narrow", DEEP_LLAMA | {"hidden_size": 32})
+    eagle = Eagle3({"draft_vocab_size": 80}).save(tmp_path / "eagle")
+    for base, head, cause in (
+        (qwen, assistant, "for a Gemma 4"),
+        (save_base(tmp_path / "wide", GEMMA4 | {"global_head_dim": 20}), assistant, "heads of 40"),
+        (narrow, eagle, "hidden size of 64, and the model's is 32"),
+        (narrow, qwen, "hidden size of 64, and the model's is 32"),
+        (qwen, gemma, "is no drafting head"),
+        (eagle, True, "is a drafting head; name the model"),
+    ):
+        with pytest.raises(anybit.InvalidArgument, match=cause):
+            anybit.load(base, draft_head=head)
+
+
+def test_the_command_takes_a_head_as_its_draft(tmp_path, qwen):
+    base = save_base(tmp_path / "base", DEEP_LLAMA | {"vocab_size": 300})
+    eagle = Eagle3({"draft_vocab_size": 80}).save(tmp_path / "eagle")
+    options = ("run", base, "Hello there", "--raw", "--max-tokens", "20", "--temperature", "0")
+    drafted, plain = (
+        anybit_json(*options, *more) for more in (["--draft", eagle], ["--no-speculation"])
+    )
+    assert drafted["text"] == plain["text"]
+    assert_one_line_error(anybit_command(*options, "--draft", eagle, "--no-speculation"), "unused")
+    assert_one_line_error(
+        anybit_command(*options, "--draft", save_assistant(tmp_path / "other")), "for a Gemma 4"
+    )
+    assert anybit_json("info", qwen)["draft_head"] == "mtp"
