@@ -58,6 +58,15 @@ def _write(path: Path, architecture: str, layout: Layout, donor: Path) -> None:
     writer.close()
 
 
+def seeded_file(name: str, architecture: str, layout: Layout, donor: Path) -> Path:
+    """It is written once."""
+    path = models.WEIGHTS / f"{name}.gguf"
+    if not path.exists():
+        _write(path.with_suffix(".tmp"), architecture, layout, donor)
+        path.with_suffix(".tmp").rename(path)
+    return path
+
+
 def _with_peers_for(path: Path, settings: Settings) -> Settings:
     """Without those that lack its architecture."""
 
@@ -74,10 +83,7 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
     donors = models.seeded_files(shapes.LLAMA_1B, [*settings.types] or ["Q4_0", "Q4_K_M"])
     for name, (architecture, layout, target) in FAMILIES.items():
         for kind, donor in donors.items():
-            path = models.WEIGHTS / f"{name}-{kind.removesuffix('_M')}.gguf"
-            if not path.exists():
-                _write(path.with_suffix(".tmp"), architecture, layout(), donor)
-                path.with_suffix(".tmp").rename(path)
+            path = seeded_file(f"{name}-{kind.removesuffix('_M')}", architecture, layout(), donor)
             own = _with_peers_for(path, settings)
             yield from models.beside_peers(own, path, (256, 32), target, path.stem)
             if architecture == "qwen3moe" and not settings.short:

@@ -67,9 +67,9 @@ def _recurrent_keys(groups: int, heads: int, inner: int) -> Keys:
     }
 
 
-def _qwen_mixers(width: int, heads: int, value_heads: int) -> tuple[Keys, Tensors, Tensors]:
+def _qwen_mixers(width: int, heads: int, value_heads: int, kv_heads: int = 2) -> tuple[Keys, Tensors, Tensors]:
     """The keys, a recurrent layer, and one with attention."""
-    keys, attention = _attention(width, heads, 2, 256, gated=True)
+    keys, attention = _attention(width, heads, kv_heads, 256, gated=True)
     inner = value_heads * 128
     keys |= _recurrent_keys(16, value_heads, inner) | {"full_attention_interval": 4}
     keys |= {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
@@ -87,11 +87,11 @@ def _qwen_mixers(width: int, heads: int, value_heads: int) -> tuple[Keys, Tensor
     return keys, recurrent, attention | _norms(256, "attn_q", "attn_k")
 
 
-def _qwen3_5() -> Layout:
-    width, inner = 1024, 3584
-    keys, recurrent, attention = _qwen_mixers(width, 8, 16)
+def qwen3_5(depth: int = 24, width: int = 1024, inner: int = 3584, heads: int = 8) -> Layout:
+    """The sizes are by default those of the 0.8B model."""
+    keys, recurrent, attention = _qwen_mixers(width, heads, 2 * heads, heads // 4)
     rest = _norms(width, "attn", "post_attention") | _feed_forward(width, inner)
-    layers = [(attention if i % 4 == 3 else recurrent) | rest for i in range(24)]
+    layers = [(attention if i % 4 == 3 else recurrent) | rest for i in range(depth)]
     return _whole(keys | {"feed_forward_length": inner}, layers, 248320, width, tied=True)
 
 
@@ -188,9 +188,23 @@ def _qwen4() -> Layout:
     return keys, tensors | mixer("output_hc")
 
 
+def mtp_layer(model: Layout) -> Layout:
+    """A file to lie beside the model's. The layer is like its last."""
+    keys, tensors = model
+    depth, width = keys["block_count"], tensors["token_embd.weight"][1]
+    assert isinstance(depth, int)
+    last = f"blk.{depth - 1}."
+    layer = {name.removeprefix(last): one for name, one in tensors.items() if name.startswith(last)}
+    layer |= {f"nextn.{name}norm.weight": (width,) for name in ("e", "h", "shared_head_")}
+    layer["nextn.eh_proj.weight"] = (width, 2 * width)
+    own = {f"blk.{depth}.{name}": shape for name, shape in layer.items()}
+    own["token_embd.weight"] = tensors["token_embd.weight"]
+    return keys | {"block_count": depth + 1, "nextn_predict_layers": 1}, own
+
+
 #: Each with its architecture, and the ratio that its prompts should reach.
 FAMILIES: dict[str, tuple[str, Callable[[], Layout], float]] = {
-    "Qwen3.5-0.8B": ("qwen35", _qwen3_5, 2.2),
+    "Qwen3.5-0.8B": ("qwen35", qwen3_5, 2.2),
     "Qwen3-30B-A3B-12-layers": ("qwen3moe", _qwen3_mixture, 2.2),
     "Granite-4.0-H-Micro-20-layers": ("granitehybrid", _granite, 1.5),
     "GLM-4.7-Flash-12-layers": ("deepseek2", _glm, 1.5),

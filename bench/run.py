@@ -15,6 +15,7 @@ import drafting
 import embeddings
 import families
 import formats
+import heads
 import instruction_sets
 import models
 import narrow
@@ -34,6 +35,7 @@ SUITES = {
     "rows": models.row_comparisons,
     "serving": serving.comparisons,
     "drafting": drafting.comparisons,
+    "heads": heads.comparisons,
     "families": families.comparisons,
     "embeddings": embeddings.comparisons,
     "own": models.own_comparisons,
