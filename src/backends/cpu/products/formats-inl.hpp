@@ -20,7 +20,10 @@ struct FormatBase {
   static constexpr int kWords = kWordsPerBrick;
   static constexpr bool kHasScales = kScaled;
   static constexpr int kParts = 1;
-  static constexpr int kRowsInPlace = 1;
+  /// Only decoding prefetches, so the memory idles while a few rows go through an expanded brick.
+  /// That shows with AVX2, whose rows are slow. Codes of 8 bits or more cost little to decode
+  /// again.
+  static constexpr int kRowsInPlace = kLanes != 8 ? 1 : kWordsPerBrick >= 16 ? 8 : 2;
   static HWY_INLINE Floats arrange(Floats words) { return words; }
 };
 
@@ -66,6 +69,7 @@ struct DenseFormat<Float16> : FormatBase<FloatRoute, kBrickDepth / 2> {
 struct Fp8Format : FormatBase<FloatRoute, kBrickDepth / 4, true> {
   /// What `decode` gives for 1.
   static constexpr float kUnit = 0x1p-8F;
+  static constexpr int kRowsInPlace = std::min(FormatBase::kRowsInPlace, 2);
 
   static HWY_INLINE Floats arrange(Floats words) { return DenseFormat<Float16>::arrange(words); }
   static HWY_INLINE std::array<Floats, 4> decode(Floats words, int /*part*/) {

@@ -189,6 +189,9 @@ HWY_INLINE void multiply_tile(const F& format, const Word* HWY_RESTRICT words, c
   for (int i = 0; kKeeps && i < kSums; ++i) hn::Store(kept[i], df, totals + i * kLanes);
 }
 
+/// A tile that decodes for itself needs registers for that too.
+inline constexpr int kRowsOfTileInPlace = kHas32Registers ? 4 : 2;
+
 /// Any number of rows times one brick: full tiles, then ever smaller ones.
 template <int kRows, bool kPrefetch, Format F>
 HWY_NOINLINE void multiply_rows(const F& format, const Word* words, const Word* upcoming,
@@ -199,7 +202,7 @@ HWY_NOINLINE void multiply_rows(const F& format, const Word* words, const Word* 
     for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kPanel)
       multiply_tile<kRows, kPrefetch>(format, words, upcoming, scales, cuts, x, totals);
   };
-  constexpr bool kIsHot = kRows >= (kPrefetch ? 4 : F::Arithmetic::kTileRows);
+  constexpr bool kIsHot = kRows >= (kPrefetch ? kRowsOfTileInPlace : F::Arithmetic::kTileRows);
   if (kIsHot && scales.cuts() == 0) {
     tiles(0);
   } else {
@@ -281,7 +284,7 @@ HWY_INLINE void multiply_brick(const F& format, const Word* words, const Word* u
     expand_brick(format, words, upcoming, expanded);
     multiply_decoded<R>(expanded, scales, x, rows, totals);
   } else if constexpr (F::kRowsInPlace > 1) {
-    multiply_rows<4, true>(format, words, upcoming, scales, x, rows, totals);
+    multiply_rows<kRowsOfTileInPlace, true>(format, words, upcoming, scales, x, rows, totals);
   }
 }
 
