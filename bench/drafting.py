@@ -1,11 +1,21 @@
-"""Generating with a draft model, beside generating without any speculation."""
+"""Generating with a draft model, beside generating without any speculation, and llama-server."""
 
+import contextlib
+import socket
+import subprocess
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import anybit
+import models
+from anybit import hub
 from comparison import Comparison
 from settings import Settings
+from starting import Server
 
 MODEL, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 NEW = 100
@@ -36,31 +46,89 @@ ROWS = [
 ]
 
 
-def _pair(
-    engines: list[anybit.Engine], prompts: list[str], temperature: float
-) -> tuple[float, float]:
-    """Each engine's tokens a second, from when all its streams have begun."""
-    speeds, texts = [], []
-    for engine in engines:
-        answers = engine.submit_many(prompts, max_tokens=NEW, temperature=temperature, seed=1)
-        for answer in answers:
-            next(iter(answer))
-        start = time.perf_counter()
-        texts.append([answer.finish() for answer in answers])
-        speeds.append(
-            sum(len(answer.tokens) - 1 for answer in answers) / (time.perf_counter() - start)
-        )
-    if texts[0] != texts[1]:
-        raise RuntimeError("speculation has changed the text")
-    return speeds[0], speeds[1]
+#: For llama-server: no drafting, its default, and long drafts that stop where it is unsure.
+PEERS = {
+    "no drafts": "",
+    "3 drafts": "--spec-draft-n-max 3",
+    "up to 15": "--spec-draft-n-max 15 --spec-draft-p-min 0.75",
+}
+#: It gives the tokens a second of all streams, for these prompts and this temperature.
+Runner = Callable[[list[str], float], float]
+
+
+def _ours(
+    engine: anybit.Engine, texts: dict[object, str], prompts: list[str], temperature: float
+) -> float:
+    """From when all streams have begun."""
+    answers = engine.submit_many(prompts, max_tokens=NEW, temperature=temperature, seed=1)
+    for answer in answers:
+        next(iter(answer))
+    start = time.perf_counter()
+    for prompt, answer in zip(prompts, answers, strict=True):
+        if texts.setdefault((prompt, temperature), answer.finish()) != answer.text:
+            raise RuntimeError("speculation has changed the text")
+    return sum(len(answer.tokens) - 1 for answer in answers) / (time.perf_counter() - start)
+
+
+def _theirs(server: Server, prompts: list[str], temperature: float) -> float:
+    """By its own clock."""
+    ask = partial(server.ask, "", max_tokens=NEW, temperature=temperature, seed=1)
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        timings = [answer["timings"] for answer in pool.map(ask, prompts)]
+    tokens = sum(one["predicted_n"] - 1 for one in timings)
+    return float(1000 * tokens / max(one["predicted_ms"] for one in timings))
+
+
+def _in_bytes(name: str, converter: str) -> Path:
+    path = models.WEIGHTS / f"{Path(name).name}-Q8_0.gguf"
+    if not path.exists():
+        convert = [
+            sys.executable,
+            converter,
+            hub.resolve(name),
+            "--outtype",
+            "q8_0",
+            "--outfile",
+            path,
+        ]
+        subprocess.run(list(map(str, convert)), check=True, capture_output=True)
+    return path
+
+
+def _start_peers(settings: Settings, stack: contextlib.ExitStack) -> dict[str, Runner]:
+    if not settings.llama_server:
+        return {}
+    program, converter = settings.llama_server
+    model, draft = (_in_bytes(name, converter) for name in (MODEL, DRAFT))
+    runners: dict[str, Runner] = {}
+    for name, own in PEERS.items():
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        usual = [program, "-m", model, "--port", port, "-t", settings.threads, "-c", 2048, "-np", 4]
+        drafting = ["-md", draft, "--spec-type", "draft-simple", *own.split()] if own else []
+        server = Server([*usual, "--offline", *drafting], {}, port)
+        stack.enter_context(server.running())
+        server.ask("", "Hi", max_tokens=1)
+        runners[f"llama-server, {name}"] = partial(_theirs, server)
+    return runners
 
 
 def comparisons(settings: Settings) -> Iterator[Comparison]:
     anybit.set_num_threads(settings.threads)
     model, draft = (anybit.load(name, backend="cpu", cache=False) for name in (MODEL, DRAFT))
-    engines = [anybit.Engine(model, draft=draft), anybit.Engine(model, speculate=False)]
-    for work, temperature, streams, target in ROWS:
-        turns = [[prompt] for prompt in PROMPTS[work]] if streams == 1 else [PROMPTS[work]] * 2
-        pairs = [_pair(engines, prompts, temperature) for prompts in turns]
-        name = f"{work} with a draft model, temperature {temperature}, {streams} at once"
-        yield Comparison.of_pairs(name, "without", "tokens/s", pairs, target)
+    texts: dict[object, str] = {}
+    ours: Runner = partial(_ours, anybit.Engine(model, draft=draft), texts)
+    others: dict[str, Runner] = {
+        "without": partial(_ours, anybit.Engine(model, speculate=False), texts)
+    }
+    with contextlib.ExitStack() as stack:
+        others |= _start_peers(settings, stack)
+        for work, temperature, streams, target in ROWS:
+            turns = [[prompt] for prompt in PROMPTS[work]] if streams == 1 else [PROMPTS[work]] * 2
+            speeds = [
+                [run(prompts, temperature) for run in (ours, *others.values())] for prompts in turns
+            ]
+            name = f"{work} with a draft model, temperature {temperature}, {streams} at once"
+            for i, peer in enumerate(others, 1):
+                pairs = [(one[0], one[i]) for one in speeds]
+                yield Comparison.of_pairs(name, peer, "tokens/s", pairs, target if i == 1 else 1)

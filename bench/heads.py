@@ -1,7 +1,7 @@
 """What an MTP layer costs, on seeded weights. Its guesses are wrong, so it shows no gain."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 
@@ -13,10 +13,10 @@ import shapes
 from anybit import _core
 from comparison import Comparison
 from families import seeded_file
-from layouts import FAMILIES, mtp_layer, qwen3_5
+from layouts import FAMILIES, Layout, mtp_layer, qwen3_5
 from settings import Settings
 
-MODELS = {
+MODELS: dict[str, tuple[str, Callable[[], Layout]]] = {
     "Qwen3.5-0.8B": ("qwen35", qwen3_5),
     "Qwen3.5-4B": ("qwen35", partial(qwen3_5, 32, 2560, 9216, 16)),
     "GLM-4.7-Flash-12-layers": FAMILIES["GLM-4.7-Flash-12-layers"][:2],
@@ -51,4 +51,6 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
         del both
         for i, (work, target) in enumerate([("a prompt", 0.9), ("a round of three drafts", 0.67)]):
             pairs = [(1000 * ours[i], 1000 * plain[i]) for ours, plain in times]
-            yield Comparison.of_pairs(f"{name} with its head, {work}", "without", "ms", pairs, target)
+            yield Comparison.of_pairs(
+                f"{name} with its head, {work}", "without", "ms", pairs, target
+            )

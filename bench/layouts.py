@@ -67,7 +67,9 @@ def _recurrent_keys(groups: int, heads: int, inner: int) -> Keys:
     }
 
 
-def _qwen_mixers(width: int, heads: int, value_heads: int, kv_heads: int = 2) -> tuple[Keys, Tensors, Tensors]:
+def _qwen_mixers(
+    width: int, heads: int, value_heads: int, kv_heads: int = 2
+) -> tuple[Keys, Tensors, Tensors]:
     """The keys, a recurrent layer, and one with attention."""
     keys, attention = _attention(width, heads, kv_heads, 256, gated=True)
     inner = value_heads * 128

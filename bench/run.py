@@ -91,9 +91,20 @@ def main() -> None:
         default=[],
         help="a type of GGUF for the suites models, families and narrow; default: all",
     )
+    parser.add_argument(
+        "--llama-server",
+        nargs=2,
+        metavar=("PROGRAM", "CONVERTER"),
+        help="the peer of the suite drafting, and llama.cpp's convert_hf_to_gguf.py",
+    )
     args = parser.parse_args()
     settings = Settings(
-        args.threads, dict(args.llama_bench), dict(args.batched_bench), args.short, tuple(args.type)
+        args.threads,
+        dict(args.llama_bench),
+        dict(args.batched_bench),
+        args.short,
+        tuple(args.type),
+        args.llama_server,
     )
     os.environ["ANYBIT_TENSOR_BACKEND"] = "cpu"
     anybit.set_num_threads(args.threads)

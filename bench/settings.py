@@ -13,6 +13,8 @@ class Settings:
     short: bool
     #: For the suites `models`, `families` and `narrow`, only these.
     types: tuple[str, ...] = ()
+    #: For the suite `drafting`: that program, and llama.cpp's convert_hf_to_gguf.py.
+    llama_server: tuple[str, str] | None = None
 
     @property
     def rounds(self) -> int:

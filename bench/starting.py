@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import anybit
 from comparison import Comparison
@@ -43,10 +44,10 @@ class Server:
             finally:
                 process.terminate()
 
-    def await_token(self, model: str) -> None:
+    def ask(self, model: str, prompt: str, **options: object) -> Any:
         """It asks again for as long as the server is not ready."""
-        messages = [{"role": "user", "content": "Hi"}]
-        body = json.dumps({"model": model, "messages": messages, "max_tokens": 1})
+        messages = [{"role": "user", "content": prompt}]
+        body = json.dumps({"model": model, "messages": messages, **options})
         for _ in range(6000):
             connection = http.client.HTTPConnection("127.0.0.1", self.port)
             try:
@@ -58,7 +59,7 @@ class Server:
                 time.sleep(0.005)
                 continue
             if response.status == 200:
-                return
+                return json.load(response)
             if response.status != 503:
                 raise SystemExit(f"{self.command[0]}: {response.read().decode()}")
             time.sleep(0.005)
@@ -111,7 +112,7 @@ def main() -> None:
                 start = time.perf_counter()
                 with server.running():
                     for work, model in zip(("start", "switch"), NAMES, strict=True):
-                        server.await_token(model)
+                        server.ask(model, "Hi", max_tokens=1)
                         seconds[work, name].append(time.perf_counter() - start)
                         start = time.perf_counter()
     for (work, name), theirs in seconds.items():
