@@ -18,13 +18,12 @@ std::atomic<std::size_t> mapped_bytes{0};
 
 }  // namespace
 
-MappedFile::MappedFile(const std::filesystem::path& path) {
-  const InputFile& file = file_.emplace(path);
-  opened_ = file.stamp();
+MappedFile::MappedFile(const std::filesystem::path& path) : file_(path) {
+  opened_ = file_.stamp();
   checked_at_ = opened_.changed;
   if (opened_.size == 0) return;
   const auto size = static_cast<std::size_t>(opened_.size);
-  void* data = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  void* data = mmap(nullptr, size, PROT_READ, MAP_SHARED, file_.descriptor(), 0);
   if (data == MAP_FAILED) throw_file_error("read", path, errno);
   data_ = static_cast<std::byte*>(data);
   size_ = size;
@@ -54,7 +53,7 @@ Digest MappedFile::digest_now(std::size_t offset, std::size_t size) const {
 Digest MappedFile::digest(std::size_t offset, std::size_t size) {
   const Digest digest = digest_now(offset, size);
   // Its header has been read already, and would be that of other contents.
-  if (file_ && file_->stamp().modified != opened_.modified) overwritten_ = true;
+  if (file_.stamp().modified != opened_.modified) overwritten_ = true;
   parts_.push_back({offset, size, digest});
   return digest;
 }
@@ -67,10 +66,9 @@ bool MappedFile::has_same_contents(const FileStamp& now) const {
 }
 
 void MappedFile::check_unchanged() const {
-  if (!file_) return;
-  for (FileStamp now = file_->stamp();
+  for (FileStamp now = file_.stamp();
        !overwritten_ && (now.changed != checked_at_ || now.size != opened_.size);
-       now = file_->stamp()) {
+       now = file_.stamp()) {
     if (has_same_contents(now)) {
       checked_at_ = now.changed;
     } else {
@@ -78,7 +76,7 @@ void MappedFile::check_unchanged() const {
     }
   }
   if (overwritten_ || (guard_ && guard_->faulted())) {
-    throw FileError(concat(file_->path().string(),
+    throw FileError(concat(file_.path().string(),
                            " has been overwritten or cut short since it was opened; load the "
                            "model again"));
   }
@@ -109,19 +107,6 @@ void MappedFile::release(std::size_t offset, std::size_t size) const {
   const std::size_t first = offset / kFaultReach * kFaultReach;
   const std::size_t last = std::min(round_up(offset + size, kFaultReach), size_);
   madvise(data_ + first, last - first, MADV_DONTNEED);
-}
-
-std::filesystem::path paging_folder() {
-  const char* chosen = std::getenv("TMPDIR");  // NOLINT(concurrency-mt-unsafe)
-  return chosen != nullptr && *chosen != 0 ? chosen : "/var/tmp";
-}
-
-std::shared_ptr<MappedFile> paged_out(const Tensor& tensor) {
-  NewFile file(paging_folder() / "anybit-paged", NewFile::Access::owner_only);
-  file.append({tensor.raw(), tensor.bytes()});
-  auto mapped = std::make_shared<MappedFile>(file.partial_path());
-  mapped->stop_watching();
-  return mapped;
 }
 
 std::size_t get_mapped_memory() { return mapped_bytes; }

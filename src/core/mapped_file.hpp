@@ -32,8 +32,6 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   /// Throws FileError if the file has been written to or cut short since it was opened. If there
   /// are digests, only other contents in their parts count, so that a `touch` does no harm.
   void check_unchanged() const;
-  /// For a file that no other program can reach. It frees the descriptor.
-  void stop_watching() { file_.reset(); }
 
   /// A read-only view at `offset`, which the caller has checked; a copy if the offset is not
   /// aligned. When the last handle goes, its pages leave the process's resident set, so a file can
@@ -52,7 +50,7 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
 
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
-  std::optional<InputFile> file_;
+  InputFile file_;
   std::optional<FaultGuard> guard_;
   FileStamp opened_;
   std::vector<Part> parts_;
@@ -63,10 +61,5 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
 
 /// For those of the files that are still mapped.
 void check_unchanged(std::span<const std::weak_ptr<const MappedFile>> files);
-
-/// Where `paged_out` writes: TMPDIR, or else /var/tmp, which unlike /tmp is seldom in RAM.
-std::filesystem::path paging_folder();
-/// A copy of its bytes, in a file that has no name. Throws FileError.
-std::shared_ptr<MappedFile> paged_out(const Tensor& tensor);
 
 }  // namespace anybit

@@ -58,22 +58,23 @@ QuantizedLayer stack_of_floats(const Checkpoint& checkpoint, const ExpertLayer& 
                                  : Shape{experts.count, source.rows, depth};
   const DType dtype = checkpoint.weights_type(name, shape).dtype;
   QuantizedLayer layer{concat(dtype), {}, stacked(experts.shape, experts.count), dtype};
-  layer.read = [=, file = checkpoint.lazily(name)] {
-    const Tensor stored = file();
-    const std::int64_t size = size_of(dtype);
-    return rearrange(layer, [&](std::int64_t row, std::span<const RowOut> rows) {
-      for (const RowOut& out : rows) {
-        const std::int64_t from = source(row++);
-        if (!transposed)
-          std::copy_n(bytes_in(stored) + from * depth * size, depth * size, out.codes);
-        for (std::int64_t k = 0; transposed && k < depth; ++k) {
-          const std::int64_t i =
-              (from / source.rows * depth + k) * source.rows + from % source.rows;
-          std::copy_n(bytes_in(stored) + i * size, size, out.codes + k * size);
-        }
-      }
-    });
-  };
+  layer.read_with(
+      [=, file = checkpoint.lazily(name)](const QuantizedLayer& part, std::int64_t first) {
+        const Tensor stored = file();
+        const std::int64_t size = size_of(dtype);
+        return rearrange(part, [&](std::int64_t row, std::span<const RowOut> rows) {
+          for (const RowOut& out : rows) {
+            const std::int64_t from = source(first + row++);
+            if (!transposed)
+              std::copy_n(bytes_in(stored) + from * depth * size, depth * size, out.codes);
+            for (std::int64_t k = 0; transposed && k < depth; ++k) {
+              const std::int64_t i =
+                  (from / source.rows * depth + k) * source.rows + from % source.rows;
+              std::copy_n(bytes_in(stored) + i * size, size, out.codes + k * size);
+            }
+          }
+        });
+      });
   return layer;
 }
 
@@ -92,18 +93,19 @@ QuantizedLayer stack_of_mxfp4(const Checkpoint& checkpoint, const ExpertLayer& e
                              " must be u8, for whole groups of 32"));
   }
   QuantizedLayer layer{"MXFP4", kMxfp4, stacked(experts.shape, experts.count)};
-  layer.read = [=, files = std::pair(checkpoint.lazily(blocks), checkpoint.lazily(scales))] {
+  layer.read_with([=, files = std::pair(checkpoint.lazily(blocks), checkpoint.lazily(scales))](
+                      const QuantizedLayer& part, std::int64_t first) {
     const Tensor codes = files.first();
     const Tensor powers = files.second();
-    return rearrange(layer, [&](std::int64_t row, std::span<const RowOut> rows) {
+    return rearrange(part, [&](std::int64_t row, std::span<const RowOut> rows) {
       for (const RowOut& out : rows) {
-        const std::int64_t from = source(row++);
+        const std::int64_t from = source(first + row++);
         unpack_stream(bytes_in(codes) + from * depth / 2, 4,
                       {out.codes, static_cast<std::size_t>(depth)});
         std::copy_n(bytes_in(powers) + from * groups, groups, out.scales);
       }
     });
-  };
+  });
   return layer;
 }
 
@@ -115,8 +117,7 @@ QuantizedLayer with_plain_scales(const QuantizedLayer& nested) {
   layer.floats = DType::f32;
   layer.read = [nested] {
     const MatrixInputs<Tensor> m = nested.read();
-    const BlockScales stored(nested.format, {m.codes, m.scales, m.nested_scales, m.nested_code,
-                                             m.nested_offset, m.offsets});
+    const BlockScales stored(nested.format, referring_to(m));
     const Tensor scales = Tensor::empty(DType::f32, {m.scales.size()});
     for (std::int64_t i = 0; i < scales.size(); ++i) scales.data<float>()[i] = stored[i];
     return MatrixInputs<Tensor>{.codes = m.codes, .scales = scales, .offsets = m.offsets};
@@ -148,6 +149,9 @@ bool can_stack(const QuantizedLayer& a, const QuantizedLayer& b) {
 QuantizedLayer stack_of_layers(std::vector<QuantizedLayer> parts) {
   QuantizedLayer layer = parts.front();
   layer.shape = stacked(layer.shape, std::ssize(parts));
+  layer.read_part = [parts](std::int64_t first, std::int64_t count) {
+    return parts.at(static_cast<std::size_t>(first / count)).read();
+  };
   layer.read = [types = ops::storage_types(layer.format, layer.shape, layer.floats),
                 parts = std::move(parts)] {
     const auto all = transformed(types, [](const std::optional<TensorType>& type) {

@@ -206,6 +206,33 @@ Matrix Matrices::of_stack(const io::ExpertStack& stack, const std::string& label
   return matrix;
 }
 
+decltype(ops::RoutedMatmul::read_expert) Matrices::expert_reader(
+    const io::ExpertStack& stack) const {
+  const io::QuantizedLayer& layer = stack.layer;
+  const std::int64_t rows = layer.shape[0] / stack.count;
+  if (!layer.read_part) return {};
+  auto stored = [read = layer.read_part, rows](std::int64_t expert) {
+    return read(expert * rows, rows);
+  };
+  if (layer.format.family != Family::floats || quantization_ == Quantization::none) return stored;
+  // One expert by itself must get the codes that it gets in its stack.
+  const bool is_in_blocks =
+      quantization_ == Quantization::nf4 || quantization_ == Quantization::fp4;
+  if (double_quant_ || (is_in_blocks && rows * layer.shape[1] % io::LayerFormat::kBlocksize != 0))
+    return {};
+  return [stored, quantization = quantization_](std::int64_t expert) {
+    const auto run = [](const ops::Op& op, const std::vector<Tensor>& inputs) {
+      return host_registry().run(op, inputs);
+    };
+    const Tensor floats = stored(expert).codes;
+    const std::vector<Tensor> both =
+        quantization == Quantization::int5
+            ? run(ops::QuantizeInt5{}, {floats})
+            : quantize_matrix(layer_format(quantization, false), floats, run, std::identity());
+    return MatrixInputs<Tensor>{both[0], both[1]};
+  };
+}
+
 ValueId Matrices::multiply_stack(ValueId x, ValueId chosen, const Matrix& stack, std::int64_t first,
                                  std::int64_t count, ValueId bias) {
   count_loaded(stack);
@@ -275,6 +302,8 @@ ValueId Matrices::multiply_experts(ValueId x, ValueId chosen, const io::ExpertLa
             ? graph_.constant(biases.slice(stack.first * layer.shape[0], matrix.product.shape[0]))
             : ValueId{};
     const ValueId y = multiply_stack(x, chosen, matrix, stack.first, stack.count, bias);
+    std::get<ops::RoutedMatmul>(graph_.node_at(graph_.nodes().size() - 1).op).read_expert =
+        expert_reader(stack);
     sum = sum ? graph_.add(ops::Add{}, {sum, y}) : y;
   }
   return sum;

@@ -89,6 +89,8 @@ class Matrices {
   ValueId ordered_for(ValueId x, const Matrix& matrix);
   ValueId decoded_rows(const Matrix& matrix, ValueId ids);
   Matrix of_stack(const io::ExpertStack& stack, const std::string& label);
+  /// Empty if its experts cannot be read one by one.
+  decltype(ops::RoutedMatmul::read_expert) expert_reader(const io::ExpertStack& stack) const;
   Matrix quantize(ValueId weight, const Shape& shape);
 
   Weights& weights_;

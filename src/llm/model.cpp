@@ -5,11 +5,11 @@
 
 #include "anybit/backends/platform.hpp"
 #include "anybit/core/memory.hpp"
-#include "core/allocator.hpp"
 #include "core/mapped_file.hpp"
 #include "core/text.hpp"
 #include "llm/architectures/architectures.hpp"
 #include "llm/architectures/heads.hpp"
+#include "llm/expert_paging.hpp"
 #include "llm/lora.hpp"
 #include "llm/quantization.hpp"
 
@@ -191,31 +191,6 @@ Digest digest_of_weights(const io::Checkpoint& checkpoint) {
   return depends ? files.then(Digest::of(checkpoint.quantization().text())) : files;
 }
 
-/// Marks as many experts as it takes for the rest to fit, beside the one stack that is being packed
-/// and an eighth of the memory for everything else. It takes the last, since a device takes the
-/// first.
-void page_out_experts(ir::Graph& graph, std::size_t weight_bytes, const Device* device,
-                      const Note& note) {
-  // Half of a device's memory is sure to go to weights.
-  const std::size_t on_device = device != nullptr ? std::min(room_on(device) / 2, weight_bytes) : 0;
-  const std::size_t room = room_on(nullptr) / 8 * 7 + on_device;
-  std::size_t paged = 0;
-  for (std::size_t i = graph.nodes().size(); i-- > 0;) {
-    auto* product = std::get_if<ops::RoutedMatmul>(&graph.op_of(i));
-    if (product == nullptr) continue;
-    std::size_t bytes = 0;
-    for (const ValueId input :
-         std::span(graph.nodes()[i].inputs).subspan(ops::RoutedMatmul::at.matrix.codes))
-      bytes += input ? graph.type(input).bytes() : 0;
-    product->pageable = weight_bytes - paged + 2 * bytes > room;
-    paged += product->pageable ? bytes : 0;
-  }
-  if (paged == 0 || !note) return;
-  note(concat("the experts do not fit the memory limit, so ", paged / 1'000'000 + 1,
-              " MB of them run from a mapped file in ", paging_folder().string(),
-              ", which is slower"));
-}
-
 /// Of one long conversation, which a device keeps room for before it takes experts.
 std::size_t usual_state_bytes(const ModelInfo& info) {
   const std::int64_t tokens = std::min<std::int64_t>(info.context_length, 16384);
@@ -267,14 +242,15 @@ std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path&
   auto& [checkpoint, unused, adapter, by_request, builder, head_checkpoint, head] = model;
   ModelInfo& info = builder.info();
   const Digest base = digest_of_weights(checkpoint);
+  std::vector graphs{&builder.graph()};
+  if (head) graphs.push_back(&head->graph());
+  page_experts(graphs, info.weight_bytes, registry.first().device(), options.note);
   std::size_t overflow = 0;
   const auto plans_of = [&](ModelBuilder& first, const std::optional<Digest>& weights) {
     const auto plan_of = [&](ModelBuilder& built) {
       if (weights) built.weights().set_fingerprints(*weights);
-      ir::Graph graph = built.take_graph();
-      page_out_experts(graph, info.weight_bytes, registry.first().device(), options.note);
       auto plan = std::make_shared<const Plan>(
-          std::move(graph), registry, &built == &builder ? options.progress : Progress(),
+          std::move(built.graph()), registry, &built == &builder ? options.progress : Progress(),
           Plan::Overflow::to_host, usual_state_bytes(built.info()));
       overflow += plan->overflow_bytes();
       return plan;

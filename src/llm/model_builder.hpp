@@ -133,7 +133,7 @@ class ModelBuilder {
 
   std::int64_t width_of(ValueId x) const { return graph_.type(x).shape.columns(); }
   ModelInfo& info() { return info_; }
-  ir::Graph take_graph() { return std::move(graph_); }
+  ir::Graph& graph() { return graph_; }
   /// What a drafting head may read of a model that has been built.
   struct Exposed {
     /// The residual stream before each layer, as far as the architecture tells it.

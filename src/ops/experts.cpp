@@ -27,7 +27,9 @@ OutputTypes RoutedMatmul::infer(const Types& in) const {
   if (count < 1 || count > INT32_MAX || shape[0] % count != 0)
     reject("count", concat(count), concat("a divisor of the ", shape[0], " rows"));
   if (first < 0 || first > INT32_MAX) reject("first", concat(first), "the number of an expert");
-  check_storage(format, shape, in.matrix);
+  if (resident < 0 || resident > count || (resident > 0 && !read_expert))
+    reject("resident", concat(resident), "0 or, with read_expert, at most the count");
+  if (resident == 0) check_storage(format, shape, in.matrix);
   in.bias.expect_bias(shape[0]);
   const Shape& slots = in.experts.of_dtype({DType::i32}).of_rank(2, 2).shape();
   const bool shared = in.x.shape().rank() == 2;

@@ -108,7 +108,8 @@ GgufLayout::GgufLayout(Source& source) : source_(source) {
   for (const auto& [name, tensor] : keys_.tensors) shapes[name] = tensor.shape();
   for (const auto& [name, shape] : shapes) entries_[name] = {&io::gguf_type("F32"), shape};
 
-  io::GgufWriter outline(paging_folder() / "anybit-outline", {&keys_.metadata, 1}, entries_);
+  io::GgufWriter outline(std::filesystem::temp_directory_path() / "anybit-outline",
+                         {&keys_.metadata, 1}, entries_);
   for (const auto& [name, tensor] : keys_.tensors) outline.write(name, tensor);
   try {
     const io::Checkpoint read(outline.partial_path(), io::Checkpoint::Parts::config_only);
@@ -117,7 +118,7 @@ GgufLayout::GgufLayout(Source& source) : source_(source) {
         {read, nullptr, &survey}, host_registry(),
         {.quantization = llm::Quantization::none, .precision = source.info().precision});
     llm::build_architecture(builder);
-    expect_same_model(source, builder.take_graph());
+    expect_same_model(source, builder.graph());
     for (const auto& [name, tensor] : source.survey())
       (places_[name] = read.gguf()->tensors().at(without_tower(name))).file.reset();
   } catch (const FormatError& error) {

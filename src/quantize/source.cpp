@@ -48,7 +48,7 @@ Source::Source(const std::filesystem::path& folder, const llm::QuantizeOptions& 
     if (tensor.experts) builder_.weights().experts(*tensor.experts);  // It checks their shapes.
   }
   builder_.weights().note_unused(options.note);
-  graph_ = builder_.take_graph();
+  graph_ = std::move(builder_.graph());
   if (options.adapter.empty()) return;
   const io::Adapter& adapter = adapter_.emplace(options.adapter, checkpoint_.config());
   for (const auto& named : survey_) change_of(named.first);

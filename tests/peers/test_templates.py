@@ -21,7 +21,7 @@ SUPPORTED = re.compile(
 )
 NAMES = sorted(file.stem for file in FOLDER.glob("*.jinja") if SUPPORTED.search(file.stem))
 #: These write no calls, or only in a syntax that anybit does not read. It teaches them Hermes'.
-TAUGHT = re.compile("SmolLM3|gemma-2|Phi-3.5|functionary-medium-v3.2|MiniCPM|LFM2")
+TAUGHT = re.compile("SmolLM3|gemma-2|Phi-3.5|functionary-medium-v3.2|MiniCPM")
 TEXT = {"type": "string"}
 ARGUMENTS = {
     "code": 'if a < b:\n    print("é😀 \\n", {1: [2]})',
@@ -65,7 +65,9 @@ def test_no_refusal_and_no_lost_word(tokenizer, shape):
 def test_the_calls_in_a_prompt_are_read_back(tokenizer, name):
     tools = Tools([Tool("weather", "", {"type": "object", "properties": TYPES})])
     messages = conversation("user calls tool tool")
-    wanted = [("weather", ARGUMENTS), ("weather", {})]
+    # These put a string between quotes as it is, so no reader can tell what it was.
+    plain = {"code": "if a < b:\n    print(é😀, {1: [2]})"} if name.startswith("LFM2.5") else {}
+    wanted = [("weather", ARGUMENTS | plain), ("weather", {})]
     for call, (_, arguments) in zip(messages[1]["tool_calls"], wanted, strict=True):
         call["function"]["arguments"] = arguments
     template = tokenizer.chat_template()
@@ -102,7 +104,7 @@ def test_800_calls(tokenizer):
 
 #: A template of each family, with the kind of state that its models have.
 FAMILIES = {
-    **dict.fromkeys(["Qwen3.5-4B", "LFM3", "ibm-granite-granite-4.0"], "hybrid"),
+    **dict.fromkeys(["Qwen3.5-4B", "LFM2.5-8B-A1B", "LFM3", "ibm-granite-granite-4.0"], "hybrid"),
     **dict.fromkeys(["NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"], "hybrid"),
     **dict.fromkeys(["google-gemma-4-31B-it", "google-gemma-2-2b-it"], "windowed"),
     **dict.fromkeys(["openai-gpt-oss-120b", "muse-glimmer"], "windowed"),

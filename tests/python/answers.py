@@ -40,6 +40,7 @@ TWO_CALLS = {
         "<|eom|><|start|>assistant",
     ),
     "Nemotron Nano 2": _two(_OBJECT, ", ", "<TOOLCALL>[", "]</TOOLCALL>"),
+    "LFM2": _two("weather(city='CITY')", ", ", "<|tool_call_start|>[", "]<|tool_call_end|>"),
     "Gemma 4": _two('<|tool_call>call:weather{city:<|"|>CITY<|"|>}<tool_call|>'),
     "Qwen3-Coder and Qwen3.5": _two(
         "<tool_call>\n<function=weather>\n<parameter=city>\nCITY\n</parameter>\n</function>\n"

@@ -1,5 +1,6 @@
 """A grammar allows the valid calls of each syntax, and what it allows fits the schema."""
 
+import ast
 import random
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import pydantic
 import pytest
 
 import anybit
-from answers import TWO_CALLS, WEATHER, read, thinking_of
+from answers import TWO_CALLS, WEATHER, read, read_at_every_cut, thinking_of
 from anybit.text.dialect.grammar import compile_calls
 from anybit.text.dialect.syntaxes import SYNTAXES, markers_of
 from anybit.text.dialect.tools import Tool, Tools
@@ -67,7 +68,7 @@ class Grammar:
     def wander(self, choose):
         """A text of random tokens that it allows, which are all whole characters."""
         matcher, tokens = self.compiled.deep_copy(), []
-        plain = self.tokenizer.encode('aABC19 \n"{}[],:-_=<>/|').ids
+        plain = self.tokenizer.encode("aABC19 \n\"'{}[]),:-_=<>/|").ids
         *exponents, digit = self.tokenizer.encode("eE1").ids  # 1e999 is no number.
         while not matcher.is_accepting():
             bits = int.from_bytes(matcher.compute_bitmask(), "little")
@@ -119,7 +120,7 @@ class Awkward(pydantic.BaseModel):
     count: int
 
 
-@pytest.mark.parametrize("family", ["Hermes", "Gemma 4", "Qwen3-Coder and Qwen3.5"])
+@pytest.mark.parametrize("family", ["Hermes", "Gemma 4", "Qwen3-Coder and Qwen3.5", "LFM2"])
 @pytest.mark.parametrize(
     "more",
     [
@@ -158,3 +159,25 @@ def test_a_choice_at_the_top_of_a_schema_and_many_tools():
     many = Grammar("Hermes", Tools([Tool(name, "", TRIP) for name in [*map(str, range(200)), "f"]]))
     assert many.allows_call(VALID)
     assert not many.allows_call({"days": 1})
+
+
+def test_keywords_are_allowed_and_read_as_python_reads_them():
+    kinds = {
+        "text": "string",
+        "exact": "boolean",
+        "nothing": "null",
+        "size": "number",
+        "words": "array",
+    }
+    tools = Tools(
+        [Tool("f", "", {"properties": {key: {"type": kind} for key, kind in kinds.items()}})]
+    )
+    call = r"""f(text='it\'s "a"\n\\d, (é)', exact=True, nothing=None, """
+    call += """size=-1.5, words=['a]', "b'", False, {"k": [1]}])"""
+    wanted = {
+        one.arg: ast.literal_eval(one.value) for one in ast.parse(call).body[0].value.keywords
+    }
+    for spelled in (call, call.replace("\\\\d", "\\d")):
+        text = f"<|tool_call_start|>[{spelled}, f()]<|tool_call_end|>"
+        assert Grammar("LFM2", tools).allows(text)
+        assert read_at_every_cut(text, SYNTAXES["LFM2"], tools) == [("f", wanted), ("f", {})]

@@ -2,6 +2,8 @@
 
 import gc
 import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import gguf
 import mlx.core as mx
@@ -16,14 +18,37 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import anybit
+import seeded
+from anybit import _core
 from checkpoints import edit_json
 from families import FAMILIES, GPT_OSS, QWEN3_MOE, save_multimodal
 from gguf_files import write_gguf
 from oracle import load_oracle, oracle_logits, relative_error
-from seeded import TOKENS, logits, save_seeded
+from seeded import TOKENS, save_seeded
 
 WHOLE_BLOCKS = QWEN3_MOE | {"head_dim": 16, "moe_intermediate_size": 64}
+WHOLE_GPT_OSS = GPT_OSS | {"head_dim": 16, "intermediate_size": 128}
 VOCABULARY = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
+
+
+def load_within(room, folder, **options):
+    gc.collect()
+    usual = anybit.get_memory_limit()
+    anybit.set_memory_limit(anybit.get_active_memory() + room)
+    try:
+        with pytest.warns(UserWarning, match="experts do not fit the memory limit"):
+            return anybit.load(folder, **options)
+    finally:
+        anybit.set_memory_limit(usual)
+
+
+def logits(folder, quant="none"):
+    """They are the same if some experts have to stay in the file."""
+    weights = _core.describe_model(folder, _core.ModelOptions(quant, "exact", None, False, None))
+    paged = load_within(weights["weight_bytes"] * 11 // 10, folder, quant=quant, precision="exact")
+    expected = seeded.logits(folder, quant)
+    assert np.array_equal(paged.session().feed_all(TOKENS), expected)
+    return expected
 
 
 def rewrite(folder, change):
@@ -44,8 +69,8 @@ def is_layer(name):
 
 
 def test_a_module_for_each_expert_is_the_same_as_one_tensor_for_all(tmp_path):
-    apart = save_seeded(tmp_path / "apart", QWEN3_MOE)
-    joined = save_seeded(tmp_path / "joined", QWEN3_MOE, save_original_format=False)
+    apart = save_seeded(tmp_path / "apart", WHOLE_BLOCKS)
+    joined = save_seeded(tmp_path / "joined", WHOLE_BLOCKS, save_original_format=False)
     assert "model.layers.0.mlp.experts.6.up_proj.weight" in load_file(apart / "model.safetensors")
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(joined / "model.safetensors")
     assert np.array_equal(logits(apart), logits(joined))
@@ -108,14 +133,14 @@ def test_a_mixture_in_which_the_router_and_some_experts_are_not_quantized(tmp_pa
             return {name: dequantize(*both, None, scheme)}
         return None
 
-    folder = rewrite(save_seeded(tmp_path / "stored", QWEN3_MOE), stored)
+    folder = rewrite(save_seeded(tmp_path / "stored", WHOLE_BLOCKS), stored)
     group = {"targets": ["Linear"], "weights": scheme.model_dump(mode="json")}
     settings = {"format": "int-quantized", "config_groups": {"all": group}}
     edit_json(
         folder / "config.json",
         quantization_config={"quant_method": "compressed-tensors"} | settings,
     )
-    expected = expected_of(rewrite(save_seeded(tmp_path / "rounded", QWEN3_MOE), rounded))
+    expected = expected_of(rewrite(save_seeded(tmp_path / "rounded", WHOLE_BLOCKS), rounded))
     assert relative_error(logits(folder), expected) < 1e-4
 
 
@@ -139,9 +164,9 @@ def test_the_mxfp4_of_gpt_oss(tmp_path):
             return {name: convert_moe_packed_tensors(*both, dtype=torch.float32)}
         return None
 
-    folder = rewrite(save_seeded(tmp_path / "stored", GPT_OSS), stored)
+    folder = rewrite(save_seeded(tmp_path / "stored", WHOLE_GPT_OSS), stored)
     edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
-    expected = expected_of(rewrite(save_seeded(tmp_path / "plain", GPT_OSS), expanded))
+    expected = expected_of(rewrite(save_seeded(tmp_path / "plain", WHOLE_GPT_OSS), expanded))
     assert relative_error(logits(folder, "nf4"), expected) < 1e-4
     assert anybit.load(folder).quant == "mxfp4"
 
@@ -230,17 +255,21 @@ def test_mlxs_nvfp4_with_a_factor_for_each_expert(tmp_path):
     assert relative_error(logits(tmp_path / "stored"), expected_of(rewrite(base, rounded))) < 1e-4
 
 
-def test_experts_past_the_memory_limit_run_from_a_mapped_file(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("quant", "room"), [("none", 20e6), ("int8", 8e6), ("int5", 6e6)])
+def test_experts_past_the_memory_limit_run_from_their_own_file(tmp_path, quant, room):
     many = {"num_hidden_layers": 8, "num_experts": 64, "moe_intermediate_size": 128}
-    folder = save_seeded(tmp_path / "model", WHOLE_BLOCKS | many)
-    expected = logits(folder)
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    gc.collect()
-    usual = anybit.get_memory_limit()
-    anybit.set_memory_limit(anybit.get_active_memory() + 20_000_000)  # The experts take 50 MB.
-    try:
-        with pytest.warns(UserWarning, match="experts do not fit the memory limit"):
-            assert np.array_equal(logits(folder), expected)
-    finally:
-        anybit.set_memory_limit(usual)
-    assert list(tmp_path.iterdir()) == [folder]
+    folder = save_seeded(tmp_path / "model", WHOLE_BLOCKS | many)  # The experts take 50 MB.
+    expected = anybit.load(folder, quant=quant).session().feed_all(TOKENS)
+    written = re.compile(r"wchar: (\d+)").search
+    before = int(written(Path("/proc/self/io").read_text())[1])
+    model = load_within(int(room), folder, quant=quant)
+    assert int(written(Path("/proc/self/io").read_text())[1]) < before + 10_000
+
+    def in_steps(_):
+        session = model.session()
+        return [*session.feed_all(TOKENS[:40]), *(session.feed([one]) for one in TOKENS[40:])]
+
+    held = anybit.get_active_memory()
+    with ThreadPoolExecutor(3) as pool:
+        assert all(np.array_equal(got, expected) for got in pool.map(in_steps, range(3)))
+    assert anybit.get_active_memory() < held + 100_000

@@ -6,6 +6,8 @@
 // A row has a *slot* for each expert that it goes through.
 #pragma once
 
+#include <functional>
+
 #include "anybit/ops/product.hpp"
 
 #pragma GCC visibility push(default)
@@ -58,9 +60,12 @@ struct RoutedMatmul {
   Precision precision = Precision::exact;
   std::int64_t first = 0;
   std::int64_t count = 1;
-  /// Asks a backend to keep constant matrices in a file, and not in memory. It changes no result.
-  bool pageable = false;
-  ANYBIT_ATTRIBUTES(format, shape, precision, first, count, pageable);
+  /// If positive, the matrix is no input. `read_expert(i)` then gives the tensors of the stack's
+  /// expert number i, on any thread, and a backend keeps at most so many experts in memory.
+  std::int64_t resident = 0;
+  ANYBIT_ATTRIBUTES(format, shape, precision, first, count, resident);
+  static constexpr std::array<std::string_view, 1> additions{"resident"};
+  std::function<MatrixInputs<Tensor>(std::int64_t)> read_expert = {};
 
   OutputTypes infer(const Types& in) const;
   /// The outputs of one expert.

@@ -103,6 +103,9 @@ struct MatrixInputs {
   T codes, scales, nested_scales, nested_code, nested_offset, offsets;
 };
 using StoredMatrix = MatrixInputs<const Tensor&>;
+inline StoredMatrix referring_to(const MatrixInputs<Tensor>& m) {
+  return {m.codes, m.scales, m.nested_scales, m.nested_code, m.nested_offset, m.offsets};
+}
 
 template <class T>
 constexpr std::array<std::remove_cvref_t<T>, 6> in_order(const MatrixInputs<T>& m) {

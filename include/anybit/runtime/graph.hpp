@@ -82,8 +82,8 @@ class Graph {
   /// Not API.
   Tensor take_constant(ValueId value);
   std::function<Tensor()> take_maker(ValueId value);
-  /// For changing attributes that no type depends on. Not API.
-  ops::Op& op_of(std::size_t node) { return nodes_.at(node).op; }
+  /// For changes that leave its outputs' types as they are. Not API.
+  Node& node_at(std::size_t index) { return nodes_.at(index); }
   /// Hands the nodes over for rewriting. The values stay. Not API.
   std::vector<Node> take_nodes() { return std::exchange(nodes_, {}); }
 

@@ -62,15 +62,22 @@ void run(const ops::ChooseExperts& op, In<ops::ChooseExperts> in, Out<ops::Choos
 
 void run(const ops::RoutedMatmul& op, In<ops::RoutedMatmul> in, const Tensor& out) {
   const std::int64_t depth = op.shape[1];
-  const StoredWeights stored(op.format, depth, in.matrix);
   const std::int64_t sharing_x = in.x.shape().rank() == 2 ? in.experts.shape()[1] : 1;
   for (std::int64_t slot = 0; slot < in.experts.size(); ++slot) {
     const std::int64_t expert = ops::index_at(in.experts, slot);
+    if (!op.has(expert)) {
+      std::fill_n(out.data<float>() + slot * op.width(), op.width(), 0.0F);
+      continue;
+    }
+    const std::int64_t first_row = (expert - op.first) * op.width();
+    const MatrixInputs<Tensor> own =
+        op.resident > 0 ? op.read_expert(expert - op.first) : MatrixInputs<Tensor>();
+    const StoredWeights stored(op.format, depth, op.resident > 0 ? referring_to(own) : in.matrix);
     for (std::int64_t n = 0; n < op.width(); ++n) {
-      const std::int64_t row = (expert - op.first) * op.width() + n;
-      double sum = op.has(expert) && in.bias.defined() ? load(in.bias, row) : 0;
-      for (std::int64_t k = 0; op.has(expert) && k < depth; ++k)
-        sum += load(in.x, slot / sharing_x * depth + k) * stored(row, k);
+      double sum = in.bias.defined() ? load(in.bias, first_row + n) : 0;
+      for (std::int64_t k = 0; k < depth; ++k)
+        sum += load(in.x, slot / sharing_x * depth + k) *
+               stored(op.resident > 0 ? n : first_row + n, k);
       store(out, slot * op.width() + n, sum);
     }
   }

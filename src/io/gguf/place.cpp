@@ -89,9 +89,10 @@ QuantizedLayer GgufPlace::rows(const Shape& rows_shape, RowOrder order) const {
   const std::string& type_name = file->entries().at(name).dtype_name;
   const GgufType& type = gguf_type(type_name);
   QuantizedLayer layer{type_name, type.format, rows_shape, type.floats};
-  layer.read = [layer, *this, &type, order = std::move(order)] {
-    return read_rows(*this, type, layer, order);
-  };
+  layer.read_with(
+      [*this, &type, order = std::move(order)](const QuantizedLayer& part, std::int64_t first) {
+        return read_rows(*this, type, part, [&](std::int64_t row) { return order(first + row); });
+      });
   return layer;
 }
 

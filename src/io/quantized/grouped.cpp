@@ -44,7 +44,8 @@ struct Regrouping {
 };
 
 MatrixInputs<Tensor> read_regrouped(const QuantizedLayer& layer, const GroupedLayer& stored,
-                                    std::int64_t columns, const Regrouping& from) {
+                                    std::int64_t first, std::int64_t columns,
+                                    const Regrouping& from) {
   const WeightFormat& format = layer.format;
   const std::int64_t scale_size =
       format.scale_storage == ScaleStorage::plain ? size_of(layer.floats) : 1;
@@ -53,6 +54,7 @@ MatrixInputs<Tensor> read_regrouped(const QuantizedLayer& layer, const GroupedLa
     const auto codes = std::make_unique_for_overwrite<std::uint8_t[]>(
         rows.size() * static_cast<std::size_t>(columns));  // NOLINT(modernize-avoid-c-arrays)
     std::vector<std::uint8_t> table(static_cast<std::size_t>(stored.groups * scale_size));
+    row += first;
     stored.codes(row, std::ssize(rows), codes.get());
     const std::uint8_t* next = codes.get();
     for (const RowOut& out : rows) {
@@ -106,9 +108,10 @@ QuantizedLayer with_regular_groups(GroupedLayer layer, const Shape& shape) {
   } else {
     result.inputs = Tensor::from(from.columns);
   }
-  result.read = [result, stored = std::move(layer), columns = shape[1], from = std::move(from)] {
-    return read_regrouped(result, stored, columns, from);
-  };
+  result.read_with([stored = std::move(layer), columns = shape[1], from = std::move(from)](
+                       const QuantizedLayer& part, std::int64_t first) {
+    return read_regrouped(part, stored, first, columns, from);
+  });
   return result;
 }
 

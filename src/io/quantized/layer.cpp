@@ -49,6 +49,14 @@ WriteCodes code_writer(const WeightFormat& format) {
 
 }  // namespace
 
+void QuantizedLayer::read_with(
+    const std::function<MatrixInputs<Tensor>(const QuantizedLayer&, std::int64_t)>& reader) {
+  read_part = [reader, whole = *this](std::int64_t first, std::int64_t count) {
+    return reader({whole.name, whole.format, whole.shape.with(0, count), whole.floats}, first);
+  };
+  read = [part = read_part, rows = shape[0]] { return part(0, rows); };
+}
+
 MatrixInputs<Tensor> rearrange(const QuantizedLayer& layer,
                                FunctionRef<void(std::int64_t, std::span<const RowOut>)> read) {
   const auto types = ops::storage_types(layer.format, layer.shape, layer.floats);

@@ -24,6 +24,12 @@ struct QuantizedLayer {
   /// i32: the input that each column of `shape` is multiplied with, or -1 for none. It is undefined
   /// if they are simply in order.
   Tensor inputs;
+  /// If it is set, it reads only `count` rows: one expert of a stack.
+  std::function<MatrixInputs<Tensor>(std::int64_t first, std::int64_t count)> read_part = {};
+
+  /// Sets both ways to read. `reader` gets the wanted rows as a layer, and where they begin.
+  void read_with(
+      const std::function<MatrixInputs<Tensor>(const QuantizedLayer&, std::int64_t first)>& reader);
 };
 
 /// E2M1, the 4-bit floats of MXFP4, in groups of 32 whose scales are powers of two.

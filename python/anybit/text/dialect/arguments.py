@@ -13,6 +13,10 @@ _WORDS = {"$KEY": re.compile(r'[^<>"\n]*')}
 #: In JSON: a number, a constant, or a key without quotes; and a string's characters.
 _BARE = re.compile(r'[^,:{}\[\]"<]*')
 _IN_STRING = re.compile(r'[^"\\]*(?:\\.[^"\\]*)*', re.DOTALL)
+#: The same in Python: a name, a number or a constant; and what stands between single quotes.
+PYTHON_WORD = re.compile(r"""[^\s,:=(){}\[\]"'<]*""")
+_KEYWORD = re.compile(r"[^=,()<]*")
+_IN_SINGLE_QUOTES = re.compile(r"[^'\\]*(?:\\.[^'\\]*)*", re.DOTALL)
 _CONTROLS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 #: Templates write some values as Python does.
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -44,7 +48,18 @@ def _typed(text: str, types: frozenset[str]) -> Any:
     return value if fits or "string" not in types else text
 
 
-def follow(scanner: Scanner, pieces: Sequence[Piece], words: dict[str, str]) -> Step[bool]:
+def _between_double_quotes(text: str) -> str:
+    """From between single ones. As in Python, a backslash that escapes nothing stays."""
+
+    def respelled(found: re.Match[str]) -> str:
+        return found[0] if found[1] else {'"': '\\"', "\\'": "'"}.get(found[0], "\\" + found[0])
+
+    return re.sub(r'(\\["\\nrt])|\\.|"', respelled, text, flags=re.DOTALL)
+
+
+def follow(
+    scanner: Scanner, pieces: Sequence[Piece], words: dict[str, str], name: re.Pattern[str] = NAME
+) -> Step[bool]:
     """Takes the pieces of a pattern if they come next, and puts its words into `words`."""
     start = scanner.at
     for piece in pieces:
@@ -53,7 +68,7 @@ def follow(scanner: Scanner, pieces: Sequence[Piece], words: dict[str, str]) -> 
             continue
         if piece[0] == "$":
             yield from scanner.blanks()
-            words[piece] = (yield from scanner.run(_WORDS.get(piece, NAME))).strip()
+            words[piece] = (yield from scanner.run(_WORDS.get(piece, name))).strip()
         if not (words[piece] if piece[0] == "$" else (yield from scanner.literal(piece))):
             scanner.at = start
             return False
@@ -74,16 +89,19 @@ class Arguments:
     def _write_text(self, text: str) -> None:
         self._write(as_json(text)[1:-1])
 
-    def _json_string(self) -> Step[bool]:
+    def _escaped_string(self, quote: str) -> Step[bool]:
         """From just after its first quote."""
         scanner = self._scanner
         while True:
-            found = _IN_STRING.match(scanner.text, scanner.at)
+            found = (_IN_STRING if quote == '"' else _IN_SINGLE_QUOTES).match(
+                scanner.text, scanner.at
+            )
             assert found
             scanner.at = found.end()
-            self._write(found[0].translate(_CONTROLS))
-            if scanner.text.startswith('"', scanner.at) or scanner.is_whole:
-                return (yield from scanner.literal('"', loosely=False))
+            text = found[0] if quote == '"' else _between_double_quotes(found[0])
+            self._write(text.translate(_CONTROLS))
+            if scanner.text.startswith(quote, scanner.at) or scanner.is_whole:
+                return (yield from scanner.literal(quote, loosely=False))
             yield
 
     def _string(self) -> Step[bool]:
@@ -94,7 +112,10 @@ class Arguments:
             is_whole = yield from scanner.literal(quote)
         elif is_whole := (yield from scanner.literal('"')):
             self._write('"')
-            is_whole = yield from self._json_string()
+            is_whole = yield from self._escaped_string('"')
+        elif is_whole := self._syntax.has_keywords and (yield from scanner.literal("'")):
+            self._write('"')
+            is_whole = yield from self._escaped_string("'")
         self._write('"' * is_whole)
         return is_whole
 
@@ -103,7 +124,10 @@ class Arguments:
         scanner, depth = self._scanner, 0
         while True:
             yield from scanner.blanks()
-            word = (yield from scanner.run(_BARE)).strip()
+            word = (
+                yield from scanner.run(PYTHON_WORD if self._syntax.has_keywords else _BARE)
+            ).strip()
+            yield from scanner.blanks()
             character = yield from scanner.peek()
             self._write(as_json(word) if word and character == ":" else _CONSTANTS.get(word, word))
             if character and character in "{}[],:":
@@ -114,6 +138,31 @@ class Arguments:
                     return True
             elif not (yield from self._string()):
                 return False
+
+    def keywords(self) -> Step[bool]:
+        """With their parentheses."""
+        scanner, comma = self._scanner, ""
+        yield from scanner.literal("(")
+        self._write("{")
+        while not (yield from scanner.literal(")")):
+            yield from scanner.blanks()
+            key = yield from scanner.run(_KEYWORD)
+            if not (yield from scanner.literal("=")):
+                return False
+            self._write(f"{comma}{as_json(key.strip())}: ")
+            comma = ", "
+            yield from scanner.blanks()
+            if word := (yield from scanner.run(PYTHON_WORD)):
+                self._write(_CONSTANTS.get(word, word))
+            elif not (
+                yield from self.container()
+                if (yield from scanner.peek()) in ("{", "[")
+                else self._string()
+            ):
+                return False
+            yield from scanner.literal(",")
+        self._write("}")
+        return True
 
     def _value(self, types: frozenset[str], closing: str) -> Step[bool]:
         """One that has no quotes. It is held back for as long as its type is in doubt."""

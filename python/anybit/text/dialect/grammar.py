@@ -39,6 +39,8 @@ ANY: /(?s:.*)/
 WORD: /[A-Za-z0-9_-]{1,64}/
 KEY: /[^,:{}\[\]<>"\s][^,:{}\[\]<>"\n]*/
 QUOTED_KEY: /"[^"\\\x00-\x1f]*"/
+UNESCAPED: /[^'\\]*/
+ESCAPED: /([^'\\]|\\[^abfuvxNU0-9\n])*/
 """
 _REMARKS = ("description", "title", "examples", "default", "$schema", "$comment", "$id")
 #: The keywords of an object that is written member by member, and those of any value's shape.
@@ -64,6 +66,12 @@ def _text_terminal(branch: Json) -> str:
         inner = llguidance.regex_to_lark(inner)
         rules.append(f"/{free * (not start)}({inner}){free * (not end)}/")
     return " & ".join(rules)
+
+
+def _array(branch: Json, item: str, comma: str) -> str:
+    least, most = int(branch.get("minItems", 0)), branch.get("maxItems")
+    count = f"{max(least - 1, 0)},{'' if most is None else max(int(most) - 1, 0)}"
+    return f'"[" ({item} ({comma} {item}){{{count}}}){"?" * (not least)} "]"'
 
 
 class _Writer:
@@ -131,17 +139,18 @@ class _Writer:
         return self._rule(terminal, f"[suffix={json.dumps(closing)}]")
 
     def _members(
-        self, schema: Json, member: Callable[[str, Any], str], comma: str, *, quoted: bool = False
+        self, schema: Json, member: Callable[[str, Any], str], comma: str, any_key: str = "KEY"
     ) -> str:
         """In any order. `member` makes the rule for one from its key's rule and its schema."""
         listed = dict.fromkeys(required_of(schema), True) | properties_of(schema)
         more = schema.get("additionalProperties")
         if more is None:  # A model that must call is not asked to make arguments up.
             more = not listed and not (self._alone and "properties" in schema)
+        quoted = any_key == "QUOTED_KEY"
         keys = [json.dumps(json.dumps(k, ensure_ascii=False) if quoted else k) for k in listed]
         members = list(map(member, keys, listed.values()))
         if more:
-            other = ("QUOTED_KEY" if quoted else "KEY") + f" & ~({' | '.join(keys)})" * bool(keys)
+            other = any_key + f" & ~({' | '.join(keys)})" * bool(keys)
             members.append(member(self._rule(other, name=f"T{len(self.rules)}"), more))
         if not listed:
             return f"({members[0]} ({comma} {members[0]})*)?" if more else ""
@@ -161,7 +170,7 @@ class _Writer:
 
         if schema.keys() - _MEMBERS:
             return self._json(schema | {"type": "object"})
-        members = self._members(schema, member, '"," BLANKS?', quoted=True)
+        members = self._members(schema, member, '"," BLANKS?', "QUOTED_KEY")
         return f'"{{" BLANKS? {members} BLANKS? "}}"'
 
     def _quoted(self, schema: Json, quote: str) -> str:
@@ -181,13 +190,27 @@ class _Writer:
             if "object" in types:
                 ways.append(f'"{{" {self._members(branch, member, comma)} "}}"')
             if "array" in types:
-                item = self._quoted(branch.get("items", {}), quote)
-                least, most = int(branch.get("minItems", 0)), branch.get("maxItems")
-                count = f"{max(least - 1, 0)},{'' if most is None else max(int(most) - 1, 0)}"
-                ways.append(f'"[" ({item} ({comma} {item}){{{count}}}){"?" * (not least)} "]"')
+                ways.append(_array(branch, self._quoted(branch.get("items", {}), quote), comma))
             if scalars := sorted(types - {"string", "object", "array"}):
                 ways += [self._json(branch | {"type": scalars}), *['"None"'] * ("null" in types)]
         return self._rule(" | ".join(ways), name=name)
+
+    def _pythonic(self, schema: Json, depth: int = 2) -> str:
+        """Any value in JSON; or a string, a constant or a list of those, as Python writes it."""
+        ways = [self._json(schema)]
+        for branch in branches(schema, self._tool.parameters):
+            types = types_of(branch)
+            is_free = not branch.keys() & {"enum", "const", "pattern", "minLength", "maxLength"}
+            if "string" in types and (text := _text_terminal(branch)):
+                own = "ESCAPED" if is_free else f"({text}) & UNESCAPED"
+                ways.append(self._rule(f'"\'" ({own}) "\'"', name=f"T{len(self.rules)}"))
+            if choices_of(branch) is None:
+                ways += (_PYTHON[kind] for kind in sorted(types & _PYTHON.keys()))
+            if "array" in types and depth and branch.keys() <= {"type", "items", "minItems"}:
+                ways.append(
+                    _array(branch, self._pythonic(branch.get("items", {}), depth - 1), '"," " "?')
+                )
+        return self._rule(" | ".join(ways))
 
     def _argument(self, syntax: Syntax, key: str, schema: Json) -> str:
         """One whose strings have no quotes."""
@@ -216,6 +239,16 @@ class _Writer:
         root = self._tool.parameters
         if syntax.quote:
             return self._quoted(root | {"type": "object"}, syntax.quote)
+        if syntax.has_keywords:
+
+            def keyword(key: str, own: Json) -> str:
+                return self._rule(f'{key} "=" {self._pythonic(own)}')
+
+            ways = [
+                self._members(branch, keyword, '"," BLANKS?', "WORD")
+                for branch in branches(root, root)
+            ]
+            return " | ".join(f'"(" BLANKS? {way} BLANKS? ")"' for way in ways)
         if not syntax.argument:
             return self._json_object(root)
         ways = [

@@ -5,12 +5,12 @@ import secrets
 from functools import partial
 from typing import Any
 
-from anybit.text.dialect.arguments import Arguments, follow, parse_json
+from anybit.text.dialect.arguments import PYTHON_WORD, Arguments, follow, parse_json
 from anybit.text.dialect.parts import Part, add_part
 from anybit.text.dialect.reasoning import Thinking
 from anybit.text.dialect.scanner import Scanner, Step
 from anybit.text.dialect.syntaxes import Syntax, pieces_of
-from anybit.text.dialect.tools import Tools
+from anybit.text.dialect.tools import NAME, Tools
 
 
 class Reader:
@@ -183,8 +183,9 @@ class Reader:
 
     def _begins_arguments(self, form: Syntax, closing: str) -> Step[bool]:
         scanner, start = self._scanner, self._scanner.at
-        for pattern in (form.argument, closing) if form.argument else ("{",):
-            if (yield from follow(scanner, pieces_of(pattern)[:1], {})):
+        bracket = "(" if form.has_keywords else "{"
+        for first in (pieces_of(form.argument)[0], closing) if form.argument else (bracket,):
+            if (yield from follow(scanner, [first], {})):
                 scanner.at = start
                 return True
         return False
@@ -194,8 +195,9 @@ class Reader:
         head, _, ending = form.call.partition("$ARGUMENTS")
         closing = ending[: ending.find(">") + 1] if form.argument else ""
         words: dict[str, str] = {}
+        name_pattern = PYTHON_WORD if form.has_keywords else NAME
         if not (
-            (yield from follow(scanner, pieces_of(before + head), words))
+            (yield from follow(scanner, pieces_of(before + head), words, name_pattern))
             and (words["$NAME"] in self._tools.callable or self.call_start is not None)
             and (yield from self._begins_arguments(form, closing))
         ):
@@ -212,7 +214,8 @@ class Reader:
 
         write("")
         arguments = Arguments(scanner, form, self._tools.callable.get(name), write)
-        if (yield from (arguments.one_by_one(closing) if closing else arguments.container())):
+        whole = arguments.keywords if form.has_keywords else arguments.container
+        if (yield from (arguments.one_by_one(closing) if closing else whole())):
             with contextlib.suppress(ValueError):
                 parse_json("".join(written))
                 write("", done=True)

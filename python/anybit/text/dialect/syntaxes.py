@@ -46,6 +46,8 @@ class Syntax:
     #: If not empty, $ARGUMENTS are like JSON, but keys are bare and strings stand between two of
     #: these, unescaped.
     quote: str = ""
+    #: Whether $ARGUMENTS are keywords in parentheses, whose values are JSON's or Python's.
+    has_keywords: bool = False
     #: How a text is written that comes before the calls.
     text: str = "$TEXT"
     #: What shows this syntax in a chat template that does not write calls itself.
@@ -67,6 +69,10 @@ class Syntax:
         return self.quote + value + self.quote
 
     def _arguments(self, arguments: dict[str, Any]) -> str:
+        if self.has_keywords:
+            return (
+                "(" + ", ".join(f"{key}={self._written(v)}" for key, v in arguments.items()) + ")"
+            )
         if not self.argument:
             return self._written(arguments)
         return "".join(
@@ -181,6 +187,15 @@ SYNTAXES = {
         "</atem:invoke>\n</atem:function_calls>",
         between="<|eom|><|start|>assistant",
         argument='<atem:parameter name="$KEY">$VALUE</atem:parameter>\n',
+    ),
+    "LFM2": Syntax(
+        "<|tool_call_start|>",
+        "$NAME$ARGUMENTS",
+        first="<|tool_call_start|>[",
+        between=", ",
+        last="]<|tool_call_end|>",
+        has_keywords=True,
+        sign="List of tools: ",
     ),
     "Functionary 3.1": Syntax("<function=", "<function=$NAME>$ARGUMENTS</function>"),
     "Llama 3": replace(

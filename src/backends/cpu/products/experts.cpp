@@ -2,11 +2,11 @@
 // for all the rows that chose it. From there on it is an ordinary product, and has its bits.
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 #include <numeric>
 
 #include "backends/cpu/kernel_table.hpp"
 #include "core/allocator.hpp"
-#include "core/mapped_file.hpp"
 #include "core/portable_math.hpp"
 #include "core/wired.hpp"
 #include "ops/product_parts.hpp"
@@ -16,7 +16,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/products/experts.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/products/placed_matrix-inl.hpp"
+#include "backends/cpu/products/resident_experts-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
@@ -117,9 +117,13 @@ class RoutedKernel final : public Kernel {
 
   RoutedKernel(const ops::RoutedMatmul& op, const KernelRequest& request, Extensions extensions)
       : op_(op),
-        matrix_(request, extensions, {op.format, op.shape, op.precision}, kAt.matrix, absorbed_,
-                op.pageable),
-        preparer_(matrix_.preparer()),
+        whole_(op.resident > 0 ? nullptr
+                               : std::make_unique<PlacedMatrix>(
+                                     request, extensions,
+                                     ops::QuantizedMatmul{op.format, op.shape, op.precision},
+                                     kAt.matrix, absorbed_)),
+        resident_(whole_ ? nullptr : std::make_unique<ResidentExperts>(op, extensions)),
+        preparer_(whole_ ? whole_->preparer() : resident_->matrix().preparer()),
         bricks_(ceil_div(op.shape[1], kBrickDepth)),
         most_slots_(static_cast<std::size_t>(request.type(kAt.experts).shape.size())) {}
 
@@ -140,20 +144,27 @@ class RoutedKernel final : public Kernel {
                  });
     // An expert whose outputs are no whole panels may lie across two more.
     const std::int64_t panels = op_.width() / kPanel + (op_.width() % kPanel == 0 ? 0 : 2);
+    const auto lock = whole_ ? std::unique_lock<std::mutex>() : std::unique_lock(resident_->in_use);
     parallel_for(sorted.slab_count * panels, grain_for(mean_rows * depth * kPanel / 4),
                  [&](std::int64_t begin, std::int64_t end) {
-                   for (std::int64_t i = begin; i < end; ++i)
-                     multiply(args, sorted, sorted.slabs[i / panels], i % panels);
+                   for (std::int64_t i = begin; i < end; ++i) {
+                     const Slab& slab = sorted.slabs[i / panels];
+                     const Expert* own = whole_ ? nullptr : &(*resident_)[slab.expert];
+                     if (whole_ || own->is_there()) multiply(args, sorted, slab, i % panels, own);
+                   }
                  });
+    if (!whole_) read_and_multiply(args, sorted, panels);
   }
 
  private:
   static constexpr auto kAt = ops::RoutedMatmul::at;
 
+  using Expert = ResidentExperts::Expert;
+
   /// Slots of one expert, which lie side by side in `Sorted::slots`.
   struct Slab {
-    /// Where the expert's outputs begin among the stack's.
-    std::int64_t first_output;
+    /// Among the stack's.
+    std::int64_t expert;
     std::int64_t first, rows;
   };
 
@@ -197,7 +208,7 @@ class RoutedKernel final : public Kernel {
     for (std::int64_t i = 0, first = 0; i < op_.count; first = ends[i++]) {
       for (; first < ends[i]; first += kSlabRows) {
         const std::int64_t rows = std::min(kSlabRows, ends[i] - first);
-        slabs[sorted.slab_count++] = {i * op_.width(), first, rows};
+        slabs[sorted.slab_count++] = {i, first, rows};
         for (std::int64_t row = 0; row < rows; ++row)
           places[sorted.slots[first + row]] = {first * bricks_ + row, rows};
       }
@@ -229,28 +240,61 @@ class RoutedKernel final : public Kernel {
     }
   }
 
+  /// The experts that are not in memory, each on one thread, so that their reads overlap.
+  void read_and_multiply(const KernelArgs& args, const Sorted& sorted, std::int64_t panels) const {
+    const std::span<const Slab> slabs(sorted.slabs, static_cast<std::size_t>(sorted.slab_count));
+    std::vector<std::int64_t> missing;
+    for (const Slab& slab : slabs) {
+      resident_->count(slab.expert, slab.rows);
+      if (!(*resident_)[slab.expert].is_there() &&
+          (missing.empty() || missing.back() != slab.expert))
+        missing.push_back(slab.expert);
+    }
+    parallel_for(std::ssize(missing), 1, [&](std::int64_t begin, std::int64_t end) {
+      for (const std::int64_t number : std::span(missing.data() + begin, missing.data() + end)) {
+        Expert expert = resident_->read(number);
+        for (const Slab& slab : std::ranges::equal_range(slabs, number, {}, &Slab::expert)) {
+          for (std::int64_t panel = 0; panel < panels; ++panel)
+            multiply(args, sorted, slab, panel, &expert);
+        }
+        resident_->offer(number, std::move(expert));
+      }
+    });
+  }
+
+  /// With a matrix of the expert's `own`, or else with the whole stack.
   void multiply(const KernelArgs& args, const Sorted& sorted, const Slab& slab,
-                std::int64_t own_panel) const {
-    const std::int64_t panel = slab.first_output / kPanel + own_panel;
-    const std::int64_t begin = std::max(panel * kPanel, slab.first_output);
-    const std::int64_t end = std::min((panel + 1) * kPanel, slab.first_output + op_.width());
+                std::int64_t own_panel, const Expert* own) const {
+    const std::int64_t first_output = own != nullptr ? 0 : slab.expert * op_.width();
+    const std::int64_t panel = first_output / kPanel + own_panel;
+    const std::int64_t begin = std::max(panel * kPanel, first_output);
+    const std::int64_t end = std::min((panel + 1) * kPanel, first_output + op_.width());
     if (begin >= end) return;
     HWY_ALIGN Word totals[kSlabRows * kPanel];
     const Task task{
         .panel = panel, .rows = slab.rows, .bricks = bricks_, .first_chunk = slab.first * bricks_};
-    matrix_.multiply(args, task, args.scratch, totals);
-    add_bias(task, args.inputs[kAt.bias], totals);
+    const Tensor& bias = args.inputs[kAt.bias];
+    if (own != nullptr) {
+      resident_->multiply(*own, task, args.scratch, totals);
+      add_bias(task, bias.defined() ? bias.slice(slab.expert * op_.width(), op_.width()) : bias,
+               totals);
+    } else {
+      whole_->multiply(args, task, args.scratch, totals);
+      add_bias(task, bias, totals);
+    }
     for (std::int64_t row = 0; row < slab.rows; ++row) {
       float* out =
           args.outputs.front().data<float>() + sorted.slots[slab.first + row] * op_.width();
       convert_floats(totals + row * kPanel + begin % kPanel, end - begin,
-                     out + (begin - slab.first_output));
+                     out + (begin - first_output));
     }
   }
 
   ops::RoutedMatmul op_;
   Absorbed absorbed_;
-  PlacedMatrix matrix_;
+  /// One of the two is null.
+  std::unique_ptr<PlacedMatrix> whole_;
+  std::unique_ptr<ResidentExperts> resident_;
   Preparer preparer_;
   std::int64_t bricks_;
   std::size_t most_slots_;

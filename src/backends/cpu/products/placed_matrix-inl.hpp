@@ -10,7 +10,6 @@
 #include <typeinfo>
 
 #include "backends/cpu/products/matrix-inl.hpp"
-#include "core/mapped_file.hpp"
 #include "core/wired.hpp"
 #include "ops/product_parts.hpp"
 #include "runtime/weight_store.hpp"
@@ -37,7 +36,7 @@ using Absorbed = std::bitset<ops::FusedLinear::inputs.size()>;
 class PlacedMatrix {
  public:
   PlacedMatrix(const KernelRequest& request, Extensions extensions, const ops::QuantizedMatmul& op,
-               const MatrixInputs<std::size_t>& at, Absorbed& absorbed, bool pageable = false)
+               const MatrixInputs<std::size_t>& at, Absorbed& absorbed)
       : matrix_(matrix_for(op, request.type(at.codes).dtype, extensions)), at_(at) {
     const Matrix& matrix = *matrix_;
     if (request.constants.empty() || !matrix.packs_in_advance()) return;
@@ -51,8 +50,7 @@ class PlacedMatrix {
     // The class's name covers the format and the instruction set.
     const Digest form = Digest::of(typeid(matrix).name()).then(fingerprint_of(op));
     packed_ = request.shared_form(form, given, [&] {
-      const Tensor packed = matrix.pack(ops::matrix_at(request.constants, at));
-      return pageable ? paged_out(packed)->tensor(0, packed.type()) : as_weights(packed);
+      return as_weights(matrix.pack(ops::matrix_at(request.constants, at)));
     });
     for (const std::size_t input : given) absorbed[input] = true;
   }

@@ -1,0 +1,93 @@
+// The experts of a stack that are in memory, when not all fit. An expert that had to be read takes
+// the place of the least used one, if it has been used more. Old uses count less and less.
+#if defined(ANYBIT_CPU_PRODUCTS_RESIDENT_EXPERTS_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef ANYBIT_CPU_PRODUCTS_RESIDENT_EXPERTS_INL
+#undef ANYBIT_CPU_PRODUCTS_RESIDENT_EXPERTS_INL
+#else
+#define ANYBIT_CPU_PRODUCTS_RESIDENT_EXPERTS_INL
+#endif
+
+#include <mutex>
+
+#include "backends/cpu/products/placed_matrix-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
+
+class ResidentExperts {
+ public:
+  /// Its weights are packed, unless that would widen them.
+  struct Expert {
+    MatrixInputs<Tensor> stored;
+    Tensor packed;
+
+    bool is_there() const { return packed.defined() || stored.codes.defined(); }
+  };
+
+  /// It begins with the first ones, so that the memory in use does not grow later.
+  ResidentExperts(const ops::RoutedMatmul& op, Extensions extensions)
+      : read_(op.read_expert),
+        matrix_(matrix_for({op.format, op.shape.with(0, op.width()), op.precision},
+                           read_(0).codes.dtype(), extensions)),
+        entries_(static_cast<std::size_t>(op.count)) {
+    parallel_for(op.resident, 1, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i) entries_.data()[i].expert = read(i);
+    });
+  }
+
+  /// A run holds this, for all that follows.
+  std::mutex in_use;
+
+  const Matrix& matrix() const { return *matrix_; }
+  const Expert& operator[](std::int64_t number) const { return entries_.data()[number].expert; }
+
+  void count(std::int64_t number, std::int64_t rows) {
+    entries_.data()[number].uses += rows;
+    if (all_uses_ += rows; all_uses_ < kUsesRemembered * std::ssize(entries_)) return;
+    all_uses_ /= 2;
+    for (Entry& entry : entries_) entry.uses /= 2;
+  }
+
+  /// These three may be called by several threads. While any calls the last, none may use `[]`.
+  Expert read(std::int64_t number) const {
+    MatrixInputs<Tensor> stored = read_(number);
+    if (!matrix_->packs_in_advance()) return {std::move(stored)};
+    return {{.nested_code = stored.nested_code}, as_weights(matrix_->pack(referring_to(stored)))};
+  }
+  void multiply(const Expert& expert, const Task& task, const std::byte* prepared,
+                Word* totals) const {
+    if (!expert.packed.defined())
+      return matrix_->multiply(referring_to(expert.stored), task, prepared, totals);
+    matrix_->multiply(expert.packed, expert.stored.nested_code, task, prepared, totals);
+  }
+  void offer(std::int64_t number, Expert expert) {
+    const std::lock_guard lock(offering_);
+    Entry& own = entries_.data()[number];
+    Entry& least = *std::ranges::min_element(entries_, {}, [](const Entry& entry) {
+      return entry.expert.is_there() ? entry.uses : INT64_MAX;
+    });
+    if (own.uses <= least.uses) return;
+    least.expert = {};
+    own.expert = std::move(expert);
+  }
+
+ private:
+  /// For each expert, on average. With 8 of 128 chosen, that is the last 500 to 1,000 tokens.
+  static constexpr std::int64_t kUsesRemembered = 64;
+
+  struct Entry {
+    Expert expert;
+    std::int64_t uses = 0;
+  };
+
+  decltype(ops::RoutedMatmul::read_expert) read_;
+  std::unique_ptr<Matrix> matrix_;
+  std::vector<Entry> entries_;
+  std::int64_t all_uses_ = 0;
+  std::mutex offering_;
+};
+
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,58 @@
+#include "llm/expert_paging.hpp"
+
+#include "core/allocator.hpp"
+#include "core/text.hpp"
+
+namespace anybit::llm {
+
+void page_experts(std::span<ir::Graph* const> graphs, std::size_t weight_bytes,
+                  const Device* device, const Note& note) {
+  constexpr std::size_t kMatrix = ops::RoutedMatmul::at.matrix.codes;
+  struct Stack {
+    ir::Node& node;
+    std::size_t bytes = 0;
+  };
+  std::vector<Stack> stacks;
+  std::size_t pageable = 0;
+  std::size_t largest = 0;
+  for (ir::Graph* graph : graphs) {
+    for (std::size_t i = 0; i < graph->nodes().size(); ++i) {
+      const auto* product = std::get_if<ops::RoutedMatmul>(&graph->nodes()[i].op);
+      if (product == nullptr || !product->read_expert) continue;
+      Stack& stack = stacks.emplace_back(Stack{graph->node_at(i)});
+      for (const ir::ValueId input : std::span(stack.node.inputs).subspan(kMatrix))
+        stack.bytes += input ? graph->type(input).bytes() : 0;
+      pageable += stack.bytes;
+      largest = std::max(largest, stack.bytes);
+    }
+  }
+
+  // Half of a device's memory is sure to go to weights, and an eighth of the host's is left for all
+  // else. A stack that is packed whole is there three times for a moment.
+  const std::size_t on_device = device != nullptr ? std::min(room_on(device) / 2, weight_bytes) : 0;
+  const std::size_t room = room_on(nullptr) / 8 * 7 + on_device;
+  const bool fits = weight_bytes + 2 * largest <= room;
+  const std::size_t missing = weight_bytes - std::min(weight_bytes, room);
+  std::size_t in_file = 0;
+  for (std::size_t whole = weight_bytes - pageable; const auto& [node, bytes] : stacks) {
+    auto& product = std::get<ops::RoutedMatmul>(node.op);
+    // A device takes the first layers.
+    if (whole += bytes; fits || whole <= on_device) {
+      product.read_expert = {};  // That lets go of the file.
+      pageable -= bytes;
+      continue;
+    }
+    const double share = 1 - static_cast<double>(missing) / static_cast<double>(pageable);
+    product.resident = std::max<std::int64_t>(
+        1, static_cast<std::int64_t>(share * static_cast<double>(product.count)));
+    node.inputs.resize(kMatrix);
+    in_file += bytes / static_cast<std::size_t>(product.count) *
+               static_cast<std::size_t>(product.count - product.resident);
+  }
+  if (in_file == 0 || !note) return;
+  note(concat("the experts do not fit the memory limit, so the least used ",
+              in_file / 1'000'000 + 1,
+              " MB of them are read from the model's file when they are needed, which is slower"));
+}
+
+}  // namespace anybit::llm
