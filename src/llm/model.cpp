@@ -159,6 +159,7 @@ struct Unplanned {
     built.target = &builder;
     try {
       build_head(built);
+      if (is_whole_head(source.config())) built.weights().note_unused(options.note);
       builder.info().draft_head = built.info().draft_head;
     } catch (const Error& error) {
       if (!options.draft_head.empty()) throw;

@@ -136,7 +136,8 @@ class ModelBuilder {
   ir::Graph& graph() { return graph_; }
   /// What a drafting head may read of a model that has been built.
   struct Exposed {
-    /// The residual stream before each layer, as far as the architecture tells it.
+    /// The residual stream before each layer and after the last, as far as the architecture tells
+    /// it.
     std::vector<ValueId> layer_inputs;
     /// After the layers. Unless the architecture sets it, it is what the output head reads.
     ValueId last;

@@ -197,6 +197,8 @@ class Eagle3(torch.nn.Module):
         self.fc, self.norm = linear(3 * width, width), LlamaRMSNorm(width)
         self.lm_head = linear(width, settings["draft_vocab_size"])
         self.input_norm = LlamaRMSNorm(3 * width) if settings.get("norm_before_fc") else None
+        norms = [LlamaRMSNorm(width) for _ in range(3 * ("fc_norm" in settings))]
+        self.fc_norm = torch.nn.ModuleList(norms)
         self.embed_tokens = torch.nn.Embedding(97, width) if settings.get("own_embedding") else None
         self.midlayer = layer = torch.nn.Module()
         layer.self_attn, layer.mlp = LlamaAttention(config, 0), LlamaMLP(config)
@@ -228,6 +230,11 @@ class Eagle3(torch.nn.Module):
         model, layer = load_oracle(base), self.midlayer
         depth = model.config.num_hidden_layers
         read = self.settings.get("eagle_aux_hidden_state_layer_ids", [2, depth // 2, depth - 3])
+        if "eagle_config" in self.settings:
+            read = [
+                i + 1 for i in self.settings["eagle_config"]["eagle_aux_hidden_state_layer_ids"]
+            ]
+        window, last = self.settings.get("sliding_window", 1000), input_of(model.model.norm)
 
         def step(x, tokens):
             token = layer.input_layernorm(
@@ -235,19 +242,29 @@ class Eagle3(torch.nn.Module):
             )
             normalized = layer.hidden_norm(x)
             turns = LlamaRotaryEmbedding(self.config)(x, torch.arange(x.shape[1])[None])
+            back = torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
             x = normalized if self.settings.get("norm_before_residual") else x
-            x = x + layer.self_attn(torch.cat([token, normalized], -1), turns, None)[0]
+            x = (
+                x
+                + layer.self_attn(
+                    torch.cat([token, normalized], -1),
+                    turns,
+                    ((back >= 0) & (back < window))[None, None],
+                )[0]
+            )
             x = x + layer.mlp(layer.post_attention_layernorm(x))
             logits = torch.full((*x.shape[:2], 97), -torch.inf)
             logits[..., self.tokens] = self.lm_head(self.norm(x))
-            return logits, x
+            return logits, self.norm(x) if self.settings.get("norm_output") else x
 
         @torch.no_grad()
         def oracle(text, drafts):
             states = model(
                 torch.tensor([text[: len(text) - drafts - 1]]), output_hidden_states=True
             ).hidden_states
-            features = torch.cat([states[i] for i in read], -1)
+            parts = [[*states[:-1], last[0]][i] for i in read]
+            parts = [norm(one) for norm, one in zip(self.fc_norm, parts, strict=False)] or parts
+            features = torch.cat(parts, -1)
             return unrolled(
                 step,
                 self.fc(self.input_norm(features) if self.input_norm else features),

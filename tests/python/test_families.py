@@ -168,6 +168,22 @@ def test_the_table_of_ngrams_may_have_fewer_bits(tmp_path, dtype):
     assert np.array_equal(logits(tmp_path), wanted)
 
 
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        (
+            "lfm3",
+            lambda config: config["rope_parameters"]["full_attention"].update(rope_type="default"),
+        ),
+        ("nemotron-h", lambda config: config.update(time_step_limit=[0.0, 1e308])),
+    ],
+)
+def test_a_published_config_may_spell_a_setting_otherwise(tmp_path, name, published):
+    expected = logits(save_seeded(tmp_path, ALL[name]))
+    rewrite_config(tmp_path, published)
+    assert np.array_equal(logits(tmp_path), expected)
+
+
 def test_gemma3_config_of_transformers_4(tmp_path):
     def change(config):
         for key in ("rope_parameters", "layer_types", "hidden_activation", "tie_word_embeddings"):

@@ -55,6 +55,12 @@ def test_an_assistant(tmp_path, settings):
     [
         (DEEP_LLAMA, {"draft_vocab_size": 80}),
         (
+            GEMMA4,
+            {"draft_vocab_size": 97, "fc_norm": True, "norm_output": True}
+            | {"use_sliding_window": True, "sliding_window": 9}
+            | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}},
+        ),
+        (
             FAMILIES["gpt-oss"] | {"num_hidden_layers": 4},
             {"draft_vocab_size": 97, "norm_before_fc": True, "own_embedding": True},
         ),

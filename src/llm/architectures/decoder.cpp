@@ -173,6 +173,7 @@ void Decoder::finish(ValueId x, double factor, float cap) {
       b.info().slot_bytes(StateKind::pages) + b.info().slot_bytes(StateKind::window) == 0)
     throw Unsupported(
         concat(config["layer_types"].describe(), ", but one layer must have attention"));
+  b.exposed.layer_inputs.push_back(x);
   x = norm(x, b.prefix() + names.last_norm);
   if (b.info().task == Task::classification) x = router(x, "score", config.label_count());
   b.head(factor == 1 || b.info().task != Task::generation ? x : b.scaled(x, factor), tokens, cap);

@@ -85,6 +85,8 @@ class LatentAttention {
 /// The first layers are dense. The others have routed experts, and shared ones.
 void build_mixture(Decoder& d, const Decoder::Block& mixer) {
   const Config& config = d.config;
+  if (config["topk_method"]) config["topk_method"].refuse_unless_one_of({"noaux_tc"});
+  config["moe_layer_freq"].integer(1, 1, 1);
   // The MTP layers are a drafting head's.
   for (std::int64_t i = 0; i < config["num_nextn_predict_layers"].integer(0, 16, 1); ++i)
     d.b.weights().ignore(concat(d.b.prefix(), "layers.", d.layers + i));

@@ -48,8 +48,32 @@ Tokens read_draft_tokens(ModelBuilder& b, std::int64_t count) {
   return tokens;
 }
 
+/// The residual streams of the model that an EAGLE-3 head reads.
+std::vector<ValueId> choose_layers(const ModelBuilder& b) {
+  const std::vector<ValueId>& before = b.target->exposed.layer_inputs;
+  const std::int64_t depth = b.target->info().layers;
+  if (depth < 4 || std::ssize(before) != depth + 1)
+    throw Unsupported(concat("an EAGLE-3 head cannot read this model of ", depth, " layers of ",
+                             b.target->info().architecture));
+  const io::Json& config = b.whole_config();
+  if (const io::Json uses = config["eagle_config"]["use_aux_hidden_state"]; !uses.boolean(true))
+    throw Unsupported(concat(uses.describe(), ", so this is a head of an earlier EAGLE"));
+  constexpr const char* kKey = "eagle_aux_hidden_state_layer_ids";
+  const std::vector<io::Json> listed =
+      (config[kKey] ? config : config["eagle_config"])[kKey].items();
+  if (listed.empty())
+    return {before[2], before[(before.size() - 1) / 2], before[before.size() - 4]};
+  // Some trainers name the layers whose outputs they read. As in SGLang, a first of 1 shows that.
+  const std::int64_t later = !config[kKey] && listed[0].integer(0, depth) == 1 ? 1 : 0;
+  std::vector<ValueId> chosen;
+  chosen.reserve(listed.size());
+  for (const io::Json& layer : listed)
+    chosen.push_back(before[static_cast<std::size_t>(layer.integer(0, depth - later) + later)]);
+  return chosen;
+}
+
 /// One layer of Llama's, whose attention reads the embedding and the features side by side. Those
-/// are fused from the inputs of three of the model's layers.
+/// are fused from a few of the model's layers.
 void build_eagle3(ModelBuilder& b) {
   const io::Json& whole = b.whole_config();
   if (whole.has("transformer_layer_config")) b.take_config("transformer_layer_config");
@@ -60,28 +84,25 @@ void build_eagle3(ModelBuilder& b) {
   weights.allow_other_prefix("model.", "", "norm");
   weights.allow_other_prefix(d.name_of(0), "midlayer.", "hidden_norm");
 
-  const std::vector<ValueId>& inputs = b.target->exposed.layer_inputs;
-  const std::int64_t depth = std::ssize(inputs);
-  if (depth < 4)
-    throw Unsupported(concat("an EAGLE-3 head cannot read this model of ", b.target->info().layers,
-                             " layers of ", b.target->info().architecture));
-  constexpr const char* kLayers = "eagle_aux_hidden_state_layer_ids";
-  std::vector<ValueId> read;
-  for (const io::Json& layer :
-       (whole[kLayers] ? whole[kLayers] : whole["eagle_config"][kLayers]).items())
-    read.push_back(inputs[static_cast<std::size_t>(layer.integer(0, depth - 1))]);
-  if (read.empty()) read = {inputs[2], inputs[inputs.size() / 2], inputs[inputs.size() - 3]};
-  expect_alike(b, "hidden size", whole["target_hidden_size"].integer(1, INT32_MAX, d.width),
-               b.target->width_of(read[0]));
+  const std::vector<ValueId> read = choose_layers(b);
+  const std::int64_t width = whole["target_hidden_size"].integer(1, INT32_MAX, d.width);
+  expect_alike(b, "hidden size", width, b.target->width_of(read[0]));
   const TensorType features{DType::f32, {b.info().batch_tokens, read_from_target(b, read)}};
   add_part(b, kFusionPlan, features, [&](ModelBuilder& part, ValueId x) {
     if (whole["norm_before_fc"].boolean(false)) x = part.rms_norm(x, "input_norm", d.eps);
-    return part.linear(x, {"fc", d.width});
+    ValueId all;
+    for (std::int64_t i = 0; whole["fc_norm"].boolean(false) && i < std::ssize(read); ++i) {
+      const ValueId one =
+          part.rms_norm(part.add(ops::Slice{i * width, width}, {x}), concat("fc_norm.", i), d.eps);
+      all = all ? part.joined(all, one) : one;
+    }
+    return part.linear(all ? all : x, {"fc", d.width});
   });
 
   const std::string layer = d.name_of(0);
   AttentionStyle style = d.usual_attention();
   style.qkv_bias = style.output_bias = d.config["attention_bias"].boolean(false);
+  style.window = d.window_of(0, d.config["use_sliding_window"].boolean(false));
   const ValueId token = d.norm(b.token_rows(d.tokens), layer + "input_layernorm");
   ValueId x = b.input(Input::features, d.width);
   const ValueId normalized = d.norm(x, layer + "hidden_norm");
@@ -98,8 +119,9 @@ void build_eagle3(ModelBuilder& b) {
     return io::has_layer(weights.checkpoint(), weights.stored_name(module));
   };
   const Embedding own{d.tokens.name, {b.target->info().vocab_size, d.width}};
-  finish_head(b, d.norm(x, "model.norm"), x, is_stored(kHead) ? &output : nullptr,
-              is_stored(own.name) ? &own : nullptr);
+  const ValueId states = d.norm(x, "model.norm");
+  finish_head(b, states, whole["norm_output"].boolean(false) ? states : x,
+              is_stored(kHead) ? &output : nullptr, is_stored(own.name) ? &own : nullptr);
 }
 
 }  // namespace

@@ -98,7 +98,10 @@ void build_lfm3(ModelBuilder& b) {
       R"("num_key_value_heads": 4, "head_dim": 128, "conv_L_cache": 7, "sliding_window": 256,
       "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5}})");
   b.weights().allow_other_name("self_attn.g_proj", "self_attn.gate_proj");
-  Decoder d(b, RopeSettings(config, false), kLfm3Names);
+  RopeSettings rope(config, false);
+  // The first checkpoints say "default", and their own code and llama.cpp turn them so.
+  if (rope.type == "default" && rope.rotated_share.number(1) != 1) rope.type = "proportional";
+  Decoder d(b, rope, kLfm3Names);
   if (config["use_sandwich_norm"].boolean(true)) {
     d.names.after_mixer = "post_operator_norm";
     d.names.after_feed_forward = "post_ffn_norm";

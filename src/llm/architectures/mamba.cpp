@@ -1,4 +1,6 @@
 // Hybrids of Mamba-2 and attention.
+#include <cfloat>
+
 #include "llm/architectures/architectures.hpp"
 #include "llm/architectures/decoder.hpp"
 
@@ -18,8 +20,10 @@ std::int64_t small_size(const io::Json& value, std::int64_t usual) {
 /// The step sizes are never clamped.
 void expect_no_limit(const io::Json& limit) {
   const std::vector<io::Json> ends = limit.items();
-  if (limit && (ends.size() != 2 || ends[0].number() != 0 || !ends[1].is_object() ||
-                ends[1]["__float__"].string("") != "Infinity"))
+  const auto is_infinite = [](const io::Json& end) {
+    return end.is_object() ? end["__float__"].string("") == "Infinity" : end.number() > FLT_MAX;
+  };
+  if (limit && (ends.size() != 2 || ends[0].number() != 0 || !is_infinite(ends[1])))
     throw Unsupported(concat(limit.describe(), ", but only 0 to infinity is supported"));
 }
 
