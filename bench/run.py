@@ -19,6 +19,7 @@ import heads
 import instruction_sets
 import models
 import narrow
+import paging
 import peers
 import prefix
 import products
@@ -36,6 +37,7 @@ SUITES = {
     "serving": serving.comparisons,
     "drafting": drafting.comparisons,
     "heads": heads.comparisons,
+    "paging": paging.comparisons,
     "families": families.comparisons,
     "embeddings": embeddings.comparisons,
     "own": models.own_comparisons,

@@ -61,7 +61,11 @@ MatrixInputs<Tensor> rearrange(const QuantizedLayer& layer,
                                FunctionRef<void(std::int64_t, std::span<const RowOut>)> read) {
   const auto types = ops::storage_types(layer.format, layer.shape, layer.floats);
   const auto result = transformed(types, [](const std::optional<TensorType>& type) {
-    return type ? allocate_tensor(*type, WhenFreed::release, nullptr) : Tensor();
+    if (!type) return Tensor();
+    // An expert that is not in memory is read again and again, and fresh pages would double that
+    // time.
+    const bool is_small = type->bytes() <= std::size_t{16} << 20;
+    return allocate_tensor(*type, is_small ? WhenFreed::cache : WhenFreed::release, nullptr);
   });
   const std::int64_t rows = layer.shape[0];
   const std::int64_t columns = layer.shape[1];
