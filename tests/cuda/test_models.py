@@ -13,6 +13,7 @@ from checkpoints import SMOLLM, write_tiny_llama
 from command import anybit_json, run
 from families import FAMILIES
 from gguf_files import TYPES, write_gguf
+from heads import check_heads_on
 from seeded import LLAMA, TOKENS, save_seeded, train
 from split_mixture import LARGE_MIXTURE, check_split_mixture
 
@@ -118,6 +119,10 @@ def test_adapters_by_request_stay_on_the_card(tmp_path):
         return model.session(adapter="a").feed_all(TOKENS[:11])
 
     check_bound(logits_at("fast", "cuda"), logits_at)
+
+
+def test_drafting_heads_run_on_the_card(tmp_path):
+    check_heads_on("cuda", tmp_path, quant="int8")
 
 
 def test_a_mixture_is_split_over_a_card_that_is_too_small(tmp_path):

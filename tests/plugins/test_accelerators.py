@@ -369,3 +369,8 @@ def test_a_start_without_a_gpu_loads_no_plugin(tmp_path):
 
     write_tiny_llama(tmp_path / "tiny")
     assert (loaded(), loaded("--backend", "mlx")) == (set(), {b"mlx"})
+
+
+@pytest.mark.parametrize("backend", SHARING)
+def test_drafting_heads_run_on_a_device(backend, tmp_path):
+    check_heads_on(backend, tmp_path, quant="none", precision="exact")

@@ -318,3 +318,28 @@ def check_head(model, oracle):
     assert [one.logprobs for one in drafted] == [one.logprobs for one in plain]
     assert 0 < sum(one.guessed_right for one in drafted) < sum(len(one.logprobs) for one in drafted)
     return engine.seen
+
+
+def check_heads_on(backend, folder, **options):
+    """They run there, and change no answer."""
+    small = {"hidden_size": 64, "head_dim": 16, "num_hidden_layers": 2}
+    gemma = GEMMA4 | small | {"global_head_dim": 32, "num_kv_shared_layers": 0}
+    gemma |= {"layer_types": GEMMA4["layer_types"][1:], "num_hidden_layers": 5}
+    for base, head in (
+        (save_with_mtp(folder / "qwen", FAMILIES["qwen3.5"] | small), True),
+        (
+            save_base(folder / "gemma", gemma),
+            save_assistant(folder / "assistant", gemma | {"layer_types": GEMMA4["layer_types"]}),
+        ),
+    ):
+        model = anybit.load(base, backend=backend, draft_head=head, cache=False, **options)
+        engine, prompts = Watched(model), [PROMPTS[0][:9], PROMPTS[1][:5]]
+        drafted = answers(engine, prompts, count=6)
+        plain = answers(anybit.Engine(model, speculate=False), prompts, count=6)
+        assert [one.logprobs for one in drafted] == [one.logprobs for one in plain]
+
+        on_cpu = Watched(anybit.load(base, backend="cpu", draft_head=head, cache=False, **options))
+        answers(on_cpu, prompts, count=6)
+        for (*_, got), (*_, wanted) in zip(engine.seen[:6], on_cpu.seen[:6], strict=True):
+            assert np.abs(got - wanted).max() < 0.05 * np.abs(wanted).max()
+        assert len(engine.seen) >= 6

@@ -6,8 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import anybit
+from checkpoints import edit_json
 from command import anybit_command, anybit_json, assert_one_line_error
 from families import FAMILIES, GEMMA4, GEMMA4_UNIFIED, QWEN3_5
+from gguf_files import TYPES, byte_level_vocabulary, write_gguf
 from heads import (
     PROMPTS,
     WITH_MTP,
@@ -184,3 +186,84 @@ def test_the_command_takes_a_head_as_its_draft(tmp_path, qwen):
         anybit_command(*options, "--draft", save_assistant(tmp_path / "other")), "for a Gemma 4"
     )
     assert anybit_json("info", qwen)["draft_head"] == "mtp"
+
+
+def test_the_likely_logits_are_the_first_of_all_in_every_format(tmp_path):
+    wide = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4, "head_dim": 64}
+    base = save_base(tmp_path / "base", LLAMA | wide | {"vocab_size": 260})
+    head = save_base(tmp_path / "head", LLAMA | wide | {"vocab_size": 260, "num_hidden_layers": 1})
+    tensors = {
+        k: v
+        for k, v in load_file(head / "model.safetensors").items()
+        if "layers" in k or "norm" in k
+    }
+    tensors |= {
+        k: torch.cat([v, v], 1)
+        for k, v in tensors.items()
+        if k[-13:] in ("q_proj.weight", "k_proj.weight", "v_proj.weight") and "attn" in k
+    }
+    tensors |= {
+        "fc.weight": torch.randn(256, 768),
+        "model.layers.0.hidden_norm.weight": torch.ones(256),
+    }
+    save_file(tensors, head / "model.safetensors")
+    edit_json(head / "config.json", draft_vocab_size=260)
+    vocabulary = byte_level_vocabulary(base, "gpt-2")
+    files = [write_gguf(base, tmp_path / f"{kind}.gguf", [kind], vocabulary) for kind in TYPES]
+    for path in (base, *files):
+        model, found = anybit.load(path, draft_head=head, cache=False), []
+        for others in ([], [[200] * 41]):
+            answers(engine := Watched(model), [PROMPTS[0], *others], count=3)
+            found.append(engine.seen[0][2])
+        assert len(found[1]) == 260
+        assert np.array_equal(found[0], found[1][:65]), path.name
+
+
+def test_a_gguf_head_comes_and_goes_with_its_model(hub, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    settings = QWEN3_5 | {"vocab_size": 260, "num_hidden_layers": 3, "full_attention_interval": 2}
+    base = save_base(tmp_path / "base", settings)
+    vocabulary = byte_level_vocabulary(base, "gpt-2")
+    for kind in ("F16", "F32"):
+        write_gguf(base, folder / f"m-{kind}.gguf", [kind], vocabulary)
+    own = {
+        f"blk.3.nextn.{name}norm.weight": np.ones(64, np.float32)
+        for name in ("e", "h", "shared_head_")
+    }
+    own["blk.3.nextn.eh_proj.weight"] = np.eye(64, 128, dtype=np.float32)
+    longer = save_base(tmp_path / "longer", settings | {"num_hidden_layers": 4})
+    write_gguf(
+        longer,
+        folder / "mtp-m-F32.gguf",
+        ["F32"],
+        vocabulary,
+        {"qwen35.nextn_predict_layers": 1},
+        own,
+    )
+    assert anybit.load(folder / "m-F16.gguf").draft_head == "mtp"
+
+    hub.publish("me/m", folder)
+    for kind in ("F16", "F32"):
+        anybit_json("run", f"me/m:{kind}", "Hi", "--raw", "--max-tokens", 3, **hub.environment)
+    assert hub.sent == ["m-F16.gguf", "mtp-m-F32.gguf", "m-F32.gguf"]
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    freed = [
+        anybit_json("rm", f"me/m:{kind}", **hub.environment)["removed"][0]["freed"]
+        for kind in ("F16", "F32")
+    ]
+    assert freed == [sizes["m-F16.gguf"], sizes["m-F32.gguf"] + sizes["mtp-m-F32.gguf"]]
+
+    (folder / "mtp-m-F32.gguf").write_bytes(b"GGUF")
+    with pytest.warns(match="mtp-m-F32.gguf is not used"):
+        assert anybit.load(folder / "m-F16.gguf").draft_head is None
+
+
+def test_a_head_on_the_hub_needs_no_tokenizer(hub, tmp_path):
+    base = save_base(tmp_path / "base", DEEP_LLAMA | {"vocab_size": 300})
+    hub.publish("me/eagle", Eagle3({"draft_vocab_size": 80}).save(tmp_path / "eagle"))
+    options = ("run", base, "Hello", "--raw", "--max-tokens", 5)
+    for offline in ("0", "1"):
+        drafted = anybit_json(
+            *options, "--draft", "me/eagle", **hub.environment, HF_HUB_OFFLINE=offline
+        )
+        assert drafted["tokens"] == anybit_json(*options)["tokens"]

@@ -264,6 +264,20 @@ def test_the_best_file_that_fits_and_never_a_drafter(monkeypatch, memory, choice
         gguf_files.choose("me/m", {"m-7B-Q4_0.gguf": GB, "m-13B-Q8_0.gguf": GB}, None)
 
 
+@pytest.mark.parametrize(
+    ("file", "head"),
+    [
+        ("Q8_0/m-Q8_0-00001-of-00002.gguf", "mtp-m-Q8_0.gguf"),
+        ("m-F16.gguf", "MTP/m-F16-MTP.gguf"),
+        ("m-UD-Q4_K_XL.gguf", "mtp-m.gguf"),
+        ("other-Q8_0.gguf", None),
+        ("m-MTP-Q8_0.gguf", None),
+    ],
+)
+def test_the_head_of_a_file_is_of_its_type_or_the_smallest(file, head):
+    assert gguf_files.head_for(file, FILES | {"mtp-m.gguf": 1, "mtp-m-2B-Q8_0.gguf": 0}) == head
+
+
 def test_a_load_says_which_file_it_takes_and_what_that_needs(hub, tiny, tmp_path):
     (folder := tmp_path / "files").mkdir()
     for name in ("Q4_0", "Q8_0", "F16"):
