@@ -171,6 +171,7 @@ class ModelOptions:
         batch_tokens: int | None = None,
         draft_head: Path | None = None,
         own_draft_head: bool = True,
+        head_beside: Path | None = None,
     ) -> None: ...
 
 def is_draft_head(path: Path) -> bool: ...

@@ -29,7 +29,8 @@ llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
                                 const std::map<std::string, std::filesystem::path>& adapters,
                                 bool long_context, nb::handle batch_tokens,
                                 const std::optional<std::filesystem::path>& draft_head,
-                                bool own_draft_head) {
+                                bool own_draft_head,
+                                const std::optional<std::filesystem::path>& head_beside) {
   llm::ModelOptions options{
       .adapter = adapter.value_or(""),
       .double_quant = double_quant,
@@ -38,7 +39,8 @@ llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
       .adapters = adapters,
       .long_context = long_context,
       .draft_head = draft_head.value_or(""),
-      .own_draft_head = own_draft_head};
+      .own_draft_head = own_draft_head,
+      .head_beside = head_beside.value_or("")};
   if (!batch_tokens.is_none())
     options.batch_tokens = expect<std::int64_t>(batch_tokens, "batch_tokens", "a whole number");
   if (!quant.is_none())
@@ -154,7 +156,7 @@ void bind_model(nb::module_& module) {
       .def(nb::new_(&model_options), "quant"_a.none(), "precision"_a.none(), "adapter"_a.none(),
            "double_quant"_a, "kv_bits"_a.none(), "adapters"_a = nb::dict(),
            "long_context"_a = false, "batch_tokens"_a = nb::none(), "draft_head"_a = nb::none(),
-           "own_draft_head"_a = true);
+           "own_draft_head"_a = true, "head_beside"_a = nb::none());
   module.def("load_model", load_model, "folder"_a, "options"_a, "backend"_a.none(),
              "progress"_a.none());
   module.def("describe_model", describe_model, "path"_a, "options"_a);

@@ -5,8 +5,21 @@
 
 namespace anybit::llm {
 
+namespace {
+
+/// What a pass needs at this node. A few values of its size live at once, but for the logits.
+std::size_t bytes_of_work(const ir::Graph& graph, const ir::Node& node) {
+  if (!std::holds_alternative<ops::RoutedMatmul>(node.op) &&
+      !std::holds_alternative<ops::QuantizedMatmul>(node.op))
+    return 0;
+  return graph.type(node.outputs.front()).bytes() *
+         (node.outputs.front() == graph.outputs().front() ? 1 : 6);
+}
+
+}  // namespace
+
 void page_experts(std::span<ir::Graph* const> graphs, std::size_t weight_bytes,
-                  const Device* device, const Note& note) {
+                  std::size_t state_bytes, const Device* device, const Note& note) {
   constexpr std::size_t kMatrix = ops::RoutedMatmul::at.matrix.codes;
   struct Stack {
     ir::Node& node;
@@ -15,8 +28,10 @@ void page_experts(std::span<ir::Graph* const> graphs, std::size_t weight_bytes,
   std::vector<Stack> stacks;
   std::size_t pageable = 0;
   std::size_t largest = 0;
+  std::size_t work = 0;
   for (ir::Graph* graph : graphs) {
     for (std::size_t i = 0; i < graph->nodes().size(); ++i) {
+      work = std::max(work, bytes_of_work(*graph, graph->nodes()[i]));
       const auto* product = std::get_if<ops::RoutedMatmul>(&graph->nodes()[i].op);
       if (product == nullptr || !product->read_expert) continue;
       Stack& stack = stacks.emplace_back(Stack{graph->node_at(i)});
@@ -27,10 +42,12 @@ void page_experts(std::span<ir::Graph* const> graphs, std::size_t weight_bytes,
     }
   }
 
-  // Half of a device's memory is sure to go to weights, and an eighth of the host's is left for all
-  // else. A stack that is packed whole is there three times for a moment.
-  const std::size_t on_device = device != nullptr ? std::min(room_on(device) / 2, weight_bytes) : 0;
-  const std::size_t room = room_on(nullptr) / 8 * 7 + on_device;
+  // The work and an eighth of the host's memory are left for all else, and a quarter of a device's
+  // beside the state. A stack that is packed whole is there three times for a moment.
+  const std::size_t host = room_on(nullptr) / 8 * 7;
+  const std::size_t spare = device != nullptr ? room_on(device) / 4 * 3 : 0;
+  const std::size_t on_device = std::min(spare - std::min(spare, state_bytes), weight_bytes);
+  const std::size_t room = host - std::min(host, work) + on_device;
   const bool fits = weight_bytes + 2 * largest <= room;
   const std::size_t missing = weight_bytes - std::min(weight_bytes, room);
   std::size_t in_file = 0;

@@ -93,20 +93,32 @@ ModelOptions settled(io::Checkpoint& checkpoint, ModelOptions options, Build bui
   if (!options.adapters.empty() && !options.adapter.empty())
     throw InvalidArgument("a model has either one adapter of its own, or adapters by name");
   if (options.adapters.contains("")) throw InvalidArgument("an adapter's name is empty");
-  if (is_whole_head(checkpoint.config()))
-    throw InvalidArgument(
-        concat(checkpoint.path().string(),
-               " is a drafting head; name the model that it is for, and give this as its draft"));
+  refuse_if_head(checkpoint);
   options.quantization = choose_quantization(options, survey_config(checkpoint, build));
   checkpoint.open_tensors();
   return options;
 }
 
+/// A head that nobody has named is no reason to refuse its model. In a `catch` block.
+void leave_head_out(const ModelOptions& options, const Error& error) {
+  if (!options.draft_head.empty()) throw;
+  if (options.note) options.note(concat("its drafting head is not used: ", error.what()));
+}
+
+const std::filesystem::path& file_of_head(const ModelOptions& options) {
+  return options.draft_head.empty() && options.own_draft_head ? options.head_beside
+                                                              : options.draft_head;
+}
+
 /// The checkpoint that has the model's drafting head, if any has.
 std::optional<io::Checkpoint> find_head(const io::Checkpoint& model, const ModelOptions& options) {
-  if (!options.draft_head.empty()) {
-    const io::Checkpoint named(options.draft_head);
-    return is_whole_head(named.config()) ? named : named.with_mtp_layers();
+  try {
+    if (!file_of_head(options).empty()) {
+      const io::Checkpoint named(file_of_head(options));
+      return is_whole_head(named.config()) ? named : named.with_mtp_layers();
+    }
+  } catch (const Error& error) {
+    leave_head_out(options, error);
   }
   if (!options.own_draft_head) return std::nullopt;
   io::Checkpoint own = model.with_mtp_layers();
@@ -142,7 +154,8 @@ struct Unplanned {
     for (const io::Adapter& each : by_request) each.check_all_used(kOnlyLinearLayers);
     builder.weights().note_unused(options.note);
     ModelInfo& info = builder.info();
-    if (head_checkpoint) add_head(*head_checkpoint, registry);
+    if (head_checkpoint && (info.task == Task::generation || !options.draft_head.empty()))
+      add_head(*head_checkpoint, registry);
     info.weight_bytes = bytes_of_all_plans(builder) + (head ? bytes_of_all_plans(*head) : 0);
     info.end_tokens = read_tokens(checkpoint, "eos_token_id");
     info.suppressed_tokens = read_tokens(checkpoint, "suppress_tokens");
@@ -150,7 +163,6 @@ struct Unplanned {
                   [&](std::int32_t token) { return token < 0 || token >= info.vocab_size; });
   }
 
-  /// A head that nobody has asked for is no reason to refuse its model.
   void add_head(const io::Checkpoint& source, const Registry& registry) {
     ModelOptions own = options;
     own.precision =
@@ -162,9 +174,7 @@ struct Unplanned {
       if (is_whole_head(source.config())) built.weights().note_unused(options.note);
       builder.info().draft_head = built.info().draft_head;
     } catch (const Error& error) {
-      if (!options.draft_head.empty()) throw;
-      if (options.note && builder.info().task == Task::generation)
-        options.note(concat("its MTP layer is not used: ", error.what()));
+      leave_head_out(options, error);
       head.reset();
     }
   }
@@ -213,12 +223,7 @@ void check_config(const std::filesystem::path& folder) {
 void check_adapter_config(const std::filesystem::path& folder) { io::read_adapter_config(folder); }
 
 bool is_draft_head(const std::filesystem::path& path) {
-  const io::Checkpoint checkpoint(path, io::Checkpoint::Parts::config_only);
-  if (is_whole_head(checkpoint.config())) return true;
-  // The file of an MTP layer has the model's two ends too, and none of its layers.
-  const auto is_of_layer = [](const auto& named) { return named.second.name.starts_with("blk."); };
-  return checkpoint.gguf() != nullptr &&
-         std::ranges::none_of(checkpoint.gguf()->tensors(), is_of_layer);
+  return is_only_head(io::Checkpoint(path, io::Checkpoint::Parts::config_only));
 }
 
 ModelInfo describe_model(const std::filesystem::path& path, const ModelOptions& options) {
@@ -245,7 +250,8 @@ std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path&
   const Digest base = digest_of_weights(checkpoint);
   std::vector graphs{&builder.graph()};
   if (head) graphs.push_back(&head->graph());
-  page_experts(graphs, info.weight_bytes, registry.first().device(), options.note);
+  page_experts(graphs, info.weight_bytes, usual_state_bytes(info), registry.first().device(),
+               options.note);
   std::size_t overflow = 0;
   const auto plans_of = [&](ModelBuilder& first, const std::optional<Digest>& weights) {
     const auto plan_of = [&](ModelBuilder& built) {
@@ -277,7 +283,8 @@ std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path&
   std::shared_ptr<const Model> drafting;
   if (head && head_checkpoint) {
     ModelInfo& own = head->info();
-    const Digest named = options.draft_head.empty() ? base : head_checkpoint->digest();
+    const Digest named =
+        head_checkpoint->path() == checkpoint.path() ? base : head_checkpoint->digest();
     own.cache_key = {named.then(Digest::of(head_plans.at("text")->arithmetic())),
                      own.state_bytes_per_token(), info.cache_key.label + ", its drafting head"};
     // Even a head's wrong weights change no answer, but a file that has shrunk would crash it.

@@ -59,6 +59,7 @@ void ModelBuilder::take_text_model() {
 ModelBuilder& ModelBuilder::add_plan(const std::string& name) {
   auto other = std::make_unique<ModelBuilder>(weights_.sources(), registry_, options_);
   other->weights_.follow(weights_);
+  other->info_.quantization = info_.quantization;  // Its layers may have shown that.
   return *others.emplace_back(name, std::move(other)).second;
 }
 

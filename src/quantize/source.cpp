@@ -4,6 +4,7 @@
 
 #include "core/text.hpp"
 #include "llm/architectures/architectures.hpp"
+#include "llm/architectures/heads.hpp"
 
 namespace anybit::quantizer {
 namespace {
@@ -40,7 +41,9 @@ Tensor merged(const Tensor& stored, const io::Lora& lora) {
 Source::Source(const std::filesystem::path& folder, const llm::QuantizeOptions& options)
     : checkpoint_(open_original(folder)),
       builder_({checkpoint_, nullptr, &survey_}, host_registry(), {llm::Quantization::none}) {
+  llm::refuse_if_head(checkpoint_);
   llm::build_architecture(builder_);
+  if (options.note && llm::has_mtp_layer(checkpoint_)) options.note("its MTP layer is left out");
   if (info().task != llm::Task::generation)
     throw Unsupported(concat(
         folder.string(), " generates no text; run it as it is, and it is quantized as it loads"));

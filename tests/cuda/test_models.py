@@ -122,7 +122,7 @@ def test_adapters_by_request_stay_on_the_card(tmp_path):
 
 
 def test_drafting_heads_run_on_the_card(tmp_path):
-    check_heads_on("cuda", tmp_path, quant="int8")
+    check_heads_on("cuda", tmp_path)
 
 
 def test_a_mixture_is_split_over_a_card_that_is_too_small(tmp_path):

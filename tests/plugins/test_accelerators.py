@@ -17,6 +17,7 @@ from command import anybit_command, anybit_json, assert_one_line_error, run
 from documented import documented, found_in
 from families import FAMILIES, VARIANTS
 from gguf_files import TYPES, write_gguf
+from heads import check_heads_on
 from plugin_builds import BUILD
 from seeded import LLAMA, TOKENS, logits, save_seeded, train
 from split_mixture import LARGE_MIXTURE, check_split_mixture
@@ -373,4 +374,4 @@ def test_a_start_without_a_gpu_loads_no_plugin(tmp_path):
 
 @pytest.mark.parametrize("backend", SHARING)
 def test_drafting_heads_run_on_a_device(backend, tmp_path):
-    check_heads_on(backend, tmp_path, quant="none", precision="exact")
+    check_heads_on(backend, tmp_path)

@@ -5,6 +5,7 @@ An oracle takes a text and how many of its last tokens are drafts, and gives the
 
 import json
 import operator
+from functools import partial
 
 import numpy as np
 import torch
@@ -320,8 +321,8 @@ def check_head(model, oracle):
     return engine.seen
 
 
-def check_heads_on(backend, folder, **options):
-    """They run there, and change no answer."""
+def check_heads_on(backend, folder):
+    """They give the CPU's logits there, and change no answer."""
     small = {"hidden_size": 64, "head_dim": 16, "num_hidden_layers": 2}
     gemma = GEMMA4 | small | {"global_head_dim": 32, "num_kv_shared_layers": 0}
     gemma |= {"layer_types": GEMMA4["layer_types"][1:], "num_hidden_layers": 5}
@@ -332,14 +333,14 @@ def check_heads_on(backend, folder, **options):
             save_assistant(folder / "assistant", gemma | {"layer_types": GEMMA4["layer_types"]}),
         ),
     ):
-        model = anybit.load(base, backend=backend, draft_head=head, cache=False, **options)
-        engine, prompts = Watched(model), [PROMPTS[0][:9], PROMPTS[1][:5]]
-        drafted = answers(engine, prompts, count=6)
+        load = partial(anybit.load, base, draft_head=head, cache=False, quant="int8")
+        model, prompts = load(backend=backend), [PROMPTS[0][:9], PROMPTS[1][:5]]
+        drafted = answers(Watched(model), prompts, count=6)
         plain = answers(anybit.Engine(model, speculate=False), prompts, count=6)
         assert [one.logprobs for one in drafted] == [one.logprobs for one in plain]
 
-        on_cpu = Watched(anybit.load(base, backend="cpu", draft_head=head, cache=False, **options))
-        answers(on_cpu, prompts, count=6)
-        for (*_, got), (*_, wanted) in zip(engine.seen[:6], on_cpu.seen[:6], strict=True):
-            assert np.abs(got - wanted).max() < 0.05 * np.abs(wanted).max()
-        assert len(engine.seen) >= 6
+        there, on_cpu = (Watched(load(backend=one, precision="exact")) for one in (backend, "cpu"))
+        for engine in (there, on_cpu):
+            answers(engine, prompts[:1], count=5)
+        wanted = iter(logits for *_, logits in on_cpu.seen)
+        assert worst_error(there.seen, lambda *_, wanted=wanted: next(wanted)) < 1e-4

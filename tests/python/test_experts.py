@@ -20,7 +20,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import anybit
 import seeded
 from anybit import _core
-from checkpoints import edit_json
+from checkpoints import byte_tokenizer, edit_json
 from families import FAMILIES, GPT_OSS, QWEN3_MOE, save_multimodal
 from gguf_files import write_gguf
 from oracle import load_oracle, oracle_logits, relative_error
@@ -273,3 +273,19 @@ def test_experts_past_the_memory_limit_run_from_their_own_file(tmp_path, quant, 
     with ThreadPoolExecutor(3) as pool:
         assert all(np.array_equal(got, expected) for got in pool.map(in_steps, range(3)))
     assert anybit.get_active_memory() < held + 100_000
+
+
+def test_a_mixture_that_fills_the_memory_leaves_room_for_its_work(tmp_path):
+    many = {"num_hidden_layers": 8, "num_experts": 64, "moe_intermediate_size": 128}
+    folder = save_seeded(tmp_path, WHOLE_BLOCKS | many | {"vocab_size": 8000})
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    gc.collect()
+    usual = anybit.set_memory_limit(anybit.get_active_memory() + 40_000_000)
+    try:
+        with pytest.warns(UserWarning, match="experts do not fit"):
+            model = anybit.load(folder, quant="none")
+        for first in range(40):  # The prefix cache would take 12 MB.
+            model.generate([first, *TOKENS * 4], max_tokens=1).finish()
+        assert len(model.generate_many([TOKENS[:3], TOKENS[3:6]], max_tokens=2)) == 2
+    finally:
+        anybit.set_memory_limit(usual)

@@ -138,20 +138,30 @@ def test_preempted_requests_draft_again(tmp_path):
     assert worst_error(engine.seen[-8:], mtp_oracle(base)) < 1e-4
 
 
-def test_a_session_moves_between_a_model_with_its_head_and_without(tmp_path, qwen):
-    model, bare = (anybit.load(qwen, draft_head=one) for one in (True, False))
-    session = bare.session()
-    session.feed(TOKENS[:40])
-    session.save(tmp_path / "saved")
-    assert np.array_equal(
-        model.resume(tmp_path / "saved").feed(TOKENS[40:]), session.feed(TOKENS[40:])
-    )
+def test_a_model_shares_cached_prompts_with_its_head_and_without(qwen):
+    cache = anybit.PrefixCache()
+    bare, model = (anybit.load(qwen, draft_head=one, cache=cache) for one in (None, True))
+    bare.generate(TOKENS[:50], max_tokens=1).finish()
+    assert model.generate(TOKENS, max_tokens=1).reused_prefix_len == 50
+
+
+def test_the_original_drafts_for_its_quantized_copy_with_that_ones_output_head(tmp_path):
+    base = save_with_mtp(tmp_path / "base", QWEN3_5 | {"vocab_size": 30_000})
+    with pytest.warns(match="MTP layer is left out"):
+        anybit.quantize(base, tmp_path / "nf4")
+    models, sizes = [], []
+    for head in (False, base):
+        before = anybit.get_active_memory()
+        models.append(anybit.load(tmp_path / "nf4", draft_head=head))
+        sizes.append(anybit.get_active_memory() - before)
+    assert sizes[1] < sizes[0] / 2
+    assert answers(Watched(models[1]), PROMPTS)[0].guessed_right > 0
 
 
 def test_a_damaged_mtp_layer_is_left_out(tmp_path):
     file = save_with_mtp(tmp_path, QWEN3_5) / "model.safetensors"
     save_file(load_file(file) | {"mtp.fc.weight": torch.zeros(3, 3)}, file)
-    with pytest.warns(match=r"MTP layer is not used.*mtp\.fc\.weight has shape"):
+    with pytest.warns(match=r"head is not used.*mtp\.fc\.weight has shape"):
         model = anybit.load(tmp_path)
     assert model.draft_head is None
     assert len(answers(anybit.Engine(model), PROMPTS)[0].logprobs) == 12
@@ -209,7 +219,10 @@ def test_the_likely_logits_are_the_first_of_all_in_every_format(tmp_path):
     save_file(tensors, head / "model.safetensors")
     edit_json(head / "config.json", draft_vocab_size=260)
     vocabulary = byte_level_vocabulary(base, "gpt-2")
-    files = [write_gguf(base, tmp_path / f"{kind}.gguf", [kind], vocabulary) for kind in TYPES]
+    files = [
+        write_gguf(base, tmp_path / f"{kind}.gguf", [kind], vocabulary, exact=("_proj.weight",))
+        for kind in TYPES
+    ]
     for path in (base, *files):
         model, found = anybit.load(path, draft_head=head, cache=False), []
         for others in ([], [[200] * 41]):
@@ -241,6 +254,7 @@ def test_a_gguf_head_comes_and_goes_with_its_model(hub, tmp_path):
         own,
     )
     assert anybit.load(folder / "m-F16.gguf").draft_head == "mtp"
+    assert anybit_json("info", folder / "m-F16.gguf")["draft_head"] == "mtp"
 
     hub.publish("me/m", folder)
     for kind in ("F16", "F32"):
@@ -254,7 +268,7 @@ def test_a_gguf_head_comes_and_goes_with_its_model(hub, tmp_path):
     assert freed == [sizes["m-F16.gguf"], sizes["m-F32.gguf"] + sizes["mtp-m-F32.gguf"]]
 
     (folder / "mtp-m-F32.gguf").write_bytes(b"GGUF")
-    with pytest.warns(match="mtp-m-F32.gguf is not used"):
+    with pytest.warns(match=r"head is not used: .*mtp-m-F32\.gguf"):
         assert anybit.load(folder / "m-F16.gguf").draft_head is None
 
 

@@ -143,6 +143,7 @@ def test_a_model_that_fails_harms_no_other(three, tmp_path):
         assert server.says(c) == "I am c"
     with serve([a, c], "--total-memory", "1MB") as server:
         assert "--total-memory is 1 MB" in refusal(server, a)[1]
+    assert_one_line_error(anybit_command("serve", a, "--total-memory", "1MB"), "is 1 MB")
 
 
 def test_one_model_takes_any_name_but_anothers(three, tiny, tmp_path):

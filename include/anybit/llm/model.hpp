@@ -73,6 +73,8 @@ struct ModelOptions {
   std::filesystem::path draft_head = {};
   /// Without that, the checkpoint's own MTP layer is loaded, if it has one.
   bool own_draft_head = true;
+  /// Or this file, which lies beside the model's. If it cannot be loaded, a note says why. Not API.
+  std::filesystem::path head_beside = {};
 };
 
 /// What a layer keeps of a sequence. Not API.

@@ -124,6 +124,7 @@ def host_models(args: argparse.Namespace) -> tuple["Scheduler", list[str]]:
     from anybit.host.budget import Budget
     from anybit.host.offers import Offers
     from anybit.host.scheduler import Scheduler
+    from anybit.protocols.errors import Refusal
 
     _check(args)
     set_threads(args)
@@ -149,7 +150,10 @@ def host_models(args: argparse.Namespace) -> tuple["Scheduler", list[str]]:
         args.queue,
     )
     if offers.is_single:
-        models.load_at_once(given[0])
+        try:
+            models.load_at_once(given[0])
+        except Refusal as refusal:
+            raise anybit.InvalidArgument(str(refusal)) from None
     failed = faults | {offer.name: offer.fault for offer in given if offer.fault}
     notes = [f"{name} cannot be loaded: {why}" for name, why in failed.items()]
     return models, notes + (cache.take_notes() if cache else [])

@@ -29,6 +29,7 @@ def _describe(model: Listed, settings: tuple[Any, ...], adapters: tuple[Listed, 
         *(quant_for(model.path, own.get("quant")), own.get("precision"), model.adapter),
         *(bool(own.get("double_quant")), own.get("kv_bits"), {a.name: a.path for a in adapters}),
         long_context=bool(own.get("long_context")),
+        head_beside=gguf_files.head_beside(model.path),
     )
     try:
         return _core.describe_model(model.path, options)

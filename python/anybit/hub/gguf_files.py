@@ -120,7 +120,7 @@ def _best_that_fits(sizes: Mapping[str, int]) -> str | None:
 
 def explain_choice(sizes: Mapping[str, int], chosen: str) -> str:
     """For one that was not named."""
-    count = len(_models(sizes))
+    count = sum(not _DRAFTER.search(name) for name in _models(sizes))
     why = f"the best of {count} for {format_bytes(get_memory_limit())} of memory"
     return f"taking {chosen}, {why}; add :NAME for another" if count > 1 else ""
 

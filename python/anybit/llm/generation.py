@@ -227,7 +227,7 @@ class Generation(Iterator[str]):
     def outcome(self) -> dict[str, Any]:
         """The answer and its figures, as `anybit run --json` has them."""
         names = """text message tokens stop_reason seed prompt_tokens reused_prefix_len
-            prefill_tokens_per_s decode_tokens_per_s"""
+            prefill_tokens_per_s decode_tokens_per_s guessed_right"""
         scores = {"logprobs": [scored._asdict() for scored in self.logprobs]}
         return {name: getattr(self, name) for name in names.split()} | (
             scores if self.is_scored else {}

@@ -114,7 +114,10 @@ class LoadedModel:
         if draft is None:
             return None
         if not isinstance(draft, LoadedModel):
-            raise InvalidArgument(f"draft is {draft!r:.60}, but must be a model from `load`")
+            raise InvalidArgument(
+                f"draft is {draft!r:.60}, but must be a model from `load`; "
+                "a drafting head goes to `load`, as draft_head"
+            )
         sample = "The draft's 12 guesses:\n  né, 世界"
         ours, theirs = (m.tokenizer.encode(sample, add_special_tokens=False) for m in (self, draft))
         if ours != theirs:

@@ -3,7 +3,6 @@
 import math
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -319,7 +318,7 @@ def load(
     backend: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
-    draft_head: str | os.PathLike[str] | bool = True,
+    draft_head: str | os.PathLike[str] | bool | None = True,
     revision: str | None = None,
     subfolder: str | None = None,
     update: bool = False,
@@ -349,7 +348,8 @@ def load(
         adapters: Several, by name, of which each request may choose one.
         draft_head: A head that was trained to guess this model's next tokens: an EAGLE-3 head, a
             Gemma 4 assistant or an MTP layer, named as `model` is. True takes the model's own, if
-            it has one in its checkpoint or in a GGUF file beside it. It changes only the speed.
+            it has one in its checkpoint or in a GGUF file beside it; False takes none. It
+            changes only the speed.
         revision: A branch, tag or commit of `model` on the hub.
         subfolder: Where in `model` its files are.
         update: Ask the hub for a newer version than the one that was downloaded.
@@ -378,26 +378,16 @@ def load(
         progress=progress,
         quant=quant,
     )
-    is_named = not isinstance(draft_head, bool)
-    if isinstance(draft_head, bool):
-        head = gguf_files.head_beside(folder) if draft_head else None
-    else:
+    head = None
+    if not isinstance(draft_head, bool | None):
         head = hub.resolve(draft_head, update=update, progress=progress)
     files = Snapshot(folder, *filter(None, [lora]), *named.values())
     quant = quant_for(folder, quant)
     prefixes = PrefixCache() if cache is True else cache or None
-    settings = quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context)
-
-    def load_with(head: Path | None) -> _core.Model:
-        options = _core.ModelOptions(*settings, batch_tokens, head, draft_head is True)
-        with progress_bar("loading", enabled=progress) as report:
-            return _core.load_model(folder, options, backend, report)
-
-    try:
-        core = load_with(head)
-    except _core.Error as error:
-        if is_named or not head:
-            raise
-        core = load_with(None)  # A head that nobody has asked for is no reason to refuse a model.
-        warnings.warn(f"the drafting head {head.name} is not used: {error}", stacklevel=2)
+    options = _core.ModelOptions(
+        *(quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context)),
+        *(batch_tokens, head, bool(draft_head), gguf_files.head_beside(folder)),
+    )
+    with progress_bar("loading", enabled=progress) as report:
+        core = _core.load_model(folder, options, backend, report)
     return Model(core, folder, files, prefixes, lora, named, own.preset if own else None)

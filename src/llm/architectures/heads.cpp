@@ -128,6 +128,22 @@ void build_eagle3(ModelBuilder& b) {
 
 bool is_whole_head(const io::Json& config) { return is_eagle3(config) || is_assistant(config); }
 
+bool is_only_head(const io::Checkpoint& checkpoint) {
+  const io::GgufModel* gguf = checkpoint.gguf();
+  // The file of an MTP layer has the model's two ends too, and none of its layers.
+  const auto is_of_layer = [](const auto& named) { return named.second.name.starts_with("blk."); };
+  return is_whole_head(checkpoint.config()) ||
+         (gguf != nullptr && std::ranges::none_of(gguf->tensors(), is_of_layer) &&
+          !gguf->mtp_layers().tensors().empty());
+}
+
+void refuse_if_head(const io::Checkpoint& checkpoint) {
+  if (!is_only_head(checkpoint)) return;
+  throw InvalidArgument(concat(checkpoint.path().string(),
+                               " is a drafting head; name the model that it is for, and give this "
+                               "as --draft, or to `load` as draft_head"));
+}
+
 bool has_mtp_layer(const io::Checkpoint& checkpoint) {
   const auto is_of_it = [](const std::string& name) {
     return name.starts_with("mtp.") || name.starts_with("model.mtp.") ||

@@ -11,6 +11,9 @@ namespace anybit::llm {
 
 /// Whether its config is of an assistant or an EAGLE-3 head.
 bool is_whole_head(const io::Json& config);
+/// Whether it is that, or an MTP layer's GGUF file. The second throws InvalidArgument if it is.
+bool is_only_head(const io::Checkpoint& checkpoint);
+void refuse_if_head(const io::Checkpoint& checkpoint);
 /// Whether it has an MTP layer, and is of an architecture whose such layer is supported.
 bool has_mtp_layer(const io::Checkpoint& checkpoint);
 /// The head that the builder's checkpoint is or has, for the model `b.target`, which has been

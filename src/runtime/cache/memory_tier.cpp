@@ -1,6 +1,7 @@
 #include <list>
 #include <map>
 
+#include "core/allocator.hpp"
 #include "runtime/cache/tier.hpp"
 
 namespace anybit::cache {
@@ -10,7 +11,11 @@ class MemoryTier final : public Tier {
  public:
   explicit MemoryTier(std::size_t budget) : budget_(budget) {}
 
-  std::size_t budget() const override { return budget_; }
+  /// Near the memory limit, it leaves as much as it takes. It always tries a little, so that a
+  /// lack of memory gets its note.
+  std::size_t budget() const override {
+    return std::min(budget_, std::max(used_ / 2 + room_on(nullptr) / 2, std::size_t{1} << 20));
+  }
   std::size_t cost(const CacheKey& key, std::size_t tokens) const override {
     return tokens * (key.bytes_per_token + sizeof(std::int32_t));
   }
@@ -45,7 +50,7 @@ class MemoryTier final : public Tier {
   }
 
   void trim(std::size_t room) override {
-    while (!items_.empty() && used_ + room > budget_) remove(items_.back().id);
+    while (!items_.empty() && used_ + room > budget()) remove(items_.back().id);
   }
 
   std::vector<PrefixCache::Entry> list() override {

@@ -15,7 +15,7 @@ from _anybit_entry import is_disabled
 from anybit import _core, bnb, hub
 from anybit.cli.model_options import add_model_arguments, source_options
 from anybit.cli.output import format_table
-from anybit.hub import outline
+from anybit.hub import gguf_files, outline
 from anybit.system.terminal import format_bytes, say
 
 _CAPABILITIES = ("tensor", "token", "cache", "portable_state")
@@ -73,6 +73,7 @@ def _report(args: argparse.Namespace) -> dict[str, Any]:
             args.kv_bits,
             {},
             args.long_context,
+            head_beside=gguf_files.head_beside(path),
         )
         report = _core.describe_model(path, options)
         if not path.is_relative_to(scratch):

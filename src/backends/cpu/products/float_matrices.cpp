@@ -158,9 +158,8 @@ void round_brick(const Word* HWY_RESTRICT floats, Word* HWY_RESTRICT out) {
       largest = hn::Max(largest, magnitude_bits(row(i)));
     const Floats absmax = hn::BitCast(df, largest);
     const Floats inverse = hn::Div(splat(kLimit), absmax);
-    // Adding 1.5 · 2^23 rounds to an integer and leaves it in the low half of the lane.
     const auto rounded = [&](std::int64_t i) HWY_ATTR {
-      return bits_of(hn::MulAdd(row(i), inverse, splat(0x1.8p23F)));
+      return bits_of(hn::MulAdd(row(i), inverse, splat(Rounding::kShift)));
     };
     for (std::int64_t step = 0; step < IntegerRoute::kSteps; ++step) {
       const std::int64_t first = 2 * step - (step & 1);
