@@ -57,6 +57,10 @@ class Checkpoint {
   std::function<Tensor()> lazily(const std::string& name) const {
     return [place = place_of(name)] { return place.file->tensor(place.name); };
   }
+  /// `bytes`, for later. Unlike a tensor, those are never copied for their alignment.
+  std::function<Tensor()> bytes_lazily(const std::string& name) const {
+    return [place = place_of(name)] { return place.file->bytes(place.name); };
+  }
   /// For floating-point weights whose shape follows from the config.
   Tensor weights(const std::string& name, const Shape& shape) const;
   /// Each checks as that does, and reads nothing.

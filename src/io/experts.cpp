@@ -59,7 +59,7 @@ QuantizedLayer stack_of_floats(const Checkpoint& checkpoint, const ExpertLayer& 
   const DType dtype = checkpoint.weights_type(name, shape).dtype;
   QuantizedLayer layer{concat(dtype), {}, stacked(experts.shape, experts.count), dtype};
   layer.read_with(
-      [=, file = checkpoint.lazily(name)](const QuantizedLayer& part, std::int64_t first) {
+      [=, file = checkpoint.bytes_lazily(name)](const QuantizedLayer& part, std::int64_t first) {
         const Tensor stored = file();
         const std::int64_t size = size_of(dtype);
         return rearrange(part, [&](std::int64_t row, std::span<const RowOut> rows) {

@@ -51,14 +51,14 @@ const Model& expect_generator(const std::shared_ptr<const Model>& model) {
 BatchRunner::BatchRunner(const Model& model, StatePool& pool, std::int64_t most_pieces)
     : plan_(*model.plan()),
       pool_(pool),
-      borrowed_(model.info().borrowed_state),
+      info_(model.info()),
       executor_(model.plan()),
       inputs_(plan_.graph().inputs().size()),
       outputs_(plan_.graph().outputs().size()) {
   const ir::Graph& graph = plan_.graph();
   if (graph.output_names().back() == kFeatures)
     features_ = Tensor::empty(graph.type(graph.outputs().back()));
-  if (plan_.is_replayed() && borrowed_.empty() && model.info().task == Task::generation) {
+  if (plan_.is_replayed() && !borrows() && model.info().task == Task::generation) {
     padding_.emplace(pool);
     most_pieces =
         std::min(static_cast<std::int64_t>(padded(static_cast<std::size_t>(most_pieces) + 1)),
@@ -88,7 +88,7 @@ std::span<T> BatchRunner::rows(Input input, std::size_t first, std::size_t count
 void BatchRunner::add(const Piece& piece, Counts& counts) {
   auto& [row, wanted, sequence] = counts;
   const std::size_t count = piece.tokens.size();
-  const std::size_t start = piece.state->computed() - (borrowed_.empty() ? 0 : 1);
+  const std::size_t start = piece.state->computed() - (borrows() ? 1 : 0);
   const auto fill = [&](Input input, std::size_t first, std::size_t size, const auto& value_at) {
     for (std::size_t i = 0; std::int32_t& value : rows(input, first, size))
       value = static_cast<std::int32_t>(value_at(i++));
@@ -128,7 +128,7 @@ void BatchRunner::add(const Piece& piece, Counts& counts) {
   const SequenceState::Places places{
       rows(Input::page_table, sequence), rows(Input::window_table, sequence),
       rows(Input::from_cells, row, count), rows(Input::to_cells, row, count)};
-  if (borrowed_.empty()) piece.state->begin(count, piece.drafts, places);
+  if (!borrows()) piece.state->begin(count, piece.drafts, places);
   piece.state->list_pages(start + count, places);
   row += count;
   wanted += piece.wanted;
@@ -172,7 +172,7 @@ void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> res
       if (tensor.defined()) inputs_[place] = tensor.slice(0, static_cast<std::int64_t>(count));
     }
     for (const SlotPool* kind : {&pool_.pages, &pool_.windows, &pool_.recurrent})
-      kind->bind(inputs_, borrowed_);
+      kind->bind(inputs_, info_.borrowed_state);
     // Of an output on a device, only the wanted rows come back.
     outputs_.resize(results.size() + (features_.defined() ? 1 : 0));
     if (features_.defined() && plan_.output_device(results.size()) == nullptr)
@@ -184,11 +184,11 @@ void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> res
       if (!outputs_[i].defined() && results[i].defined()) copy(device_result(i), results[i]);
     }
     release_padding();
-    if (!borrowed_.empty()) return;
-    if (pool_.info.check_files) pool_.info.check_files();
+    if (info_.check_files) info_.check_files();
+    if (borrows()) return;
     for (const Piece& piece : pieces) piece.state->commit(piece.tokens);
   } catch (...) {
-    if (!borrowed_.empty()) throw;
+    if (borrows()) throw;
     release_padding();
     for (const Piece& piece : pieces) piece.state->rewind(SIZE_MAX);
     throw;

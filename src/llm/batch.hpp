@@ -65,12 +65,13 @@ class BatchRunner {
   /// Empty if the graph does not have this input.
   template <class T = std::int32_t>
   std::span<T> rows(Input input, std::size_t first, std::size_t count = 1) const;
+  bool borrows() const { return !info_.borrowed_state.empty(); }
   void add(const Piece& piece, Counts& counts);
   void pad(Counts& counts, SequenceState& padding);
 
   const Plan& plan_;
   StatePool& pool_;
-  const std::map<std::size_t, std::size_t>& borrowed_;
+  const ModelInfo& info_;
   Executor executor_;
   struct Buffer {
     Tensor tensor;

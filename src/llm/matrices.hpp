@@ -63,7 +63,7 @@ class Matrices {
                          std::int64_t count, ValueId bias = {});
   /// The matrix of `module`, which is the table's name or kHead, as it was trained.
   Matrix of_table(const Embedding& table, const std::string& module);
-  /// Of a table. That itself is then of no more use.
+  /// The first rows of a table, whose whole matrix the graph must not use as well.
   Matrix first_rows(Matrix matrix, std::int64_t count);
   /// The output head as it is run.
   Matrix narrowed(const Matrix& head, const Embedding& table);

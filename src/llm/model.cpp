@@ -5,6 +5,7 @@
 
 #include "anybit/backends/platform.hpp"
 #include "anybit/core/memory.hpp"
+#include "core/allocator.hpp"
 #include "core/mapped_file.hpp"
 #include "core/text.hpp"
 #include "llm/architectures/architectures.hpp"
@@ -169,13 +170,21 @@ struct Unplanned {
         builder.info().precision == Precision::exact ? Precision::exact : Precision::fastest;
     ModelBuilder& built = head.emplace(Weights::Sources{source}, registry, own);
     built.target = &builder;
+    const std::size_t plans = builder.others.size();
     try {
       build_head(built);
+      const Device* device = registry.first().device();
+      const std::size_t room =
+          room_on(nullptr) / 4 * 3 + (device != nullptr ? room_on(device) / 2 : 0);
+      if (options.draft_head.empty() &&
+          bytes_of_all_plans(builder) + bytes_of_all_plans(built) > room)
+        throw OutOfMemory("it would leave too little memory");
       if (is_whole_head(source.config())) built.weights().note_unused(options.note);
       builder.info().draft_head = built.info().draft_head;
     } catch (const Error& error) {
       leave_head_out(options, error);
       head.reset();
+      builder.others.resize(plans);
     }
   }
 
@@ -267,7 +276,7 @@ std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path&
     return plans;
   };
   Model::Plans plans = plans_of(builder, base);
-  // That digest need not cover a head's tensors.
+  // `base` may leave a head's tensors out, so the weight store hashes those itself.
   Model::Plans head_plans = head ? plans_of(*head, std::nullopt) : Model::Plans();
   if (overflow != 0 && options.note) {
     options.note(concat("the model does not fit the device, so ", overflow / 1'000'000 + 1,
@@ -285,10 +294,10 @@ std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path&
     ModelInfo& own = head->info();
     const Digest named =
         head_checkpoint->path() == checkpoint.path() ? base : head_checkpoint->digest();
-    own.cache_key = {named.then(Digest::of(head_plans.at("text")->arithmetic())),
-                     own.state_bytes_per_token(), info.cache_key.label + ", its drafting head"};
-    // Even a head's wrong weights change no answer, but a file that has shrunk would crash it.
-    std::ranges::copy(head_checkpoint->files(), std::back_inserter(files));
+    const std::string how = head_checkpoint->config().text() + head_plans.at("text")->arithmetic();
+    own.cache_key = {named.then(Digest::of(how)), own.state_bytes_per_token(),
+                     info.cache_key.label + ", its drafting head"};
+    own.check_files = [own_files = head_checkpoint->files()] { check_unchanged(own_files); };
     drafting = std::make_shared<const Model>(std::move(own), std::move(head_plans));
   }
   info.check_files = [files] { check_unchanged(files); };

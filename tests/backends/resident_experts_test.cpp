@@ -48,6 +48,7 @@ TEST_F(ResidentExperts, GiveTheBitsOfTheWholeStack) {
 }
 
 TEST_F(ResidentExperts, AreThoseThatAreUsedMost) {
+  if (cpu_targets()[0] == "none") GTEST_SKIP() << "the reference keeps none";
   const auto plan = plan_with(3, host_registry());
   const auto reads_for = [&](std::int32_t first, std::int32_t second, int tokens) {
     reads = 0;

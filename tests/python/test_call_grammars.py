@@ -172,7 +172,7 @@ def test_keywords_are_allowed_and_read_as_python_reads_them():
     tools = Tools(
         [Tool("f", "", {"properties": {key: {"type": kind} for key, kind in kinds.items()}})]
     )
-    call = r"""f(text='it\'s "a"\n\\d, (é)', exact=True, nothing=None, """
+    call = r"""f(text='it\'s "a"\n\\d, (é\xa0\u00e9\b)', exact=True, nothing=None, """
     call += """size=-1.5, words=['a]', "b'", False, {"k": [1]}])"""
     wanted = {
         one.arg: ast.literal_eval(one.value) for one in ast.parse(call).body[0].value.keywords

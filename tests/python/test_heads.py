@@ -1,11 +1,14 @@
 """Drafting heads. Their mistakes never show in an answer, so their logits are held directly."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import anybit
+from anybit import _core
 from checkpoints import edit_json
 from command import anybit_command, anybit_json, assert_one_line_error
 from families import FAMILIES, GEMMA4, GEMMA4_UNIFIED, QWEN3_5
@@ -281,3 +284,44 @@ def test_a_head_on_the_hub_needs_no_tokenizer(hub, tmp_path):
             *options, "--draft", "me/eagle", **hub.environment, HF_HUB_OFFLINE=offline
         )
         assert drafted["tokens"] == anybit_json(*options)["tokens"]
+
+
+def test_a_list_of_tokens_needs_an_output_head_of_its_own(tmp_path):
+    file = Eagle3({"draft_vocab_size": 80}).save(tmp_path / "head") / "model.safetensors"
+    save_file({name: one for name, one in load_file(file).items() if "lm_head" not in name}, file)
+    with pytest.raises(anybit.FormatError, match="d2t is there, but lm_head is missing"):
+        anybit.load(save_base(tmp_path / "base", DEEP_LLAMA), draft_head=file.parent)
+
+
+def test_heads_of_other_settings_share_no_cached_state(tmp_path):
+    base, cache = save_base(tmp_path / "base", DEEP_LLAMA), anybit.PrefixCache()
+    firsts = []
+    for i, settings in enumerate([{"use_sliding_window": True, "sliding_window": 9}, {}, {}]):
+        head = Eagle3({"draft_vocab_size": 97} | settings).save(tmp_path / f"head{i}")
+        model = anybit.load(base, draft_head=head, cache=cache if i < 2 else anybit.PrefixCache())
+        if i == 2:  # As for the second, only the model finds the prompt.
+            model.generate(TOKENS, max_tokens=1, speculate=False).finish()
+        answers(engine := Watched(model), [TOKENS])
+        firsts.append(engine.seen[0][2])
+    assert np.array_equal(firsts[1], firsts[2])
+
+
+def test_a_head_whose_file_changes_stops_drafting_and_fails_no_request(tmp_path):
+    head = Eagle3({"draft_vocab_size": 97, "own_embedding": True}).save(tmp_path / "head")
+    model = anybit.load(save_base(tmp_path / "base", DEEP_LLAMA), draft_head=head, cache=False)
+    (before,) = answers(Watched(model), [TOKENS])
+    (head / "model.safetensors").write_bytes(b"")
+    (after,) = answers(engine := Watched(model), [TOKENS])
+    assert (after.logprobs, engine.seen) == (before.logprobs, [])
+
+
+def test_a_head_that_nobody_named_leaves_the_memory_to_its_model(qwen):
+    gc.collect()
+    room = anybit_json("info", qwen)["weight_bytes"] * 13 // 10
+    usual = anybit.set_memory_limit(anybit.get_active_memory() + room)
+    try:
+        with pytest.warns(match="too little memory"):
+            report = _core.describe_model(qwen, _core.ModelOptions(None, None, None, False, None))
+    finally:
+        anybit.set_memory_limit(usual)
+    assert not report["draft_head"]

@@ -275,7 +275,12 @@ def test_the_best_file_that_fits_and_never_a_drafter(monkeypatch, memory, choice
     ],
 )
 def test_the_head_of_a_file_is_of_its_type_or_the_smallest(file, head):
-    assert gguf_files.head_for(file, FILES | {"mtp-m.gguf": 1, "mtp-m-2B-Q8_0.gguf": 0}) == head
+    assert (
+        gguf_files.head_for(
+            file, FILES | {"m-MTP-Q8_0.gguf": 0, "mtp-m.gguf": 1, "mtp-m-2B-Q8_0.gguf": 0}
+        )
+        == head
+    )
 
 
 def test_a_load_says_which_file_it_takes_and_what_that_needs(hub, tiny, tmp_path):

@@ -15,7 +15,8 @@ _NAME = re.compile(r"(.*?)(?:-\d{5}-of-(\d{5}))?\.gguf", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|^(?!.*(q\d|f16|f32)).*imatrix", re.IGNORECASE)
 #: A head that drafts tokens for a model beside it. Some whole models have such a word too.
 _DRAFTER = re.compile(r"(^|[-._/])(mtp|dflash|dspark|eagle3)($|[-._/])", re.IGNORECASE)
-_MTP = re.compile(r"^mtp[-._]|[-._]mtp(?![^-._])", re.IGNORECASE)
+#: With that word in the middle of its name, a file is a whole model that has such a layer.
+_MTP = re.compile(r"^mtp[-._]|[-._]mtp$", re.IGNORECASE)
 #: The word of a name that says how it is quantized.
 _TYPE = re.compile(
     r"(?<![^-._])(UD-)?([IT]?Q\d(_[A-Z0-9]+)*|(?P<floats>B?F16|FP?32|FP16)|(MX|NV)FP4(_MOE)?|F8_E4M3)"

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -364,8 +365,11 @@ class Repository:
             self._settle(plan.folder, names, plan.listed)
             self._settle(plan.folder, dense_files(plan.folder), plan.listed)
         paths = [self._fetch_weights(name, plan.commit) for name in plan.weights]
-        if plan.head:
-            self._fetch_weights(plan.head, plan.commit)
+        try:
+            if plan.head:
+                self._fetch_weights(plan.head, plan.commit)
+        except Exception as error:  # The model runs without it.
+            warnings.warn(f"cannot download the drafting head {plan.head}: {error}", stacklevel=1)
         config = ADAPTER_CONFIG if plan.is_adapter else _CONFIG
         # Only now does the cache's branch move, so an update that fails leaves the old version.
         self._fetch(config if plan.folder else plan.weights[0], self.revision)

@@ -86,7 +86,8 @@ class LatentAttention {
 void build_mixture(Decoder& d, const Decoder::Block& mixer) {
   const Config& config = d.config;
   if (config["topk_method"]) config["topk_method"].refuse_unless_one_of({"noaux_tc"});
-  config["moe_layer_freq"].integer(1, 1, 1);
+  if (const io::Json every = config["moe_layer_freq"]; every && every.text() != "1")
+    throw Unsupported(concat(every.describe(), ", but only 1 is supported"));
   // The MTP layers are a drafting head's.
   for (std::int64_t i = 0; i < config["num_nextn_predict_layers"].integer(0, 16, 1); ++i)
     d.b.weights().ignore(concat(d.b.prefix(), "layers.", d.layers + i));

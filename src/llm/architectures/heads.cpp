@@ -8,7 +8,10 @@ namespace {
 /// The *likely* tokens are the first of the vocabulary, whose merges were the commonest.
 constexpr std::int64_t kLikelyShare = 4;
 
-bool is_eagle3(const io::Json& config) { return config.has("draft_vocab_size"); }
+bool is_eagle3(const io::Json& config) {
+  return config["draft_vocab_size"] &&
+         (config["num_hidden_layers"].text() == "1" || config["transformer_layer_config"]);
+}
 bool is_assistant(const io::Json& config) {
   const std::string type = config["model_type"].string("");
   return type == "gemma4_assistant" || type == "gemma4_unified_assistant";
@@ -118,6 +121,9 @@ void build_eagle3(ModelBuilder& b) {
   const auto is_stored = [&](const std::string& module) {
     return io::has_layer(weights.checkpoint(), weights.stored_name(module));
   };
+  if (!is_stored(kHead) && !b.info().draft_tokens.empty())
+    throw FormatError(
+        concat(b.checkpoint().path().string(), ": tensor d2t is there, but lm_head is missing"));
   const Embedding own{d.tokens.name, {b.target->info().vocab_size, d.width}};
   const ValueId states = d.norm(x, "model.norm");
   finish_head(b, states, whole["norm_output"].boolean(false) ? states : x,

@@ -11,8 +11,9 @@ namespace anybit::llm {
 
 /// Whether its config is of an assistant or an EAGLE-3 head.
 bool is_whole_head(const io::Json& config);
-/// Whether it is that, or an MTP layer's GGUF file. The second throws InvalidArgument if it is.
+/// Whether it is such a head or the GGUF file of an MTP layer, and so no model.
 bool is_only_head(const io::Checkpoint& checkpoint);
+/// Throws InvalidArgument for those.
 void refuse_if_head(const io::Checkpoint& checkpoint);
 /// Whether it has an MTP layer, and is of an architecture whose such layer is supported.
 bool has_mtp_layer(const io::Checkpoint& checkpoint);
@@ -23,8 +24,9 @@ void build_gemma4_assistant(ModelBuilder& b);
 
 /// Says that the features are these values of the model, side by side. Gives their width.
 std::int64_t read_from_target(ModelBuilder& b, std::vector<ValueId> values);
-/// Throws InvalidArgument; and the second does unless the head and its model agree on this.
+/// Throws InvalidArgument, which says that the head is for another model.
 [[noreturn]] void refuse_model(const ModelBuilder& b, const std::string& why);
+/// Refuses the model unless it has the same size as the head is made for.
 void expect_alike(const ModelBuilder& b, std::string_view what, std::int64_t own,
                   std::int64_t theirs);
 /// The features, for an MTP layer whose residual stream is so wide. It also finds the layer's

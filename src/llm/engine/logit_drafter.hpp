@@ -25,7 +25,7 @@ class LogitDrafter : public Drafter {
   virtual bool prepare(const Stream& stream) = 0;
   /// One batch, with an `offer` for each stream that it serves. Gives those that want more.
   virtual Streams draft_one(const Streams& streams, bool is_first) = 0;
-  /// After that has thrown.
+  /// For each stream, after `prepare` or `draft_one` has thrown.
   virtual void drop_state(RequestId id) = 0;
 
   /// Gives whether the stream wants another.

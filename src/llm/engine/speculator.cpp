@@ -12,8 +12,12 @@ Speculator::Speculator(const EngineOptions& engine, const Model& model, StatePoo
   }
   if (options.ngrams) drafters_.push_back(make_ngram_drafter());
   if (options.draft) drafters_.push_back(make_model_drafter(options, model.info().vocab_size));
-  if (options.head && model.head() != nullptr)
-    head_ = drafters_.emplace_back(make_head_drafter(engine, model, pool)).get();
+  try {
+    if (options.head && model.head() != nullptr)
+      head_ = drafters_.emplace_back(make_head_drafter(engine, model, pool)).get();
+  } catch (const OutOfMemory&) {
+    return;  // The engine can do without it.
+  }
 }
 
 void Speculator::draft(std::span<const Stream> streams) {

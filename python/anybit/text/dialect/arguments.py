@@ -48,13 +48,14 @@ def _typed(text: str, types: frozenset[str]) -> Any:
     return value if fits or "string" not in types else text
 
 
-def _between_double_quotes(text: str) -> str:
-    """From between single ones. As in Python, a backslash that escapes nothing stays."""
+def _as_in_json(text: str) -> str:
+    """From between Python's quotes, where a backslash that escapes nothing stays."""
+    others = {'"': '\\"', "\\'": "'", "\\x": "\\u00"}
 
     def respelled(found: re.Match[str]) -> str:
-        return found[0] if found[1] else {'"': '\\"', "\\'": "'"}.get(found[0], "\\" + found[0])
+        return found[0] if found[1] else others.get(found[0], "\\" + found[0])
 
-    return re.sub(r'(\\["\\nrt])|\\.|"', respelled, text, flags=re.DOTALL)
+    return re.sub(r'(\\["\\/bfnrtu])|\\.|"', respelled, text, flags=re.DOTALL)
 
 
 def follow(
@@ -98,7 +99,7 @@ class Arguments:
             )
             assert found
             scanner.at = found.end()
-            text = found[0] if quote == '"' else _between_double_quotes(found[0])
+            text = _as_in_json(found[0]) if self._syntax.has_keywords else found[0]
             self._write(text.translate(_CONTROLS))
             if scanner.text.startswith(quote, scanner.at) or scanner.is_whole:
                 return (yield from scanner.literal(quote, loosely=False))

@@ -40,7 +40,7 @@ WORD: /[A-Za-z0-9_-]{1,64}/
 KEY: /[^,:{}\[\]<>"\s][^,:{}\[\]<>"\n]*/
 QUOTED_KEY: /"[^"\\\x00-\x1f]*"/
 UNESCAPED: /[^'\\]*/
-ESCAPED: /([^'\\]|\\[^abfuvxNU0-9\n])*/
+ESCAPED: /([^'\\]|\\[^auvxNU0-9\n\/]|\\x[0-9a-f]{2}|\\u[0-9a-ce-f][0-9a-f]{3})*/
 """
 _REMARKS = ("description", "title", "examples", "default", "$schema", "$comment", "$id")
 #: The keywords of an object that is written member by member, and those of any value's shape.
@@ -201,7 +201,7 @@ class _Writer:
         for branch in branches(schema, self._tool.parameters):
             types = types_of(branch)
             is_free = not branch.keys() & {"enum", "const", "pattern", "minLength", "maxLength"}
-            if "string" in types and (text := _text_terminal(branch)):
+            if "string" in types and "format" not in branch and (text := _text_terminal(branch)):
                 own = "ESCAPED" if is_free else f"({text}) & UNESCAPED"
                 ways.append(self._rule(f'"\'" ({own}) "\'"', name=f"T{len(self.rules)}"))
             if choices_of(branch) is None:

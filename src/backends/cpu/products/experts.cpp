@@ -2,7 +2,6 @@
 // for all the rows that chose it. From there on it is an ordinary product, and has its bits.
 #include <algorithm>
 #include <cmath>
-#include <mutex>
 #include <numeric>
 
 #include "backends/cpu/kernel_table.hpp"
@@ -144,16 +143,24 @@ class RoutedKernel final : public Kernel {
                  });
     // An expert whose outputs are no whole panels may lie across two more.
     const std::int64_t panels = op_.width() / kPanel + (op_.width() % kPanel == 0 ? 0 : 2);
-    const auto lock = whole_ ? std::unique_lock<std::mutex>() : std::unique_lock(resident_->in_use);
+    const std::span<const Slab> slabs(sorted.slabs, static_cast<std::size_t>(sorted.slab_count));
+    std::vector<ResidentExperts::Held> held;
+    std::vector<std::int64_t> missing;
+    for (const Slab& slab : whole_ ? slabs.first(0) : slabs) {
+      if (!held.emplace_back(resident_->use(slab.expert, slab.rows)) &&
+          (missing.empty() || missing.back() != slab.expert))
+        missing.push_back(slab.expert);
+    }
     parallel_for(sorted.slab_count * panels, grain_for(mean_rows * depth * kPanel / 4),
                  [&](std::int64_t begin, std::int64_t end) {
                    for (std::int64_t i = begin; i < end; ++i) {
-                     const Slab& slab = sorted.slabs[i / panels];
-                     const Expert* own = whole_ ? nullptr : &(*resident_)[slab.expert];
-                     if (whole_ || own->is_there()) multiply(args, sorted, slab, i % panels, own);
+                     const Expert* own = whole_ ? nullptr : held.data()[i / panels].get();
+                     if (whole_ || own != nullptr)
+                       multiply(args, sorted, sorted.slabs[i / panels], i % panels, own);
                    }
                  });
-    if (!whole_) read_and_multiply(args, sorted, panels);
+    held.clear();  // Or those that are evicted would stay in memory meanwhile.
+    if (!missing.empty()) read_and_multiply(args, sorted, missing, panels);
   }
 
  private:
@@ -241,23 +248,17 @@ class RoutedKernel final : public Kernel {
   }
 
   /// The experts that are not in memory, each on one thread, so that their reads overlap.
-  void read_and_multiply(const KernelArgs& args, const Sorted& sorted, std::int64_t panels) const {
+  void read_and_multiply(const KernelArgs& args, const Sorted& sorted,
+                         std::span<const std::int64_t> missing, std::int64_t panels) const {
     const std::span<const Slab> slabs(sorted.slabs, static_cast<std::size_t>(sorted.slab_count));
-    std::vector<std::int64_t> missing;
-    for (const Slab& slab : slabs) {
-      resident_->count(slab.expert, slab.rows);
-      if (!(*resident_)[slab.expert].is_there() &&
-          (missing.empty() || missing.back() != slab.expert))
-        missing.push_back(slab.expert);
-    }
     parallel_for(std::ssize(missing), 1, [&](std::int64_t begin, std::int64_t end) {
       for (const std::int64_t number : std::span(missing.data() + begin, missing.data() + end)) {
-        Expert expert = resident_->read(number);
+        const ResidentExperts::Held expert = resident_->read(number);
         for (const Slab& slab : std::ranges::equal_range(slabs, number, {}, &Slab::expert)) {
           for (std::int64_t panel = 0; panel < panels; ++panel)
-            multiply(args, sorted, slab, panel, &expert);
+            multiply(args, sorted, slab, panel, expert.get());
         }
-        resident_->offer(number, std::move(expert));
+        resident_->offer(number, expert);
       }
     });
   }

@@ -7,22 +7,21 @@
 #define ANYBIT_CPU_PRODUCTS_RESIDENT_EXPERTS_INL
 #endif
 
-#include <mutex>
-
 #include "backends/cpu/products/placed_matrix-inl.hpp"
+#include "core/process_wide.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
 
+/// Any threads may share one. It is locked only for moments, by a lock that a fork leaves open.
 class ResidentExperts {
  public:
   /// Its weights are packed, unless that would widen them.
   struct Expert {
     MatrixInputs<Tensor> stored;
     Tensor packed;
-
-    bool is_there() const { return packed.defined() || stored.codes.defined(); }
   };
+  using Held = std::shared_ptr<const Expert>;
 
   /// It begins with the first ones, so that the memory in use does not grow later.
   ResidentExperts(const ops::RoutedMatmul& op, Extensions extensions)
@@ -35,48 +34,53 @@ class ResidentExperts {
     });
   }
 
-  /// A run holds this, for all that follows.
-  std::mutex in_use;
-
   const Matrix& matrix() const { return *matrix_; }
-  const Expert& operator[](std::int64_t number) const { return entries_.data()[number].expert; }
 
-  void count(std::int64_t number, std::int64_t rows) {
+  /// Counts so many rows as uses of the expert. Gives null if it is not in memory.
+  Held use(std::int64_t number, std::int64_t rows) {
+    const ProcessWide<Lock> lock;
     entries_.data()[number].uses += rows;
-    if (all_uses_ += rows; all_uses_ < kUsesRemembered * std::ssize(entries_)) return;
-    all_uses_ /= 2;
-    for (Entry& entry : entries_) entry.uses /= 2;
+    if (all_uses_ += rows; all_uses_ >= kUsesRemembered * std::ssize(entries_)) {
+      all_uses_ /= 2;
+      for (Entry& entry : entries_) entry.uses /= 2;
+    }
+    return entries_.data()[number].expert;
   }
 
-  /// These three may be called by several threads. While any calls the last, none may use `[]`.
-  Expert read(std::int64_t number) const {
-    MatrixInputs<Tensor> stored = read_(number);
-    if (!matrix_->packs_in_advance()) return {std::move(stored)};
-    return {{.nested_code = stored.nested_code}, as_weights(matrix_->pack(referring_to(stored)))};
+  Held read(std::int64_t number) const {
+    Expert expert{read_(number)};
+    if (matrix_->packs_in_advance())
+      expert = {{.nested_code = expert.stored.nested_code},
+                as_weights(matrix_->pack(referring_to(expert.stored)))};
+    return std::make_shared<const Expert>(std::move(expert));
   }
+
   void multiply(const Expert& expert, const Task& task, const std::byte* prepared,
                 Word* totals) const {
     if (!expert.packed.defined())
       return matrix_->multiply(referring_to(expert.stored), task, prepared, totals);
     matrix_->multiply(expert.packed, expert.stored.nested_code, task, prepared, totals);
   }
-  void offer(std::int64_t number, Expert expert) {
-    const std::lock_guard lock(offering_);
+
+  /// One that has been read.
+  void offer(std::int64_t number, const Held& expert) {
+    Held evicted;  // It is freed after the lock is opened.
+    const ProcessWide<Lock> lock;
     Entry& own = entries_.data()[number];
-    Entry& least = *std::ranges::min_element(entries_, {}, [](const Entry& entry) {
-      return entry.expert.is_there() ? entry.uses : INT64_MAX;
-    });
-    if (own.uses <= least.uses) return;
-    least.expert = {};
-    own.expert = std::move(expert);
+    Entry& least = *std::ranges::min_element(
+        entries_, {}, [](const Entry& entry) { return entry.expert ? entry.uses : INT64_MAX; });
+    if (own.expert || own.uses <= least.uses) return;
+    evicted = std::move(least.expert);
+    own.expert = expert;
   }
 
  private:
   /// For each expert, on average. With 8 of 128 chosen, that is the last 500 to 1,000 tokens.
   static constexpr std::int64_t kUsesRemembered = 64;
 
+  struct Lock {};
   struct Entry {
-    Expert expert;
+    Held expert;
     std::int64_t uses = 0;
   };
 
@@ -84,7 +88,6 @@ class ResidentExperts {
   std::unique_ptr<Matrix> matrix_;
   std::vector<Entry> entries_;
   std::int64_t all_uses_ = 0;
-  std::mutex offering_;
 };
 
 }  // namespace anybit::cpu::HWY_NAMESPACE
