@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "core/elements.hpp"
 #include "runtime/conformance/cases.hpp"
@@ -70,6 +71,10 @@ void add_dense_cases(Cases& cases) {
       cases.add({ops::Transpose{}, {x}});
       cases.add({ops::Reshape{{1, shape[1]}}, {x}});
       cases.add({ops::Slice{shape[1] / 3, (shape[1] + 1) / 2}, {x}});
+      // Neighbours, from before the first column to past the last.
+      std::vector<std::int32_t> run(static_cast<std::size_t>(shape[1] + 70));
+      std::iota(run.begin(), run.end(), -21);
+      cases.add({ops::GatherColumns{}, {x, Tensor::from(run)}});
       cases.add(
           {ops::GatherColumns{}, {x, cases.uniform(DType::i32, {shape[1] + 3}, -1, shape[1])}});
     }

@@ -1,5 +1,6 @@
 // Kernels that memory bandwidth bounds whatever the instruction set, so they are compiled once.
 #include <algorithm>
+#include <cstring>
 
 #include "anybit/core/parallel.hpp"
 #include "backends/cpu/kernel_table.hpp"
@@ -54,18 +55,44 @@ void slice(const ops::Slice& op, In<ops::Slice> in, const Tensor& out) {
   });
 }
 
+/// Joining and repeating give long runs of neighbouring columns, and those are copied at once.
+template <class T>
+void gather_rows(const T* x, std::int64_t width, std::int64_t rows,
+                 std::span<const std::int32_t> columns, T* out) {
+  constexpr std::int64_t kRun = 16;
+  const std::int64_t count = std::ssize(columns);
+  for (std::int64_t first = 0; first < count; first += kRun) {
+    const std::int32_t* from = columns.data() + first;
+    const std::int64_t length = std::min(kRun, count - first);
+    const auto is_there = [&](std::int64_t i) { return from[i] >= 0 && from[i] < width; };
+    bool is_run = length == kRun && rows > 1;
+    for (std::int64_t i = 1; is_run && i < kRun; ++i)
+      is_run = is_there(0) ? is_there(i) && from[i] - from[0] == i : !is_there(i);
+    for (std::int64_t row = 0; row < rows; ++row) {
+      T* to = out + row * count + first;
+      if (!is_run) {
+        for (std::int64_t i = 0; i < length; ++i)
+          to[i] = is_there(i) ? x[row * width + from[i]] : T{};
+      } else if (is_there(0)) {
+        std::memcpy(to, x + row * width + from[0], kRun * sizeof(T));
+      } else {
+        std::fill_n(to, kRun, T{});
+      }
+    }
+  }
+}
+
 void gather_columns(const ops::GatherColumns& /*op*/, In<ops::GatherColumns> in,
                     const Tensor& out) {
+  constexpr std::int64_t kRowsTogether = 8;
   const std::int64_t width = in.x.shape().columns();
-  const std::span<const std::int32_t> columns = in.columns.span<std::int32_t>();
   visit_dtype(in.x.dtype(), [&]<class T>(T /*type*/) {
     parallel_for(in.x.shape().rows(), grain_for(in.columns.size()),
                  [&](std::int64_t begin, std::int64_t end) {
-                   T* to = out.data<T>() + begin * in.columns.size();
-                   for (std::int64_t row = begin; row < end; ++row) {
-                     const T* x = in.x.data<T>() + row * width;
-                     for (const std::int32_t column : columns)
-                       *to++ = column >= 0 && column < width ? x[column] : T{};
+                   for (std::int64_t row = begin; row < end; row += kRowsTogether) {
+                     gather_rows(
+                         in.x.data<T>() + row * width, width, std::min(kRowsTogether, end - row),
+                         in.columns.span<std::int32_t>(), out.data<T>() + row * in.columns.size());
                    }
                  });
   });
