@@ -13,7 +13,7 @@ class Speculator {
   static constexpr std::size_t kMostDrafts = 15;
 
   /// The streams' states are in `pool`.
-  Speculator(const EngineOptions& options, const Model& model, StatePool& pool);
+  Speculator(const EngineOptions& engine, const Model& model, StatePool& pool);
 
   /// Whether `read` has to follow each step. It is as in `Drafter`.
   bool reads_features() const { return head_ != nullptr; }
