@@ -1,6 +1,7 @@
 """Drafting heads. Their mistakes never show in an answer, so their logits are held directly."""
 
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -310,7 +311,9 @@ def test_a_head_whose_file_changes_stops_drafting_and_fails_no_request(tmp_path)
     head = Eagle3({"draft_vocab_size": 97, "own_embedding": True}).save(tmp_path / "head")
     model = anybit.load(save_base(tmp_path / "base", DEEP_LLAMA), draft_head=head, cache=False)
     (before,) = answers(Watched(model), [TOKENS])
-    (head / "model.safetensors").write_bytes(b"")
+    with (head / "model.safetensors").open("r+b") as file:
+        file.seek(-100, os.SEEK_END)
+        file.write(bytes(range(100)))
     (after,) = answers(engine := Watched(model), [TOKENS])
     assert (after.logprobs, engine.seen) == (before.logprobs, [])
 
