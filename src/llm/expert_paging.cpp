@@ -19,7 +19,7 @@ std::size_t bytes_of_work(const ir::Graph& graph, const ir::Node& node) {
 }  // namespace
 
 void page_experts(std::span<ir::Graph* const> graphs, std::size_t weight_bytes,
-                  std::size_t state_bytes, const Device* device, const Note& note) {
+                  const Device* device, const Note& note) {
   constexpr std::size_t kMatrix = ops::RoutedMatmul::at.matrix.codes;
   struct Stack {
     ir::Node& node;
@@ -42,21 +42,20 @@ void page_experts(std::span<ir::Graph* const> graphs, std::size_t weight_bytes,
     }
   }
 
-  // The work and an eighth of the host's memory are left for all else, and a quarter of a device's
-  // beside the state. A stack that is packed whole is there three times for a moment.
+  // The work and an eighth of the host's memory are left for all else. A stack that is packed whole
+  // is there three times for a moment. Experts that fit a device and the host together are divided
+  // by the planner. If they do not, the device takes only the other weights.
   const std::size_t host = room_on(nullptr) / 8 * 7;
-  const std::size_t spare = device != nullptr ? room_on(device) / 4 * 3 : 0;
-  const std::size_t on_device = std::min(spare - std::min(spare, state_bytes), weight_bytes);
-  const std::size_t room = host - std::min(host, work) + on_device;
-  const bool fits = weight_bytes + 2 * largest <= room;
+  const std::size_t spare = device != nullptr ? room_on(device) : 0;
+  const std::size_t room = host - std::min(host, work) + std::min(spare, weight_bytes - pageable);
+  const bool fits = device != nullptr ? weight_bytes <= room_on(nullptr) + spare
+                                      : weight_bytes + 2 * largest <= room;
   const std::size_t missing = weight_bytes - std::min(weight_bytes, room);
   std::size_t in_file = 0;
-  for (std::size_t whole = weight_bytes - pageable; const auto& [node, bytes] : stacks) {
+  for (const auto& [node, bytes] : stacks) {
     auto& product = std::get<ops::RoutedMatmul>(node.op);
-    // A device takes the first layers.
-    if (whole += bytes; fits || whole <= on_device) {
+    if (fits) {
       product.read_expert = {};  // That lets go of the file.
-      pageable -= bytes;
       continue;
     }
     const double share = 1 - static_cast<double>(missing) / static_cast<double>(pageable);

@@ -6,9 +6,8 @@
 
 namespace anybit::llm {
 
-/// Decides that share, for all graphs of a model whose weights take so many bytes. A device also
-/// keeps `state_bytes`.
+/// Decides that share, for all graphs of a model whose weights take so many bytes.
 void page_experts(std::span<ir::Graph* const> graphs, std::size_t weight_bytes,
-                  std::size_t state_bytes, const Device* device, const Note& note);
+                  const Device* device, const Note& note);
 
 }  // namespace anybit::llm

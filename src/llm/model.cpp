@@ -259,8 +259,7 @@ std::shared_ptr<const Model> load_with(Build build, const std::filesystem::path&
   const Digest base = digest_of_weights(checkpoint);
   std::vector graphs{&builder.graph()};
   if (head) graphs.push_back(&head->graph());
-  page_experts(graphs, info.weight_bytes, usual_state_bytes(info), registry.first().device(),
-               options.note);
+  page_experts(graphs, info.weight_bytes, registry.first().device(), options.note);
   std::size_t overflow = 0;
   const auto plans_of = [&](ModelBuilder& first, const std::optional<Digest>& weights) {
     const auto plan_of = [&](ModelBuilder& built) {

@@ -375,3 +375,18 @@ def test_a_start_without_a_gpu_loads_no_plugin(tmp_path):
 @pytest.mark.parametrize("backend", SHARING)
 def test_drafting_heads_run_on_a_device(backend, tmp_path):
     check_heads_on(backend, tmp_path)
+
+
+@pytest.mark.parametrize("backend", SHARING)
+def test_experts_that_fit_neither_device_nor_host_stay_in_their_file(backend, tmp_path):
+    folder = save_seeded(tmp_path, LARGE_MIXTURE)
+    held = anybit.get_memory_by_device().get(backend, {"active": 0})["active"]
+    previous = anybit.set_memory_limit(25_000_000 + held)
+    try:
+        with pytest.warns(UserWarning, match="experts do not fit the memory limit"):
+            model = anybit.load(folder, backend=backend, quant="none", precision="exact")
+    finally:
+        anybit.set_memory_limit(previous)
+    wanted = logits(folder, backend="cpu")[:12]
+    got = model.session().feed_all(TOKENS[:12])
+    assert np.abs(got - wanted).max() < 1e-4 * np.abs(wanted).max()

@@ -142,11 +142,14 @@ def test_preempted_requests_draft_again(tmp_path):
     assert worst_error(engine.seen[-8:], mtp_oracle(base)) < 1e-4
 
 
-def test_a_model_shares_cached_prompts_with_its_head_and_without(qwen):
-    cache = anybit.PrefixCache()
-    bare, model = (anybit.load(qwen, draft_head=one, cache=cache) for one in (None, True))
-    bare.generate(TOKENS[:50], max_tokens=1).finish()
-    assert model.generate(TOKENS, max_tokens=1).reused_prefix_len == 50
+def test_a_session_goes_on_with_a_head_and_without(qwen, tmp_path):
+    bare, model = (anybit.load(qwen, draft_head=one) for one in (None, True))
+    for first, second in ((bare, model), (model, bare)):
+        session = first.session()
+        session.feed(TOKENS[:50])
+        session.save(tmp_path / "session")
+        resumed = second.resume(tmp_path / "session")
+        assert np.array_equal(resumed.feed(TOKENS[50:]), session.feed(TOKENS[50:]))
 
 
 def test_the_original_drafts_for_its_quantized_copy_with_that_ones_output_head(tmp_path):

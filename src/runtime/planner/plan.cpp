@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <numeric>
-#include <set>
 #include <utility>
 
 #include "anybit/runtime/executor.hpp"
@@ -30,12 +29,9 @@ Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress, 
   std::vector<PlacedNode> nodes = place_nodes(graph_, registry);
   if (overflow == Overflow::to_host)
     overflow_bytes_ = fit_to_devices(graph_, registry, nodes, state_bytes);
-  std::set<std::string> kinds;
   for (const PlacedNode& placed : nodes) {
-    if (!placed.folded)
-      arithmetic_ += *kinds.insert(concat("\n", placed.backend->arithmetic())).first;
+    if (!placed.folded) arithmetic_ += concat("\n", placed.backend->arithmetic());
   }
-  if (kinds.size() == 1) arithmetic_ = *kinds.begin();
   nodes = fuse_nodes(graph_, std::move(nodes));
 
   ConstantFolder folder(graph_, nodes);
