@@ -60,8 +60,8 @@ class Plan {
   const ir::Graph& graph() const { return graph_; }
   const std::vector<Step>& steps() const { return steps_; }
   const std::vector<Placement>& placements() const { return placements_; }
-  /// What can change the bits of its results: a line for each node that is not folded, or one if
-  /// they are all alike. Fusion changes no bits, so it is from before that. Not API.
+  /// What can change the bits of its results: a line for each node that is not folded. Fusion
+  /// changes no bits, so it is from before that. Not API.
   const std::string& arithmetic() const { return arithmetic_; }
   /// The working memory of one executor, on all devices.
   std::size_t arena_bytes() const;
