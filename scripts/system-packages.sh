@@ -61,6 +61,7 @@ for job in "$@"; do
     need dpkg-dev dpkg-dev command -v dpkg-shlibdeps
     need file file command -v file
     need chromium chromium
+    need espeak-ng espeak-ng command -v espeak-ng
     need rpm rpm-build command -v rpmbuild
     ;;
   plugins)

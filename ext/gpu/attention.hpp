@@ -20,8 +20,10 @@ std::int64_t bytes_of_partials(Node n, std::int64_t most_rows);
 
 /// The parameters of CONTEXT.
 inline auto context_of(Node n, const Heads& size) {
-  return std::tie(n.in("key_cache"), n.in("value_cache"), n.in("positions"), n.in("sequences"),
-                  n.in("page_table"), size);
+  const Tensor& last_seen =
+      n.in(n.in("last_seen").dtype == ANYBIT_PLUGIN_ABSENT ? "positions" : "last_seen");
+  return std::tie(n.in("key_cache"), n.in("value_cache"), n.in("positions"), last_seen,
+                  n.in("sequences"), n.in("page_table"), size);
 }
 
 /// Writes the node's keys and values to their pages.

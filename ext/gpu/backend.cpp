@@ -29,8 +29,8 @@ class Backend final : public Extension {
   const char* const* additions() const override {
     static constexpr auto kKnown = std::to_array<const char*>(
         {"choose_experts.groups", "choose_experts.shares", "paged_attention.cap",
-         "paged_attention.chosen", "paged_attention.rotation", "self_attention.by_distance",
-         "self_attention.window", nullptr});
+         "paged_attention.chosen", "paged_attention.last_seen", "paged_attention.rotation",
+         "self_attention.by_distance", "self_attention.window", nullptr});
     return kKnown.data();
   }
 

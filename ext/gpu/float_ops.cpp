@@ -9,10 +9,14 @@ void map(Driver& gpu, Node n) {
   const Function function =
       kFunction == Function::gelu && n.flag("tanh_approximation") ? Function::gelu_tanh : kFunction;
   constexpr bool kBinary = kFunction >= Function::add;
+  constexpr bool kClamps = kFunction == Function::clamp;
   const auto setting = [&](const char* name) { return n.has(name) ? n.real(name) : 0; };
   gpu.launch("map_elements", groups_for(size(n.out())), n.in(kBinary ? "a" : "x"),
              kBinary ? n.in("b") : kAbsent, n.out(), size(n.out()), function,
-             setting(kFunction == Function::soft_cap ? "cap" : "limit"), setting("alpha"));
+             setting(kFunction == Function::soft_cap ? "cap"
+                     : kClamps                       ? "most"
+                                                     : "limit"),
+             setting(kClamps ? "least" : "alpha"));
 }
 
 void identity(Driver& gpu, Node n) {
@@ -102,6 +106,7 @@ void add_float_ops(Launchers& table) {
                 {"sigmoid", {map<Function::sigmoid>}},
                 {"signed_root", {map<Function::signed_root>}},
                 {"soft_cap", {map<Function::soft_cap>}},
+                {"clamp", {map<Function::clamp>}},
                 {"clamped_swiglu", {map<Function::clamped_swiglu>}},
                 {"add", {map<Function::add>}},
                 {"mul", {map<Function::mul>}},

@@ -44,6 +44,7 @@ enum class Function : std::uint8_t {
   sigmoid,
   signed_root,
   soft_cap,
+  clamp,
   add,
   mul,
   clamped_swiglu

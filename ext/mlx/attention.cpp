@@ -118,7 +118,7 @@ class Cache {
 mx::array by_head(const mx::array& x) { return mx::expand_dims(mx::swapaxes(in_f32(x), 0, 1), 0); }
 
 /// For so many `tokens` of one sequence, from this `row` of the batch and this `start` on.
-void attend(Node n, int row, int tokens, int start, const int* table) {
+void attend(Node n, int row, int tokens, int start, const int* last_places, const int* table) {
   const auto own = [&](const char* name) { return range(view(n.in(name)), 0, row, row + tokens); };
   const Cache keys(n.in("key_cache"), table, true);
   const Cache values(n.in("value_cache"), table, false);
@@ -133,6 +133,7 @@ void attend(Node n, int row, int tokens, int start, const int* table) {
   values.append(start, own("v"));
 
   const auto oldest = [&](int token) { return std::max(start + token + 1 - window, 0); };
+  const mx::array last_seen(last_places, {tokens});
   const mx::array q = mx::reshape(own("q"), {tokens, -1, head_size});
   // A masked value still gets multiplied by zero, so a NaN would reach queries that do not see it.
   const bool maskable =
@@ -140,12 +141,13 @@ void attend(Node n, int row, int tokens, int start, const int* table) {
   const int step = maskable ? kQueries : 1;
   for (int first = 0; first < tokens; first += step) {
     const int last = std::min(first + step, tokens);
-    const mx::array age = mx::expand_dims(mx::arange(start + first, start + last), 1) -
-                          mx::arange(oldest(first), start + last);
+    const int end = last_places[last - 1] + 1;
+    const mx::array places = mx::arange(oldest(first), end);
+    const mx::array age = mx::expand_dims(mx::arange(start + first, start + last), 1) - places;
     const mx::array result = mx::fast::scaled_dot_product_attention(
-        by_head(range(q, 0, first, last)), by_head(keys.read(oldest(first), start + last)),
-        by_head(values.read(oldest(first), start + last)), scale, -1, "", age >= 0 && age < window,
-        sinks);
+        by_head(range(q, 0, first, last)), by_head(keys.read(oldest(first), end)),
+        by_head(values.read(oldest(first), end)), scale, -1, "",
+        places <= mx::expand_dims(range(last_seen, 0, first, last), 1) && age < window, sinks);
     write(n.out(), mx::swapaxes(result, 1, 2), (row + first) * columns(n.out()));
   }
 }
@@ -153,11 +155,13 @@ void attend(Node n, int row, int tokens, int start, const int* table) {
 void paged_attention(Node n) {
   const std::vector<int> sequences = integers(n.in("sequences"));
   const std::vector<int> positions = integers(n.in("positions"));
+  const std::vector<int> last_seen =
+      given(n.in("last_seen")) ? integers(n.in("last_seen")) : positions;
   const std::vector<int> table = integers(n.in("page_table"));
   for (auto first = sequences.begin(); first != sequences.end();) {
     const auto end = std::upper_bound(first, sequences.end(), *first);
     const std::ptrdiff_t row = first - sequences.begin();
-    attend(n, narrow(row), narrow(end - first), positions.begin()[row],
+    attend(n, narrow(row), narrow(end - first), positions.begin()[row], last_seen.data() + row,
            table.data() + *first * columns(n.in("page_table")));
     first = end;
   }

@@ -70,6 +70,12 @@ class Mlx final : public Extension, public Device {
             tensor_capabilities(on_gpu()) | ANYBIT_PLUGIN_BATCH_DEPENDENT};
   }
 
+  const char* const* additions() const override {
+    static constexpr auto kKnown =
+        std::to_array<const char*>({"paged_attention.last_seen", nullptr});
+    return kKnown.data();
+  }
+
   const char* objection(Node n) const override {
     if (!kernels_.contains(n.op())) return "it has no kernel for this op";
     if (is_too_large(n)) return "MLX's sizes have 32 bits";

@@ -39,6 +39,7 @@ from anybit.llm.engine import Engine, EngineGeneration
 from anybit.llm.generation import Generation, ScoredToken, ToolCall
 from anybit.llm.model import Model, Perplexity, load
 from anybit.llm.options import Options
+from anybit.media.transcript import Segment, Transcript
 from anybit.ops.basic import (
     add,
     attention,
@@ -108,10 +109,12 @@ __all__ = [
     "QuantizedBlockwise",
     "QuantizedInt8",
     "ScoredToken",
+    "Segment",
     "Session",
     "StopReason",
     "Tokenizer",
     "ToolCall",
+    "Transcript",
     "Unsupported",
     "__version__",
     "add",

@@ -114,6 +114,18 @@ def fp8_codebook(
 ) -> NDArray[np.float32]: ...
 
 @final
+class Tower:
+    kind: str
+    fault: str
+    patch: int
+    merge: int
+    most_patches: int
+    side: int
+    recording_rows: int
+    most_samples: int
+    def digest(self) -> str: ...
+
+@final
 class Model:
     @property
     def architecture(self) -> str: ...
@@ -144,6 +156,8 @@ class Model:
     @property
     def task(self) -> str: ...
     @property
+    def tower(self) -> Tower: ...
+    @property
     def output_size(self) -> int: ...
     def embed(
         self,
@@ -172,6 +186,7 @@ class ModelOptions:
         draft_head: Path | None = None,
         own_draft_head: bool = True,
         head_beside: Path | None = None,
+        mmproj: Path | None = None,
     ) -> None: ...
 
 def is_draft_head(path: Path) -> bool: ...

@@ -30,7 +30,8 @@ llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
                                 bool long_context, nb::handle batch_tokens,
                                 const std::optional<std::filesystem::path>& draft_head,
                                 bool own_draft_head,
-                                const std::optional<std::filesystem::path>& head_beside) {
+                                const std::optional<std::filesystem::path>& head_beside,
+                                const std::optional<std::filesystem::path>& mmproj) {
   llm::ModelOptions options{
       .adapter = adapter.value_or(""),
       .double_quant = double_quant,
@@ -40,7 +41,8 @@ llm::ModelOptions model_options(nb::handle quant, nb::handle precision,
       .long_context = long_context,
       .draft_head = draft_head.value_or(""),
       .own_draft_head = own_draft_head,
-      .head_beside = head_beside.value_or("")};
+      .head_beside = head_beside.value_or(""),
+      .mmproj = mmproj.value_or("")};
   if (!batch_tokens.is_none())
     options.batch_tokens = expect<std::int64_t>(batch_tokens, "batch_tokens", "a whole number");
   if (!quant.is_none())
@@ -61,13 +63,18 @@ ModelHandle load_model(const std::filesystem::path& folder, llm::ModelOptions op
   return {llm::Model::load(folder, options)};
 }
 
+std::string_view task_of(const llm::ModelInfo& info) {
+  return info.tower.is_for_speech() ? "transcription" : to_string(info.task);
+}
+
 nb::dict describe_model(const std::filesystem::path& path, const llm::ModelOptions& options) {
   const llm::ModelInfo info = llm::describe_model(path, options);
   nb::dict formats;
   for (const auto& [name, bytes] : info.formats) formats[name.c_str()] = bytes;
   nb::dict result;
   result["architecture"] = info.architecture;
-  result["task"] = to_string(info.task);
+  result["task"] = task_of(info);
+  result["takes_pictures"] = info.tower.patch != 0;
   result["layers"] = info.layers;
   result["draft_head"] = info.draft_head;
   result["has_experts"] = info.has_experts;
@@ -77,6 +84,7 @@ nb::dict describe_model(const std::filesystem::path& path, const llm::ModelOptio
   result["quant"] = info.quantization;
   result["already_quantized"] = info.already_quantized;
   result["weight_bytes"] = info.weight_bytes;
+  result["tower_bytes"] = info.tower.weight_bytes;
   result["state_bytes_per_token"] = info.state_bytes_per_token();
   result["fixed_state_bytes"] = info.fixed_state_bytes();
   return result;
@@ -127,6 +135,20 @@ nb::list placements(const ModelHandle& handle) {
   return result;
 }
 
+void bind_tower(nb::module_& module) {
+  using Tower = llm::TowerInfo;
+  nb::class_<Tower>(module, "Tower")
+      .def_ro("kind", &Tower::kind)
+      .def_prop_ro("fault", [](const Tower& self) { return to_text(self.fault); })
+      .def_ro("patch", &Tower::patch)
+      .def_ro("merge", &Tower::merge)
+      .def_ro("most_patches", &Tower::most_patches)
+      .def_ro("side", &Tower::side)
+      .def_ro("recording_rows", &Tower::recording_rows)
+      .def_ro("most_samples", &Tower::most_samples)
+      .def("digest", [](const Tower& self) { return self.digest().hex(); }, ReleaseGil());
+}
+
 void bind_model(nb::module_& module) {
   using Self = const ModelHandle&;
   nb::class_<ModelHandle>(module, "Model")
@@ -141,7 +163,8 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("already_quantized", [](Self self) { return self.info().already_quantized; })
       .def_prop_ro("weights_per_token", [](Self self) { return self.info().weights_per_token; })
       .def_prop_ro("draft_head", [](Self self) { return self.info().draft_head; })
-      .def_prop_ro("task", [](Self self) { return to_string(self.info().task); })
+      .def_prop_ro("task", [](Self self) { return task_of(self.info()); })
+      .def_prop_ro("tower", [](Self self) { return self.info().tower; })
       .def_prop_ro("output_size", [](Self self) { return self.info().output_size; })
       .def("embed", embed, "texts"_a, "seconds"_a, "pooling"_a, "normalize"_a, "skip"_a,
            "dimensions"_a, "progress"_a.none())
@@ -156,7 +179,7 @@ void bind_model(nb::module_& module) {
       .def(nb::new_(&model_options), "quant"_a.none(), "precision"_a.none(), "adapter"_a.none(),
            "double_quant"_a, "kv_bits"_a.none(), "adapters"_a = nb::dict(),
            "long_context"_a = false, "batch_tokens"_a = nb::none(), "draft_head"_a = nb::none(),
-           "own_draft_head"_a = true, "head_beside"_a = nb::none());
+           "own_draft_head"_a = true, "head_beside"_a = nb::none(), "mmproj"_a = nb::none());
   module.def("load_model", load_model, "folder"_a, "options"_a, "backend"_a.none(),
              "progress"_a.none());
   module.def("describe_model", describe_model, "path"_a, "options"_a);
@@ -228,6 +251,7 @@ void bind_session(nb::module_& module) {
 }  // namespace
 
 void bind_llm(nb::module_& module) {
+  bind_tower(module);
   bind_model(module);
   bind_session(module);
 }

@@ -8,6 +8,7 @@
 
 #include <cstring>
 
+#include "arrays.hpp"
 #include "llm.hpp"
 
 namespace anybit::python {
@@ -15,13 +16,30 @@ namespace {
 
 using namespace nb::literals;
 
+/// A step drops a finished request while it does not have the GIL.
+std::shared_ptr<PyObject> hold(nb::handle given) {
+  return {given.inc_ref().ptr(), [](PyObject* object) {
+            const nb::gil_scoped_acquire gil;
+            nb::handle(object).dec_ref();
+          }};
+}
+
+/// `given` is an `anybit.media.Medium`.
+llm::Medium medium_from(nb::handle given) {
+  const auto digest = nb::cast<nb::bytes>(given.attr("digest"));
+  const auto read = [held = hold(given)] {
+    const nb::gil_scoped_acquire gil;
+    return ArrayArgument(nb::handle(held.get()).attr("read")(), false, "medium", "read")
+        .tensor()
+        .clone();
+  };
+  return {Shape(nb::cast<std::vector<std::int64_t>>(given.attr("shape"))),
+          Digest::of(std::string_view(digest.c_str(), digest.size())), read};
+}
+
 /// `filter` is an `anybit.text.masks.Filter`.
 void set_filter(llm::Request& request, nb::handle filter) {
-  // A step drops a finished request while it does not have the GIL.
-  const std::shared_ptr<PyObject> held(filter.inc_ref().ptr(), [](PyObject* object) {
-    const nb::gil_scoped_acquire gil;
-    nb::handle(object).dec_ref();
-  });
+  const std::shared_ptr<PyObject> held = hold(filter);
   const auto last = [](std::span<const std::int32_t> answer) {
     return answer.empty() ? std::nullopt : std::optional(answer.back());
   };
@@ -66,6 +84,10 @@ void make_request(llm::Request* self, nb::handle prompt, const nb::kwargs& optio
   read_option(options, "score_prompt", "True or False", request.score_prompt);
   read_option(options, "adapter", "a name", request.adapter);
   read_option(options, "cache_scope", "a string", request.cache_scope);
+  read_option(options, "first_timestamp", "a token id", request.first_timestamp);
+  if (options.contains("media")) {
+    for (const nb::handle given : options["media"]) request.media.push_back(medium_from(given));
+  }
   if (options.contains("filter") && !options["filter"].is_none())
     set_filter(request, options["filter"]);
   new (self) llm::Request(std::move(request));
@@ -125,7 +147,8 @@ void start_generation(GenerationHandle* self, SessionHandle& session, const llm:
                                      request.filter,
                                      request.logprobs,
                                      speculation_with(ngrams, draft),
-                                     request.instead_of_end};
+                                     request.instead_of_end,
+                                     request.media};
   session.change([&](llm::Session& s) {
     new (self) GenerationHandle{&session, session.changes, {s, request.prompt, options}};
   });

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "anybit/core/shape.hpp"
+#include "core/background.hpp"
 #include "core/host.hpp"
 #include "core/teamwork.hpp"
 #include "core/text.hpp"
@@ -75,6 +76,11 @@ void parallel_for(std::int64_t count, std::int64_t grain,
   if (count <= grain) return body(0, count);
   const auto threads =
       static_cast<int>(std::min<std::int64_t>(get_num_threads(), ceil_div(count, grain)));
+  const auto run_slice = [&](std::int64_t first, std::int64_t last) {
+    parallel_for(last - first, grain,
+                 [&](std::int64_t begin, std::int64_t end) { body(first + begin, first + end); });
+  };
+  if (Background::run_in_slices(count, 4 * threads * grain, run_slice)) return;
   if (threads == 1) return body(0, count);
 
   Job<> job(count, grain, threads, body);

@@ -182,9 +182,10 @@ bool Adapter::is_spare_copy(const std::string& key) const {
   return false;
 }
 
-void Adapter::check_all_used(std::string_view explanation) const {
+void Adapter::check_all_used(std::string_view explanation, bool of_tower) const {
   for (const auto& [name, stored] : stored_.tensors) {
-    if (used_.contains(name) || is_spare_copy(name)) continue;
+    if (stored_.of_tower.contains(name) != of_tower || used_.contains(name) || is_spare_copy(name))
+      continue;
     throw Unsupported(concat(path_.string(), ": the model has no place for tensor ",
                              stored.name_in_file, "; ", explanation));
   }

@@ -50,8 +50,10 @@ class Adapter {
   /// The first dimension of such a tensor, if it is a matrix with rows.
   std::optional<std::int64_t> replacement_rows(const std::string& name) const;
 
-  /// Throws Unsupported if the model has not asked for one of the tensors.
-  void check_all_used(std::string_view explanation) const;
+  /// Throws Unsupported if the model, or its tower, has not asked for one of its tensors.
+  void check_all_used(std::string_view explanation, bool of_tower = false) const;
+  bool changes_tower() const { return !stored_.of_tower.empty(); }
+  const Json& config() const { return config_; }
   /// Of the tensors, and of the numbers from the config that were given out with them.
   Digest digest() const { return stored_.file->digest().then(Digest::of(settings_)); }
   std::weak_ptr<const MappedFile> file() const { return stored_.file->mapping(); }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 
 #include "io/json.hpp"
 #include "io/tensor_file.hpp"
@@ -21,8 +22,9 @@ struct AdapterTensors {
   std::shared_ptr<const TensorFile> file;
   /// In the form of adapter_config.json.
   Json config;
-  /// By `text_model_name`.
+  /// By `text_model_name`, or by `tower_name` for those that are listed next.
   std::map<std::string, Stored> tensors;
+  std::set<std::string> of_tower;
 };
 
 /// A multimodal model's text model is named in one of three ways, by the class that it was loaded

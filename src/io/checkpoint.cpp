@@ -30,6 +30,19 @@ std::vector<fs::path> files_with(const fs::path& folder,
 
 }  // namespace
 
+std::optional<std::string> tower_name(std::string_view name) {
+  if (name.starts_with("model.encoder.")) return std::string(name.substr(6));
+  if (name.starts_with("model.")) name.remove_prefix(6);
+  for (const std::string_view own : {"vision_tower.vision_model.", "vision_tower.", "vision_model.",
+                                     "vision_embedder.", "visual."}) {
+    if (name.starts_with(own)) return concat("vision_tower.", name.substr(own.size()));
+  }
+  for (const std::string_view own : {"connector.", "multi_modal_projector.", "embed_vision."}) {
+    if (name.starts_with(own)) return std::string(name);
+  }
+  return std::nullopt;
+}
+
 Checkpoint::Checkpoint(fs::path path, Parts parts) : path_(std::move(path)) {
   if (!is_listed(path_))
     throw FileError(concat("model folder ", path_.string(), " does not exist"));
@@ -78,6 +91,25 @@ Checkpoint Checkpoint::with_mtp_layers() const {
   other.places_.clear();
   other.open_tensors();
   return other;
+}
+
+std::optional<Checkpoint> Checkpoint::tower(const fs::path& mmproj) const {
+  if (gguf_ && mmproj.empty()) return std::nullopt;
+  Checkpoint own = *this;
+  own.is_tower_ = true;
+  own.places_.clear();
+  if (gguf_) {
+    own.path_ = mmproj;
+    own.gguf_ = std::make_shared<const GgufModel>(mmproj, *gguf_);
+    own.config_ = own.gguf_->config();
+    own.open_tensors();
+    return own;
+  }
+  for (const auto& [name, place] : places_) {
+    if (const std::optional<std::string> known = tower_name(name))
+      own.places_.emplace(*known, place);
+  }
+  return own.places_.empty() ? std::nullopt : std::optional(own);
 }
 
 void Checkpoint::read_configs() {
@@ -225,10 +257,10 @@ Digest Checkpoint::digest() const {
   const auto is_text = [](const std::string& name) {
     return name.find("language_model.") != std::string::npos;
   };
-  if (config_["text_config"] && std::ranges::any_of(names(), is_text)) {
+  if (is_tower_ || (config_["text_config"] && std::ranges::any_of(names(), is_text))) {
     for (const auto& [name, place] : places_) {
       const TensorFile::Entry& own = entry(name);
-      if (is_text(name) || name.starts_with("lm_head."))
+      if (is_tower_ || is_text(name) || name.starts_with("lm_head."))
         all = all.then(Digest::of(concat(name, own.dtype_name, own.shape)))
                   .then(place.file->digest(&own));
     }

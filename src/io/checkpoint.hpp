@@ -12,6 +12,11 @@
 
 namespace anybit::io {
 
+/// The name of a tensor or a module of a tower for pictures, or of Whisper's encoder, in one
+/// spelling: without `model.`, and with `vision_tower.` for each family's own word. Nothing for any
+/// other.
+std::optional<std::string> tower_name(std::string_view name);
+
 /// A config and named tensors, in transformers' terms. It is a Hugging Face folder, with
 /// config.json and model.safetensors or shards with their index; or else a GGUF file.
 class Checkpoint {
@@ -27,6 +32,9 @@ class Checkpoint {
 
   /// Where its MTP layers are, if it has any. A GGUF file's are no tensors of its model.
   Checkpoint with_mtp_layers() const;
+
+  /// Its tower's tensors under `tower_name`, if it has any. A GGUF file's are in `mmproj`.
+  std::optional<Checkpoint> tower(const std::filesystem::path& mmproj) const;
 
   const std::filesystem::path& path() const { return path_; }
   /// Null for a folder.
@@ -87,6 +95,7 @@ class Checkpoint {
 
   std::filesystem::path path_;
   Parts parts_ = Parts::config_only;
+  bool is_tower_ = false;
   std::shared_ptr<const GgufModel> gguf_;
   Json config_;
   Json generation_config_;

@@ -53,9 +53,12 @@ QuantizedLayer stack_of_floats(const Checkpoint& checkpoint, const ExpertLayer& 
   const std::int64_t depth = experts.shape[1];
   const bool is_module = checkpoint.has(source.name + ".weight");
   const std::string name = is_module ? source.name + ".weight" : source.name;
-  const bool transposed = experts.like_gpt_oss && !is_module;
-  const Shape shape = transposed ? Shape{experts.count, depth, source.rows}
-                                 : Shape{experts.count, source.rows, depth};
+  // As in transformers, the shape tells whether Qwen3-VL's are.
+  const Shape turned{experts.count, depth, source.rows};
+  const bool transposed =
+      !is_module &&
+      (experts.like_gpt_oss || (depth != source.rows && checkpoint.entry(name).shape == turned));
+  const Shape shape = transposed ? turned : Shape{experts.count, source.rows, depth};
   const DType dtype = checkpoint.weights_type(name, shape).dtype;
   QuantizedLayer layer{concat(dtype), {}, stacked(experts.shape, experts.count), dtype};
   layer.read_with(

@@ -3,7 +3,7 @@
 
 #include "core/text.hpp"
 #include "io/adapter_tensors.hpp"
-#include "io/safetensors.hpp"
+#include "io/checkpoint.hpp"
 
 namespace anybit::io {
 namespace {
@@ -86,7 +86,7 @@ AdapterTensors read_peft_adapter(const fs::path& folder) {
   AdapterTensors adapter{.config = read_adapter_config(folder)};
   const auto file = std::make_shared<const SafetensorsFile>(weights_file(folder));
   adapter.file = file;
-  // Patterns such as `q_proj` also match in the other towers, which a text never goes through.
+  // Patterns such as `q_proj` also match in a tower for sound, which is never run.
   const auto is_text = [](const auto& named) {
     return named.first.find("language_model.") != std::string::npos;
   };
@@ -94,9 +94,13 @@ AdapterTensors read_peft_adapter(const fs::path& folder) {
   for (const auto& named : file->entries()) {
     const std::string& key = named.first;
     // A name without the root is not one that a model asks for.
-    const std::string name =
+    std::string name =
         key.starts_with(kRoot) ? text_model_name(key.substr(kRoot.size())) : "." + key;
-    if (is_multimodal && !is_text(named) && !name.starts_with("lm_head.")) continue;
+    if (const std::optional<std::string> own = tower_name(name)) {
+      adapter.of_tower.insert(name = *own);
+    } else if (is_multimodal && !is_text(named) && !name.starts_with("lm_head.")) {
+      continue;
+    }
     if (!adapter.tensors
              .insert({name, {key, named.second.shape, [file, key] { return file->tensor(key); }}})
              .second)

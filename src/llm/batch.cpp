@@ -18,9 +18,11 @@ std::size_t padded(std::size_t count) {
 
 }  // namespace
 
-void check_tokens(const ModelInfo& info, TokenSpan tokens, std::size_t after,
-                  std::int64_t context) {
+void check_tokens(const ModelInfo& info, TokenSpan tokens, std::size_t after, std::int64_t context,
+                  bool has_media) {
   if (tokens.empty()) throw InvalidArgument("the prompt is empty");
+  if (info.tower.is_for_speech() && !has_media && std::cmp_less(after, info.tower.recording_rows))
+    throw InvalidArgument("the model turns speech into text, and takes no prompt; use transcribe");
   if (std::cmp_greater(after + tokens.size(), context)) {
     const bool has_longer = context == info.context_length && info.long_context_length > context;
     const std::string advice =
@@ -32,7 +34,7 @@ void check_tokens(const ModelInfo& info, TokenSpan tokens, std::size_t after,
                                  context, advice));
   }
   for (const std::int32_t token : tokens) {
-    if (token < 0 || token >= info.vocab_size) {
+    if ((token < 0 && !has_media) || token >= info.vocab_size) {
       throw InvalidArgument(
           concat("token ", token, " is not in the model's vocabulary of ", info.vocab_size));
     }
@@ -58,7 +60,8 @@ BatchRunner::BatchRunner(const Model& model, StatePool& pool, std::int64_t most_
   const ir::Graph& graph = plan_.graph();
   if (graph.output_names().back() == kFeatures)
     features_ = Tensor::empty(graph.type(graph.outputs().back()));
-  if (plan_.is_replayed() && !borrows() && model.info().task == Task::generation) {
+  if (plan_.is_replayed() && !borrows() && info_.task == Task::generation &&
+      !info_.tower.is_for_speech()) {
     padding_.emplace(pool);
     most_pieces =
         std::min(static_cast<std::int64_t>(padded(static_cast<std::size_t>(most_pieces) + 1)),
@@ -85,38 +88,93 @@ std::span<T> BatchRunner::rows(Input input, std::size_t first, std::size_t count
   return {buffer.data<T>() + first * width, count * width};
 }
 
+void BatchRunner::fill(Input input, std::size_t first, std::size_t count,
+                       const auto& value_at) const {
+  for (std::size_t i = 0; std::int32_t& value : rows(input, first, count))
+    value = static_cast<std::int32_t>(value_at(i++));
+}
+
+std::array<std::int64_t, 3> BatchRunner::add_media_row(const Piece& piece, std::size_t place,
+                                                       Counts& counts) const {
+  if (piece.media == nullptr)
+    throw InvalidArgument(
+        "the session would have to compute a picture again, which it no longer has; give it the "
+        "whole prompt");
+  const auto [values, offsets] = piece.media->row_at(place);
+  std::ranges::copy(
+      values,
+      rows<float>(Input::media, counts[static_cast<std::size_t>(RowPer::media_row)]++).begin());
+  return offsets;
+}
+
+std::size_t BatchRunner::add_recording(const Piece& piece, Counts& counts) const {
+  const auto& [row, wanted, media_row, sequence] = counts;
+  const std::size_t start = piece.state->computed();
+  const auto count = static_cast<std::size_t>(std::ranges::count_if(piece.tokens, is_media));
+  fill(Input::media_places, media_row, count, [&](std::size_t i) { return start + i; });
+  fill(Input::media_sequences, media_row, count,
+       [own = sequence](std::size_t /*i*/) { return own; });
+  for (std::size_t i = 0; i < count; ++i) add_media_row(piece, start + i, counts);
+  fill(Input::last_seen, row, piece.tokens.size() - count,
+       [&](std::size_t /*i*/) { return info_.tower.seen_rows - 1; });
+  return count;
+}
+
+void BatchRunner::add_pictures(const Piece& piece, std::size_t start, Counts& counts) const {
+  const auto& [row, wanted, media_row, sequence] = counts;
+  const TokenSpan tokens = piece.tokens;
+  for (std::size_t i = 0, last = 0; i < tokens.size(); ++i) {
+    const auto set = [&, at = row + i](Input input, auto value) {
+      fill(input, at, 1, [&](std::size_t /*i*/) { return value; });
+    };
+    const bool is_row = is_media(tokens[i]);
+    for (last = std::max(last, i);
+         is_row && last + 1 < tokens.size() && is_media(tokens[last + 1]);)
+      ++last;
+    set(Input::last_seen, start + last);
+    set(Input::is_media, is_row);
+    set(Input::media_rows, is_row ? media_row : 0);
+    const auto offsets =
+        is_row ? add_media_row(piece, start + i, counts) : std::array<std::int64_t, 3>{};
+    const std::int32_t position = rows(Input::positions, row + i)[0];
+    set(Input::positions, position + offsets[0]);
+    set(Input::vertical_positions, position + offsets[1]);
+    set(Input::horizontal_positions, position + offsets[2]);
+  }
+}
+
 void BatchRunner::add(const Piece& piece, Counts& counts) {
-  auto& [row, wanted, sequence] = counts;
-  const std::size_t count = piece.tokens.size();
-  const std::size_t start = piece.state->computed() - (borrows() ? 1 : 0);
-  const auto fill = [&](Input input, std::size_t first, std::size_t size, const auto& value_at) {
-    for (std::size_t i = 0; std::int32_t& value : rows(input, first, size))
-      value = static_cast<std::int32_t>(value_at(i++));
-  };
+  auto& [row, wanted, media_row, sequence] = counts;
+  const TowerInfo& tower = info_.tower;
+  const std::size_t heard = tower.is_for_speech() ? add_recording(piece, counts) : 0;
+  const TokenSpan tokens = piece.tokens.subspan(heard);
+  const std::size_t count = tokens.size();
+  const std::size_t start = piece.state->computed() + heard - (borrows() ? 1 : 0);
   const auto adapter = [&](std::size_t /*i*/) { return piece.state->adapter(); };
-  const auto first_position = static_cast<std::size_t>(pool_.info.first_position);
-  fill(Input::tokens, row, count, [&](std::size_t i) { return piece.tokens[i]; });
+  fill(Input::tokens, row, count, [&](std::size_t i) {
+    return is_media(tokens[i]) ? std::min<std::int64_t>(tower.token, info_.vocab_size - 1)
+                               : tokens[i];
+  });
   fill(Input::places, row, count, [&](std::size_t i) { return start + i; });
+  const auto first_position = static_cast<std::size_t>(pool_.info.first_position);
+  std::size_t position = first_position + start - heard;
+  if (tower.is_for_speech() || !tower.rope_sections.empty())
+    position -= static_cast<std::size_t>(std::ranges::count_if(
+        TokenSpan(piece.state->tokens()).first(start - heard), holds_position));
   // RoBERTa's positions begin after its token for padding, which is its own position wherever it
   // stands.
-  std::size_t position = first_position + start;
   fill(Input::positions, row, count, [&](std::size_t i) {
-    return std::cmp_equal(piece.tokens[i] + 1, first_position) ? first_position - 1 : position++;
+    if (is_media(tokens[i])) return holds_position(tokens[i]) ? position : position++;
+    return std::cmp_equal(tokens[i] + 1, first_position) ? first_position - 1 : position++;
   });
   fill(Input::positions, row, piece.positions.size(),
        [&](std::size_t i) { return piece.positions[i]; });
   fill(Input::sequences, row, count, [own = sequence](std::size_t /*i*/) { return own; });
   fill(Input::adapters, row, count, adapter);
   fill(Input::segments, row, count, [&](std::size_t i) { return i >= piece.second; });
+  if (tower.patch != 0) add_pictures(piece, start, counts);
 
-  const std::span<float> embeddings = rows<float>(Input::embeddings, row, count);
-  if (piece.embeddings.size() > embeddings.size())
-    throw InvalidArgument("a piece has more embeddings than the model takes for its tokens");
-  for (std::size_t i = 0; i < embeddings.size(); ++i)
-    embeddings[i] = i < piece.embeddings.size() ? piece.embeddings[i] : 0;
-  fill(Input::is_embedded, row, count,
-       [&](std::size_t i) { return i * embeddings.size() < piece.embeddings.size() * count; });
-
+  std::ranges::copy(piece.embeddings, rows<float>(Input::embeddings, row, count).begin());
   std::ranges::copy(piece.features, rows<float>(Input::features, row, count).begin());
   if (pool_.info.look_up && count > 0)
     pool_.info.look_up(TokenSpan(piece.state->tokens()).first(start), piece.tokens,
@@ -128,8 +186,12 @@ void BatchRunner::add(const Piece& piece, Counts& counts) {
   const SequenceState::Places places{
       rows(Input::page_table, sequence), rows(Input::window_table, sequence),
       rows(Input::from_cells, row, count), rows(Input::to_cells, row, count)};
-  if (!borrows()) piece.state->begin(count, piece.drafts, places);
+  if (!borrows()) piece.state->begin(heard + count, piece.drafts, places);
   piece.state->list_pages(start + count, places);
+  if (tower.is_for_speech()) {
+    const auto recording = static_cast<std::size_t>(tower.recording_rows) / kPageTokens;
+    std::ranges::copy(places.pages.subspan(recording), rows(Input::text_table, sequence).begin());
+  }
   row += count;
   wanted += piece.wanted;
   ++sequence;
@@ -138,7 +200,7 @@ void BatchRunner::add(const Piece& piece, Counts& counts) {
 /// A recording serves one shape of batch, so small batches are made up to a few shapes.
 void BatchRunner::pad(Counts& counts, SequenceState& padding) {
   static constexpr std::array<std::int32_t, 7> kTokens{};
-  auto& [row, wanted, sequence] = counts;
+  auto& [row, wanted, media_row, sequence] = counts;
   const TokenSpan tokens = std::span(kTokens).first(padded(row) - row);
   if (row > kMostPadded || std::ssize(tokens) > pool_.info.context_length) return;
   // Without room for one more sequence, the batch gets a recording of its own.
@@ -161,6 +223,7 @@ void BatchRunner::run(std::span<const Piece> pieces, std::span<const Tensor> res
   };
   try {
     Counts counts{};
+    counts[static_cast<std::size_t>(RowPer::media_row)] = info_.tower.patch != 0 ? 1 : 0;
     for (const Piece& piece : pieces) add(piece, counts);
     const std::size_t& all_rows = counts[static_cast<std::size_t>(RowPer::token)];
     rows_ = static_cast<std::int64_t>(all_rows);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "llm/batch_inputs.hpp"
+#include "llm/media/prompt_media.hpp"
 #include "llm/state/sequence_state.hpp"
 
 namespace anybit::llm {
@@ -19,15 +20,16 @@ struct Piece {
   std::size_t second = SIZE_MAX;
   /// Each token's position, if that is not its place in the sequence.
   TokenSpan positions = {};
-  /// For a graph that takes embeddings: the rows that stand for the first few tokens.
-  std::span<const float> embeddings = {};
-  /// For a drafting head: a row for each token.
-  std::span<const float> features = {};
+  /// For a drafting head: each has a row for each token.
+  std::span<const float> embeddings = {}, features = {};
+  /// It has the rows of those tokens that are of a picture or a recording.
+  const PromptMedia* media = nullptr;
 };
 
 /// Throws InvalidArgument unless the model can read these tokens after so many others, within a
 /// context of this length.
-void check_tokens(const ModelInfo& info, TokenSpan tokens, std::size_t after, std::int64_t context);
+void check_tokens(const ModelInfo& info, TokenSpan tokens, std::size_t after, std::int64_t context,
+                  bool has_media = false);
 
 /// Gives the model. Throws InvalidArgument unless it generates text.
 const Model& expect_generator(const std::shared_ptr<const Model>& model);
@@ -60,13 +62,21 @@ class BatchRunner {
 
  private:
   /// By `RowPer`.
-  using Counts = std::array<std::size_t, 3>;
+  using Counts = std::array<std::size_t, 4>;
 
   /// Empty if the graph does not have this input.
   template <class T = std::int32_t>
   std::span<T> rows(Input input, std::size_t first, std::size_t count = 1) const;
   bool borrows() const { return !info_.borrowed_state.empty(); }
+  void fill(Input input, std::size_t first, std::size_t count, const auto& value_at) const;
   void add(const Piece& piece, Counts& counts);
+  /// Puts the row of the medium at a place into `Input::media`, and gives its offsets.
+  std::array<std::int64_t, 3> add_media_row(const Piece& piece, std::size_t place,
+                                            Counts& counts) const;
+  /// Gives how many of the piece's tokens are of the recording.
+  std::size_t add_recording(const Piece& piece, Counts& counts) const;
+  /// For a piece whose first token is at `start`, once its positions are filled in.
+  void add_pictures(const Piece& piece, std::size_t start, Counts& counts) const;
   void pad(Counts& counts, SequenceState& padding);
 
   const Plan& plan_;
@@ -82,7 +92,7 @@ class BatchRunner {
   std::array<Buffer, kInputs.size()> buffers_;
   std::vector<Tensor> inputs_, outputs_;
   /// What the buffers hold.
-  Counts most_{SIZE_MAX, SIZE_MAX, SIZE_MAX};
+  Counts most_{SIZE_MAX, SIZE_MAX, SIZE_MAX, SIZE_MAX};
   std::int64_t rows_ = 0, wanted_ = 0;
   /// Undefined if the graph has no such output.
   Tensor features_;

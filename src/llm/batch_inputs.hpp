@@ -27,7 +27,7 @@ inline constexpr const char* kFusionPlan = "fusion";
 inline constexpr const char* kLikelyPlan = "likely logits";
 inline constexpr const char* kLogitsPlan = "logits";
 
-/// All are i32, but for `embeddings`, `features` and `looked_up`.
+/// All are i32, but for `media`, `embeddings`, `features` and `looked_up`.
 enum class Input : std::uint8_t {
   tokens,
   /// What a token is rotated by, or which row of a table of positions it gets.
@@ -43,11 +43,22 @@ enum class Input : std::uint8_t {
   /// As the recurrent ops take them.
   from_cells,
   to_cells,
-  /// 1 for a row that comes as an embedding, in place of its token's; and those rows, with zeros
-  /// for the others.
-  is_embedded,
+  /// The rows that a tower has given. For pictures, a row of zeros comes first.
+  media,
+  /// For a picture's token: 1, and the number of its row in `media`. Both are 0 for other tokens.
+  is_media,
+  media_rows,
+  /// The two further positions by which Qwen rotates: a picture's row, and its column.
+  vertical_positions,
+  horizontal_positions,
+  /// As `PagedAttention` takes it: the end of a token's picture, or of the recording.
+  last_seen,
+  /// A recording's rows are no tokens of the batch, and have these in place of `places` and
+  /// `sequences`.
+  media_places,
+  media_sequences,
+  /// For a drafting head: its tokens' embeddings, and the features of the token before.
   embeddings,
-  /// For a drafting head: those of the token before.
   features,
   /// What `ModelInfo::look_up` gives.
   looked_up,
@@ -57,9 +68,11 @@ enum class Input : std::uint8_t {
   /// The pages of each sequence. The second is for the layers that keep only their window.
   page_table,
   window_table,
+  /// The pages that follow those of the recording.
+  text_table,
 };
 
-enum class RowPer : std::uint8_t { token, wanted_token, sequence };
+enum class RowPer : std::uint8_t { token, wanted_token, media_row, sequence };
 
 struct InputRow {
   std::string_view name;
@@ -75,14 +88,22 @@ inline constexpr std::array kInputs{InputRow{"tokens"},
                                     InputRow{"segments"},
                                     InputRow{"from_cells"},
                                     InputRow{"to_cells"},
-                                    InputRow{"is_embedded"},
+                                    InputRow{"media", RowPer::media_row},
+                                    InputRow{"is_media"},
+                                    InputRow{"media_rows"},
+                                    InputRow{"vertical_positions"},
+                                    InputRow{"horizontal_positions"},
+                                    InputRow{"last_seen"},
+                                    InputRow{"media_places", RowPer::media_row},
+                                    InputRow{"media_sequences", RowPer::media_row},
                                     InputRow{"embeddings"},
                                     InputRow{"features"},
                                     InputRow{"looked_up"},
                                     InputRow{"wanted_rows", RowPer::wanted_token},
                                     InputRow{"wanted_adapters", RowPer::wanted_token},
                                     InputRow{"page_table", RowPer::sequence},
-                                    InputRow{"window_table", RowPer::sequence}};
+                                    InputRow{"window_table", RowPer::sequence},
+                                    InputRow{"text_table", RowPer::sequence}};
 
 inline std::optional<Input> find_input(std::string_view name) {
   const auto* found = std::ranges::find(kInputs, name, &InputRow::name);

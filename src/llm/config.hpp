@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <map>
 
 #include "core/text.hpp"
 #include "io/json.hpp"
@@ -17,7 +18,12 @@ class Config {
   void set_defaults(const std::string& object) {
     defaults_ = io::Json::parse(std::as_bytes(std::span(object)), "the architecture's defaults");
   }
+  /// This config has the setting `key` under the name `own`, if it has that.
+  void spell(const std::string& key, const std::string& own) {
+    if (json_.has(own)) spellings_[key] = own;
+  }
   io::Json operator[](std::string_view key) const {
+    if (const auto own = spellings_.find(key); own != spellings_.end()) return json_[own->second];
     return defaults_.has(key) && !json_.has(key) ? defaults_[key] : json_[key];
   }
   bool has(std::string_view key) const { return json_.has(key); }
@@ -42,6 +48,7 @@ class Config {
 
   io::Json json_;
   io::Json defaults_;
+  std::map<std::string, std::string, std::less<>> spellings_;
 };
 
 /// A setting that must be above zero, in float32 too.

@@ -17,6 +17,7 @@ void penalize(std::span<const float> logits, const SamplingOptions& options,
   };
   for (const auto tokens : {context.prompt, context.answer}) {
     for (const std::int32_t token : tokens) {
+      if (token < 0) continue;  // A row of a picture or a recording.
       const auto bias = options.logit_bias.find(token);
       const float logit =
           logits[index(token)] + (bias == options.logit_bias.end() ? 0 : bias->second);

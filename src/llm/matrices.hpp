@@ -53,6 +53,7 @@ class Matrices {
   /// From now on, unless the precision is `exact`, products round float weights to 12 bits.
   void round_floats_in_products() { rounds_floats_ = info_.precision != Precision::exact; }
 
+  Matrix plain_matrix(ValueId weight, const Shape& shape) const;
   Matrix of_layer(const LinearLayer& layer, std::int64_t inputs);
   /// x times each slot's expert's matrix, plus its bias.
   ValueId multiply_experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer);
@@ -77,7 +78,6 @@ class Matrices {
 
  private:
   Matrix quantized(const WeightFormat& format, const Shape& shape, std::vector<ValueId> tensors);
-  Matrix plain_matrix(ValueId weight, const Shape& shape) const;
   /// The checkpoint's weights of a module, if they are not a plain tensor; and if they are.
   std::optional<Matrix> as_stored(const std::string& module, const Shape& shape);
   ValueId plain_weights(const std::string& module, const Shape& shape, Role role);

@@ -12,6 +12,7 @@
 #include "llm/architectures/heads.hpp"
 #include "llm/expert_paging.hpp"
 #include "llm/lora.hpp"
+#include "llm/media/tower.hpp"
 #include "llm/quantization.hpp"
 
 namespace anybit::llm {
@@ -149,6 +150,7 @@ struct Unplanned {
                 options),
         head_checkpoint(find_head(checkpoint, options)) {
     if (head_checkpoint) builder.keep_all_rows();
+    find_tower(registry);
     build(builder);
     if (adapter)
       adapter->check_all_used("the adapter is for another model, or is more than plain LoRA");
@@ -162,6 +164,15 @@ struct Unplanned {
     info.suppressed_tokens = read_tokens(checkpoint, "suppress_tokens");
     std::erase_if(info.suppressed_tokens,
                   [&](std::int32_t token) { return token < 0 || token >= info.vocab_size; });
+  }
+
+  void find_tower(const Registry& registry) {
+    TowerInfo& tower = builder.info().tower = Tower::find(checkpoint, adapter, options, registry);
+    for (std::size_t i = 0; const auto& [name, unused] : options.adapters) {
+      if (by_request[i++].changes_tower()) tower.refused_adapters.insert(name);
+    }
+    if (tower.is_for_speech() && !options.adapters.empty())
+      throw Unsupported("a model for speech takes one adapter, and none by name");
   }
 
   void add_head(const io::Checkpoint& source, const Registry& registry) {

@@ -21,6 +21,10 @@ std::int64_t usual_batch_tokens(const Backend& backend) {
   return std::clamp(fitting, Model::kBatchTokens, Model::kGpuBatchTokens);
 }
 
+std::int64_t most_rows(const ModelInfo& info, RowPer rows) {
+  return info.batch_tokens + (rows == RowPer::media_row ? 1 : 0);
+}
+
 }  // namespace
 
 ModelBuilder::ModelBuilder(const Weights::Sources& sources, const Registry& registry,
@@ -74,7 +78,7 @@ void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned)
   info_.planned_positions = std::max(tokens, planned);
   const std::int64_t rows =
       options_.batch_tokens != 0 ? options_.batch_tokens : usual_batch_tokens(registry_.first());
-  info_.batch_tokens = std::max(rows, info_.is_encoder ? tokens : 0);
+  info_.batch_tokens = std::max({rows, info_.is_encoder ? tokens : 0, info_.tower.usual_rows});
 }
 
 ValueId ModelBuilder::input(Input which) {
@@ -84,7 +88,7 @@ ValueId ModelBuilder::input(Input which) {
   // Logits are so wide that a large batch would take gigabytes for them.
   const bool are_few = rows == RowPer::wanted_token && info_.task == Task::generation;
   const Shape tokens{are_few ? std::min(info_.batch_tokens, Model::kBatchTokens)
-                             : info_.batch_tokens};
+                             : most_rows(info_, rows)};
   const Shape shape = rows == RowPer::sequence ? table : tokens;
   ValueId& value = inputs_.at(static_cast<std::size_t>(which));
   if (!value) value = input(std::string(name), {DType::i32, shape});
@@ -93,8 +97,9 @@ ValueId ModelBuilder::input(Input which) {
 
 ValueId ModelBuilder::input(Input which, std::int64_t width) {
   const auto index = static_cast<std::size_t>(which);
+  const auto& [name, rows] = kInputs.at(index);
   return inputs_.at(index) =
-             input(std::string(kInputs.at(index).name), {DType::f32, {info_.batch_tokens, width}});
+             input(std::string(name), {DType::f32, {most_rows(info_, rows), width}});
 }
 
 ValueId ModelBuilder::state(StateKind kind, const TensorType& slot, std::int64_t run) {
@@ -127,12 +132,23 @@ ValueId ModelBuilder::token_rows(const Embedding& table, double factor) {
   ValueId x = target != nullptr ? input(Input::embeddings, table.shape[1])
                                 : embedding(table, input(Input::tokens));
   if (factor != 1) x = scaled(x, factor);
-  if (!takes_embeddings_) return x;
-  const Tensor ones_and_zeros = Tensor::zeros(DType::f32, {2, width_of(x)});
+  if (info_.tower.patch == 0) return x;
+  const std::size_t first = graph_.nodes().size();
+  const std::int64_t width = width_of(x);
+  const Tensor ones_and_zeros = Tensor::zeros(DType::f32, {2, width});
   std::ranges::fill(ones_and_zeros.slice(0, 1).span<float>(), 1.0F);
-  const ValueId kept = add(ops::Embedding{}, {constant(ones_and_zeros), input(Input::is_embedded)});
-  const ValueId given = input(Input::embeddings, width_of(x));
-  return add(ops::Add{}, {add(ops::Mul{}, {x, kept}), given});
+  const ValueId kept = add(ops::Embedding{}, {constant(ones_and_zeros), input(Input::is_media)});
+  const ValueId media = input(Input::media, info_.tower.width);
+  picture_rows_ = add(ops::Embedding{}, {media, input(Input::media_rows)});
+  const ValueId given = add(ops::Slice{0, width}, {picture_rows_});
+  x = add(ops::Add{}, {add(ops::Mul{}, {x, kept}), given});
+  mark_as_exact(first);
+  return x;
+}
+
+void ModelBuilder::mark_as_exact(std::size_t first_node) {
+  for (std::size_t i = first_node; i < graph_.nodes().size(); ++i)
+    graph_.node_at(i).is_exact = true;
 }
 
 ValueId ModelBuilder::product(ValueId x, Matrix matrix, ValueId bias, const std::string& module,
@@ -265,7 +281,7 @@ ModelBuilder::KeysAndValues ModelBuilder::cached(ValueId k, ValueId v, std::int6
   const std::int64_t extra = ops::KvBytes::extra_in(state_dtype_);
   KeysAndValues kv{.k = k, .v = v, .window = window};
   kv.key_cache = state(kind, {state_dtype_, ops::KvLayout{heads, head_size + extra}.keys(1)});
-  kv.page_table = input(forgets ? Input::window_table : Input::page_table);
+  if (forgets) kv.table = Input::window_table;
   if (!v) return kv;
   const std::int64_t size = width_of(v) / heads;
   kv.value_cache =
@@ -284,29 +300,29 @@ ModelBuilder::KeysAndValues ModelBuilder::borrowed(const KeysAndValues& theirs) 
   KeysAndValues own = theirs;
   own.key_cache = own_input(theirs.key_cache);
   own.value_cache = own_input(theirs.value_cache);
-  own.page_table =
-      input(find_input(lender.info(theirs.page_table).name).value_or(Input::page_table));
   return own;
 }
 
 // A layer that shares keys and values writes them again, which changes nothing and costs little.
 ValueId ModelBuilder::attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv,
-                                ValueId sinks, ValueId chosen) {
+                                ValueId sinks, ValueId chosen, ValueId last_seen) {
   expect_of_graph(kv.window == 0 || (op.window != 0 && op.window <= kv.window),
                   "must not attend beyond the window that it gave to cached");
   if (kv.value_size != 0) op.value_size = kv.value_size;
   op.precision = info_.precision;
-  return add(op, {q,
-                  kv.k,
-                  kv.v,
-                  kv.key_cache,
-                  kv.value_cache,
-                  input(Input::places),
-                  input(Input::sequences),
-                  kv.page_table,
-                  sinks,
-                  {},
-                  chosen});
+  return add(op,
+             {q,
+              kv.k,
+              kv.v,
+              kv.key_cache,
+              kv.value_cache,
+              input(kv.places),
+              input(kv.places == Input::media_places ? Input::media_sequences : Input::sequences),
+              input(kv.table),
+              sinks,
+              {},
+              chosen,
+              last_seen});
 }
 
 ValueId ModelBuilder::choose_keys(const ops::ChooseKeys& op, ValueId q, ValueId k) {

@@ -30,6 +30,7 @@ class ModelBuilder {
   void take_text_model();
   /// What the names of a decoder's modules begin with.
   const std::string& prefix() const { return prefix_; }
+  void set_prefix(std::string prefix) { prefix_ = std::move(prefix); }
   bool wants_long_context() const { return options_.long_context; }
   Weights& weights() { return weights_; }
   const io::Checkpoint& checkpoint() const { return weights_.checkpoint(); }
@@ -37,14 +38,12 @@ class ModelBuilder {
   std::int64_t vocab_size(const std::string& table) const {
     return weights_.replaced_vocab_size(table).value_or(config_.size("vocab_size"));
   }
-  /// For a model that generates no text. Call before anything is built.
+  /// For a model that generates no text, and for a tower. Call before anything is built.
   void set_task(Task task);
   /// Every architecture calls it before anything is built. `planned` leaves room for saved sessions
   /// that are longer.
   void set_context_length(std::int64_t tokens, std::int64_t planned = 0);
 
-  /// Before anything is built: a batch may bring rows in place of its tokens' embeddings.
-  void take_embeddings() { takes_embeddings_ = true; }
   /// Before anything is built: `wanted_rows` keeps all rows, since a drafting head reads them.
   void keep_all_rows() { keeps_all_rows_ = true; }
   /// A builder for another plan of this model, such as a tower's, on the same weights. Its graph
@@ -74,10 +73,19 @@ class ModelBuilder {
   /// A plain table is read straight from the mapped file, so only the rows that are used take up
   /// memory.
   ValueId embedding(const Embedding& table, ValueId ids);
-  /// The embeddings of the batch's tokens, times `factor`; or the rows that the batch brings, as it
-  /// always does for a drafting head.
+  /// The embeddings of the batch's tokens, times `factor`, with the rows of pictures among them. A
+  /// drafting head's batch brings its own.
   ValueId token_rows(const Embedding& table, double factor = 1);
+  /// Once that is called: the tower's row for each token of a picture, and zeros for the others.
+  ValueId picture_rows() const { return picture_rows_; }
+  /// For nodes that only put pictures among the tokens. A text thus has one cache key, with or
+  /// without a tower.
+  void mark_as_exact(std::size_t first_node);
   ValueId linear(ValueId x, const LinearLayer& layer);
+  /// The same with floats that are no matrix of the checkpoint, such as a convolution's filters.
+  ValueId linear(ValueId x, ValueId weight, ValueId bias) {
+    return matrices_.multiply(x, matrices_.plain_matrix(weight, graph_.type(weight).shape), bias);
+  }
   /// One projection of the experts that each row has `chosen`.
   ValueId experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer);
   /// Each head of x[rows, heads, inputs] times a matrix of its own.
@@ -100,7 +108,8 @@ class ModelBuilder {
 
   /// The keys and values of a batch, and the layer of the KV cache that keeps them.
   struct KeysAndValues {
-    ValueId k, v, key_cache, value_cache, page_table;
+    ValueId k, v, key_cache, value_cache;
+    Input table = Input::page_table, places = Input::places;
     /// As in `PagedAttention`. Without `v`, the architecture sets it.
     std::int64_t value_size = 0;
     /// How far back it keeps them, or 0 for all the way.
@@ -113,7 +122,7 @@ class ModelBuilder {
   KeysAndValues borrowed(const KeysAndValues& theirs);
   /// Layers may share `kv`.
   ValueId attention(ops::PagedAttention op, ValueId q, const KeysAndValues& kv, ValueId sinks = {},
-                    ValueId chosen = {});
+                    ValueId chosen = {}, ValueId last_seen = {});
   /// The op with a cache of its own.
   ValueId choose_keys(const ops::ChooseKeys& op, ValueId q, ValueId k);
   /// An op of ops/recurrent.hpp. Its cells and their numbers follow `inputs`. The shape of one
@@ -149,6 +158,8 @@ class ModelBuilder {
   /// If this builds a drafting head: its model, and which of that one's values its features are.
   ModelBuilder* target = nullptr;
   std::vector<ValueId> features_in_target;
+  /// If this builds a tower: what makes each of the graph's inputs from a medium, in their order.
+  std::vector<std::function<Tensor(const Tensor&)>> makers;
   /// Those of `add_plan`.
   std::list<std::pair<std::string, std::unique_ptr<ModelBuilder>>> others;
 
@@ -173,7 +184,7 @@ class ModelBuilder {
   std::array<ValueId, kInputs.size()> inputs_;
   DType state_dtype_;
   bool only_wanted_rows_ = false;
-  bool takes_embeddings_ = false;
+  ValueId picture_rows_;
   bool keeps_all_rows_ = false;
 };
 

@@ -13,7 +13,8 @@ using TokenSpan = std::span<const std::int32_t>;
 
 class NGramTable {
  public:
-  NGramTable(ModelBuilder& b, const std::string& module, std::int64_t width) {
+  NGramTable(ModelBuilder& b, const std::string& module, std::int64_t width)
+      : media_token_(b.info().tower.token) {
     const Config& config = b.config();
     const std::int64_t heads =
         (ngram_size(config) - 1) * config["heads_per_ngram"].integer(1, 256, 8);
@@ -56,6 +57,7 @@ class NGramTable {
     // it.
     Numbers recent(multipliers_.size(), end_token_);
     const auto push = [&](std::int32_t token) {
+      if (token < 0) token = media_token_;
       if (recent[0] == end_token_) std::ranges::fill(recent, end_token_);
       std::shift_right(recent.begin(), recent.end(), 1);
       recent[0] = token;
@@ -80,6 +82,7 @@ class NGramTable {
   }
 
  private:
+  std::int32_t media_token_;
   std::int64_t end_token_;
   Numbers multipliers_, sizes_, offsets_;
   io::MappedTable table_;

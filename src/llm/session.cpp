@@ -131,6 +131,10 @@ Session Session::resume(const std::shared_ptr<const Model>& model,
   const bool is_loaded = parts.state.load(saved);
   mapped.check_unchanged();
   if (is_loaded || saved.tokens.empty()) return session;
+  if (std::ranges::any_of(saved.tokens, is_media))
+    throw InvalidArgument(concat(file.string(),
+                                 " holds a picture, which cannot be computed again; load the model "
+                                 "with the options that it was saved with"));
   check_tokens(model->info(), saved.tokens, 0, model->info().planned_positions);
   parts.state.expect_prompt(saved.tokens.size());
   parts.runner.feed(parts.state, saved.tokens, parts.logits.reshape({1, parts.logits.size()}),

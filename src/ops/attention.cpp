@@ -83,6 +83,7 @@ OutputTypes PagedAttention::infer(const Types& in) const {
   in.page_table.of_dtype({DType::i32}).of_rank(2, 2);
   in.sinks.expect_if_given({DType::f32, {size.heads}});
   in.chosen.expect_if_given({DType::i32, {q[0], in.page_table.shape()[1]}});
+  in.last_seen.expect_if_given(in.positions.type());
   in.rotation.expect_if_given({DType::f32, {q[0], 2, size.head_size / 2}});
   if (in.rotation.given() && (dtype != DType::f32 || size.head_size % 2 != 0))
     in.q.reject("f32, in heads of an even size, to go with a rotation");
@@ -123,8 +124,18 @@ void PagedAttention::for_each_sequence(const Inputs<const Tensor&>& in,
   }
 }
 
-void PagedAttention::check_values(std::span<const Tensor> in) {
+void PagedAttention::check_values(std::span<const Tensor> in) const {
   check_places<PagedAttention>(in, in[at.key_cache].shape()[0]);
+  if (in.size() <= at.last_seen || !in[at.last_seen].defined()) return;
+  for_each_sequence(named_inputs<PagedAttention>(in), [&](const Rows& rows) {
+    const std::int32_t* last = in[at.last_seen].data<std::int32_t>() + rows.first;
+    for (std::int64_t i = 0; i < rows.count; ++i) {
+      if (last[i] < first_visible(rows.start + i) || last[i] >= rows.start + rows.count ||
+          (i > 0 && last[i] < last[i - 1]))
+        throw InvalidArgument(concat(name, ": last_seen holds ", last[i],
+                                     ", but must ascend, within a row's window and its sequence"));
+    }
+  });
 }
 
 OutputTypes ChooseKeys::infer(const Types& in) const {

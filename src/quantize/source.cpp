@@ -44,9 +44,10 @@ Source::Source(const std::filesystem::path& folder, const llm::QuantizeOptions& 
   llm::refuse_if_head(checkpoint_);
   llm::build_architecture(builder_);
   if (options.note && llm::has_mtp_layer(checkpoint_)) options.note("its MTP layer is left out");
-  if (info().task != llm::Task::generation)
-    throw Unsupported(concat(
-        folder.string(), " generates no text; run it as it is, and it is quantized as it loads"));
+  if (info().task != llm::Task::generation || info().architecture == "whisper")
+    throw Unsupported(
+        concat(folder.string(),
+               " is no language model; run it as it is, and it is quantized as it loads"));
   for (const auto& [name, tensor] : survey_) {
     if (tensor.experts) builder_.weights().experts(*tensor.experts);  // It checks their shapes.
   }

@@ -22,10 +22,7 @@ class Graphs : public testing::Test {
     return results;
   }
 
-  Tensor table;
-  TinyModel tiny{[this](nlohmann::json&, NamedTensors& weights) {
-    table = weights.at("model.embed_tokens.weight");
-  }};
+  TinyModel tiny;
   const ModelOptions exact{Quantization::none, Precision::exact};
   const Tokens prompt = TinyModel::prompt(40);
 };
@@ -37,21 +34,6 @@ TEST_F(Graphs, HaveOnlyTheInputsThatTheyRead) {
   for (const ir::ValueId input : graph.inputs()) names.insert(graph.info(input).name);
   EXPECT_THAT(names, ElementsAre("page_table", "pages", "places", "positions", "sequences",
                                  "tokens", "wanted_rows"));
-}
-
-TEST_F(Graphs, TakeRowsAsEmbeddings) {
-  const auto build = [](ModelBuilder& b) {
-    b.take_embeddings();
-    build_architecture(b);
-  };
-  const auto model = load_with(build, tiny.path(), exact);
-  const Tensor rows = embedding(table, ints(prompt).slice(0, 25));
-  Tokens placeholders = prompt;
-  std::fill_n(placeholders.begin(), 25, 0);
-  const auto results = run(model, {.tokens = placeholders, .embeddings = rows.span<float>()});
-  EXPECT_TRUE(same_bits(results[0], Session(tiny.load(exact)).feed_all(prompt)));
-  EXPECT_THAT([&] { run(tiny.load(), {.tokens = prompt, .embeddings = rows.span<float>()}); },
-              fails_with<InvalidArgument>("more embeddings"));
 }
 
 // Rope depends only on the distances between positions.

@@ -76,7 +76,7 @@ def test_plugins_see_only_the_public_headers_and_the_core_none_of_theirs():
 
 
 PACKAGE = ROOT / "python/anybit"
-PYTHON_LAYERS = ["choices", "_core", "system", "ops", "bnb", "torch", "text", "hub", "llm"]
+PYTHON_LAYERS = ["choices", "_core", "system", "ops", "bnb", "torch", "media", "text", "hub", "llm"]
 PYTHON_LAYERS += [
     "quantizing",
     "__init__",

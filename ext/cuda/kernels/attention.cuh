@@ -14,7 +14,7 @@ constexpr int kRunPages = 4;
 struct Pages {
   int first, last;
 
-  // From the oldest position that the first token sees, to the last token's own.
+  // From the oldest position that the first token sees, to the newest that the last one does.
   DEVICE Pages(int oldest, int newest) : first(oldest / PAGE), last(newest / PAGE) {}
 
   static DEVICE int split_of(int page) { return page / kRunPages % SPLITS; }
@@ -273,7 +273,8 @@ DEVICE void attend_tile(Tensor q, Tensor rotation, const Cache& cache, Tensor pa
   if (tokens.count == 0) return;
   const Context context = context_of(&cache, tokens.first, kv_head);
   const int start = (int)context.position, newest = start + tokens.count - 1;
-  const Pages pages(oldest_visible(start, size), newest);
+  const i32* last_seen = AS(i32, cache.last_seen) + tokens.first;
+  const Pages pages(oldest_visible(start, size), last_seen[tokens.count - 1]);
   int page = pages.first_from(blockIdx.x % ways, ways);
   if (page < 0) return;
   PageRoom(head_size, 0).fetch<kDtype>(context, page, head_size, first_column, columns);
@@ -282,12 +283,13 @@ DEVICE void attend_tile(Tensor q, Tensor rotation, const Cache& cache, Tensor pa
   const int count = tokens.count * sharing;
   const auto number_of = [](int half) { return 16 * warp_id() + 8 * half + lane_g(); };
   const bool has_queries = 16 * warp_id() < count;
-  int position[2], query[2];
+  int oldest[2], last[2], query[2];
   uint4* queries = (uint4*)shared_memory + threadIdx.x;
   UNROLLED
   for (int half = 0; half < 2; ++half) {
     const int own = min(number_of(half), count - 1);
-    position[half] = start + own / sharing;
+    oldest[half] = oldest_visible(start + own / sharing, size);
+    last[half] = last_seen[own / sharing];
     query[half] = (tokens.first + own / sharing) * heads + kv_head * sharing + own % sharing;
   }
 #pragma unroll 2
@@ -312,9 +314,8 @@ DEVICE void attend_tile(Tensor q, Tensor rotation, const Cache& cache, Tensor pa
     const int first = page * PAGE;
     split.add_page(
         queries, PageRoom(head_size, stage), head_size, columns, size.scale * kLog2e,
-        first >= oldest_visible(newest, size) && first + PAGE - 1 <= start, [&](int half, int i) {
-          return first + i <= position[half] && first + i >= oldest_visible(position[half], size);
-        });
+        first >= oldest_visible(newest, size) && first + PAGE - 1 <= (int)context.last_seen,
+        [&](int half, int i) { return first + i <= last[half] && first + i >= oldest[half]; });
     if (next >= 0 && Pages::split_of(next) == Pages::split_of(page)) continue;
     split.end_split();
     if (ways == 1) all.fold(split);
@@ -343,11 +344,12 @@ ATTENTION(attend_tile_i8, kI8)
 // A block for each query.
 KERNEL(fold_splits, (CONTEXT, TENSOR(partials), TENSOR(sinks), TENSOR(out))) {
   OPEN(positions);
+  OPEN(last_seen);
   OPEN(partials);
   OPEN(sinks);
   OPEN(out);
-  const int position = AS(i32, positions)[blockIdx.x / (u32)size.heads];
-  const Pages pages(oldest_visible(position, size), position);
+  const u32 row = blockIdx.x / (u32)size.heads;
+  const Pages pages(oldest_visible(AS(i32, positions)[row], size), AS(i32, last_seen)[row]);
   for (int column = threadIdx.x; column < size.head_size; column += GROUP) {
     Softmax all;
     float sum = 0;

@@ -63,7 +63,7 @@ typedef struct {
 // Where the keys and values of one row's sequence are, for one kv head.
 typedef struct {
   Tensor keys, values;
-  i64 position;
+  i64 position, last_seen;
   GLOBAL const i32* pages;
   i64 kv_head, kv_heads;
   int line;  // The elements of a key or a value, with the scale that follows one in bytes.
@@ -71,19 +71,21 @@ typedef struct {
 } Context;
 
 typedef struct {
-  Tensor keys, values, positions, sequences, table;
+  Tensor keys, values, positions, last_seen, sequences, table;
   Heads size;
 } Cache;
 
-#define CONTEXT \
-  TENSOR(keys), TENSOR(values), TENSOR(positions), TENSOR(sequences), TENSOR(table), Heads size
+#define CONTEXT                                                                          \
+  TENSOR(keys), TENSOR(values), TENSOR(positions), TENSOR(last_seen), TENSOR(sequences), \
+      TENSOR(table), Heads size
 #define OPEN_CACHE(name) \
   OPEN(keys);            \
   OPEN(values);          \
   OPEN(positions);       \
+  OPEN(last_seen);       \
   OPEN(sequences);       \
   OPEN(table);           \
-  const Cache name = {keys, values, positions, sequences, table, size}
+  const Cache name = {keys, values, positions, last_seen, sequences, table, size}
 #define OPEN_CONTEXT(name, row, kv_head) \
   OPEN_CACHE(cache);                     \
   Context name = context_of(&cache, row, kv_head)
@@ -92,6 +94,7 @@ DEVICE Context context_of(const Cache* c, i64 row, i64 kv_head) {
   const Context context = {c->keys,
                            c->values,
                            AS(i32, c->positions)[row],
+                           AS(i32, c->last_seen)[row],
                            AS(i32, c->table) + AS(i32, c->sequences)[row] * c->size.table_width,
                            kv_head,
                            c->size.kv_heads,
@@ -179,7 +182,7 @@ DEVICE i64 first_visible(const Context* c, i64 window) {
 }
 
 DEVICE int count_splits(const Context* c, i64 window) {
-  return (int)least(SPLITS, c->position / GROUP - first_visible(c, window) / GROUP + 1);
+  return (int)least(SPLITS, c->last_seen / GROUP - first_visible(c, window) / GROUP + 1);
 }
 
 DEVICE float cached(Tensor cache, i64 i) {
@@ -248,7 +251,7 @@ DEVICE Partial attend_block(const Context* c, const Heads* size, i64 block, LOCA
   const int lane = local_id() % TEAM;
   const int head_size = (int)size->head_size;
   const int first = (int)greatest(first_visible(c, size->window) - block, 0);
-  const int end = (int)least(c->position + 1 - block, GROUP);
+  const int end = (int)least(c->last_seen + 1 - block, GROUP);
   group_barrier();
   const i64 position = block + local_id();
   const bool visible = local_id() >= first && local_id() < end &&
@@ -314,8 +317,8 @@ DEVICE void attend(Tensor q, Tensor rotation, const Context* c, const Heads* siz
   Partial part = nothing_seen();
   for (int split = first; split < end; ++split) {
     part = nothing_seen();
-    for (i64 block = (first_visible(c, size->window) / GROUP + split) * GROUP; block <= c->position;
-         block += SPLITS * GROUP) {
+    for (i64 block = (first_visible(c, size->window) / GROUP + split) * GROUP;
+         block <= c->last_seen; block += SPLITS * GROUP) {
       const Partial seen = attend_block(c, size, block, desk);
       merge(&part, &seen);
     }

@@ -54,6 +54,7 @@ enum {
   kSigmoid,
   kSignedRoot,
   kSoftCap,
+  kClamp,
   kAdd,
   kMul,
   kClampedSwiglu
@@ -76,6 +77,7 @@ DEVICE float apply(i64 function, float x, float y, float limit, float alpha) {
   if (function == kSigmoid) return sigmoid(x);
   if (function == kSignedRoot) return x < 0 ? -sqrt(-x) : sqrt(x);
   if (function == kSoftCap) return limit * tanh(x / limit);
+  if (function == kClamp) return x > limit ? limit : x < alpha ? alpha : x;
   if (function != kClampedSwiglu) return function == kAdd ? x + y : x * y;
   const float gate = at_most(x, limit);
   return gate * sigmoid(alpha * gate) * (1 - at_most(-at_most(y, limit), limit));

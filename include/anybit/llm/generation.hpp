@@ -25,6 +25,8 @@ struct GenerateOptions {
   std::optional<int> logprobs = {};
   SpeculationOptions speculation = {};
   EndFilter instead_of_end = {};
+  /// As in `Request`.
+  std::vector<Medium> media = {};
 };
 
 /// Continues a prompt token by token:

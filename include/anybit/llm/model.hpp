@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "anybit/llm/media.hpp"
 #include "anybit/runtime/executor.hpp"
 #include "anybit/runtime/prefix_cache.hpp"
 
@@ -75,6 +76,9 @@ struct ModelOptions {
   bool own_draft_head = true;
   /// Or this file, which lies beside the model's. If it cannot be loaded, a note says why. Not API.
   std::filesystem::path head_beside = {};
+  /// For a GGUF file: its `mmproj` file, which has the tower for pictures. If that does not suit
+  /// the model, `TowerInfo::fault` says why.
+  std::filesystem::path mmproj = {};
 };
 
 /// What a layer keeps of a sequence. Not API.
@@ -163,6 +167,7 @@ struct ModelInfo {
   std::map<std::size_t, std::size_t> borrowed_state;
   /// Of a head with a vocabulary of its own: the model's token for each. Not API.
   Tokens draft_tokens;
+  TowerInfo tower;
 
   /// Of one page or one recurrent state, in all layers. Not API.
   std::size_t slot_bytes(StateKind kind) const {

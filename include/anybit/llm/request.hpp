@@ -49,6 +49,10 @@ struct Request {
   /// With this, an `Engine` goes on with its other requests while the filter works.
   FilterPoll filter_poll = {};
   EndFilter instead_of_end = {};
+  /// The prompt has a `kMediaToken` for each of their rows, in their order.
+  std::vector<Medium> media = {};
+  /// For Whisper: the token of the timestamp 0.00. The answer is then segments between timestamps.
+  std::optional<std::int32_t> first_timestamp = {};
 };
 
 struct Alternative {

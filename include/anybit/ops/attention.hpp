@@ -42,14 +42,18 @@ struct Rope {
 ///
 /// With `chosen` i32[t, pages], a row sees place i of its page p only if its word p has bit i. Each
 /// must see some place. One that it skips so must hold no NaN or infinity.
+///
+/// With `last_seen` i32[t], a row sees up to that place, which may be later than its own, as within
+/// a picture, or earlier. It is within the row's window, and not past its sequence's last row.
+/// Those of a sequence ascend.
 struct PagedAttention {
   static constexpr std::string_view name = "paged_attention";
   ANYBIT_INPUTS(q, k, v, key_cache, value_cache, positions, sequences, page_table, sinks, rotation,
-                chosen);
-  static constexpr std::array by_rows{at.q,         at.k,        at.v,     at.positions,
-                                      at.sequences, at.rotation, at.chosen};
+                chosen, last_seen);
+  static constexpr std::array by_rows{at.q,         at.k,        at.v,      at.positions,
+                                      at.sequences, at.rotation, at.chosen, at.last_seen};
   static constexpr std::array updates{at.key_cache, at.value_cache};
-  static constexpr std::array inspects{at.positions, at.sequences, at.page_table};
+  static constexpr std::array inspects{at.positions, at.sequences, at.page_table, at.last_seen};
   /// Multiplies the scores; 1 / sqrt(d) if not set.
   std::optional<float> scale;
   /// If positive, a query sees only this many positions, its own included.
@@ -62,11 +66,11 @@ struct PagedAttention {
   /// If positive, a score s becomes cap · tanh(s / cap).
   float cap = 0;
   ANYBIT_ATTRIBUTES(scale, window, value_size, precision, cap);
-  static constexpr std::array<std::string_view, 4> additions{"value_size", "rotation", "cap",
-                                                             "chosen"};
+  static constexpr std::array<std::string_view, 5> additions{"value_size", "rotation", "cap",
+                                                             "chosen", "last_seen"};
 
   OutputTypes infer(const Types& in) const;
-  static void check_values(std::span<const Tensor> in);
+  void check_values(std::span<const Tensor> in) const;
 
   /// The sizes of a valid node.
   struct Extents {

@@ -76,6 +76,14 @@ struct SoftCap : Unary {
   ANYBIT_ATTRIBUTES(cap);
 };
 
+/// x, but from `least` to `most`. NaN stays NaN.
+struct Clamp : Unary {
+  static constexpr std::string_view name = "clamp";
+  float least = 0;
+  float most = 0;
+  ANYBIT_ATTRIBUTES(least, most);
+};
+
 /// g · sigmoid(alpha · g) · (u + 1), where g is a but at most `limit`, and u is b within ±limit.
 struct ClampedSwiglu : Binary {
   static constexpr std::string_view name = "clamped_swiglu";

@@ -40,7 +40,7 @@ using Op =
                  GatherColumns, PagedAttention, AddLora, SoftCap, ClampedSwiglu, ChooseExperts,
                  RoutedMatmul, MixExperts, Sigmoid, CausalConv, DeltaRule, SelfAttention,
                  RmsNormBackward, Gate, GateBackward, CrossEntropy, LoraBranch, LoraBranchBackward,
-                 QuantizeInt5, Shortlist, SelectiveScan, ChooseKeys, SignedRoot>;
+                 QuantizeInt5, Shortlist, SelectiveScan, ChooseKeys, SignedRoot, Clamp>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

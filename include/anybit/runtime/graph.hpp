@@ -35,6 +35,8 @@ struct Node {
   ops::Op op;
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
+  /// Leaves it out of `Plan::arithmetic`, for a node that every backend computes exactly. Not API.
+  bool is_exact = false;
 };
 
 /// Nodes in the order in which they run. Each is validated as it is added.

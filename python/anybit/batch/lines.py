@@ -10,7 +10,7 @@ from anybit.llm.request import OverBudget
 from anybit.protocols.call import Call
 from anybit.protocols.limits import TOKEN_LIMITS
 from anybit.protocols.routes import CALLS
-from anybit.server.answers import explain, whole_answer
+from anybit.server.answers import check_items, explain, whole_answer
 from anybit.server.guard import LARGEST_BODY
 from anybit.system.files import parse_object
 from anybit.text.dialect.tools import Json
@@ -55,6 +55,8 @@ def _plain_request(service: Service, given: Json) -> tuple[str, Json]:
     opening = [] if system is None else [{"role": "system", "content": system}]
     if "prompt" not in body and not isinstance(body.get("messages"), list):
         raise InvalidArgument("a line must have a prompt, a list of messages, or a url and a body")
+    if "images" in body:
+        raise InvalidArgument("a picture is a part of a message, with its data in an image_url")
     if "messages" in body and (raw or "prompt" in body):
         raise InvalidArgument("a line with messages cannot be raw, or have a prompt too")
     if "messages" in body:
@@ -96,6 +98,7 @@ async def answer(service: Service, line: Line) -> Json:
             raise InvalidArgument(f"the line is too long: the limit is {LARGEST_BODY:,} characters")
         if any("\udc80" <= character <= "\udcff" for character in set(line.text)):
             raise InvalidArgument("the line is not UTF-8 text")
+        check_items(line.text.encode(errors="replace"))
         given = parse_object(line.text, f"line {line.number}")
         given = {name: value for name, value in given.items() if value is not None}
         name = given.get("custom_id", given.get("id"))

@@ -19,7 +19,7 @@ from anybit.text.dialect.parts import Part, message_of, settled
 
 #: With any of these options, a server would not do what the command was told to.
 _OWN = """no_server adapter revision subfolder update threads draft no_speculation explain no_cache
-    cache_dir"""
+    cache_dir mmproj"""
 
 
 class ServedGeneration:
@@ -75,6 +75,7 @@ class Answerer:
         self.model: anybit.Model | None = None
         self._converses = converses
         self._options = generation_options(args)
+        self._options["open_paths"] = False  # A saved chat may come from anywhere.
         self._options |= {"system": None, "ollama_defaults": True} if converses else {}
         found = _find_server(args)
         self._server = found[0] if found else None

@@ -14,7 +14,9 @@ def read_messages(file: Path) -> list[dict[str, Any]]:
     """The file is `{"messages": [...]}`, as in a request to the server or a training set."""
     messages = parse_object(read_text(file), str(file)).get("messages")
     if not isinstance(messages, list) or not all(
-        isinstance(one, dict) and all(isinstance(one.get(k), str) for k in ("role", "content"))
+        isinstance(one, dict)
+        and isinstance(one.get("role"), str)
+        and isinstance(one.get("content"), str | list)
         for one in messages
     ):
         raise anybit.FormatError(f"{file} has no messages, each with a role and a content")

@@ -30,14 +30,14 @@ def add_file_argument(parser: argparse.ArgumentParser, meaning: str) -> None:
     )
 
 
-def read_documents(files: Sequence[Path | None]) -> list[str]:
+def check_input_is_read_once(files: Sequence[Path | None]) -> None:
     if files.count(None) > 1:
         raise anybit.InvalidArgument("standard input can be read only once")
+
+
+def read_documents(files: Sequence[Path | None]) -> list[str]:
+    check_input_is_read_once(files)
     return [read_document(file).rstrip("\n") for file in files]
-
-
-def join(texts: Sequence[str]) -> str:
-    return "\n\n".join(texts)
 
 
 def note_unread_input() -> None:

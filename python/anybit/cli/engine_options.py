@@ -69,7 +69,7 @@ def service_of(
     """`note` is told of trouble with the prefix cache while the service runs."""
     from anybit.host.service import Service
 
-    if model.task != "generation":
+    if model.task in ("embedding", "classification"):
         return Service(model, name, queue, shared)
     if model.cache:
         model.cache.check_folder()

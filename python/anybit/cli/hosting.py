@@ -67,7 +67,7 @@ def add_hosting_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    for flag in ("draft", "revision", "subfolder"):
+    for flag in ("draft", "mmproj", "revision", "subfolder"):
         if getattr(args, flag) is not None and len(args.models) != 1:
             raise anybit.InvalidArgument(f"--{flag} needs exactly one MODEL")
     if args.adapters and not args.models:
@@ -90,6 +90,7 @@ def _offer(args: argparse.Namespace, name: str, adapters: dict[str, str]) -> "Of
     model = known if known and (known.path, known.adapter) == (path, lora) else None
     model = model or replace(catalog.listed(name, path), adapter=lora)
     model = replace(model, name=name, preset=known.preset if known else model.preset)
+    model = replace(model, mmproj=expand(args.mmproj)) if args.mmproj else model
     return Offer(model, model, named, load_settings(args))
 
 

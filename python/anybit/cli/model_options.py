@@ -103,6 +103,11 @@ def add_loading_arguments(parser: argparse.ArgumentParser, *, adapters: bool) ->
         metavar="N",
         help="the most tokens that go through the model at once (default: 256; 2048 on a GPU)",
     )
+    group.add_argument(
+        "--mmproj",
+        metavar="FILE",
+        help="a GGUF file's tower for pictures (default: the one beside it)",
+    )
     group.add_argument("--backend", help="a tensor backend that `anybit info` lists")
     add_source_arguments(group)
     add_threads_argument(group)
@@ -167,6 +172,7 @@ def load_model(
         adapter=args.adapter,
         adapters=adapters,
         draft_head=_draft_head(args),
+        mmproj=args.mmproj,
         cache=cache or False,
         progress=True,
         **source_options(args),

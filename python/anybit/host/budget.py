@@ -8,6 +8,8 @@ from anybit.system.terminal import format_bytes
 
 #: For Python, the requests, and a model's passing needs while it loads.
 _SERVER_BYTES = 100 * 10**6
+#: A model for speech has room for so many at once.
+_RECORDINGS = 8
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,11 @@ class Budget:
         """All that the model is counted as, and the part of that for its keys and values."""
         report = offer.report
         # The second term is for a pass through the model, and the third for tokenizer and logits.
-        fixed = report["weight_bytes"] + 2**26 + 1024 * report["vocab_size"]
+        fixed = report["weight_bytes"] + report["tower_bytes"] + 2**26 + 1024 * report["vocab_size"]
         fixed += 2 * report["fixed_state_bytes"] + sum(one.size for one in offer.adapters)
-        per_token = report["state_bytes_per_token"] * (report["task"] == "generation")
-        whole = per_token * (report["context_length"] + 32)
+        contexts = {"generation": 1, "transcription": _RECORDINGS}.get(report["task"], 0)
+        per_token = report["state_bytes_per_token"] * bool(contexts)
+        whole = per_token * (report["context_length"] + 32) * contexts
         state = (self.each if whole else 0) or min(whole, self.total // 4, self.for_models - fixed)
         if fixed + max(state, min(whole, 1024 * per_token)) <= self.for_models:
             return fixed + state, state or None

@@ -30,6 +30,7 @@ def _describe(model: Listed, settings: tuple[Any, ...], adapters: tuple[Listed, 
         *(bool(own.get("double_quant")), own.get("kv_bits"), {a.name: a.path for a in adapters}),
         long_context=bool(own.get("long_context")),
         head_beside=gguf_files.head_beside(model.path),
+        mmproj=model.mmproj or gguf_files.mmproj_beside(model.path),
     )
     try:
         return _core.describe_model(model.path, options)
@@ -140,7 +141,12 @@ class Offers:
         if not self.is_single and offer.model.source == "given":
             with contextlib.suppress(OSError):
                 now = catalog.listed(offer.name, offer.model.path)
-                model = replace(now, adapter=offer.model.adapter, preset=offer.model.preset)
+                model = replace(
+                    now,
+                    adapter=offer.model.adapter,
+                    preset=offer.model.preset,
+                    mmproj=offer.model.mmproj,
+                )
                 return replace(offer, named=model, model=model)
         return offer
 

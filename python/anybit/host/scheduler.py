@@ -102,7 +102,7 @@ class Scheduler:
             return slot.service.context_length
         report, most = offer.report, int(offer.report["context_length"])
         with contextlib.suppress(Refusal, _core.Error):
-            if report["task"] != "generation":
+            if report["task"] in ("embedding", "classification"):
                 return read_settings(offer.model.path, most).limit
             if (state := self._share(offer)[1]) and report["state_bytes_per_token"]:
                 most = min(most, state // report["state_bytes_per_token"] // 32 * 32)

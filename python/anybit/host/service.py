@@ -4,14 +4,15 @@ import asyncio
 import hashlib
 import json
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
-from anybit._core import InvalidArgument, __version__
+from anybit._core import Error, InvalidArgument, __version__
 from anybit.host.metrics import Metrics
 from anybit.host.warming import Warmer
 from anybit.llm.engine import Engine
@@ -19,6 +20,11 @@ from anybit.llm.loaded import LoadedModel
 from anybit.llm.options import Options
 from anybit.llm.request import encode
 from anybit.llm.search import Found, Searcher
+from anybit.llm.speech import Transcriber, expect_speech_model
+from anybit.media import MEDIA_TOKEN
+from anybit.media.parts import count_pictures
+from anybit.media.transcript import Transcript
+from anybit.protocols.audio import Transcription
 from anybit.protocols.call import Call
 from anybit.protocols.errors import Refusal
 from anybit.protocols.exchange import LARGEST_ANSWER, Ask, Reply, too_large
@@ -31,10 +37,19 @@ from anybit.text.tokenizer import Tokenizer
 #: If LARGEST_ANSWER leaves each answer fewer tokens than this, and it asks for more, it is refused
 #: at once.
 _FAIR_LENGTH = 1024
+_ROUTES = {
+    "embedding": "embeddings",
+    "classification": "rerank",
+    "transcription": "audio/transcriptions",
+}
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:24]
+
+
+def _scope(sender: str, salt: str | None) -> str:
+    return hashlib.sha256(json.dumps([sender, salt]).encode()).hexdigest()
 
 
 def _room_for(prompts: Sequence[Sequence[Any]], options: Json, n: int) -> int | None:
@@ -98,8 +113,8 @@ class Service:
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
-            route = "embeddings" if self.model.task == "embedding" else "rerank"
+        if self._engine is None or self.model.task != "generation":
+            route = _ROUTES[self.model.task]
             raise InvalidArgument(f"{self.name} generates no text; it answers at /v1/{route}")
         return self._engine
 
@@ -133,17 +148,24 @@ class Service:
         """Its options are then all that the engine needs."""
         call.recall(self._shared.memory(sender, call.cache_salt))
         ask = call.ask()
-        scope = hashlib.sha256(json.dumps([sender, call.cache_salt]).encode()).hexdigest()
-        ask.options.update(adapter=self.adapter_for(ask.model), cache_scope=scope)
+        scope = _scope(sender, call.cache_salt)
+        ask.options.update(adapter=self.adapter_for(ask.model), cache_scope=scope, open_paths=False)
         if ask.messages and not ask.as_in_python:
             ask.options.update(tools=ask.tools, think_first=True)
-        return replace(ask, system_fingerprint=self.system_fingerprint)
+        fingerprint = self.system_fingerprint
+        if self.model.takes_pictures and count_pictures(ask.messages):
+            with suppress(Error):  # Then the pictures are refused, or left out.
+                fingerprint = "fp_" + _digest(fingerprint, self.model._processor.fingerprint)
+        return replace(ask, system_fingerprint=fingerprint)
 
     def prompt_of(self, call: Call, sender: str) -> list[int]:
         """The tokens of a request with a conversation."""
         ask = self._ask(call, sender)
-        tokenizer = self.engine.model.tokenizer_for(ask.options["adapter"])
-        return encode(tokenizer, ask.messages, Options(**ask.options), MOST_TOKENS).tokens
+        encoded = encode(self.engine.model, ask.messages, Options(**ask.options), MOST_TOKENS)
+        if not encoded.media:
+            return encoded.tokens
+        shown = encoded.form.tokenizer.token_id(self.model._processor.family.placeholder) or 0
+        return [shown if token == MEDIA_TOKEN else token for token in encoded.tokens]
 
     def _start(self, ask: Ask) -> list[Reply]:
         tokenizer, options = self.engine.model.tokenizer_for(ask.options["adapter"]), ask.options
@@ -187,6 +209,24 @@ class Service:
             left.set()
         self.metrics.count_read(found.tokens)
         return found
+
+    async def transcribe(self, call: Transcription, sender: str) -> AsyncGenerator[Transcript]:
+        """The transcript as it grows. However this ends, so does its work."""
+        expect_speech_model(self.model)
+        assert self._engine
+        options: Json = call.options() | {"cache_scope": _scope(sender, None)}
+        transcriber = await asyncio.to_thread(Transcriber, self._engine, call.file, **options)
+        steps = transcriber.steps()
+        self._admit(1)
+        try:
+            while taken := await asyncio.to_thread(lambda: list(islice(steps, 1))):
+                yield transcriber.transcript
+                if request := taken[0]:
+                    await request.finish_async()
+                    self.metrics.count(request)
+        finally:
+            self._open -= 1
+        yield transcriber.transcript
 
     @asynccontextmanager
     async def answering(self, call: Call, sender: str) -> AsyncIterator[list[Reply]]:

@@ -16,6 +16,7 @@ from anybit.llm.engine import Engine, EngineGeneration
 from anybit.llm.generation import Generation
 from anybit.llm.options import Options
 from anybit.llm.request import encode
+from anybit.media import MEDIA_TOKEN
 from anybit.protocols.exchange import Reply
 from anybit.text.dialect.tools import Json
 
@@ -29,7 +30,7 @@ def _shared(one: list[int], other: list[int]) -> int:
     return len(os.path.commonprefix([one, other]))  # noqa: RUF071
 
 
-def _next_prefixes(reply: Reply, context_length: int) -> list[list[int]]:
+def _next_prefixes(reply: Reply, engine: Engine) -> list[list[int]]:
     """In whole pages, and only those that the answer has not left in the cache."""
     generation, history = reply.generation, reply.ask.messages
     answer = generation.message
@@ -39,7 +40,7 @@ def _next_prefixes(reply: Reply, context_length: int) -> list[list[int]]:
         calls = own.get("tool_calls", ())
         results = [{"role": "tool", "tool_call_id": call["id"], "content": text} for call in calls]
         messages = [*history, own, *(results or [{"role": "user", "content": text}])]
-        return encode(reply.tokenizer, messages, options, context_length).tokens
+        return encode(engine.model, messages, options, engine.context_length).tokens
 
     # Earlier turns show whether this client sends the reasoning back.
     sent = [bool(one.get("reasoning_content")) for one in history if one["role"] == "assistant"]
@@ -70,17 +71,17 @@ class Warmer:
             await asyncio.sleep(_FIRST_TURN_SECONDS)
         with contextlib.suppress(Error):  # The next request will be told, if it fails too.
             count = 0
-            for tokens in await asyncio.to_thread(
-                _next_prefixes, reply, self._engine.context_length
-            ):
+            for tokens in await asyncio.to_thread(_next_prefixes, reply, self._engine):
                 self._running = running = self._engine.submit(tokens, max_tokens=0, **own)
                 await running.finish_async()
                 count += len(tokens) - running.reused_prefix_len
             self._metrics.count_warmed(count)
 
     def begin(self, reply: Reply) -> None:
+        """Token ids do not tell pictures apart, so a conversation with one is left alone."""
         ask = reply.ask
-        if ask.messages and not reply.cut_off and not ask.options.get("continue_final_message"):
+        is_chat = ask.messages and not ask.options.get("continue_final_message")
+        if is_chat and not reply.cut_off and MEDIA_TOKEN not in reply.generation.prompt:
             self.give_way()
             self._task = asyncio.ensure_future(self._warm(reply))
 

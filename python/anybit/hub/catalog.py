@@ -40,6 +40,8 @@ class Listed:
     #: In the hub's cache: its commit's folder, and the branch or tag that its name stands for.
     snapshot: Path | None = None
     ref: str | None = None
+    #: Ollama's file with the tower. Others lie beside their models.
+    mmproj: Path | None = None
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -133,7 +135,12 @@ def _of_manifest(root: Path, manifest: Path) -> Listed:
     }
     texts = {k: read_text(blobs[k]) for k in ("system", "params", "messages") if k in blobs}
     found = listed(name.removeprefix("library/"), blobs["model"], "Ollama", [*blobs.values()])
-    return replace(found, adapter=blobs.get("adapter"), preset=Preset.of_layers(texts))
+    return replace(
+        found,
+        adapter=blobs.get("adapter"),
+        preset=Preset.of_layers(texts),
+        mmproj=blobs.get("projector"),
+    )
 
 
 def _of_ollama() -> Iterator[Listed]:

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from anybit._core import InvalidArgument, get_memory_limit
@@ -13,6 +13,7 @@ from anybit.system.terminal import format_bytes
 _NAME = re.compile(r"(.*?)(?:-\d{5}-of-(\d{5}))?\.gguf", re.IGNORECASE)
 #: A vision tower, or the statistics that a quantizer used.
 _COMPANION = re.compile(r"mmproj|^(?!.*(q\d|f16|f32)).*imatrix", re.IGNORECASE)
+_MMPROJ = re.compile("mmproj", re.IGNORECASE)
 #: A head that drafts tokens for a model beside it. Some whole models have such a word too.
 _DRAFTER = re.compile(r"(^|[-._/])(mtp|dflash|dspark|eagle3)($|[-._/])", re.IGNORECASE)
 #: With that word in the middle of its name, a file is a whole model that has such a layer.
@@ -94,11 +95,48 @@ def head_for(file: str, sizes: Mapping[str, int]) -> str | None:
     return min(heads, key=lambda name: (type_in(name) != kind, sizes[name]), default=None)
 
 
-def head_beside(file: Path) -> Path | None:
-    """The same on this machine. A model in parts may be in a subfolder of its repository."""
+def mmproj_for(file: str, sizes: Mapping[str, int]) -> str | None:
+    """The file with this model's tower. It has the model's name, unless there is no other model.
+
+    Of several, 8 bits come first, and then the smallest.
+    """
+    if not (found := _NAME.fullmatch(file)):
+        return None
+    own = _bare(found[1])
+    is_alone = all(_bare(name) == own for name in _models(sizes) if not _DRAFTER.search(name))
+    names = {
+        name: _bare(_MMPROJ.sub("", stem[1]))
+        for name in sizes
+        if _MMPROJ.search(Path(name).name) and (stem := _NAME.fullmatch(name))
+    }
+    fitting = [name for name, bare in names.items() if bare == own]
+    # Some leave a part of the model's name out.
+    fitting = fitting or [
+        n for n, bare in names.items() if is_alone and bare.removesuffix("model") in own
+    ]
+    return min(
+        fitting, key=lambda n: ((type_in(n) or "").upper() != "Q8_0", sizes[n], n), default=None
+    )
+
+
+def _beside(file: Path, choose: Callable[[str, Mapping[str, int]], str | None]) -> Path | None:
+    """A model in parts may be in a subfolder of its repository."""
     folders = [file.parent, *[file.parent.parent] * bool(type_in(file.parent.name))]
-    found = (folder / name for folder in folders if (name := head_for(file.name, sizes_in(folder))))
+    found = (folder / name for folder in folders if (name := choose(file.name, sizes_in(folder))))
     return next(found, None) if file.is_file() else None
+
+
+def head_beside(file: Path) -> Path | None:
+    return _beside(file, head_for)
+
+
+def mmproj_beside(file: Path) -> Path | None:
+    """One in a subfolder would be another model's."""
+
+    def among_neighbours(name: str, sizes: Mapping[str, int]) -> str | None:
+        return mmproj_for(name, {other: size for other, size in sizes.items() if "/" not in other})
+
+    return _beside(file, among_neighbours)
 
 
 def _best_that_fits(sizes: Mapping[str, int]) -> str | None:

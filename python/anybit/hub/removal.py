@@ -10,7 +10,7 @@ from pathlib import Path
 
 from anybit._core import InvalidArgument
 from anybit.hub.catalog import Listed, in_folder
-from anybit.hub.gguf_files import head_beside
+from anybit.hub.gguf_files import head_beside, mmproj_beside
 from anybit.hub.repository import cache_folder
 
 
@@ -44,9 +44,10 @@ def _remove(model: Listed, snapshot: Path) -> int:
                 f"{model.name} is also another revision's; remove the GGUF files beside it first"
             )
     own = snapshot.with_name(secrets.token_hex(20))
-    others = (one for one in in_folder(model.name, snapshot, "hub") if one.path != model.path)
-    heads = {head_beside(model.path)} - {head_beside(one.path) for one in others}
-    for file in (*model.files, *filter(None, heads)):
+    others = [one for one in in_folder(model.name, snapshot, "hub") if one.path != model.path]
+    finds = (head_beside, mmproj_beside)
+    theirs = {find(one.path) for one in others for find in finds}
+    for file in (*model.files, *filter(None, {find(model.path) for find in finds} - theirs)):
         os.renames(file, own / file.relative_to(snapshot))  # It removes the folders left empty.
     for ref in refs if not snapshot.exists() else ():
         ref.unlink()

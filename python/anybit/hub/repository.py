@@ -16,9 +16,10 @@ from typing import Any, TypeVar
 from anybit import _core
 from anybit._core import InvalidArgument, Unsupported
 from anybit.hub import gguf_files, outline, transfer
+from anybit.media import processor
 from anybit.system.files import read_optional_json
 from anybit.system.terminal import format_bytes, tell
-from anybit.text.chat_template import ADDITIONAL, find_templates
+from anybit.text.chat_template import ADDITIONAL, PROCESSORS_TEMPLATE, find_templates
 from anybit.text.sentence_settings import DENSE_FILES, dense_files
 from anybit.text.sentence_settings import FILES as SENTENCE_FILES
 
@@ -31,6 +32,7 @@ _TEMPLATE = "chat_template.jinja"
 # A repository need not have these, but the answers change if it does and they are left out.
 _TEXT_FILES = ("tokenizer_config.json", _TEMPLATE, "tokenizer.json")
 _OLDER_TEXT_FILES = ("special_tokens_map.json", "added_tokens.json")
+_PICTURE_FILES = (*processor.FILES, PROCESSORS_TEMPLATE)
 # ModelOpt, and the first GPTQ and AWQ models, say in these how they are quantized.
 _SETTINGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _LONGEST_WAIT = 60
@@ -120,8 +122,8 @@ class _Download:
     #: Where the cache has its config, unless it is GGUF.
     folder: Path | None = None
     is_adapter: bool = False
-    #: The GGUF file of its drafting head.
-    head: str | None = None
+    #: The GGUF files of its drafting head and of its tower. It runs without them.
+    companions: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -211,7 +213,7 @@ class Repository:
         if unknown():
             with contextlib.suppress(Exception):
                 self._settle(folder, unknown(), self._list(commit, timeout=5)[1])
-        missing = [name for name in unknown() if name not in _OLDER_TEXT_FILES]
+        missing = [name for name in unknown() if name not in (*_OLDER_TEXT_FILES, *_PICTURE_FILES)]
         if _TEMPLATE in missing and find_templates(folder):
             missing.remove(_TEMPLATE)
         if missing:
@@ -256,6 +258,8 @@ class Repository:
             optional.append("generation_config.json")
             if has(SENTENCE_FILES[0]) or b"bert" in (folder / _CONFIG).read_bytes():
                 optional += SENTENCE_FILES
+            if b"vision_config" in (folder / _CONFIG).read_bytes():
+                optional += _PICTURE_FILES
         if not all(map(has, needed_files(folder, of_adapter=of_adapter))):
             return None
         self._top_up(folder, optional)
@@ -271,8 +275,9 @@ class Repository:
             and (why := gguf_files.explain_choice(sizes, files[0]))
         ):
             tell(why)
-        head = gguf_files.head_for(files[0], sizes)
-        return _Download(commit, listed, files, is_adapter=self.only_adapter, head=head)
+        found = (find(files[0], sizes) for find in (gguf_files.head_for, gguf_files.mmproj_for))
+        companions = [name for name in found if name and not self.only_adapter]
+        return _Download(commit, listed, files, is_adapter=self.only_adapter, companions=companions)
 
     def _plan(self) -> _Download:
         """It fetches the config, and refuses what that says would not load."""
@@ -360,16 +365,22 @@ class Repository:
 
     def _download(self, plan: _Download) -> Path:
         if plan.folder:
-            others = ["generation_config.json", "LICENSE", "LICENSE.txt", *SENTENCE_FILES]
+            others = [
+                "generation_config.json",
+                "LICENSE",
+                "LICENSE.txt",
+                *SENTENCE_FILES,
+                *_PICTURE_FILES,
+            ]
             names = [*_TEXT_FILES, *_OLDER_TEXT_FILES, *([] if plan.is_adapter else others)]
             self._settle(plan.folder, names, plan.listed)
             self._settle(plan.folder, dense_files(plan.folder), plan.listed)
         paths = [self._fetch_weights(name, plan.commit) for name in plan.weights]
-        try:
-            if plan.head:
-                self._fetch_weights(plan.head, plan.commit)
-        except Exception as error:  # The model runs without it.
-            warnings.warn(f"cannot download the drafting head {plan.head}: {error}", stacklevel=1)
+        for name in plan.companions:
+            try:
+                self._fetch_weights(name, plan.commit)
+            except Exception as error:
+                warnings.warn(f"cannot download {name}: {error}", stacklevel=1)
         config = ADAPTER_CONFIG if plan.is_adapter else _CONFIG
         # Only now does the cache's branch move, so an update that fails leaves the old version.
         self._fetch(config if plan.folder else plan.weights[0], self.revision)

@@ -11,7 +11,7 @@ from anybit import _core
 from anybit.llm.generation import Generation, Piece
 from anybit.llm.loaded import LoadedModel
 from anybit.llm.options import Options
-from anybit.llm.request import Prompt, Request, prepare
+from anybit.llm.request import Encoded, Prompt, Request, prepare
 
 DEFAULT_PARALLEL = 32
 
@@ -129,12 +129,12 @@ class Engine:
         """The fields of `EngineStats` in anybit/llm/engine.hpp."""
         return self._core.stats
 
-    def submit(self, prompt: Prompt, **options: Any) -> EngineGeneration:
+    def submit(self, prompt: Prompt | Encoded, **options: Any) -> EngineGeneration:
         """Start an answer, and return at once. `Options` has the options."""
         return self.submit_many([prompt], **options)[0]
 
     def submit_many(
-        self, prompts: Sequence[Prompt], *, n: int = 1, **options: Any
+        self, prompts: Sequence[Prompt | Encoded], *, n: int = 1, **options: Any
     ) -> list[EngineGeneration]:
         """Start `n` answers to each prompt, whose seeds count up. If one is refused, all are."""
         if isinstance(prompts, str) or not isinstance(n, int) or n < 1:

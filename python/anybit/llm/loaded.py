@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from anybit import _core
-from anybit._core import InvalidArgument, PrefixCache
+from anybit._core import InvalidArgument, PrefixCache, Unsupported
 from anybit.hub.removal import Hold
 from anybit.llm.options import OLLAMA_DEFAULTS, read_sampling_defaults
 from anybit.llm.search import Searcher
+from anybit.media.processor import Processor
 from anybit.system.files import Snapshot
 from anybit.text.ollama import Preset
 from anybit.text.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ class LoadedModel:
         adapter: Path | None = None,
         adapters: Mapping[str, Path] | None = None,
         preset: Preset | None = None,
+        mmproj: Path | None = None,
     ) -> None:
         self._preset = preset or Preset()
         self._hold = Hold(folder, *filter(None, [adapter]), *(adapters or {}).values())
@@ -40,8 +42,10 @@ class LoadedModel:
         #: For GGUF, the file.
         self.folder = folder
         self.architecture = core.architecture
-        #: `generation`, `embedding` or `classification`.
+        #: `generation`, `embedding`, `classification` or `transcription`.
         self.task = core.task
+        self.takes_pictures = bool(core.tower.patch)
+        self._mmproj = mmproj
         self.quant = core.quant
         self.already_quantized = core.already_quantized
         self.precision = core.precision
@@ -64,7 +68,12 @@ class LoadedModel:
 
     def facts(self) -> dict[str, Any]:
         """What a command needs to know of it, in JSON's types."""
-        facts = {"quant": self.quant, "precision": self.precision, "runtime": self.runtime}
+        facts: dict[str, Any] = {
+            "quant": self.quant,
+            "precision": self.precision,
+            "runtime": self.runtime,
+        }
+        facts["takes_pictures"] = self.takes_pictures
         return facts | {"has_chat_template": self.tokenizer.has_chat_template}
 
     @cached_property
@@ -104,6 +113,16 @@ class LoadedModel:
         """The options that generation_config.json recommends. If it is silent, they sample at a
         temperature of 1."""
         return self._defaults(as_ollama=False)
+
+    @cached_property
+    def _processor(self) -> Processor:
+        if not self.takes_pictures:
+            why = self._core.tower.fault
+            if not why and self.folder.is_file():
+                why = "if it is a model for pictures, put its mmproj file beside it"
+            raise Unsupported("; ".join(filter(None, ["the model takes no pictures", why])))
+        with self._files.reading():
+            return Processor(self._mmproj or self.folder, self._core.tower)
 
     @cached_property
     def _searcher(self) -> Searcher:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from anybit import _core, hub
 from anybit._core import InvalidArgument, PrefixCache, Session
@@ -19,6 +19,9 @@ from anybit.llm.generation import Generation, SessionGeneration
 from anybit.llm.loaded import LoadedModel
 from anybit.llm.options import DEFAULT_MAX_TOKENS, Options, whole
 from anybit.llm.request import Prompt, prepare
+from anybit.llm.speech import Transcriber, expect_speech_model, run_together
+from anybit.media.sound import Audio
+from anybit.media.transcript import Transcript
 from anybit.system.files import Snapshot, expand
 from anybit.system.progress import progress_bar
 from anybit.text.sentence_settings import MODULES
@@ -240,6 +243,32 @@ class Model(LoadedModel):
             )
         return found.values
 
+    @overload
+    def transcribe(self, audio: Audio, **options: Any) -> Transcript: ...
+    @overload
+    def transcribe(self, audio: list[Audio], **options: Any) -> list[Transcript]: ...
+
+    def transcribe(
+        self, audio: "Audio | list[Audio]", *, progress: bool = False, **options: Any
+    ) -> Transcript | list[Transcript]:
+        """The words of a recording, with Whisper. Those of a list are computed together.
+
+        Args:
+            audio: The path or the bytes of a sound or video file, or an array of samples at 16 kHz.
+            progress: Show a bar on a terminal.
+            options: `language`, a code such as "de", which is otherwise detected; `translate=True`
+                for English text; a `prompt` with names and spellings to expect; `temperature`.
+        """
+        expect_speech_model(self)
+        engine = self._engine()
+        sources = audio if isinstance(audio, list) else [audio]
+        all_of_them = [Transcriber(engine, source, **options) for source in sources]
+        with progress_bar("transcribing", enabled=progress, delay=0.5) as report:
+            for _ in run_together(all_of_them, report):
+                pass
+        done = [one.transcript for one in all_of_them]
+        return done if isinstance(audio, list) else done[0]
+
     def perplexity(
         self,
         text: str,
@@ -319,6 +348,7 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     draft_head: str | os.PathLike[str] | bool | None = True,
+    mmproj: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     update: bool = False,
@@ -350,6 +380,8 @@ def load(
             Gemma 4 assistant or an MTP layer, named as `model` is. True takes the model's own, if
             it has one in its checkpoint or in a GGUF file beside it; False takes none. It
             changes only the speed.
+        mmproj: For a GGUF file, the file with its tower for pictures. By default it is the one
+            beside it. Its weights are loaded when the first picture comes.
         revision: A branch, tag or commit of `model` on the hub.
         subfolder: Where in `model` its files are.
         update: Ask the hub for a newer version than the one that was downloaded.
@@ -381,13 +413,22 @@ def load(
     head = None
     if not isinstance(draft_head, bool | None):
         head = hub.resolve(draft_head, update=update, progress=progress)
-    files = Snapshot(folder, *filter(None, [lora]), *named.values())
+    if mmproj is not None and not folder.is_file():
+        raise InvalidArgument("mmproj is for a GGUF file; a folder has its tower within it")
+    tower = expand(mmproj) if mmproj else (own and own.mmproj) or gguf_files.mmproj_beside(folder)
+    files = Snapshot(folder, *filter(None, [lora, tower]), *named.values())
     quant = quant_for(folder, quant)
-    prefixes = PrefixCache() if cache is True else cache or None
     options = _core.ModelOptions(
         *(quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context)),
-        *(batch_tokens, head, bool(draft_head), gguf_files.head_beside(folder)),
+        *(batch_tokens, head, bool(draft_head)),
+        head_beside=gguf_files.head_beside(folder) if draft_head else None,
+        mmproj=tower,
     )
     with progress_bar("loading", enabled=progress) as report:
         core = _core.load_model(folder, options, backend, report)
-    return Model(core, folder, files, prefixes, lora, named, own.preset if own else None)
+    if mmproj and core.tower.fault:
+        raise _core.FormatError(core.tower.fault)
+    # No recording begins as another does, so its states would only push prompts out.
+    prefixes = None if core.task == "transcription" else PrefixCache() if cache is True else cache
+    preset = own.preset if own else None
+    return Model(core, folder, files, prefixes or None, lora, named, preset, tower)

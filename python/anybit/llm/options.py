@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anybit import _core
+from anybit.media.parts import Source
 from anybit.system.files import read_optional_json
 from anybit.text import gguf
 from anybit.text.dialect.tools import Tools
@@ -38,6 +39,11 @@ class Options:
 
     #: A system prompt to put first.
     system: str | None = None
+    #: Pictures that go before the user's text, each a path, bytes or a Pillow image. A message can
+    #: also have them among its parts, as `{"type": "image", "image": ...}`.
+    images: Sequence[Source] = ()
+    #: Whether a picture may be a path. Turn it off for messages that come from strangers.
+    open_paths: bool = True
     #: Continue the text as it is, with no chat template.
     raw: bool = False
     #: Which chat template, if the model has several. By default it is the one named `default`, or

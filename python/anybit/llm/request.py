@@ -13,6 +13,8 @@ from anybit.llm import constraints
 from anybit.llm.guide import Form, Guide
 from anybit.llm.loaded import LoadedModel
 from anybit.llm.options import Options, whole
+from anybit.llm.pictures import Gallery, with_images
+from anybit.media import Medium
 from anybit.text import infill
 from anybit.text.chat_template import Message, TooLong, as_plain_data
 from anybit.text.dialect.reasoning import find_thinking
@@ -34,6 +36,9 @@ class Encoded:
     #: Whether the answer goes on with the prompt's text, and does not begin a message.
     continues: bool
     form: Form
+    media: Sequence[Medium] = ()
+    #: As in anybit/llm/request.hpp.
+    first_timestamp: int | None = None
 
 
 def _chat_form(tokenizer: Tokenizer, tokens: list[int], options: Options, tools: Tools) -> Form:
@@ -53,8 +58,11 @@ def _chat_form(tokenizer: Tokenizer, tokens: list[int], options: Options, tools:
 
 
 def _encode_chat(
-    tokenizer: Tokenizer, prompt: Sequence[Any], options: Options, context_length: int
+    model: LoadedModel, prompt: Sequence[Any], options: Options, context_length: int
 ) -> Encoded:
+    tokenizer = model.tokenizer_for(options.adapter)
+    gallery = Gallery(model, context_length, open_paths=options.open_paths)
+    prompt = gallery.take(with_images(prompt, options.images) if options.images else prompt)
     tools = tools_of(options.tools, options.tool_choice, bool(options.parallel_tool_calls))
     messages = [] if options.system is None else [{"role": "system", "content": options.system}]
     messages = tokenizer.preset.opened([*messages, *prompt])
@@ -73,24 +81,32 @@ def _encode_chat(
         continue_final_message=options.continue_final_message,
         parse_special=options.parse_special,
         context_length=context_length,
+        pictures=gallery.pictures,
     )
     form = _chat_form(tokenizer, tokens, options, tools)
-    return Encoded(tokens, options.continue_final_message, form)
+    return Encoded(tokens, options.continue_final_message, form, gallery.media)
 
 
-def encode(tokenizer: Tokenizer, prompt: Prompt, options: Options, context_length: int) -> Encoded:
+def encode(model: LoadedModel, prompt: Prompt, options: Options, context_length: int) -> Encoded:
+    if model.task == "transcription":
+        raise InvalidArgument(
+            "the model turns speech into text, and takes no prompt; use transcribe"
+        )
+    tokenizer = model.tokenizer_for(options.adapter)
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
         raise InvalidArgument(f"prompt is {prompt!r:.60}, but must be text or messages")
     fills = options.suffix is not None
-    if not fills and (not prompt or (isinstance(prompt, str) and prompt.isspace())):
+    if not (fills or options.images) and (
+        not prompt or (isinstance(prompt, str) and prompt.isspace())
+    ):
         raise InvalidArgument("the prompt is empty")
     ids = bool(prompt) and isinstance(prompt[0], numbers.Integral)
     shaped = options.template or options.template_args or options.continue_final_message
     plain = (ids or isinstance(prompt, str)) and options.system is None
-    plain = plain and not shaped and not options.tools
+    plain = plain and not shaped and not options.tools and not options.images
     if (options.raw or ids or fills) and not plain:
         raise InvalidArgument(
-            "a raw prompt is plain text, with no system prompt, messages, tools or template"
+            "a raw prompt is plain text, with no system prompt, messages, tools, images or template"
         )
     if options.suffix is not None:
         tokens = tokenizer.encode_infill(
@@ -102,7 +118,7 @@ def encode(tokenizer: Tokenizer, prompt: Prompt, options: Options, context_lengt
         tokens = tokenizer.encode(cast(str, prompt), context_length=context_length)
     else:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return _encode_chat(tokenizer, messages, options, context_length)
+        return _encode_chat(model, messages, options, context_length)
     return Encoded(tokens, True, Form(tokenizer))
 
 
@@ -133,13 +149,17 @@ class Request:
 
 
 def prepare(
-    model: LoadedModel, prompt: Prompt, options: Options, context_length: int, n: int = 1
+    model: LoadedModel, prompt: Prompt | Encoded, options: Options, context_length: int, n: int = 1
 ) -> list[Request]:
     """`n` requests that differ in their seeds, which count up."""
     tokenizer = model.tokenizer_for(options.adapter)
     if options.model_defaults:
         options = options.with_defaults(model._defaults(as_ollama=options.ollama_defaults))
-    encoded = encode(tokenizer, prompt, options, model.context_length)
+    encoded = (
+        prompt
+        if isinstance(prompt, Encoded)
+        else encode(model, prompt, options, model.context_length)
+    )
     tokens = encoded.tokens
     size = f"the prompt has {len(tokens)} tokens"
     if len(tokens) > model.context_length:
@@ -166,6 +186,8 @@ def prepare(
         "score_prompt": bool(options.score_prompt),
         "adapter": options.adapter,
         "cache_scope": options.cache_scope,
+        "media": encoded.media,
+        "first_timestamp": encoded.first_timestamp,
     }
     form = encoded.form
     guide = Guide(form, options, model.vocab_size, ends)

@@ -60,7 +60,29 @@ class Sampling(Limits):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
 
 
-class Call(Sampling, ForModel):
+class Streamed(ForModel):
+    """A request whose answer may be a stream."""
+
+    #: Whether each event of a stream is named after its type; and the data that ends a stream.
+    names_events: ClassVar[bool] = False
+    last_data: ClassVar[str] = ""
+    #: Whether a stream is lines of JSON, and not server-sent events.
+    streams_lines: ClassVar[bool] = False
+
+    stream: bool | None = None
+
+    def error_events(self, model: str, refusal: Refusal) -> list[Json]:
+        return [refusal.for_openai()]
+
+    def sign_of_life(self, model: str) -> Json | None:
+        """An event for a stream that has long been silent. Without one, it gets a comment."""
+        return None
+
+    def numbered(self, event: Json, number: int) -> Json:
+        return event
+
+
+class Call(Sampling, Streamed):
     """A request's body."""
 
     binding = (
@@ -72,13 +94,7 @@ class Call(Sampling, ForModel):
         f"{REFUSED_LIMITS}|system|systemprompt|instructions|prompt|inputs?|messages|tools"
         "|documents|images|chattemplate"
     )
-    #: Whether each event of a stream is named after its type; and the data that ends a stream.
-    names_events: ClassVar[bool] = False
-    last_data: ClassVar[str] = ""
-    #: Whether a stream is lines of JSON, and not server-sent events.
-    streams_lines: ClassVar[bool] = False
 
-    stream: bool | None = None
     chat_template_kwargs: Json | None = None
     #: Requests share computed prefixes only if they have the same.
     cache_salt: str | None = None
@@ -146,16 +162,6 @@ class Call(Sampling, ForModel):
     @abstractmethod
     def events(self, model: str, replies: Sequence[Reply]) -> AsyncIterator[Json]:
         """The answer as a stream."""
-
-    def error_events(self, model: str, refusal: Refusal) -> list[Json]:
-        return [refusal.for_openai()]
-
-    def sign_of_life(self, model: str) -> Json | None:
-        """An event for a stream that has long been silent. Without one, it gets a comment."""
-        return None
-
-    def numbered(self, event: Json, number: int) -> Json:
-        return event
 
 
 async def blocks(

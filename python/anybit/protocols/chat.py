@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Discriminator, Field, Tag
 from anybit._core import InvalidArgument
 from anybit.llm.generation import Piece
 from anybit.protocols.completions import Alternatives, WithChoices, finish_reason, finite, spelling
-from anybit.protocols.content import Content, Result, joined, tool_call
+from anybit.protocols.content import Result, WithPictures, content_of, followed_by, tool_call
 from anybit.protocols.exchange import Ask, Reply
 from anybit.protocols.fields import Fields, Items, Unsupported
 from anybit.protocols.tools import CustomInput, GivenTool, Toolbox, ToolChoice
@@ -34,7 +34,7 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content | None = None
+    content: WithPictures | None = None
     refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = Field(
@@ -48,7 +48,9 @@ class Message(Fields):
     def plain(self) -> Json:
         has_text = self.content is not None or self.role == "assistant"
         return self.model_dump(include={"role", "name", "reasoning_content"}) | {
-            "content": joined(self.content) + (self.refusal or "") if has_text else None,
+            "content": followed_by(content_of(self.content), self.refusal or "")
+            if has_text
+            else None,
             "tool_calls": [call.plain() for call in self.tool_calls or ()],
         }
 
@@ -60,7 +62,7 @@ class ToolMessage(Fields):
     tool_call_id: str | None = None
 
     def plain(self) -> Json:
-        return self.model_dump() | {"role": "tool", "content": joined(self.content)}
+        return self.model_dump() | {"role": "tool", "content": content_of(self.content)}
 
 
 def _is_result(message: Any) -> str:

@@ -1,11 +1,12 @@
-"""The blocks that a message is made of, in any protocol, as text.
+"""The blocks that a message is made of, in any protocol, as text and pictures.
 
-No request can name a file or a URL to open. A picture or the like in a tool's result is left out
-with a placeholder, so that an agent goes on. Elsewhere it is refused by its name.
+No request can name a file or a URL to open. What cannot be read in a tool's result is left out with
+a placeholder, so that an agent goes on. Elsewhere it is refused by its name.
 """
 
 import json
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ConfigDict
@@ -66,6 +67,18 @@ class Block(Fields):
             return None
         return [self.members.get("context"), source.get("data" if kind == "text" else "content")]
 
+    def picture(self) -> Json | None:
+        """As a part of a message, if it is a picture. What that holds is looked at later."""
+        if self.type not in ("image", "image_url", "input_image"):
+            return None
+        given = next(filter(None, map(self.members.get, ("image_url", "source", "file_id"))), None)
+        given = self.members if given is None else given
+        if isinstance(given, dict) and isinstance(given.get("data"), str):
+            given = f"data:;base64,{given['data']}"
+        if isinstance(given, dict):
+            given = given.get("url") or given.get("file_id")
+        return {"type": "image_url", "image_url": {"url": given if isinstance(given, str) else ""}}
+
     def words(self) -> str | None:
         """None if it has none that a model can read."""
         if self.type in _TEXTS or self.type == "refusal":
@@ -83,12 +96,17 @@ def must_have_words(block: Block) -> Block:
         raise ValueError(
             "a text needs its text"
             if block.type in _TEXTS
-            else f"anybit reads only text, and this is of the type {block.type:.60}"
+            else f"a block of the type {block.type:.60} cannot be read here"
         )
     return block
 
 
+def must_be_readable(block: Block) -> Block:
+    return block if block.picture() else must_have_words(block)
+
+
 Content = str | Items[Annotated[Block, AfterValidator(must_have_words)]]
+WithPictures = str | Items[Annotated[Block, AfterValidator(must_be_readable)]]
 Result = str | Items[Block]
 
 
@@ -107,6 +125,27 @@ def joined(
         return f"[{block.type:.60} left out: this model reads only text]" if text is None else text
 
     return content if isinstance(content, str) else between.join(map(words, content or ()))
+
+
+def content_of(
+    content: str | Sequence[Block] | None, before: str = "", define: Callable[[str], str] = str
+) -> str | list[Json]:
+    """Its text after the text `before`; or, if it has pictures, its parts."""
+    if isinstance(content, str) or not any(block.picture() for block in content or ()):
+        return before + joined(content, define=define)
+    parts: list[Json] = [{"type": "text", "text": before}] if before else []
+    for are_pictures, blocks in groupby(content or (), lambda block: bool(block.picture())):
+        if are_pictures:
+            parts += filter(None, (block.picture() for block in blocks))
+        else:
+            parts.append({"type": "text", "text": joined(list(blocks), define=define)})
+    return parts
+
+
+def followed_by(content: str | list[Json], text: str) -> str | list[Json]:
+    if isinstance(content, str):
+        return content + text
+    return [*content, *[{"type": "text", "text": text}] * bool(text)]
 
 
 def tool_call(call_id: str, name: str, arguments: Any) -> Json:

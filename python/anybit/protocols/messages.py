@@ -13,8 +13,10 @@ from anybit.protocols.content import (
     Block,
     Content,
     Result,
+    content_of,
+    followed_by,
     joined,
-    must_have_words,
+    must_be_readable,
     told,
     tool_call,
 )
@@ -57,7 +59,7 @@ class ToolResult(Fields):
 
     def plain(self, toolbox: Toolbox) -> Json:
         mark = "Error: " if self.is_error or self.status == "failed" else ""
-        text = mark + joined(self.content, define=toolbox.define)
+        text = content_of(self.content, mark, toolbox.define)
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
 
 
@@ -76,7 +78,7 @@ def _kind_of(block: Any) -> str:
 
 
 AnyBlock = Annotated[
-    Annotated[Block, AfterValidator(must_have_words), Tag("Text")]
+    Annotated[Block, AfterValidator(must_be_readable), Tag("Text")]
     | Annotated[Hosted, Tag("Hosted")]
     | Annotated[Thinking, Tag("Thinking")]
     | Annotated[ToolUse, Tag("ToolUse")]
@@ -104,14 +106,15 @@ class Turn(Fields):
         reminders = list(takewhile(_is_reminder, rest)) if results else []
         rest = rest[len(reminders) :]
         if reminders:
-            results[-1]["content"] += "\n\n" + joined(cast(list[Block], reminders))
+            added = "\n\n" + joined(cast(list[Block], reminders))
+            results[-1]["content"] = followed_by(results[-1]["content"], added)
         yield from results
         if rest or not results:
             thoughts = "".join(block.thinking for block in given if isinstance(block, Thinking))
             calls = [tool_call(b.id, b.name, b.input) for b in given if isinstance(b, ToolUse)]
             yield {
                 "role": "assistant" if calls else self.role,
-                "content": joined([block for block in rest if isinstance(block, Block)]),
+                "content": content_of([block for block in rest if isinstance(block, Block)]),
                 "reasoning_content": thoughts or None,
                 "tool_calls": calls,
             }

@@ -139,13 +139,25 @@ class _Generating(Call):
         return self._chunk(model)
 
 
+def _with_images(text: Any, images: Any) -> Any:
+    """Ollama's are base64, and go before the text."""
+    if not images:
+        return text
+    if not isinstance(text, str) or not isinstance(images, list):
+        raise ValueError("images must be a list, and go with a content that is text")
+    urls = (one if ":" in one[:20] else f"data:;base64,{one}" for one in map(str, images))
+    pictures = ({"type": "image_url", "image_url": {"url": url}} for url in urls)
+    return [*pictures, {"type": "text", "text": text}]
+
+
 def _as_openais(message: Any) -> Any:
     if not isinstance(message, dict):
         return message
     names = {"thinking": "reasoning_content", "tool_name": "name"}
     role = {"role": message["role"].lower()} if isinstance(message.get("role"), str) else {}
     given = {names.get(key, key): value for key, value in message.items() if value}
-    return {"content": ""} | given | role
+    content = _with_images(given.get("content", ""), given.pop("images", None))
+    return given | {"content": content} | role
 
 
 class Chat(_Generating):
@@ -170,7 +182,7 @@ class Chat(_Generating):
 
 
 # Clients hand a `context` back as it is. Ollama's has tokens, and leaves out what ends an answer.
-# This one has the conversation as JSON, three bytes to a number.
+# This one has the conversation as JSON, three bytes to a number. As in Ollama, it has no pictures.
 def _packed(messages: Sequence[Json]) -> list[int]:
     data = json.dumps(messages, ensure_ascii=False).encode(errors="surrogatepass") + b"  "
     return [int.from_bytes(data[i : i + 3], "big") for i in range(0, len(data) - 2, 3)]
@@ -190,29 +202,32 @@ class Generate(_Generating):
     system: str | None = None
     raw: bool | None = None
     context: Items[Count] | None = None
+    images: Items[str] | None = None
     template: Unsupported = None
 
     def _said(self, text: str, more: Json) -> Json:
         return {"response": text} | more
 
     def without_work(self) -> Json | None:
-        return None if self.prompt or self.suffix else self._only_loading()
+        return None if self.prompt or self.suffix or self.images else self._only_loading()
 
-    def _conversation(self) -> list[Json]:
+    def _conversation(self, images: Sequence[str] | None = None) -> list[Json]:
         earlier = _unpacked(self.context) if self.context else []
         if self.system:
             others = [one for one in earlier if one["role"] != "system"]
             earlier = [{"role": "system", "content": self.system}, *others]
-        return [*earlier, {"role": "user", "content": self.prompt}]
+        return [*earlier, {"role": "user", "content": _with_images(self.prompt, images)}]
 
     def ask(self) -> Ask:
         if self.raw and (self.system or self.context):
             raise InvalidArgument("a raw prompt takes no system and no context")
+        if self.images and (self.raw or self.suffix):
+            raise InvalidArgument("images need the chat template, so the prompt cannot be raw")
         if self.raw or self.suffix:
             options = self._options(suffix=self.suffix or None, template_args=None)
             return Ask(self.model, options, prompts=[self.prompt])
-        if self.system or self.context:
-            return Ask(self.model, self._options(), self._conversation())
+        if self.system or self.context or self.images:
+            return Ask(self.model, self._options(), self._conversation(self.images))
         options = self._options(think_first=True)
         return Ask(self.model, options, prompts=[self.prompt], as_in_python=True)
 

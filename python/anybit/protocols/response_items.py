@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Discriminator, Tag, model_validator
 
-from anybit.protocols.content import Content, Result, joined, readable, told, tool_call
+from anybit.protocols.content import (
+    Content,
+    Result,
+    WithPictures,
+    content_of,
+    joined,
+    readable,
+    told,
+    tool_call,
+)
 from anybit.protocols.fields import Fields, Items
 from anybit.protocols.tools import GivenTool, Toolbox, full_name
 from anybit.text.dialect.tools import Json
@@ -28,7 +37,7 @@ _REFUSED = ("compaction", "compaction_trigger", "configuration_update")
 
 class InputMessage(Fields):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: WithPictures
 
 
 class InputReasoning(Fields):
@@ -99,10 +108,10 @@ Item = Annotated[
 ]
 
 
-def _output_of(item: InputOther, toolbox: Toolbox) -> str:
+def _output_of(item: InputOther, toolbox: Toolbox) -> str | list[Json]:
     """The tools that it tells of stay where they are, so that the prompt's beginning does too."""
     if isinstance(item, InputResult):
-        return joined(item.output)
+        return content_of(item.output)
     if item.tools is not None:
         found = toolbox.add(item.tools, deferred=True)
         return "\n".join(["These tools can now be called:", *map(toolbox.define, found)])
@@ -123,7 +132,7 @@ def messages_of(items: Sequence[Item], toolbox: Toolbox) -> list[Json]:
 
     for item in items:
         if isinstance(item, InputMessage) and item.role != "assistant":
-            messages.append({"role": item.role, "content": joined(item.content)})
+            messages.append({"role": item.role, "content": content_of(item.content)})
         elif isinstance(item, InputMessage):
             add_own("content", joined(item.content))
         elif isinstance(item, InputReasoning):

@@ -18,9 +18,9 @@ from starlette.types import Receive, Scope, Send
 from anybit.host.scheduler import Scheduler
 from anybit.host.service import Service
 from anybit.llm.request import OverBudget
-from anybit.protocols.call import Call
+from anybit.protocols.call import Call, Streamed
 from anybit.protocols.errors import Refusal, refusal_for
-from anybit.protocols.fields import Fields
+from anybit.protocols.fields import Fields, ForModel
 from anybit.protocols.search import Search
 from anybit.server.log import Entry
 from anybit.system.terminal import tell
@@ -32,11 +32,19 @@ _EVENTS, _LINES = b"text/event-stream; charset=utf-8", b"application/x-ndjson"
 BODY, SENDER, ENTRY = "anybit.body", "anybit.sender", "anybit.entry"
 #: A stream is silent for no longer than this. Clients and proxies give up on one that is.
 SILENT_SECONDS = 5
+_MOST_ITEMS = 2**22
 F = TypeVar("F", bound=Fields)
+
+
+def check_items(text: bytes) -> None:
+    """A large body must be large for its pictures. Many small values take far more to read."""
+    if len(text) > _MOST_ITEMS and sum(map(text.count, b",[{")) > _MOST_ITEMS:
+        raise Refusal(413, f"the body is too large: the limit is {_MOST_ITEMS:,} values")
 
 
 async def read_body(kind: type[F], scope: Scope) -> F:
     def read() -> F:
+        check_items(scope[BODY])
         try:
             content = json.loads(scope[BODY])
         except ValueError as error:
@@ -124,10 +132,10 @@ async def whole_answer(
         return await asyncio.to_thread(call.whole, _name(service, call), replies)
 
 
-class _Stream:
+class Stream:
     """Server-sent events, or lines of JSON."""
 
-    def __init__(self, call: Call, send: Send) -> None:
+    def __init__(self, call: Streamed, send: Send) -> None:
         self._call = call
         self._send = send
         self._count = 0
@@ -184,20 +192,39 @@ async def _failing(refusal: Refusal) -> AsyncIterator[Json]:
     yield
 
 
-class Answer(Response):
-    def __init__(self, models: Scheduler, kind: type[Call] | type[Search]) -> None:
+class WhileListened(Response):
+    """An answer whose work ends if its client leaves."""
+
+    def __init__(self, models: Scheduler) -> None:
         super().__init__()
         self._models = models
-        self._kind = kind
 
     @contextlib.asynccontextmanager
-    async def _service(self, call: Call | Search, entry: Entry) -> AsyncIterator[Service]:
+    async def _service(self, call: ForModel, entry: Entry) -> AsyncIterator[Service]:
         async with self._models.using(call) as service:
             entry.model = None if self._models.offers.is_single else call.model
             yield service
 
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise NotImplementedError
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The body has been read, so all that can still be received is the client's leaving.
+        tasks = [asyncio.ensure_future(w) for w in (self._answer(scope, receive, send), receive())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+class Answer(WhileListened):
+    def __init__(self, models: Scheduler, kind: type[Call] | type[Search]) -> None:
+        super().__init__(models)
+        self._kind = kind
+
     async def _stream(self, call: Call, scope: Scope, send: Send) -> None:
-        entry, stream = scope[ENTRY], _Stream(call, send)
+        entry, stream = scope[ENTRY], Stream(call, send)
         keeping_alive = asyncio.ensure_future(stream.keep_alive())
         try:
             async with (
@@ -234,12 +261,3 @@ class Answer(Response):
         except Exception as error:
             response = refuse(scope, explain(error))
         return await response(scope, receive, send)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so all that can still be received is the client's leaving.
-        tasks = [asyncio.ensure_future(w) for w in (self._answer(scope, receive, send), receive())]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()

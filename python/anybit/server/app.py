@@ -1,6 +1,8 @@
 """The routes."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -22,9 +24,9 @@ from anybit.protocols.own import OwnCall
 from anybit.protocols.responses import Response as ResponseCall
 from anybit.protocols.responses import not_found
 from anybit.protocols.routes import CALLS
-from anybit.protocols.search import Search
 from anybit.protocols.tokens import Detokenize, Tokenize
 from anybit.server.answers import ENTRY, SENDER, Answer, as_json, explain, read_body, refuse
+from anybit.server.audio import AUDIO_CALLS, Transcribing
 from anybit.server.changes import Pull, add_changes
 from anybit.server.guard import OWN, Access, guard
 from anybit.server.listings import Named, add_listings
@@ -44,17 +46,18 @@ _COUNTING: dict[str, type[Call]] = {
 }
 
 
-def _add_call(app: FastAPI, models: Scheduler, path: str, kind: type[Call] | type[Search]) -> None:
+def _add_answer(app: FastAPI, path: str, name: str, make: Callable[[], Response]) -> None:
     async def answer() -> Response:
-        return Answer(models, kind)
+        return make()
 
-    app.post(path, name=kind.__name__, include_in_schema=path in CALLS)(answer)
+    app.post(path, name=name, include_in_schema=not path.startswith(OWN))(answer)
 
 
 def _describe_api(app: FastAPI) -> Json:
     """FastAPI does not know the bodies, since it would read them on the event loop."""
     bodies: dict[str, type[Fields]] = {
         **CALLS,
+        **AUDIO_CALLS,
         **_SHOWING,
         **_COUNTING,
         "/tokenize": Tokenize,
@@ -67,7 +70,8 @@ def _describe_api(app: FastAPI) -> Json:
     )
     api = app.openapi()
     for path, kind in bodies.items():
-        content = {"application/json": {"schema": references[kind, "validation"]}}
+        form = "multipart/form-data" if path in AUDIO_CALLS else "application/json"
+        content = {form: {"schema": references[kind, "validation"]}}
         (route,) = api["paths"][path].values()
         route["requestBody"] = {"required": True, "content": content}
     return api | {"components": {"schemas": found["$defs"]}}
@@ -148,7 +152,9 @@ def create_app(models: Scheduler, access: Access, log: Log | None = None) -> ASG
     for kind in (ValidationError, HTTPException, Refusal, Error, RecursionError):
         app.add_exception_handler(kind, _refuse)
     for path, call in (CALLS | {f"{OWN}generate": OwnCall}).items():
-        _add_call(app, models, path, call)
+        _add_answer(app, path, call.__name__, partial(Answer, models, call))
+    for path, form in AUDIO_CALLS.items():
+        _add_answer(app, path, form.__name__, partial(Transcribing, models, form))
     for path, shown in (_SHOWING | _COUNTING).items():
         _add_prompt(app, models, path, shown)
     for add in (add_listings, _add_tokens, _add_stored):

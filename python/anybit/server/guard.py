@@ -15,7 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from anybit.protocols.errors import Refusal
 from anybit.server.answers import BODY, SENDER, refuse
 
-LARGEST_BODY = 8 * 2**20
+#: It may hold pictures or a recording.
+LARGEST_BODY = 64 * 2**20
 #: The routes that only the owner's socket has begin so.
 OWN = "/own/"
 #: It is set in the ASGI state of a connection to that socket.

@@ -57,7 +57,12 @@ def _summary(offer: Offer) -> Json:
         "parameter_size": size[0].upper() if size else "",
         "quantization_level": offer.quantization,
     }
-    kinds = {"generation": ["completion"], "embedding": ["embedding"]}.get(report["task"], [])
+    kinds = {
+        "generation": ["completion"],
+        "embedding": ["embedding"],
+        "transcription": ["transcription"],
+    }.get(report["task"], [])
+    kinds += ["vision"] * report["takes_pictures"]
     if report["task"] == "generation" and offer.chat_template:
         kinds += ["tools", *["thinking"] * may_reason(offer.chat_template)]
     return {

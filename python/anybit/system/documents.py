@@ -3,6 +3,7 @@
 As a program it reads one from standard input, so that a damaged file cannot end a server.
 """
 
+import io
 import sys
 from pathlib import Path
 from typing import BinaryIO
@@ -32,16 +33,20 @@ def _of_pdf(data: BinaryIO, name: str) -> str:
     return "\n\n".join(pages)
 
 
-def read_document(file: Path | None) -> str:
-    """None is standard input."""
-    with decoding(file) as stream:
-        if stream.buffer.peek(4).startswith(b"PK\x03\x04"):
-            raise FormatError(f"{name_of(file)} is an archive, as .docx is; save it as text or PDF")
-        is_pdf = stream.buffer.peek(5).startswith(b"%PDF-")
-        text = _of_pdf(stream.buffer, name_of(file)) if is_pdf else read_all(stream, file)
+def text_in(stream: "io.TextIOWrapper[io.BufferedReader]", file: Path | None) -> str:
+    if stream.buffer.peek(4).startswith(b"PK\x03\x04"):
+        raise FormatError(f"{name_of(file)} is an archive, as .docx is; save it as text or PDF")
+    is_pdf = stream.buffer.peek(5).startswith(b"%PDF-")
+    text = _of_pdf(stream.buffer, name_of(file)) if is_pdf else read_all(stream, file)
     if not text or text.isspace():
         raise InvalidArgument(f"{name_of(file)} has no text")
     return text
+
+
+def read_document(file: Path | None) -> str:
+    """None is standard input."""
+    with decoding(file) as stream:
+        return text_in(stream, file)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 Progress = Callable[[int, int], None]
 
@@ -27,3 +27,10 @@ def progress_bar(label: str, *, enabled: bool, delay: float = 0) -> Iterator[Pro
             bar.update(done - bar.n)
 
         yield report
+
+
+def above_bars() -> AbstractContextManager[object]:
+    """For printing while a bar may be shown."""
+    from tqdm import tqdm
+
+    return tqdm.external_write_mode()

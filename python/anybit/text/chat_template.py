@@ -11,10 +11,13 @@ from anybit.text import gguf
 from anybit.text.sandbox import run_template
 
 #: Such as `{"role": "user", "content": "Hi"}`. The content may also be a list of parts,
-#: `[{"type": "text", "text": "Hi"}]`, and a message with `tool_calls` needs none.
+#: `[{"type": "image", "image": "cat.png"}, {"type": "text", "text": "Hi"}]`, and a message with
+#: `tool_calls` needs none.
 Message = Mapping[str, Any]
 
 ADDITIONAL = "additional_chat_templates"
+#: Where transformers 4 saved a multimodal model's.
+PROCESSORS_TEMPLATE = "chat_template.json"
 
 READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
 _END_OF_TEXT = "THE_TEXT_ENDS_HERE"
@@ -43,7 +46,8 @@ def find_templates(folder: Path) -> dict[str, str]:
     found: Any = {name: read_text(file) for name, file in files.items() if file.exists()}
     if folder.is_file():
         found = gguf.read_templates(folder)
-    found = found or read_optional_json(folder / "tokenizer_config.json").get("chat_template")
+    for name in (PROCESSORS_TEMPLATE, "tokenizer_config.json"):
+        found = found or read_optional_json(folder / name).get("chat_template")
     if isinstance(found, list):
         found = {
             str(item.get("name")): item.get("template") for item in found if type(item) is dict

@@ -84,6 +84,11 @@ class ControlTokens:
                 return text[:start] + self._mark + text[start:]
         return text
 
+    def split(self, rendered: str, token: str) -> list[str]:
+        """At each place where the template has written this token."""
+        marks = (self._mark, json.dumps(self._mark)[1:-1])
+        return re.split("".join(f"(?<!{re.escape(m)})" for m in marks) + re.escape(token), rendered)
+
     def _alias(self, text: str) -> str:
         return f"{self._mark}{self._ids[text]}{self._mark}" if text in self._ids else text
 

@@ -12,6 +12,7 @@ from anybit.text import chat_template, gguf, infill
 from anybit.text.chat_template import Message, TooLong
 from anybit.text.control_tokens import ControlTokens
 from anybit.text.definition import build, read_definition, to_json
+from anybit.text.dialect.pictures import Pictures
 from anybit.text.dialect.syntaxes import RESULT_TAGS, SYNTAXES, markers_of
 from anybit.text.dialect.template import Template
 from anybit.text.dialect.tools import Tools, tools_of, with_parsed_calls
@@ -192,10 +193,11 @@ class Tokenizer:
         continue_final_message: bool = False,
         parse_special: bool = False,
         context_length: int | None = None,
+        pictures: Pictures | None = None,
     ) -> list[int]:
         """A conversation, up to where the assistant's next turn begins.
 
-        `anybit.Options` explains the options, and `encode` the last.
+        `anybit.Options` explains the options, and `encode` the context length.
         """
         listed = [tool.plain() for tool in tools_of(tools).offered if not tool.deferred]
         given, arguments, listed = chat_template.as_plain_data(
@@ -213,10 +215,17 @@ class Tokenizer:
         if not parse_special:
             given = [self._control.marked(message, message["role"]) for message in given]
             arguments, listed = self._control.marked([arguments, listed])
-        text = chosen.render(given, listed, arguments, continuing=continue_final_message)
+        text = chosen.render(
+            given, listed, arguments, continuing=continue_final_message, pictures=pictures
+        )
+        if pictures:
+            text = pictures.write(self._control.split(text, pictures.placeholder))
         encode = partial(_encode, add_special_tokens=False, most=context_length)
-        return (
+        tokens = (
             encode(self._tokenizer, text) if parse_special else self._control.encode(text, encode)
+        )
+        return (
+            pictures.with_rows(tokens, self.token_id(pictures.placeholder)) if pictures else tokens
         )
 
     def encode_infill(
@@ -244,7 +253,9 @@ class Tokenizer:
         return {token: byte for token, byte in ids.items() if token is not None}
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
-        """The text, by default without special tokens. Stray bytes become U+FFFD."""
+        """The text, by default without special tokens. Stray bytes become U+FFFD, and the rows of
+        a picture nothing."""
+        tokens = [token for token in tokens if token >= 0]
         # The library gives up on a whole run of byte tokens if one is stray, so it gets valid runs.
         mended: list[int] = []
         for are_bytes, run in groupby(tokens, self._bytes.__contains__):

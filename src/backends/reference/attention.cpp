@@ -138,7 +138,9 @@ void attend(const ops::PagedAttention& op, In<ops::PagedAttention> in,
       dot *= op.scale_for(d);
       return op.cap == 0 ? dot : op.cap * std::tanh(dot / op.cap);
     };
-    attend_one(q, query, d, size.value_size, score, position + 1 - first, key, value, sink, out);
+    const std::int64_t last =
+        in.last_seen.defined() ? ops::index_at(in.last_seen, query / size.heads) : position;
+    attend_one(q, query, d, size.value_size, score, last + 1 - first, key, value, sink, out);
   }
 }
 
@@ -153,7 +155,7 @@ void run(const ops::PagedAttention& op, In<ops::PagedAttention> in, const Tensor
     };
     return run(op,
                {turned(in.q), turned(in.k), in.v, in.key_cache, in.value_cache, in.positions,
-                in.sequences, in.page_table, in.sinks, Tensor(), in.chosen},
+                in.sequences, in.page_table, in.sinks, Tensor(), in.chosen, in.last_seen},
                out);
   }
   ops::PagedAttention::for_each_sequence(

@@ -63,6 +63,10 @@ void run(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out) {
   map(in.x, out, [&](double x) { return op.cap * std::tanh(x / op.cap); });
 }
 
+void run(const ops::Clamp& op, In<ops::Clamp> in, const Tensor& out) {
+  map(in.x, out, [&](double x) { return x > op.most ? op.most : x < op.least ? op.least : x; });
+}
+
 void run(const ops::ClampedSwiglu& op, In<ops::ClampedSwiglu> in, const Tensor& out) {
   const double limit = op.limit;
   const auto at_most_limit = [&](double x) { return x > limit ? limit : x; };  // NaN stays.

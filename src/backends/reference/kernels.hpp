@@ -22,6 +22,7 @@ void run(const ops::Mul& op, In<ops::Mul> in, const Tensor& out);
 void run(const ops::Sigmoid& op, In<ops::Sigmoid> in, const Tensor& out);
 void run(const ops::SignedRoot& op, In<ops::SignedRoot> in, const Tensor& out);
 void run(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out);
+void run(const ops::Clamp& op, In<ops::Clamp> in, const Tensor& out);
 void run(const ops::ClampedSwiglu& op, In<ops::ClampedSwiglu> in, const Tensor& out);
 
 void run(const ops::Softmax& op, In<ops::Softmax> in, const Tensor& out);

@@ -11,6 +11,10 @@ class GgufModel {
   /// `path` is the file, or any one of its parts.
   explicit GgufModel(const std::filesystem::path& path);
 
+  /// The tower in an `mmproj` file, for this text model. Its config is that of the whole
+  /// multimodal model, and its tensors go by `tower_name`. It is in towers.cpp.
+  GgufModel(const std::filesystem::path& path, const GgufModel& text);
+
   /// The same with only the tensors of its MTP layers, which it lacks itself.
   GgufModel mtp_layers() const;
 

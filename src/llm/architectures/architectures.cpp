@@ -5,31 +5,6 @@
 namespace anybit::llm {
 namespace {
 
-const Architecture& find_architecture(const io::Json& config) {
-  const std::vector<io::Json> classes = config["architectures"].items();
-  const io::Json type = config["model_type"] || classes.empty() ? config["model_type"] : classes[0];
-  // Training with FSDP puts that before the class's name.
-  const auto names = [](const io::Json& value, std::string_view name) {
-    return equal_ignoring_case(value.string(), name) ||
-           equal_ignoring_case(value.string(), concat("FSDP", name));
-  };
-  constexpr const char* kAdvice = "; run this model with transformers";
-  std::vector<std::string_view> of_this_type;
-  for (const Architecture& architecture : kArchitectures) {
-    if (!names(type, architecture.model_type) && !names(type, architecture.class_name)) continue;
-    // The same layers also come under other heads, or with changes under another name.
-    if (classes.empty() || names(classes[0], architecture.class_name)) return architecture;
-    of_this_type.push_back(architecture.class_name);
-  }
-  if (!of_this_type.empty()) {
-    throw Unsupported(concat(config["architectures"].describe(), ", but the supported architecture",
-                             of_this_type.size() > 1 ? "s of this type are " : " of this type is ",
-                             join(of_this_type), kAdvice));
-  }
-  throw Unsupported(concat(type.describe(), ", but the supported architectures are: ",
-                           join(supported_architectures()), kAdvice));
-}
-
 /// sentence-transformers' modules `Dense`, which take the pooled vector.
 void add_dense_modules(ModelBuilder& b) {
   const std::vector<io::Json>& modules = b.weights().checkpoint().dense_modules();
@@ -54,6 +29,31 @@ void add_dense_modules(ModelBuilder& b) {
 }
 
 }  // namespace
+
+const Architecture& find_architecture(const io::Json& config) {
+  const std::vector<io::Json> classes = config["architectures"].items();
+  const io::Json type = config["model_type"] || classes.empty() ? config["model_type"] : classes[0];
+  // Training with FSDP puts that before the class's name.
+  const auto names = [](const io::Json& value, std::string_view name) {
+    return equal_ignoring_case(value.string(), name) ||
+           equal_ignoring_case(value.string(), concat("FSDP", name));
+  };
+  constexpr const char* kAdvice = "; run this model with transformers";
+  std::vector<std::string_view> of_this_type;
+  for (const Architecture& architecture : kArchitectures) {
+    if (!names(type, architecture.model_type) && !names(type, architecture.class_name)) continue;
+    // The same layers also come under other heads, or with changes under another name.
+    if (classes.empty() || names(classes[0], architecture.class_name)) return architecture;
+    of_this_type.push_back(architecture.class_name);
+  }
+  if (!of_this_type.empty()) {
+    throw Unsupported(concat(config["architectures"].describe(), ", but the supported architecture",
+                             of_this_type.size() > 1 ? "s of this type are " : " of this type is ",
+                             join(of_this_type), kAdvice));
+  }
+  throw Unsupported(concat(type.describe(), ", but the supported architectures are: ",
+                           join(supported_architectures()), kAdvice));
+}
 
 std::vector<std::string> supported_architectures() {
   std::vector<std::string> names;

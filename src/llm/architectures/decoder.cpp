@@ -6,6 +6,7 @@ namespace anybit::llm {
 namespace {
 
 Embedding token_table(ModelBuilder& b, const char* module) {
+  if (module == nullptr) return {};
   const std::string name = b.prefix() + module;
   const char* key = "tie_word_embeddings";
   const bool tied = b.whole_config()[key].boolean(b.config()[key].boolean(false));
@@ -25,6 +26,7 @@ Decoder::Decoder(ModelBuilder& builder, RopeSettings rope_settings, const Names&
       tokens(token_table(b, names.embedding)),
       rope_(std::move(rope_settings)) {
   b.info().layers = layers;
+  if (names.embedding == nullptr) return;
   // Saved without its head, or as a part of a multimodal model by transformers 5, or by 4 and MLX.
   for (const char* other : {"", "model.language_model.", "language_model.model."})
     b.weights().allow_other_prefix(b.prefix(), other, names.embedding);
@@ -77,12 +79,12 @@ ValueId Decoder::scaled_rows(ValueId x, ValueId factors) {
 }
 
 ValueId Decoder::mlp(ValueId h, const std::string& name, std::int64_t inner, bool bias) {
-  const auto linear = [&](ValueId x, const char* module, std::int64_t outputs) {
-    return b.linear(x, {concat(name, ".", module), outputs, bias});
+  const auto project = [&](ValueId x, const char* module, std::int64_t outputs) {
+    return linear(x, {concat(name, name.ends_with('.') ? "" : ".", module), outputs, bias});
   };
-  const ValueId gate = names.gate != nullptr ? linear(h, names.gate, inner) : ValueId{};
-  const ValueId up = linear(h, names.up, inner);
-  return linear(gate ? gated(gate, up) : activated(up), names.down, width);
+  const ValueId gate = names.gate != nullptr ? project(h, names.gate, inner) : ValueId{};
+  const ValueId up = project(h, names.up, inner);
+  return project(gate ? gated(gate, up) : activated(up), names.down, width);
 }
 
 ValueId Decoder::fused_mlp(ValueId h, const std::string& both, const std::string& down,
@@ -160,7 +162,11 @@ ValueId Decoder::stack(ValueId x, const Block& mixer, const Block& feed_forward)
     x = b.linear(b.joined(token, norm(features, name + "hnorm")), {name + "eh_proj", width});
     return layer(x, layers, mixer, feed_forward);
   }
-  for (std::int64_t i = 0; i < layers; ++i) x = layer(x, i, mixer, feed_forward);
+  for (std::int64_t i = 0; i < layers; ++i) {
+    x = layer(x, i, mixer, feed_forward);
+    if (b.picture_rows() && (i + 2) * width <= b.width_of(b.picture_rows()))
+      x = sum(x, narrowed_if_last(slice(b.picture_rows(), (i + 1) * width, width), i));
+  }
   return x;
 }
 

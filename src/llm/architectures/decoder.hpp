@@ -14,11 +14,14 @@ struct Rotation {
   ValueId table;
   /// How many elements of a head it turns, from the first on.
   std::int64_t turned = 0;
+  /// Each half of a head has its pairs within itself, as in Gemma 4's tower.
+  bool by_halves = false;
 };
 
 /// What a family calls its modules and settings, where that differs from Llama. A norm that is null
 /// does not exist.
 struct Names {
+  /// Null for a tower.
   const char* embedding = "embed_tokens";
   const char* layers = "layers";
   const char* last_norm = "norm";
@@ -53,6 +56,7 @@ struct AttentionStyle {
   std::int64_t window = 0;
   std::optional<float> scale;
   bool qkv_bias = false;
+  bool keys_lack_bias = false;
   bool output_bias = false;
   /// Each head's query and key is normalized before it is rotated; and its value, with no weights.
   bool qk_norm = false;
@@ -71,7 +75,9 @@ struct AttentionStyle {
   /// [rows, 1], which multiplies each row's queries.
   ValueId query_factors = {};
   /// As in `PagedAttention`.
-  ValueId chosen = {};
+  ValueId chosen = {}, last_seen = {};
+  /// It does not see the recording that its sequence begins with.
+  bool follows_recording = false;
 };
 
 struct ExpertStyle {
@@ -113,6 +119,11 @@ class Decoder {
   float eps_after = eps;
   /// What a block's result is multiplied by before it is added.
   double residual_factor = 1;
+  /// Its norms are layer norms.
+  bool centres = false;
+  /// Those of attention and of `mlp`.
+  std::function<ValueId(ValueId, const LinearLayer&)> linear =
+      [this](ValueId x, const LinearLayer& layer) { return b.linear(x, layer); };
 
   /// What the names of a layer's modules begin with.
   std::string name_of(std::int64_t layer) const;
@@ -127,11 +138,16 @@ class Decoder {
   /// others.
   Rotation rotation(const RopeSettings& settings, std::int64_t head_size,
                     std::int64_t for_size = 0);
+  /// A table for a rope in which each pair turns by one of several positions.
+  ValueId table_by_axes(std::span<const ValueId> positions, const std::vector<float>& frequencies,
+                        FunctionRef<std::size_t(std::int64_t pair)> axis_of);
   ValueId rotated(ValueId x, Rotation rotation, std::int64_t head_size);
   /// The config's heads and its rope.
   AttentionStyle usual_attention();
 
-  ValueId norm(ValueId x, const std::string& name) { return b.rms_norm(x, name, eps, norm_offset); }
+  ValueId norm(ValueId x, const std::string& name) {
+    return centres ? b.layer_norm(x, name, eps) : b.rms_norm(x, name, eps, norm_offset);
+  }
   /// Each `size` columns, such as a head, by themselves.
   ValueId norm_in_pieces(ValueId x, std::int64_t size, const std::string& name);
   ValueId sum(ValueId x, ValueId y) { return b.add(ops::Add{}, {x, y}); }

@@ -268,8 +268,6 @@ void build_gemma4_unified(ModelBuilder& b) {
   build_any_gemma4(b, R"("max_position_embeddings": 262144, "sliding_window": 1024)");
 }
 
-void build_gemma4_assistant(ModelBuilder& b) { build_gemma4_unified(b); }
-
 /// Its layers are Gemma 2's. Those that see all have no rope, and attention has gates.
 void build_muse_glimmer(ModelBuilder& b) {
   Config& config = b.config();

@@ -168,7 +168,7 @@ void build_head(ModelBuilder& b) {
   } else if (is_assistant(checkpoint.config())) {
     b.info().draft_head = "assistant";
     if (checkpoint.gguf() == nullptr) b.take_config("text_config");
-    build_gemma4_assistant(b);
+    build_gemma4_unified(b);
   } else if (has_mtp_layer(checkpoint)) {
     b.info().draft_head = "mtp";
     build_architecture(b);

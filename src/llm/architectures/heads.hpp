@@ -20,7 +20,6 @@ bool has_mtp_layer(const io::Checkpoint& checkpoint);
 /// The head that the builder's checkpoint is or has, for the model `b.target`, which has been
 /// built.
 void build_head(ModelBuilder& b);
-void build_gemma4_assistant(ModelBuilder& b);
 
 /// Says that the features are these values of the model, side by side. Gives their width.
 std::int64_t read_from_target(ModelBuilder& b, std::vector<ValueId> values);

@@ -18,6 +18,13 @@ void build_llama(ModelBuilder& b) {
   });
 }
 
+/// And SmolVLM. A head that is stored is never tied.
+void build_idefics3(ModelBuilder& b) {
+  if (const io::Json type = b.config()["model_type"]) type.refuse_unless_one_of({"llama"});
+  b.set_prefix("model.text_model.");
+  build_llama(b);
+}
+
 /// Every few layers, one has no rope.
 void build_smollm3(ModelBuilder& b) {
   Config& config = b.config();

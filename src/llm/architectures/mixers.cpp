@@ -12,10 +12,36 @@ Rotation Decoder::rotation(const RopeSettings& settings, std::int64_t head_size,
   const std::int64_t turned = 2 * std::ssize(frequencies);
   frequencies.resize(static_cast<std::size_t>((for_size != 0 ? for_size : head_size) / 2), 0);
   gains.resize(frequencies.size(), 1);
-  const ValueId table =
-      b.add(ops::RopeTable{}, {b.input(Input::positions), b.constant(Tensor::from(frequencies))});
+  std::vector positions{b.input(Input::positions)};
+  const std::vector<std::int64_t>& sections = b.info().tower.rope_sections;
+  if (!sections.empty())
+    positions.insert(positions.end(),
+                     {b.input(Input::vertical_positions), b.input(Input::horizontal_positions)});
+  // The pairs take turns among the coordinates, until the last two have had their shares.
+  const ValueId table = table_by_axes(positions, frequencies, [&](std::int64_t pair) {
+    const auto axis = static_cast<std::size_t>(pair % 3);
+    return pair < 3 * sections[axis] ? axis : 0;
+  });
   if (gain == 1) return {table, turned};
   return {b.add(ops::ScaleColumns{}, {table, b.constant(Tensor::from(gains))}), turned};
+}
+
+ValueId Decoder::table_by_axes(std::span<const ValueId> positions,
+                               const std::vector<float>& frequencies,
+                               FunctionRef<std::size_t(std::int64_t)> axis_of) {
+  const ValueId all = b.constant(Tensor::from(frequencies));
+  ValueId table = b.add(ops::RopeTable{}, {positions[0], all});
+  const std::size_t first = b.graph().nodes().size();
+  for (std::size_t axis = 0; positions.size() > 1 && axis < positions.size(); ++axis) {
+    std::vector<float> mask;
+    for (std::int64_t pair = 0; pair < std::ssize(frequencies); ++pair)
+      mask.push_back(axis_of(pair) == axis ? 1 : 0);
+    const ValueId whole = axis == 0 ? table : b.add(ops::RopeTable{}, {positions[axis], all});
+    const ValueId own = b.add(ops::ScaleColumns{}, {whole, b.constant(Tensor::from(mask))});
+    table = axis == 0 ? own : sum(table, own);
+  }
+  b.mark_as_exact(first);
+  return table;
 }
 
 AttentionStyle Decoder::usual_attention() {
@@ -36,6 +62,12 @@ ValueId Decoder::rotated(ValueId x, Rotation rotation, std::int64_t head_size) {
                                       ? half * turned / 2 + pair
                                       : turned + half * (size - turned) / 2 + pair - turned / 2;
       return column - column % size + within;
+    });
+  }
+  if (rotation.by_halves) {  // The middle quarters change places.
+    x = b.gathered(x, b.width_of(x), [&](std::int64_t column) {
+      const std::int64_t quarter = column % size / (size / 4);
+      return column + (quarter == 1 ? size / 4 : quarter == 2 ? -size / 4 : 0);
     });
   }
   return b.add(ops::Rope{}, {x, rotation.table});
@@ -63,11 +95,12 @@ ValueId Decoder::attention(ValueId h, std::int64_t layer, const AttentionStyle& 
   const std::int64_t q_width = heads * style.head_size;
   const std::int64_t kv_width = style.kv_heads * style.head_size;
   const ValueId qkv = names.qkv != nullptr
-                          ? b.linear(h, {name + names.qkv, q_width + 2 * kv_width, style.qkv_bias})
+                          ? linear(h, {name + names.qkv, q_width + 2 * kv_width, style.qkv_bias})
                           : ValueId{};
   const auto project = [&](const char* part, std::int64_t first, std::int64_t count) {
     return qkv ? slice(qkv, first, count)
-               : b.linear(h, {concat(name, part, "_proj"), count, style.qkv_bias});
+               : linear(h, {concat(name, part, "_proj"), count,
+                            style.qkv_bias && !(style.keys_lack_bias && *part == 'k')});
   };
   const auto normalized = [&](ValueId x, std::string_view module) {
     return style.qk_norm
@@ -91,12 +124,19 @@ ValueId Decoder::attention(ValueId h, std::int64_t layer, const AttentionStyle& 
     if (style.v_norm) kv.v = norm_in_pieces(kv.v, style.head_size, "");
     kv.k = rotated(normalized(k, names.k_norm), style.rotation, style.head_size);
     if (!b.info().is_encoder) kv = b.cached(kv.k, kv.v, style.head_size, style.window);
+    if (style.follows_recording)
+      std::tie(kv.table, kv.places) = std::pair(Input::text_table, Input::positions);
   }
+  const TowerInfo::Sight sight =
+      b.info().is_encoder ? TowerInfo::Sight::causal : b.info().tower.sight;
+  const bool sees_ahead =
+      sight == TowerInfo::Sight::all || (sight == TowerInfo::Sight::windows && style.window != 0);
+  const ValueId last_seen = sees_ahead ? b.input(Input::last_seen) : style.last_seen;
   const ValueId sinks = style.sinks ? b.weights().vector(name + "sinks", heads) : ValueId{};
   ValueId seen = b.info().is_encoder
                      ? attend_both_ways(q, kv.k, kv.v, style)
                      : b.attention({.scale = style.scale, .window = style.window, .cap = style.cap},
-                                   q, kv, sinks, style.chosen);
+                                   q, kv, sinks, style.chosen, last_seen);
 
   ValueId gates = style.output_gate ? of_each_head(style.head_size) : ValueId{};
   if (style.gate != nullptr)
@@ -106,7 +146,7 @@ ValueId Decoder::attention(ValueId h, std::int64_t layer, const AttentionStyle& 
     gates =
         b.gathered(gates, q_width, [&](std::int64_t column) { return column / style.head_size; });
   if (gates) seen = product(seen, gates);
-  return b.linear(narrowed_if_last(seen, layer), {name + names.output, width, style.output_bias});
+  return linear(narrowed_if_last(seen, layer), {name + names.output, width, style.output_bias});
 }
 
 ValueId Decoder::convolution(ValueId x, const std::string& name, std::int64_t taps, bool bias,

@@ -120,7 +120,7 @@ void build_hybrid(ModelBuilder& b, Kind kind, std::string_view defaults) {
   config.set_defaults(concat(R"({"max_position_embeddings": 32768, "head_dim": 256,
       "partial_rotary_factor": 0.25, )",
                              defaults, "}"));
-  RopeSettings rope(config);  // Its `mrope_section` is for images: a text has one position.
+  RopeSettings rope(config);
   rope.may_be_partial = true;
   Decoder d(b, rope);
   const AttentionStyle style = gated_attention(d);

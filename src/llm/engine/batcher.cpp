@@ -6,6 +6,9 @@
 namespace anybit::llm {
 namespace {
 
+/// A step gives the tower at least so many seconds.
+constexpr double kTowerTurn = 0.01;
+
 std::exception_ptr no_room() {
   return std::make_exception_ptr(
       OutOfMemory("out of memory: the memory limit leaves no room for this request's tokens"));
@@ -19,7 +22,8 @@ Batcher::Batcher(const Model& model, BatchRunner& runner, EngineOptions options,
       pool_(runner.pool()),
       options_(std::move(options)),
       logits_(model, static_cast<std::int64_t>(logit_rows)),
-      speculator_(options_, model, pool_) {}
+      speculator_(options_, model, pool_),
+      encoder_(pool_.info.tower, options_.cache) {}
 
 EngineStats Batcher::stats() const {
   EngineStats stats{running_.size(), waiting_.size(), 0, 0, options_.memory, steps_, preempted_};
@@ -36,11 +40,52 @@ std::vector<Update> Batcher::step(Jobs arrived, std::span<const RequestId> cance
   updates_ = resume_filtered();
   make_room_to_generate();
   admit();
-  const std::vector<Part> parts = choose_parts();
-  if (!parts.empty()) run(parts);
-  if (parts.empty() && updates_.empty() && !running_.empty())  // All wait for their filters.
+  find_media();
+  bool has_run = false;
+  double seconds = 0;
+  encoder_.interrupt([&] {
+    const Stopwatch watch;
+    const std::vector<Part> parts = choose_parts();
+    has_run = !parts.empty();
+    if (has_run) run(parts);
+    seconds = watch.seconds();
+  });
+  if (encoder_.owner()) {
+    wait_for_tower(std::max(seconds, kTowerTurn));
+  } else if (!has_run && updates_.empty() && !running_.empty()) {  // All wait for their filters.
     std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
   return std::exchange(updates_, {});
+}
+
+void Batcher::find_media() {
+  if (encoder_.owner() && !running_.contains(*encoder_.owner())) encoder_.cancel();
+  Jobs::value_type* next = nullptr;
+  for (auto& entry : running_) {
+    auto& [id, job] = entry;
+    const std::size_t start = job.state->computed();
+    PromptMedia::Item* missing = job.sequence.media().next_missing(start);
+    // Only the rows that are about to be read take up memory.
+    const bool is_due =
+        missing != nullptr &&
+        missing->places.front() <= start + static_cast<std::size_t>(pool_.info.batch_tokens);
+    if (!is_due || id == encoder_.owner() || encoder_.look_up(*missing, job.state->key())) continue;
+    if (next == nullptr || (next->first <= last_encoded_ && id > last_encoded_)) next = &entry;
+  }
+  if (next == nullptr || encoder_.owner()) return;
+  auto& [id, job] = *next;
+  last_encoded_ = id;
+  encoder_.start(id, *job.sequence.media().next_missing(job.state->computed()), job.state->key());
+}
+
+void Batcher::wait_for_tower(double seconds) {
+  const RequestId id = encoder_.owner().value_or(0);
+  if (!running_.contains(id)) return encoder_.cancel();
+  try {
+    encoder_.wait(seconds);
+  } catch (...) {  // Reading a medium may throw anything.
+    fail(id);
+  }
 }
 
 void Batcher::fail(RequestId id) {
@@ -130,7 +175,8 @@ void Batcher::admit() {
 /// Whether a running job is about to compute a page that this one could then share. If so, that job
 /// is told to keep a checkpoint where the two part.
 bool Batcher::follows_another(const Job& job) {
-  const TokenSpan own = job.sequence.tokens().first(job.sequence.first_wanted());
+  const TokenSpan own =
+      job.sequence.tokens().first(job.sequence.media().sure_of(job.sequence.first_wanted()));
   for (auto& [id, other] : running_) {
     if (!other.reads_prompt() || other.state->key().digest != job.state->key().digest) continue;
     const TokenSpan theirs = other.sequence.tokens().first(other.sequence.length());
@@ -152,7 +198,9 @@ bool Batcher::place(Job& job) {
       running_.size() * (pool_.pages.slot_bytes() + pool_.windows.slot_bytes()) +
       (running_.empty() ? 0 : state.bytes_beside_pages(length));
   const auto place_from = [&](PrefixCache* cache) {
-    state.restore(job.sequence.tokens().first(job.sequence.first_wanted()), cache);
+    const PromptMedia& media = job.sequence.media();
+    state.restore(job.sequence.tokens().first(media.sure_of(job.sequence.first_wanted())), cache);
+    state.rewind(media.sure_of(state.tokens().size()));
     state.expect_prompt(length);
     state.rewind(state.computed());
     return reserve(job, length, headroom);
@@ -169,7 +217,8 @@ std::vector<Batcher::Part> Batcher::choose_parts() {
   std::vector<Jobs::value_type*> reading;
   for (auto& entry : running_) {
     Job& job = entry.second;
-    if (job.sequence.awaits_filter()) continue;
+    const std::size_t start = job.state->computed();
+    if (job.sequence.awaits_filter() || job.sequence.media().lacks_row_at(start)) continue;
     if (job.reads_prompt()) {
       reading.push_back(&entry);
     } else {
@@ -183,16 +232,27 @@ std::vector<Batcher::Part> Batcher::choose_parts() {
   const auto add = [&](RequestId id, const Job& job) {
     const std::size_t start = job.state->computed();
     const std::size_t first_wanted = job.sequence.first_wanted();
-    const std::size_t end =
-        std::min({job.sequence.tokens().size(), start + rows, first_wanted + logit_rows});
+    const std::size_t end = job.sequence.media().end_of_pass(
+        start, std::min({job.sequence.tokens().size(), start + rows, first_wanted + logit_rows}));
     if (end == start) return;
     parts.push_back(
         {id,
          {job.state.get(), job.sequence.tokens().subspan(start, end - start),
           end - std::min(end, first_wanted), end - std::min(end, job.sequence.length())}});
+    parts.back().piece.media = &job.sequence.media();
     rows -= end - start;
     logit_rows -= parts.back().piece.wanted;
   };
+
+  // A picture whose rows see each other may fill a batch, and so gets a pass of its own.
+  for (const auto* entry : reading) {
+    const Job& job = entry->second;
+    const std::size_t together = job.sequence.media().rows_together(job.state->computed());
+    if (together == 0) continue;
+    rows = together;
+    add(entry->first, job);
+    return parts;
+  }
 
   // Beside a prompt, no row is free for a draft token.
   if (reading.empty() || !options_.speculation.back_off) speculator_.draft(generating);

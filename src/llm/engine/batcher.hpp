@@ -6,11 +6,13 @@
 //
 // A job that was preempted reads its own text again, as a prompt. That gives the same bits.
 // A job whose token filter is still at work keeps its logits, and sits out steps until it is done.
+// One that has come to a picture sits out steps until the tower has encoded that.
 #pragma once
 
 #include <map>
 
 #include "llm/batch.hpp"
+#include "llm/engine/media_encoder.hpp"
 #include "llm/engine/speculator.hpp"
 
 namespace anybit::llm {
@@ -54,6 +56,9 @@ class Batcher {
   bool follows_another(const Job& job);
   bool place(Job& job);
   static void release(Job& job);
+  /// Gives the running jobs their media's next rows, or lets the tower begin on some.
+  void find_media();
+  void wait_for_tower(double seconds);
   std::vector<Part> choose_parts();
   void run(std::span<const Part> parts);
   /// `features` are undefined, or have a row for each of the job's tokens in the step.
@@ -70,6 +75,9 @@ class Batcher {
   Speculator speculator_;
   Jobs waiting_;
   Jobs running_;
+  MediaEncoder encoder_;
+  /// The jobs take turns at the tower.
+  RequestId last_encoded_ = 0;
   std::vector<Update> updates_;
   std::uint64_t steps_ = 0;
   std::uint64_t preempted_ = 0;

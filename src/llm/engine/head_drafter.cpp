@@ -126,9 +126,10 @@ class HeadDrafter final : public LogitDrafter {
     const TokenSpan tokens = text.sequence.tokens();
     const std::size_t first = text.first + text.state.computed();
     const std::size_t count = features.size() / width_;
-    // The last token of a text that has ended stands for its end token too.
+    // The last token of a text that has ended stands for its end token too. It takes token 0 for
+    // the rows of a picture, whose features tell it enough.
     for (std::size_t i = first; i < first + count; ++i)
-      following.push_back(tokens[std::min(i + 1, tokens.size() - 1)]);
+      following.push_back(std::max(tokens[std::min(i + 1, tokens.size() - 1)], 0));
     return {.state = &text.state,
             .tokens = tokens.subspan(first, count),
             .wanted = wanted,

@@ -24,7 +24,7 @@ class ModelDrafter final : public LogitDrafter {
   bool prepare(const Stream& stream) override {
     const TokenSpan text = stream.sequence->tokens();
     if (std::cmp_greater(text.size() + stream.room, pool_.info.context_length) ||
-        std::ranges::max(text) >= pool_.info.vocab_size)
+        std::ranges::max(text) >= pool_.info.vocab_size || std::ranges::any_of(text, is_media))
       return false;
     SequenceState& state = states_.try_emplace(stream.id, pool_, *stream.state).first->second;
     state.restore(text.first(text.size() - 1), nullptr);

@@ -91,8 +91,11 @@ class NGramDrafter final : public Drafter {
   void propose(std::span<Stream> streams) override {
     for (Stream& stream : streams) {
       const NGrams& own = texts_.at(stream.id);
-      for (std::size_t i = 0; stream.wants(own.chance(i)); ++i)
-        stream.offer(stream.sequence->tokens()[own.source() + i], own.chance(i));
+      for (std::size_t i = 0; stream.wants(own.chance(i)); ++i) {
+        const std::int32_t token = stream.sequence->tokens()[own.source() + i];
+        if (is_media(token)) break;
+        stream.offer(token, own.chance(i));
+      }
     }
   }
 

@@ -28,7 +28,8 @@ std::string_view to_string(StopReason reason) {
 }
 
 Sequence::Sequence(Request request, const ModelInfo& info, std::int64_t context)
-    : tokens_(std::move(request.prompt)),
+    : media_(request, info),
+      tokens_(std::move(request.prompt)),
       prompt_length_(tokens_.size()),
       length_(prompt_length_),
       scored_(request.score_prompt ? 0 : prompt_length_),
@@ -50,7 +51,14 @@ Sequence::Sequence(Request request, const ModelInfo& info, std::int64_t context)
         concat("logprobs is ", count, ", but must be from 0 to ", Request::kMostAlternatives));
   }
   check_logit_bias(request.sampling, info.vocab_size);
-  check_tokens(info, tokens_, 0, context);
+  check_tokens(info, tokens_, 0, context, /*has_media=*/!request.media.empty());
+  if (const auto first = request.first_timestamp) {
+    if (end_tokens_.empty() || end_tokens_[0] < 0 || *first <= end_tokens_[0] ||
+        *first >= vocab_size_)
+      throw InvalidArgument(
+          concat("first_timestamp is ", *first, ", but must be a token after the end token"));
+    timestamps_ = {end_tokens_[0], *first, info.suppressed_tokens};
+  }
   stats_.prompt_tokens = std::ssize(tokens_);
 }
 
@@ -96,10 +104,10 @@ bool Sequence::pick(const std::optional<Shortlist>& shortlist,
     return false;
   };
   if (max_tokens_ == 0) return stop(StopReason::max_tokens);
-  if (filter_) {
+  if (filter_ || timestamps_)
     allowed_.assign(static_cast<std::size_t>(ceil_div(vocab_size_, 32)), ~0U);
-    filter_(answer(), allowed_);
-  }
+  if (filter_) filter_(answer(), allowed_);
+  if (timestamps_) timestamps_->apply(logits(), answer(), allowed_);
   const SamplingContext context{tokens().first(prompt_length_), answer(), allowed_};
   const std::span<const float> all = shortlist && !logprobs_ ? std::span<const float>() : logits();
   std::int32_t token = shortlist && all.empty() ? sampler_.sample(*shortlist, logits, context)

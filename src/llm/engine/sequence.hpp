@@ -10,6 +10,8 @@
 
 #include "anybit/llm/request.hpp"
 #include "llm/engine/logit_rows.hpp"
+#include "llm/media/prompt_media.hpp"
+#include "llm/media/timestamps.hpp"
 
 namespace anybit::llm {
 
@@ -33,6 +35,8 @@ class Sequence {
   Sequence(Request request, const ModelInfo& info, std::int64_t context);
 
   std::span<const std::int32_t> tokens() const { return tokens_; }
+  PromptMedia& media() { return media_; }
+  const PromptMedia& media() const { return media_; }
   std::size_t length() const { return length_; }
   bool has_answer() const { return length_ > prompt_length_; }
   /// The first position whose logits are still needed. All before it may come from a cache.
@@ -77,6 +81,7 @@ class Sequence {
     return tokens().subspan(prompt_length_, answer_length());
   }
 
+  PromptMedia media_;
   Tokens tokens_;
   std::size_t prompt_length_;
   std::size_t length_;
@@ -92,6 +97,7 @@ class Sequence {
   TokenFilter filter_;
   FilterPoll filter_poll_;
   EndFilter instead_of_end_;
+  std::optional<TimestampRules> timestamps_;
   std::vector<float> waiting_logits_;
   std::vector<std::uint32_t> allowed_;
   std::optional<int> logprobs_;

@@ -120,6 +120,22 @@ void add_sparse_cases(Cases& cases, Case attention) {
   cases.add(attention);
 }
 
+/// Runs of rows see the end of their run, or all see no further than some earlier place.
+Case with_last_seen(Case test, bool is_ahead) {
+  using Op = ops::PagedAttention;
+  std::vector<Tensor>& in = test.inputs;
+  in.resize(Op::inputs.size());
+  std::vector<std::int32_t> last;
+  Op::for_each_sequence(ops::named_inputs<Op>(in), [&](const Op::Rows& rows) {
+    for (std::int64_t i = 0; i < rows.count; ++i) {
+      const std::int64_t ahead = rows.start + std::min(i / 29 * 29 + 28, rows.count - 1);
+      last.push_back(static_cast<std::int32_t>(is_ahead ? ahead : rows.start / 2));
+    }
+  });
+  in[Op::at.last_seen] = Tensor::from(last);
+  return test;
+}
+
 void add_rope_cases(Cases& cases) {
   for (const std::int64_t tokens : {0, 1, 5, 130}) {
     for (const std::int64_t half : {1, 5, 32}) {
@@ -200,6 +216,10 @@ void add_attention_cases(Cases& cases) {
     Case capped = paged_case(cases, DType::f32, cache_dtype, {250, 13, 3, 1, 32, 100});
     std::get<ops::PagedAttention>(capped.op).cap = 0.7F;
     cases.add(capped);
+    cases.add(
+        with_last_seen(paged_case(cases, DType::f32, cache_dtype, {240, 70, 2, 1, 32, 20}), true));
+    cases.add(
+        with_last_seen(paged_case(cases, DType::f32, cache_dtype, {600, 3, 2, 2, 16, 0}), false));
     for (const AttentionShape& shape :
          {AttentionShape{0, 37, 2, 1, 8, 0}, {700, 2, 8, 2, 16, 0}, {250, 131, 3, 1, 5, 0}})
       add_sparse_cases(cases, paged_case(cases, DType::f32, cache_dtype, shape));
@@ -227,6 +247,15 @@ void add_fused_attention_cases(Cases& cases) {
       std::get<Op>(test.op).precision = Precision::fast;
       test.slack = [](std::size_t index, std::int64_t, double) { return index == 0 ? 0x1p-9 : 0; };
       cases.add(test);
+
+      if (shape.tokens % 2 == 1) {  // The NaN would reach most of these rows.
+        Case sighted =
+            with_last_seen(paged_case(cases, DType::f32, cache_dtype, shape), shape.start < 200);
+        sighted.op = test.op;
+        std::get<Op>(sighted.op).scale.reset();
+        sighted.slack = test.slack;
+        cases.add(sighted);
+      }
 
       // With these for cosines and sines, every backend stores the same keys.
       if (cases.coin()) turned = test;

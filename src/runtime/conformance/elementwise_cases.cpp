@@ -59,6 +59,7 @@ void add_elementwise_cases(Cases& cases) {
       cases.add({ops::Gelu{.tanh_approximation = true}, {x}, follows_x});
       cases.add({ops::Sigmoid{}, {x}, within(8 * kEpsilon, 1e-35)});
       cases.add({ops::SignedRoot{}, {x}, within(8 * kEpsilon, 1e-18)});
+      cases.add({ops::Clamp{.least = -1.5F, .most = 2}, {x}});
       cases.add({ops::SoftCap{.cap = 3}, {x}, within(0, 3 * 4 * kEpsilon)});
       // The sigmoid's argument is rounded, and far out its relative error is that one's absolute.
       cases.add({ops::ClampedSwiglu{.limit = 4},

@@ -30,7 +30,8 @@ Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress, 
   if (overflow == Overflow::to_host)
     overflow_bytes_ = fit_to_devices(graph_, registry, nodes, state_bytes);
   for (const PlacedNode& placed : nodes) {
-    if (!placed.folded) arithmetic_ += concat("\n", placed.backend->arithmetic());
+    if (!placed.folded && !placed.node.is_exact)
+      arithmetic_ += concat("\n", placed.backend->arithmetic());
   }
   nodes = fuse_nodes(graph_, std::move(nodes));
 

@@ -8,9 +8,14 @@ from itertools import takewhile
 from typing import Any
 
 import anybit
-from anybit.cli import documents
 from anybit.cli.answerer import Answerer, AnyGeneration
 from anybit.cli.answers import show_answer
+from anybit.cli.attachments import (
+    Attachment,
+    add_attachment_arguments,
+    content_of,
+    read_attachments,
+)
 from anybit.cli.cache_options import add_cache_arguments
 from anybit.cli.conversation import read_messages, unanswered_calls, without_oldest, write_messages
 from anybit.cli.generation_options import add_generation_arguments
@@ -23,7 +28,7 @@ from anybit.text.chat_template import TooLong
 
 _HINT = "/reset starts a new conversation; /help lists the commands; /quit or Ctrl-D leaves."
 _HELP = """\
-/file PATH   put this file's text before the next message
+/file PATH   put this text, picture or sound before the next message
 /save PATH   write the conversation to a file
 /load PATH   go on with the conversation in a file
 /reset       start a new conversation
@@ -34,9 +39,7 @@ _WITH_FILE = ("/file", "/save", "/load")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    documents.add_file_argument(
-        parser, "put this text or PDF file before a conversation's first message"
-    )
+    add_attachment_arguments(parser, "a conversation's first message")
     add_generation_arguments(parser, once=False)
     add_cache_arguments(parser)
 
@@ -50,14 +53,21 @@ def _turn_to_terminal() -> None:
 class _Chat:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
-        self._documents = documents.read_documents(args.file)
+        self._documents = read_attachments(args.file, args)
         self._answerer = Answerer(args, converses=True)
         if not self._answerer.facts["has_chat_template"]:
             raise anybit.InvalidArgument(
                 "the model has no chat template; use `anybit run` for plain text"
             )
+        self._checked(self._documents)
         self.editor: LineEditor | None = None
         self._reset()
+
+    def _checked(self, attachments: list[Attachment]) -> list[Attachment]:
+        """Or a picture would stay attached, and fail each message."""
+        if self._answerer.facts["takes_pictures"] or all(isinstance(a, str) for a in attachments):
+            return attachments
+        raise anybit.Unsupported("the model takes no pictures")
 
     def _reset(self) -> None:
         system = self._args.system
@@ -66,7 +76,7 @@ class _Chat:
             self._messages.append({"role": "system", "content": system})
         self._attached = list(self._documents)
 
-    def _start(self, message: dict[str, str]) -> AnyGeneration | None:
+    def _start(self, message: dict[str, Any]) -> AnyGeneration | None:
         history, agreed = self._messages, False
         while True:
             try:
@@ -85,9 +95,9 @@ class _Chat:
 
     def answer(self, text: str | None) -> bool:
         """False if the message was not sent."""
-        message = {
+        message: dict[str, Any] = {
             "role": "user",
-            "content": documents.join([*self._attached, *filter(None, [text])]),
+            "content": content_of([*self._attached, *filter(None, [text])]),
         }
         if calls := unanswered_calls(self._messages):
             message |= {"role": "tool", "tool_call_id": calls[0].get("id", "")}
@@ -128,7 +138,7 @@ class _Chat:
         elif not path:
             raise anybit.InvalidArgument(f"{command} needs a file's name")
         elif command == "/file":
-            self._attached += documents.read_documents([expand(path)])
+            self._attached += self._checked(read_attachments([expand(path)], self._args))
             note(f"{path} goes before the next message")
         elif command == "/save":
             write_messages(expand(path), self._messages)

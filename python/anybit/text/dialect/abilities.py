@@ -144,6 +144,14 @@ class Abilities:
         )
 
     @asked_once
+    def _with_picture(self) -> str:
+        parts = [{"type": "image"}, {"type": "text", "text": "Probe00"}]
+        return self.text_of([{"role": "user", "content": parts}])
+
+    def writes_for_picture(self, placeholder: str) -> bool:
+        return self._with_picture.count(placeholder) == 1 and "Probe00" in self._with_picture
+
+    @asked_once
     def has_system(self) -> bool:
         """It may move that to the last user's turn."""
         return self._has_words(conversation("system user assistant user"), in_order=False)

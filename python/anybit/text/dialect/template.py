@@ -8,6 +8,7 @@ from anybit._core import FormatError
 from anybit.text.chat_template import check_roles, render
 from anybit.text.dialect.abilities import Abilities, asked_once, conversation
 from anybit.text.dialect.fitting import Fitted, fit
+from anybit.text.dialect.pictures import Pictures
 from anybit.text.dialect.pieces import render_in_pieces
 from anybit.text.dialect.syntaxes import HERMES, Syntax
 from anybit.text.dialect.tools import Json
@@ -66,7 +67,13 @@ class Template:
         return len(texts) == 1
 
     def render(
-        self, messages: Sequence[Json], functions: Sequence[Json], given: Json, *, continuing: bool
+        self,
+        messages: Sequence[Json],
+        functions: Sequence[Json],
+        given: Json,
+        *,
+        continuing: bool,
+        pictures: Pictures | None = None,
     ) -> str:
         """`functions` are the tools to list, and `given` the caller's variables."""
         can = self._abilities or Abilities(self.source, self._named | given, self._added)
@@ -75,6 +82,8 @@ class Template:
             fitted = Fitted(list(messages), listed if functions else {})
         else:
             fitted = fit(messages, functions, can)
+        if pictures and can.writes_for_picture(pictures.placeholder):
+            fitted.messages = list(map(pictures.with_parts, fitted.messages))
         variables = can.variables | given | fitted.variables
         check_roles(self.source, fitted.messages, variables)
         count = len(fitted.messages)

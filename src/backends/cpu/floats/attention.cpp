@@ -76,6 +76,7 @@ class AttentionKernel final : public Kernel {
     Operands operands{
         op_, in.q, in.k, in.v, in.key_cache, in.value_cache, in.sinks, args.outputs[0], scratch};
     if (in.chosen.defined()) operands.chosen = &in.chosen;
+    if (in.last_seen.defined()) operands.last_seen = in.last_seen.data<std::int32_t>();
     const auto each_sequence = [&](FunctionRef<void(const Rows&)> visit) {
       Op::for_each_sequence(in, visit);
     };

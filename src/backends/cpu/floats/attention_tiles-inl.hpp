@@ -45,6 +45,7 @@ struct Operands {
   const Tensor* by_distance = nullptr;
   /// As in `PagedAttention`, or null.
   const Tensor* chosen = nullptr;
+  const std::int32_t* last_seen = nullptr;
 };
 
 /// The rows of one sequence, on a cache of T. The queries of a kv head are numbered token by token.
@@ -113,6 +114,7 @@ class Call {
   }
   std::int64_t position(std::int64_t query) const { return rows_.start + query / sharing_; }
   std::int64_t end_of_sight(std::int64_t query) const {
+    if (in_.last_seen != nullptr) return in_.last_seen[rows_.first + query / sharing_] + 1;
     if (in_.causal) return position(query) + 1;
     return in_.op.window > 0 ? std::min(position(query) + in_.op.window, size_.tokens)
                              : size_.tokens;

@@ -53,14 +53,20 @@ void soft_cap(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out) {
   map(out, [&](Floats x) HWY_ATTR { return soft_capped(x, op.cap); }, in.x);
 }
 
+/// Unlike Min and Max, this keeps a NaN on every instruction set.
+HWY_INLINE Floats clamped(Floats x, float least, float most) {
+  return hn::IfThenElse(hn::Gt(x, splat(most)), splat(most),
+                        hn::IfThenElse(hn::Lt(x, splat(least)), splat(least), x));
+}
+
+void clamp(const ops::Clamp& op, In<ops::Clamp> in, const Tensor& out) {
+  map(out, [&](Floats x) HWY_ATTR { return clamped(x, op.least, op.most); }, in.x);
+}
+
 void clamped_swiglu(const ops::ClampedSwiglu& op, In<ops::ClampedSwiglu> in, const Tensor& out) {
-  // Unlike Min, this keeps a NaN on every instruction set.
-  const auto at_most_limit = [&](Floats x) HWY_ATTR {
-    return hn::IfThenElse(hn::Gt(x, splat(op.limit)), splat(op.limit), x);
-  };
   const auto gated = [&](Floats a, Floats b) HWY_ATTR {
-    const Floats gate = at_most_limit(a);
-    const Floats up = hn::Neg(at_most_limit(hn::Neg(at_most_limit(b))));
+    const Floats gate = clamped(a, -HUGE_VALF, op.limit);
+    const Floats up = clamped(b, -op.limit, op.limit);
     return hn::Mul(hn::Mul(gate, sigmoid(hn::Mul(gate, splat(op.alpha)))), hn::Add(up, splat(1)));
   };
   map(out, gated, in.a, in.b);
@@ -157,6 +163,7 @@ void add_elementwise(KernelTable& table) {
   table.add(gelu);
   table.add(logistic);
   table.add(signed_root);
+  table.add(clamp);
   table.add(soft_cap);
   table.add(clamped_swiglu);
   table.add(add);

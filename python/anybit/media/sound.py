@@ -1,0 +1,117 @@
+"""A recording's samples at 16 kHz, a little at a time, so that a long one takes no more memory."""
+
+import contextlib
+import io
+import os
+from collections.abc import Generator, Iterator
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+
+from anybit._core import FileError, FormatError, InvalidArgument
+from anybit.system.files import expand
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Samples: TypeAlias = NDArray[np.float32]
+
+Audio: TypeAlias = "str | os.PathLike[str] | bytes | BinaryIO | NDArray[np.floating[Any]]"
+
+SAMPLE_RATE = 16000
+#: FFmpeg also knows playlists, whose entries it would open.
+_CONTAINERS = "aac,ac3,aiff,amr,asf,au,avi,caf,flac,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav,wv"
+#: As many packets may be damaged. The tags at the end of an MP3 file often count as one.
+_MOST_DAMAGED = 8
+
+
+class Recording:
+    def __init__(self, source: Audio, name: str | None = None) -> None:
+        """It opens nothing yet."""
+        is_path = isinstance(source, str | os.PathLike)
+        self._source = source
+        self._name = name or (str(source) if is_path else "the recording")
+        self._pieces = self._read()
+        self._held: list[Samples] = []
+        #: As the file states it, once it is open. It may be 0.
+        self.seconds = 0.0
+
+    def _frames(self, container: Any) -> Iterator[Any]:
+        import av
+
+        if not container.streams.audio:
+            raise FormatError(f"{self._name} has no sound")
+        self.seconds = (container.duration or 0) / av.time_base
+        damaged = 0
+        for packet in container.demux(container.streams.best("audio")):
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                if (damaged := damaged + 1) > _MOST_DAMAGED:
+                    raise
+
+    def _decode(self, file: BinaryIO) -> "Iterator[Samples]":
+        import av
+        import numpy as np
+
+        try:
+            with av.open(
+                file, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
+            ) as container:
+                # Files that were joined may change their form midway.
+                forms = groupby(
+                    self._frames(container), lambda f: (f.rate, f.layout.name, f.format.name)
+                )
+                for _, frames in forms:
+                    resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE)
+                    for given in (frames, [None]):
+                        for frame in given:
+                            for mono in resampler.resample(frame):
+                                yield mono.to_ndarray()[0] / np.float32(2**15)
+        except (av.FFmpegError, EOFError):
+            raise FormatError(
+                f"{self._name} is damaged, or is no sound file such as WAV, MP3, M4A, Ogg or WebM"
+            ) from None
+
+    def _read(self) -> "Generator[Samples]":
+        import numpy as np
+
+        source = self._source
+        if isinstance(source, np.ndarray):
+            if source.ndim != 1 or source.dtype.kind != "f" or not np.all(abs(source) < 2**7):
+                raise InvalidArgument("samples must be one dimension of floats from -1 to 1")
+            self.seconds = len(source) / SAMPLE_RATE
+            for start in range(0, len(source), SAMPLE_RATE):
+                yield source[start : start + SAMPLE_RATE].astype(np.float32)
+            return
+        with contextlib.ExitStack() as stack:
+            if isinstance(source, str | os.PathLike):
+                try:
+                    source = stack.enter_context(expand(source).open("rb"))
+                except OSError as error:
+                    raise FileError(f"cannot read {self._name}: {error.strerror}") from None
+            elif isinstance(source, bytes | bytearray | memoryview):
+                source = io.BytesIO(source)
+            elif not hasattr(source, "read"):
+                raise InvalidArgument(
+                    f"audio is {source!r:.60}, but must be a path, bytes or an array of samples"
+                )
+            yield from self._decode(source)
+
+    def peek(self, count: int) -> "Samples":
+        """The next samples, of which there are fewer only at the end."""
+        import numpy as np
+
+        missing = count - sum(map(len, self._held))
+        while missing > 0 and (piece := next(self._pieces, None)) is not None:
+            self._held.append(piece)
+            missing -= len(piece)
+        self._held = [np.concatenate([np.empty(0, np.float32), *self._held])]
+        return self._held[0][:count]
+
+    def skip(self, count: int) -> None:
+        """Some of those that `peek` has given."""
+        self._held = [self._held[0][count:]]
+
+    def close(self) -> None:
+        self._pieces.close()
