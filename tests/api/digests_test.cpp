@@ -16,7 +16,7 @@ TEST(Digests, EveryInstructionSetWithAvx2OrNeonGivesTheRecordedOnes) {
     const std::vector<DigestRow> rows = digest_results(registry);
     EXPECT_THAT(compare_with_record(rows).failures, IsEmpty()) << target;
     for (const llm::Architecture& architecture : llm::kArchitectures) {
-      EXPECT_TRUE(architecture.multimodal ||
+      EXPECT_TRUE(architecture.multimodal || architecture.build_tower != nullptr ||
                   std::ranges::count(rows, architecture.model_type, &DigestRow::name) == 1)
           << architecture.model_type << " has no seeded model";
     }

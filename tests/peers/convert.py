@@ -11,6 +11,11 @@ import conversion  # noqa: E402
 
 
 def set_vocab(self):
+    if (self.dir_model / "processor_config.json").exists():  # Pictures need their special tokens.
+        self.get_vocab_base_pre = lambda _: "gpt-2"
+        self._set_vocab_gpt2()
+        self.gguf_writer.add_token_merges(["1 0"])
+        return
     self.gguf_writer.add_tokenizer_model("gpt2")
     self.gguf_writer.add_tokenizer_pre("gpt-2")
     self.gguf_writer.add_token_merges(["1 0"])

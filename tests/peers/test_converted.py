@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 
 import anybit
@@ -25,6 +26,7 @@ from oracle import load_oracle, oracle_logits, relative_error
 from seeded import LLAMA, TOKENS, save_seeded
 from test_families import in_pieces
 from test_search import EMBEDDING_GEMMA, GEMMAS_DENSE, MODERN_BERT, NOMIC_BERT, save_embedder
+from towers import TOWERS, TWO, logits_after, oracle_logits_after, save_tower
 
 pytestmark = pytest.mark.filterwarnings("error:.*has no place")
 #: The converter takes Nemotron's heads to be of 64.
@@ -128,3 +130,27 @@ def test_eagle3(tmp_path):
     heads.check_head(
         anybit.load(base, draft_head=file, quant="none", precision="exact"), head.oracle(base)
     )
+
+
+@pytest.mark.parametrize("name", sorted(TOWERS.keys() - {"idefics3"}))
+def test_towers_from_mmproj_files(tmp_path, name):
+    base = tmp_path / "base"
+    # Such a file has none of these sizes, which are then the published ones.
+    text = {"max_position_embeddings": 4096} | (
+        {"sliding_window": 300} if "unified" in name else {}
+    )
+    oracle = save_tower(base, name, text)
+    if "gemma4" in name:
+        oracle[1].image_processor.max_soft_tokens = 280
+    if "qwen" in name:
+        oracle[1].image_processor.size.shortest_edge = 2**16
+        oracle[1].image_processor.size.longest_edge = 2**24
+    if name == "gemma3":
+        tensors = load_file(file := base / "model.safetensors")
+        save_file({k.replace("tower.", "tower.vision_model."): v for k, v in tensors.items()}, file)
+    convert_to(tmp_path / "mmproj-model.gguf", base, "--mmproj")
+    model = convert(base, *["--no-mtp"] * (name == "qwen3.5"))
+    length, wanted = oracle_logits_after(*oracle, TWO)
+    own_length, got = logits_after(model, TWO)
+    assert own_length == length
+    assert relative_error(got, wanted) < 1e-4

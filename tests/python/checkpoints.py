@@ -19,6 +19,8 @@ from bench.shapes import Shape, tensor_shapes, write_checkpoint
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+WHISPER = "openai/whisper-tiny"
 GPT2 = "openai-community/gpt2"
 ROOT = Path(__file__).parents[2]
 PROSE = ROOT / "examples/prose.txt"

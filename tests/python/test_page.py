@@ -10,12 +10,15 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import anybit
+from anybit.hub import resolve
 from anybit.llm.options import OLLAMA_DEFAULTS
-from checkpoints import edit_json
+from checkpoints import WHISPER, edit_json
 from command import anybit_command
+from recordings import speak
 from scripted import in_pieces, write_scripted
 from serving import serve
 from shelves import saying, write_pdf
+from towers import noise, save_tower
 
 MARKDOWN = """<think>hm *so*</think>## Fish
 - **one** and `two`
@@ -41,10 +44,18 @@ HOSTILE = """<img src=x onerror="document.title='run'"> <script>document.title='
 
 
 @pytest.fixture(scope="module")
-def browser():
+def microphone(tmp_path_factory):
+    speak(path := tmp_path_factory.mktemp("microphone") / "speech.wav")
+    return path
+
+
+@pytest.fixture(scope="module")
+def browser(microphone):
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        fake = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+        sound = f"--use-file-for-fake-audio-capture={microphone}"
+        yield playwright.chromium.launch(executable_path=program, args=[*fake, sound])
 
 
 @contextmanager
@@ -52,7 +63,7 @@ def opened(browser, server, **options):
     """No script may fail, and nothing may be asked for but the page's own routes."""
     with browser.new_context(**options) as context:
         page, faults = context.new_page(), []
-        own = rf"{server.url}/(page/[\w.]+|api/tags|api/chat)?"
+        own = rf"{server.url}/(page/[\w.]+|api/tags|api/chat|v1/audio/transcriptions)?"
         page.on("pageerror", faults.append)
         page.on("request", lambda r: re.fullmatch(own, r.url) or faults.append(r.url))
         page.goto(server.url)
@@ -252,3 +263,26 @@ def test_on_a_phone_in_the_dark(browser, tmp_path):
         click(page, "Settings")
         page.get_by_label("Theme").select_option("light")
         expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+def test_a_picture_and_the_microphone(browser, tmp_path):
+    save_tower(model := tmp_path / "m", "idefics3")
+    noise(90, 60).save(path := tmp_path / "picture.png")
+    with serve([model, resolve(WHISPER)]) as server, opened(browser, server) as page:
+        expect(page.get_by_label("Model")).not_to_have_value("")
+        click(page, "Microphone")
+        page.wait_for_timeout(6000)
+        click(page, "Microphone")
+        message = page.get_by_label("Message", exact=True)
+        expect(message).to_have_value(re.compile("weather"), timeout=60000)
+        page.locator("#attached").set_input_files(path)
+        expect(page.locator("#files")).to_contain_text("picture.png")
+        with page.expect_request("**/api/chat") as asked:
+            send(page, "What?")
+        assert len(asked.value.post_data_json["messages"][0]["images"]) == 1
+        with page.expect_download() as download:
+            click(page, "Export")
+        saved = json.loads(download.value.path().read_text())
+        (bare := tmp_path / "chat.json").write_text(json.dumps({"messages": saved["messages"]}))
+        page.locator("#imported").set_input_files(bare)
+        expect(page.locator(".question img[alt=picture]")).to_have_js_property("naturalWidth", 90)

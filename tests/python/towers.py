@@ -147,14 +147,14 @@ TOWERS = {
     ),
     "gemma4-unified": (
         "gemma4_unified",
-        GEMMA4_UNIFIED,
+        GEMMA4_UNIFIED | {"sliding_window": 75},
         {"patch_size": 4, "mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 80},
         gemma4_unified,
     ),
     "mistral3": (
         "mistral3",
         MINISTRAL3 | {"max_position_embeddings": 1024},
-        SIGLIP | {"image_size": 70, "head_dim": 12, "hidden_act": "silu"},
+        SIGLIP | {"num_hidden_layers": 3, "image_size": 70, "head_dim": 12, "hidden_act": "silu"},
         pixtral,
     ),
 }
@@ -171,7 +171,9 @@ def save_tower(folder, name, text=None, tower=None, **options):
     plain = byte_tokenizer()
     plain.add_special_tokens(SPECIAL)
     processor = make_processor(
-        hf.PreTrainedTokenizerFast(tokenizer_object=plain, extra_special_tokens=named)
+        hf.PreTrainedTokenizerFast(
+            tokenizer_object=plain, pad_token="<|video_pad|>", extra_special_tokens=named
+        )
     )
     processor.chat_template = TEMPLATE.replace("PICTURE", written)
     processor.save_pretrained(folder)
@@ -209,7 +211,9 @@ def file_of(image, kind="PNG", **options):
 def asking(*parts):
     """A user's message of texts and pictures."""
     content = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image", "image": part}
         for part in parts
     ]
     return [{"role": "user", "content": content}]
@@ -224,8 +228,8 @@ def logits_after(model, messages):
     session = model.session()
     answer = model.generate(messages, session=session, max_tokens=1, logit_bias={5: 1e4})
     answer.finish()
-    follow = [5, *TOKENS[:20]][len(session) - len(answer.prompt_tokens) :]
-    return len(answer.prompt_tokens), session.feed_all(follow)[-20:]
+    fed = len(session.tokens) - answer.prompt_tokens
+    return answer.prompt_tokens, session.feed_all([5, *TOKENS[:20]][fed:])[-20:]
 
 
 def oracle_logits_after(oracle, processor, messages):

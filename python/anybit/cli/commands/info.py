@@ -74,6 +74,7 @@ def _report(args: argparse.Namespace) -> dict[str, Any]:
             {},
             args.long_context,
             head_beside=gguf_files.head_beside(path),
+            mmproj=gguf_files.mmproj_beside(path),
         )
         report = _core.describe_model(path, options)
         if not path.is_relative_to(scratch):
@@ -105,6 +106,8 @@ def _describe_model(args: argparse.Namespace) -> None:
     ]
     if fixed := report["fixed_state_bytes"]:
         rows.append(["", f"+ {format_bytes(fixed)} for each conversation, and for each checkpoint"])
+    if report["takes_pictures"]:
+        rows.append(["", f"+ {format_bytes(report['tower_bytes'])} when a picture first comes"])
     if report["path"] is None:
         rows.append(["download", f"{format_bytes(report['download_bytes'])}, when it is first run"])
     say(format_table(rows))

@@ -1,11 +1,11 @@
 // Computing an answer, for the first time or again.
-import { messagesOf } from "./chats.js";
+import { messagesOf, withImages } from "./chats.js";
 import { chunks } from "./server.js";
 
 // Fills in `answer` by its request, as that to the last of `turns`. It ends early if `grown` is true.
 export async function compute(answer, turns, { signal, grown, scored = false }) {
   const { model, system, now, think, ...options } = answer.request;
-  const messages = messagesOf([...turns.slice(0, -1), { ...turns.at(-1), answer: null }], system);
+  const messages = messagesOf([...turns.slice(0, -1), { ...turns.at(-1), answer: null }], system, withImages);
   const scores = scored ? { logprobs: true, top_logprobs: 5 } : {};
   Object.assign(answer, { content: "", reasoning: "", end: "stopped" }, scored && { scores: [] });
   const body = { model, messages, think, options, ...scores, chat_template_kwargs: { now } };

@@ -1,8 +1,9 @@
 // Chats, as the browser keeps them and as they are exported.
 //
 // A chat is { id, title, updated, turns }, with a `system` prompt of its own if it was imported. A
-// turn is { text, files, answer }. An answer has its `content` and `reasoning`, and in `request` all
-// else that it depends on, the seed too.
+// turn is { text, files, answer }. A file has a `name`, and its `text` or, as a data: URL, its
+// `picture`. An answer has its `content` and `reasoning`, and in `request` all else that it depends
+// on, the seed too.
 
 const database = new Promise((resolve, reject) => {
   const opening = indexedDB.open("anybit", 1);
@@ -41,11 +42,19 @@ export async function save(chat) {
   });
 }
 
-export function messagesOf(turns, system) {
+const withParts = (text, urls) => ({
+  content: [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }],
+});
+export const withImages = (content, urls) => ({ content, images: urls.map((url) => url.split(",")[1]) });
+
+// `withPictures` spells a message that has some: as OpenAI does, or as Ollama does.
+export function messagesOf(turns, system, withPictures = withParts) {
   const messages = system ? [{ role: "system", content: system }] : [];
   for (const { text, files, answer } of turns) {
-    const parts = [...files.map((file) => `${file.name}:\n${file.text.trimEnd()}`), text];
-    messages.push({ role: "user", content: parts.filter(Boolean).join("\n\n") });
+    const urls = files.flatMap((file) => file.picture ?? []);
+    const texts = files.filter((file) => !file.picture).map((file) => `${file.name}:\n${file.text.trimEnd()}`);
+    const content = [...texts, text].filter(Boolean).join("\n\n");
+    messages.push({ role: "user", ...(urls.length ? withPictures(content, urls) : { content }) });
     const reasoning = answer?.reasoning ? { reasoning_content: answer.reasoning } : {};
     if (answer) messages.push({ role: "assistant", content: answer.content, ...reasoning });
   }
@@ -59,10 +68,17 @@ export function exported({ turns, system }) {
   return JSON.stringify({ version: 1, messages, turns }, lean, 1);
 }
 
+function turnOf(content) {
+  if (!Array.isArray(content)) return { text: content, files: [] };
+  const [texts, pictures] = [true, false].map((is) => content.filter(({ type }) => (type === "text") === is));
+  const files = pictures.map((part) => ({ name: "picture", picture: part.image_url.url }));
+  return { text: texts.map((part) => part.text).join("\n\n"), files };
+}
+
 function turnsOf(messages) {
   const turns = [];
   for (const { role, content, reasoning_content: reasoning = "" } of messages) {
-    if (role === "user") turns.push({ text: content, files: [] });
+    if (role === "user") turns.push(turnOf(content));
     else if (role === "assistant" && !turns.at(-1).answer) turns.at(-1).answer = { content, reasoning };
     else if (role !== "system") throw new Error();
   }
@@ -73,8 +89,9 @@ function turnsOf(messages) {
 export function imported(text) {
   try {
     const { messages, turns = turnsOf(messages) } = JSON.parse(text);
+    const contentOf = ({ text, picture }) => (picture ? picture.startsWith("data:image/") && picture : text);
     const texts = turns.flatMap(({ text, files, answer = { content: "", reasoning: "" } }) =>
-      [text, answer.content, answer.reasoning, ...files.flatMap((file) => [file.name, file.text])]);
+      [text, answer.content, answer.reasoning, ...files.flatMap((file) => [file.name, contentOf(file)])]);
     if (!texts.length || texts.some((one) => typeof one !== "string")) throw new Error();
     return { ...newChat(turns), system: messages.find(({ role }) => role === "system")?.content };
   } catch {

@@ -4,12 +4,15 @@ import { exported, imported, newChat, remove, save, savedChats } from "./chats.j
 import { $, button, element } from "./elements.js";
 import { ask } from "./server.js";
 import { newRequest } from "./settings.js";
+import { record, wordsOf } from "./speech.js";
 import { TurnView } from "./turn.js";
 
 let chat = newChat();
 let views = [];
 let files = [];
 let running = null;
+let speechModels = [];
+let endDictation = null;
 const deleted = new Set();
 
 // Runs what the user has asked for, and shows why it failed.
@@ -37,7 +40,9 @@ async function run(status, work) {
 
 async function listModels() {
   const { models } = await (await ask("api/tags")).json();
-  const names = models.filter((one) => one.capabilities.includes("tools")).map((one) => one.name);
+  const those = (can) => models.filter((one) => one.capabilities.includes(can)).map((one) => one.name);
+  const names = those("tools");
+  speechModels = those("transcription");
   const last = localStorage.getItem("anybit.model");
   $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === last)));
   if (!names.length) throw new Error("this server has no model that chats; get one with `anybit pull`");
@@ -137,14 +142,42 @@ function setFiles(next) {
   $("files").replaceChildren(...files.map(chipOf));
 }
 
+function speechModel() {
+  if (speechModels.length) return speechModels[0];
+  throw new Error("this server has no model for speech; run `anybit pull openai/whisper-base`, and `anybit serve` with no model");
+}
+
+async function read(file, signal) {
+  if (/^(audio|video)\//.test(file.type)) return { text: await wordsOf(file, speechModel(), signal) };
+  if (!/^image\/(?!svg)/.test(file.type)) return (await ask("page/document", file, signal)).json();
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    [reader.onload, reader.onerror] = [() => resolve({ picture: reader.result }), () => reject(reader.error)];
+    reader.readAsDataURL(file);
+  });
+}
+
 function attach(chosen) {
   return run("Reading the file…", async (signal) => {
     for (const file of chosen) {
-      const response = await ask("page/document", file, signal).catch((error) => {
+      const content = await read(file, signal).catch((error) => {
         throw signal.aborted ? error : new Error(`${file.name} cannot be attached: ${error.message}`);
       });
-      setFiles([...files, { name: file.name, text: (await response.json()).text }]);
+      setFiles([...files, { name: file.name, ...content }]);
     }
+  });
+}
+
+function dictate() {
+  const model = speechModel();
+  return run("Listening… Press Microphone again to end.", async (signal) => {
+    const done = new Promise((resolve) => (endDictation = signal.onabort = resolve));
+    $("speak").ariaPressed = true;
+    const recording = await record(done).finally(() => ([endDictation, $("speak").ariaPressed] = [null, false]));
+    $("status").textContent = "Writing it down…";
+    const words = await wordsOf(recording, model, signal);
+    $("message").value = [$("message").value.trimEnd(), words].filter(Boolean).join(" ");
+    $("message").focus();
   });
 }
 
@@ -174,6 +207,13 @@ $("message").onkeydown = (event) => {
 };
 $("attach").onclick = () => $("attached").click();
 $("attached").onchange = guarded(({ target }) => attach(taken(target)));
+$("speak").onclick = guarded(() => (endDictation ?? dictate)());
+$("message").onpaste = guarded((event) => {
+  // An office program copies a text together with a picture of it.
+  if (!event.clipboardData.files.length || event.clipboardData.types.includes("text/plain")) return;
+  event.preventDefault();
+  return attach([...event.clipboardData.files]);
+});
 document.ondragover = (event) => {
   if (event.dataTransfer.types.includes("Files")) event.preventDefault();
 };

@@ -5,7 +5,7 @@ export async function ask(path, body, signal) {
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
     headers: { authorization: `Bearer ${$("key").value}` },
-    body: body instanceof Blob ? body : JSON.stringify(body),
+    body: body instanceof Blob || body instanceof FormData ? body : JSON.stringify(body),
     signal,
   }).catch((error) => {
     throw error instanceof TypeError ? new Error("the server does not answer") : error;

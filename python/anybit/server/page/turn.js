@@ -63,7 +63,8 @@ export class TurnView {
 
   showQuestion() {
     const { text, files } = this.turn;
-    const chips = files.map(({ name }) => element("span", { className: "chip" }, name));
+    const chips = files.map(({ name, picture }) =>
+      picture ? element("img", { src: picture, alt: name }) : element("span", { className: "chip" }, name));
     const edit = button("Edit", () => this.showEditor());
     this.question.replaceChildren(row(...chips), element("p", {}, text), row(edit));
   }
