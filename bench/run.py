@@ -17,6 +17,7 @@ import families
 import formats
 import heads
 import instruction_sets
+import media
 import models
 import narrow
 import paging
@@ -40,6 +41,7 @@ SUITES = {
     "paging": paging.comparisons,
     "families": families.comparisons,
     "embeddings": embeddings.comparisons,
+    "media": media.comparisons,
     "own": models.own_comparisons,
     "sets": instruction_sets.comparisons,
     "narrow": narrow.comparisons,
@@ -97,7 +99,15 @@ def main() -> None:
         "--llama-server",
         nargs=2,
         metavar=("PROGRAM", "CONVERTER"),
-        help="the peer of the suite drafting, and llama.cpp's convert_hf_to_gguf.py",
+        help="the peer of the suites drafting and media, and llama.cpp's convert_hf_to_gguf.py",
+    )
+    parser.add_argument(
+        "--transcriber",
+        action="append",
+        type=_named_command,
+        default=[],
+        metavar="NAME=COMMAND",
+        help="a peer for whisper-base at 8 bits, greedy, which is given a WAV file; repeatable",
     )
     args = parser.parse_args()
     settings = Settings(
@@ -107,6 +117,7 @@ def main() -> None:
         args.short,
         tuple(args.type),
         args.llama_server,
+        tuple(args.transcriber),
     )
     os.environ["ANYBIT_TENSOR_BACKEND"] = "cpu"
     anybit.set_num_threads(args.threads)

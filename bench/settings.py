@@ -13,8 +13,10 @@ class Settings:
     short: bool
     #: For the suites `models`, `families` and `narrow`, only these.
     types: tuple[str, ...] = ()
-    #: For the suite `drafting`: that program, and llama.cpp's convert_hf_to_gguf.py.
+    #: For the suites `drafting` and `media`: that program, and llama.cpp's convert_hf_to_gguf.py.
     llama_server: tuple[str, str] | None = None
+    #: For the suite `media`: names, and commands that take a WAV file as their last word.
+    transcribers: tuple[tuple[str, str], ...] = ()
 
     @property
     def rounds(self) -> int:

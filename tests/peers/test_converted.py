@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 
 import anybit
 import heads
-from checkpoints import byte_tokenizer
+from checkpoints import byte_tokenizer, edit_json
 from command import run
 from families import (
     GEMMA4,
@@ -139,7 +139,12 @@ def test_towers_from_mmproj_files(tmp_path, name):
     text = {"max_position_embeddings": 4096} | (
         {"sliding_window": 300} if "unified" in name else {}
     )
+    if name == "smolvlm":
+        text["architectures"] = ["LlamaForCausalLM"]
     oracle = save_tower(base, name, text)
+    edit_json(
+        base / "config.json", audio_config={"audio_embed_dim": 8} if "unified" in name else None
+    )
     if "gemma4" in name:
         oracle[1].image_processor.max_soft_tokens = 280
     if "qwen" in name:
@@ -153,4 +158,4 @@ def test_towers_from_mmproj_files(tmp_path, name):
     length, wanted = oracle_logits_after(*oracle, TWO)
     own_length, got = logits_after(model, TWO)
     assert own_length == length
-    assert relative_error(got, wanted) < 1e-4
+    assert relative_error(got, wanted[:, : model.vocab_size]) < 1e-4

@@ -274,7 +274,7 @@ def test_a_picture_and_the_microphone(browser, tmp_path):
         page.wait_for_timeout(6000)
         click(page, "Microphone")
         message = page.get_by_label("Message", exact=True)
-        expect(message).to_have_value(re.compile("weather"), timeout=60000)
+        expect(message).to_have_value(re.compile("we will go"), timeout=60000)
         page.locator("#attached").set_input_files(path)
         expect(page.locator("#files")).to_contain_text("picture.png")
         with page.expect_request("**/api/chat") as asked:

@@ -67,13 +67,14 @@ def test_greedy_tokens_are_those_of_transformers(tmp_path, text, voice, options)
     ],
 )
 def test_every_form_gives_the_words(whisper, spoken, form):
-    assert "weather is very nice" in whisper.transcribe(encoded(spoken[1], *form)).text
+    assert "we will go for" in whisper.transcribe(encoded(spoken[1], *form)).text
 
 
-def test_silence_and_noise_give_no_words(whisper):
+def test_silence_and_noise_give_no_words(whisper, spoken):
     hiss = np.random.default_rng(0).normal(0, 0.01, 160000)
     quiet = [np.zeros(0), np.zeros(800), np.zeros(900000), hiss, hiss * 10]
     assert [one.text for one in whisper.transcribe(quiet)] == [""] * 5
+    assert "we will go" in whisper.transcribe(spoken[1] + 4 * hiss[: len(spoken[1])]).text
 
 
 def test_a_long_recording_keeps_its_times_in_flat_memory(whisper, spoken):
@@ -117,7 +118,7 @@ def test_the_official_client(whisper, spoken):
         assert [one.model_dump() for one in verbose.segments] == wanted.as_json()["segments"]
         *deltas, done = create(**given, stream=True)
         assert "".join(one.delta for one in deltas) == done.text == wanted.text
-        assert "weather" in audio.translations.create(**given).text
+        assert "we will go for" in audio.translations.create(**given).text
         for bad, cause in [({"file": b"text"}, "no sound file"), ({"language": "xx"}, "language")]:
             with pytest.raises(openai.BadRequestError, match=cause):
                 create(**given | bad)

@@ -20,7 +20,7 @@ from anybit.llm.guide import Form
 from anybit.llm.loaded import LoadedModel
 from anybit.llm.request import Encoded
 from anybit.media import MEDIA_TOKEN, Medium
-from anybit.media.sound import SAMPLE_RATE, Audio, Recording
+from anybit.media.sound import SAMPLE_RATE, Audio, Recording, is_steady
 from anybit.media.transcript import Segment, Transcript
 from anybit.system.files import read_optional_json
 from anybit.system.progress import Progress
@@ -32,6 +32,8 @@ _QUIETEST, _SHORTEST = 2**-11, SAMPLE_RATE // 10
 #: As in OpenAI's program: a text that compresses better than this repeats itself, and is tried
 #: again at a higher temperature; and a window is silent if the model thinks so and doubts its text.
 _REPEATING, _SILENT, _DOUBTFUL = 2.4, 0.6, -1.0
+#: Whisper makes up words for a hiss. In a steady sound, this much suspicion of silence is enough.
+_SILENT_IF_STEADY = 0.3
 #: Recordings that are open at once.
 _TOGETHER = 16
 
@@ -134,7 +136,9 @@ class Transcriber:
                 Segment(len(segments), times[0], times[1], text, tokens, hundredths, **figures)
             )
 
-    def _hear(self, window: Medium, seek: int) -> Generator[EngineGeneration, None, int]:
+    def _hear(
+        self, window: Medium, seek: int, steady: bool
+    ) -> Generator[EngineGeneration, None, int]:
         """Gives how many of its samples are done with."""
         (samples,) = window.shape
         yield (
@@ -144,6 +148,8 @@ class Transcriber:
         )
         likely = dict(first.logprobs[0].alternatives)
         no_speech = math.exp(likely.get(self._token("nospeech", "nocaptions"), -math.inf))
+        if steady and no_speech > _SILENT_IF_STEADY:
+            return samples
         language = self.transcript.language or max(
             self._languages, key=lambda code: likely.get(self._languages[code], -math.inf)
         )
@@ -183,7 +189,7 @@ class Transcriber:
                 covered = len(samples)
                 if covered >= _SHORTEST and samples.max() - samples.min() > 2 * _QUIETEST:
                     window = Medium((covered,), hashlib.sha256(samples.data).digest(), samples.view)
-                    covered = yield from self._hear(window, seek)
+                    covered = yield from self._hear(window, seek, is_steady(samples))
                 else:
                     yield None
                 self._recording.skip(covered)

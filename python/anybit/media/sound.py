@@ -25,6 +25,15 @@ _CONTAINERS = "aac,ac3,aiff,amr,asf,au,avi,caf,flac,matroska,mov,mp3,mpeg,mpegts
 _MOST_DAMAGED = 8
 
 
+def is_steady(samples: "Samples") -> bool:
+    """Whether no fifth of a second is much louder than is usual. Speech always swells and fades."""
+    import numpy as np
+
+    changes, frame = np.diff(samples), SAMPLE_RATE // 5  # In those, a hum hides nothing.
+    levels = changes[: len(changes) // frame * frame].reshape(-1, frame).std(axis=1)
+    return len(levels) > 2 and bool(levels.max() < 1.1 * np.median(levels))
+
+
 class Recording:
     def __init__(self, source: Audio, name: str | None = None) -> None:
         """It opens nothing yet."""

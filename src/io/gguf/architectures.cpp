@@ -29,8 +29,8 @@ constexpr auto kWritten = std::to_array<GgufArchitecture>({
 });
 
 constexpr auto kOnlyRead = std::to_array<GgufArchitecture>({
-    {"qwen3vl", "qwen3", {}, expect_all_pairs_to_turn},
-    {"qwen3vlmoe", "qwen3_moe", {}, configure_qwen3_vl_moe},
+    {"qwen3vl", "qwen3"},
+    {"qwen3vlmoe", "qwen3_moe", {}, configure_qwen3_moe},
     {"mistral3", "ministral3", {}, configure_mistral3, undo_interleaving},
     {"gemma2", "gemma2", kGemmaNames, configure_gemma2},
     {"gemma-embedding", "gemma3_text", kGemmaNames, configure_embedding_gemma},

@@ -73,26 +73,6 @@ void configure_qwen3_moe(GgufConfig& c) {
   c.set("norm_topk_prob", true);
 }
 
-/// Rope's pairs take turns among a picture's three coordinates, which in a text are all the
-/// position. llama.cpp does not turn a pair whose coordinate has had its share.
-void expect_all_pairs_to_turn(GgufConfig& c) {
-  const Json sections = c.key("rope.dimension_sections");
-  std::vector<std::int64_t> shares;
-  for (const Json& share : sections.items()) shares.push_back(share.integer(0, 1 << 16));
-  shares.resize(4);
-  const std::int64_t round = shares[0] + shares[1] + shares[2] + shares[3];
-  const std::int64_t pairs = c.size("rope.dimension_count", c.head_size()) / 2;
-  for (std::int64_t pair = 0; pair < std::min(round, pairs); ++pair) {
-    if (pair >= 3 * shares[static_cast<std::size_t>(pair % 3)])
-      throw Unsupported(concat(sections.describe(), ", which leaves pairs unturned"));
-  }
-}
-
-void configure_qwen3_vl_moe(GgufConfig& c) {
-  expect_all_pairs_to_turn(c);
-  configure_qwen3_moe(c);
-}
-
 void configure_gpt_oss(GgufConfig& c) {
   // Ollama's first files have the experts' width in no key.
   const auto gates = c.tensors().find("model.layers.0.mlp.experts.gate_proj.weight");

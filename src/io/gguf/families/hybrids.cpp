@@ -7,6 +7,21 @@
 namespace anybit::io {
 namespace {
 
+/// Rope's pairs take turns among a picture's three coordinates, which in a text are all the
+/// position. llama.cpp does not turn a pair whose coordinate has had its share.
+void expect_all_pairs_to_turn(const GgufConfig& c) {
+  const Json sections = c.key("rope.dimension_sections");
+  std::vector<std::int64_t> shares;
+  for (const Json& share : sections.items()) shares.push_back(share.integer(0, 1 << 16));
+  shares.resize(4);
+  const std::int64_t round = shares[0] + shares[1] + shares[2] + shares[3];
+  const std::int64_t pairs = c.size("rope.dimension_count", c.head_size()) / 2;
+  for (std::int64_t pair = 0; pair < std::min(round, pairs); ++pair) {
+    if (pair >= 3 * shares[static_cast<std::size_t>(pair % 3)])
+      throw Unsupported(concat(sections.describe(), ", which leaves pairs unturned"));
+  }
+}
+
 void set_layer_types(GgufConfig& c, const std::string& key,
                      FunctionRef<const char*(std::int64_t)> type_of) {
   std::vector<std::string> types;

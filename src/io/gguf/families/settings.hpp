@@ -21,8 +21,6 @@ void configure_muse_glimmer(GgufConfig& c);
 void configure_mistral3(GgufConfig& c);
 void configure_deepseek(GgufConfig& c);
 void configure_glm4_moe(GgufConfig& c);
-void expect_all_pairs_to_turn(GgufConfig& c);
-void configure_qwen3_vl_moe(GgufConfig& c);
 void configure_qwen35(GgufConfig& c);
 void configure_qwen35_moe(GgufConfig& c);
 void configure_qwen4(GgufConfig& c);
