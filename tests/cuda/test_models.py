@@ -16,6 +16,7 @@ from gguf_files import TYPES, write_gguf
 from heads import check_heads_on
 from seeded import LLAMA, TOKENS, save_seeded, train
 from split_mixture import LARGE_MIXTURE, check_split_mixture
+from towers import check_tower_on
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.02}
 EXPERTS = {"hidden_size": 128, "head_dim": 32, "num_hidden_layers": 2, "moe_intermediate_size": 64}
@@ -281,3 +282,7 @@ def test_a_trained_model_is_within_the_bound():
         return model.session().feed_all(model.tokenizer.encode("The capital of France is Paris."))
 
     check_bound(logits_at("fast", "cuda"), logits_at)
+
+
+def test_pictures(tmp_path):
+    check_tower_on("cuda", tmp_path, "gemma3")

@@ -132,7 +132,7 @@ def test_eagle3(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", sorted(TOWERS.keys() - {"idefics3"}))
+@pytest.mark.parametrize("name", sorted(TOWERS.keys() - {"idefics3", "qwen4"}))
 def test_towers_from_mmproj_files(tmp_path, name):
     base = tmp_path / "base"
     # Such a file has none of these sizes, which are then the published ones.
@@ -154,7 +154,7 @@ def test_towers_from_mmproj_files(tmp_path, name):
         tensors = load_file(file := base / "model.safetensors")
         save_file({k.replace("tower.", "tower.vision_model."): v for k, v in tensors.items()}, file)
     convert_to(tmp_path / "mmproj-model.gguf", base, "--mmproj")
-    model = convert(base, *["--no-mtp"] * (name == "qwen3.5"))
+    model = convert(base, *["--no-mtp"] * name.startswith(("qwen3.5", "qwen4")))
     length, wanted = oracle_logits_after(*oracle, TWO)
     own_length, got = logits_after(model, TWO)
     assert own_length == length

@@ -21,6 +21,7 @@ from heads import check_heads_on
 from plugin_builds import BUILD
 from seeded import LLAMA, TOKENS, logits, save_seeded, train
 from split_mixture import LARGE_MIXTURE, check_split_mixture
+from towers import check_tower_on
 
 on_linux = pytest.mark.only_on("linux")
 SYCL = pytest.param("sycl", marks=pytest.mark.sycl)
@@ -310,6 +311,12 @@ def test_a_device_runs_mixtures_and_hybrids_with_nothing_falling_back(backend, f
         1e-4 * np.abs(wanted).max() if backend == "mlx" else 0
     )  # Its bits depend on the batch.
     assert np.abs([session.feed([token]) for token in TOKENS[40:44]] - got[40:44]).max() <= allowed
+
+
+@pytest.mark.parametrize("backend", RUNNABLE)
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-large", "qwen3-vl"])
+def test_a_device_reads_pictures(backend, name, tmp_path):
+    check_tower_on(backend, tmp_path, name)
 
 
 @pytest.mark.parametrize("backend", RUNNABLE)

@@ -132,7 +132,7 @@ def save_assistant(folder, settings=GEMMA4):
     text |= {
         "layer_types": settings["layer_types"][:3],
         "num_kv_shared_layers": 3,
-        "vocab_size": 97,
+        "vocab_size": settings.get("vocab_size", 97),
     }
     text |= {"use_double_wide_mlp": False, "final_logit_softcapping": None}
     if settings["model_type"] == "gemma4_text":

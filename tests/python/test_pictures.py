@@ -58,7 +58,7 @@ def test_greedy_tokens_of_smolvlm_are_those_of_transformers(tmp_path):
     assert "Lemon" in anybit.load(tmp_path).generate(messages, temperature=0).finish()
 
 
-@pytest.mark.parametrize("name", sorted(TOWERS.keys() - {"smolvlm", "qwen3-vl-moe"}))
+@pytest.mark.parametrize("name", sorted(TOWERS.keys() - {"smolvlm", "qwen3-vl-moe", "qwen3.5-moe"}))
 def test_the_same_bits_alone_batched_and_cached(tmp_path, name):
     save_tower(tmp_path, name)
     prompts = [TWO, *(asking(noise(90, 60, seed), "What is it? " * 3) for seed in (0, 1)), "Hi"]
@@ -186,3 +186,12 @@ def test_every_way_in_gives_the_same_answer(folder, tmp_path):
 def test_a_text_model_says_so(tiny, tmp_path):
     PICTURE.save(path := tmp_path / "picture.png")
     assert_one_line_error(anybit_command("run", tiny, "What?", "--file", path), "picture")
+
+
+def test_other_streams_go_on_while_a_tower_runs():
+    """The picture is over a thousand times the work of the text."""
+    engine = anybit.Engine(anybit.load(SMOLVLM))
+    slow = engine.submit(asking(PICTURE, "What?"), max_tokens=1)
+    assert engine.submit("Count to ten.", **GREEDY).finish()
+    assert not slow.tokens
+    slow.close()

@@ -7,7 +7,7 @@ import numpy as np
 import openai
 import pytest
 import torch
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
+from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperProcessor
 
 import anybit
 from anybit.hub import resolve
@@ -29,18 +29,28 @@ def spoken(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("text", "voice", "options"),
+    ("text", "voice", "options", "bands"),
     [
-        (f"{SENTENCE} After that, we will have a cup of tea.", "en-us", {}),
-        ("Buenos días, señor. Hoy vamos a comer en casa.", "es", {}),
-        ("Buenos días, señor.", "es", {"language": "es", "translate": True}),
-        (SENTENCE, "en-us", {"prompt": "A report on the weather"}),
+        (f"{SENTENCE} After that, we will have a cup of tea.", "en-us", {}, 80),
+        ("Buenos días, señor. Hoy vamos a comer en casa.", "es", {}, 80),
+        ("Buenos días, señor.", "es", {"language": "es", "translate": True}, 80),
+        (SENTENCE, "en-us", {"prompt": "A report on the weather"}, 80),
+        (SENTENCE, "en-us", {}, 128),
     ],
 )
-def test_greedy_tokens_are_those_of_transformers(tmp_path, text, voice, options):
+def test_greedy_tokens_are_those_of_transformers(tmp_path, text, voice, options, bands):
     samples = speak(path := tmp_path / "speech.wav", text, voice)
     processor = WhisperProcessor.from_pretrained(WHISPER)
     oracle = WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=torch.float32)
+    if bands != 80:  # As the largest models have it. The first layer is stretched to fit.
+        first = oracle.model.encoder.conv1.weight
+        stretched = torch.nn.functional.interpolate(first.data.transpose(1, 2), bands)
+        first.data = stretched.transpose(1, 2).contiguous() * 80 / bands
+        oracle.config.num_mel_bins = bands
+        processor.feature_extractor = WhisperFeatureExtractor(bands)
+        for part in (oracle, processor):
+            part.save_pretrained(tmp_path)
+    model = anybit.load(WHISPER if bands == 80 else tmp_path, quant="none", precision="exact")
     prompt = options.get("prompt")
     (segments,) = oracle.generate(
         **processor(samples, sampling_rate=16000, return_tensors="pt", return_attention_mask=True),
@@ -50,7 +60,7 @@ def test_greedy_tokens_are_those_of_transformers(tmp_path, text, voice, options)
         return_timestamps=True,
         return_segments=True,
     )["segments"]
-    got = anybit.load(WHISPER, quant="none", precision="exact").transcribe(path, **options)
+    got = model.transcribe(path, **options)
     assert [one.tokens for one in got.segments] == [one["tokens"].tolist() for one in segments]
     assert got.language == voice[:2]
 

@@ -8,8 +8,20 @@ import torch
 import transformers as hf
 from PIL import Image
 
+import anybit
 from checkpoints import byte_tokenizer
-from families import GEMMA3, GEMMA4, GEMMA4_UNIFIED, MINISTRAL3, QWEN3_5, QWEN3_MOE
+from families import (
+    FAMILIES,
+    GEMMA3,
+    GEMMA4,
+    GEMMA4_UNIFIED,
+    MINISTRAL3,
+    QWEN3_5,
+    QWEN3_MOE,
+    QWEN4,
+    QWEN4_MOE,
+)
+from oracle import relative_error
 from seeded import LLAMA, TOKENS
 
 NAMED = {
@@ -137,7 +149,10 @@ TOWERS = {
         qwen,
     ),
     "qwen3.5": ("qwen3_5", QWEN3_5, QWEN, qwen),
-    "gemma3": ("gemma3", GEMMA3, SIGLIP, gemma3),
+    "qwen3.5-moe": ("qwen3_5_moe", FAMILIES["qwen3.5-moe"], QWEN, qwen),
+    "qwen4": ("qwen4", QWEN4, QWEN, qwen),
+    "qwen4-exp": ("qwen4_exp", QWEN4_MOE | {"eos_token_id": 9}, QWEN, qwen),
+    "gemma3": ("gemma3", GEMMA3, SIGLIP | {"vision_use_head": False}, gemma3),
     "gemma4": ("gemma4", GEMMA4, GEMMA4_TOWER | {"use_clipped_linears": True}, gemma4),
     "gemma4-large": (
         "gemma4",
@@ -243,3 +258,11 @@ def oracle_logits_after(oracle, processor, messages):
         inputs[key] = torch.cat([inputs[key], tails.get(key, more * 0)], 1)
     with torch.no_grad():
         return length, oracle(**inputs).logits[0, -20:].numpy()
+
+
+def check_tower_on(backend, folder, name):
+    length, wanted = oracle_logits_after(*save_tower(folder, name), TWO)
+    model = anybit.load(folder, quant="none", precision="exact", backend=backend)
+    own_length, got = logits_after(model, TWO)
+    assert own_length == length
+    assert relative_error(got, wanted) < 1e-4
