@@ -45,6 +45,7 @@ Generation::Generation(Session& session, std::span<const std::int32_t> prompt,
                   options.logprobs};
   request.instead_of_end = options.instead_of_end;
   request.media = options.media;
+  request.adapter = session.adapter();
   request.filter_poll = [&state](TokenSpan /*answer*/, double /*seconds*/) {
     return state.has_begun;
   };

@@ -89,16 +89,18 @@ def test_silence_and_noise_give_no_words(whisper, spoken):
 
 def test_a_long_recording_keeps_its_times_in_flat_memory(whisper, spoken):
     minute = np.pad(spoken[1], (0, 960000 - len(spoken[1])))
-    silence = np.zeros(20 * 960000, np.float32)
+    silence = np.zeros(20 * 960000 + 17 * 16000, np.float32)
     file = encoded(np.concatenate([minute, silence, minute]), "flac", "flac", 16000, "mono")
     tracemalloc.start()
     transcript = whisper.transcribe(file)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < silence.nbytes / 5
-    assert transcript.duration == pytest.approx(22 * 60)
-    assert [one.start for one in transcript.segments if "Today" in one.text] == [0, 21 * 60]
-    assert "00:21:00,000 --> " in transcript.srt
+    assert transcript.duration == pytest.approx(22 * 60 + 17)
+    assert [one.start for one in transcript.segments if "Today" in one.text] == pytest.approx(
+        [0, 21 * 60 + 17], abs=0.5
+    )
+    assert "00:21:1" in transcript.srt
 
 
 def test_a_recording_does_not_depend_on_the_others(whisper, spoken):

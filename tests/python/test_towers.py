@@ -31,6 +31,10 @@ def test_an_adapter_changes_the_tower_too(tmp_path, name):
     model = anybit.load(tmp_path / "base", adapter=adapter, quant="none", precision="exact")
     wanted = oracle_logits_after(tuned.eval(), processor, TWO)[1]
     assert relative_error(logits_after(model, TWO)[1], wanted) < 1e-4
+    named = anybit.load(tmp_path / "base", adapters={"tuned": adapter})
+    for generate in (named.generate, named.generate_async):
+        with pytest.raises(anybit.Unsupported, match="changes the tower"):
+            generate(TWO, adapter="tuned").finish()
 
 
 def with_mtp(folder):

@@ -262,7 +262,11 @@ class Model(LoadedModel):
         expect_speech_model(self)
         engine = self._engine()
         sources = audio if isinstance(audio, list) else [audio]
-        all_of_them = [Transcriber(engine, source, **options) for source in sources]
+        names = [f"recording {i}" for i in range(len(audio))] if isinstance(audio, list) else [None]
+        all_of_them = [
+            Transcriber(engine, source, name=name, **options)
+            for source, name in zip(sources, names, strict=True)
+        ]
         with progress_bar("transcribing", enabled=progress, delay=0.5) as report:
             for _ in run_together(all_of_them, report):
                 pass

@@ -187,7 +187,12 @@ class Transcriber:
         try:
             while len(samples := self._recording.peek(self._tower.most_samples)):
                 covered = len(samples)
-                if covered >= _SHORTEST and samples.max() - samples.min() > 2 * _QUIETEST:
+                sounds = abs(samples - samples[0]) > 2 * _QUIETEST
+                # The first segment of a window begins within its first second.
+                if (pause := int(sounds.argmax())) > SAMPLE_RATE:
+                    covered = (pause - _SHORTEST) // _STEP_SAMPLES * _STEP_SAMPLES
+                    yield None
+                elif covered >= _SHORTEST and samples.max() - samples.min() > 2 * _QUIETEST:
                     window = Medium((covered,), hashlib.sha256(samples.data).digest(), samples.view)
                     covered = yield from self._hear(window, seek, is_steady(samples))
                 else:

@@ -67,6 +67,8 @@ def picture_in(part: Mapping[str, Any], *, open_paths: bool) -> Picture:
         return Picture(bytes(source))
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
         return Picture(source)
+    if source is None:
+        raise InvalidArgument('a picture\'s part is empty; give it an "image", or leave it out')
     raise InvalidArgument(
         f"a picture is {source!r:.60}, but must be a path, bytes, a data: URL or a Pillow image"
     )

@@ -39,7 +39,7 @@ class Recording:
         """It opens nothing yet."""
         is_path = isinstance(source, str | os.PathLike)
         self._source = source
-        self._name = name or (str(source) if is_path else "the recording")
+        self._name = str(source) if is_path else name or "the recording"
         self._pieces = self._read()
         self._held: list[Samples] = []
         #: As the file states it, once it is open. It may be 0.

@@ -71,7 +71,8 @@ class Block(Fields):
         """As a part of a message, if it is a picture. What that holds is looked at later."""
         if self.type not in ("image", "image_url", "input_image"):
             return None
-        given = next(filter(None, map(self.members.get, ("image_url", "source", "file_id"))), None)
+        keys = "image_url", "source", "file_id", "image", "path"
+        given = next(filter(None, map(self.members.get, keys)), None)
         given = self.members if given is None else given
         if isinstance(given, dict) and isinstance(given.get("data"), str):
             given = f"data:;base64,{given['data']}"

@@ -22,6 +22,7 @@ from anybit.cli.generation_options import add_generation_arguments
 from anybit.cli.line_editor import LineEditor
 from anybit.cli.model_options import add_model_arguments
 from anybit.cli.output import note
+from anybit.media.parts import is_picture, parts_of
 from anybit.system.files import expand, read_lines, standard_input
 from anybit.system.terminal import tell
 from anybit.text.chat_template import TooLong
@@ -144,7 +145,9 @@ class _Chat:
             write_messages(expand(path), self._messages)
             note(f"{len(self._messages)} messages were saved")
         else:
-            self._messages = read_messages(expand(path))
+            messages = read_messages(expand(path))
+            self._checked([part for one in messages for part in parts_of(one) if is_picture(part)])
+            self._messages = messages
             note(f"{len(self._messages)} messages were loaded")
 
     def take(self, text: str) -> bool:

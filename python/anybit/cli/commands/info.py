@@ -97,6 +97,8 @@ def _describe_model(args: argparse.Namespace) -> None:
         ["model", report["path"] or report["file"] or args.model],
         ["architecture", f"{report['architecture']}, {report['layers']} layers"],
         *([["drafting head", report["draft_head"]]] if report["draft_head"] else []),
+        *([["takes", "pictures and text"]] if report["takes_pictures"] else []),
+        *([["takes", "speech"]] if report["task"] == "transcription" else []),
         ["vocabulary", f"{report['vocab_size']:,} tokens"],
         ["context", f"{report['context_length']:,} tokens"],
         ["holds", ", ".join(f"{name} ({format_bytes(size)})" for name, size in formats)],
