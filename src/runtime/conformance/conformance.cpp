@@ -161,8 +161,8 @@ std::optional<std::vector<Tensor>> with_rows(const Case& test, std::int64_t all,
     if (inputs[i].shape().rank() == 0 || inputs[i].shape()[0] != all) return std::nullopt;
     inputs[i] = inputs[i].slice(first, count);
   }
-  if (using Op = ops::PagedAttention;
-      std::holds_alternative<Op>(test.op) && count > 0 && inputs[Op::at.last_seen].defined() &&
+  using Op = ops::PagedAttention;
+  if (std::holds_alternative<Op>(test.op) && count > 0 && inputs[Op::at.last_seen].defined() &&
       load(inputs[Op::at.last_seen], count - 1) > load(inputs[Op::at.positions], count - 1))
     return std::nullopt;  // A row would look at some that were left out.
   try {
