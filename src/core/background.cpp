@@ -31,7 +31,7 @@ Background::Background(std::function<void()> work)
       }) {}
 
 Background::~Background() {
-  set(is_cancelled_, true);
+  cancel();
   thread_.join();
 }
 
@@ -44,7 +44,7 @@ void Background::set(bool& flag, bool value) {
 bool Background::wait(double seconds) {
   std::unique_lock lock(mutex_);
   if (!changed_.wait_for(lock, Seconds(seconds), [this] { return has_ended_; })) return false;
-  if (failure_) std::rethrow_exception(failure_);
+  if (failure_ && !is_cancelled_) std::rethrow_exception(failure_);
   return true;
 }
 

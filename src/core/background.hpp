@@ -15,12 +15,15 @@ namespace anybit {
 class Background {
  public:
   explicit Background(std::function<void()> work);
-  /// The work ends by an exception from its next `parallel_for`.
+  /// Cancels the work, and waits for it.
   ~Background();
   Background(const Background&) = delete;
   Background& operator=(const Background&) = delete;
 
-  /// Gives whether the work has ended within so many seconds. If it has thrown, this throws.
+  /// The work ends by an exception from its next `parallel_for`.
+  void cancel() { set(is_cancelled_, true); }
+  /// Gives whether the work has ended within so many seconds. Unless it was cancelled, this throws
+  /// what it has thrown.
   bool wait(double seconds);
   /// Calls `own` while the work stays out of `parallel_for`.
   void interrupt(FunctionRef<void()> own);

@@ -101,6 +101,8 @@ def serve(model, *options, cache=("--no-cache",), program=ANYBIT, files=None, **
         try:
             line = process.stdout.readline()
             found = re.search(r"http://127\.0\.0\.1:\d+$", line)
+            if not found:
+                process.kill()
             assert found, line + process.stdout.read()
             server = Server(process, found[0])
             reading = threading.Thread(target=server.read_output)

@@ -283,6 +283,21 @@ def test_the_head_of_a_file_is_of_its_type_or_the_smallest(file, head):
     )
 
 
+@pytest.mark.parametrize(
+    ("others", "tower"),
+    [
+        (["mmproj-m-4b-F16", "mmproj-m-4b-Q8_0", "n-Q4_0"], "mmproj-m-4b-Q8_0.gguf"),
+        (["mmproj-model-f16-4B"], "mmproj-model-f16-4B.gguf"),
+        (["mmproj-F16"], "mmproj-F16.gguf"),
+        (["mmproj-F16", "n-Q4_0"], None),
+        (["mmproj-other-F16"], None),
+    ],
+)
+def test_the_tower_of_a_file_has_its_name_unless_that_is_the_only_model(others, tower):
+    sizes = {f"{name}.gguf": 1 for name in ("m-4b-q4_0", *others)}
+    assert gguf_files.mmproj_for("m-4b-q4_0.gguf", sizes) == tower
+
+
 def test_a_load_says_which_file_it_takes_and_what_that_needs(hub, tiny, tmp_path):
     (folder := tmp_path / "files").mkdir()
     for name in ("Q4_0", "Q8_0", "F16"):

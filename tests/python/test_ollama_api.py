@@ -20,6 +20,8 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PLAI
 
 @pytest.fixture(scope="module")
 def served():
+    for name in (SMOLLM, MINILM):
+        anybit.hub.resolve(name)
     with serve([SMOLLM, MINILM]) as server:
         yield ollama.Client(server.url), server
 

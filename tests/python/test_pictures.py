@@ -3,6 +3,7 @@
 import base64
 import json
 import struct
+import threading
 import zlib
 
 import numpy as np
@@ -97,6 +98,14 @@ def other_spellings():
     yield file_of(palette := PICTURE.quantize(), "GIF"), palette.convert("RGB")
     grey = PICTURE.convert("L")
     yield file_of(Image.fromarray(np.asarray(grey, np.uint16) * 257)), grey.convert("RGB")
+    deep = np.asarray(grey, np.uint16) * 257
+    deep[:9], (keyed := np.array(grey))[:9] = 1000, 255
+    yield file_of(Image.fromarray(deep), transparency=1000), Image.fromarray(keyed)
+    yield file_of(PICTURE, exif=b"Exif\0\0junk"), PICTURE
+    yield file_of(PICTURE.convert("CMYK"), "TIFF", icc_profile=b"junk"), PICTURE
+    # Upside down, and with a resolution that is text.
+    tags = struct.pack("<4sIHHHIIHHI4sI", b"II*\0", 8, 2, 274, 3, 1, 3, 282, 2, 3, b"72", 0)
+    yield file_of(PICTURE.rotate(180), exif=b"Exif\0\0" + tags), PICTURE
     clear, shown = PICTURE.convert("RGBA"), PICTURE.copy()
     clear.paste((0, 0, 0, 0), (0, 0, 40, 40))
     shown.paste("white", (0, 0, 40, 40))
@@ -195,3 +204,25 @@ def test_other_streams_go_on_while_a_tower_runs():
     assert engine.submit("Count to ten.", **GREEDY).finish()
     assert not slow.tokens
     slow.close()
+
+
+def test_other_streams_go_on_while_a_cancelled_picture_is_decoded(folder, monkeypatch):
+    began, may_end, has_ended = (threading.Event() for _ in range(3))
+
+    def decode(_):
+        began.set()
+        may_end.wait(60)
+        has_ended.set()
+        return PICTURE
+
+    monkeypatch.setattr("anybit.media.pictures.Picture.decode", decode)
+    engine = anybit.Engine(anybit.load(folder))
+    slow = engine.submit(asking(PICTURE, "What?"), max_tokens=1)
+    assert began.wait(60)
+    slow.close()
+    engine.submit("Count to ten.", **GREEDY).finish()
+    assert not has_ended.is_set()
+    may_end.set()
+    again = engine.submit(asking(PICTURE, "What?"), max_tokens=1)
+    again.finish()
+    assert again.tokens

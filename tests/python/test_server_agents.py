@@ -115,9 +115,7 @@ def test_the_blocks_of_a_result(server):
     refused = server.http.post(
         MESSAGES, json={"messages": [{"role": "user", "content": [PICTURE]}]}
     )
-    assert re.fullmatch(
-        r"messages.0.content.0: .* the type image", refused.json()["error"]["message"]
-    )
+    assert re.fullmatch(r"image: the model reads only text.*", refused.json()["error"]["message"])
 
 
 def test_what_a_request_repeats_or_nests_reaches_the_prompt_once(server):
@@ -252,7 +250,7 @@ def test_the_log_has_a_line_for_each_request_and_never_its_text(tmp_path):
         "regex cannot be used",
         "template refuses",
         "tool_choice",
-        "only text",
+        "a block of the type",
     ]
     for line, reason in zip(server.log[2:7], reasons, strict=True):
         assert " 400 | " in line

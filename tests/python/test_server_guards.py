@@ -93,7 +93,7 @@ def test_the_api_key_and_further_names(model):
         ({"messages": [{"role": "user", "content": "x" * 200_000}]}, "context length"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "messages.0.content",
+            "image_url: the model reads only text",
         ),
         ({"temperature": float("nan")}, "temperature"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
@@ -142,10 +142,10 @@ def test_a_body_in_another_spelling_or_too_large(server):
     for content in (b"", b"{", b"\xff\xff", b"[" * 100_000, b'{"messages": 1e999}'):
         assert server.http.post(CHAT, content=content).json()["error"]["message"]
         assert server.http.post(CHAT, content=content).status_code == 400
-    assert server.http.post(CHAT, content=(b" " * 2**20 for _ in range(9))).status_code == 413
+    assert server.http.post(CHAT, content=(b" " * 2**20 for _ in range(65))).status_code == 413
     with socket.create_connection(("127.0.0.1", server.port)) as client:
         client.sendall(b"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\n")
-        client.sendall(b"Content-Length: 9000000\r\n\r\n")
+        client.sendall(b"Content-Length: 70000000\r\n\r\n")
         assert client.recv(12) == b"HTTP/1.1 413"  # Before any of the body.
     assert server.http.get("/v1/nothing").json()["error"]["code"] == "not_found"
 
@@ -249,7 +249,8 @@ def test_generated_requests_get_no_500(model):
         @settings(max_examples=1500, suppress_health_check=list(HealthCheck))
         @given(st.sampled_from(sorted(posts)), st.data())
         def check(path, data):
-            schema = posts[path]["requestBody"]["content"]["application/json"]["schema"]
+            (content,) = posts[path]["requestBody"]["content"].values()
+            schema = content["schema"]
             body = draw_from(data.draw, schema, api["components"]["schemas"])
             response = server.http.post(path, content=json.dumps(body))
             statuses.append(response.status_code)

@@ -87,6 +87,21 @@ def test_silence_and_noise_give_no_words(whisper, spoken):
     assert "we will go" in whisper.transcribe(spoken[1] + 4 * hiss[: len(spoken[1])]).text
 
 
+@pytest.mark.parametrize("swells", [False, True])
+def test_speech_after_nearly_a_window_of_noise(whisper, spoken, swells):
+    samples = np.pad(spoken[1], (456000, 16000))
+    hiss = np.random.default_rng(0).normal(0, 0.002, len(samples))
+    hiss *= 1 + swells * 0.3 * np.sin(np.arange(len(hiss)) / 3000)
+    transcript = whisper.transcribe(samples + hiss)
+    assert transcript.text.count("Today") == 1
+    assert swells or transcript.segments[0].start == pytest.approx(28.5, abs=0.6)
+
+
+def test_many_files_that_were_joined(whisper, spoken):
+    part = encoded(spoken[1][:8000], "mp3", "libmp3lame")
+    assert whisper.transcribe(part * 20).duration >= 10
+
+
 def test_a_long_recording_keeps_its_times_in_flat_memory(whisper, spoken):
     minute = np.pad(spoken[1], (0, 960000 - len(spoken[1])))
     silence = np.zeros(20 * 960000 + 17 * 16000, np.float32)

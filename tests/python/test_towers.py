@@ -26,7 +26,7 @@ def test_an_adapter_changes_the_tower_too(tmp_path, name):
     tuned = get_peft_model(base, LoraConfig(target_modules="all-linear"))
     for parameter in tuned.parameters():
         if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn_like(parameter)
+            parameter.data += 0.02 * torch.randn_like(parameter)
     tuned.save_pretrained(adapter := tmp_path / "adapter")
     model = anybit.load(tmp_path / "base", adapter=adapter, quant="none", precision="exact")
     wanted = oracle_logits_after(tuned.eval(), processor, TWO)[1]

@@ -256,8 +256,10 @@ def oracle_logits_after(oracle, processor, messages):
     tails = {"input_ids": more, "attention_mask": more * 0 + 1}
     for key in inputs.keys() & {*tails, "token_type_ids", "mm_token_type_ids"}:
         inputs[key] = torch.cat([inputs[key], tails.get(key, more * 0)], 1)
+    # In float32, the oracle's own rounding would take up half of the tolerance.
+    oracle.double().set_experts_implementation("eager")
     with torch.no_grad():
-        return length, oracle(**inputs).logits[0, -20:].numpy()
+        return length, oracle(**inputs.to(torch.float64)).logits[0, -20:].numpy()
 
 
 def check_tower_on(backend, folder, name):

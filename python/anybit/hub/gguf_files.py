@@ -112,7 +112,7 @@ def mmproj_for(file: str, sizes: Mapping[str, int]) -> str | None:
     fitting = [name for name, bare in names.items() if bare == own]
     # Some leave a part of the model's name out.
     fitting = fitting or [
-        n for n, bare in names.items() if is_alone and bare.removesuffix("model") in own
+        n for n, bare in names.items() if is_alone and re.sub("^model|model$", "", bare) in own
     ]
     return min(
         fitting, key=lambda n: ((type_in(n) or "").upper() != "Q8_0", sizes[n], n), default=None

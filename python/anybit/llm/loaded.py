@@ -119,8 +119,10 @@ class LoadedModel:
         if not self.takes_pictures:
             why = self._core.tower.fault
             if not why and self.folder.is_file():
-                why = "if it is a model for pictures, put its mmproj file beside it"
-            raise Unsupported("; ".join(filter(None, ["the model takes no pictures", why])))
+                why = "if it is a model for pictures, pull it again, or give its file with --mmproj"
+            raise Unsupported(
+                "; ".join(filter(None, ["the model reads only text, and takes no pictures", why]))
+            )
         with self._files.reading():
             return Processor(self._mmproj or self.folder, self._core.tower)
 

@@ -61,7 +61,10 @@ class Gallery:
         try:
             text = self._word_for(part)
         except Error as error:
-            if role != "tool" or isinstance(error, TooLong | MemoryError):
+            if isinstance(error, TooLong | MemoryError):
+                raise
+            if role != "tool":
+                error.args = (f"{part.get('sent_as', part['type'])}: {error}",)
                 raise
             cause = error if self._model.takes_pictures else "this model reads only text"
             text = f"[image left out: {cause}]"

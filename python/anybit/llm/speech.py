@@ -20,15 +20,24 @@ from anybit.llm.guide import Form
 from anybit.llm.loaded import LoadedModel
 from anybit.llm.request import Encoded
 from anybit.media import MEDIA_TOKEN, Medium
-from anybit.media.sound import SAMPLE_RATE, Audio, Recording, is_steady
+from anybit.media.sound import (
+    QUIETEST,
+    SAMPLE_RATE,
+    Audio,
+    Recording,
+    is_steady,
+    pause_before_sound,
+)
 from anybit.media.transcript import Segment, Transcript
 from anybit.system.files import read_optional_json
 from anybit.system.progress import Progress
 
 #: From one timestamp to the next.
 _STEP_SAMPLES = 320
-#: No speech is quieter than this, or shorter than so many samples.
-_QUIETEST, _SHORTEST = 2**-11, SAMPLE_RATE // 10
+#: No speech has fewer samples.
+_SHORTEST = SAMPLE_RATE // 10
+#: A window that seems silent may end with a first word, so this much of it is heard again.
+_OVERLAP = 5 * SAMPLE_RATE
 #: As in OpenAI's program: a text that compresses better than this repeats itself, and is tried
 #: again at a higher temperature; and a window is silent if the model thinks so and doubts its text.
 _REPEATING, _SILENT, _DOUBTFUL = 2.4, 0.6, -1.0
@@ -164,7 +173,7 @@ class Transcriber:
             )
             logprob = math.fsum(one.logprob for one in answer.logprobs) / (len(answer.tokens) + 1)
             if no_speech > _SILENT and logprob < _DOUBTFUL:
-                return samples
+                return samples - _OVERLAP * (samples == self._tower.most_samples)
             if (ratio := _compression_ratio(self._text(answer.tokens))) <= _REPEATING:
                 break
         self.transcript.language = language
@@ -187,12 +196,11 @@ class Transcriber:
         try:
             while len(samples := self._recording.peek(self._tower.most_samples)):
                 covered = len(samples)
-                sounds = abs(samples - samples[0]) > 2 * _QUIETEST
                 # The first segment of a window begins within its first second.
-                if (pause := int(sounds.argmax())) > SAMPLE_RATE:
+                if (pause := pause_before_sound(samples)) > SAMPLE_RATE:
                     covered = (pause - _SHORTEST) // _STEP_SAMPLES * _STEP_SAMPLES
                     yield None
-                elif covered >= _SHORTEST and samples.max() - samples.min() > 2 * _QUIETEST:
+                elif covered >= _SHORTEST and samples.max() - samples.min() > 2 * QUIETEST:
                     window = Medium((covered,), hashlib.sha256(samples.data).digest(), samples.view)
                     covered = yield from self._hear(window, seek, is_steady(samples))
                 else:

@@ -2,11 +2,12 @@
 
 import hashlib
 import io
+import struct
 import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,8 @@ _REMEMBERED = 4096
 #: pictures again with each request.
 _sizes = OrderedDict[bytes, tuple[int, int]]()
 _quiet = threading.Lock()
+#: A picture at the limit takes half a gigabyte on its way.
+_decoding = threading.Semaphore(2)
 
 
 def media_type(start: bytes) -> str | None:
@@ -62,30 +65,39 @@ def _explained() -> Iterator[None]:
 
 
 def _as_shown(image: "Image") -> "Image":
-    """Upright, in 8 bits of RGB, and on white."""
+    """Upright, in 8 bits of RGB, and on white. It may change `image`, whose pixels are loaded."""
+    import numpy as np
     from PIL import Image, ImageCms, ImageOps
 
-    _check_pixels(image)
-    image = ImageOps.exif_transpose(image)
+    if image.mode in ("I", "F"):
+        raise InvalidArgument("a picture has 32-bit samples, whose range is unknown; use 8 or 16")
+    with suppress(TypeError, ValueError, SyntaxError, struct.error):  # As viewers ignore bad tags.
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):
-        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+        values = np.asarray(image, np.uint32)
+        is_clear = values == image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(is_clear, 255, (values + 128) // 257).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        theirs, ours = io.BytesIO(profile), ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, theirs, ours, outputMode="RGB") or image
+        with suppress(ImageCms.PyCMSError):
+            theirs, ours = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, theirs, ours, outputMode="RGB") or image
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+        clear = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(clear, mask=clear)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _decode(data: bytes) -> "Image":
     from PIL import Image
 
-    with _explained():
+    with _decoding, _explained():
         with _quiet, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             Image.init()
             image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
+        _check_pixels(image)
+        image.load()
         return _as_shown(image)
 
 
@@ -105,7 +117,8 @@ class Picture:
         self._source = source
         if not isinstance(source, bytes):
             with _explained():
-                self._source = image = _as_shown(source)
+                _check_pixels(source)
+                self._source = image = _as_shown(source.copy())
             self.size = image.size
             self.digest = hashlib.sha256(b"pixels %d %d " % image.size + image.tobytes()).digest()
             return

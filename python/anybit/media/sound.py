@@ -21,17 +21,36 @@ Audio: TypeAlias = "str | os.PathLike[str] | bytes | BinaryIO | NDArray[np.float
 SAMPLE_RATE = 16000
 #: FFmpeg also knows playlists, whose entries it would open.
 _CONTAINERS = "aac,ac3,aiff,amr,asf,au,avi,caf,flac,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav,wv"
-#: As many packets may be damaged. The tags at the end of an MP3 file often count as one.
-_MOST_DAMAGED = 8
+#: No speech is quieter than this.
+QUIETEST = 2**-11
+_FRAME = SAMPLE_RATE // 5
+#: Speech always swells by more than this, from one frame to another.
+_SWELL = 1.1
+
+
+def _levels(samples: "Samples") -> "Samples":
+    """Of each frame. They are those of the samples' changes, in which a hum hides nothing."""
+    import numpy as np
+
+    changes = np.diff(samples)
+    return np.asarray(changes[: len(changes) // _FRAME * _FRAME].reshape(-1, _FRAME).std(axis=1))
 
 
 def is_steady(samples: "Samples") -> bool:
-    """Whether no fifth of a second is much louder than is usual. Speech always swells and fades."""
+    """Whether no frame is much louder than is usual."""
     import numpy as np
 
-    changes, frame = np.diff(samples), SAMPLE_RATE // 5  # In those, a hum hides nothing.
-    levels = changes[: len(changes) // frame * frame].reshape(-1, frame).std(axis=1)
-    return len(levels) > 2 and bool(levels.max() < 1.1 * np.median(levels))
+    levels = _levels(samples)
+    return len(levels) > 2 and bool(levels.max() < _SWELL * np.median(levels))
+
+
+def pause_before_sound(samples: "Samples") -> int:
+    """The samples of silence or steady noise at the start, if something louder follows them."""
+    import numpy as np
+
+    silent, levels = int((abs(samples - samples[0]) > 2 * QUIETEST).argmax()), _levels(samples)
+    louder = int((levels > _SWELL * np.median(levels[:5])).argmax()) if len(levels) else 0
+    return max(silent, (louder - 1) * _FRAME)
 
 
 class Recording:
@@ -51,13 +70,16 @@ class Recording:
         if not container.streams.audio:
             raise FormatError(f"{self._name} has no sound")
         self.seconds = (container.duration or 0) / av.time_base
-        damaged = 0
+        fault, has_frames = None, False
         for packet in container.demux(container.streams.best("audio")):
             try:
-                yield from packet.decode()
-            except av.InvalidDataError:
-                if (damaged := damaged + 1) > _MOST_DAMAGED:
-                    raise
+                frames = packet.decode()
+            except av.InvalidDataError as error:  # Such as the tags between files that were joined.
+                frames, fault = [], error
+            has_frames |= bool(frames)
+            yield from frames
+        if fault and not has_frames:
+            raise fault
 
     def _decode(self, file: BinaryIO) -> "Iterator[Samples]":
         import av

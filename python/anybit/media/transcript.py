@@ -1,5 +1,6 @@
 """What was said in a recording, as text and as subtitles."""
 
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -34,7 +35,7 @@ def _times(segment: Segment, point: str) -> str:
 
 def _line(segment: Segment) -> str:
     """Nothing in it may end a cue, or begin another."""
-    return " ".join(segment.text.split()).replace("-->", "->")
+    return re.sub("-+>", "->", " ".join(segment.text.split()))
 
 
 def _vtt_cue(segment: Segment) -> str:

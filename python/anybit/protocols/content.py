@@ -78,7 +78,8 @@ class Block(Fields):
             given = f"data:;base64,{given['data']}"
         if isinstance(given, dict):
             given = given.get("url") or given.get("file_id")
-        return {"type": "image_url", "image_url": {"url": given if isinstance(given, str) else ""}}
+        url = given if isinstance(given, str) else ""
+        return {"type": "image_url", "image_url": {"url": url}, "sent_as": self.type}
 
     def words(self) -> str | None:
         """None if it has none that a model can read."""

@@ -146,7 +146,7 @@ def _with_images(text: Any, images: Any) -> Any:
     if not isinstance(text, str) or not isinstance(images, list):
         raise ValueError("images must be a list, and go with a content that is text")
     urls = (one if ":" in one[:20] else f"data:;base64,{one}" for one in map(str, images))
-    pictures = ({"type": "image_url", "image_url": {"url": url}} for url in urls)
+    pictures = ({"type": "image_url", "url": url, "sent_as": "images"} for url in urls)
     return [*pictures, {"type": "text", "text": text}]
 
 

@@ -36,7 +36,13 @@ EngineStats Batcher::stats() const {
 
 std::vector<Update> Batcher::step(Jobs arrived, std::span<const RequestId> cancelled) {
   waiting_.merge(arrived);
-  for (const RequestId id : cancelled) end(id, StopReason::cancelled);
+  for (const RequestId id : cancelled) {
+    if (id == encoder_.owner()) {
+      ends_after_tower_ = true;
+    } else {
+      end(id, StopReason::cancelled);
+    }
+  }
   updates_ = resume_filtered();
   make_room_to_generate();
   admit();
@@ -80,12 +86,16 @@ void Batcher::find_media() {
 
 void Batcher::wait_for_tower(double seconds) {
   const RequestId id = encoder_.owner().value_or(0);
-  if (!running_.contains(id)) return encoder_.cancel();
+  if (ends_after_tower_ || !running_.contains(id)) encoder_.cancel();
   try {
     encoder_.wait(seconds);
+    // No work outlasts its request, even one that has failed.
+    while (encoder_.owner() && !running_.contains(id) && !waiting_.contains(id))
+      encoder_.wait(seconds);
   } catch (...) {  // Reading a medium may throw anything.
     fail(id);
   }
+  if (!encoder_.owner() && std::exchange(ends_after_tower_, false)) end(id, StopReason::cancelled);
 }
 
 void Batcher::fail(RequestId id) {

@@ -76,6 +76,8 @@ class Batcher {
   Jobs waiting_;
   Jobs running_;
   MediaEncoder encoder_;
+  /// The encoder's owner is cancelled. To wait for that would stall the others.
+  bool ends_after_tower_ = false;
   /// The jobs take turns at the tower.
   RequestId last_encoded_ = 0;
   std::vector<Update> updates_;

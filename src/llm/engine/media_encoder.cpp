@@ -49,10 +49,17 @@ void MediaEncoder::start(RequestId id, PromptMedia::Item& item, const CacheKey& 
   });
 }
 
+void MediaEncoder::cancel() {
+  item_ = nullptr;
+  work_->cancel();
+}
+
 void MediaEncoder::wait(double seconds) {
   std::unique_ptr<Background> work = std::move(work_);
   if (!work->wait(seconds)) return void(work_ = std::move(work));
-  const Tensor& rows = item_->rows = std::exchange(rows_, {});
+  const Tensor rows = std::exchange(rows_, {});
+  if (item_ == nullptr) return;
+  item_->rows = rows;
   cache().store_whole(key_, as_tokens(item_->digest), [&](std::span<std::byte> bytes) {
     std::copy_n(rows.raw(), bytes.size(), bytes.data());
   });

@@ -21,11 +21,13 @@ class MediaEncoder {
   std::optional<RequestId> owner() const { return work_ ? std::optional(owner_) : std::nullopt; }
   /// Fills in the item's rows if they are cached. `key` is that of the request's state.
   bool look_up(PromptMedia::Item& item, const CacheKey& key);
-  /// The item must stay where it is for as long as its request is the owner.
+  /// The item must stay where it is until it has its rows, or is cancelled.
   void start(RequestId id, PromptMedia::Item& item, const CacheKey& key);
   /// Lets the tower work for up to so many seconds. It throws what that has thrown.
   void wait(double seconds);
-  void cancel() { work_.reset(); }
+  /// The request stays the owner until `wait` finds that the work has ended, since reading a medium
+  /// cannot be cut short. Its item may go.
+  void cancel();
   /// Calls `pass` while the tower leaves the cores alone.
   void interrupt(FunctionRef<void()> pass) { work_ ? work_->interrupt(pass) : pass(); }
 
