@@ -26,7 +26,7 @@ from oracle import load_oracle, oracle_logits, relative_error
 from seeded import LLAMA, TOKENS, save_seeded
 from test_families import in_pieces
 from test_search import EMBEDDING_GEMMA, GEMMAS_DENSE, MODERN_BERT, NOMIC_BERT, save_embedder
-from towers import TOWERS, TWO, logits_after, oracle_logits_after, save_tower
+from towers import TOWERS, TWO, logits_after, oracle_logits_after, save_tower, transpose_experts
 
 pytestmark = pytest.mark.filterwarnings("error:.*has no place")
 #: The converter takes Nemotron's heads to be of 64.
@@ -58,8 +58,9 @@ def convert_to(path, folder, *options):
         # With the defaults that transformers adds, the converter takes Nemotron for a mixture.
         del settings["num_experts_per_tok"], settings["n_routed_experts"], settings["model_type"]
         settings["hybrid_override_pattern"] = "M-*-M-"
-    if "indexer_budget" in settings:  # Or transformers renames the type that the converter wants.
-        settings.pop("model_type", None)
+    for part in (settings, settings.get("text_config", {})):
+        if "indexer_budget" in part:  # Or transformers renames the type that the converter wants.
+            settings.pop("model_type", None)
     config.write_text(json.dumps(settings).replace("indexed_attention", "full_attention"))
     script = Path(__file__).with_name("convert.py")
     run(sys.executable, script, folder, "--outtype", "f32", "--outfile", path, *options)
@@ -139,6 +140,8 @@ def test_towers_from_mmproj_files(tmp_path, name):
     text = {"max_position_embeddings": 4096} | (
         {"sliding_window": 300} if "unified" in name else {}
     )
+    if name == "gemma4":  # The file tells a causal one only by its published widths.
+        text["use_bidirectional_attention"] = "vision"
     if name == "smolvlm":
         text["architectures"] = ["LlamaForCausalLM"]
     oracle = save_tower(base, name, text)
@@ -153,6 +156,8 @@ def test_towers_from_mmproj_files(tmp_path, name):
     if name == "gemma3":
         tensors = load_file(file := base / "model.safetensors")
         save_file({k.replace("tower.", "tower.vision_model."): v for k, v in tensors.items()}, file)
+    if name == "qwen3-vl-moe":
+        transpose_experts(base)
     convert_to(tmp_path / "mmproj-model.gguf", base, "--mmproj")
     model = convert(base, *["--no-mtp"] * name.startswith(("qwen3.5", "qwen4")))
     length, wanted = oracle_logits_after(*oracle, TWO)

@@ -9,7 +9,16 @@ import anybit
 import heads
 from families import GEMMA4
 from oracle import relative_error
-from towers import TOWERS, TWO, check_tower_on, logits_after, oracle_logits_after, save_tower
+from towers import (
+    TOWERS,
+    TWO,
+    check_tower_in,
+    check_tower_on,
+    logits_after,
+    oracle_logits_after,
+    save_tower,
+    transpose_experts,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:.*has no place")
 
@@ -18,6 +27,12 @@ pytestmark = pytest.mark.filterwarnings("error:.*has no place")
 @pytest.mark.parametrize("name", TOWERS)
 def test_two_pictures_of_odd_sizes(tmp_path, name, backend):
     check_tower_on(backend, tmp_path, name)
+
+
+def test_experts_that_are_transposed_as_published(tmp_path):
+    oracle = save_tower(tmp_path, "qwen3-vl-moe")
+    transpose_experts(tmp_path)
+    check_tower_in(tmp_path, *oracle)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3.5", "gemma3", "mistral3"])

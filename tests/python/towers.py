@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import anybit
 from checkpoints import byte_tokenizer
@@ -213,6 +214,13 @@ def save_tower(folder, name, text=None, tower=None, **options):
     return model.eval(), processor
 
 
+def transpose_experts(folder):
+    """As Qwen3-VL's published checkpoints have them."""
+    tensors = load_file(file := folder / "model.safetensors")
+    turned = {name: one.mT.contiguous() for name, one in tensors.items() if ".experts." in name}
+    save_file(tensors | turned, file)
+
+
 def noise(width, height, seed=0):
     pixels = np.random.default_rng(seed).integers(0, 256, (height // 3, width // 3, 3), np.uint8)
     return Image.fromarray(pixels).resize((width, height))
@@ -263,7 +271,11 @@ def oracle_logits_after(oracle, processor, messages):
 
 
 def check_tower_on(backend, folder, name):
-    length, wanted = oracle_logits_after(*save_tower(folder, name), TWO)
+    check_tower_in(folder, *save_tower(folder, name), backend)
+
+
+def check_tower_in(folder, oracle, processor, backend="cpu"):
+    length, wanted = oracle_logits_after(oracle, processor, TWO)
     model = anybit.load(folder, quant="none", precision="exact", backend=backend)
     own_length, got = logits_after(model, TWO)
     assert own_length == length
