@@ -80,6 +80,12 @@ def test_every_form_gives_the_words(whisper, spoken, form):
     assert "we will go for" in whisper.transcribe(encoded(spoken[1], *form)).text
 
 
+def test_a_title_that_is_not_utf8(whisper, spoken):
+    wav = spoken[0].read_bytes()
+    titled = wav[:36] + b"LIST\x10\0\0\0INFOINAM\x04\0\0\0\xe9t\xe9\0" + wav[36:]
+    assert whisper.transcribe(titled).text == whisper.transcribe(wav).text
+
+
 def test_silence_and_noise_give_no_words(whisper, spoken):
     hiss = np.random.default_rng(0).normal(0, 0.01, 160000)
     quiet = [np.zeros(0), np.zeros(800), np.zeros(900000), hiss, hiss * 10]

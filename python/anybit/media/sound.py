@@ -85,10 +85,10 @@ class Recording:
         import av
         import numpy as np
 
+        # Before version 19, which Python 3.10 cannot have, a tag that is not UTF-8 is an error.
+        tags: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
         try:
-            with av.open(
-                file, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
-            ) as container:
+            with av.open(file, "r", options={"format_whitelist": _CONTAINERS}, **tags) as container:
                 # Files that were joined may change their form midway.
                 forms = groupby(
                     self._frames(container), lambda f: (f.rate, f.layout.name, f.format.name)
