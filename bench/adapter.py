@@ -40,7 +40,7 @@ STEPS: dict[str, dict[str, float]] = {
 }
 
 
-def _start(settings: Settings, *, stock: bool) -> Worker:
+def start(settings: Settings, *, stock: bool) -> Worker:
     env = os.environ | {"ANYBIT_DISABLE": str(int(stock)), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     return Worker("adapter_worker.py", settings.threads, env=env)
 
@@ -49,7 +49,7 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
     # Fresh processes for each kind of work: what an earlier one freed changes the cost of the large
     # temporaries of bitsandbytes severalfold.
     for _, group in groupby(WORK, lambda row: row[0].split(",")[0]):
-        with _start(settings, stock=False) as ours, _start(settings, stock=True) as stock:
+        with start(settings, stock=False) as ours, start(settings, stock=True) as stock:
             for name, work, target, rounds in group:
                 samples = [(ours.ask("ms", work), stock.ask("ms", work)) for _ in range(rounds + 1)]
                 goal = target if anybit.cpu_targets()[0].startswith("AVX2") else 1
@@ -58,8 +58,8 @@ def comparisons(settings: Settings) -> Iterator[Comparison]:
 
 def _steps(settings: Settings, work: str, targets: dict[str, float]) -> Iterator[Comparison]:
     with ExitStack() as stack:
-        stock = stack.enter_context(_start(settings, stock=True))
-        ours = {kind: stack.enter_context(_start(settings, stock=False)) for kind in targets}
+        stock = stack.enter_context(start(settings, stock=True))
+        ours = {kind: stack.enter_context(start(settings, stock=False)) for kind in targets}
         sides = [(stock, ""), *((worker, kind) for kind, worker in ours.items())]
         units = ["ms"] * (8 if work.endswith(" 128") else 3) + ["MB"] * (sys.platform == "linux")
         theirs, *others = zip(

@@ -26,6 +26,7 @@ import prefix
 import products
 import serving
 import stored
+import training
 from anybit import _core
 from settings import Settings
 
@@ -50,6 +51,7 @@ SUITES = {
     "products": products.comparisons,
     "adapter": adapter.comparisons,
     "finetuning": adapter.finetuning,
+    "training": training.comparisons,
 }
 SHORT_SUITES = ["models", "rows", "sets"]
 REPORT = Path(__file__).parents[1] / "build/bench.json"

@@ -28,6 +28,7 @@ class Shape:
 
 
 SMOLLM2_135M = Shape("SmolLM2-135M", 30, 576, 1536, 9, 3, 49152)
+SMOLLM2_1_7B = Shape("SmolLM2-1.7B", 24, 2048, 8192, 32, 32, 49152)
 LLAMA_1B = Shape("Llama-3.2-1B", 16, 2048, 8192, 32, 8, 128256)
 
 

@@ -20,6 +20,7 @@
 #include "anybit/quantization.hpp"
 #include "anybit/runtime/conformance.hpp"
 #include "anybit/runtime/executor.hpp"
+#include "anybit/train.hpp"
 
 #pragma GCC visibility push(default)
 namespace anybit {

@@ -86,11 +86,14 @@ from anybit.ops.optimizer import OptimizerState, make_optimizer_state, optimizer
 from anybit.quantizing import QuantizeReport, quantize
 from anybit.text.chat_template import Message
 from anybit.text.tokenizer import Tokenizer
+from anybit.training import TrainReport, train
+from anybit.training.trainer import Example, Step, Trainer
 
 __all__ = [
     "Engine",
     "EngineGeneration",
     "Error",
+    "Example",
     "FileError",
     "FormatError",
     "Generation",
@@ -111,9 +114,12 @@ __all__ = [
     "ScoredToken",
     "Segment",
     "Session",
+    "Step",
     "StopReason",
     "Tokenizer",
     "ToolCall",
+    "TrainReport",
+    "Trainer",
     "Transcript",
     "Unsupported",
     "__version__",
@@ -176,5 +182,6 @@ __all__ = [
     "set_wired_limit",
     "silu",
     "softmax",
+    "train",
     "transpose",
 ]

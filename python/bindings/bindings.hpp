@@ -46,6 +46,7 @@ void bind_ops(nb::module_& module);
 void bind_prefix_cache(nb::module_& module);
 void bind_llm(nb::module_& module);
 void bind_quantize(nb::module_& module);
+void bind_train(nb::module_& module);
 void bind_requests(nb::module_& module);
 
 }  // namespace anybit::python

@@ -54,5 +54,6 @@ NB_MODULE(_core, module) {
   bind_prefix_cache(module);
   bind_llm(module);
   bind_quantize(module);
+  bind_train(module);
   bind_requests(module);
 }

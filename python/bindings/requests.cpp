@@ -113,6 +113,7 @@ void bind_update(nb::module_& module) {
       .def_ro("decode_steps", &Stats::decode_steps)
       .def_ro("decode_seconds", &Stats::decode_seconds)
       .def_ro("guessed", &Stats::guessed)
+      .def_ro("end_token", &Stats::end_token)
       .def_ro("guessed_right", &Stats::guessed_right)
       .def_prop_ro("stop_reason", [](const Stats& self) { return to_string(self.stop_reason); });
   using Self = const llm::Update&;

@@ -39,4 +39,13 @@ AdapterTensors read_peft_adapter(const std::filesystem::path& folder);
 /// A file of llama.cpp's converter, for a model with this config.
 AdapterTensors read_gguf_adapter(const std::filesystem::path& path, const Json& model_config);
 
+/// A and B in f32, by the names of their modules.
+using LoraMatrices = std::map<std::string, std::array<Tensor, 2>>;
+/// adapter_model.safetensors
+void write_peft_tensors(const std::filesystem::path& path, const LoraMatrices& matrices);
+/// The `general.architecture` of an adapter for this model. Throws Unsupported.
+std::string gguf_name_for_adapter(const Json& model_config);
+void write_gguf_adapter(const std::filesystem::path& path, const Json& model_config,
+                        const LoraMatrices& matrices, double alpha);
+
 }  // namespace anybit::io

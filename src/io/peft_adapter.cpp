@@ -4,11 +4,14 @@
 #include "core/text.hpp"
 #include "io/adapter_tensors.hpp"
 #include "io/checkpoint.hpp"
+#include "io/safetensors_writer.hpp"
 
 namespace anybit::io {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view kRoot = "base_model.model.";
 
 bool is_one_of(std::string_view text, std::initializer_list<std::string_view> names) {
   return std::any_of(names.begin(), names.end(),
@@ -82,7 +85,6 @@ Json read_adapter_config(const fs::path& folder) {
 }
 
 AdapterTensors read_peft_adapter(const fs::path& folder) {
-  constexpr std::string_view kRoot = "base_model.model.";
   AdapterTensors adapter{.config = read_adapter_config(folder)};
   const auto file = std::make_shared<const SafetensorsFile>(weights_file(folder));
   adapter.file = file;
@@ -107,6 +109,19 @@ AdapterTensors read_peft_adapter(const fs::path& folder) {
       throw FormatError(concat(file->source(), ": tensor ", key, " is there under two names"));
   }
   return adapter;
+}
+
+void write_peft_tensors(const fs::path& path, const LoraMatrices& matrices) {
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [module, both] : matrices) {
+    tensors[concat(kRoot, module, ".lora_A.weight")] = both[0];
+    tensors[concat(kRoot, module, ".lora_B.weight")] = both[1];
+  }
+  SafetensorsWriter::Types types;
+  for (const auto& [name, tensor] : tensors) types[name] = tensor.type();
+  SafetensorsWriter file(path, types);
+  for (const auto& [name, tensor] : tensors) file.write(name, tensor);
+  file.commit();
 }
 
 }  // namespace anybit::io

@@ -58,6 +58,9 @@ class BatchRunner {
   }
   /// The output `kFeatures` of the last run, on the host, with a row for each token.
   Tensor features() const;
+  /// For an input of the graph that is no `Input`, by its number.
+  void bind(std::size_t input, Tensor tensor) { inputs_.at(input) = std::move(tensor); }
+  Executor& executor() { return executor_; }
   StatePool& pool() { return pool_; }
 
  private:

@@ -18,15 +18,15 @@ Tensor scaled(const Tensor& x, double factor) {
 
 }  // namespace
 
-ir::ValueId add_linear(ir::Graph& graph, ir::ValueId x, ir::ValueId weight, ir::ValueId bias) {
-  return graph.add(ops::QuantizedMatmul{.shape = graph.type(weight).shape}, {x, bias, weight});
-}
-
-ir::ValueId add_lora(ir::Graph& graph, ir::ValueId y, ir::ValueId narrow, const io::Lora& lora) {
-  const ir::ValueId b = graph.constant(scaled(lora.b, lora.scale));
-  const ir::ValueId bias =
-      lora.bias.defined() ? graph.constant(scaled(lora.bias, lora.scale)) : ir::ValueId{};
-  return graph.add(ops::Add{}, {y, add_linear(graph, narrow, b, bias)});
+ir::ValueId add_lora(ir::Graph& graph, ir::ValueId y, ir::ValueId x, const io::Lora& lora) {
+  const auto constant = [&](const Tensor& matrix, double factor) {
+    return graph.constant(scaled(matrix, factor));
+  };
+  y = graph.add(ops::AddLora{.single = true},
+                {y, x, {}, constant(lora.a, 1), constant(lora.b, lora.scale)});
+  if (!lora.bias.defined()) return y;
+  const Tensor ones = Tensor::from(std::vector(static_cast<std::size_t>(lora.bias.size()), 1.0F));
+  return graph.add(ops::ScaleColumns{}, {y, graph.constant(ones), constant(lora.bias, lora.scale)});
 }
 
 ir::ValueId with_lora_merged(ir::Graph& graph, ir::ValueId weight, const io::Lora& lora,

@@ -6,11 +6,8 @@
 
 namespace anybit::llm {
 
-/// x · weightᵀ + bias, for a weight of floats.
-ir::ValueId add_linear(ir::Graph& graph, ir::ValueId x, ir::ValueId weight, ir::ValueId bias = {});
-
-/// y + scale · (b · narrow + bias), where `narrow` is a · x.
-ir::ValueId add_lora(ir::Graph& graph, ir::ValueId y, ir::ValueId narrow, const io::Lora& lora);
+/// y + scale · (b · a · x + bias)
+ir::ValueId add_lora(ir::Graph& graph, ir::ValueId y, ir::ValueId x, const io::Lora& lora);
 
 /// weight + scale · b · a, in f32. Throws Unsupported, with the module's name, for a DoRA or a
 /// bias.

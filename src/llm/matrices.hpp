@@ -15,6 +15,8 @@ struct LinearLayer {
   bool transposed = false;
   /// Never quantized while loading, as a router is: it is small, and its errors change choices.
   bool stays_as_stored = false;
+  /// Training leaves it alone, as it does a router.
+  bool is_frozen = false;
 };
 
 /// A matrix for each head, cut out of a linear layer whose rows go head by head.

@@ -79,6 +79,7 @@ void ModelBuilder::set_context_length(std::int64_t tokens, std::int64_t planned)
   const std::int64_t rows =
       options_.batch_tokens != 0 ? options_.batch_tokens : usual_batch_tokens(registry_.first());
   info_.batch_tokens = std::max({rows, info_.is_encoder ? tokens : 0, info_.tower.usual_rows});
+  if (training) info_.planned_positions = info_.batch_tokens;
 }
 
 ValueId ModelBuilder::input(Input which) {
@@ -86,7 +87,7 @@ ValueId ModelBuilder::input(Input which) {
   const auto& [name, rows] = kInputs.at(static_cast<std::size_t>(which));
   const Shape table{Model::kBatchSequences, ops::KvLayout::pages_for(info_.planned_positions)};
   // Logits are so wide that a large batch would take gigabytes for them.
-  const bool are_few = rows == RowPer::wanted_token && info_.task == Task::generation;
+  const bool are_few = rows == RowPer::wanted_token && info_.task == Task::generation && !training;
   const Shape tokens{are_few ? std::min(info_.batch_tokens, Model::kBatchTokens)
                              : most_rows(info_, rows)};
   const Shape shape = rows == RowPer::sequence ? table : tokens;
@@ -110,6 +111,10 @@ ValueId ModelBuilder::state(StateKind kind, const TensorType& slot, std::int64_t
   expect_of_graph(kind == StateKind::recurrent ||
                       (run > 0 && slot.shape.size() % (ops::kPageTokens * run) == 0),
                   "must give a page the shape [1, any, kPageTokens, run]");
+  for (const StateTensor& other : info_.state) {
+    if (training && other.kind == kind && other.slot == slot && other.run == run)
+      return graph_.inputs()[other.input];
+  }
   info_.state.push_back({kind, slot, graph_.inputs().size(), run});
   return input(kind == StateKind::recurrent ? "cells" : "pages",
                {slot.dtype, slot.shape.with(0, kMostSlots)});
@@ -121,7 +126,12 @@ ValueId ModelBuilder::embedding(const Embedding& table, ValueId ids) {
   const std::optional<io::Lora> lora = weights_.lora(table.name, {table.shape[1], table.shape[0]});
   if (!lora) return rows;
   const ValueId a = weights_.convert(ops::Transpose{}, constant(lora->a))[0];
-  const ValueId y = add_lora(graph_, rows, add(ops::Embedding{}, {a, ids}), *lora);
+  // The tokens' rows of a are their product with it already, so the identity takes its place.
+  const std::int64_t rank = lora->a.shape()[0];
+  io::Lora rest = *lora;
+  rest.a = Tensor::zeros(DType::f32, {rank, rank});
+  for (std::int64_t i = 0; i < rank; ++i) rest.a.data<float>()[i * rank + i] = 1;
+  const ValueId y = add_lora(graph_, rows, add(ops::Embedding{}, {a, ids}), rest);
   if (!lora->magnitude.defined()) return y;
   const Tensor floats = matrices_.expand(matrix);
   const Tensor weight = registry_.run(ops::Transpose{}, {&floats, 1})[0];
@@ -165,7 +175,7 @@ ValueId ModelBuilder::product(ValueId x, Matrix matrix, ValueId bias, const std:
 
   // DoRA scales everything but the layer's own bias.
   ValueId y = matrices_.multiply(x, matrix, factors ? ValueId{} : bias);
-  if (lora) y = add_lora(graph_, y, add_linear(graph_, x, constant(lora->a)), *lora);
+  if (lora) y = add_lora(graph_, y, x, *lora);
   return factors ? add(ops::ScaleColumns{}, {y, factors, bias}) : y;
 }
 
@@ -185,7 +195,8 @@ ValueId ModelBuilder::linear(ValueId x, const LinearLayer& layer) {
   const Shape shape{layer.outputs, width_of(x)};
   const ValueId bias = layer.bias ? weights_.vector(layer.name + ".bias", shape[0]) : ValueId{};
   if (!only_wanted_rows_) info_.weights_per_token += shape.size();
-  return product(x, matrices_.of_layer(layer, shape[1]), bias, layer.name, shape);
+  const ValueId y = product(x, matrices_.of_layer(layer, shape[1]), bias, layer.name, shape);
+  return training ? training->adapt(y, x, layer) : y;
 }
 
 ValueId ModelBuilder::experts(ValueId x, ValueId chosen, const io::ExpertLayer& layer) {
@@ -274,7 +285,7 @@ ModelBuilder::KeysAndValues ModelBuilder::cached(ValueId k, ValueId v, std::int6
   expect_of_graph(head_size > 0 && width_of(k) % head_size == 0,
                   "must give keys that are whole heads");
   // A window's checkpoints take up to three windows, so forgetting pays only in a longer context.
-  const bool forgets = window != 0 && 4 * window <= info_.context_length;
+  const bool forgets = !training && window != 0 && 4 * window <= info_.context_length;
   const StateKind kind = forgets ? StateKind::window : StateKind::pages;
   if (forgets) info_.window = std::max(info_.window, window);
   const std::int64_t heads = width_of(k) / head_size;
@@ -359,9 +370,12 @@ void ModelBuilder::head(ValueId x, const Embedding& table, float cap) {
   if (!exposed.last) exposed.last = x;
   if (keeps_all_rows_) x = only_wanted(x);
   expect_of_graph(only_wanted_rows_, "must call wanted_rows before head");
-  const ValueId logits =
-      product(x, matrices_.of_table(table, kHead), {}, kHead, table.shape, &table);
-  output("logits", cap == 0 ? logits : add(ops::SoftCap{.cap = cap}, {logits}));
+  const auto capped = [&](ValueId y) { return cap == 0 ? y : add(ops::SoftCap{.cap = cap}, {y}); };
+  const Matrix matrix = matrices_.of_table(table, kHead);
+  if (!training)
+    return output("logits", capped(product(x, matrix, {}, kHead, table.shape, &table)));
+  const Matrix narrow = matrices_.narrowed(matrix, table);
+  training->finish(x, [&](ValueId rows) { return capped(matrices_.multiply(rows, narrow, {})); });
 }
 
 ValueId ModelBuilder::draft_logits(ValueId x, const Embedding& table, std::int64_t tokens) {

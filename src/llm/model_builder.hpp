@@ -160,6 +160,15 @@ class ModelBuilder {
   std::vector<ValueId> features_in_target;
   /// If this builds a tower: what makes each of the graph's inputs from a medium, in their order.
   std::vector<std::function<Tensor(const Tensor&)>> makers;
+  /// Set before anything is built, for a graph that is trained. Its batches hold whole sequences,
+  /// so no state outlives its op, and layers share theirs.
+  struct Training {
+    /// Gives a linear layer's output in place of y.
+    std::function<ValueId(ValueId y, ValueId x, const LinearLayer& layer)> adapt;
+    /// Ends the graph. `logits_of` takes any rows of x through the output head.
+    std::function<void(ValueId x, FunctionRef<ValueId(ValueId)> logits_of)> finish;
+  };
+  std::optional<Training> training;
   /// Those of `add_plan`.
   std::list<std::pair<std::string, std::unique_ptr<ModelBuilder>>> others;
 

@@ -23,16 +23,22 @@ OutputTypes Matmul::infer(const Types& in) {
   return TensorType{dtype, {a[0], n}};
 }
 
-OutputTypes AddLora::infer(const Types& in) {
-  const Shape& y = in.y.of_dtype({DType::f32}).of_rank(2, 2).shape();
-  const Shape& a = in.a.of_dtype({DType::f32}).of_rank(3, 3).shape();
-  in.x.expect({DType::f32, {y[0], a[2]}});
-  in.adapters.expect({DType::i32, {y[0]}});
-  in.b.expect({DType::f32, {a[0], y[1], a[1]}});
+OutputTypes AddLora::infer(const Types& in) const {
+  const Shape& y = in.y.of_dtype({DType::f32}).of_rank(single ? 1 : 2).shape();
+  const std::size_t dims = single ? 2 : 3;
+  const Shape& a = in.a.of_dtype({DType::f32}).of_rank(dims, dims).shape();
+  in.x.expect({DType::f32, y.with_columns(a.columns())});
+  in.b.expect({DType::f32, a.with(dims - 2, y.columns()).with_columns(a[dims - 2])});
+  if (single) {
+    in.adapters.expect_absent("for a single adapter");
+  } else {
+    in.adapters.expect({DType::i32, {in.y.of_rank(2, 2).shape()[0]}});
+  }
   return in.y.type();
 }
 
-void AddLora::check_values(std::span<const Tensor> in) {
+void AddLora::check_values(std::span<const Tensor> in) const {
+  if (single) return;
   const std::int64_t count = in[at.a].shape()[0];
   for (const std::int32_t adapter : in[at.adapters].span<std::int32_t>()) {
     if (adapter < 0 || adapter > count)

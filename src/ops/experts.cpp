@@ -30,11 +30,12 @@ OutputTypes RoutedMatmul::infer(const Types& in) const {
   if (resident < 0 || resident > count || (resident > 0 && !read_expert))
     reject("resident", concat(resident), "0 or, with read_expert, at most the count");
   if (resident == 0) check_storage(format, shape, in.matrix);
+  if (backward && resident > 0) reject("resident", concat(resident), "0 for a backward product");
+  if (backward) in.bias.expect_absent("for a backward product");
   in.bias.expect_bias(shape[0]);
   const Shape& slots = in.experts.of_dtype({DType::i32}).of_rank(2, 2).shape();
   const bool shared = in.x.shape().rank() == 2;
-  in.x.expect(
-      {DType::f32, shared ? Shape{slots[0], shape[1]} : Shape{slots[0], slots[1], shape[1]}});
+  in.x.expect({DType::f32, shared ? Shape{slots[0], depth()} : Shape{slots[0], slots[1], depth()}});
   return TensorType{DType::f32, {slots[0], slots[1], width()}};
 }
 

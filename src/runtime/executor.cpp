@@ -168,6 +168,13 @@ void Executor::run_steps() {
     for (const auto [from, to] : slots[end - 1].after) {
       if (views_[to].defined()) copy(views_[from], views_[to]);
     }
+    if (!written_) continue;
+    const std::vector<std::size_t>& results = plan_->map_->graph_outputs;
+    for (const std::size_t slot : slots[end - 1].outputs) {
+      const auto found = std::ranges::find(results, slot);
+      if (found != results.end() && !written_(static_cast<std::size_t>(found - results.begin())))
+        return;
+    }
   }
 }
 

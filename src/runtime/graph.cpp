@@ -51,9 +51,11 @@ std::vector<ValueId> Graph::add_node(const ops::Op& op, std::vector<ValueId> inp
   const OutputTypes types = ops::infer(op, input_types(node));
   node.inputs.resize(names.size());
   for (std::size_t i = 0; i < names.size(); ++i) {
-    if (node.inputs[i] && ops::updates(op, i) && info(node.inputs[i]).origin != Origin::input) {
-      throw InvalidArgument(concat(node.name(), ": ", names[i],
-                                   " is changed in place, so it must be an input of the graph"));
+    if (node.inputs[i] && ops::updates(op, i) && info(node.inputs[i]).origin != Origin::input &&
+        std::ranges::count(outputs_, node.inputs[i]) == 0) {
+      throw InvalidArgument(
+          concat(node.name(), ": ", names[i],
+                 " is changed in place, so it must be an input of the graph, or an output"));
     }
   }
   for (const TensorType& type : types) node.outputs.push_back(define({Origin::node, type, {}, {}}));

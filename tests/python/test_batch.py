@@ -8,6 +8,7 @@ import time
 import pytest
 
 import anybit
+from clusters import kill_a_worker, local_cluster
 from command import ANYBIT, anybit_command, assert_one_line_error
 from scripted import write_scripted
 from seeded import train
@@ -120,24 +121,16 @@ def test_it_leaves_another_file_alone(tiny, tmp_path):
     assert_one_line_error(anybit_command("batch", tiny, tmp_path / "none", out), "cannot read")
 
 
-def test_on_a_ray_cluster_that_loses_a_worker(job, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # All on the loopback address.
-    import ray
-
+def test_on_a_ray_cluster_that_loses_a_worker(job, tmp_path):
     (command, expected), out = job, tmp_path / "out.jsonl"
-    options = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 10**8}
-    with ray.init("local", _node_ip_address="127.0.0.1", **options) as cluster:
-        address = cluster.address_info["address"]
-        assert address.startswith("127.0.0.1:")
-        with subprocess.Popen([*command, out, "--ray", address, "--threads", "1"]) as process:
-            wait_for_lines(out, 40, process)
-            workers = list(ray._private.state.actors().values())
-            assert len(workers) == 2
-            alive = [worker["Pid"] for worker in workers if worker["State"] == "ALIVE"]
-            os.kill(alive[0], signal.SIGKILL)
-            assert out.read_bytes().count(b"\n") < 500
-            assert process.wait(200) == 0
+    with (
+        local_cluster() as address,
+        subprocess.Popen([*command, out, "--ray", address, "--threads", "1"]) as process,
+    ):
+        wait_for_lines(out, 40, process)
+        kill_a_worker()
+        assert out.read_bytes().count(b"\n") < 500
+        assert process.wait(200) == 0
     assert texts(out) == expected
 
 

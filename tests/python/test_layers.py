@@ -79,6 +79,7 @@ PACKAGE = ROOT / "python/anybit"
 PYTHON_LAYERS = ["choices", "_core", "system", "ops", "bnb", "torch", "media", "text", "hub", "llm"]
 PYTHON_LAYERS += [
     "quantizing",
+    "training",
     "__init__",
     "protocols",
     "host",

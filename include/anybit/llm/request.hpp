@@ -112,6 +112,8 @@ struct GenerationStats {
   /// The tokens that speculation guessed, and how many of them were right.
   std::int64_t guessed = 0;
   std::int64_t guessed_right = 0;
+  /// The one that ended the answer, if one did.
+  std::optional<std::int32_t> end_token = {};
 };
 
 }  // namespace anybit::llm

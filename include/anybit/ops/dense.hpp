@@ -21,8 +21,12 @@ struct AddLora {
   ANYBIT_INPUTS(y, x, adapters, a, b);
   static constexpr std::array by_rows{at.y, at.x, at.adapters};
   static constexpr std::array inspects{at.adapters};
-  static OutputTypes infer(const Types& in);
-  static void check_values(std::span<const Tensor> in);
+  /// All rows of y[..., n] and x[..., k] take a[rank, k] and b[n, rank]. `adapters` is left out.
+  bool single = false;
+  ANYBIT_ATTRIBUTES(single);
+  static constexpr std::array<std::string_view, 1> additions{"single"};
+  OutputTypes infer(const Types& in) const;
+  void check_values(std::span<const Tensor> in) const;
 };
 
 /// [m, n] → [n, m], of any dtype.

@@ -100,5 +100,9 @@ struct Mul : Binary {
   static constexpr std::string_view name = "mul";
 };
 
+struct Div : Binary {
+  static constexpr std::string_view name = "div";
+};
+
 }  // namespace anybit::ops
 #pragma GCC visibility pop

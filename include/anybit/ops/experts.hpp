@@ -63,13 +63,18 @@ struct RoutedMatmul {
   /// If positive, the matrix is no input. `read_expert(i)` then gives the tensors of the stack's
   /// expert number i, on any thread, and a backend keeps at most so many experts in memory.
   std::int64_t resident = 0;
-  ANYBIT_ATTRIBUTES(format, shape, precision, first, count, resident);
-  static constexpr std::array<std::string_view, 1> additions{"resident"};
+  /// x[t, slots, n] · W → [t, slots, k] instead, without a bias. Unless the precision is `exact`,
+  /// the weights may be rounded as with `rounds_floats`.
+  bool backward = false;
+  ANYBIT_ATTRIBUTES(format, shape, precision, first, count, resident, backward);
+  static constexpr std::array<std::string_view, 2> additions{"resident", "backward"};
   std::function<MatrixInputs<Tensor>(std::int64_t)> read_expert = {};
 
   OutputTypes infer(const Types& in) const;
-  /// The outputs of one expert.
-  std::int64_t width() const { return shape[0] / count; }
+  /// The rows of one expert's matrix, the columns of x, and those of the output.
+  std::int64_t rows() const { return shape[0] / count; }
+  std::int64_t depth() const { return backward ? rows() : shape[1]; }
+  std::int64_t width() const { return backward ? shape[1] : rows(); }
   bool has(std::int64_t expert) const { return expert >= first && expert < first + count; }
 };
 

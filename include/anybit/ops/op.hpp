@@ -39,8 +39,9 @@ using Op =
                  NextToken, ScaleColumns, QuantizedMatmul, FusedLinear, QuantizedEmbedding,
                  GatherColumns, PagedAttention, AddLora, SoftCap, ClampedSwiglu, ChooseExperts,
                  RoutedMatmul, MixExperts, Sigmoid, CausalConv, DeltaRule, SelfAttention,
-                 RmsNormBackward, Gate, GateBackward, CrossEntropy, LoraBranch, LoraBranchBackward,
-                 QuantizeInt5, Shortlist, SelectiveScan, ChooseKeys, SignedRoot, Clamp>;
+                 RmsNormBackward, Gate, GateBackward, CrossEntropy, AddLoraBackward,
+                 AttentionBackward, QuantizeInt5, Shortlist, SelectiveScan, ChooseKeys, SignedRoot,
+                 Clamp, Div, CausalConvBackward, DeltaRuleBackward, SelectiveScanBackward>;
 
 std::string_view name(const Op& op);
 std::span<const char* const> input_names(const Op& op);

@@ -100,6 +100,9 @@ class Executor {
   void run(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   /// The same, into new tensors.
   std::vector<Tensor> run(std::span<const Tensor> inputs);
+  /// From now on, a run tells `written` the number of each output on the host as soon as that is
+  /// there. If it gives false, the run ends. Not API.
+  void watch(std::function<bool(std::size_t output)> written) { written_ = std::move(written); }
   /// An output on its `output_device`, as the last run has left it.
   const Tensor& device_output(std::size_t index) const;
 
@@ -123,6 +126,7 @@ class Executor {
   /// By slot, a view that owns nothing.
   std::vector<Tensor> views_;
   bool types_current_ = false;
+  std::function<bool(std::size_t)> written_;
   /// Reused from step to step.
   std::vector<std::optional<TensorType>> step_types_;
   std::vector<Tensor> step_tensors_;

@@ -14,8 +14,8 @@ import anybit
 from anybit.cli.output import note
 from anybit.system.terminal import say, tell
 
-_COMMANDS = """run chat serve pull list rm ps stop batch embed transcribe quantize perplexity cache
-    info check bench"""
+_COMMANDS = """run chat serve pull list rm ps stop batch embed transcribe train quantize perplexity
+    cache info check bench"""
 
 
 class _Parser(argparse.ArgumentParser):

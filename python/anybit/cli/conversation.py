@@ -1,13 +1,12 @@
 """The messages of a chat, and the file that keeps them."""
 
 import json
-import tempfile
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import anybit
-from anybit.system.files import parse_object, read_text
+from anybit.system.files import parse_object, read_text, replacing
 
 
 def read_messages(file: Path) -> list[dict[str, Any]]:
@@ -30,13 +29,8 @@ def write_messages(file: Path, messages: list[dict[str, Any]]) -> None:
             read_messages(file)
         except anybit.FormatError:
             raise anybit.FileError(f"{file} exists, and is no saved conversation") from None
-    try:
-        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-            draft = Path(folder, file.name)
-            draft.write_text(json.dumps({"messages": messages}, indent=1) + "\n")
-            draft.replace(file)
-    except OSError as error:
-        raise anybit.FileError(f"cannot write {file}: {error.strerror}") from None
+    with replacing(file) as stream:
+        stream.write(json.dumps({"messages": messages}, indent=1).encode() + b"\n")
 
 
 def unanswered_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -19,9 +19,10 @@ DEFAULT_PARALLEL = 32
 class EngineGeneration(Generation):
     """What `Engine.submit` gives. It goes on whether or not it is read, by `for` or `async for`."""
 
-    def __init__(self, request: Request, engine: "Engine", number: int) -> None:
+    def __init__(self, request: Request, core: _core.Engine, number: int) -> None:
         super().__init__(request)
-        self._engine = weakref.ref(engine)
+        #: Until that has let go of it.
+        self._core: _core.Engine | None = core
         self._number = number
         self._error: Exception | None = None
         self._changed = threading.Event()
@@ -53,8 +54,8 @@ class EngineGeneration(Generation):
             raise self._error
 
     def close(self) -> None:
-        if engine := self._engine():
-            engine._core.cancel(self._number)
+        if core := self._core:
+            core.cancel(self._number)
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """The text with its tokens. If the task that waits here is cancelled, so is the work."""
@@ -114,13 +115,13 @@ class Engine:
     ) -> None:
         self.model = model
         self._note = note
-        self._core = _core.Engine(
-            model._core, parallel, memory or 0, model.cache, bool(speculate), model._draft(draft)
-        )
+        settings = parallel, memory or 0, model.cache, bool(speculate), model._draft(draft)
+        self._start_core = lambda weights: (weights, _core.Engine(weights, *settings))
+        self._weights, self._core = self._start_core(model._core)
         #: The model's, or less if `memory` cannot hold that.
         self.context_length = self._core.context_length
         self._lock = threading.Lock()
-        self._open: dict[int, EngineGeneration] = {}
+        self._open: dict[tuple[_core.Engine, int], EngineGeneration] = {}
         self._thread: threading.Thread | None = None
         _engines.add(self)
 
@@ -148,10 +149,12 @@ class Engine:
         started: list[EngineGeneration] = []
         with self._lock:
             try:
+                if self._weights is not self.model._core:  # It has been given another adapter.
+                    self._weights, self._core = self._start_core(self.model._core)
                 for request in requests:
                     number = self._core.submit(request.core)
-                    started.append(EngineGeneration(request, self, number))
-                    self._open[number] = started[-1]
+                    started.append(EngineGeneration(request, self._core, number))
+                    self._open[self._core, number] = started[-1]
             except BaseException:
                 for generation in started:
                     generation.close()
@@ -165,26 +168,31 @@ class Engine:
     def _run(self) -> None:
         while True:
             with self._lock:
-                if not self._open:
+                if not (cores := {core for core, _ in self._open}):
                     self._thread = None
                     return
-            try:
-                updates = self._core.step()
-                if updates and self._note and self.model.cache:
-                    for text in self.model.cache.take_notes():
-                        self._note(text)
-            except Exception as error:  # No request is to blame, and none may wait for ever.
-                with self._lock:
-                    failed, self._open = self._open, {}
-                for generation in failed.values():
-                    generation._receive(error)
-                continue
+            for core in cores:
+                self._step(core)
+
+    def _step(self, core: _core.Engine) -> None:
+        try:
+            updates = core.step()
+            if updates and self._note and self.model.cache:
+                for text in self.model.cache.take_notes():
+                    self._note(text)
+        except Exception as error:  # No request is to blame, and none may wait for ever.
             with self._lock:
-                for update in updates:
-                    if reader := self._open.get(update.id):
-                        reader._receive(update)
-                        if update.stats.stop_reason != "running":
-                            del self._open[update.id]
+                failed = [self._open.pop(key) for key in list(self._open) if key[0] is core]
+            for generation in failed:
+                generation._receive(error)
+                generation._core = None
+            return
+        with self._lock:
+            for update in updates:
+                if reader := self._open.get((core, update.id)):
+                    reader._receive(update)
+                    if update.stats.stop_reason != "running":
+                        self._open.pop((core, update.id))._core = None
 
     def close(self) -> None:
         """Cancel all requests, and wait until they have ended."""

@@ -66,6 +66,8 @@ class Generation(Iterator[str]):
         self.text = ""
         #: Those of a stop string are among them, and an end token is not.
         self.tokens: list[int] = []
+        #: The one that ended the answer, if one did.
+        self.end_token: int | None = None
         #: With the option `logprobs`, one for each of `tokens`.
         self.logprobs: list[ScoredToken] = []
         #: With `score_prompt`, one for each token of the prompt but the first.
@@ -132,12 +134,14 @@ class Generation(Iterator[str]):
             if self.is_scored:
                 self.logprobs.append(scored)
             if scored.token in request.scored_ends:
+                self.end_token = scored.token
                 return self._end("end_token")
             self.tokens.append(scored.token)
             self._read(request.stream.add(scored.token))
             if request.stops.found is not None:
                 return self._end("stop_string")
         update.raise_error()
+        self.end_token = self._stats.end_token
         return None if self._stats.stop_reason == "running" else self._end(self._stats.stop_reason)
 
     def _next_piece(self) -> Piece | None:

@@ -1,6 +1,7 @@
 """A model's weights with what its files say: all that a request or an engine needs of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,23 @@ from anybit.text.ollama import Preset
 from anybit.text.tokenizer import Tokenizer
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What it takes to load a model again."""
+
+    #: What another machine could load it by, if it is from the hub; or else its path.
+    name: str
+    revision: str | None
+    #: It takes `quant` and `adapter`.
+    options: Callable[..., _core.ModelOptions]
+    backend: str | None
+
+
+def brings_tokenizer(adapter: Path | None) -> list[Path]:
+    """An adapter's own files for the tokenizer and the chat template."""
+    return [*adapter.glob("*token*.json"), *adapter.glob("*.jinja")] if adapter else []
+
+
 class LoadedModel:
     """`Model` adds what can be done with it."""
 
@@ -24,6 +42,7 @@ class LoadedModel:
         core: _core.Model,
         folder: Path,
         files: Snapshot,
+        origin: Origin,
         cache: PrefixCache | None = None,
         adapter: Path | None = None,
         adapters: Mapping[str, Path] | None = None,
@@ -34,6 +53,7 @@ class LoadedModel:
         self._hold = Hold(folder, *filter(None, [adapter]), *(adapters or {}).values())
         self._core = core
         self._files = files
+        self._origin = origin
         self._tokenizers: dict[str, Tokenizer] = {}
         self.adapter = adapter
         #: The adapters that a request can ask for, by name.
@@ -82,6 +102,11 @@ class LoadedModel:
         with self._files.reading():
             return Tokenizer(self.folder, self.adapter, self._preset)
 
+    def _options_with(self, adapter: Path | None) -> _core.ModelOptions:
+        """Those that give the very weights that it has now."""
+        quant = None if self.already_quantized else self.quant
+        return self._origin.options(quant=quant, adapter=adapter)
+
     def _check_adapter(self, adapter: object) -> None:
         if adapter is not None and (not isinstance(adapter, str) or adapter not in self.adapters):
             raise InvalidArgument(f"the model was loaded with no adapter named {adapter!r:.60}")
@@ -93,7 +118,7 @@ class LoadedModel:
             return self.tokenizer
         if adapter not in self._tokenizers:
             folder = self.adapters[adapter]
-            own = any(folder.glob("token*.json")) or any(folder.glob("*.jinja"))
+            own = brings_tokenizer(folder)
             with self._files.reading():
                 tokenizer = Tokenizer(self.folder, folder, self._preset) if own else self.tokenizer
             self._tokenizers[adapter] = tokenizer

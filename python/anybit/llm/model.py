@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -14,9 +14,10 @@ from anybit import _core, hub
 from anybit._core import InvalidArgument, PrefixCache, Session
 from anybit.choices import Precision, Quant
 from anybit.hub import gguf_files
+from anybit.hub.removal import Hold
 from anybit.llm.engine import Engine, EngineGeneration
 from anybit.llm.generation import Generation, SessionGeneration
-from anybit.llm.loaded import LoadedModel
+from anybit.llm.loaded import LoadedModel, Origin, brings_tokenizer
 from anybit.llm.options import DEFAULT_MAX_TOKENS, Options, whole
 from anybit.llm.request import Prompt, prepare
 from anybit.llm.speech import Transcriber, expect_speech_model, run_together
@@ -64,6 +65,25 @@ class Model(LoadedModel):
         If anything else differs, such as the precision or the CPU, its tokens are computed again.
         """
         return _core.resume_session(self._core, expand(file))
+
+    def set_adapter(self, adapter: str | os.PathLike[str] | None) -> None:
+        """Answer with this adapter from now on, or with none, also in engines that are running.
+
+        Answers that have begun and sessions that exist keep the one before. The weights stay as
+        they are quantized, and in memory once.
+        """
+        lora = None if adapter is None else hub.resolve_adapter(adapter)
+        with self._files.reading(but=self.adapter):
+            files = Snapshot(self.folder, *filter(None, [lora, self._mmproj]))
+            options = self._options_with(lora)
+            core = _core.load_model(self.folder, options, self._origin.backend, None)
+        if brings_tokenizer(self.adapter) or brings_tokenizer(lora):
+            vars(self).pop("tokenizer", None)
+        vars(self).pop("_processor", None)
+        vars(self).pop("_searcher", None)
+        self._hold = Hold(self.folder, *filter(None, [lora]))
+        self._core, self._files, self.adapter = core, files, lora
+        self.vocab_size = core.vocab_size
 
     def generate(
         self,
@@ -422,17 +442,27 @@ def load(
     tower = expand(mmproj) if mmproj else (own and own.mmproj) or gguf_files.mmproj_beside(folder)
     files = Snapshot(folder, *filter(None, [lora, tower]), *named.values())
     quant = quant_for(folder, quant)
-    options = _core.ModelOptions(
-        *(quant, precision, lora, bool(double_quant), kv_bits, named, bool(long_context)),
-        *(batch_tokens, head, bool(draft_head)),
+    options = partial(
+        _core.ModelOptions,
+        precision=precision,
+        double_quant=bool(double_quant),
+        kv_bits=kv_bits,
+        adapters=named,
+        long_context=bool(long_context),
+        batch_tokens=batch_tokens,
+        draft_head=head,
+        own_draft_head=bool(draft_head),
         head_beside=gguf_files.head_beside(folder) if draft_head else None,
         mmproj=tower,
     )
     with progress_bar("loading", enabled=progress) as report:
-        core = _core.load_model(folder, options, backend, report)
+        core = _core.load_model(folder, options(quant=quant, adapter=lora), backend, report)
     if mmproj and core.tower.fault:
         raise _core.FormatError(core.tower.fault)
     # No recording begins as another does, so its states would only push prompts out.
     prefixes = None if core.task == "transcription" else PrefixCache() if cache is True else cache
     preset = own.preset if own else None
-    return Model(core, folder, files, prefixes or None, lora, named, preset, tower)
+    names_base = isinstance(model, str) and not (subfolder or (lora and adapter is None))
+    is_id = names_base and not expand(model).exists() and (folder.is_dir() or ":" in str(model))
+    origin = Origin(str(model if is_id else folder.absolute()), revision, options, backend)
+    return Model(core, folder, files, origin, prefixes or None, lora, named, preset, tower)

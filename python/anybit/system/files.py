@@ -6,10 +6,10 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from anybit._core import FileError, FormatError
 
@@ -43,14 +43,15 @@ class Snapshot:
         return {file: found for file in (*self._places, *files) if (found := stamp(file))}
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
-        """What is read within this would belong to another model, if a file has changed."""
+    def reading(self, but: Path | None = None) -> Iterator[None]:
+        """What is read within this would belong to another model, if a file has changed. Those of
+        the place `but` may."""
         try:
             yield
         finally:
             now = self._look()
             for file, before in self._stamps.items():
-                if now.get(file) != before:
+                if now.get(file) != before and not (but and file.is_relative_to(but)):
                     raise FileError(f"{file} has changed since the model was loaded; load it again")
 
 
@@ -104,11 +105,28 @@ def read_text(file: Path | None, limit: int = LONGEST_TEXT) -> str:
         return read_all(stream, file, limit)
 
 
-def read_lines(file: Path | None) -> Iterator[str]:
+def read_lines(file: Path | None, limit: int = LONGEST_TEXT) -> Iterator[str]:
     """As they come, since the writer may be waiting for an answer."""
     with decoding(file) as stream:
-        while line := stream.readline(LONGEST_TEXT + 1):
-            yield _checked(line, file, LONGEST_TEXT)
+        while line := stream.readline(limit + 1):
+            yield _checked(line, file, limit)
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[BinaryIO]:
+    """What is written takes the file's place at once, when all of it is on the disk."""
+    draft = file.with_name(f".{file.name}.partial")
+    try:
+        with draft.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+    except OSError as error:
+        raise FileError(f"cannot write {file}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def read_optional_json(path: Path, limit: int = LONGEST_TEXT) -> dict[str, Any]:

@@ -180,13 +180,12 @@ class _Layer(torch.autograd.Function):
         wide = x.float()
         y = frozen.times(wide, bias)
         if a is not None and b is not None:
-            narrow = empty((x.numel() // x.shape[-1], a.shape[0]), torch.float32)
-            branch = _dropped(wide, kept), a.float(), b.float(), y
-            run(op("lora_branch", scale=scale), branch, narrow)
+            branch = y, _dropped(wide, kept), None, a.float(), b.float() * scale
+            y = run(op("add_lora", single=True), branch, empty(y.shape, torch.float32))
             inputs: tuple[Tensor, ...] = (x,)
             if (recipe := _recipes.get(x)) and recipe.version == x._version:
                 ctx.make, inputs = recipe.make, recipe.inputs
-            ctx.save_for_backward(a, b, narrow, kept, *inputs)
+            ctx.save_for_backward(a, b, kept, *inputs)
         return y.to(x.dtype)
 
     @staticmethod
@@ -197,22 +196,18 @@ class _Layer(torch.autograd.Function):
             for_x = ctx.frozen.times(grad, backward=True) if last else grad @ ctx.frozen.expanded()
         if not (saved := ctx.saved_tensors):
             return for_x, *[None] * 6
-        a, b, narrow, kept, *inputs = saved
+        a, b, kept, *inputs = saved
         x = _dropped(ctx.make(*inputs) if ctx.make else inputs[0], kept)
-        a, b, for_dropped = a.float(), b.float(), for_x
+        a, b = a.float(), b.float() * ctx.scale
+        so_far = for_x if last and kept is None else None
         if last:
-            if for_x is not None and kept is not None:
-                for_dropped = torch.zeros_like(for_x)
-            for_a, for_b = empty(a.shape, a.dtype), empty(b.shape, b.dtype)
-            branch = grad, x, a, b, narrow, for_dropped
-            run(op("lora_branch_backward", scale=ctx.scale), branch, for_a, for_b)
+            own, for_a, for_b = (empty(one.shape, torch.float32) for one in (x, a, b))
+            run(op("add_lora_backward"), (grad, x, a, b, so_far), own, for_a, for_b)
         else:
-            for_dropped, for_a, for_b = gradients_of(
-                lambda x, a, b: ctx.scale * (x @ a.T @ b.T), (x, a, b), grad
-            )
-        if for_x is not None and for_dropped is not None and for_dropped is not for_x:
-            for_x = for_x + _dropped(for_dropped, kept)
-        return for_x, for_a, for_b, *[None] * 4
+            own, for_a, for_b = gradients_of(lambda x, a, b: x @ a.T @ b.T, (x, a, b), grad)
+        if for_x is not None:
+            for_x = for_x + _dropped(own, kept) if so_far is None else own
+        return for_x, for_a, for_b * ctx.scale, *[None] * 4
 
 
 def layer(x: Tensor, frozen: Frozen, bias: Tensor | None, lora: Lora | None = None) -> Tensor:

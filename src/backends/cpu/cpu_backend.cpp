@@ -17,10 +17,9 @@ class CpuBackend final : public Backend {
     for (const auto add :
          {add_elementwise, add_normalization, add_products, add_experts, add_int8_products,
           add_attention, add_indexer, add_recurrent, add_four_bit, add_blockwise, add_int8,
-          add_optimizer, add_training, add_thin_products}) {
+          add_optimizer, add_training, add_attention_backward, add_recurrent_backward, add_lora}) {
       add(kernels_, set.target);
     }
-    add_lora(kernels_);
     add_rotated_attention(kernels_);
   }
 

@@ -11,6 +11,7 @@
 #include <memory>
 #include <variant>
 
+#include "anybit/core/parallel.hpp"
 #include "anybit/runtime/backend.hpp"
 
 namespace anybit::cpu {
@@ -33,6 +34,19 @@ inline constexpr std::int64_t kGrain = 8192;
 
 /// How many items of `cost` operations each make up a grain.
 constexpr std::int64_t grain_for(std::int64_t cost) { return kGrain / (cost + 1) + 1; }
+
+/// Calls `body(head, first row, rows)` for each head of each sequence, on all threads. `starts` is
+/// from `ops::sequence_starts`.
+inline void for_each_head(const std::vector<std::int64_t>& starts, std::int64_t heads,
+                          FunctionRef<void(std::int64_t, std::int64_t, std::int64_t)> body) {
+  const std::int64_t sequences = std::ssize(starts) - 1;
+  parallel_for(heads * sequences, 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t task = begin; task < end; ++task) {
+      const std::int64_t* start = starts.data() + task % sequences;
+      body(task / sequences, start[0], start[1] - start[0]);
+    }
+  });
+}
 
 class KernelTable {
  public:
@@ -104,12 +118,13 @@ void add_blockwise(KernelTable& table, Target target);
 void add_int8(KernelTable& table, Target target);
 void add_optimizer(KernelTable& table, Target target);
 void add_training(KernelTable& table, Target target);
-void add_thin_products(KernelTable& table, Target target);
+void add_recurrent_backward(KernelTable& table, Target target);
+void add_attention_backward(KernelTable& table, Target target);
+void add_lora(KernelTable& table, Target target);
 /// Ops that only move data, and are the same on every instruction set.
 void add_movement(KernelTable& table);
 void add_shortlist(KernelTable& table);
-/// These are made of kernels that the table has by then.
-void add_lora(KernelTable& table);
+/// It is made of kernels that the table has by then.
 void add_rotated_attention(KernelTable& table);
 
 /// A cast from or to an integer dtype.

@@ -10,27 +10,27 @@ void run(const ops::Matmul& /*op*/, In<ops::Matmul> in, const Tensor& out) {
   product(in.a, b, Tensor(), out);
 }
 
-void run(const ops::AddLora& /*op*/, In<ops::AddLora> in, const Tensor& out) {
-  const std::int64_t width = in.y.shape()[1];
-  const std::int64_t rank = in.a.shape()[1];
-  const std::int64_t depth = in.a.shape()[2];
-  const Tensor narrow = Tensor::empty(DType::f32, {1, rank});
-  const Tensor change = Tensor::empty(DType::f32, {1, width});
-  for (std::int64_t t = 0; t < in.y.shape()[0]; ++t) {
-    const std::int64_t j = ops::index_at(in.adapters, t) - 1;
-    const auto a = [&](std::int64_t r, std::int64_t k) {
-      return load(in.a, (j * rank + r) * depth + k);
+void run(const ops::AddLora& op, In<ops::AddLora> in, const Tensor& out) {
+  const auto row = [](const Tensor& x, std::int64_t t) {
+    return x.reshape({x.shape().rows(), x.shape().columns()}).slice(t, 1);
+  };
+  const auto times = [](const Tensor& x, const Tensor& matrix) {
+    Tensor y = Tensor::empty(DType::f32, {1, matrix.shape().rows()});
+    const auto weight = [&](std::int64_t n, std::int64_t k) {
+      return load(matrix, n * x.size() + k);
     };
-    const auto b = [&](std::int64_t n, std::int64_t r) {
-      return load(in.b, (j * width + n) * rank + r);
-    };
-    if (j < 0) {
-      copy(in.y.slice(t, 1), out.slice(t, 1));
-      continue;
+    product(x, weight, Tensor(), y);
+    return y;
+  };
+  for (std::int64_t t = 0; t < in.y.shape().rows(); ++t) {
+    const std::int64_t j = op.single ? 0 : ops::index_at(in.adapters, t) - 1;
+    const auto own = [&](const Tensor& all) { return op.single ? all : all.slice(j, 1); };
+    if (j >= 0) {
+      const Tensor change = times(times(row(in.x, t), own(in.a)), own(in.b));
+      run(ops::Add{}, {row(in.y, t), change}, row(out, t));
+    } else {
+      copy(row(in.y, t), row(out, t));
     }
-    product(in.x.slice(t, 1), a, Tensor(), narrow);
-    product(narrow, b, Tensor(), change);
-    run(ops::Add{}, {in.y.slice(t, 1), change}, out.slice(t, 1));
   }
 }
 

@@ -51,6 +51,10 @@ void run(const ops::Mul& /*op*/, In<ops::Mul> in, const Tensor& out) {
   for (std::int64_t i = 0; i < out.size(); ++i) store(out, i, load(in.a, i) * load(in.b, i));
 }
 
+void run(const ops::Div& /*op*/, In<ops::Div> in, const Tensor& out) {
+  for (std::int64_t i = 0; i < out.size(); ++i) store(out, i, load(in.a, i) / load(in.b, i));
+}
+
 void run(const ops::Sigmoid& /*op*/, In<ops::Sigmoid> in, const Tensor& out) {
   map(in.x, out, [](double x) { return 1 / (1 + std::exp(-x)); });
 }

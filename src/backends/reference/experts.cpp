@@ -61,7 +61,7 @@ void run(const ops::ChooseExperts& op, In<ops::ChooseExperts> in, Out<ops::Choos
 }
 
 void run(const ops::RoutedMatmul& op, In<ops::RoutedMatmul> in, const Tensor& out) {
-  const std::int64_t depth = op.shape[1];
+  const std::int64_t depth = op.depth();
   const std::int64_t sharing_x = in.x.shape().rank() == 2 ? in.experts.shape()[1] : 1;
   for (std::int64_t slot = 0; slot < in.experts.size(); ++slot) {
     const std::int64_t expert = ops::index_at(in.experts, slot);
@@ -69,15 +69,17 @@ void run(const ops::RoutedMatmul& op, In<ops::RoutedMatmul> in, const Tensor& ou
       std::fill_n(out.data<float>() + slot * op.width(), op.width(), 0.0F);
       continue;
     }
-    const std::int64_t first_row = (expert - op.first) * op.width();
+    const std::int64_t first_row = (expert - op.first) * op.rows();
     const MatrixInputs<Tensor> own =
         op.resident > 0 ? op.read_expert(expert - op.first) : MatrixInputs<Tensor>();
-    const StoredWeights stored(op.format, depth, op.resident > 0 ? referring_to(own) : in.matrix);
+    const StoredWeights stored(op.format, op.shape[1],
+                               op.resident > 0 ? referring_to(own) : in.matrix);
+    const std::int64_t top = op.resident > 0 ? 0 : first_row;
     for (std::int64_t n = 0; n < op.width(); ++n) {
       double sum = in.bias.defined() ? load(in.bias, first_row + n) : 0;
       for (std::int64_t k = 0; k < depth; ++k)
         sum += load(in.x, slot / sharing_x * depth + k) *
-               stored(op.resident > 0 ? n : first_row + n, k);
+               (op.backward ? stored(top + k, n) : stored(top + n, k));
       store(out, slot * op.width() + n, sum);
     }
   }

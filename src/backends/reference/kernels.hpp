@@ -2,6 +2,8 @@
 // double, and round once when they store. Their arguments are already validated.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "anybit/ops/op.hpp"
@@ -19,6 +21,7 @@ void run(const ops::Silu& op, In<ops::Silu> in, const Tensor& out);
 void run(const ops::Gelu& op, In<ops::Gelu> in, const Tensor& out);
 void run(const ops::Add& op, In<ops::Add> in, const Tensor& out);
 void run(const ops::Mul& op, In<ops::Mul> in, const Tensor& out);
+void run(const ops::Div& op, In<ops::Div> in, const Tensor& out);
 void run(const ops::Sigmoid& op, In<ops::Sigmoid> in, const Tensor& out);
 void run(const ops::SignedRoot& op, In<ops::SignedRoot> in, const Tensor& out);
 void run(const ops::SoftCap& op, In<ops::SoftCap> in, const Tensor& out);
@@ -81,9 +84,15 @@ void run(const ops::MixExperts& op, In<ops::MixExperts> in, const Tensor& out);
 void run(const ops::RmsNormBackward& op, In<ops::RmsNormBackward> in, const Tensor& out);
 void run(const ops::Gate& op, In<ops::Gate> in, const Tensor& out);
 void run(const ops::GateBackward& op, In<ops::GateBackward> in, Out<ops::GateBackward> out);
-void run(const ops::LoraBranch& op, In<ops::LoraBranch> in, const Tensor& out);
-void run(const ops::LoraBranchBackward& op, In<ops::LoraBranchBackward> in,
-         Out<ops::LoraBranchBackward> out);
+void run(const ops::AddLoraBackward& op, In<ops::AddLoraBackward> in,
+         Out<ops::AddLoraBackward> out);
+void run(const ops::AttentionBackward& op, In<ops::AttentionBackward> in,
+         Out<ops::AttentionBackward> out);
+void run(const ops::DeltaRuleBackward& op, In<ops::DeltaRuleBackward> in,
+         Out<ops::DeltaRuleBackward> out);
+void run(const ops::SelectiveScanBackward& op, In<ops::SelectiveScanBackward> in,
+         Out<ops::SelectiveScanBackward> out);
+void run(const ops::CausalConvBackward& op, In<ops::CausalConvBackward> in, const Tensor& out);
 void run(const ops::CrossEntropy& op, In<ops::CrossEntropy> in, const Tensor& out);
 void run(const ops::OptimizerStep& op, In<ops::OptimizerStep> in, const Tensor& out);
 
@@ -123,6 +132,8 @@ void product(const Tensor& x, const Weight& weight, const Tensor& bias, const Te
     }
   }
 }
+
+inline double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::fabs(x))); }
 
 /// The larger of the two; NaN if either is.
 inline double max_or_nan(double a, double b) { return a > b || std::isnan(a) ? a : b; }

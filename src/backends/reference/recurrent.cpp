@@ -16,8 +16,6 @@ Tensor open_cell(const auto& in, std::int64_t t) {
   return cell;
 }
 
-double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::fabs(x))); }
-
 }  // namespace
 
 void run(const ops::CausalConv& /*op*/, In<ops::CausalConv> in, const Tensor& out) {

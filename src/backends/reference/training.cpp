@@ -41,14 +41,14 @@ auto transposed(const Tensor& x) {
   return [&](std::int64_t i, std::int64_t j) { return plain(x)(j, i); };
 }
 
-/// out = scale · left · right + base, where the base may be undefined.
-void multiply(const auto& left, const auto& right, std::int64_t depth, double scale,
-              const Tensor& base, const Tensor& out) {
+/// out = left · right + base, where the base may be undefined.
+void multiply(const auto& left, const auto& right, std::int64_t depth, const Tensor& out,
+              const Tensor& base = {}) {
   const std::int64_t width = out.shape().columns();
   for (std::int64_t i = 0; i < out.size(); ++i) {
     double sum = 0;
     for (std::int64_t k = 0; k < depth; ++k) sum += left(i / width, k) * right(k, i % width);
-    store(out, i, scale * sum + (base.defined() ? load(base, i) : 0));
+    store(out, i, sum + (base.defined() ? load(base, i) : 0));
   }
 }
 
@@ -86,20 +86,17 @@ void run(const ops::GateBackward& op, In<ops::GateBackward> in, Out<ops::GateBac
   }
 }
 
-void run(const ops::LoraBranch& op, In<ops::LoraBranch> in, const Tensor& out) {
-  multiply(plain(in.x), transposed(in.a), in.a.shape()[1], 1, Tensor(), out);
-  multiply(plain(out), transposed(in.b), in.a.shape()[0], op.scale, in.y, in.y);
-}
-
-void run(const ops::LoraBranchBackward& op, In<ops::LoraBranchBackward> in,
-         Out<ops::LoraBranchBackward> out) {
-  const Tensor for_narrow = Tensor::empty(in.narrow.type());
-  const std::int64_t rows = in.narrow.shape()[0];
-  multiply(plain(in.grad), plain(in.b), in.b.shape()[0], op.scale, Tensor(), for_narrow);
-  multiply(transposed(for_narrow), plain(in.x), rows, 1, Tensor(), out.for_a);
-  multiply(transposed(in.grad), plain(in.narrow), rows, op.scale, Tensor(), out.for_b);
-  if (in.for_x.defined())
-    multiply(plain(for_narrow), plain(in.a), in.a.shape()[0], 1, in.for_x, in.for_x);
+void run(const ops::AddLoraBackward& /*op*/, In<ops::AddLoraBackward> in,
+         Out<ops::AddLoraBackward> out) {
+  const std::int64_t rows = in.x.shape().rows();
+  const std::int64_t rank = in.a.shape()[0];
+  const Tensor narrow = Tensor::empty(DType::f32, {rows, rank});
+  const Tensor for_narrow = Tensor::empty(narrow.type());
+  multiply(plain(in.x), transposed(in.a), in.a.shape()[1], narrow);
+  multiply(plain(in.grad), plain(in.b), in.b.shape()[0], for_narrow);
+  multiply(plain(for_narrow), plain(in.a), rank, out.for_x, in.so_far);
+  multiply(transposed(for_narrow), plain(in.x), rows, out.for_a);
+  multiply(transposed(in.grad), plain(narrow), rows, out.for_b);
 }
 
 void run(const ops::CrossEntropy& op, In<ops::CrossEntropy> in, const Tensor& out) {

@@ -4,6 +4,7 @@
 #include "core/elements.hpp"
 #include "io/adapter_tensors.hpp"
 #include "io/gguf/architectures.hpp"
+#include "io/gguf/writer.hpp"
 
 namespace anybit::io {
 namespace {
@@ -27,6 +28,17 @@ Tensor factor_of(const GgufPlace& place, bool transposed) {
   return out;
 }
 
+Json of_text_model(const Json& config) {
+  return config["text_config"] ? config["text_config"] : config;
+}
+
+const GgufArchitecture& written_for(const Json& config) {
+  const std::string type = config["model_type"].string("");
+  if (const GgufArchitecture* found = gguf_architecture_for(type)) return *found;
+  throw Unsupported(
+      concat("an adapter for ", type, " cannot be written as GGUF; write PEFT's folder"));
+}
+
 void check_keys(const GgufFile& file, const GgufArchitecture& architecture, const Json& config) {
   const Json& metadata = file.metadata();
   if (const Json kind = metadata["general.type"]; kind.string("model") != "adapter")
@@ -46,7 +58,7 @@ void check_keys(const GgufFile& file, const GgufArchitecture& architecture, cons
 AdapterTensors read_gguf_adapter(const std::filesystem::path& path, const Json& model_config) {
   const auto file = std::make_shared<const GgufFile>(path);
   const GgufArchitecture& architecture = find_gguf_architecture(*file);
-  const Json config = model_config["text_config"] ? model_config["text_config"] : model_config;
+  const Json config = of_text_model(model_config);
   check_keys(*file, architecture, config);
 
   AdapterTensors adapter{file};
@@ -85,6 +97,44 @@ AdapterTensors read_gguf_adapter(const std::filesystem::path& path, const Json& 
     settings.set("lora_alpha", alpha);
   adapter.config = Json::parse(bytes_of(settings.text()), file->source());
   return adapter;
+}
+
+std::string gguf_name_for_adapter(const Json& model_config) {
+  return std::string(written_for(of_text_model(model_config)).name);
+}
+
+void write_gguf_adapter(const std::filesystem::path& path, const Json& model_config,
+                        const LoraMatrices& matrices, double alpha) {
+  const Json config = of_text_model(model_config);
+  const GgufArchitecture& architecture = written_for(config);
+  const auto weight_of = [](const std::string& module) {
+    return text_model_name(module + ".weight");
+  };
+  GgufPlaces places;
+  for (const auto& [module, both] : matrices) places[weight_of(module)].shape = both[1].shape();
+  if (architecture.reorder != nullptr) architecture.reorder(config, places);
+
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [module, both] : matrices) {
+    const GgufPlace& place = places.at(weight_of(module));
+    const std::string name = architecture.name_in_gguf(weight_of(module));
+    const Tensor& a = tensors[name + ".lora_a"] = both[0].clone();
+    const Tensor& b = tensors[name + ".lora_b"] = both[1].clone();
+    if (place.inputs.defined()) reference::run(ops::GatherColumns{}, {both[0], place.inputs}, a);
+    for (std::int64_t row = 0; place.stored_row && row < b.shape()[0]; ++row)
+      copy(both[1].slice(row, 1), b.slice(place.stored_row(row), 1));
+  }
+  GgufWriter::Entries entries;
+  for (const auto& [name, tensor] : tensors) entries[name] = {&gguf_type("F32"), tensor.shape()};
+  const std::string keys = JsonMembers()
+                               .set("general.architecture", '"', architecture.name, '"')
+                               .set("general.type", R"("adapter")")
+                               .set("adapter.type", R"("lora")")
+                               .set("adapter.lora.alpha", std::scientific, alpha)
+                               .text();
+  GgufWriter file(path, {&keys, 1}, entries);
+  for (const auto& [name, tensor] : tensors) file.write(name, tensor);
+  file.commit();
 }
 
 }  // namespace anybit::io

@@ -45,7 +45,10 @@ ValueId mamba(Decoder& d, ValueId h, std::int64_t layer, const char* module, con
   h = d.norm_in_pieces(d.product(h, b.add(ops::Silu{}, {d.slice(all, 0, inner)})), inner / m.groups,
                        "");
   h = b.add(ops::ScaleColumns{}, {h, b.weights().vector(name + "norm.weight", inner)});
-  return b.linear(d.narrowed_if_last(h, layer), {name + "out_proj", d.width, m.bias});
+  // PEFT refuses an adapter for it, since Mamba's own kernels would pass that over.
+  const LinearLayer out{
+      .name = name + "out_proj", .outputs = d.width, .bias = m.bias, .is_frozen = true};
+  return b.linear(d.narrowed_if_last(h, layer), out);
 }
 
 /// A letter for each of Nemotron's layers: M is Mamba, * attention, - a plain feed-forward and E

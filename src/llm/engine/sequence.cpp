@@ -115,6 +115,7 @@ bool Sequence::pick(const std::optional<Shortlist>& shortlist,
   stats_.decode_steps += has_answer() ? 1 : 0;
   if (std::ranges::count(end_tokens_, token) != 0) {
     const auto other = instead_of_end_ ? instead_of_end_() : std::nullopt;
+    if (!other) stats_.end_token = token;
     if (!other) return stop(StopReason::end_token);
     if (token = *other; token < 0 || token >= vocab_size_)
       throw InvalidArgument(concat("instead_of_end gave ", token, ", which is no token"));

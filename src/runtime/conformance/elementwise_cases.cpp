@@ -67,6 +67,7 @@ void add_elementwise_cases(Cases& cases) {
                  within(32 * kEpsilon, 1e-9)});
       cases.add({ops::Add{}, {x, cases.normal(dtype, x.shape())}, within(0)});
       cases.add({ops::Mul{}, {x, cases.normal(dtype, x.shape())}, within(0)});
+      cases.add({ops::Div{}, {x, cases.uniform(dtype, x.shape(), 1, 99)}, within(0)});
     }
   }
 }

@@ -240,6 +240,30 @@ void add_routed(Cases& cases, const WeightFormat& format, std::int64_t rows, std
              }});
 }
 
+/// Each expert's matrix has `depth` rows.
+void add_routed_backward(Cases& cases, const WeightFormat& format, std::int64_t rows,
+                         std::int64_t depth) {
+  constexpr std::int64_t kCount = 3;
+  const std::int64_t width = depth_for(format, 70);
+  const Precision precision = cases.coin() ? Precision::exact : Precision::fast;
+  Layer layer = random_layer(cases, {.format = format, .backward = true}, width, kCount * depth);
+  layer.inputs.front() = Tensor();
+  const Tensor x = cases.normal(DType::f32, {rows, 2, depth});
+  const Tensor experts = cases.uniform(DType::i32, {rows, 2}, -1, kCount - 1);
+  std::vector<Slack> slacks;
+  for (std::int64_t expert = 0; expert < kCount; ++expert) {
+    const Tensor own = cases.compute(ops::Slice{expert * depth, depth}, {layer.weight}).front();
+    slacks.push_back(product_slack(x, own, precision));
+  }
+  std::vector<Tensor> inputs = inputs_of(layer, x);
+  inputs.insert(inputs.begin() + 1, experts);
+  cases.add({ops::RoutedMatmul{format, layer.op.shape, precision, 0, kCount, 0, /*backward=*/true},
+             inputs, [=](std::size_t, std::int64_t i, double expected) {
+               const std::int64_t expert = ops::index_at(experts, i / width);
+               return expert < 0 ? 0 : slacks[static_cast<std::size_t>(expert)](0, i, expected);
+             }});
+}
+
 void add_choosing_and_mixing(Cases& cases) {
   for (const std::int64_t rows : {0, 1, 70}) {
     for (const auto& [all, slots] : {std::pair{1, 1}, {5, 5}, {37, 3}, {256, 8}}) {
@@ -309,6 +333,9 @@ void add_product_cases(Cases& cases) {
   add_routed(cases, formats.front(), 0, 3);
   add_routed(cases, formats.back(), 1700, 1);
   add_choosing_and_mixing(cases);
+  for (const WeightFormat& format : formats) add_routed_backward(cases, format, 4, 70);
+  add_routed_backward(cases, formats.back(), 400, 70);
+  add_routed_backward(cases, formats.back(), 3, 2100);
 }
 
 }  // namespace anybit::conformance

@@ -4,22 +4,80 @@
 
 namespace anybit::conformance {
 
+namespace {
+
+/// `mark` where a sequence begins, and else the row's place in its sequence.
+Tensor sequences_of(Cases& cases, std::int64_t rows, std::int32_t mark) {
+  const Tensor marks = cases.uniform(DType::i32, {rows}, 0, 60);
+  for (std::int32_t place = 0; std::int32_t& one : marks.span<std::int32_t>()) {
+    place = one == 0 ? 0 : place;
+    one = place++ == 0 ? mark : place - 1;
+  }
+  return marks;
+}
+
+void add_mixer_gradients(Cases& cases) {
+  const auto floats = [&](const Shape& shape, double deviation = 1) {
+    return cases.normal(DType::f32, shape, deviation);
+  };
+  using Sizes = std::array<std::int64_t, 4>;
+  for (const std::int64_t rows : {0, 1, 5, 150}) {
+    const Tensor from = sequences_of(cases, rows, -1);
+    for (const auto& [shared, heads, keys, values] :
+         {Sizes{1, 1, 1, 1}, {2, 6, 5, 19}, {3, 3, 20, 70}, {1, 2, 128, 64}}) {
+      const Tensor grad = floats({rows, heads * values}, 0.3);
+      const Tensor chosen =
+          cases.uniform(DType::i32, {rows, ops::KvLayout::pages_for(rows)}, 0, INT32_MAX);
+      const Tensor positions = sequences_of(cases, rows, 0);
+      for (std::int64_t t = 0; t < rows; ++t) {  // Each row sees itself.
+        const std::int64_t place = ops::index_at(positions, t);
+        chosen.slice(t, 1).data<std::int32_t>()[place / ops::kPageTokens] |=
+            1 << place % ops::kPageTokens;
+      }
+      cases.add({ops::AttentionBackward{heads, 0.2F, cases.pick(std::array{0, 0, 1, 37}),
+                                        cases.pick(std::array{0.0F, 2.0F})},
+                 {grad, floats({rows, heads * keys}), floats({rows, shared * keys}),
+                  floats({rows, shared * values}), positions,
+                  cases.coin() ? floats({heads}) : Tensor(), cases.coin() ? chosen : Tensor()},
+                 within(64 * kEpsilon, 128 * kEpsilon)});
+
+      const Shape cell{1, heads, keys, values};
+      const Shape row{rows, 2 * shared * keys + heads * values};
+      // A short query or key would magnify the error of its direction's gradient.
+      const Tensor qkv = keys < 8 ? cases.uniform(DType::f32, row, 1, 3) : floats(row);
+      cases.add({ops::DeltaRuleBackward{shared, cell},
+                 {grad, qkv, floats({rows, heads}, 3), floats({rows, heads}, 3), floats({heads}),
+                  floats({heads}), from},
+                 within(64 * kEpsilon, 256 * kEpsilon)});
+      cases.add({ops::SelectiveScanBackward{shared, cell},
+                 {grad, floats(row, 0.3), floats({rows, heads}), floats({heads}), floats({heads}),
+                  floats({heads}), from},
+                 within(64 * kEpsilon, 256 * kEpsilon)});
+      cases.add({ops::CausalConvBackward{},
+                 {grad, floats({heads, heads * values}), from},
+                 within(0, 16 * kEpsilon)});
+    }
+  }
+}
+
+}  // namespace
+
 void add_training_cases(Cases& cases) {
   // Sums of small whole numbers are exact in any order.
   const auto whole = [&](std::int64_t rows, std::int64_t columns) {
     return cases.uniform(DType::f32, {rows, columns}, -3, 3);
   };
   for (const auto& [rows, width, depth] : kProductShapes) {
-    const std::int64_t rank = cases.pick(std::array{1, 4, 16, 35});
+    const std::int64_t rank = cases.pick(std::array{1, 4, 16, 35, 70});
     const Tensor x = whole(rows, depth);
     const Tensor a = whole(rank, depth);
     const Tensor b = whole(width, rank);
-    cases.add({ops::LoraBranch{0.5}, {x, a, b, whole(rows, width)}, within(0)});
-    cases.add({ops::LoraBranchBackward{0.5},
-               {whole(rows, width), x, a, b, whole(rows, rank),
-                cases.coin() ? whole(rows, depth) : Tensor()},
+    cases.add({ops::AddLora{.single = true}, {whole(rows, width), x, Tensor(), a, b}, within(0)});
+    cases.add({ops::AddLoraBackward{},
+               {whole(rows, width), x, a, b, cases.coin() ? whole(rows, depth) : Tensor()},
                within(0)});
   }
+  add_mixer_gradients(cases);
 
   const std::vector<Shape> lines{{0, 4}, {5, 1}, {3, 33}, {37, 576}, {2, 9001}};
   for (const DType dtype : kFloatTypes) {

@@ -42,6 +42,15 @@ Values lower(const ops::PagedAttention& op, const ir::Node& node, ir::Graph& gra
   return {graph.add(op, in)};
 }
 
+Values lower(const ops::AddLora& op, const ir::Node& node, ir::Graph& graph) {
+  constexpr auto kAt = ops::AddLora::at;
+  if (!op.single) return {};
+  ValueId x = node.inputs[kAt.x];
+  for (const ValueId matrix : {node.inputs[kAt.a], node.inputs[kAt.b]})
+    x = graph.add(ops::QuantizedMatmul{.shape = graph.type(matrix).shape}, {x, {}, matrix});
+  return {graph.add(ops::Add{}, {node.inputs[kAt.y], x})};
+}
+
 /// The nodes that say the same in smaller ops, and write the same outputs; none if there are none.
 std::vector<ir::Node> lowered(const ir::Node& node, ir::Graph& graph) {
   const Values results = std::visit(

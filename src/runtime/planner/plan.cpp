@@ -53,6 +53,21 @@ Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress, 
   std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
     return costs[a] != costs[b] ? costs[a] > costs[b] : a < b;
   });
+  // Steps that share their largest constant follow each other, so that it is freed as soon.
+  std::vector<std::size_t> turns(steps_.size());
+  std::vector<std::size_t> first_turn(graph_.value_count(), SIZE_MAX);
+  for (std::size_t turn = 0; const std::size_t index : order) {
+    const std::vector<ir::ValueId>& inputs = steps_[index].node.inputs;
+    const ir::ValueId largest = std::ranges::max(inputs, {}, [&](ir::ValueId input) {
+      return folder.is_constant(input) ? graph_.type(input).bytes() : 0;
+    });
+    turns[index] =
+        std::min(turn++, folder.is_constant(largest) ? first_turn[largest.index] : SIZE_MAX);
+    for (const ir::ValueId input : inputs) {
+      if (input) first_turn[input.index] = std::min(first_turn[input.index], turns[index]);
+    }
+  }
+  std::ranges::stable_sort(order, {}, [&](std::size_t index) { return turns[index]; });
   const std::size_t total = std::accumulate(costs.begin(), costs.end(), std::size_t{0});
   std::size_t done = 0;
   for (const std::size_t index : order) {

@@ -54,6 +54,7 @@ def _start(args: argparse.Namespace, threads: int, note: Callable[[str], None]) 
 def _answerer(args: argparse.Namespace) -> tuple["Answerer", int, str]:
     """And the number of its engines, and its model's fingerprint."""
     from anybit.batch import cluster, lines
+    from anybit.system.cluster import Cluster
 
     if args.ray is None:
         service = _start(args, args.threads, note_once)
@@ -64,8 +65,8 @@ def _answerer(args: argparse.Namespace) -> tuple["Answerer", int, str]:
         setattr(args, name, _absolute(getattr(args, name)))
     args.adapters = [_absolute(given, named=True) for given in args.adapters]
     start = partial(_start, args)
-    workers = cluster.Cluster(args.ray, start, args.threads, note_once)
-    return workers.answer, len(workers.workers), workers.fingerprint()
+    workers = Cluster(args.ray, cluster.Worker, start, args.threads)
+    return partial(cluster.answer, workers, note_once), len(workers.workers), workers.fingerprint()
 
 
 def _absolute(given: str | None, *, named: bool = False) -> str | None:

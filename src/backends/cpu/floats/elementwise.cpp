@@ -80,6 +80,10 @@ void mul(const ops::Mul& /*op*/, In<ops::Mul> in, const Tensor& out) {
   map(out, [](Floats a, Floats b) HWY_ATTR { return hn::Mul(a, b); }, in.a, in.b);
 }
 
+void divide(const ops::Div& /*op*/, In<ops::Div> in, const Tensor& out) {
+  map(out, [](Floats a, Floats b) HWY_ATTR { return hn::Div(a, b); }, in.a, in.b);
+}
+
 void copy_floats(const Tensor& x, std::int64_t from, std::int64_t count, const Tensor& out,
                  std::int64_t to) {
   visit_floating(x.dtype(), [&]<class From>(From) {
@@ -168,6 +172,7 @@ void add_elementwise(KernelTable& table) {
   table.add(clamped_swiglu);
   table.add(add);
   table.add(mul);
+  table.add(divide);
   table.add(cast);
   table.add(embedding);
   table.add(rope_table);

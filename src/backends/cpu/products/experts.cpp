@@ -15,6 +15,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/products/experts.cpp"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/products/backward-inl.hpp"
 #include "backends/cpu/products/resident_experts-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -122,8 +123,13 @@ class RoutedKernel final : public Kernel {
                                      ops::QuantizedMatmul{op.format, op.shape, op.precision},
                                      kAt.matrix, absorbed_)),
         resident_(whole_ ? nullptr : std::make_unique<ResidentExperts>(op, extensions)),
-        preparer_(whole_ ? whole_->preparer() : resident_->matrix().preparer()),
-        bricks_(ceil_div(op.shape[1], kBrickDepth)),
+        backward_(op.backward ? std::make_unique<BackwardProduct>(*whole_, op.depth(),
+                                                                  op.precision != Precision::exact)
+                              : nullptr),
+        preparer_(backward_ ? backward_->preparer()
+                  : whole_  ? whole_->preparer()
+                            : resident_->matrix().preparer()),
+        bricks_(ceil_div(op.depth(), kBrickDepth)),
         most_slots_(static_cast<std::size_t>(request.type(kAt.experts).shape.size())) {}
 
   bool absorbed(std::size_t input) const override { return absorbed_[input]; }
@@ -135,12 +141,13 @@ class RoutedKernel final : public Kernel {
 
   void run(const KernelArgs& args) const override {
     const Sorted sorted = sort_slots(args);
-    const std::int64_t depth = op_.shape[1];
+    const std::int64_t depth = op_.depth();
     const std::int64_t mean_rows = ceil_div(args.inputs[kAt.experts].size(), sorted.slab_count + 1);
     parallel_for(args.inputs[kAt.x].shape().rows(), 2 * grain_for(2 * depth),
                  [&](std::int64_t begin, std::int64_t end) {
                    for (std::int64_t row = begin; row < end; ++row) prepare(args, sorted, row);
                  });
+    if (backward_) return multiply_backward(args, sorted);
     // An expert whose outputs are no whole panels may lie across two more.
     const std::int64_t panels = op_.width() / kPanel + (op_.width() % kPanel == 0 ? 0 : 2);
     const std::span<const Slab> slabs(sorted.slabs, static_cast<std::size_t>(sorted.slab_count));
@@ -226,7 +233,7 @@ class RoutedKernel final : public Kernel {
   /// Prepares a row of x for the first slot that reads it, and copies that for the others.
   void prepare(const KernelArgs& args, const Sorted& sorted, std::int64_t row) const {
     const Tensor& x = args.inputs[kAt.x];
-    const std::int64_t depth = op_.shape[1];
+    const std::int64_t depth = op_.depth();
     const std::int64_t sharing = x.shape().rank() == 2 ? args.inputs[kAt.experts].shape()[1] : 1;
     const auto chunk = [&](const Place& place, std::int64_t brick) {
       const auto number = static_cast<std::size_t>(place.first + brick * place.stride);
@@ -283,12 +290,39 @@ class RoutedKernel final : public Kernel {
       whole_->multiply(args, task, args.scratch, totals);
       add_bias(task, bias, totals);
     }
-    for (std::int64_t row = 0; row < slab.rows; ++row) {
-      float* out =
-          args.outputs.front().data<float>() + sorted.slots[slab.first + row] * op_.width();
-      convert_floats(totals + row * kPanel + begin % kPanel, end - begin,
-                     out + (begin - first_output));
+    store(args, sorted.slots + slab.first, slab.rows, totals + begin % kPanel, begin - first_output,
+          end - begin);
+  }
+
+  /// Each row of the totals to its slot, as `count` outputs from `first` on.
+  void store(const KernelArgs& args, const std::int64_t* slots, std::int64_t rows,
+             const Word* totals, std::int64_t first, std::int64_t count) const {
+    float* out = args.outputs.front().data<float>() + first;
+    for (std::int64_t row = 0; row < rows; ++row)
+      convert_floats(totals + row * kPanel, count, out + slots[row] * op_.width());
+  }
+
+  void multiply_backward(const KernelArgs& args, const Sorted& sorted) const {
+    std::vector<std::pair<std::int64_t, std::vector<Task>>> experts;
+    for (const Slab& slab : std::span(sorted.slabs, sorted.slabs + sorted.slab_count)) {
+      if (experts.empty() || experts.back().first != slab.expert)
+        experts.push_back({slab.expert, {}});
+      experts.back().second.push_back(
+          {.first_row = slab.first, .rows = slab.rows, .first_chunk = slab.first * bricks_});
     }
+    const auto to_slots = [&](const Task& task, Word* totals) {
+      const std::int64_t first = task.panel * kPanel;
+      if (first >= op_.width()) return;
+      store(args, sorted.slots + task.first_row, task.rows, totals, first,
+            std::min(kPanel, op_.width() - first));
+    };
+    const std::int64_t strips = ceil_div(op_.width(), kBrickDepth);
+    parallel_for(std::ssize(experts) * strips, 1, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i) {
+        const auto& [expert, slabs] = experts.data()[i / strips];
+        backward_->multiply(args, expert * op_.rows(), i % strips, slabs, to_slots);
+      }
+    });
   }
 
   ops::RoutedMatmul op_;
@@ -296,6 +330,8 @@ class RoutedKernel final : public Kernel {
   /// One of the two is null.
   std::unique_ptr<PlacedMatrix> whole_;
   std::unique_ptr<ResidentExperts> resident_;
+  /// Null for a forward product.
+  std::unique_ptr<BackwardProduct> backward_;
   Preparer preparer_;
   std::int64_t bricks_;
   std::size_t most_slots_;

@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "backends/cpu/kernel_table.hpp"
-#include "backends/reference/kernels.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/products/float_matrices.cpp"
@@ -79,20 +78,6 @@ class ByteReader {
   const std::int8_t* codes_;
   BlockScales scales_;
   GroupIndex group_of_;
-};
-
-/// For the families that nobody trains through, the reference's formula will do.
-class AnyReader {
- public:
-  AnyReader(const ops::QuantizedMatmul& op, const StoredMatrix& in)
-      : weights_(op.format, op.shape[1], in) {}
-  void read(std::int64_t row, std::int64_t column, std::int64_t count, float* out) const {
-    for (std::int64_t i = 0; i < count; ++i) out[i] = static_cast<float>(weights_(row, column + i));
-  }
-  void prefetch(std::int64_t /*row*/, std::int64_t /*column*/) const {}
-
- private:
-  reference::StoredWeights weights_;
 };
 
 /// x · W: the stored rows run along the output, so they are read straight into a brick.
@@ -230,7 +215,6 @@ std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op, DTyp
     return std::make_unique<DequantizingMatrix<LookupReader, read_forward<LookupReader>>>(op);
   if (family == Family::lookup) return backward_matrix<LookupReader>(op);
   if (family == Family::bytes) return backward_matrix<ByteReader>(op);
-  if (family != Family::floats) return backward_matrix<AnyReader>(op);
   return visit_floating(codes, [&]<class T>(T) { return backward_matrix<FloatReader<T>>(op); });
 }
 

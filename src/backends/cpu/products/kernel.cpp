@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "backends/cpu/kernel_table.hpp"
 #include "core/mapped_file.hpp"
@@ -14,7 +15,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/products/kernel.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/products/placed_matrix-inl.hpp"
+#include "backends/cpu/products/backward-inl.hpp"
 #include "backends/cpu/simd/math-inl.hpp"
 #include "backends/cpu/simd/norm-inl.hpp"
 
@@ -38,16 +39,7 @@ class EmbeddingKernel final : public Kernel {
 
   EmbeddingKernel(const ops::QuantizedEmbedding& op, const KernelRequest& request,
                   Extensions extensions)
-      : matrix_(request, extensions, {op.format, op.shape, op.precision}, kAt.matrix, absorbed_) {
-    const Preparer preparer = matrix_.preparer();
-    identity_.resize(kBrickDepth * preparer.chunk_bytes);
-    for (std::size_t i = 0; i < kBrickDepth; ++i) {
-      std::array<float, kBrickDepth> row{};
-      row[i] = 1;
-      preparer.prepare(reinterpret_cast<const std::byte*>(row.data()), DType::f32, kBrickDepth,
-                       &identity_[i * preparer.chunk_bytes], 1);
-    }
-  }
+      : matrix_(request, extensions, {op.format, op.shape, op.precision}, kAt.matrix, absorbed_) {}
 
   bool absorbed(std::size_t input) const override { return absorbed_[input]; }
 
@@ -58,16 +50,13 @@ class EmbeddingKernel final : public Kernel {
     // Neighbouring ids in one panel share a product, so the ids are the inner loop.
     const auto work = [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
       HWY_ALIGN Word totals[kBrickDepth * kPanel];
-      Task done{.panel = -1};
+      std::array<std::int64_t, 2> done{-1};
       for (std::int64_t item = begin; item < end; ++item) {
         const std::int64_t brick = item / ids.size();
         const std::int64_t place = item % ids.size();
         const std::int64_t id = ops::index_at(ids, place);
-        if (done.panel != id / kPanel || done.first_brick != brick) {
-          done = {
-              .panel = id / kPanel, .rows = kBrickDepth, .bricks = brick + 1, .first_brick = brick};
-          matrix_.multiply(args, done, identity_.data(), totals);
-        }
+        if (const std::array wanted{id / kPanel, brick}; std::exchange(done, wanted) != wanted)
+          decoder_.decode(args, id / kPanel, brick, totals);
         float* to = out.data<float>() + place * depth + brick * kBrickDepth;
         for (std::int64_t k = 0; k < std::min(kBrickDepth, depth - brick * kBrickDepth); ++k)
           to[k] = totals[k * kPanel + id % kPanel];
@@ -81,7 +70,77 @@ class EmbeddingKernel final : public Kernel {
 
   Absorbed absorbed_;
   PlacedMatrix matrix_;
-  std::vector<std::byte> identity_;
+  BrickDecoder decoder_{matrix_};
+};
+
+/// A backward product of weights that a forward one may have packed, or of a family that has no
+/// reader of its own.
+class BackwardKernel final : public Kernel {
+ public:
+  static bool applies(const KernelRequest& request, const ops::QuantizedMatmul& op,
+                      std::size_t codes) {
+    const bool shares = request.constant(codes) != nullptr &&
+                        (op.format.family != Family::floats || op.rounds_floats);
+    return op.backward && (shares || !reads_backward(op.format.family));
+  }
+
+  BackwardKernel(const KernelRequest& request, Extensions extensions,
+                 const ops::QuantizedMatmul& op, const Positions& at)
+      : at_(at),
+        matrix_(request, extensions,
+                {op.format, op.shape, op.rounds_floats ? op.precision : Precision::exact},
+                at.layers[0].matrix, absorbed_),
+        product_(matrix_, op.depth(), op.rounds_floats && op.precision != Precision::exact),
+        scratch_bytes_(prepared_bytes(request.type(at.x).shape, product_.preparer().chunk_bytes)) {}
+
+  std::size_t scratch_bytes() const override { return scratch_bytes_; }
+  bool absorbed(std::size_t input) const override { return absorbed_[input]; }
+
+  void run(const KernelArgs& args) const override {
+    const Tensor& x = args.inputs[at_.x];
+    const Tensor& out = args.outputs.front();
+    const std::int64_t depth = x.shape().columns();
+    const std::int64_t strips = ceil_div(out.shape().columns(), kBrickDepth);
+    const Preparer preparer = product_.preparer();
+    const auto store = [&](const Task& task, Word* totals) {
+      if (task.panel * kPanel >= out.shape().columns()) return;
+      add_bias(task, tensor_at(args.inputs, at_.layers[0].bias), totals);
+      store_totals(task, totals, tensor_at(args.inputs, at_.residual), out);
+    };
+    for (std::int64_t first = 0; first < x.shape().rows(); first += kPreparedRows) {
+      const Slabs slabs{first, std::min(kPreparedRows, x.shape().rows() - first), 128};
+      prepare_rows(slabs, depth, [&](std::int64_t row, std::int64_t chunk, std::int64_t stride) {
+        preparer.prepare(x.raw() + row * depth * size_of(x.dtype()), x.dtype(), depth,
+                         args.scratch + static_cast<std::size_t>(chunk) * preparer.chunk_bytes,
+                         stride);
+      });
+      std::vector<Task> tasks;
+      for (std::int64_t top = 0; top < slabs.rows; top += slabs.slab_rows) {
+        tasks.push_back({.first_row = first + top,
+                         .rows = std::min(slabs.slab_rows, slabs.rows - top),
+                         .first_chunk = top * ceil_div(depth, kBrickDepth)});
+      }
+      // Each share of the slabs decodes a strip again, so there are several only for idle threads.
+      const std::int64_t share =
+          ceil_div(slabs.count(), ceil_div(get_num_threads(), std::max<std::int64_t>(strips, 1)));
+      parallel_for(strips * ceil_div(slabs.count(), share), 1,
+                   [&](std::int64_t begin, std::int64_t end) {
+                     for (std::int64_t i = begin; i < end; ++i) {
+                       const std::int64_t from = i / strips * share;
+                       const std::span own(tasks.begin() + from,
+                                           tasks.begin() + std::min(from + share, slabs.count()));
+                       product_.multiply(args, 0, i % strips, own, store);
+                     }
+                   });
+    }
+  }
+
+ private:
+  Positions at_;
+  Absorbed absorbed_;
+  PlacedMatrix matrix_;
+  BackwardProduct product_;
+  std::size_t scratch_bytes_;
 };
 
 class ProductKernel final : public Kernel {
@@ -205,6 +264,8 @@ class ProductKernel final : public Kernel {
 std::unique_ptr<Kernel> one_layer(const KernelRequest& request, Extensions extensions,
                                   const ops::QuantizedMatmul& op, const ops::ProductPositions& at) {
   const Positions positions{at.x, kNoInput, kNoInput, kNoInput, {{{at.bias, at.matrix}}}};
+  if (BackwardKernel::applies(request, op, at.matrix.codes))
+    return std::make_unique<BackwardKernel>(request, extensions, op, positions);
   return std::make_unique<ProductKernel>(request, extensions, Fused{.layers = {op}}, positions, 1);
 }
 
@@ -295,6 +356,8 @@ std::unique_ptr<Kernel> product(const ops::QuantizedMatmul& op, const KernelRequ
 
 std::unique_ptr<Kernel> fused_linear(const Fused& op, const KernelRequest& request,
                                      Extensions extensions) {
+  if (BackwardKernel::applies(request, op.layers[0], Fused::at.layers[0].matrix.codes))
+    return std::make_unique<BackwardKernel>(request, extensions, op.layers[0], Fused::at);
   const std::size_t count = Fused::count_layers(ops::named_types<Fused>(request.inputs));
   return std::make_unique<ProductKernel>(request, extensions, op, Fused::at, count);
 }
@@ -313,7 +376,13 @@ std::unique_ptr<Kernel> matmul(const ops::Matmul& /*op*/, const KernelRequest& r
 
 void add_products(KernelTable& table) {
   table.add(product);
-  table.add(fused_linear);
+  // A backward product is fused only with the residual.
+  table.add(fused_linear).supports = [](const ir::Node& node, InputTypes inputs) {
+    const auto& op = std::get<Fused>(node.op);
+    return std::ranges::none_of(op.layers, &ops::QuantizedMatmul::backward) ||
+           (Fused::count_layers(ops::named_types<Fused>(inputs)) == 1 && op.norm == Norm::none &&
+            op.activation == Activation::none);
+  };
   table.add(EmbeddingKernel::make);
   table.add(matmul);
 }

@@ -1,95 +1,113 @@
-// `add_lora` has no arithmetic of its own. Neighbouring rows with the same adapter go through the
-// kernels of `quantized_matmul` and `add`, and so get the bits that a model with only that adapter
-// gives.
+// A LoRA branch and its gradients. One side of each product is only the rank, so it would not fill
+// a brick. The result has the bits of two calls of `quantized_matmul` and one of `add`.
+#include <optional>
+
 #include "backends/cpu/kernel_table.hpp"
-#include "core/allocator.hpp"
 
-namespace anybit::cpu {
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/products/lora.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/products/thin-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace anybit::cpu::HWY_NAMESPACE {
 namespace {
-
-using Prepare = decltype(KernelTable::Entry::prepare);
-using Product = ops::QuantizedMatmul;
-template <class T>
-using ProductInputs = std::array<T, Product::inputs.size()>;
-
-/// One adapter's matrix, from those of all.
-Tensor matrix_of(const Tensor& all, std::int64_t index) {
-  if (!all.defined()) return {};
-  return all.slice(index, 1).reshape({all.shape()[1], all.shape()[2]});
-}
 
 class LoraKernel final : public Kernel {
  public:
-  LoraKernel(const KernelRequest& request, const Prepare& linear, const Prepare& add)
-      : narrow_{DType::f32, request.type(kAt.y).shape.with_columns(request.type(kAt.a).shape[1])},
-        wide_(request.type(kAt.y)) {
-    for (const auto& [input, x] : {std::pair{kAt.a, request.type(kAt.x)}, {kAt.b, narrow_}}) {
-      const Shape& all = request.type(input).shape;
-      const Tensor* constant = request.constant(input);
-      const Product op{.shape = {all[1], all[2]}};
-      const ProductInputs<std::optional<TensorType>> types{x, {}, {{DType::f32, op.shape}}};
-      for (std::int64_t j = 0; j < all[0]; ++j) {
-        const ProductInputs<Tensor> constants{Tensor(), Tensor(),
-                                              constant ? matrix_of(*constant, j) : Tensor()};
-        auto kernel = linear({ir::Node(op), types, constants});
-        inner_scratch_ = std::max(inner_scratch_, round_up(kernel->scratch_bytes(), kAlignment));
-        (input == kAt.a ? firsts_ : seconds_).push_back(std::move(kernel));
-      }
-    }
-    const std::array<std::optional<TensorType>, 2> terms{wide_, wide_};
-    add_ = add({ir::Node(ops::Add{}), terms});
+  static std::unique_ptr<Kernel> make(const ops::AddLora& op, const KernelRequest& request) {
+    return std::make_unique<LoraKernel>(op, request);
   }
 
-  std::size_t scratch_bytes() const override { return inner_scratch_ + narrow_.bytes(); }
+  LoraKernel(const ops::AddLora& op, const KernelRequest& request) : op_(op) {
+    const Tensor* a = request.constant(kAt.a);
+    const Tensor* b = request.constant(kAt.b);
+    const Shape& all = request.type(kAt.a).shape;
+    rank_ = all[all.rank() - 2];
+    most_rows_ = request.type(kAt.y).shape.rows();
+    for (std::int64_t j = 0; a != nullptr && b != nullptr && j < (op.single ? 1 : all[0]); ++j)
+      constants_.push_back(turned(*a, *b, j));
+  }
+
+  std::size_t scratch_bytes() const override {
+    return static_cast<std::size_t>(most_rows_ * rank_) * sizeof(float);
+  }
   bool absorbed(std::size_t input) const override {
-    if (firsts_.empty() || (input != kAt.a && input != kAt.b)) return false;
-    return (input == kAt.a ? firsts_ : seconds_).front()->absorbed(Product::at.matrix.codes);
+    return !constants_.empty() && (input == kAt.a || input == kAt.b);
   }
 
+  /// Neighbouring rows with the same adapter go together.
   void run(const KernelArgs& args) const override {
     const auto in = ops::named_inputs<ops::AddLora>(args.inputs);
-    const std::int32_t* adapters = in.adapters.data<std::int32_t>();
-    for (std::int64_t first = 0, end = 0; first < in.adapters.size(); first = end) {
-      while (end < in.adapters.size() && adapters[end] == adapters[first]) ++end;
-      const Tensor y = in.y.slice(first, end - first);
-      const Tensor out = args.outputs.front().slice(first, end - first);
-      if (adapters[first] == 0) {
-        copy(y, out);
+    const auto adapter_of = [&](std::int64_t row) {
+      return op_.single ? 0 : ops::index_at(in.adapters, row) - 1;
+    };
+    const std::int64_t rows = in.y.shape().rows();
+    for (std::int64_t first = 0, end = 0; first < rows; first = end) {
+      const std::int64_t j = adapter_of(first);
+      while (end < rows && adapter_of(end) == j) ++end;
+      const auto own = [&](const Tensor& x) { return View::of(x).some_rows(first, end - first); };
+      if (j < 0) {
+        own(in.y).copy_to(own(args.outputs.front()));
         continue;
       }
-      const std::int64_t j = adapters[first] - 1;
-      const Tensor narrow = Tensor::borrow(static_cast<void*>(args.scratch + inner_scratch_),
-                                           {DType::f32, narrow_.shape.with(0, end - first)});
-      const auto run = [&](const Kernel& kernel, const Tensor& x, const Tensor& weights,
-                           const Tensor& to) {
-        kernel.run({ProductInputs<Tensor>{x, Tensor(), weights}, {&to, 1}, args.scratch});
-      };
-      const auto index = static_cast<std::size_t>(j);
-      run(*firsts_[index], in.x.slice(first, end - first), matrix_of(in.a, j), narrow);
-      run(*seconds_[index], narrow, matrix_of(in.b, j), out);
-      add_->run({std::array{y, out}, {&out, 1}, args.scratch});
+      const auto [down, up] =
+          constants_.empty() ? turned(in.a, in.b, j) : constants_[static_cast<std::size_t>(j)];
+      const View narrow{reinterpret_cast<float*>(args.scratch), end - first, rank_, rank_};
+      ThinProduct{own(in.x), down, narrow}.run_on_all_threads();
+      ThinProduct{narrow, up, own(args.outputs.front()), own(in.y)}.run_on_all_threads();
     }
   }
 
  private:
   static constexpr auto kAt = ops::AddLora::at;
 
-  TensorType narrow_;
-  TensorType wide_;
-  /// By adapter, the products with a and with b.
-  std::vector<std::unique_ptr<Kernel>> firsts_;
-  std::vector<std::unique_ptr<Kernel>> seconds_;
-  std::unique_ptr<Kernel> add_;
-  std::size_t inner_scratch_ = 0;
+  /// The transposed matrices of adapter j.
+  std::array<Padded, 2> turned(const Tensor& a, const Tensor& b, std::int64_t j) const {
+    const auto one = [&](const Tensor& all) {
+      return Padded(View::of(op_.single ? all : all.slice(j, 1)).transposed());
+    };
+    return {one(a), one(b)};
+  }
+
+  ops::AddLora op_;
+  std::int64_t rank_, most_rows_;
+  std::vector<std::array<Padded, 2>> constants_;
 };
+
+/// A `ThinProduct` with any matrix on the right.
+void multiply(const View& left, const View& right, const View& out, const View& base = {}) {
+  const bool suits = right.column_stride == 1 && right.columns % kLanes == 0;
+  const auto copy = suits ? std::nullopt : std::optional(Padded(right));
+  ThinProduct{left, copy ? *copy : right, out, base}.run_on_all_threads();
+}
+
+void add_lora_backward(const ops::AddLoraBackward& /*op*/, In<ops::AddLoraBackward> in,
+                       Out<ops::AddLoraBackward> out) {
+  const auto [grad, x, a, b] =
+      std::array{View::of(in.grad), View::of(in.x), View::of(in.a), View::of(in.b)};
+  const Padded narrow(x.rows, a.rows), for_narrow(x.rows, a.rows), for_turned_b(a.rows, b.rows);
+  multiply(grad, b, for_narrow);
+  multiply(x, a.transposed(), narrow);
+  multiply(for_narrow.transposed(), x, View::of(out.for_a));
+  multiply(narrow.transposed(), grad, for_turned_b);
+  for_turned_b.transposed().copy_to(View::of(out.for_b));
+  multiply(for_narrow, a, View::of(out.for_x), View::of(in.so_far));
+}
 
 }  // namespace
 
 void add_lora(KernelTable& table) {
-  table[ops::AddLora{}].prepare = [linear = table[Product{}].prepare,
-                                   add = table[ops::Add{}].prepare](const KernelRequest& request) {
-    return std::make_unique<LoraKernel>(request, linear, add);
-  };
+  table.add(LoraKernel::make);
+  table.add(add_lora_backward);
 }
 
-}  // namespace anybit::cpu
+}  // namespace anybit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace anybit::cpu {
+ANYBIT_CPU_FAMILY(add_lora)
+}
+#endif

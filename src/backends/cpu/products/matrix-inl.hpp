@@ -149,7 +149,11 @@ std::unique_ptr<Matrix> lookup_matrix(const ops::QuantizedMatmul& op, Extensions
 std::unique_ptr<Matrix> byte_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
 std::unique_ptr<Matrix> affine_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
 std::unique_ptr<Matrix> expanding_matrix(const ops::QuantizedMatmul& op, Extensions extensions);
-/// Any other product: each brick is dequantized to f32 first.
+/// Whether a backward product can read weights of this family as they are stored.
+inline bool reads_backward(Family family) {
+  return family == Family::floats || family == Family::lookup || family == Family::bytes;
+}
+/// Those backward products, and the rest of `lookup`: each brick is dequantized to f32 first.
 std::unique_ptr<Matrix> dequantizing_matrix(const ops::QuantizedMatmul& op, DType codes);
 
 }  // namespace anybit::cpu::HWY_NAMESPACE
