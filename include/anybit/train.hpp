@@ -30,6 +30,7 @@ struct TrainingExample {
 class Trainer {
  public:
   /// With `ModelOptions::adapter`, that one's layers, rank, scale and matrices are the start.
+  /// A `registry` must have only backends of the host.
   Trainer(const std::filesystem::path& path, llm::ModelOptions model,
           const TrainerOptions& options);
   Trainer(const Trainer&) = delete;

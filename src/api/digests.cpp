@@ -5,6 +5,7 @@
 #include "anybit/backends/platform.hpp"
 #include "anybit/llm/embedding.hpp"
 #include "anybit/llm/quantize.hpp"
+#include "anybit/train.hpp"
 #include "anybit/llm/session.hpp"
 #include "anybit/timing.hpp"
 #include "core/mapped_file.hpp"
@@ -154,6 +155,22 @@ Digest digest_of_model(const std::shared_ptr<const llm::Model>& model) {
   return digest.then(Digest::of(MappedFile(folder.path() / "session").bytes()));
 }
 
+/// Two steps, since in the first the matrices A have no gradient.
+Digest digest_of_training(const std::filesystem::path& folder, const llm::ModelOptions& options) {
+  Trainer trainer(folder, options, {.rank = 4, .length = 128, .recompute = true});
+  std::vector<TrainingExample> examples;
+  for (const std::size_t length : {70U, 9U}) {
+    examples.push_back({seeded_tokens(length), std::vector(length, 0.5F)});
+    examples.back().weights.front() = 0;
+  }
+  const Tensor gradient = Tensor::empty(trainer.state().front().type());
+  for (const std::int64_t step : {1, 2}) {
+    trainer.run(examples, gradient);
+    trainer.update(gradient, {step, 0.01, 0.1, 1});
+  }
+  return digest_of_finite(gradient).then(digest_of_finite(trainer.state().front()));
+}
+
 Digest digest_of_product(const Registry& registry, const io::GgufType& type, Precision precision) {
   const ops::QuantizedMatmul op{type.format, {70, 512}, precision};
   std::vector<Tensor> inputs{random_tensor({DType::f32, {15, 512}}, 0), Tensor()};
@@ -203,6 +220,15 @@ std::vector<DigestRow> digest_results(const Registry& registry) {
                                            .precision = precision,
                                            .registry = &registry,
                                            .kv_bits = precision == Precision::fastest ? 8 : 0}));
+    }));
+  }
+  for (const char* name : {"qwen3_5_moe_text", "gpt_oss", "nemotron_h"}) {
+    const TemporaryFolder folder;
+    write_seeded_model(folder, *std::ranges::find_if(kSeededModels, [&](const Named& one) {
+      return std::string_view(one.first) == name;
+    }));
+    rows.push_back(in_each_precision(concat("training ", name), [&](Precision precision) {
+      return digest_of_training(folder.path(), {nf4, precision, &registry});
     }));
   }
   for (const auto& family : kSeededFormats) {

@@ -64,6 +64,7 @@ void draw(const Tensor& a, std::mt19937_64& random) {
 }  // namespace
 
 struct Trainer::Parts {
+  Registry registry;
   std::unique_ptr<train::TrainingGraph> graph;
   std::shared_ptr<const llm::Model> model;
   llm::StatePool pool{*model, llm::Model::kBatchSequences};
@@ -100,7 +101,8 @@ Trainer::Trainer(const std::filesystem::path& path, llm::ModelOptions model,
     throw InvalidArgument("the rank must be from 1 to 1024, and alpha a positive number");
   const std::filesystem::path start = std::exchange(model.adapter, {});
   model.adapters.clear();
-  model.registry = &host_registry();
+  const Registry registry = model.registry != nullptr ? *model.registry : host_registry();
+  model.registry = &registry;
   model.batch_tokens = options.length;
   model.own_draft_head = false;
   model.draft_head.clear();
@@ -110,7 +112,7 @@ Trainer::Trainer(const std::filesystem::path& path, llm::ModelOptions model,
     graph = std::make_unique<train::TrainingGraph>(b, options, start);
   };
   std::shared_ptr<const llm::Model> loaded = llm::load_with(build, path, model);
-  parts_.reset(new Parts{std::move(graph), std::move(loaded)});
+  parts_.reset(new Parts{registry, std::move(graph), std::move(loaded)});
 
   Parts& p = *parts_;
   std::int64_t count = 0;
@@ -123,7 +125,7 @@ Trainer::Trainer(const std::filesystem::path& path, llm::ModelOptions model,
     const bool is_a = i++ % 2 == 0;
     if (is_a) p.info.modules.push_back(matrix.module);
     if (const Tensor given = std::exchange(matrix.start, {}); given.defined()) {
-      copy(host_registry().run(ops::Cast{DType::f32}, {&given, 1})[0], view);
+      copy(registry.run(ops::Cast{DType::f32}, {&given, 1})[0], view);
     } else if (is_a) {
       draw(view, random);
     }
@@ -194,7 +196,7 @@ std::vector<double> Trainer::run(std::span<const TrainingExample> examples, cons
 }
 
 double Trainer::update(const Tensor& gradient, const Update& how) {
-  const Registry& registry = host_registry();
+  const Registry& registry = parts_->registry;
   const double norm =
       std::sqrt(*registry.run(ops::Matmul{}, std::array{gradient, gradient})[0].data<float>());
   if (!std::isfinite(norm)) return norm;

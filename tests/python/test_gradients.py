@@ -14,11 +14,11 @@ from gguf_files import dequantized_by_transformers, write_gguf
 from oracle import load_oracle
 from seeded import GPT2, LLAMA, TOKENS, logits, save_seeded, train
 
-ALL = {"llama": LLAMA, "gpt2": GPT2} | FAMILIES | OTHER_FAMILIES
-# Three of their recurrent layers in a row magnify rounding so much that PyTorch's own gradients in
+# Three of Qwen's recurrent layers in a row magnify rounding so much that PyTorch's own gradients in
 # float32 are off by up to 1.4e-4.
 SHALLOW = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-ALL |= {name: ALL[name] | SHALLOW for name in ("qwen3.5-moe", "qwen3-next")}
+ALL = {"llama": LLAMA, "gpt2": GPT2} | FAMILIES | OTHER_FAMILIES | VARIANTS
+ALL |= {name: ALL[name] | SHALLOW for name in ALL if name.startswith(("qwen3.5-moe", "qwen3-next"))}
 WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 VOCABULARY = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
 # Two examples in one pass, with gaps, a token that is to be avoided, and an end that is left out.
@@ -98,14 +98,6 @@ def test_gradients_are_pytorchs_and_log_probabilities_the_servers(tmp_path, name
     assert np.array_equal(gradient_of(begun(model, recompute=True)), gradient_of(trainer))
     model.set_adapter(trainer.save(tmp_path / "nf4"))
     assert trainer.logprobs(EXAMPLES) == served(model)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", VARIANTS)
-def test_gradients_of_the_variants(tmp_path, name):
-    base = save_seeded(tmp_path / "base", VARIANTS[name])
-    exact = anybit.load(base, quant="none", precision="exact")
-    assert worst_error(begun(exact), load_oracle(base), tmp_path / "exact") < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_K", "Q6_K", "IQ4_NL", "IQ2_XS", "TQ1_0", "F16"])

@@ -115,15 +115,18 @@ class Engine:
     ) -> None:
         self.model = model
         self._note = note
-        settings = parallel, memory or 0, model.cache, bool(speculate), model._draft(draft)
-        self._start_core = lambda weights: (weights, _core.Engine(weights, *settings))
-        self._weights, self._core = self._start_core(model._core)
+        self._settings = parallel, memory or 0, model.cache, bool(speculate), model._draft(draft)
+        self._start_core()
         #: The model's, or less if `memory` cannot hold that.
         self.context_length = self._core.context_length
         self._lock = threading.Lock()
         self._open: dict[tuple[_core.Engine, int], EngineGeneration] = {}
         self._thread: threading.Thread | None = None
         _engines.add(self)
+
+    def _start_core(self) -> None:
+        weights = self.model._core
+        self._core, self._weights = _core.Engine(weights, *self._settings), weights
 
     @property
     def stats(self) -> dict[str, int]:
@@ -150,7 +153,7 @@ class Engine:
         with self._lock:
             try:
                 if self._weights is not self.model._core:  # It has been given another adapter.
-                    self._weights, self._core = self._start_core(self.model._core)
+                    self._start_core()
                 for request in requests:
                     number = self._core.submit(request.core)
                     started.append(EngineGeneration(request, self._core, number))

@@ -60,7 +60,7 @@ def _load(model: Name, loading: dict[str, Any], *, progress: bool = False) -> Mo
         raise Unsupported(f"the backend is {loading['backend']!r:.60}, but training runs on cpu")
     # That is also what a model is loaded as once it has an adapter.
     quant = "nf4" if loading.get("quant") in (None, "auto") else loading["quant"]
-    own = {"quant": quant, "backend": "cpu", "draft_head": False, "cache": False}
+    own: dict[str, Any] = {"quant": quant, "backend": "cpu", "draft_head": False, "cache": False}
     loaded = load(model, progress=progress, **loading | own)
     if loaded.task != "generation":
         raise Unsupported(f"the model is for {loaded.task}, and generates no text to train")
@@ -148,7 +148,7 @@ def train(
         del records, contents
         longest = max(len(one.tokens) for own in (examples, *held) for one in own)
         length = length or max(LENGTH, longest)
-        shape = {"rank": rank, "alpha": alpha, "length": length, "seed": seed}
+        shape: dict[str, Any] = {"rank": rank, "alpha": alpha, "length": length, "seed": seed}
         trainer = Trainer(loaded, recompute=recompute, progress=progress, **shape)
         if is_gguf(out):
             trainer._core.check_gguf()
@@ -176,8 +176,8 @@ def train(
             # A pass without gradients takes about a third of the time.
             also = 11 / 3 * sum(len(one.tokens) for own in held for one in own)
             tell(
-                f"{len(examples):,} examples; {steps - trainer.steps:,} steps over {tokens:,} tokens "
-                f"will take about {_in_words(seconds * (tokens + also))} and "
+                f"{len(examples):,} examples; {steps - trainer.steps:,} steps over {tokens:,} "
+                f"tokens will take about {_in_words(seconds * (tokens + also))} and "
                 f"{format_bytes(trainer.memory)} of memory, on {_core.host_runtime()}"
             )
 

@@ -81,7 +81,7 @@ class Output:
             raise FormatError(f"{self._save} is damaged; remove it to begin again") from None
         if other:
             raise InvalidArgument(
-                f"the run in {self.path} differs in its {', '.join(other)}; resume it as it was begun"
+                f"the run in {self.path} differs in its {', '.join(other)}; give the same again"
             )
         trainer.steps = len(about["losses"])
         return History(about["losses"], {int(step): loss for step, loss in about["held"].items()})
