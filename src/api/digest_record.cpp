@@ -54,6 +54,9 @@ const std::map<std::string_view, std::string_view> kRecord{
     {"lookup", "967cab74 853f80c0 2e5e90fe"},
     {"ternary", "ad2b4c82 4c5bd106 1252eea8"},
     {"vectors", "5f7ffa10 a0c0d225 58b8ab50"},
+    {"training qwen3_5_moe_text", "0dad2adf a6590f14 a6590f14"},
+    {"training gpt_oss", "13ae29cd 08f9a198 08f9a198"},
+    {"training nemotron_h", "0bc8f6c6 6ecc176f 6ecc176f"},
     // NF4 and GGUF
     {"quantized files", "f2744ed4 6d1feeea"},
 };

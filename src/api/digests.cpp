@@ -5,9 +5,9 @@
 #include "anybit/backends/platform.hpp"
 #include "anybit/llm/embedding.hpp"
 #include "anybit/llm/quantize.hpp"
-#include "anybit/train.hpp"
 #include "anybit/llm/session.hpp"
 #include "anybit/timing.hpp"
+#include "anybit/train.hpp"
 #include "core/mapped_file.hpp"
 #include "core/temporary_folder.hpp"
 #include "core/text.hpp"
@@ -225,8 +225,8 @@ std::vector<DigestRow> digest_results(const Registry& registry) {
   for (const char* name : {"qwen3_5_moe_text", "gpt_oss", "nemotron_h"}) {
     const TemporaryFolder folder;
     write_seeded_model(folder, *std::ranges::find_if(kSeededModels, [&](const Named& one) {
-      return std::string_view(one.first) == name;
-    }));
+                         return std::string_view(one.first) == name;
+                       }));
     rows.push_back(in_each_precision(concat("training ", name), [&](Precision precision) {
       return digest_of_training(folder.path(), {nf4, precision, &registry});
     }));
