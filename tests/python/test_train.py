@@ -14,6 +14,7 @@ from peft import PeftModel
 from tokenizers import Tokenizer
 
 import anybit
+from anybit import hub
 from anybit.training import schedule
 from anybit.training.examples import examples_of
 from anybit.training.records import read_records
@@ -68,6 +69,7 @@ def test_only_answers_are_learned_after_the_prompts_of_serving(model, tmp_path):
         {"prompt": "Hi é", "completion": "Ahoy!"},
         {"prompt": [HI], "completion": [AHOY]},
         {"instruction": "Hi é", "input": "", "output": "Ahoy!"},
+        {"instruction": "Hi é", "context": "", "response": "Ahoy!", "history": []},
         {"messages": [HI | {"role": " User"}, AHOY | {"tool_calls": None}], "tools": None, "id": 1},
         {"messages": [HI | {"content": [{"type": "text", "text": "Hi é"}]}, AHOY]},
         {"messages": json.dumps([HI, AHOY])},
@@ -78,8 +80,17 @@ def test_every_spelling_is_the_same_chat(model, tmp_path, row):
     assert examples(model, write(tmp_path / "other.txt", row)) == clean
     (tmp_path / "list.json").write_text(json.dumps([row], indent=1), "utf-16")
     assert examples(model, tmp_path / "list.json") == clean
+    (tmp_path / "one.json").write_text(json.dumps(row, indent=1))
+    assert examples(model, tmp_path / "one.json") == clean
     (tmp_path / "windows.jsonl").write_text(f"\r\n{json.dumps(row)}\r\n\r\n", "utf-8-sig")
     assert examples(model, tmp_path / "windows.jsonl") == clean
+
+
+def test_a_history_and_a_context_are_kept(model, tmp_path):
+    row = {"instruction": "Hi", "context": "é", "output": "Ahoy!", "history": [["Hi é", "Ahoy!"]]}
+    chat = {"messages": [HI, AHOY, HI | {"content": "Hi\n\né"}, AHOY]}
+    one, same = examples(model, write(tmp_path / "a.jsonl", row, chat))
+    assert one == same
 
 
 def test_calls_are_learned_as_the_server_reads_them(model, tmp_path):
@@ -154,6 +165,9 @@ def test_each_token_of_a_text_is_learned_once(model):
         ({"messages": [HI | {"content": [{"type": "image", "image": "a.png"}]}, AHOY]}, "picture"),
         ({"messages": [HI, AHOY | {"content": "Arr " * 200}]}, "--length is 128"),
         ({"question": "Hi", "answer": "Ahoy"}, "needs messages"),
+        ({"text": "Hi", "completion": "Ahoy"}, "a text without an answer"),
+        ({"prompt": "Hi", "completion": "Ahoy", "history": ["Hi"]}, "pairs"),
+        ({"messages": [HI, AHOY | {"content": None}]}, "an answer is empty"),
         ([HI, AHOY], "object"),
     ],
 )
@@ -168,8 +182,9 @@ def test_bad_arguments_leave_nothing_and_replace_nothing(tiny, tmp_path):
         (tiny, tmp_path / "none.jsonl", out, "none.jsonl"),
         (tiny, CHATS, out, "no chat template"),
         (tiny, PROSE, out, "--learning-rate", "nan", "learning_rate"),
+        (tiny, PROSE, out, "--learning-rate", "0", "above 0"),
         (tiny, PROSE, tiny, "--resume", "exists already"),
-        (MINILM, PROSE, out, "embedding"),
+        (hub.resolve(MINILM), PROSE, out, "embedding"),
     ]:
         assert_one_line_error(anybit_command("train", *words), cause)
         assert not out.exists()
@@ -196,7 +211,7 @@ def test_the_same_file_on_any_threads_and_across_a_kill(tiny, tmp_path):
         process.kill()
     assert not (out / "adapter_config.json").exists()
     assert_one_line_error(anybit_command(*words), "--resume")
-    assert_one_line_error(anybit_command(*words, "--resume", "--seed", "8"), "differs in its seed")
+    assert_one_line_error(anybit_command(*words, "--resume", "--seed", "8"), "its seed (7)")
     assert anybit_json(*words, "--resume", "--threads", "3")["losses"] == whole.losses
     assert weights_in(out) == weights_in(whole.adapter)
     assert {file.name for file in out.iterdir()} == {file.name for file in whole.adapter.iterdir()}
@@ -226,9 +241,16 @@ anybit.train({SMOLLM!r}, {str(CHATS)!r}, {str(out)!r}, steps=12, learning_rate=1
 print(anybit.load({str(out)!r}).generate("What is the capital of Spain?").finish())
 """
     assert run(sys.executable, "-c", program).startswith("Arr")
-    assert (
-        json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"] == SMOLLM
-    )
+    with pytest.raises(anybit.Error, match="rank is 4, but the adapter keeps its own, 16"):
+        anybit.train(out, CHATS, tmp_path / "further", rank=4)
+    further = anybit.train(out, CHATS, tmp_path / "further", steps=1, length=128).adapter
+    for config in (folder / "adapter_config.json" for folder in (out, further)):
+        assert json.loads(config.read_text())["base_model_name_or_path"] == SMOLLM
+
+
+def test_an_answer_is_finished_before_it_is_learned(model):
+    answer = model.generate("Name a colour.", max_tokens=3)
+    assert sum(anybit.Example.of_answer(answer, 1).weights) == 3
 
 
 @pytest.mark.slow

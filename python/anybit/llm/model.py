@@ -15,6 +15,7 @@ from anybit._core import InvalidArgument, PrefixCache, Session
 from anybit.choices import Precision, Quant
 from anybit.hub import gguf_files
 from anybit.hub.removal import Hold
+from anybit.hub.repository import ADAPTER_CONFIG
 from anybit.llm.engine import Engine, EngineGeneration
 from anybit.llm.generation import Generation, SessionGeneration
 from anybit.llm.loaded import LoadedModel, Origin, brings_tokenizer
@@ -23,7 +24,7 @@ from anybit.llm.request import Prompt, prepare
 from anybit.llm.speech import Transcriber, expect_speech_model, run_together
 from anybit.media.sound import Audio
 from anybit.media.transcript import Transcript
-from anybit.system.files import Snapshot, expand
+from anybit.system.files import Snapshot, expand, read_optional_json
 from anybit.system.progress import progress_bar
 from anybit.text.sentence_settings import MODULES
 
@@ -462,7 +463,11 @@ def load(
     # No recording begins as another does, so its states would only push prompts out.
     prefixes = None if core.task == "transcription" else PrefixCache() if cache is True else cache
     preset = own.preset if own else None
-    names_base = isinstance(model, str) and not (subfolder or (lora and adapter is None))
+    if lora and adapter is None and not own:  # The model is an adapter, which names its base.
+        config = read_optional_json(lora / ADAPTER_CONFIG)
+        model, revision, subfolder = config["base_model_name_or_path"], config.get("revision"), None
+    names_base = isinstance(model, str) and not (subfolder or (own and own.adapter))
     is_id = names_base and not expand(model).exists() and (folder.is_dir() or ":" in str(model))
-    origin = Origin(str(model if is_id else folder.absolute()), revision, options, backend)
+    name, revision = (model, revision) if is_id else (folder.absolute(), None)
+    origin = Origin(str(name), revision, options, backend)
     return Model(core, folder, files, origin, prefixes or None, lora, named, preset, tower)

@@ -134,11 +134,16 @@ def read_optional_json(path: Path, limit: int = LONGEST_TEXT) -> dict[str, Any]:
     return parse_object(read_text(path, limit), str(path)) if path.exists() else {}
 
 
-def parse_object(text: str, source: str) -> dict[str, Any]:
+def parse_json(text: str, source: str) -> Any:
     try:
-        content = json.loads(text)
+        return json.loads(text.rstrip("\r\n"))
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"{source}: not valid JSON: {error}") from None
+        cause = str(error).replace("line 1 column", "column")  # The source may name a line.
+        raise FormatError(f"{source}: not valid JSON: {cause}") from None
+
+
+def parse_object(text: str, source: str) -> dict[str, Any]:
+    content = parse_json(text, source)
     if not isinstance(content, dict):
         raise FormatError(f"{source}: the content must be a JSON object")
     return content

@@ -4,6 +4,7 @@ a file ─► records.py ─► examples.py ─► schedule.py ─► trainer.py
 """
 
 import hashlib
+import inspect
 import os
 import time
 from collections.abc import Sequence
@@ -29,12 +30,11 @@ from anybit.training.records import read_records
 from anybit.training.trainer import (
     LEARNING_RATE,
     LENGTH,
-    RANK,
     Example,
     Trainer,
-    amount,
     loss_of,
     packed,
+    positive,
 )
 
 Name = str | os.PathLike[str]
@@ -47,6 +47,8 @@ class TrainReport:
     """What `train` gives."""
 
     adapter: Path
+    #: The model that it is for, without any adapter: a hub id or a path.
+    base: str
     #: The curve of the loss, as an SVG file.
     plot: Path
     #: The mean loss of a token, in each step.
@@ -95,7 +97,7 @@ def train(
     out: Name,
     *,
     steps: int | None = None,
-    rank: int = RANK,
+    rank: int | None = None,
     alpha: float | None = None,
     learning_rate: float = LEARNING_RATE,
     length: int | None = None,
@@ -128,12 +130,17 @@ def train(
             for each node, or for each `ray_threads` CPUs.
         progress: Say what it will take, and show progress, on standard error.
     """
-    rate = amount("learning_rate", learning_rate)
+    rate = positive("learning_rate", learning_rate)
     for name, count in {"steps": steps, "batch": batch, "length": length}.items():
         if count is not None and whole(name, count, 31) == 0:
             raise InvalidArgument(f"{name} is 0, but must be 1 or more")
     if ray is not None and batch == 1:
         raise InvalidArgument("a cluster shares out the passes of a step, so raise --batch")
+    for name, path in {"data": data, "out": out, "eval_data": eval_data or ""}.items():
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgument(f"{name} is {path!r:.60}, but must be a path")
+    if unknown := loading.keys() - inspect.signature(load).parameters:
+        raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
     if not os.fspath(out):
         raise InvalidArgument("the output's name is empty")
     records = [read_records(expand(name)) for name in (data, eval_data) if name is not None]
@@ -154,7 +161,8 @@ def train(
             trainer._core.check_gguf()
         steps = steps or schedule.usual_steps(examples, length, batch, seed)
         settings = shape | {"steps": steps, "batch": batch, "learning rate": rate, "data": data_key}
-        settings |= {"model": loaded._core.identity, "alpha": trainer._core.alpha}
+        settings |= {"rank": trainer._core.rank, "alpha": trainer._core.alpha}
+        settings |= {"quant": loaded.quant, "model": loaded._core.identity}
         history = output.restore(trainer, settings)
 
         def remaining() -> "islice[list[Example]]":
@@ -176,8 +184,8 @@ def train(
             # A pass without gradients takes about a third of the time.
             also = 11 / 3 * sum(len(one.tokens) for own in held for one in own)
             tell(
-                f"{len(examples):,} examples; {steps - trainer.steps:,} steps over {tokens:,} "
-                f"tokens will take about {_in_words(seconds * (tokens + also))} and "
+                f"examples: {len(examples):,}; steps: {steps - trainer.steps:,}; tokens: {tokens:,}"
+                f". That will take about {_in_words(seconds * (tokens + also))} and "
                 f"{format_bytes(trainer.memory)} of memory, on {_core.host_runtime()}"
             )
 
@@ -187,6 +195,8 @@ def train(
 
         if trainer.steps == 0:
             evaluate()
+            for loss in history.held_out.values() if progress else ():
+                tell(f"held out, before training: {loss:.4f}")
         next_save = 0.0
         with step_bar("step", trainer.steps, steps, enabled=progress) as advance:
             for own in remaining():
@@ -201,4 +211,6 @@ def train(
                 last = [f", held out {one:.4f}" for one in history.held_out.values()][-1:]
                 advance(f"loss {loss:.4f}{''.join(last)}")
         output.finish(trainer, history)
-    return TrainReport(output.path, output.plot, history.losses, history.held_out)
+    return TrainReport(
+        output.path, loaded._origin.name, output.plot, history.losses, history.held_out
+    )

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import TracebackType
 
 from anybit._core import FileError, FormatError, InvalidArgument
+from anybit.hub.repository import ADAPTER_CONFIG
 from anybit.quantizing import is_gguf
 from anybit.system.files import replacing
 from anybit.text.dialect.tools import Json
@@ -38,9 +39,10 @@ class Output:
         if self._save.exists() and not resume:
             raise FileError(f"{path} has a run that was stopped; go on with --resume, or remove it")
         if is_taken and not self._save.exists():
+            further = "; to train an adapter further, give it as --adapter"
             raise FileError(
-                f"{path} exists already{', and has no run to resume' if resume else ''}; to train "
-                "an adapter further, give it as --adapter, and name a new output"
+                f"{path} exists already{', and has no run to resume' if resume else ''}; name a "
+                f"new output{further if (path / ADAPTER_CONFIG).exists() else ''}"
             )
         self._made = [folder for folder in (self._work, self._work.parent) if not folder.exists()]
         try:
@@ -80,8 +82,11 @@ class Output:
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise FormatError(f"{self._save} is damaged; remove it to begin again") from None
         if other:
+            told = (key if key in ("data", "model") else f"{key} ({about[key]})" for key in other)
             raise InvalidArgument(
-                f"the run in {self.path} differs in its {', '.join(other)}; give the same again"
+                f"the run in {self.path} differs in its {', '.join(told)}; give the same again, "
+                f"or remove {self.path if self._work.parent == self.path else self._work} to "
+                "begin anew"
             )
         trainer.steps = len(about["losses"])
         return History(about["losses"], {int(step): loss for step, loss in about["held"].items()})

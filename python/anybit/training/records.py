@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from anybit._core import Error, FormatError
 from anybit.system.documents import read_document
-from anybit.system.files import parse_object, read_lines, read_text
+from anybit.system.files import parse_json, read_lines, read_text
 from anybit.text.dialect.tools import Json
 
 #: The most characters of a file that is one JSON list. JSONL is read line by line, and has none.
@@ -70,28 +70,50 @@ def _turns(value: Any, role: str, key: str) -> list[Json]:
     return list(map(_message, value))
 
 
+def _history(value: Any) -> list[Json]:
+    pairs = _parsed(value, "history") or []
+    if not isinstance(pairs, list) or any(
+        not isinstance(pair, list) or list(map(type, pair)) != [str, str] for pair in pairs
+    ):
+        raise FormatError("history must be a list of pairs, each a question and its answer")
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _is_empty_answer(message: Json) -> bool:
+    is_learned = message["role"] == "assistant" and message.get("weight") != 0
+    return is_learned and not any(map(message.get, ("content", "tool_calls", "reasoning_content")))
+
+
 def _record(given: Any) -> Chat | str:
     if not isinstance(given, dict):
         raise FormatError(f"an example must be an object, not {given!r:.60}")
     row = {key.lower(): value for key, value in given.items() if value is not None}
     plain = None
-    if "instruction" in row and "output" in row:  # Alpaca's.
-        prompt = "\n\n".join(str(row[key]) for key in ("instruction", "input") if row.get(key))
-        row |= {"prompt": prompt, "completion": row["output"]}
+    answer = next((key for key in ("completion", "output", "response") if key in row), None)
+    if "instruction" in row:  # Alpaca's and Dolly's.
+        parts = (row.get(key) for key in ("instruction", "input", "context"))
+        row["prompt"] = "\n\n".join(str(part) for part in parts if part)
     if key := next((k for k in ("messages", "conversations", "conversation") if k in row), None):
         messages = _turns(row[key], "", key)
-    elif "prompt" in row and "completion" in row:
-        messages = [one | {"weight": 0} for one in _turns(row["prompt"], "user", "prompt")]
-        messages += _turns(row["completion"], "assistant", "completion")
-        if isinstance(row["prompt"], str) and isinstance(row["completion"], str):
-            plain = row["prompt"], row["completion"]
-    elif isinstance(row.get("text"), str):
+    elif "prompt" in row and answer:
+        messages = _history(row.get("history"))
+        if not messages and isinstance(row["prompt"], str) and isinstance(row[answer], str):
+            plain = row["prompt"], row[answer]
+        messages += [one | {"weight": 0} for one in _turns(row["prompt"], "user", "prompt")]
+        messages += _turns(row[answer], "assistant", answer)
+    elif isinstance(row.get("text"), str) and not answer:
         return str(row["text"])
     else:
         raise FormatError(
             f"it has the keys {list(given)!r:.100}, but needs messages, conversations, prompt and "
-            "completion, instruction and output, or text"
+            "completion, instruction and output, or a text without an answer"
         )
+    if any(map(_is_empty_answer, messages)):
+        raise FormatError("an answer is empty, which would teach the model to say nothing")
     if row.get("system"):
         messages, plain = _turns(row["system"], "system", "system") + messages, None
     tools = _parsed(row.get("tools") or row.get("functions"), "tools") or []
@@ -109,15 +131,16 @@ def _rows(file: Path) -> Iterator[tuple[str, Any]]:
         yield str(file), {"text": read_document(file)}
         return
     lines = ((i, line) for i, line in enumerate(read_lines(file, _LONGEST_LIST), 1) if line.strip())
-    if not (first := next(lines, None)):
+    if not (firsts := list(islice(lines, 2))):
         raise FormatError(f"{file} is empty")
-    start = first[1].lstrip()
-    if start.startswith('{"') or (is_named_so and not start.startswith("[")):
-        for number, line in chain([first], lines):
-            yield f"{file}, line {number}", parse_object(line, f"{file}, line {number}")
+    start = firsts[0][1].strip()
+    is_one_value = start == "{" or (start[0] == "[" and (start[-1] != "]" or len(firsts) == 1))
+    if start.startswith('{"') or (is_named_so and not is_one_value):
+        for number, line in chain(firsts, lines):
+            yield f"{file}, line {number}", parse_json(line, f"{file}, line {number}")
     elif is_named_so:
-        text = f'{{"rows": {read_text(file, _LONGEST_LIST)}}}'
-        for number, row in enumerate(parse_object(text, str(file))["rows"], 1):
+        rows = parse_json(read_text(file, _LONGEST_LIST), str(file))
+        for number, row in enumerate([rows] if start == "{" else rows, 1):
             yield f"{file}, example {number}", row
     else:
         yield str(file), {"text": read_text(file)}

@@ -50,6 +50,7 @@ class Example:
     @classmethod
     def of_answer(cls, answer: Generation, weight: float) -> "Example":
         """The same for what a model has written, with the token that ended it."""
+        answer.finish()
         end = [] if answer.end_token is None else [answer.end_token]
         return cls.of_tokens(answer.prompt, answer.tokens + end, weight)
 
@@ -87,6 +88,12 @@ def amount(name: str, value: float) -> float:
     return float(value)
 
 
+def positive(name: str, value: float) -> float:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise InvalidArgument(f"{name} is {value!r:.60}, but must be a number above 0")
+    return float(value)
+
+
 def _by_example(examples: Sequence[Example], scores: Iterable[float]) -> list[list[float]]:
     import numpy as np
 
@@ -102,7 +109,7 @@ class Trainer:
     adapter, training goes on from that, with its layers, rank and alpha. It runs on the CPU.
 
     Args:
-        rank: The inner size of each pair of matrices.
+        rank: The inner size of each pair of matrices. The default is 16.
         alpha: Their product is scaled by alpha / rank. The default is twice the rank.
         length: The most tokens of one pass, and so of an example: from 128 to 16,384.
         seed: For the first values of the matrices.
@@ -115,7 +122,7 @@ class Trainer:
         self,
         model: LoadedModel,
         *,
-        rank: int = RANK,
+        rank: int | None = None,
         alpha: float | None = None,
         length: int = LENGTH,
         seed: int = 0,
@@ -128,8 +135,9 @@ class Trainer:
             raise InvalidArgument(f"model is {model!r:.60}, but must be a model from `load`")
         if not SHORTEST <= whole("length", length, 63) <= LONGEST:
             raise InvalidArgument(f"length is {length}, but must be from {SHORTEST} to {LONGEST}")
-        alpha = 2 * whole("rank", rank, 31) if alpha is None else amount("alpha", alpha)
-        settings = whole("rank", rank, 31), alpha, length, whole("seed", seed, 64)
+        inner = RANK if rank is None else whole("rank", rank, 31)
+        scale = 2 * inner if alpha is None else positive("alpha", alpha)
+        settings = inner, scale, length, whole("seed", seed, 64)
         with progress_bar("preparing", enabled=progress) as report, model._files.reading():
             self._core = _core.make_trainer(
                 model.folder,
@@ -138,6 +146,9 @@ class Trainer:
                 None if recompute is None else bool(recompute),
                 report,
             )
+        for name, given in {"rank": rank, "alpha": alpha}.items():
+            if given and not math.isclose(given, own := getattr(self._core, name), rel_tol=1e-6):
+                raise InvalidArgument(f"{name} is {given}, but the adapter keeps its own, {own:g}")
         self._origin, self._architecture = model._origin, model.architecture
         self._inherited = {file.name: file.read_bytes() for file in brings_tokenizer(model.adapter)}
         self._lock = threading.Lock()

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(name, type=kind, metavar="N", default=default, help=meaning)
 
     number("--steps", 1, 2**31 - 1, f"default: {EPOCHS} epochs, and at least {FEWEST_STEPS} steps")
-    number("--rank", 1, 1024, "the inner size of the adapter's matrices", RANK)
+    number("--rank", 1, 1024, f"the inner size of the adapter's matrices (default: {RANK})")
     group.add_argument("--alpha", type=float, metavar="X", help="default: twice the rank")
     group.add_argument(
         "--learning-rate",
@@ -75,8 +75,9 @@ def main(args: argparse.Namespace) -> int:
         say(json.dumps(vars(made), default=str))
         return 0
     # The adapter suits the weights as they were in training.
-    names = "quant double_quant precision kv_bits long_context revision subfolder"
-    words = ["anybit", "chat", args.model, "--adapter", args.out]
+    names = "quant double_quant precision kv_bits long_context"
+    names += " revision" if made.base == args.model else ""
+    words = ["anybit", "chat", made.base, "--adapter", args.out]
     for name in names.split():
         if value := getattr(args, name):
             words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
