@@ -87,7 +87,7 @@ void TrainingGraph::finish(llm::ModelBuilder& b, ValueId x, FunctionRef<ValueId(
   BackwardPass pass(graph, parameters);
   recomputes =
       recompute.value_or(pass.bytes_of_activations() > std::min(3072 * kMiB, room_on(nullptr) / 2));
-  if (recomputes) pass.recompute_by_layer(layers_, 256 * kMiB);
+  if (recomputes) pass.recompute_by_layer(layers_, 128 * kMiB);
 
   // Each chunk decodes the head's weights again, so they are as large as the memory allows.
   const std::int64_t rows = b.info().batch_tokens;

@@ -61,6 +61,13 @@ void BackwardPass::recompute_by_layer(std::span<const std::size_t> layers, std::
       cut = alive[node] < alive[cut] ? node : cut;
   }
 
+  // The first layer's products come before any parameter, but are as large as another layer's.
+  for (std::size_t i = 0; i < cuts_.front(); ++i) {
+    const ir::Node& node = graph_.nodes()[i];
+    if (std::holds_alternative<ops::QuantizedMatmul>(node.op) ||
+        std::holds_alternative<ops::RmsNorm>(node.op))
+      at(node.outputs.front()).is_kept = false;
+  }
   const auto mark = [&](std::size_t every) {
     std::size_t bytes = 0;
     for (const auto& [index, last] : last_readers) {

@@ -1,6 +1,7 @@
 #include "runtime/planner/slot_map.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <optional>
 #include <utility>
@@ -12,27 +13,29 @@ namespace {
 
 constexpr std::size_t kHost = 0;
 
-/// Hands out offsets into one buffer: the lowest gap that is large enough.
-class ArenaLayout {
- public:
-  std::size_t reserve(std::size_t bytes) {
-    bytes = round_up(std::max<std::size_t>(bytes, 1), kAlignment);
-    std::size_t offset = 0;
-    for (const auto& [start, end] : in_use_) {
-      if (offset + bytes <= start) break;
-      offset = end;
-    }
-    in_use_[offset] = offset + bytes;
-    size_ = std::max(size_, offset + bytes);
-    return offset;
-  }
-  void release(std::size_t offset) { in_use_.erase(offset); }
-  std::size_t size() const { return size_; }
-
- private:
-  std::map<std::size_t, std::size_t> in_use_;
-  std::size_t size_ = 0;
+/// A temporary slot's place in its arena, from the step `first` to the step `last`.
+struct Stay {
+  SlotMap::Slot* slot;
+  std::size_t bytes, first, last;
 };
+
+/// Each gets the lowest offset that is free all that time. The large ones choose first, since small
+/// ones would leave them no gaps that fit.
+void give_offsets(std::vector<Stay> stays, std::vector<SlotMap::Arena>& arenas) {
+  std::ranges::stable_sort(stays, std::greater(), &Stay::bytes);
+  std::vector<Stay> by_offset;
+  for (const Stay& stay : stays) {
+    SlotMap::Slot& slot = *stay.slot;
+    for (const Stay& other : by_offset) {
+      if (slot.offset + stay.bytes <= other.slot->offset) break;
+      if (other.first <= stay.last && stay.first <= other.last && other.slot->arena == slot.arena)
+        slot.offset = std::max(slot.offset, other.slot->offset + other.bytes);
+    }
+    const auto offset_of = [](const Stay& one) { return one.slot->offset; };
+    by_offset.insert(std::ranges::upper_bound(by_offset, slot.offset, {}, offset_of), stay);
+    arenas[slot.arena].bytes = std::max(arenas[slot.arena].bytes, slot.offset + stay.bytes);
+  }
+}
 
 /// Walks the steps in order, and knows which slots hold each value at that point.
 class Tracker {
@@ -161,7 +164,7 @@ void SlotMap::lay_out_memory(const ir::Graph& graph, const std::vector<Plan::Ste
   for (std::size_t i = 0; i < steps.size(); ++i)
     for_each_slot(steps[i], [&](std::size_t slot) { last_use[slot] = i; });
 
-  std::vector<ArenaLayout> layouts(arenas.size());
+  std::vector<Stay> stays;
   std::vector<bool> placed(slots.size());
   for (std::size_t i = 0; i < steps.size(); ++i) {
     std::size_t& scratch = arenas[steps[i].arena].scratch_bytes;
@@ -169,15 +172,12 @@ void SlotMap::lay_out_memory(const ir::Graph& graph, const std::vector<Plan::Ste
     for_each_slot(steps[i], [&](std::size_t index) {
       Slot& slot = slots[index];
       if (!slot.temporary || placed[index]) return;
-      slot.offset = layouts[slot.arena].reserve(graph.type(slot.value).bytes());
+      const std::size_t bytes = std::max<std::size_t>(graph.type(slot.value).bytes(), 1);
+      stays.push_back({&slot, round_up(bytes, kAlignment), i, last_use[index]});
       placed[index] = true;
     });
-    for_each_slot(steps[i], [&](std::size_t index) {
-      const Slot& slot = slots[index];
-      if (slot.temporary && last_use[index] == i) layouts[slot.arena].release(slot.offset);
-    });
   }
-  for (std::size_t i = 0; i < arenas.size(); ++i) arenas[i].bytes = layouts[i].size();
+  give_offsets(std::move(stays), arenas);
 
   for (std::size_t i = 1; i < steps.size(); ++i) {
     const Plan::Step& previous = plan_steps[i - 1];
