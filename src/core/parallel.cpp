@@ -80,7 +80,7 @@ void parallel_for(std::int64_t count, std::int64_t grain,
     parallel_for(last - first, grain,
                  [&](std::int64_t begin, std::int64_t end) { body(first + begin, first + end); });
   };
-  if (Background::run_in_slices(count, 4 * threads * grain, run_slice)) return;
+  if (Background::run_in_slices(count, grain * 4 * threads, run_slice)) return;
   if (threads == 1) return body(0, count);
 
   Job<> job(count, grain, threads, body);

@@ -30,7 +30,8 @@ struct Targets {
     std::int64_t all = 0;
     for (std::size_t wanted = 0; const auto& [tokens, own] : examples) {
       llm::check_tokens(pool.info, tokens, 0, pool.info.context_length);
-      if ((all += std::ssize(tokens)) > pool.info.batch_tokens)
+      all += std::ssize(tokens);
+      if (all > pool.info.batch_tokens)
         throw InvalidArgument(
             concat("the examples have more tokens than the length, ", pool.info.batch_tokens));
       if (own.size() != tokens.size() || own.front() != 0 ||

@@ -123,7 +123,7 @@ class Decoder {
   bool centres = false;
   /// Those of attention and of `mlp`.
   std::function<ValueId(ValueId, const LinearLayer&)> linear =
-      [this](ValueId x, const LinearLayer& layer) { return b.linear(x, layer); };
+      [own = &b](ValueId x, const LinearLayer& layer) { return own->linear(x, layer); };
 
   /// What the names of a layer's modules begin with.
   std::string name_of(std::int64_t layer) const;

@@ -33,9 +33,8 @@ ValueId Decoder::table_by_axes(std::span<const ValueId> positions,
   ValueId table = b.add(ops::RopeTable{}, {positions[0], all});
   const std::size_t first = b.graph().nodes().size();
   for (std::size_t axis = 0; positions.size() > 1 && axis < positions.size(); ++axis) {
-    std::vector<float> mask;
-    for (std::int64_t pair = 0; pair < std::ssize(frequencies); ++pair)
-      mask.push_back(axis_of(pair) == axis ? 1 : 0);
+    std::vector<float> mask(frequencies.size());
+    for (std::int64_t pair = 0; float& own : mask) own = axis_of(pair++) == axis ? 1 : 0;
     const ValueId whole = axis == 0 ? table : b.add(ops::RopeTable{}, {positions[axis], all});
     const ValueId own = b.add(ops::ScaleColumns{}, {whole, b.constant(Tensor::from(mask))});
     table = axis == 0 ? own : sum(table, own);

@@ -9,11 +9,11 @@
 namespace anybit {
 namespace {
 
-/// One node's way back. `grad` is the gradient of its last output.
+/// One node's way back. `grad_` is the gradient of its last output.
 class Rules : Terms {
  public:
-  Rules(BackwardPass& backward, const ir::Node& node, Id output_grad)
-      : Terms(backward), node_(node), grad(output_grad) {}
+  Rules(BackwardPass& backward, const ir::Node& node, Id grad)
+      : Terms(backward), node_(node), grad_(grad) {}
 
   void apply() {
     std::visit(
@@ -39,30 +39,30 @@ class Rules : Terms {
     pass.give(node_.inputs[input], term);
   }
 
-  void rule(const ops::Identity& op) { give(op.at.x, grad); }
+  void rule(const ops::Identity& op) { give(op.at.x, grad_); }
   void rule(const ops::Cast& op) {
-    give(op.at.x, add(ops::Cast{graph.type(node_.inputs[0]).dtype}, {grad}));
+    give(op.at.x, add(ops::Cast{graph.type(node_.inputs[0]).dtype}, {grad_}));
   }
-  void rule(const ops::Reshape& op) { give(op.at.x, shaped_like(grad, node_.inputs[op.at.x])); }
+  void rule(const ops::Reshape& op) { give(op.at.x, shaped_like(grad_, node_.inputs[op.at.x])); }
   void rule(const ops::Slice& op) {
-    give(op.at.x, gathered(grad, width_of(op.at.x), [&](std::int64_t i) { return i - op.first; }));
+    give(op.at.x, gathered(grad_, width_of(op.at.x), [&](std::int64_t i) { return i - op.first; }));
   }
   void rule(const ops::GatherColumns& op) {
     const Tensor columns = graph.info(node_.inputs[op.at.columns]).constant;
     if (!columns.defined()) return;
-    give(op.at.x, scattered(grad, width_of(op.at.x),
+    give(op.at.x, scattered(grad_, width_of(op.at.x),
                             [&](std::int64_t i) { return ops::index_at(columns, i); }));
   }
   /// No row may be taken twice, or the sums would have no fixed order.
   void rule(const ops::Embedding& op) {
     Id so_far = pass.take(node_.inputs[op.at.table]);
-    if (!so_far) so_far = full(in(op.at.table), width(grad), 0);
-    give(op.at.table, add(ops::ScatterReduce{}, {so_far, in(op.at.ids), grad}));
+    if (!so_far) so_far = full(in(op.at.table), width(grad_), 0);
+    give(op.at.table, add(ops::ScatterReduce{}, {so_far, in(op.at.ids), grad_}));
   }
 
   void rule(const ops::Add& op) {
-    give(op.at.a, grad);
-    give(op.at.b, grad);
+    give(op.at.a, grad_);
+    give(op.at.b, grad_);
   }
   void rule(const ops::Mul& op) {
     // A gate is one op, which needs no output of its activation.
@@ -70,34 +70,34 @@ class Rules : Terms {
     if (before && ops::activation_of(before->op) != Activation::none) {
       const Id x = before->inputs.front();
       const std::vector<Id> both = graph.add_node(ops::GateBackward{ops::activation_of(before->op)},
-                                                  {grad, pass.recall(x), in(op.at.b)});
+                                                  {grad_, pass.recall(x), in(op.at.b)});
       pass.give(x, both[0]);
       served_.insert(op.at.a);
       return give(op.at.b, both[1]);
     }
-    if (wants(op.at.a)) give(op.at.a, product(grad, in(op.at.b)));
-    if (wants(op.at.b)) give(op.at.b, product(grad, in(op.at.a)));
+    if (wants(op.at.a)) give(op.at.a, product(grad_, in(op.at.b)));
+    if (wants(op.at.b)) give(op.at.b, product(grad_, in(op.at.a)));
   }
-  void rule(const ops::ScaleColumns& op) { give(op.at.x, add(op, {grad, in(op.at.weight)})); }
+  void rule(const ops::ScaleColumns& op) { give(op.at.x, add(op, {grad_, in(op.at.weight)})); }
 
-  void rule(const ops::Relu& op) { give(op.at.x, through(Activation::relu, in(op.at.x), grad)); }
-  void rule(const ops::Silu& op) { give(op.at.x, through(Activation::silu, in(op.at.x), grad)); }
+  void rule(const ops::Relu& op) { give(op.at.x, through(Activation::relu, in(op.at.x), grad_)); }
+  void rule(const ops::Silu& op) { give(op.at.x, through(Activation::silu, in(op.at.x), grad_)); }
   void rule(const ops::Gelu& op) {
-    give(op.at.x, through(ops::activation_of(op), in(op.at.x), grad));
+    give(op.at.x, through(ops::activation_of(op), in(op.at.x), grad_));
   }
   void rule(const ops::Sigmoid& op) {
-    give(op.at.x, product(grad, product(out(), affine(out(), -1, 1))));
+    give(op.at.x, product(grad_, product(out(), affine(out(), -1, 1))));
   }
   /// A loss overwrites the capped logits, so they are computed again.
   void rule(const ops::SoftCap& op) {
     const Id y = add(op, {in(op.at.x)});
-    give(op.at.x, product(grad, affine(product(y, y), -1 / (op.cap * op.cap), 1)));
+    give(op.at.x, product(grad_, affine(product(y, y), -1 / (op.cap * op.cap), 1)));
   }
   /// y / 2x, but 0 at 0.
   void rule(const ops::SignedRoot& op) {
     const Id x = in(op.at.x);
     give(op.at.x,
-         product(grad, add(ops::Div{}, {product(out(), x), affine(product(x, x), 2, 1e-30F)})));
+         product(grad_, add(ops::Div{}, {product(out(), x), affine(product(x, x), 2, 1e-30F)})));
   }
   /// It is silu(alpha · g) · (u + 1) / alpha.
   void rule(const ops::ClampedSwiglu& op) {
@@ -106,7 +106,7 @@ class Rules : Terms {
         add(ops::Clamp{.least = std::numeric_limits<float>::lowest(), .most = op.limit}, {a});
     const Id u = add(ops::Clamp{.least = -op.limit, .most = op.limit}, {b});
     const std::vector<Id> both = graph.add_node(ops::GateBackward{Activation::silu},
-                                                {grad, affine(g, op.alpha), affine(u, 1, 1)});
+                                                {grad_, affine(g, op.alpha), affine(u, 1, 1)});
     const auto within_limit = [&](Id x, float sign, Id term) {
       return through(Activation::relu, affine(x, -sign, op.limit), term);
     };
@@ -115,7 +115,7 @@ class Rules : Terms {
   }
 
   void rule(const ops::RmsNorm& op) {
-    give(op.at.x, add(ops::RmsNormBackward{op.eps}, {grad, in(op.at.x), in(op.at.weight)}));
+    give(op.at.x, add(ops::RmsNormBackward{op.eps}, {grad_, in(op.at.x), in(op.at.weight)}));
   }
   /// It is `rms_norm` of x minus its mean.
   void rule(const ops::LayerNorm& op) {
@@ -123,23 +123,23 @@ class Rules : Terms {
       return sum(x, repeated(affine(total(x), -1 / static_cast<float>(width(x))), width(x)));
     };
     const Id x = centred(in(op.at.x));
-    give(op.at.x, centred(add(ops::RmsNormBackward{op.eps}, {grad, x, in(op.at.weight)})));
+    give(op.at.x, centred(add(ops::RmsNormBackward{op.eps}, {grad_, x, in(op.at.weight)})));
   }
 
   void rule(ops::QuantizedMatmul op) {
     op.backward = !op.backward;
     op.rounds_floats = op.precision != Precision::exact;
     std::vector<Id> inputs = node_.inputs;
-    inputs[op.at.x] = grad;
+    inputs[op.at.x] = grad_;
     inputs[op.at.bias] = {};
     give(op.at.x, add(op, inputs));
   }
   void rule(const ops::AddLora& op) {
     if (!op.single) return;
-    give(op.at.y, grad);
+    give(op.at.y, grad_);
     const std::vector<Id> all = graph.add_node(
         ops::AddLoraBackward{},
-        {grad, in(op.at.x), in(op.at.a), in(op.at.b), pass.take(node_.inputs[op.at.x])});
+        {grad_, in(op.at.x), in(op.at.a), in(op.at.b), pass.take(node_.inputs[op.at.x])});
     give(op.at.x, all[0]);
     give(op.at.a, all[1]);
     give(op.at.b, all[2]);
@@ -148,7 +148,7 @@ class Rules : Terms {
   void rule(ops::RoutedMatmul op) {
     op.backward = true;
     std::vector<Id> inputs = node_.inputs;
-    inputs[op.at.x] = grad;
+    inputs[op.at.x] = grad_;
     inputs[op.at.bias] = {};
     Id term = add(op, inputs);
     if (shape(node_.inputs[op.at.x]).rank() == 2) {  // The slots share it.
@@ -159,9 +159,9 @@ class Rules : Terms {
   }
   void rule(const ops::MixExperts& op) {
     const std::int64_t slots = width_of(op.at.weights);
-    const std::int64_t size = width(grad);
+    const std::int64_t size = width(grad_);
     const Id each =
-        shaped_like(gathered(grad, slots * size, [&](std::int64_t i) { return i % size; }),
+        shaped_like(gathered(grad_, slots * size, [&](std::int64_t i) { return i % size; }),
                     node_.inputs[op.at.y]);
     if (wants(op.at.weights))
       give(op.at.weights, add(ops::Reshape{{slots}}, {total(product(each, in(op.at.y)))}));
@@ -176,13 +176,13 @@ class Rules : Terms {
     for (std::int64_t i = 0; i < all; ++i) identity.data<float>()[i * all + i] = 1;
     const Id one_hot = add(ops::Embedding{}, {graph.constant(identity), node_.outputs[0]});
     const auto by_expert = [&](Id by_slot) { return add(ops::MixExperts{}, {one_hot, by_slot}); };
-    const Id for_logs = by_expert(product(grad, out(1)));
-    const Id is_chosen = by_expert(full(grad, op.slots, 1));
+    const Id for_logs = by_expert(product(grad_, out(1)));
+    const Id is_chosen = by_expert(full(grad_, op.slots, 1));
     const auto totals = [&](Id x) { return repeated(total(x), all); };
 
     if (const Id shares = in(op.at.shares)) {
       served_.insert(op.at.scores);
-      Id term = by_expert(grad);
+      Id term = by_expert(grad_);
       if (in(op.at.factors)) term = add(ops::ScaleColumns{}, {term, in(op.at.factors)});
       if (!op.renormalize) return give(op.at.shares, term);
       const Id divisor = affine(totals(product(shares, is_chosen)), 1, op.eps);
@@ -202,7 +202,7 @@ class Rules : Terms {
     std::fill(signs.begin() + width(table), signs.end(), -1.0F);
     const Id flat = add(ops::Reshape{{2 * width(table)}}, {table});
     const Id back = add(ops::ScaleColumns{}, {flat, graph.constant(Tensor::from(signs))});
-    give(op.at.x, add(op, {grad, shaped_like(back, table)}));
+    give(op.at.x, add(op, {grad_, shaped_like(back, table)}));
   }
   /// For batches of whole sequences. Rounding keys and values for the cache counts as no change.
   void rule(const ops::PagedAttention& op) {
@@ -218,7 +218,7 @@ class Rules : Terms {
         has_v ? in(op.at.v) : gathered(in(op.at.k), size.kv_heads * size.value_size, within_key);
     const std::vector<Id> all = graph.add_node(
         ops::AttentionBackward{size.heads, op.scale_for(size.head_size), op.window, op.cap},
-        {grad, in(op.at.q), in(op.at.k), v, in(op.at.positions), in(op.at.sinks),
+        {grad_, in(op.at.q), in(op.at.k), v, in(op.at.positions), in(op.at.sinks),
          in(op.at.chosen)});
     give(op.at.q, all[0]);
     give(op.at.k, by_group(all[1], size.head_size, sharing));
@@ -227,7 +227,7 @@ class Rules : Terms {
   }
 
   void rule(const ops::CausalConv& op) {
-    give(op.at.x, add(ops::CausalConvBackward{}, {grad, in(op.at.weight), in(op.at.from)}));
+    give(op.at.x, add(ops::CausalConvBackward{}, {grad_, in(op.at.weight), in(op.at.from)}));
   }
   /// The gradient of a recurrent layer's first input. `term` has three kinds of parts, each with
   /// one for every head. Those that `are_keys` are summed within each of the `groups`.
@@ -248,7 +248,7 @@ class Rules : Terms {
     const Shape cell = shape(node_.inputs[op.at.cells]).with(0, 1);
     const std::vector<Id> all =
         graph.add_node(ops::DeltaRuleBackward{op.key_heads, cell},
-                       {grad, in(op.at.qkv), in(op.at.a), in(op.at.b), in(op.at.log_rates),
+                       {grad_, in(op.at.qkv), in(op.at.a), in(op.at.b), in(op.at.log_rates),
                         in(op.at.bias), in(op.at.from)});
     give(op.at.qkv, by_key_head(all[0], cell, op.key_heads, {true, true, false}));
     give(op.at.a, all[1]);
@@ -258,14 +258,14 @@ class Rules : Terms {
     const Shape cell = shape(node_.inputs[op.at.cells]).with(0, 1);
     const std::vector<Id> all =
         graph.add_node(ops::SelectiveScanBackward{op.groups, cell},
-                       {grad, in(op.at.xbc), in(op.at.steps), in(op.at.log_rates), in(op.at.bias),
+                       {grad_, in(op.at.xbc), in(op.at.steps), in(op.at.log_rates), in(op.at.bias),
                         in(op.at.skips), in(op.at.from)});
     give(op.at.xbc, by_key_head(all[0], cell, op.groups, {false, true, true}));
     give(op.at.steps, all[1]);
   }
 
   const ir::Node& node_;
-  const Id grad;
+  const Id grad_;
   std::set<std::size_t> served_;
 };
 

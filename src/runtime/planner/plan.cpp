@@ -67,7 +67,7 @@ Plan::Plan(ir::Graph graph, const Registry& registry, const Progress& progress, 
       if (input) first_turn[input.index] = std::min(first_turn[input.index], turns[index]);
     }
   }
-  std::ranges::stable_sort(order, {}, [&](std::size_t index) { return turns[index]; });
+  std::ranges::sort(order, {}, [&](std::size_t index) { return std::pair(turns[index], index); });
   const std::size_t total = std::accumulate(costs.begin(), costs.end(), std::size_t{0});
   std::size_t done = 0;
   for (const std::size_t index : order) {

@@ -1,7 +1,6 @@
 #include "runtime/planner/slot_map.hpp"
 
 #include <algorithm>
-#include <functional>
 #include <map>
 #include <optional>
 #include <utility>
@@ -22,7 +21,7 @@ struct Stay {
 /// Each gets the lowest offset that is free all that time. The large ones choose first, since small
 /// ones would leave them no gaps that fit.
 void give_offsets(std::vector<Stay> stays, std::vector<SlotMap::Arena>& arenas) {
-  std::ranges::stable_sort(stays, std::greater(), &Stay::bytes);
+  std::ranges::sort(stays, {}, [](const Stay& one) { return std::pair(~one.bytes, one.slot); });
   std::vector<Stay> by_offset;
   for (const Stay& stay : stays) {
     SlotMap::Slot& slot = *stay.slot;
