@@ -27,7 +27,7 @@ run: .venv/base.stamp
 	$(BIN)/anybit run "$(MODEL)" "$$PROMPT"
 
 SECOND_HALF := $(patsubst %,tests/python/test_%.py,experts families gguf gguf_keys gguf_layouts gguf_types \
-  gradients lora lora_layouts quantized_checkpoints search stored_formats trails train tuning writing_gguf)
+  gradients lora lora_layouts quantized_checkpoints real_checkpoints search stored_formats trails train tuning writing_gguf)
 test: .venv/test.stamp test-cpp
 	@scripts/system-packages.sh test
 	@# Side by side, since most of their time is spent on one core.

@@ -54,7 +54,7 @@ class Comparison:
         value, margin = self.ratio
         verdict = "" if value >= self.target else ", MISSED"
         return (
-            f"{self.name}: {value:.2f}x ± {margin:.0%} (target {self.target}x{verdict}); "
+            f"{self.name}: {value:.2f}x ± {margin:.0%} (target {self.target:.3g}x{verdict}); "
             f"anybit {_spread(self.ours)}, {self.peer} {_spread(self.theirs)} {self.unit}, "
             f"{min(len(self.ours), len(self.theirs))} rounds"
         )

@@ -24,7 +24,7 @@ void write(const Vector& part, const Tensor& x, std::int64_t row, std::int64_t f
     store(x, i++, element);
 }
 
-double dot(const Vector& a, const Vector& b) { return a.size() == 0 ? 0 : (a * b).sum(); }
+double dot_of(const Vector& a, const Vector& b) { return a.size() == 0 ? 0 : (a * b).sum(); }
 double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 
 /// Calls `visit(head, first row, end)` for each head of each sequence.
@@ -64,25 +64,26 @@ std::vector<Recurrence> through_time(const std::vector<Recurrence>& rows, const 
     Recurrence& own = result[t];
     Vector for_change = zeros;
     for (std::size_t i = 0; i < keys; ++i) for_change += k[i] * (for_state[i] += q[i] * grads[t]);
-    own.beta = dot(for_change, missing[t]);
+    own.beta = dot_of(for_change, missing[t]);
     own.v = beta * for_change;
     for (std::size_t i = 0; i < keys; ++i) {
-      own.q[i] = dot(states[t + 1][i], grads[t]);
-      own.k[i] = beta * dot(for_state[i], missing[t]) - corrects * decay * dot(states[t][i], own.v);
+      own.q[i] = dot_of(states[t + 1][i], grads[t]);
+      own.k[i] =
+          beta * dot_of(for_state[i], missing[t]) - corrects * decay * dot_of(states[t][i], own.v);
       for_state[i] -= corrects * k[i] * own.v;
-      own.decay += dot(for_state[i], states[t][i]);
+      own.decay += dot_of(for_state[i], states[t][i]);
       for_state[i] *= decay;
     }
   }
   return result;
 }
 
-double length_of(const Vector& x) { return std::sqrt(dot(x, x) + ops::DeltaRule::kEps); }
+double length_of(const Vector& x) { return std::sqrt(dot_of(x, x) + ops::DeltaRule::kEps); }
 
 /// The gradient of x, from that of x / length_of(x).
 Vector before_normalizing(const Vector& x, const Vector& grad) {
   const double length = length_of(x);
-  return (grad - x * (dot(grad, x) / (length * length))) / length;
+  return (grad - x * (dot_of(grad, x) / (length * length))) / length;
 }
 
 }  // namespace
@@ -107,15 +108,15 @@ void run(const ops::AttentionBackward& op, In<ops::AttentionBackward> in,
       for (std::int64_t place = op.first_visible(t - first); place <= t - first; ++place) {
         if (!ops::AttentionBackward::is_chosen(in.chosen, t, place)) continue;
         const auto p = static_cast<std::size_t>(place);
-        const double score = op.scale * dot(q, k[p]);
+        const double score = op.scale * dot_of(q, k[p]);
         scores[p] = op.cap == 0 ? score : op.cap * std::tanh(score / op.cap);
         slopes[p] = op.scale * (op.cap == 0 ? 1 : 1 - std::pow(scores[p] / op.cap, 2));
-        for_weights[p] = dot(grad, v[p]);
+        for_weights[p] = dot_of(grad, v[p]);
       }
       const double sink = in.sinks.defined() ? load(in.sinks, head) : -HUGE_VAL;
       Vector weights = std::exp(scores - scores.max());
       weights /= weights.sum() + std::exp(sink - scores.max());
-      const Vector for_dots = weights * (for_weights - dot(weights, for_weights)) * slopes;
+      const Vector for_dots = weights * (for_weights - dot_of(weights, for_weights)) * slopes;
       Vector for_q(q.size());
       for (std::size_t p = 0; p < count; ++p) {
         if (weights[p] == 0) continue;
