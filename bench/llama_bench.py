@@ -47,8 +47,9 @@ def _in_turns(command: list[str], threads: int) -> Iterator[Callable[[], float]]
                     if nanoseconds > time.perf_counter_ns() - resumed:
                         raise SystemExit(f"{command[0]} was stopped too late, amid a timed run")
                     return float(json.loads(value)[-1])
+            status = process.wait()
             errors.seek(0)
-            raise SystemExit(f"{shlex.join(command)} failed:\n{errors.read()[-2000:]}")
+            raise SystemExit(f"{shlex.join(command)} ended with {status}:\n{errors.read()[-2000:]}")
 
         process.send_signal(signal.SIGSTOP)
         try:
