@@ -152,11 +152,8 @@ def _with_shortcut(stock: Callable[..., Any]) -> Callable[..., Any]:
             and not getattr(quant_state, "packing_format_for_cpu", False)
             and (not quant_state.nested or quant_state.state2.blocksize == NESTED_BLOCKSIZE)
         ):
-            x = autocast(A)
-            rounds = x.dtype is not torch.bfloat16 and getattr(
-                quant_state, "stock_takes_bf16", False
-            )
-            return layer_4bit(x, B, quant_state, bias, precision="fast" if rounds else "exact")
+            precision = "fast" if getattr(quant_state, "stock_takes_bf16", False) else "exact"
+            return layer_4bit(autocast(A), B, quant_state, bias, precision=precision)
         return stock(A, B, quant_state, out, bias)
 
     return matmul_4bit

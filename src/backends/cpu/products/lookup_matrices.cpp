@@ -10,6 +10,7 @@
 
 #include "backends/cpu/products/matrix-inl.hpp"
 #include "backends/cpu/products/nibble_formats-inl.hpp"
+#include "backends/cpu/products/streamed_nibbles-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anybit::cpu::HWY_NAMESPACE {
@@ -51,6 +52,10 @@ std::unique_ptr<Matrix> integer_matrix(const ops::QuantizedMatmul& op,
 #endif
 #if ANYBIT_NEON
   if (extensions.dot_products) return make_matrix(op, SplitNibbles(entries), unit);
+#endif
+#if ANYBIT_WIDE_LOOKUPS
+  if (StreamedNibbles::applies(op))
+    return std::make_unique<StreamedNibbles>(op, FastNibbles(entries), unit);
 #endif
   return make_matrix(op, FastNibbles(entries), unit);
 }

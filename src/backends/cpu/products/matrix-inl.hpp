@@ -67,8 +67,8 @@ class Matrix {
   /// One task, from either form. The grid of `vectors` is never packed.
   void multiply(const Tensor& packed, const Tensor& grid, const Task& task,
                 const std::byte* prepared, Word* totals) const;
-  void multiply(const StoredMatrix& stored, const Task& task, const std::byte* prepared,
-                Word* totals) const;
+  virtual void multiply(const StoredMatrix& stored, const Task& task, const std::byte* prepared,
+                        Word* totals) const;
 
  protected:
   /// Writes the words of `count` bricks, at most kPackedTogether.

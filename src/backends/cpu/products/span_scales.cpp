@@ -96,6 +96,31 @@ HWY_INLINE void fill_from_floats(std::int64_t rows, const std::byte* table, DTyp
   fill(reinterpret_cast<const float*>(table));
 }
 
+/// A table of `ScaleStorage::nested`, whose columns begin at group `first` and every `stride` after.
+/// The two levels are looked up one by one, which is faster than gathering, and joined as vectors.
+HWY_INLINE void fill_from_nested(std::int64_t rows, const StoredMatrix& in, std::int64_t first,
+                                 std::int64_t stride, float factor, float* HWY_RESTRICT out) {
+  const auto* codes = reinterpret_cast<const std::uint8_t*>(in.scales.raw());
+  const auto* codebook = in.nested_code.data<float>();
+  const auto* blocks = in.nested_scales.data<float>();
+  const Floats offset = splat(*in.nested_offset.data<float>());
+  for (const std::int64_t end = first + rows; first < end; first += 4, out += 4 * kPanel) {
+    HWY_ALIGN float upper[4 * kPanel];
+    for (std::int64_t column = 0; column < kPanel; ++column) {
+      ANYBIT_UNROLL(4)
+      for (std::int64_t row = 0; row < 4; ++row) {
+        const auto group = static_cast<std::uint64_t>(first + column * stride + row);
+        std::memcpy(out + row * kPanel + column, codebook + codes[group], sizeof(float));
+        std::memcpy(upper + row * kPanel + column, blocks + group / kNestedBlock, sizeof(float));
+      }
+    }
+    for (std::int64_t i = 0; i < 4 * kPanel; i += kLanes) {
+      const Floats centred = hn::Mul(hn::Load(df, out + i), hn::Load(df, upper + i));
+      hn::Store(hn::Mul(hn::Add(centred, offset), splat(factor)), df, out + i);
+    }
+  }
+}
+
 }  // namespace
 
 SpanScales::SpanScales(const ops::QuantizedMatmul& op, float unit)
@@ -148,13 +173,17 @@ void SpanScales::pack_floats(const StoredMatrix& in, std::int64_t panel, std::in
   const std::int64_t end = std::min(next + count * kPanel, group_of.count(width_));
   for (std::int64_t i = next; i < end; i += 16) hwy::Prefetch(scales.address(i));
 
-  if (in.scales.dtype() != DType::f32 || format_.group != 1 << shift_ || count % 4 != 0 ||
-      (panel + 1) * kPanel > width_ || span * kSpanDepth + (count << shift_) > depth_) {
+  const bool nested = format_.scale_storage == ScaleStorage::nested;
+  if ((in.scales.dtype() != DType::f32 && !nested) || format_.group != 1 << shift_ ||
+      count % 4 != 0 || (panel + 1) * kPanel > width_ ||
+      span * kSpanDepth + (count << shift_) > depth_) {
     return pack_table(panel, span, out, [&](std::int64_t group) { return scales[group] * factor; });
   }
   // The usual case. A stored row has these scales side by side, like words.
+  const std::int64_t group = group_of(panel * kPanel, span * kSpanDepth);
+  if (nested) return fill_from_nested(count, in, group, group_of(1, 0), factor, out);
   const std::int64_t stride = group_of(1, 0) * std::int64_t{sizeof(float)};
-  const std::uint8_t* first = scales.address(group_of(panel * kPanel, span * kSpanDepth));
+  const std::uint8_t* first = scales.address(group);
   for (std::int64_t row = 0; row < count; row += 4) {
     for (std::int64_t lane = 0; lane < kPanel; lane += kLanes) {
       transpose_words<4>(first + lane * stride + row * std::int64_t{sizeof(float)}, stride,
