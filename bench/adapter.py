@@ -16,6 +16,7 @@ from worker import Worker
 WORK = [
     ("NF4 matmul, 1 row, f32", "linear nf4 f32 1", 20, 7),
     ("NF4 matmul, 1 row, bf16", "linear nf4 bf16 1", 30, 7),
+    ("NF4 matmul, 1 row, bf16, nested scales", "linear nested bf16 1", 30, 7),
     ("NF4 matmul, 8 rows, f32", "linear nf4 f32 8", 10, 7),
     ("NF4 matmul, 8 rows, bf16", "linear nf4 bf16 8", 10, 7),
     ("NF4 matmul, 256 rows, f32", "linear nf4 f32 256", 1.7, 7),

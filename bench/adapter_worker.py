@@ -30,14 +30,11 @@ def _layers(kind: str) -> list[Any]:
     """Over 100 MB of weights, so that they come from memory and not from cache."""
     weight = 0.02 * torch.randn(SIZE, SIZE)
     layers = []
-    for _ in range(12 if kind == "nf4" else 7):
-        if kind == "nf4":
-            layer = bnb.nn.Linear4bit(
-                SIZE, SIZE, False, compress_statistics=False, quant_type="nf4", device="meta"
-            )
-            layer.weight = bnb.nn.Params4bit(
-                weight, False, compress_statistics=False, quant_type="nf4", module=layer
-            )
+    for _ in range(7 if kind == "int8" else 12):
+        if kind != "int8":
+            options = {"compress_statistics": kind == "nested", "quant_type": "nf4"}
+            layer = bnb.nn.Linear4bit(SIZE, SIZE, False, device="meta", **options)
+            layer.weight = bnb.nn.Params4bit(weight, False, module=layer, **options)
         else:
             layer = bnb.nn.Linear8bitLt(
                 SIZE, SIZE, False, has_fp16_weights=False, threshold=6.0, device="meta"

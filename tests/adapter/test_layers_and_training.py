@@ -124,6 +124,12 @@ def test_where_stock_computes_in_bf16_float32_is_rounded_less(monkeypatch, kind,
     assert not torch.equal(rounded, exact)
     assert (rounded - wanted).norm() < (in_bf16 - wanted).norm() / 2
 
+    # A layer in bf16 has the same arithmetic, and rounds only its result.
+    narrow = linear_4bit(torch.bfloat16, quant_type=kind).eval()
+    layer.bias = narrow.bias = None
+    with torch.no_grad():
+        assert torch.equal(narrow(x.bfloat16()), layer.eval()(x.bfloat16().float()).bfloat16())
+
 
 @pytest.mark.parametrize(
     "kind",

@@ -101,6 +101,29 @@ TEST_P(CpuTarget, OneRowThatIsSharedOutHasTheBitsOfOneThread) {
   }
 }
 
+/// Unpacked weights are read in ways of their own for one row, and for nested scales.
+TEST_P(CpuTarget, Unpacked4BitWeightsGiveTheSameBitsInEveryWay) {
+  for (const Shape& shape : {Shape{64, 128}, Shape{128, 384}, Shape{200, 1152}, Shape{64, 4096}}) {
+    const Quantized4Bit q = quantize_4bit(random_floats(shape, 1), Quant4::nf4, 64, true);
+    const std::vector nested{q.absmax, q.nested_absmax, q.nested_code, q.nested_offset};
+    const Tensor plain = Tensor::empty(DType::f32, q.absmax.shape());
+    for (std::int64_t i = 0; i < plain.size(); ++i) plain.data<float>()[i] = BlockScales(nested)[i];
+    const Tensor x = random_floats({2, shape[1]}, 2);
+    const Tensor both = run(product_of(q, Precision::fast), {x, {}, q.packed, plain});
+
+    for (const std::vector<Tensor>& scales : {std::vector{plain}, nested}) {
+      ops::QuantizedMatmul op = product_of(q, Precision::fast);
+      if (scales.size() > 1) op.format.scale_storage = ScaleStorage::nested;
+      for (const std::int64_t rows : {1, 2}) {
+        std::vector<Tensor> inputs{x.slice(0, rows), {}, before_a_wall(q.packed)};
+        for (const Tensor& part : scales) inputs.push_back(before_a_wall(part));
+        EXPECT_TRUE(same_bits(run(op, inputs), both.slice(0, rows)))
+            << rows << " rows of " << shape[1] << ", " << scales.size() << " tensors of scales";
+      }
+    }
+  }
+}
+
 TEST_P(CpuTarget, NeverReadsPastTheEnd) {
   for (const Shape& shape : {Shape{1, 65}, Shape{3, 33}, Shape{16, 64}, Shape{17, 128}}) {
     const Tensor w = random_floats(shape, 1);

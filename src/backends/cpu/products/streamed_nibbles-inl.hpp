@@ -1,6 +1,6 @@
-// One row of x times 4-bit weights that are not packed, as when bitsandbytes generates. Packing them
-// would take longer than the arithmetic, and memory would be idle meanwhile. But a brick's sum of
-// integers is the same in any order. So this reads the weights as the one stream that they are
+// One row of x times 4-bit weights that are not packed, as when bitsandbytes generates. Packing
+// them would take longer than the arithmetic, and memory would be idle meanwhile. But a brick's sum
+// of integers is the same in any order. So this reads the weights as the one stream that they are
 // stored as, and transposes only the sums.
 #if defined(ANYBIT_CPU_PRODUCTS_STREAMED_NIBBLES_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef ANYBIT_CPU_PRODUCTS_STREAMED_NIBBLES_INL
@@ -67,7 +67,8 @@ class StreamedNibbles final : public MatrixOf<FastNibbles> {
   void deal_out(const IntegerRoute::Chunk* chunks, std::int16_t* x) const {
     const hn::Half<decltype(di16)> half;
     for (std::int64_t brick = 0; brick < depth_ / kBrickDepth; ++brick) {
-      hn::Vec<decltype(half)> first, second, third, fourth;  // NOLINT(readability-isolate-declaration)
+      hn::Vec<decltype(half)> first, second, third,
+          fourth;  // NOLINT(readability-isolate-declaration)
       hn::LoadInterleaved4(half, chunks[brick].values, first, third, second, fourth);
       std::int16_t* to = x + brick / 2 * kLineDepth + brick % 2 * kLanes;
       hn::Store(first, half, to);
