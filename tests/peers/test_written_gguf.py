@@ -3,12 +3,14 @@
 import llama_cpp
 import numpy as np
 import pytest
+from peft import PeftModel
 
 import anybit
 from anybit.text.tokenizer import Tokenizer
 from families import FAMILIES
 from oracle import load_oracle, oracle_logits, relative_error
 from seeded import LLAMA, TOKENS, logits
+from test_gradients import begun
 from test_tuning import SHORT, WIDE, save
 from test_writing_gguf import WRITABLE
 
@@ -29,8 +31,8 @@ MODELS = WRITABLE | {
 }
 
 
-def in_llama_cpp(path):
-    model = llama_cpp.Llama(str(path), n_ctx=100, logits_all=True, verbose=False)
+def in_llama_cpp(path, **options):
+    model = llama_cpp.Llama(str(path), n_ctx=100, logits_all=True, verbose=False, **options)
     model.eval(TOKENS)
     return model, np.array(model.scores[: len(TOKENS)])
 
@@ -48,6 +50,19 @@ def test_each_architecture(tmp_path, name):
     wanted = oracle_logits(load_oracle(base), TOKENS)
     assert (usual_error if name in FAMILIES else relative_error)(got, wanted) < 0.01
     assert model.tokenize("Grüße, 123".encode()) == Tokenizer(base).encode("Grüße, 123")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_adapter_for_each_architecture(tmp_path, name):
+    base = save(tmp_path / "base", MODELS[name])
+    anybit.quantize(base, tmp_path / "m.gguf", bits=1000, **SHORT)
+    # With the usual noise, llama.cpp's rounding puts Gemma 4's mixture 3% off, also when merged.
+    trainer = begun(anybit.load(base, quant="none"), noise=2)
+    folder, file = (trainer.save(tmp_path / out) for out in ("adapter", "adapter.gguf"))
+    got = in_llama_cpp(tmp_path / "m.gguf", lora_path=str(file))[1]
+    wanted = oracle_logits(PeftModel.from_pretrained(load_oracle(base), folder), TOKENS)
+    assert usual_error(got, wanted) < 0.01
+    assert usual_error(oracle_logits(load_oracle(base), TOKENS), wanted) > 0.05
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "qwen3.5"])

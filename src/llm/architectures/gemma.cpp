@@ -74,7 +74,9 @@ ValueId embed_for_each_layer(Decoder& d, ValueId x, std::int64_t size) {
   const Shape table{d.config.size("vocab_size_per_layer_input", d.tokens.shape[0]), all};
   const ValueId own =
       b.embedding({b.prefix() + "embed_tokens_per_layer", table}, b.input(Input::tokens));
-  ValueId h = b.linear(x, {b.prefix() + "per_layer_model_projection", all});
+  // llama.cpp would load an adapter for it, and then pass that over.
+  ValueId h = b.linear(
+      x, {.name = b.prefix() + "per_layer_model_projection", .outputs = all, .is_frozen = true});
   h = d.norm_in_pieces(b.scaled(h, 1 / std::sqrt(d.width)), size,
                        b.prefix() + "per_layer_projection_norm");
   return b.scaled(d.sum(h, b.scaled(own, std::sqrt(size))), 1 / std::numbers::sqrt2);
