@@ -19,6 +19,12 @@ from seeded import GPT2, LLAMA, TOKENS, logits, save_seeded, train
 SHALLOW = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 ALL = {"llama": LLAMA, "gpt2": GPT2} | FAMILIES | OTHER_FAMILIES | VARIANTS
 ALL |= {name: ALL[name] | SHALLOW for name in ALL if name.startswith(("qwen3.5-moe", "qwen3-next"))}
+# So do six layers with heads that wide, by up to 2.3e-4.
+ALL["gemma4-wide-heads"] = ALL["gemma4-wide-heads"] | {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 0,
+}
 WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 VOCABULARY = {"model": "gpt2", "tokens": [str(i) for i in range(97)]}
 # Two examples in one pass, with gaps, a token that is to be avoided, and an end that is left out.
