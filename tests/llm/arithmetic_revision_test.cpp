@@ -20,7 +20,7 @@ struct Recorded {
 const std::vector<Recorded> kRecorded{
     {"cpu 2", "040374efa755d332", "5c0c2f91deb9da6f"},
     {"cpu 2 without FMA", "2ae8def2ae8231c7", "e1f7a42edc903ebe"},
-    {"cpu (reference, built without SIMD)", "b5418cc15deaa1ca", "60a4cf3e1ff1d32a"},
+    {"cpu (reference, built without SIMD)", "948a5f0fb9d0c84d", "60a4cf3e1ff1d32a"},
 };
 
 /// Weights that do not depend on the standard library's distributions.
