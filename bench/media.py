@@ -1,10 +1,8 @@
 """A picture and two questions for SmolVLM, and five minutes of speech for Whisper."""
 
-import contextlib
 import io
 import json
 import shlex
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +19,7 @@ import models
 from anybit import hub
 from anybit.media.parts import as_part
 from comparison import Comparison
+from servers import running
 from settings import Settings
 
 SMOLVLM, WHISPER = "HuggingFaceTB/SmolVLM-256M-Instruct", "openai/whisper-base"
@@ -32,24 +31,6 @@ def _run(*command: object) -> float:
     start = time.perf_counter()
     subprocess.run(list(map(str, command)), check=True, capture_output=True)
     return time.perf_counter() - start
-
-
-@contextlib.contextmanager
-def _server(*command: object) -> Iterator[httpx.Client]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                time.sleep(0.2)
-                with contextlib.suppress(httpx.TransportError):
-                    if client.get("/health").is_success:
-                        break
-            yield client
-        finally:
-            process.terminate()
 
 
 def _first_token(server: httpx.Client, number: int, question: str) -> tuple[float, int]:
@@ -74,8 +55,8 @@ def _pictures(threads: int, program: str, converter: str) -> Iterator[Comparison
     first, second = [], []
     with (
         tempfile.TemporaryDirectory() as cache,
-        _server(*own_server, "--cache-dir", cache, *both) as ours,
-        _server(program, "--model", model, *both) as theirs,
+        running(*own_server, "--cache-dir", cache, *both) as ours,
+        running(program, "--model", model, *both) as theirs,
     ):
         for number in range(ROUNDS + 1):
             own, tokens = _first_token(ours, number, "What is in this picture?")

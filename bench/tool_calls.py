@@ -3,18 +3,16 @@
 Usage: tool_calls.py MODEL.gguf LLAMA_SERVER [OPTION...], where the options are llama-server's.
 """
 
-import contextlib
 import json
 import re
-import socket
-import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import httpx
 import jsonschema
+
+from servers import running
 
 Json = dict[str, Any]
 TEXT, NUMBER, WHOLE = {"type": "string"}, {"type": "number"}, {"type": "integer"}
@@ -140,24 +138,6 @@ def _judge(
     return valid, same and len(calls) == len(wanted)
 
 
-@contextlib.contextmanager
-def _server(command: list[str]) -> Iterator[httpx.Client]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                time.sleep(0.5)
-                with contextlib.suppress(httpx.TransportError):
-                    if client.get("/health").is_success:
-                        break
-            yield client
-        finally:
-            process.terminate()
-
-
 def main() -> None:
     model, peer, *options = sys.argv[1:]
     commands = {
@@ -167,7 +147,7 @@ def main() -> None:
     settings = {"tools": TOOLS, "temperature": 0, "max_tokens": 160, "parallel_tool_calls": True}
     settings["chat_template_kwargs"] = {"enable_thinking": False}
     for name, command in commands.items():
-        with _server(command) as client:
+        with running(*command) as client:
             answers = [
                 (client.post("/v1/chat/completions", json=settings | {"messages": asked}), wanted)
                 for asked, wanted in _tasks()
