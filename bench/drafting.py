@@ -1,7 +1,6 @@
 """Generating with a draft model, beside generating without any speculation, and llama-server."""
 
 import contextlib
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ import anybit
 import models
 from anybit import hub
 from comparison import Comparison
+from servers import free_port
 from settings import Settings
 from starting import Server
 
@@ -102,8 +102,7 @@ def _start_peers(settings: Settings, stack: contextlib.ExitStack) -> dict[str, R
     model, draft = (_in_bytes(name, converter) for name in (MODEL, DRAFT))
     runners: dict[str, Runner] = {}
     for name, own in PEERS.items():
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         usual = [program, "-m", model, "--port", port, "-t", settings.threads, "-c", 2048, "-np", 4]
         drafting = ["-md", draft, "--spec-type", "draft-simple", *own.split()] if own else []
         server = Server([*usual, "--offline", *drafting], {}, port)

@@ -8,7 +8,6 @@ import argparse
 import http.client
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from typing import Any
 
 import anybit
 from comparison import Comparison
+from servers import free_port
 
 NAMES = ("first", "second")
 ROUNDS = 5
@@ -67,8 +67,7 @@ class Server:
 
 
 def _servers(args: argparse.Namespace, home: Path) -> dict[str, Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     (folder := home / "files").mkdir()
     links = [folder / f"{name}.gguf" for name in NAMES]
     for link, file in zip(links, args.files, strict=True):

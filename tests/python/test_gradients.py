@@ -19,7 +19,7 @@ from seeded import GPT2, LLAMA, TOKENS, logits, save_seeded, train
 SHALLOW = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 ALL = {"llama": LLAMA, "gpt2": GPT2} | FAMILIES | OTHER_FAMILIES | VARIANTS
 ALL |= {name: ALL[name] | SHALLOW for name in ALL if name.startswith(("qwen3.5-moe", "qwen3-next"))}
-# So do six layers with heads that wide, by up to 2.3e-4.
+# With six of Gemma 4's layers and heads of 512, they are off by up to 2.3e-4.
 ALL["gemma4-wide-heads"] = ALL["gemma4-wide-heads"] | {
     "num_hidden_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],

@@ -128,6 +128,7 @@ class MatrixOf : public Matrix {
                        Word* totals) const override {
     multiply_panel(format_, source, task, prepared, totals);
   }
+  const F& format() const { return format_; }
 
  private:
   F format_;

@@ -97,8 +97,7 @@ HWY_INLINE void fill_from_floats(std::int64_t rows, const std::byte* table, DTyp
 }
 
 /// A table of `ScaleStorage::nested`, whose columns begin at group `first` and every `stride`
-/// after. The two levels are looked up one by one, which is faster than gathering, and joined as
-/// vectors.
+/// after. The two levels are looked up one by one, and joined as vectors.
 HWY_INLINE void fill_from_nested(std::int64_t rows, const StoredMatrix& in, std::int64_t first,
                                  std::int64_t stride, float factor, float* HWY_RESTRICT out) {
   const auto* codes = reinterpret_cast<const std::uint8_t*>(in.scales.raw());

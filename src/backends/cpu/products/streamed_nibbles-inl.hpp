@@ -23,9 +23,8 @@ class StreamedNibbles final : public MatrixOf<FastNibbles> {
            op.depth() <= kMostDepth;
   }
 
-  StreamedNibbles(const ops::QuantizedMatmul& op, const FastNibbles& format, float unit)
-      : MatrixOf(op, format, unit),
-        nibbles_(format),
+  StreamedNibbles(const ops::QuantizedMatmul& op, const FastNibbles& nibbles, float unit)
+      : MatrixOf(op, nibbles, unit),
         depth_(op.depth()),
         factor_(1 / unit),
         nested_(op.format.scale_storage == ScaleStorage::nested) {}
@@ -67,8 +66,8 @@ class StreamedNibbles final : public MatrixOf<FastNibbles> {
   void deal_out(const IntegerRoute::Chunk* chunks, std::int16_t* x) const {
     const hn::Half<decltype(di16)> half;
     for (std::int64_t brick = 0; brick < depth_ / kBrickDepth; ++brick) {
-      hn::Vec<decltype(half)> first, second, third,
-          fourth;  // NOLINT(readability-isolate-declaration)
+      // NOLINTNEXTLINE(readability-isolate-declaration)
+      hn::Vec<decltype(half)> first, second, third, fourth;
       hn::LoadInterleaved4(half, chunks[brick].values, first, third, second, fourth);
       std::int16_t* to = x + brick / 2 * kLineDepth + brick % 2 * kLanes;
       hn::Store(first, half, to);
@@ -92,7 +91,7 @@ class StreamedNibbles final : public MatrixOf<FastNibbles> {
                                 float* HWY_RESTRICT out) const {
     const auto* codes =
         reinterpret_cast<const std::uint8_t*>(in.codes.raw()) + first * kBrickDepth / 2;
-    const FastNibbles nibbles = nibbles_;
+    const FastNibbles nibbles = format();
     const std::int64_t depth = depth_;
     std::int64_t k = 0;
     for (std::int64_t group = 0; group < kLanes * depth / kBrickDepth; group += kLanes) {
@@ -120,7 +119,6 @@ class StreamedNibbles final : public MatrixOf<FastNibbles> {
     }
   }
 
-  FastNibbles nibbles_;
   std::int64_t depth_;
   float factor_;
   bool nested_;
